@@ -1,0 +1,1 @@
+"""Tegula, a tile-kernel compiler."""

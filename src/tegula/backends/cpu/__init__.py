@@ -1,0 +1,1 @@
+"""From tile IR to machine code, through LLVM."""

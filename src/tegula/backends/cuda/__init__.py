@@ -1,0 +1,1 @@
+"""From tile IR to a cubin, through scheduled IR and CUDA C++."""

@@ -1,0 +1,1 @@
+"""Runs the IR with NumPy, and checks it as it goes."""

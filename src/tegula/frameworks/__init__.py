@@ -1,0 +1,1 @@
+"""Thin adapters, imported only when a framework's arrays appear."""

@@ -1,0 +1,1 @@
+"""The tile IR: types, ops, builder, verifier, printer and parser."""

@@ -1,0 +1,1 @@
+"""Ops written in the tile language."""

@@ -1,0 +1,1 @@
+"""Analyses and rewrites that hold for every target."""

@@ -1,0 +1,1 @@
+"""Arguments, specialisation, launches, caching and tuning."""
