@@ -1,0 +1,132 @@
+"""DLPack in both directions: reads any library's capsule, and makes one for memory of our own."""
+
+import ctypes
+import math
+import struct
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from tegula.errors import DtypeError, LaunchError
+
+CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
+
+# By DLPack's type code and width in bits.
+_DTYPES: dict[tuple[int, int], np.dtype] = {
+    **{(0, bits): np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{(1, bits): np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{(2, bits): np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    (4, 16): np.dtype(ml_dtypes.bfloat16),
+    (6, 8): np.dtype(bool),
+    (10, 8): np.dtype(ml_dtypes.float8_e4m3fn),
+    (11, 8): np.dtype(ml_dtypes.float8_e4m3fnuz),
+    (12, 8): np.dtype(ml_dtypes.float8_e5m2),
+    (13, 8): np.dtype(ml_dtypes.float8_e5m2fnuz),
+}
+CODES = {dtype: code for code, dtype in _DTYPES.items()}
+
+# A DLTensor: data, device type and index, rank, type code, bits, lanes, shape, strides, byte offset.
+_TENSOR = struct.Struct("=QiiiBBHQQQ")
+# What precedes it in a versioned capsule: major and minor version, context, deleter, flags.
+_HEADER = struct.Struct("=IIQQQ")
+_READ_ONLY, _COPIED = 1, 2
+
+# Prototypes of our own, since those of ctypes.pythonapi are shared with every other library in the process.
+_is_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
+_contents = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class Tensor(NamedTuple):
+    address: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    device_type: int
+    device_index: int
+    read_only: bool  # also for a copy, where a store would be lost
+    owner: Any  # the memory is valid while this is alive
+
+
+def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _locate(capsule: Any) -> tuple[int, int]:
+    """The address of the capsule's DLTensor, and its flags."""
+    if _is_capsule(capsule, b"dltensor"):
+        return _contents(capsule, b"dltensor"), 0
+    if not _is_capsule(capsule, b"dltensor_versioned"):
+        raise LaunchError(f"expected a DLPack capsule that has not been consumed, got {type(capsule).__name__}")
+    start = _contents(capsule, b"dltensor_versioned")
+    major, minor, _, _, flags = _HEADER.unpack(ctypes.string_at(start, _HEADER.size))
+    if major != 1:
+        raise LaunchError(f"the array uses DLPack {major}.{minor}, and Tegula reads version 1")
+    return start + _HEADER.size, flags
+
+
+def _integers(address: int, count: int) -> tuple[int, ...]:
+    return struct.unpack(f"={count}q", ctypes.string_at(address, 8 * count)) if count else ()
+
+
+def read_capsule(capsule: Any) -> Tensor:
+    """Borrows the capsule without consuming it, so its own destructor releases the array."""
+    start, flags = _locate(capsule)
+    fields = _TENSOR.unpack(ctypes.string_at(start, _TENSOR.size))
+    data, device_type, device_index, rank, code, bits, lanes, sides, steps, offset = fields
+    dtype = _DTYPES.get((code, bits))
+    if dtype is None or lanes != 1:
+        raise DtypeError(f"kernels have no type for this array's elements (DLPack code {code}, {lanes} x {bits} bits)")
+    shape = _integers(sides, rank)
+    strides = _integers(steps, rank) if steps else row_major_strides(shape)
+    read_only = bool(flags & (_READ_ONLY | _COPIED))
+    return Tensor(data + offset, dtype, shape, strides, device_type, device_index, read_only, capsule)
+
+
+def read_array(array: Any, stream: int | None = None) -> Tensor:
+    """Reads anything with `__dlpack__`. For an array on a GPU, `stream` is made to wait for the work that fills it."""
+    # In DLPack, CUDA's default stream is 1.
+    options = {} if stream is None else {"stream": stream or 1}
+    try:
+        try:
+            capsule = array.__dlpack__(max_version=(1, 0), **options)
+        except TypeError:
+            capsule = array.__dlpack__(**options)
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise LaunchError(f"the {type(array).__name__} cannot be shared through DLPack: {error}") from None
+    return read_capsule(capsule)
+
+
+class _Lender:
+    """Shows memory to NumPy as unsigned integers, which NumPy describes and never reads."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        size = tensor.dtype.itemsize
+        self.owner = tensor.owner
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.address, tensor.read_only),
+            "typestr": np.dtype(f"u{size}").str,
+            "shape": tensor.shape,
+            "strides": tuple(stride * size for stride in tensor.strides),
+        }
+
+
+def make_capsule(tensor: Tensor, *, versioned: bool) -> Any:
+    """A capsule that keeps `tensor.owner` alive.
+
+    NumPy makes it and we correct the device and the type. That gives it a native deleter, which a consumer may call
+    from any thread and while the interpreter shuts down; a ctypes callback would crash there.
+    """
+    lent: Any = np.asarray(_Lender(tensor))
+    capsule = lent.__dlpack__(max_version=(1, 0)) if versioned else lent.__dlpack__()
+    start, _ = _locate(capsule)
+    fields = list(_TENSOR.unpack(ctypes.string_at(start, _TENSOR.size)))
+    fields[1:3] = tensor.device_type, tensor.device_index
+    fields[4:6] = CODES[tensor.dtype]
+    ctypes.memmove(start, _TENSOR.pack(*fields), _TENSOR.size)
+    return capsule
