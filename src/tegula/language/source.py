@@ -1,0 +1,122 @@
+"""A Python function that is compiled from its source text instead of being run.
+
+Nothing is read until it is needed, because importing a package decorates many functions that are never compiled.
+"""
+
+import ast
+import builtins
+import inspect
+import re
+import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, update_wrapper
+from typing import Any
+
+from tegula.errors import CompilationError, TegulaError
+from tegula.ir.location import Location
+from tegula.ir.types import F8E4, F8E5, F32, I1, I32, SCALARS, Element, Pointer, Scalar
+
+_ANNOTATIONS = {
+    **SCALARS,
+    **{each.numpy: each for each in SCALARS.values()},
+    **{f"fp{bits}": SCALARS[f"f{bits}"] for bits in (16, 32, 64)},
+    **{"int": I32, "float": F32, "int1": I1, "float8e4nv": F8E4, "float8e5": F8E5, "fp8e4nv": F8E4, "fp8e5": F8E5},
+}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    default: Any  # inspect.Parameter.empty if there is none
+    is_constexpr: bool
+    element: Element | None  # the type that an annotation fixes
+
+    @staticmethod
+    def of(parameter: inspect.Parameter) -> "Parameter":
+        annotation = parameter.annotation
+        text = annotation.__name__ if type(annotation) is type else str(annotation)
+        element = getattr(annotation, "element", None)
+        if not isinstance(element, Scalar | Pointer):
+            words = re.findall(r"\w+", text)
+            element = _ANNOTATIONS.get(words[-1]) if words and not re.search(r"[|\[]", text) else None
+            if element and (text.startswith("*") or "pointer_type" in words):
+                element = Pointer(element)
+        return Parameter(parameter.name, parameter.default, "constexpr" in text, element)
+
+
+class SourceFunction:
+    __name__: str
+
+    def __init__(self, fn: Callable[..., Any], *, library: bool = False) -> None:
+        if not inspect.isfunction(fn):
+            raise CompilationError(f"only a function written with `def` can be compiled, not {fn!r}")
+        update_wrapper(self, fn, updated=())
+        self.fn = fn
+        self.library = library
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.fn)
+
+    @cached_property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return tuple(map(Parameter.of, self.signature.parameters.values()))
+
+    @cached_property
+    def _source(self) -> tuple[list[str], int]:
+        """The function's lines with its decorators, and the number of the first."""
+        try:
+            return inspect.getsourcelines(self.fn)
+        except (OSError, SyntaxError):
+            raise CompilationError(f"cannot read the source of {self.__name__}. Define it in a file.") from None
+
+    @cached_property
+    def tree(self) -> ast.FunctionDef:
+        """The definition, with its columns as they are in the file. Line 2 is the first of the source."""
+        lines, _ = self._source
+        indented = lines[0][0].isspace()
+        try:
+            node = ast.parse(("if True:\n" if indented else "\n") + "".join(lines)).body[0]
+        except SyntaxError:
+            node = ast.Pass()
+        node = node.body[0] if isinstance(node, ast.If) else node
+        if not isinstance(node, ast.FunctionDef):
+            raise CompilationError(f"cannot find the `def` of {self.__name__} in {self.fn.__code__.co_filename}")
+        return node
+
+    @cached_property
+    def src(self) -> str:
+        """The text from `def` on."""
+        return textwrap.dedent("".join(self._source[0][self.tree.lineno - 2 :]))
+
+    def locate(self, node: ast.stmt | ast.expr, caller: Location | None = None) -> Location:
+        """Where a node of `tree` stands."""
+        lines, first = self._source
+        text = lines[node.lineno - 2].rstrip()
+        start, end = node.col_offset, node.end_col_offset if node.end_lineno == node.lineno else None
+        if not text.isascii():  # the parser counts bytes
+            start, end = len(text.encode()[:start].decode()), len(text.encode()[:end].decode())
+        file, line = self.fn.__code__.co_filename, first + node.lineno - 2
+        return Location(file, line, start, end or len(text), self.__name__, text, caller, self.library)
+
+    def resolve(self, name: str) -> Any:
+        """What a name that the function does not assign means now. Raises KeyError if it means nothing."""
+        free = self.fn.__code__.co_freevars
+        if name in free and self.fn.__closure__:
+            try:
+                return self.fn.__closure__[free.index(name)].cell_contents
+            except ValueError:
+                raise KeyError(name) from None
+        return self.fn.__globals__[name] if name in self.fn.__globals__ else vars(builtins)[name]
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        raise TegulaError(f"{self.__name__} can only be called from inside a kernel")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.fn.__module__}:{self.__name__})"
+
+
+def library_function(fn: Callable[..., Any]) -> SourceFunction:
+    """Marks a function of Tegula's own, written in the language. Errors inside it point at the user's call."""
+    return SourceFunction(fn, library=True)
