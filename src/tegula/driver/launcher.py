@@ -1,0 +1,210 @@
+"""Generates the Python function that launches one CUDA artifact.
+
+A warm launch is one dictionary look-up, one `struct` call and two foreign calls. For a persistent kernel with two
+pointers, a size and a tensor map over the first pointer, it begins
+
+    def launch(x, y, z, stream, a0, a1, a2):
+        key = (a0, a2, )                          # only what the guards and tensor maps read
+        maps = cache.get(key)
+        if maps is None:
+            maps = prepare(key, (a0 & 15) == 0 and [(a0, [a2], [])])
+
+and goes on to pack a *frame*: the driver's launch configuration, then the kernel's parameters. Each thread has its own
+frame, with a fixed table of pointers into it. The driver copies the parameters during the call, also into a graph that
+is being captured, so the next launch may overwrite them.
+"""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
+
+from tegula.backends import recipes
+from tegula.backends.artifact import Artifact, CudaLaunch, TensorMap
+from tegula.driver import parameters
+from tegula.driver.context import Context, describe_failure
+from tegula.driver.device import Launch
+from tegula.errors import DeviceError, LaunchError
+
+CACHE_ENTRIES = 1024
+MAX_BLOCKS = 2**31 - 1
+
+# CUlaunchConfig: the grid's first side; its other sides, the block's sides and the shared bytes, which are constant;
+# the stream; no attributes.
+_CONFIG = "=I28sQ16x"
+_FIXED = struct.Struct("=6I4x")
+
+_LOOK_UP = """\
+    key = ({key})
+    maps = cache.get(key)
+    if maps is None:
+        maps = prepare(key, {guards} and [{maps}])
+    if maps is False:
+        return False
+"""
+_LAUNCH = """\
+    programs = x * y * z
+    if programs > {limit}:
+        refuse_grid(x, y, z)
+    try:
+        frame, config, pointers, current, current_address = local.frame
+    except AttributeError:
+        frame, config, pointers, current, current_address = new_frame()
+    try:
+        pack_into(frame, 0, {blocks}, fixed, stream, {packed}x, y, z)
+    except PACKING_ERRORS:
+        pack_into(frame, 0, {blocks}, fixed, stream, *coerce([{names}]), {maps}x, y, z)
+    if get_current(current_address) or current.value != {context}:
+        status = launch_in_context(config, pointers)
+    else:
+        status = launch_kernel(config, function, pointers, None)
+    if status:
+        fail(status)
+    return True
+"""
+
+
+def launcher_source(artifact: Artifact, resident: int, context: int) -> str:
+    """Nothing but numbers goes from the artifact into the source, since it may have come from a file."""
+    resources = artifact.cuda
+    assert resources is not None
+    names = [f"a{index}" for index in range(len(artifact.arguments))]
+
+    def spell(*parts: recipes.Recipe, between: str = ", ") -> str:
+        return between.join(recipes.spell(part, names, "xyz") for part in parts)
+
+    conditions = [guard.condition for guard in artifact.guards]
+    read = conditions + [part for each in resources.tensor_maps for part in (each.base, *each.shape, *each.strides)]
+    source = f"def launch({', '.join(['x', 'y', 'z', 'stream', *names])}):\n"
+    if read:
+        source += _LOOK_UP.format(
+            key="".join(f"{spell(leaf)}, " for leaf in sorted(set().union(*map(recipes.inputs, read)))),
+            guards=spell(*conditions, between=" and ") or "True",
+            maps=", ".join(
+                f"({spell(each.base)}, [{spell(*each.shape)}], [{spell(*each.strides)}])"
+                for each in resources.tensor_maps
+            ),
+        )
+    packed = "".join(
+        f"narrow[{index}](a{index}), " if argument.type in parameters.NARROW_FLOATS else f"a{index}, "
+        for index, argument in enumerate(artifact.arguments)
+    )
+    maps = "maps, " if resources.tensor_maps else ""
+    programs = f"(programs if programs < {resident:d} else {resident:d})" if resources.persistent else "programs"
+    return source + _LAUNCH.format(
+        limit=MAX_BLOCKS // resources.cluster,
+        blocks=f"{programs} * {resources.cluster:d}" if resources.cluster > 1 else programs,
+        packed=packed + maps,
+        names=", ".join(names),
+        maps=maps,
+        context=context,
+    )
+
+
+def _entry_point(context: Context, name: bytes, prototype: Callable[..., Any]) -> Any:
+    """A driver function without declared argument types, whose conversion would cost more than the call."""
+    address = context.call("cuGetProcAddress", name, 12000, 0)
+    if not address:
+        raise DeviceError(f"the NVIDIA driver is too old to have {name.decode()}. Install release 580 or later.")
+    return prototype(ctypes.c_int)(int(address))
+
+
+class _Launcher:
+    """The state behind a generated function, and the paths that a warm launch does not take."""
+
+    def __init__(self, context: Context, artifact: Artifact, resources: CudaLaunch, function: int) -> None:
+        self.context, self.artifact, self.resources = context, artifact, resources
+        self.function = ctypes.c_void_p.from_param(function)
+        self.cache: dict[tuple[int, ...], bytes | bool] = {}
+        self.local = threading.local()
+        # A launch blocks when the GPU's queue is full, so it releases the GIL. Reading the context never blocks.
+        self.launch_kernel = _entry_point(context, b"cuLaunchKernelEx", ctypes.CFUNCTYPE)
+        self.get_current = _entry_point(context, b"cuCtxGetCurrent", ctypes.PYFUNCTYPE)
+        # The driver copies each parameter to its aligned place, so the frame needs no padding.
+        codes = [parameters.struct_code(argument.type) for argument in artifact.arguments]
+        map_sizes = [parameters.TENSOR_MAP_BYTES] * len(resources.tensor_maps)
+        self.layout = struct.Struct(_CONFIG + "".join(codes) + (f"{sum(map_sizes)}s" if map_sizes else "") + "iii")
+        sizes = [struct.calcsize(f"={code}") for code in codes] + map_sizes
+        self.offsets = list(accumulate([struct.calcsize(_CONFIG), *sizes, 4, 4]))
+
+    def new_frame(self) -> tuple[Any, ...]:
+        frame = bytearray(self.layout.size)
+        pinned = ctypes.c_char.from_buffer(frame)
+        start = ctypes.addressof(pinned)
+        pointers = (ctypes.c_void_p * len(self.offsets))(*(start + offset for offset in self.offsets))
+        current = ctypes.c_void_p()
+        self.local.frame = made = frame, ctypes.byref(pinned), ctypes.byref(pointers), current, ctypes.byref(current)
+        return made
+
+    def prepare(self, key: tuple[int, ...], maps: Any) -> bytes | bool:
+        """Caches the encoded tensor maps, or False where `maps` is the value of a guard that failed."""
+        entry: bytes | bool = isinstance(maps, list)
+        if maps:
+            with self.context.current():
+                pairs = zip(self.resources.tensor_maps, maps, strict=True)
+                entry = b"".join(self._encode(tensor_map, *values) for tensor_map, values in pairs)
+        if len(self.cache) >= CACHE_ENTRIES:
+            self.cache.clear()  # unlike evicting the oldest, this needs no lock and no bookkeeping on a hit
+        self.cache[key] = entry
+        return entry
+
+    def _encode(self, tensor_map: TensorMap, base: int, shape: list[int], strides: list[int]) -> bytes:
+        driver = self.context.driver
+        element, swizzle, promotion, fill = parameters.tensor_map_modes(tensor_map)
+        try:
+            encoded = self.context.call(
+                "cuTensorMapEncodeTiled",
+                driver.CUtensorMapDataType(element),
+                len(shape),
+                base,
+                [driver.cuuint64_t(side) for side in shape],
+                [driver.cuuint64_t(stride) for stride in strides or [0]],  # an empty list would be a null pointer
+                [driver.cuuint32_t(side) for side in tensor_map.box],
+                [driver.cuuint32_t(1) for _ in shape],
+                driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                driver.CUtensorMapSwizzle(swizzle),
+                driver.CUtensorMapL2promotion(promotion),
+                driver.CUtensorMapFloatOOBfill(fill),
+            )
+        except (DeviceError, OverflowError) as error:
+            raise LaunchError(
+                f"{self.artifact.symbol}: TMA cannot describe the array at {base:#x} with sides {shape[::-1]} and "
+                f"outer strides of {strides[::-1]} bytes: {error}"
+            ) from None
+        return ctypes.string_at(encoded.getPtr(), parameters.TENSOR_MAP_BYTES)
+
+    def coerce(self, values: Sequence[Any]) -> list[Any]:
+        return [parameters.coerce(*pair) for pair in zip(self.artifact.arguments, values, strict=True)]
+
+    def launch_in_context(self, config: Any, pointers: Any) -> int:
+        with self.context.current():
+            return self.launch_kernel(config, self.function, pointers, None)
+
+    def refuse_grid(self, *grid: int) -> None:
+        raise LaunchError(
+            f"the grid {grid} of {self.artifact.symbol} has more than {MAX_BLOCKS // self.resources.cluster} programs, "
+            "the most that one launch can hold. Give each program more work."
+        )
+
+    def fail(self, status: int) -> None:
+        raise LaunchError(describe_failure(self.context.driver, f"launching {self.artifact.symbol}", status))
+
+
+def build_launcher(context: Context, artifact: Artifact, function: int, resident: int) -> Launch:
+    """The launcher of a loaded function, of which the GPU holds `resident` programs at once."""
+    resources = artifact.cuda
+    assert resources is not None
+    state = _Launcher(context, artifact, resources, function)
+    shared = ["cache", "coerce", "fail", "function", "get_current", "launch_in_context", "launch_kernel", "local"]
+    namespace = {
+        **recipes.FUNCTIONS,
+        **{name: getattr(state, name) for name in [*shared, "new_frame", "prepare", "refuse_grid"]},
+        "PACKING_ERRORS": (struct.error, OverflowError, TypeError, ValueError),
+        "fixed": _FIXED.pack(1, 1, resources.threads, 1, 1, resources.shared_bytes),
+        "narrow": [parameters.NARROW_FLOATS.get(argument.type) for argument in artifact.arguments],
+        "pack_into": state.layout.pack_into,
+    }
+    exec(compile(launcher_source(artifact, resident, context.handle), "<CUDA launcher>", "exec"), namespace)
+    return namespace["launch"]

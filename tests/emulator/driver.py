@@ -1,0 +1,330 @@
+"""A stand-in for `cuda.bindings.driver`, with exactly the functions that Tegula calls.
+
+Enums and handle types are the real ones. Device memory is host memory, and work runs at once. Where the real driver
+would refuse a call (no context, a wrong type, too much shared memory, allocating during a capture), so does this one.
+"""
+
+import ctypes
+import functools
+import inspect
+import itertools
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+from cuda.bindings import driver as real
+
+Result = real.CUresult
+Pointers = ctypes.POINTER(ctypes.c_void_p)
+
+
+class LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("stream", ctypes.c_size_t),
+        ("attributes", ctypes.c_size_t),
+        ("attribute_count", ctypes.c_uint),
+    )
+
+
+@dataclass
+class Function:
+    """What a module holds. `run(blocks, threads, shared_bytes, parameters)` takes the bytes of each parameter."""
+
+    name: str
+    parameter_sizes: list[int]
+    run: Callable
+    cluster: int = 1
+    context: int = 0
+    attributes: dict = field(default_factory=dict)
+
+
+class Refused(Exception):
+    def __init__(self, status, detail=""):
+        super().__init__(detail)
+        self.status = getattr(Result, f"CUDA_ERROR_{status}")
+
+
+def require(condition, status, detail=""):
+    if not condition:
+        raise Refused(status, detail)
+
+
+def entry(results=0, *, context=True):
+    """Makes a method answer as cuda-bindings does, with a status before its results, and checks its annotations."""
+
+    def decorate(method):
+        kinds = [parameter.annotation for parameter in inspect.signature(method).parameters.values()][1:]
+
+        @functools.wraps(method)
+        def call(self, *arguments):
+            for argument, kind in zip(arguments, kinds, strict=True):
+                if not isinstance(argument, kind):
+                    raise TypeError(f"{method.__name__} takes {kind}, not {argument!r}")
+            self.latest[method.__name__] = arguments
+            try:
+                require(self.thread.contexts or not context, "INVALID_CONTEXT")
+                value = method(self, *arguments)
+            except Refused as refusal:
+                self.thread.detail = str(refusal)
+                return (refusal.status, *[None] * results)
+            return (Result.CUDA_SUCCESS, *(value if results > 1 else [value][:results]))
+
+        return call
+
+    return decorate
+
+
+class ThreadState(threading.local):
+    def __init__(self):
+        self.contexts = []
+        self.capture_mode = real.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+        self.detail = ""
+
+
+class FakeDriver:
+    def __init__(self, encode_tiled, processors, shared_bytes):
+        self.encode_tiled, self.processors, self.shared_bytes = encode_tiled, processors, shared_bytes
+        self.images = {}  # the Function in each image that may be loaded
+        self.objects = {}  # live modules, functions, allocations, streams and events, by handle
+        self.graphs = {}  # for each stream that is capturing, the work to replay
+        self.latest = {}  # the arguments of each function's latest call
+        self.latest_stream = None
+        self.thread = ThreadState()
+        self._handles = itertools.count(1 << 40, 16)  # too wide for a C int, as real handles are
+        launch = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(LaunchConfig), ctypes.c_size_t, Pointers, Pointers)
+        self._entry_points = {
+            b"cuLaunchKernelEx": launch(self._launch),
+            b"cuCtxGetCurrent": ctypes.CFUNCTYPE(ctypes.c_int, Pointers)(self._get_current),
+        }
+
+    def __getattr__(self, name):
+        if isinstance(getattr(real, name), type):
+            return getattr(real, name)
+        raise AttributeError(f"the stand-in driver has no {name}")
+
+    def _current(self):
+        return self.thread.contexts[-1] if self.thread.contexts else 0
+
+    def _create(self, kind, value):
+        handle = next(self._handles)
+        self.objects[handle] = value
+        return kind(handle)
+
+    def _find(self, handle):
+        require(int(handle) in self.objects, "INVALID_HANDLE")
+        return self.objects[int(handle)]
+
+    def _destroy(self, handle):
+        self._find(handle)
+        del self.objects[int(handle)]
+
+    def _submit(self, stream, work):
+        require(not stream or self._find(stream) == self._current(), "INVALID_HANDLE")
+        self.latest_stream = stream
+        if stream in self.graphs:
+            self.graphs[stream].append(work)
+        else:
+            work()
+
+    def _outside_capture(self):
+        relaxed = self.thread.capture_mode == real.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        require(relaxed or not self.graphs, "STREAM_CAPTURE_UNSUPPORTED")
+
+    def _get_current(self, context):
+        context[0] = self._current()
+        return 0
+
+    def _launch(self, config, handle, pointers, extra):
+        # An exception cannot cross ctypes, so it travels as a status and the text of cuGetErrorString.
+        try:
+            config, function = config.contents, self._find(handle)
+            (blocks, *other_blocks), (threads, *other_threads) = config.grid, config.block
+            shared_bytes, attributes = config.shared_bytes, real.CUfunction_attribute
+            limit = function.attributes.get(attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 48 << 10)
+            require(self._current(), "INVALID_CONTEXT")
+            require(self._current() == function.context, "INVALID_HANDLE")
+            require(other_blocks == other_threads == [1, 1] and not (extra or config.attribute_count), "INVALID_VALUE")
+            require(0 < blocks < 2**31 and 0 < threads <= 1024 and shared_bytes <= limit, "INVALID_VALUE")
+            require(blocks % function.cluster == 0, "INVALID_CLUSTER_SIZE")
+            parameters = [ctypes.string_at(pointers[i], size) for i, size in enumerate(function.parameter_sizes)]
+            self._submit(config.stream, lambda: function.run(blocks, threads, shared_bytes, parameters))
+        except Refused as refusal:
+            self.thread.detail = str(refusal)
+            return int(refusal.status)
+        except BaseException as error:
+            self.thread.detail = f"{type(error).__name__}: {error}"
+            return int(Result.CUDA_ERROR_LAUNCH_FAILED)
+        return 0
+
+    @entry(1, context=False)
+    def cuGetErrorString(self, error: Result):
+        return (self.thread.detail or "refused by the stand-in driver").encode()
+
+    @entry(2, context=False)
+    def cuGetProcAddress(self, symbol: bytes, cudaVersion: int, flags: int):
+        found = real.CUdriverProcAddressQueryResult.CU_GET_PROC_ADDRESS_SUCCESS
+        return ctypes.cast(self._entry_points[symbol], ctypes.c_void_p).value, found
+
+    @entry(1, context=False)
+    def cuDeviceGet(self, ordinal: int):
+        return real.CUdevice(ordinal)
+
+    @entry(1, context=False)
+    def cuDevicePrimaryCtxRetain(self, dev: real.CUdevice):
+        return real.CUcontext((1 << 39) + int(dev))
+
+    @entry(1, context=False)
+    def cuCtxGetCurrent(self):
+        return real.CUcontext(self._current())
+
+    @entry(context=False)
+    def cuCtxSetCurrent(self, ctx: real.CUcontext):
+        self.thread.contexts[-1:] = [int(ctx)] if int(ctx) else []
+
+    @entry(context=False)
+    def cuCtxPushCurrent(self, ctx: real.CUcontext):
+        self.thread.contexts.append(int(ctx))
+
+    @entry(1)
+    def cuCtxPopCurrent(self):
+        return real.CUcontext(self.thread.contexts.pop())
+
+    @entry(1, context=False)
+    def cuThreadExchangeStreamCaptureMode(self, mode: real.CUstreamCaptureMode):
+        previous, self.thread.capture_mode = self.thread.capture_mode, mode
+        return previous
+
+    @entry(1)
+    def cuModuleLoadData(self, image: bytes):
+        require(image in self.images, "INVALID_IMAGE")
+        return self._create(real.CUmodule, self.images[image])
+
+    @entry(1)
+    def cuModuleGetFunction(self, hmod: real.CUmodule, name: bytes):
+        function = self._find(hmod)
+        require(function.name.encode() == name, "NOT_FOUND")
+        function.context = self._current()
+        return self._create(real.CUfunction, function)
+
+    @entry()
+    def cuFuncSetAttribute(self, hfunc: real.CUfunction, attrib: real.CUfunction_attribute, value: int):
+        require(0 <= value <= self.shared_bytes, "INVALID_VALUE")
+        self._find(hfunc).attributes[attrib] = value
+
+    def _blocks_on_a_processor(self, threads, shared_bytes):
+        """At most two, so that persistent loops turn even on small grids."""
+        return min(2, self.shared_bytes // max(shared_bytes, 1)) if threads <= 1024 else 0
+
+    @entry(1)
+    def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, func: real.CUfunction, blockSize: int, dynamicSMemSize: int):
+        return self._blocks_on_a_processor(blockSize, dynamicSMemSize)
+
+    @entry(1)
+    def cuOccupancyMaxActiveClusters(self, func: real.CUfunction, config: real.CUlaunchConfig):
+        cluster = self._find(func).cluster
+        require(config.gridDimX and config.gridDimX % cluster == 0, "INVALID_CLUSTER_SIZE")
+        blocks = self._blocks_on_a_processor(config.blockDimX, config.sharedMemBytes)
+        return blocks * max(self.processors // cluster, 1)
+
+    @entry(1)
+    def cuTensorMapEncodeTiled(
+        self,
+        tensorDataType: real.CUtensorMapDataType,
+        tensorRank: int,
+        globalAddress: int,
+        globalDim: list,
+        globalStrides: list,
+        boxDim: list,
+        elementStrides: list,
+        interleave: real.CUtensorMapInterleave,
+        swizzle: real.CUtensorMapSwizzle,
+        l2Promotion: real.CUtensorMapL2promotion,
+        oobFill: real.CUtensorMapFloatOOBfill,
+    ):
+        wide, narrow = globalDim + globalStrides, boxDim + elementStrides
+        if {*map(type, wide)} != {real.cuuint64_t} or {*map(type, narrow)} != {real.cuuint32_t}:
+            raise TypeError("sizes must be cuuint64_t, and box sides and element strides cuuint32_t")
+        require(len(globalDim) == len(boxDim) == len(elementStrides) == tensorRank, "INVALID_VALUE")
+        require(globalStrides and {*map(int, elementStrides)} == {1} and not interleave, "INVALID_VALUE")
+        shape, strides, box = ([*map(int, each)] for each in (globalDim, globalStrides[: tensorRank - 1], boxDim))
+        element = tensorDataType.name.removeprefix("CU_TENSOR_MAP_DATA_TYPE_")
+        width = {"NONE": 0, "32B": 32, "64B": 64, "128B": 128}[swizzle.name.removeprefix("CU_TENSOR_MAP_SWIZZLE_")]
+        try:
+            encoded = self.encode_tiled(element, globalAddress, shape, strides, box, width, bool(oobFill))
+        except ValueError as error:
+            raise Refused("INVALID_VALUE", str(error)) from None
+        tensor_map = real.CUtensorMap()
+        ctypes.memmove(tensor_map.getPtr(), bytes(encoded), 128)
+        return tensor_map
+
+    @entry(1)
+    def cuMemAlloc(self, bytesize: int):
+        self._outside_capture()
+        require(bytesize, "INVALID_VALUE")
+        require(bytesize < 1 << 33, "OUT_OF_MEMORY")
+        memory = np.full(bytesize + 255, 0xFF, np.uint8)  # NaN in every float type
+        address = -(-memory.ctypes.data // 256) * 256
+        self.objects[address] = memory
+        return real.CUdeviceptr(address)
+
+    @entry()
+    def cuMemFree(self, dptr: real.CUdeviceptr):
+        self._outside_capture()
+        self._destroy(dptr)
+
+    @entry()
+    def cuMemcpyAsync(self, dst: int, src: int, ByteCount: int, hStream: int):
+        self._submit(hStream, lambda: ctypes.memmove(dst, src, ByteCount))
+
+    @entry()
+    def cuMemsetD8Async(self, dstDevice: int, uc: int, N: int, hStream: int):
+        self._submit(hStream, lambda: ctypes.memset(dstDevice, uc, N))
+
+    @entry(1)
+    def cuStreamCreate(self, Flags: int):
+        return self._create(real.CUstream, self._current())
+
+    @entry()
+    def cuStreamDestroy(self, hStream: real.CUstream):
+        self._destroy(hStream)
+
+    @entry()
+    def cuStreamSynchronize(self, hStream: int):
+        require(hStream not in self.graphs, "STREAM_CAPTURE_UNSUPPORTED")
+        self._submit(hStream, lambda: None)
+
+    @entry(1)
+    def cuStreamIsCapturing(self, hStream: int):
+        return real.CUstreamCaptureStatus(int(hStream in self.graphs))
+
+    @entry()
+    def cuStreamWaitEvent(self, hStream: int, hEvent: real.CUevent, Flags: int):
+        self._find(hEvent)
+
+    @entry(1)
+    def cuEventCreate(self, Flags: int):
+        return self._create(real.CUevent, [])
+
+    @entry()
+    def cuEventDestroy(self, hEvent: real.CUevent):
+        self._destroy(hEvent)
+
+    @entry()
+    def cuEventRecord(self, hEvent: real.CUevent, hStream: int):
+        times = self._find(hEvent)
+        self._submit(hStream, lambda: times.append(time.perf_counter()))
+
+    @entry()
+    def cuEventSynchronize(self, hEvent: real.CUevent):
+        self._find(hEvent)
+
+    @entry(1)
+    def cuEventElapsedTime(self, hStart: real.CUevent, hEnd: real.CUevent):
+        start, end = self._find(hStart), self._find(hEnd)
+        require(start and end, "INVALID_HANDLE")
+        return (end[-1] - start[-1]) * 1e3
