@@ -1,17 +1,39 @@
 """The passes that every back end starts from, in order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tegula.ir.nodes import Kernel
 from tegula.ir.verifier import verify
+from tegula.passes.closed_forms import close_forms
+from tegula.passes.dead_code import remove_dead_code
+from tegula.passes.sharing import hoist_invariants, merge_repeats
+from tegula.passes.simplify import fuse_accumulation, simplify
+from tegula.passes.widening import widen_offsets
 
-PASSES: list[Callable[[Kernel], None]] = []
+
+def tidy(kernel: Kernel) -> None:
+    simplify(kernel)
+    hoist_invariants(kernel)
+    merge_repeats(kernel)
+    remove_dead_code(kernel)
+
+
+PASSES: list[Callable[[Kernel], None]] = [widen_offsets, tidy, fuse_accumulation, close_forms, tidy]
 
 
 def optimize(kernel: Kernel) -> Kernel:
     """An optimised copy of the kernel."""
+    return _after(PASSES, kernel)
+
+
+def prepare(kernel: Kernel) -> Kernel:
+    """A copy with only the passes that are part of the language's meaning, which is what the interpreter runs."""
+    return _after([widen_offsets], kernel)
+
+
+def _after(passes: Sequence[Callable[[Kernel], None]], kernel: Kernel) -> Kernel:
     kernel = kernel.copy()
-    for rewrite in PASSES:
+    for rewrite in passes:
         rewrite(kernel)
     verify(kernel)
     return kernel

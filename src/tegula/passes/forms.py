@@ -1,0 +1,196 @@
+"""Each integer and pointer tile as a polynomial, and each mask as bounds.
+
+        a + (pid * 64 + arange(64))[:, None] * stride + arange(32)[None, :]
+    is  a + 64 pid stride + stride axis0 + axis1
+
+Pointers count in elements. Signed arithmetic of 32 bits or more is taken not to overflow on the way to an address,
+and what a coordinate is divided by is taken to be positive. Whatever is not a polynomial, such as a remainder or a
+loaded index, is an opaque atom, of which addresses.py works out what it can.
+"""
+
+import math
+from collections.abc import Sequence
+
+from tegula.ir.builder import Builder
+from tegula.ir.nodes import Kernel, Op, Value
+from tegula.ir.types import I32, I64, Pointer, Scalar, Shape
+from tegula.passes.flow import merges
+from tegula.passes.polynomials import Atom, Polynomial, coordinate
+from tegula.passes.rewriting import defined_in
+
+_MOST_TERMS = 32
+
+
+def source_axes(op: Op) -> list[int] | None:
+    """For an op that only renames axes, the result's axis for each of the source's, or -1 for a side of 1."""
+    old, new = op.operands[0].shape, op.result.shape
+    if op.name == "transpose":
+        axes: Sequence[int] = [op["order"].index(axis) for axis in range(len(old))]
+    elif op.name == "broadcast":
+        axes = range(len(old))
+    elif op.name == "reshape" and [side for side in old if side > 1] == [side for side in new if side > 1]:
+        long = (axis for axis, side in enumerate(new) if side > 1)
+        axes = [next(long) if side > 1 else -1 for side in old]
+    else:
+        return None
+    return [axis if side > 1 else -1 for axis, side in zip(axes, old, strict=True)]
+
+
+class Forms:
+    """Values as polynomials."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.merges = merges(kernel.body)
+        self.counters = {op.regions[0].arguments[0]: op for op in kernel.body.walk() if op.name == "for"}
+        self._forms: dict[Value, Polynomial] = {}
+        self._numbers: dict[Value, int] = {}
+
+    def form(self, value: Value) -> Polynomial:
+        pending = [value]  # not recursive, since an unrolled loop makes chains of any length
+        while pending:
+            top = pending[-1]
+            linear = top.op and top.op.name in _SEEN_THROUGH and not top.element.is_float
+            if top.op and linear and (missing := [each for each in top.op.operands if each not in self._forms]):
+                pending += missing
+            elif pending.pop() not in self._forms:
+                form = self._algebra(top.op) if top.op and linear else None
+                self._forms[top] = form if form is not None and len(form.terms) <= _MOST_TERMS else self.opaque(top)
+        return self._forms[value]
+
+    def opaque(self, value: Value) -> Polynomial:
+        axes = tuple(axis if side > 1 else -1 for axis, side in enumerate(value.shape))
+        return Polynomial.of(Atom(self._numbers.setdefault(value, len(self._numbers)), axes, value))
+
+    def adds_nothing(self, hint: Op) -> bool:
+        """Whether a hint can be seen through. One that says something new must stay an atom, to carry it."""
+        return True
+
+    def _algebra(self, op: Op) -> Polynomial | None:
+        parts, element = [self._forms[value] for value in op.operands], op.result.element
+        if op.name == "constant":
+            return Polynomial.of(op["value"])
+        if op.name in ("broadcast", "reshape", "transpose"):
+            return self._rearranged(op, parts[0])
+        if not (element in (I32, I64) or isinstance(element, Pointer)):
+            return None
+        match op.name:
+            case "arange":
+                return Polynomial.of(coordinate(0) if op.result.shape != (1,) else 0)
+            case "add" | "offset":
+                return parts[0] + parts[1]
+            case "sub":
+                return parts[0] - parts[1]
+            case "mul":
+                return parts[0] * parts[1]
+            case "shl" if (count := parts[1].constant) is not None and 0 <= count < 31:
+                return parts[0] * (1 << count)
+            case "cast" if op.operands[0].element in (I32, I64):
+                # Narrowing a sum of coordinates and sizes is how block offsets are made. A hash is opaque already.
+                return parts[0] if element == I64 or all(abs(c) < 1 << 24 for c in parts[0].terms.values()) else None
+            case "hint" if self.adds_nothing(op):
+                return parts[0]
+            case "slice" if not any(atom.value and atom.varies for atom in parts[0].atoms()):
+                sides = zip(op["starts"], op["steps"], op.result.shape, strict=True)
+                moved = [_along(axis, side) * step + start for axis, (start, step, side) in enumerate(sides)]
+                return parts[0].replace(lambda atom: atom if atom.value else moved[atom.axes[0]])
+        return None
+
+    def _rearranged(self, op: Op, source: Polynomial) -> Polynomial | None:
+        if (axes := source_axes(op)) is not None:
+            return source.replace(lambda atom: atom._replace(axes=tuple(-1 if a < 0 else axes[a] for a in atom.axes)))
+        # Any reshape keeps a form that is linear in the row-major position.
+        old, new = _position(op.operands[0].shape), _position(op.result.shape)
+        varying = source.part(lambda atom: atom.varies)
+        innermost = max(axis for axis, side in enumerate(op.operands[0].shape) if side > 1)
+        scale, _ = varying.divide(Polynomial.of(coordinate(innermost)))
+        linear = varying == old * scale and not any(atom.varies for atom in scale.atoms())
+        return source - varying + new * scale if linear else None
+
+    def stride(self, value: Value, axis: int) -> Polynomial | None:
+        """How much the value grows with each step along the axis, if that is one scalar expression."""
+        stride, rest = self.form(value).divide(Polynomial.of(coordinate(axis)))
+        regular = not any(atom.varies for atom in stride.atoms()) and not any(axis in a.axes for a in rest.atoms())
+        return stride if regular else None
+
+    def advance(self, value: Value, loop: Op) -> Polynomial | None:
+        """How much the value grows with each iteration of a `for`, if that is the same for all of them."""
+        slope, rest = self.form(value).divide(self.form(loop.regions[0].arguments[0]))
+        inside = defined_in(loop)
+        if any(atom.value in inside for part in (slope, rest) for atom in part.atoms()):
+            return None
+        return slope * self.form(loop.operands[2])
+
+    def bounds(self, mask: Value) -> list[Polynomial] | None:
+        """Polynomials that are all at least 0 exactly where the mask is true."""
+        op = mask.op
+        if mask.constant is not None:
+            return [] if mask.constant else [Polynomial.of(-1)]
+        if op and op.name == "and":
+            left, right = map(self.bounds, op.operands)
+            return None if left is None or right is None else list(dict.fromkeys(left + right))
+        if op and op.name in ("broadcast", "reshape", "transpose"):
+            inner = self.bounds(op.operands[0])
+            moved = [self._rearranged(op, bound) for bound in inner or ()]
+            return None if inner is None or None in moved else [bound for bound in moved if bound is not None]
+        if op and op.name == "compare" and op.operands[0].element in (I32, I64) and op["predicate"] != "ne":
+            excess = self.form(op.operands[0]) - self.form(op.operands[1])
+            by_predicate = {"ge": [excess], "gt": [excess - 1], "le": [-excess], "lt": [-excess - 1]}
+            return by_predicate.get(op["predicate"], [excess, -excess])
+        return None if mask.shape else [self.opaque(mask) - 1]
+
+    def is_nonnegative(self, form: Polynomial) -> bool:
+        return all(count > 0 and all(map(self._nonnegative_atom, atoms)) for atoms, count in form.terms.items())
+
+    def _nonnegative_atom(self, atom: Atom) -> bool:
+        if atom.value is None or not (atom.value.element.is_signed or isinstance(atom.value.element, Pointer)):
+            return True
+        if loop := self.counters.get(atom.value):
+            return self.is_nonnegative(self.form(loop.operands[0]))
+        op = atom.value.made_by("program_id", "num_programs", "div", "rem", "shr", "hint", "min", "max", "and")
+        if not op:
+            return False
+        known = (self.is_nonnegative(self.form(value)) for value in op.operands)
+        return any(known) if op.name in ("max", "and") else all(known) if op.name == "min" else next(known, True)
+
+
+_SEEN_THROUGH = frozenset(
+    (
+        "constant",
+        "arange",
+        "broadcast",
+        "reshape",
+        "transpose",
+        "slice",
+        "add",
+        "offset",
+        "sub",
+        "mul",
+        "shl",
+        "cast",
+        "hint",
+    )
+)
+
+
+def _along(axis: int, side: int) -> Polynomial:
+    return Polynomial.of(coordinate(axis) if side > 1 else 0)
+
+
+def _position(shape: Shape) -> Polynomial:
+    return sum((_along(axis, side) * math.prod(shape[axis + 1 :]) for axis, side in enumerate(shape)), Polynomial())
+
+
+def materialize(builder: Builder, form: Polynomial, element: Scalar = I64) -> Value:
+    """Emits a polynomial in scalars. One that holds a pointer gives a pointer."""
+    total, base = builder.constant(form.terms.get((), 0), element), None
+    for monomial, coefficient in form.terms.items():
+        factors = [builder.reshape(atom.value, ()) for atom in monomial if atom.value]
+        if factors and isinstance(factors[0].element, Pointer):
+            base = factors[0]
+        elif factors:
+            product = builder.cast(factors[0], element)
+            for factor in factors[1:]:
+                product = builder.binary("mul", product, builder.cast(factor, element))
+            product = product if coefficient == 1 else builder.binary("mul", product, coefficient)
+            total = product if total.constant == 0 else builder.binary("add", total, product)
+    return builder.offset(base, total) if base else total

@@ -1,0 +1,90 @@
+"""Computes addresses and their masks in 64 bits, for kernels that are given an array of 2^31 elements or more.
+
+Each value on the way to an address gets a wide twin, so other uses of the same value keep their type. The way ends
+at bitwise operations, narrowing casts and loads: a hash that wraps still wraps.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+
+from tegula.ir.builder import Builder
+from tegula.ir.nodes import Kernel, Op, Region, Value
+from tegula.ir.types import I1, I32, I64, Type
+from tegula.passes.flow import merges
+
+_ARITHMETIC = ("add", "sub", "mul", "div", "rem", "min", "max", "compare", "select", "hint")
+_SHAPES = ("constant", "arange", "broadcast", "reshape", "transpose", "slice", "concat")
+
+
+def widen_offsets(kernel: Kernel) -> None:
+    if not kernel.options.wide_offsets:
+        return
+    twins = _Twins(kernel.body)
+    for op in list(kernel.body.walk()):
+        if op.name in ("offset", "load", "store", "atomic"):
+            op.operands[1] = twins.wide(op.operands[1])
+        elif op.name in ("block_load", "block_store"):
+            end = len(op.operands) - (op.name == "block_store")
+            op.operands[1:end] = map(twins.wide, op.operands[1:end])
+    twins.insert(kernel.body)
+
+
+class _Twins:
+    def __init__(self, body: Region) -> None:
+        self.merges = merges(body)
+        self.owners = {value: (op, region) for op in body.walk() for region in op.regions for value in region.arguments}
+        self.body = body
+        self.twins: dict[Value, Value] = {}
+        self.added: dict[Op | Region, Region] = defaultdict(Region)  # after an op, or at a region's start
+        self.unfinished: list[Callable[[], None]] = []
+
+    def insert(self, body: Region) -> None:
+        while self.unfinished:
+            self.unfinished.pop(0)()
+        for region in list(body.regions()):
+            region.ops = self.added[region].ops + [each for op in region.ops for each in (op, *self.added[op].ops)]
+
+    def wide(self, value: Value) -> Value:
+        if value not in self.twins:
+            self.twins[value] = self._make(value) if value.element in (I1, I32, I64) else value
+        return self.twins[value]
+
+    def _make(self, value: Value) -> Value:
+        owner, region = self.owners.get(value, (None, self.body))
+        op, type = value.op, Type(I1 if value.element == I1 else I64, value.shape)
+        builder = Builder(self.added[op or region], *([place.location] if (place := op or owner) else []))
+        if value in self.merges and place:
+            return self._carry(place, value, type)
+        if owner and owner.name == "for":
+            return self._count_wide(owner, builder)
+        if op and op.name == "cast" and op.operands[0].element == I32 and value.element == I64:
+            return self.wide(op.operands[0])
+        if op and (op.name in _ARITHMETIC + _SHAPES or (op.name in ("and", "or", "xor") and value.element == I1)):
+            twin = builder.value(op.name, [self.wide(operand) for operand in op.operands], type, **op.attributes)
+            twin.name = value.name
+            return twin
+        return builder.cast(value, I64) if value.element == I32 else value
+
+    def _count_wide(self, loop: Op, builder: Builder) -> Value:
+        body = loop.regions[0]
+        narrow, body.arguments[0] = body.arguments[0], Value(Type(I64), body.arguments[0].name)
+        loop.operands[:3] = map(self.wide, loop.operands[:3])
+        builder.region.ops.append(Op("cast", body.arguments[:1], [narrow], {"rounding": "nearest"}, [], loop.location))
+        return body.arguments[0]
+
+    def _carry(self, op: Op, value: Value, type: Type) -> Value:
+        """Adds one more result to a loop or a branch. What it yields is widened later, as that may lead back here."""
+        holders = [op.results] if op.name == "if" else [op.results, *(region.arguments for region in op.regions)]
+        from_end = next(values.index(value) - len(values) for values in holders if value in values)
+        for values in holders:
+            old, new = values[from_end], Value(type, value.name, op if values is op.results else None)
+            values.append(new)
+            self.twins[old] = new
+        lists = [region.results for region in op.regions] if op.name == "if" else [op.operands, op.regions[-1].results]
+        for values, source in zip(lists, self.merges[value], strict=True):
+            self.unfinished.append(partial(self._append, values, source))
+        return self.twins[value]
+
+    def _append(self, values: list[Value], source: Value) -> None:
+        values.append(self.wide(source))
