@@ -1,0 +1,49 @@
+"""Streams, and which one each thread has selected for each device."""
+
+import threading
+
+from tegula.driver.cuda import CudaDevice
+from tegula.driver.device import Device
+from tegula.driver.listing import chosen_device
+
+
+class _Selected(threading.local):
+    streams: tuple["Stream", ...] = ()  # the innermost first
+
+
+_selected = _Selected()
+
+
+class Stream:
+    """A queue of work on a device. Inside `with stream:`, this thread's launches and copies on that device join it.
+
+    The CPU runs each launch before it returns, so its streams have nothing to order.
+    """
+
+    def __init__(self, device: Device | None = None) -> None:
+        self.device = chosen_device(device)
+        self.handle = 0
+        if isinstance(self.device, CudaDevice):
+            self.handle, self._owner = self.device.create_stream()
+
+    def __repr__(self) -> str:
+        return f"<Stream {self.handle:#x} on {self.device.name}>"
+
+    def __enter__(self) -> "Stream":
+        _selected.streams = (self, *_selected.streams)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _selected.streams = _selected.streams[1:]
+
+    def synchronize(self) -> None:
+        """Waits until everything in the stream has finished."""
+        self.device.synchronize(self.handle)
+
+
+def current_stream(device: Device) -> int | None:
+    """The handle of the stream that this thread has selected for the device, if it has."""
+    for stream in _selected.streams:
+        if stream.device is device:
+            return stream.handle
+    return None
