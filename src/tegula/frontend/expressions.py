@@ -1,0 +1,324 @@
+"""Evaluates a kernel's expressions. Constants are Python values and compute as Python does; tensors emit IR."""
+
+import ast
+import builtins
+import difflib
+import operator
+from collections.abc import Callable, Iterable
+from enum import Enum
+from functools import partial, reduce
+from types import FunctionType, ModuleType
+from typing import Any
+
+import tegula.language as tl
+from tegula.frontend.structures import Mismatch, Unavailable, common_form, conform, read, rebuild
+from tegula.ir.location import Location
+from tegula.ir.nodes import Region
+from tegula.ir.types import I1
+from tegula.language.blocks import block_pointer
+from tegula.language.constants import constexpr, unwrap
+from tegula.language.context import compilation, mistake
+from tegula.language.shapes import item
+from tegula.language.source import SourceFunction
+from tegula.language.tensors import NUMBERS, Structure, convert, spread, tensor, to_tensor, truth
+
+MOST_STEPS = 100_000
+_MOST_CONSTANT_SIZE = 1 << 16  # bits of an integer or items of a tuple
+
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
+    **{ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow},
+    **{ast.LShift: operator.lshift, ast.RShift: operator.rshift},
+    **{ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.BitXor: operator.xor},
+    **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Is: operator.is_, ast.IsNot: operator.is_not},
+    **{ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge},
+    **{ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert},
+    ast.In: lambda element, collection: element in collection,
+    ast.NotIn: lambda element, collection: element not in collection,
+    ast.Not: lambda value: ~truth(value) if isinstance(value, tensor) else not value,
+    ast.MatMult: tl.dot,
+}
+
+_METHODS = """abs advance argmax argmin associative_scan atomic_add atomic_and atomic_cas atomic_max atomic_min
+atomic_or atomic_xchg atomic_xor broadcast_to cast cdiv ceil cos cumprod cumsum erf exp exp2 expand_dims flip floor
+gather histogram log log2 max min permute ravel reduce reduce_or reshape rsqrt sigmoid sin softmax sort split sqrt
+sqrt_rn store sum topk trans view xor_sum"""
+METHODS = frozenset(_METHODS.split())
+
+
+def _extremum(on_constants: Callable[..., Any], on_tensors: Callable[..., tensor]) -> Callable[..., Any]:
+    def extremum(*values: Any, **keywords: Any) -> Any:
+        values = tuple(values[0]) if len(values) == 1 else values
+        dynamic = any(isinstance(each, tensor) for each in values)
+        return reduce(partial(on_tensors, **keywords), values) if dynamic else on_constants(values)
+
+    return extremum
+
+
+def _is_instance(value: Any, kinds: Any) -> bool:
+    kinds = kinds if isinstance(kinds, tuple) else (kinds,)
+    return isinstance(value, kinds) or (constexpr in kinds and not isinstance(value, tensor | Structure | tuple))
+
+
+_KEPT = "all any bool divmod enumerate float getattr hasattr int len list reversed round slice sorted str sum tuple zip"
+# What Python's builtins mean in a kernel.
+_BUILTINS: dict[Any, Any] = {getattr(builtins, name): getattr(builtins, name) for name in _KEPT.split()}
+_BUILTINS |= {range: tl.range, print: tl.device_print, isinstance: _is_instance}
+_BUILTINS |= {min: _extremum(min, tl.minimum), max: _extremum(max, tl.maximum)}
+_BUILTINS |= {abs: lambda value: tl.abs(value) if isinstance(value, tensor) else abs(value)}
+
+
+def _suggestion(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, [each for each in known if each[0].isalpha()], n=1)
+    return f"Did you mean `{close[0]}`?" if close else ""
+
+
+class Evaluator:
+    """The expressions of one call of one function."""
+
+    def __init__(self, function: SourceFunction, scope: dict[str, Any], caller: Location | None) -> None:
+        self.function, self.scope, self.caller = function, scope, caller
+        self.compilation = compilation()
+        self.builder = self.compilation.builder
+
+    def at(self, node: ast.expr | ast.stmt) -> None:
+        """Makes the node the place of the ops and errors that follow."""
+        self.builder.location = self.function.locate(node, self.caller)
+
+    def count_step(self) -> None:
+        self.compilation.steps += 1
+        if self.compilation.steps > MOST_STEPS:
+            message = f"the kernel is too long: unrolled and inlined, it passes the limit of {MOST_STEPS:,} statements"
+            raise mistake(message, "Use `range` in place of `static_range`.")
+
+    def evaluate(self, node: ast.expr) -> Any:
+        method = getattr(self, f"_{type(node).__name__}", None)
+        if method is None:
+            self.at(node)
+            raise mistake(f"this kind of expression ({type(node).__name__}) cannot be used in a kernel")
+        return method(node)
+
+    def test(self, node: ast.expr) -> bool | tensor:
+        """The condition of an `if` or a `while`."""
+        value = self.evaluate(node)
+        self.at(node)
+        if not isinstance(value, tensor):
+            return bool(value)
+        if value.numel > 1:
+            raise mistake(f"a condition must be a scalar, but this is {value}", "Choose by element with `tl.where`.")
+        return truth(item(value))
+
+    def bind(self, target: ast.expr, value: Any) -> None:
+        if isinstance(target, ast.Name):
+            self.scope[target.id] = value
+            if isinstance(value, tensor) and not value.handle.name and not self.function.library:
+                value.handle.name = target.id
+            return
+        self.at(target)
+        if not isinstance(target, ast.Tuple | ast.List):
+            raise mistake(
+                "only names can be assigned to", "Write to memory with `tl.store`; change a tile with `tl.where`."
+            )
+        if not isinstance(value, tuple) or len(value) != len(target.elts):
+            given = f"{len(value)} values" if isinstance(value, tuple) else repr(value)
+            raise mistake(f"cannot unpack {given} into {len(target.elts)} names")
+        for pair in zip(target.elts, value, strict=True):
+            self.bind(*pair)
+
+    def operate(self, node: ast.expr | ast.stmt, operation: ast.AST, *values: Any) -> Any:
+        self.at(node)
+        left, right, kind = values[0], values[-1], type(operation)
+        if kind is ast.Mult and isinstance(left, int):
+            left, right = right, left
+        grows = isinstance(left, int) if kind in (ast.Pow, ast.LShift) else kind is ast.Mult and isinstance(left, tuple)
+        if grows and isinstance(right, int) and right > _MOST_CONSTANT_SIZE:
+            raise mistake(f"this constant is too large: the limit is {_MOST_CONSTANT_SIZE:,} bits or items")
+        return _OPERATORS[kind](*values)
+
+    # Names
+
+    def _Constant(self, node: ast.Constant) -> Any:
+        return node.value
+
+    def _Name(self, node: ast.Name) -> Any:
+        if node.id not in self.scope:
+            return self._global(node)
+        value = read(self.scope[node.id])
+        if isinstance(value, Unavailable):
+            self.at(node)
+            raise mistake(f"`{node.id}` {value.reason}", value.advice)
+        return value
+
+    def _global(self, node: ast.Name) -> Any:
+        try:
+            value = self.function.resolve(node.id)
+        except KeyError:
+            self.at(node)
+            known = [*self.scope, *self.function.fn.__globals__]
+            raise mistake(f"`{node.id}` is not defined", _suggestion(node.id, known)) from None
+        if isinstance(value, ModuleType | SourceFunction):
+            return value
+        if value is vars(builtins).get(node.id, self):
+            if callable(value) and value in _BUILTINS:
+                return _BUILTINS[value]
+            self.at(node)
+            raise mistake(f"Python's `{node.id}` cannot be used in a kernel")
+        ours = str(getattr(value, "__module__", "")).partition(".")[0] == "tegula"
+        if ours or self.function.library or isinstance(value, type | Enum) or hasattr(value, "is_constexpr_function"):
+            return unwrap(value)
+        self.at(node)
+        if isinstance(value, FunctionType):
+            advice = "Decorate it with `@jit`, or with `@constexpr_function` to run it at compile time."
+            raise mistake(f"`{node.id}` is a plain Python function", advice)
+        advice = f"Define it as `{node.id} = tl.constexpr(...)`, or pass it as an argument."
+        raise mistake(f"the global `{node.id}` is not a constexpr", advice)
+
+    def _Attribute(self, node: ast.Attribute) -> Any:
+        owner, name = self.evaluate(node.value), node.attr
+        if isinstance(owner, ModuleType) and hasattr(owner, name):
+            return unwrap(getattr(owner, name))
+        self.at(node)
+        # In Triton, constants are wrapped, and `.value` unwraps them.
+        if name == "value" and (
+            not hasattr(owner, name) or (isinstance(owner, Enum) and isinstance(node.value, ast.Name))
+        ):
+            return owner
+        if isinstance(owner, NUMBERS) and not hasattr(owner, name):
+            owner = to_tensor(owner)
+        if isinstance(owner, tensor | block_pointer) and name in METHODS:
+            return partial(self.compilation.call, getattr(tl, name), owner)
+        if isinstance(owner, tensor) and name == "item":
+            return partial(item, owner)
+        try:
+            return unwrap(getattr(owner, name))
+        except AttributeError:
+            known = [*dir(owner), *(METHODS if isinstance(owner, tensor) else ())]
+            what = owner.__name__ if isinstance(owner, ModuleType) else repr(owner)
+            raise mistake(f"{what} has no attribute `{name}`", _suggestion(name, known)) from None
+
+    # Operators
+
+    def _BinOp(self, node: ast.BinOp) -> Any:
+        return self.operate(node, node.op, self.evaluate(node.left), self.evaluate(node.right))
+
+    def _UnaryOp(self, node: ast.UnaryOp) -> Any:
+        return self.operate(node, node.op, self.evaluate(node.operand))
+
+    def _Compare(self, node: ast.Compare) -> Any:
+        values = [self.evaluate(each) for each in (node.left, *node.comparators)]
+        links = (self.operate(node, operation, *values[i : i + 2]) for i, operation in enumerate(node.ops))
+        return self._connect(node, links, conjunction=True)
+
+    def _BoolOp(self, node: ast.BoolOp) -> Any:
+        return self._connect(node, map(self.evaluate, node.values), isinstance(node.op, ast.And))
+
+    def _connect(self, node: ast.expr, values: Iterable[Any], conjunction: bool) -> Any:
+        """`and` and `or`, which stop early at a constant, and work by element on tensors."""
+        tensors, value = [], None
+        for value in values:
+            if isinstance(value, tensor):
+                tensors.append(value)
+            elif bool(value) != conjunction:
+                return value
+        self.at(node)
+        return reduce(tensor.logical_and if conjunction else tensor.logical_or, tensors) if tensors else value
+
+    def _IfExp(self, node: ast.IfExp) -> Any:
+        condition = self.test(node.test)
+        if isinstance(condition, bool):
+            return self.evaluate(node.body if condition else node.orelse)
+        regions, values = (Region(), Region()), []
+        for region, arm in zip(regions, (node.body, node.orelse), strict=True):
+            with self.builder.inside(region):
+                values.append(self.evaluate(arm))
+        self.at(node)
+        try:
+            model = common_form(*values)
+        except Mismatch:
+            message = f"one arm gives {values[0]!r}, and the other {values[1]!r}"
+            raise mistake(message, "With a run-time condition, both need the same type and shape.") from None
+        for region, value in zip(regions, values, strict=True):
+            with self.builder.inside(region):
+                region.results = conform(value, model)
+        return rebuild(model, iter(self.builder.branch(condition.handle, *regions)))
+
+    # Tuples
+
+    def items(self, nodes: list[ast.expr]) -> list[Any]:
+        values: list[Any] = []
+        for node in nodes:
+            values += self.evaluate(node.value) if isinstance(node, ast.Starred) else [self.evaluate(node)]
+        return values
+
+    def _Tuple(self, node: ast.Tuple | ast.List) -> tuple[Any, ...]:
+        return tuple(self.items(node.elts))
+
+    def _ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> tuple[Any, ...]:
+        def expand(clauses: list[ast.comprehension]) -> Iterable[Any]:
+            if not clauses:
+                yield self.evaluate(node.elt)
+                return
+            for value in self.evaluate(clauses[0].iter):
+                self.count_step()
+                self.bind(clauses[0].target, value)
+                if all(map(self.test, clauses[0].ifs)):
+                    yield from expand(clauses[1:])
+
+        outer, self.scope = self.scope, dict(self.scope)
+        values = tuple(expand(node.generators))
+        self.scope = outer
+        return values
+
+    _List, _GeneratorExp = _Tuple, _ListComp
+
+    def _Slice(self, node: ast.Slice) -> slice:
+        return slice(*(each and self.evaluate(each) for each in (node.lower, node.upper, node.step)))
+
+    def _Subscript(self, node: ast.Subscript) -> Any:
+        owner, index = self.evaluate(node.value), self.evaluate(node.slice)
+        self.at(node)
+        if isinstance(owner, tuple) and isinstance(index, tensor):
+            return self._choose(owner, index)
+        return unwrap((to_tensor(owner) if isinstance(owner, NUMBERS) else owner)[index])
+
+    def _choose(self, items: tuple[Any, ...], index: tensor) -> Any:
+        """A tuple's item at a run-time index, by a chain of selects for each scalar in which the items differ."""
+        if index.shape or not index.element.is_integer or not items:
+            raise mistake(f"cannot index a tuple of {len(items)} with {index}", "The index must be a scalar integer.")
+        if (known := index.handle.constant) is not None:
+            return items[int(known)]
+        try:
+            model = reduce(partial(common_form, widen=True), items)
+        except Mismatch:
+            message = "a tuple indexed at run time needs items of one type and shape"
+            raise mistake(message, f"It holds: {'; '.join(dict.fromkeys(map(repr, items)))}.") from None
+        chosen = conform(items[-1], model)
+        for place in reversed(range(len(items) - 1)):
+            here = convert(index == place, I1)
+            pairs = zip(conform(items[place], model), chosen, strict=True)
+            chosen = [
+                new if new is old else self.builder.select(spread(here, new.shape), new, old) for new, old in pairs
+            ]
+        return rebuild(model, iter(chosen))
+
+    # Calls and text
+
+    def _Call(self, node: ast.Call) -> Any:
+        callee, arguments = self.evaluate(node.func), self.items(node.args)
+        keywords: dict[str, Any] = {}
+        for keyword in node.keywords:
+            value = self.evaluate(keyword.value)
+            keywords |= {keyword.arg: value} if keyword.arg else value
+        self.at(node)
+        return self.compilation.call(callee, *arguments, **keywords)
+
+    def _JoinedStr(self, node: ast.JoinedStr) -> str:
+        return "".join(map(self.evaluate, node.values))
+
+    def _FormattedValue(self, node: ast.FormattedValue) -> str:
+        value = self.evaluate(node.value)
+        if isinstance(value, tensor):
+            self.at(node.value)
+            raise mistake(f"a string cannot hold {value}", 'Print it as an argument: `print("x", x)`.')
+        value = {ord("r"): repr, ord("s"): str, ord("a"): ascii}.get(node.conversion, unwrap)(value)
+        return format(value, self.evaluate(node.format_spec) if node.format_spec else "")

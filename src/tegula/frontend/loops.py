@@ -1,0 +1,161 @@
+"""Builds `for` and `while` ops around a translated body, carrying only the scalars and tiles that it changes."""
+
+import ast
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache, reduce
+from typing import Any
+
+from tegula.frontend.branches import BROKE, FLAGS, RESULT, RETURNED
+from tegula.frontend.structures import (
+    Carried,
+    Mismatch,
+    Unavailable,
+    common_form,
+    conform,
+    leaves,
+    placeholders,
+    read,
+    rebuild,
+)
+from tegula.ir.nodes import Op, Region, Value
+from tegula.ir.types import I1, I32, Type
+from tegula.language import directives
+from tegula.language.context import builder, mistake
+from tegula.language.promotion import promote
+from tegula.language.tensors import convert, element_of, number_type, shape_of, tensor
+
+_LOCAL = Unavailable("exists only inside the loop that assigns it", "Give it a value before the loop.")
+_COUNTER = Unavailable("is the counter of a loop that has ended", "Copy it to a variable defined before the loop.")
+
+
+@lru_cache(maxsize=4096)
+def _assigned(node: ast.AST) -> tuple[str, ...]:
+    stored = (each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store))
+    return tuple(dict.fromkeys(stored))
+
+
+@dataclass
+class _Carry:
+    initial: Value
+    argument: Value
+    following: Value
+    result: Value
+
+
+class Loop:
+    """One loop. Translate its body into `body` with the scope `inner`, call `close`, then emit it."""
+
+    def __init__(self, node: ast.For | ast.While, outer: dict[str, Any], counter: str = "") -> None:
+        self.outer, self.inner, self.after = outer, dict(outer), dict(outer)
+        self.body = Region()
+        self.carries: list[_Carry] = []
+        self.unchanged: dict[Value, Value] = {}
+        self.entries: dict[str, Carried] = {}
+        for name in _assigned(node):
+            if name == counter or name not in outer or isinstance(outer[name], Unavailable):
+                self.after[name] = _COUNTER if name == counter else _LOCAL
+            else:
+                value = read(outer[name])
+                arguments = [Value(leaf.type, name) for leaf in leaves(value)]
+                self.inner[name] = self.entries[name] = Carried(rebuild(value, iter(arguments)))
+
+    def carry(self, initial: Value, argument: Value, following: Value) -> Value:
+        """Gives the value after the loop."""
+        if following is argument:
+            self.unchanged[argument] = initial
+            return initial
+        self.carries.append(_Carry(initial, argument, following, Value(argument.type, argument.name)))
+        return self.carries[-1].result
+
+    def carry_out(self, initial: Value, following: Value, name: str) -> Value:
+        """The same for a value that the body does not read."""
+        return self.carry(initial, Value(initial.type, name), following)
+
+    def close(self, scope: dict[str, Any]) -> None:
+        """Takes the scope at the end of the body, and works out the one after the loop."""
+        emit = builder()
+        for name, entry in self.entries.items():
+            before, final = read(self.outer[name]), scope.get(name, entry)
+            final = entry.value if final is entry or scope[RETURNED] is True else final
+            if problem := _cannot_carry(entry.value, final):
+                if entry.was_read:
+                    raise mistake(f"`{name}` {problem.reason}", problem.advice)
+                self.after[name] = problem
+                continue
+            with emit.inside(self.body):
+                following = conform(final, entry.value)
+            triples = zip(leaves(before), leaves(entry.value), following, strict=True)
+            self.after[name] = rebuild(before, iter([self.carry(*each) for each in triples]))
+        with emit.inside(self.body):
+            self.broke = None if scope[BROKE] is False else convert(scope[BROKE], I1)
+            returned = None if scope[RETURNED] is False else convert(scope[RETURNED], I1)
+        if returned:
+            self.after |= dict.fromkeys(FLAGS, tensor(self.carry_out(emit.constant(0, I1), returned, "returned")))
+            pairs = zip(placeholders(scope[RESULT]), leaves(scope[RESULT]), strict=True)
+            self.after[RESULT] = rebuild(scope[RESULT], iter([self.carry_out(*pair, "result") for pair in pairs]))
+
+    def _emit(self, name: str, bounds: list[Value], regions: list[Region], **attributes: Any) -> None:
+        self.body.arguments += [each.argument for each in self.carries]
+        self.body.results = [each.following for each in self.carries]
+        for region in regions if self.unchanged else ():
+            region.substitute(self.unchanged)
+        operands, results = bounds + [each.initial for each in self.carries], [each.result for each in self.carries]
+        builder().region.ops.append(Op(name, operands, results, attributes, regions, builder().location))
+
+    def emit_while(self, test: Region) -> None:
+        """`test` reads the body's arguments. It gets its own here, and is not run again after a `break`."""
+        emit = builder()
+        if self.broke:
+            self.carry_out(emit.constant(0, I1), self.broke, "broke")
+            with emit.inside(Region()) as stop:
+                stop.results = [emit.constant(0, I1)]
+            with emit.inside(Region()) as guarded:
+                guarded.results = emit.branch(self.carries[-1].argument, stop, test)
+            test = guarded
+        test.arguments = [each.argument for each in self.carries]
+        self._emit("while", [], [test.copy({}), self.body])
+
+    def emit_for(self, bounds: list[Value], counter: Value, num_stages: int | None) -> None:
+        """A loop that may break becomes a `while`."""
+        if not self.broke:
+            self.body.arguments = [counter]
+            return self._emit("for", bounds, [self.body], num_stages=num_stages)
+        start, stop, step = map(tensor, bounds)
+        with builder().inside(self.body):
+            following = tensor(counter) + step
+            going = ~tensor(self.broke) & (following < stop) & (following > tensor(counter))  # it may have wrapped
+        self.carry(start.handle, counter, following.handle)
+        self.carry_out(((start < stop) & (step > 0)).handle, going.handle, "going")
+        self.broke = None
+        self.emit_while(Region(results=[self.carries[-1].argument]))
+
+
+def _cannot_carry(before: Any, after: Any) -> Unavailable | None:
+    if isinstance(after, Unavailable):
+        return after
+    try:
+        if [leaf.type for leaf in leaves(common_form(before, after))] == [leaf.type for leaf in leaves(before)]:
+            return None
+    except Mismatch:
+        pass
+    if not leaves(before):
+        advice = "Copy it to another variable before the loop, or unroll the loop with `tl.static_range`."
+        return Unavailable(f"is the constant {before!r}, which a run-time loop cannot change", advice)
+    advice = "A loop cannot change a variable's type or shape. Start it with `tl.zeros` or `tl.full`, or use `.to`."
+    return Unavailable(f"is {before!r} before the loop, but {after!r} at the end of its body", advice)
+
+
+def counting(span: directives.range) -> tuple[list[Value], Value, Callable[[], tensor]]:
+    """The IR's bounds and counter, which go up, and a function that emits the user's counter inside the body."""
+    bounds = (span.start, span.end, span.step)
+    for bound in bounds:
+        if shape_of(bound) or not element_of(bound).is_integer:
+            raise mistake(f"a range takes scalar integers, not {bound}")
+    element = reduce(promote, map(number_type, bounds), I32)
+    start, stop = (convert(bound, element) for bound in bounds[:2])
+    counter = Value(Type(element))
+    step = span.step.handle.constant if isinstance(span.step, tensor) else span.step
+    if step is None or step >= 0:
+        return [start, stop, convert(span.step, element)], counter, lambda: tensor(counter)
+    return [stop, start, convert(-step, element)], counter, lambda: tensor(start) - (tensor(counter) - tensor(stop))

@@ -1,0 +1,73 @@
+"""Translates a kernel for one specialisation of its arguments."""
+
+from collections import namedtuple
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from tegula.errors import CompilationError, InternalError
+from tegula.frontend.signature import Constant, Descriptor, Dynamic, Specialised
+from tegula.frontend.statements import Translator, call
+from tegula.ir.builder import Builder
+from tegula.ir.nodes import Kernel, Region, Value
+from tegula.ir.options import Options
+from tegula.ir.types import Type
+from tegula.ir.verifier import verify
+from tegula.language.blocks import make_tensor_descriptor
+from tegula.language.constants import unwrap
+from tegula.language.context import CURRENT, Compilation
+from tegula.language.source import SourceFunction
+from tegula.language.tensors import tensor
+
+
+def translate(function: SourceFunction, arguments: Mapping[str, Specialised], options: Options) -> Kernel:
+    """Gives verified IR. `arguments` holds every parameter. Any mistake in the kernel is a CompilationError."""
+    kernel = Kernel(function.__name__, Region(), [], options)
+    builder = Builder(kernel.body, function.locate(function.tree))
+    token = CURRENT.set(Compilation(builder, options, call))
+    failure: CompilationError | None = None
+    try:
+        scope = {name: _parameter(kernel, name, arguments[name]) for name in function.signature.parameters}
+        Translator(function, scope, None).run()
+    except InternalError:
+        raise
+    except CompilationError as error:
+        failure = type(error)(*error.args)
+    except RecursionError:
+        failure = CompilationError(
+            builder.location.report("the code is nested too deeply", "Split it into statements.")
+        )
+    except Exception as error:
+        # Constants compute as Python does, so they also fail as it does: by dividing by zero, or by a bad argument.
+        failure = CompilationError(builder.location.report(f"{type(error).__name__}: {error}"))
+    finally:
+        CURRENT.reset(token)
+    if failure:
+        raise failure  # here, and not above, so that it carries none of the compiler's frames
+    verify(kernel)
+    return kernel
+
+
+@cache
+def _named_tuple(fields: tuple[str, ...]) -> Any:
+    return namedtuple("Arguments", fields)
+
+
+def _parameter(kernel: Kernel, name: str, argument: Specialised) -> Any:
+    """Adds the argument's IR parameters to the kernel, and gives the value that its code sees."""
+
+    def each(part: str, items: tuple[Specialised, ...], labels: tuple[str, ...] = ()) -> tuple[Any, ...]:
+        return tuple(_parameter(kernel, f"{name}_{part}{labels[i] if labels else i}", x) for i, x in enumerate(items))
+
+    if isinstance(argument, Constant):
+        return unwrap(argument.value)
+    if isinstance(argument, Dynamic):
+        kernel.parameters.append(Value(Type(argument.element), name))
+        kernel.facts.append(argument.facts)
+        return tensor(kernel.parameters[-1])
+    if isinstance(argument, Descriptor):
+        base = _parameter(kernel, name, argument.base)
+        shape, strides = each("size", argument.shape), each("stride", argument.strides)
+        return make_tensor_descriptor(base, shape, strides, tuple(argument.block_shape), argument.padding)
+    items = each("", argument.items, argument.fields)
+    return _named_tuple(argument.fields)(*items) if argument.fields else items

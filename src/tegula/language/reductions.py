@@ -1,0 +1,116 @@
+"""Builtins that combine elements of a tile: reductions, scans, gathers and matrix products."""
+
+import math
+import os
+from typing import Any
+
+from tegula.ir.builder import region_taking
+from tegula.ir.nodes import Region
+from tegula.ir.ops import effects_of, without
+from tegula.ir.types import BF16, F16, F32, F64, I8, I32, Scalar, Type
+from tegula.language.context import builder, choice, compilation, mistake
+from tegula.language.dtypes import dtype, float32
+from tegula.language.shapes import reshape
+from tegula.language.tensors import axis_from, convert, element_from, filled, number_type, sides, tensor, to_tensor
+
+_PRECISIONS = ("tf32", "ieee", "tf32x3", "bf16x3", "bf16x6")
+
+
+def _sources(input: Any) -> list[tensor]:
+    sources = [to_tensor(each) for each in (input if isinstance(input, tuple) else (input,))]
+    if len({each.shape for each in sources}) != 1:
+        raise mistake(f"tiles that are combined together need one shape, but these are {sources}")
+    return sources
+
+
+def _combiner(sources: list[tensor], combine_fn: Any) -> Region:
+    elements, emit = [each.element for each in sources], builder()
+    with emit.inside(region_taking([Type(each) for each in elements] * 2)) as region:
+        results = compilation().call(combine_fn, *map(tensor, region.arguments))
+        results = [to_tensor(each) for each in (results if isinstance(results, tuple) else (results,))]
+    if [each.handle.type for each in results] != [Type(each) for each in elements]:
+        wanted = ", ".join(str(each.dtype) for each in sources)
+        raise mistake(f"the combining function must return {wanted}, but it returns {', '.join(map(str, results))}")
+    if any(effects_of(op) or any(value.shape for value in op.results) for op in region.walk()):
+        raise mistake("a combining function can only compute on scalars", "It cannot use memory, tiles or `while`.")
+    region.results = [each.handle for each in results]
+    return region
+
+
+def reduce(input: Any, axis: int | None, combine_fn: Any, keep_dims: bool = False) -> Any:
+    sources = _sources(input)
+    shape, combine = sources[0].shape, _combiner(sources, combine_fn)
+    axes = range(len(shape)) if axis is None else [axis_from(axis, len(shape))]
+    values = [each.handle for each in sources]
+    for each in reversed(axes):  # one axis at a time, because flattening a tile first may move its elements
+        values = builder().reduce(values, each, combine.copy({}))
+    if keep_dims:
+        kept = tuple(1 if each in axes else side for each, side in enumerate(shape))
+        values = [builder().reshape(value, kept) for value in values]
+    return tuple(map(tensor, values)) if isinstance(input, tuple) else tensor(values[0])
+
+
+def associative_scan(input: Any, axis: int, combine_fn: Any, reverse: bool = False) -> Any:
+    sources = _sources(input)
+    values, axis = [each.handle for each in sources], axis_from(axis, len(sources[0].shape))
+    types, combine = [value.type for value in values], _combiner(sources, combine_fn)
+    results = builder().emit("scan", values, types, [combine], axis=axis, reverse=bool(reverse)).results
+    return tuple(map(tensor, results)) if isinstance(input, tuple) else tensor(results[0])
+
+
+def gather(src: Any, index: Any, axis: int) -> tensor:
+    src, index = to_tensor(src), to_tensor(index)
+    axis = axis_from(axis, len(src.shape))
+    if not index.element.is_integer:
+        raise mistake(f"indices must be integers, not {index.dtype}")
+    if len(index.shape) != len(src.shape) or without(index.shape, axis) != without(src.shape, axis):
+        advice = f"The shapes may differ only on axis {axis}."
+        raise mistake(f"cannot gather from a {sides(src.shape)} tile with {sides(index.shape)} indices", advice)
+    return tensor(builder().value("gather", [src.handle, index.handle], Type(src.element, index.shape), axis=axis))
+
+
+def _sum_type(a: tensor, b: tensor, out_dtype: dtype) -> Scalar:
+    element, wanted = number_type(a), element_from(out_dtype)
+    if element != b.element and not (a.dtype.is_fp8() and b.dtype.is_fp8()):
+        raise mistake(f"cannot multiply {a.dtype} by {b.dtype}", "Convert both operands to one type with `.to`.")
+    if element == I8:
+        return I32
+    if not element.is_float:
+        raise mistake(f"dot takes floats or int8, not {a.dtype}", "Convert the operands with `.to`.")
+    if wanted == BF16 or (element.bits <= 16 and element != BF16 and wanted not in (F16, F32)):
+        raise mistake(f"dot cannot sum in {out_dtype}", "Sum in tl.float32, and convert the result.")
+    return F64 if element == F64 else F16 if wanted == F16 and element not in (F32, BF16) else F32
+
+
+def dot(
+    input: Any,
+    other: Any,
+    acc: Any = None,
+    input_precision: str | None = None,
+    allow_tf32: bool | None = None,
+    max_num_imprecise_acc: int | None = None,
+    out_dtype: dtype = float32,
+) -> tensor:
+    a, b = to_tensor(input), to_tensor(other)
+    cannot = f"cannot multiply a {sides(a.shape)} tile by a {sides(b.shape)} tile"
+    if not 2 <= len(a.shape) == len(b.shape):
+        raise mistake(cannot, "Both need the same number of axes, two or more.")
+    if a.shape[-1] != b.shape[-2] or a.shape[:-2] != b.shape[:-2]:
+        raise mistake(cannot, f"The {'batch' if a.shape[-1] == b.shape[-2] else 'inner'} sizes must match.")
+    if input_precision is None:
+        input_precision = os.environ.get("TRITON_F32_DEFAULT") or (
+            "tf32" if allow_tf32 or allow_tf32 is None else "ieee"
+        )
+    elif allow_tf32 is not None:
+        raise mistake("give input_precision or allow_tf32, not both")
+    precision = choice("input_precision", str(input_precision).lower(), _PRECISIONS)
+
+    element, shape = _sum_type(a, b, out_dtype), (*a.shape[:-1], b.shape[-1])
+    acc = tensor(filled(0, element, shape)) if acc is None else to_tensor(acc)
+    if acc.handle.type != Type(element, shape):
+        message = f"the product is a {sides(shape)} tile of {dtype.of(element)}, but the accumulator is {acc}"
+        raise mistake(message, "They must match. For float16 sums, pass `out_dtype=tl.float16`.")
+    if len(shape) > 3:
+        a, b, acc = (reshape(each, math.prod(shape[:-2]), *each.shape[-2:]) for each in (a, b, acc))
+    product = builder().dot(a.handle, b.handle, convert(acc, element), precision if a.element == F32 else "ieee")
+    return reshape(tensor(product), shape)
