@@ -28,7 +28,7 @@ def interleave(a, b):
     """a[0], b[0], a[1], b[1] and so on, along the last axis."""
     pairs = tl.join(a, b)
     if len(pairs.shape) > 1:
-        pairs = tl.reshape(pairs, pairs.shape[:-2] + (2 * pairs.shape[-2],))  # noqa: RUF005
+        pairs = tl.reshape(pairs, *pairs.shape[:-2], 2 * pairs.shape[-2])
     return pairs
 
 

@@ -10,6 +10,15 @@ no length is special. The steps are loops, so the code does not grow with the ti
 import tegula.language as tl
 from tegula.language.library.reductions import positions
 from tegula.language.source import library_function
+from tegula.language.tensors import axis_from
+
+
+def _axis(x, dim):
+    return axis_from(-1 if dim is None else dim, len(x.shape))
+
+
+def _along(x, axis, part):
+    return x[(slice(None),) * axis + (part,)]
 
 
 @library_function
@@ -30,7 +39,7 @@ def _compare_and_exchange(x, bits, axis, descending):
 @library_function
 def sort(x, dim=None, descending=False):
     """`x` sorted along `dim`, the last axis by default. NaN counts as the largest value."""
-    axis: tl.constexpr = -1 if dim is None else dim
+    axis: tl.constexpr = _axis(x, dim)
     for stage in range((x.shape[axis] - 1).bit_length()):
         for step in range(stage + 1):
             x = _compare_and_exchange(x, tl.where(step == 0, (2 << stage) - 1, 1 << (stage - step)), axis, descending)
@@ -40,7 +49,7 @@ def sort(x, dim=None, descending=False):
 @library_function
 def bitonic_merge(x, dim=None, descending=False):
     """Sorts a tile that first rises and then falls along `dim`, or is a rotation of such a one."""
-    axis: tl.constexpr = -1 if dim is None else dim
+    axis: tl.constexpr = _axis(x, dim)
     length: tl.constexpr = x.shape[axis]
     if length & (length - 1):
         x = sort(x, axis, descending)
@@ -51,15 +60,9 @@ def bitonic_merge(x, dim=None, descending=False):
 
 
 @library_function
-def _along(x, axis, part):
-    tl.static_assert(-len(x.shape) <= axis and axis < len(x.shape), "the tile has no such axis")
-    return x[(slice(None),) * (axis % len(x.shape)) + (part,)]
-
-
-@library_function
 def topk(x, k, dim=None):
     """The `k` largest elements along `dim`, the last axis by default, largest first."""
-    axis: tl.constexpr = -1 if dim is None else dim
+    axis: tl.constexpr = _axis(x, dim)
     tl.static_assert(k >= 1 and k <= x.shape[axis], "k must be from 1 to the length of the axis")
     return _along(sort(x, axis, True), axis, slice(k))
 
@@ -67,4 +70,4 @@ def topk(x, k, dim=None):
 @library_function
 def flip(x, dim=None):
     """`x` reversed along `dim`, the last axis by default."""
-    return _along(x, -1 if dim is None else dim, slice(None, None, -1))
+    return _along(x, _axis(x, dim), slice(None, None, -1))

@@ -3,6 +3,7 @@
 
 import tegula.language as tl
 from tegula.language.source import library_function
+from tegula.language.tensors import axis_from
 
 
 @library_function
@@ -73,10 +74,9 @@ def _summable(x, dtype):
 @library_function
 def positions(x, axis):
     """Each element's index along `axis`, in the shape of `x`."""
-    rank: tl.constexpr = len(x.shape)
-    tl.static_assert(-rank <= axis and axis < rank, "the tile has no such axis")
-    sides: tl.constexpr = (1,) * (axis % rank) + (x.shape[axis],) + (1,) * (rank - 1 - axis % rank)
-    return tl.broadcast_to(tl.reshape(tl.arange(0, x.shape[axis]), sides), x.shape)
+    along: tl.constexpr = axis_from(axis, len(x.shape))
+    sides: tl.constexpr = [side if each == along else 1 for each, side in enumerate(x.shape)]
+    return tl.broadcast_to(tl.reshape(tl.arange(0, x.shape[along]), sides), x.shape)
 
 
 @library_function
