@@ -1,1 +1,55 @@
 """Tegula, a tile-kernel compiler."""
+
+import importlib
+from typing import Any
+
+from tegula.errors import (
+    CompilationError,
+    DeviceError,
+    DtypeError,
+    FormatError,
+    InternalError,
+    LaunchError,
+    OutOfResources,
+    ShapeError,
+    TegulaError,
+)
+from tegula.runtime.arithmetic import cdiv, next_power_of_2
+from tegula.runtime.compiled import CompiledKernel
+from tegula.runtime.descriptors import TensorDescriptor, set_allocator
+from tegula.runtime.jit import jit
+from tegula.runtime.precompiled import compile, load
+from tegula.version import VERSION
+
+__version__ = VERSION
+__all__ = [
+    "CompilationError",
+    "CompiledKernel",
+    "DeviceError",
+    "DtypeError",
+    "FormatError",
+    "InternalError",
+    "LaunchError",
+    "OutOfResources",
+    "ShapeError",
+    "TegulaError",
+    "TensorDescriptor",
+    "cdiv",
+    "compile",
+    "jit",
+    "load",
+    "next_power_of_2",
+    "set_allocator",
+]
+
+# Imported on first use, so that a program pays only for what it needs.
+_SUBMODULES = ("compat", "driver", "language", "ops", "testing")
+_ELSEWHERE = {"bench_registry": "tegula.ops", "export": "tegula.runtime.export"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"tegula.{name}")
+    if name in _ELSEWHERE:
+        return getattr(importlib.import_module(_ELSEWHERE[name]), name)
+    raise AttributeError(f"module 'tegula' has no attribute {name!r}")

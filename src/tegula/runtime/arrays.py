@@ -1,0 +1,197 @@
+"""One view of any library's array, and the adapters that provide it."""
+
+import ctypes
+import importlib
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from tegula.driver import dlpack
+from tegula.driver.buffers import Buffer
+from tegula.driver.cuda import cuda_device
+from tegula.driver.device import Device
+from tegula.driver.streams import current_stream
+from tegula.errors import DtypeError, LaunchError
+from tegula.ir.types import SCALARS, Scalar, Shape
+from tegula.runtime import observers
+
+DTYPES: dict[Scalar, np.dtype] = {
+    scalar: np.dtype(getattr(ml_dtypes, scalar.numpy, scalar.numpy)) for scalar in SCALARS.values()
+}
+ELEMENTS = {dtype: scalar for scalar, dtype in DTYPES.items()}
+
+# By the top-level module of an array's class. Each of these modules defines `ADAPTER`.
+_FRAMEWORKS = {"torch": "torch", "jax": "jax", "jaxlib": "jax", "tensorflow": "tensorflow"}
+
+
+class ArrayView(NamedTuple):
+    address: int  # of the element at index zero
+    element: Scalar
+    shape: Shape
+    strides: tuple[int, ...]  # in elements; they may be zero or negative
+    device: Device | None  # None in the host's memory
+    writable: bool
+    owner: Any  # the memory is valid while this is alive
+    adapter: "Adapter"
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The lowest address of an element, and the end of the highest."""
+        if 0 in self.shape:
+            return self.address, self.address
+        low = high = 0
+        for side, stride in zip(self.shape, self.strides, strict=True):
+            if stride < 0:
+                low += (side - 1) * stride
+            else:
+                high += (side - 1) * stride
+        size = self.element.size
+        return self.address + low * size, self.address + (high + 1) * size
+
+
+def element_of(dtype: np.dtype) -> Scalar:
+    if dtype in ELEMENTS:
+        return ELEMENTS[dtype]
+    if not dtype.isnative:
+        raise DtypeError("its bytes are not in this machine's order. Convert it with astype(dtype.newbyteorder('=')).")
+    raise DtypeError(f"kernels have no type for {dtype} elements")
+
+
+class Adapter:
+    """How to reach one library's arrays. This base serves whatever speaks DLPack."""
+
+    # What a generated launcher runs for each array. `probe` sets its address, the start of its span and the span's
+    # size. `key` lists whatever else `view` could answer or refuse differently. Both may use `names`.
+    probe = (
+        "{view} = {adapter}.view({array})\n{address} = {view}.address\n{start}, {size} = {view}.span\n{size} -= {start}"
+    )
+    key = "{view}.element.name, {view}.device, {view}.writable"
+    names: ClassVar[dict[str, Any]] = {}
+
+    def view(self, array: Any) -> ArrayView:
+        kind, index = array.__dlpack_device__()
+        if kind not in (dlpack.CPU, dlpack.CUDA_HOST, dlpack.CUDA, dlpack.CUDA_MANAGED):
+            raise LaunchError(f"it is on a device of DLPack type {int(kind)}, which is neither a CPU nor an NVIDIA GPU")
+        device = cuda_device(index) if kind in (dlpack.CUDA, dlpack.CUDA_MANAGED) else None
+        tensor = dlpack.read_array(array, (current_stream(device) or 0) if device else None)
+        element, writable = element_of(tensor.dtype), not tensor.read_only
+        return ArrayView(tensor.address, element, tensor.shape, tensor.strides, device, writable, tensor.owner, self)
+
+    def stream_reader(self, device: Device) -> Callable[[], int] | None:
+        """A function that gives the library's current stream on a GPU, if it has such a thing."""
+        return None
+
+    def empty(self, like: ArrayView, shape: Shape, element: Scalar) -> Any:
+        """An uninitialised row-major array on the device of `like`, and of its kind where that can be made."""
+        return Buffer(shape, DTYPES[element], like.device) if like.device else NUMPY.empty(like, shape, element)
+
+
+# An array object's third word is its address. Every documented way to read that costs over a microsecond.
+_THIRD_WORDS = ctypes.cast(16, ctypes.POINTER(ctypes.c_uint64))
+_WRITABLE, _ALIGNED, _CONTIGUOUS = 0x400, 0x100, 0x3
+
+
+def _numpy_span(array: np.ndarray) -> tuple[int, int]:
+    start, stop = NUMPY.view(array).span
+    return start, stop - start
+
+
+class _NumPy(Adapter):
+    probe = (
+        "{address} = third_words[id({array}) >> 3]\n"
+        "{view} = {array}.flags.num\n"
+        f"{{start}}, {{size}} = ({{address}}, {{array}}.nbytes) if {{view}} & {_CONTIGUOUS} else numpy_span({{array}})"
+    )
+    key = f"{{array}}.dtype, {{view}} & {_WRITABLE | _ALIGNED}"
+    names: ClassVar[dict[str, Any]] = {"third_words": _THIRD_WORDS, "numpy_span": _numpy_span}
+
+    def view(self, array: np.ndarray) -> ArrayView:
+        element, size, flags = element_of(array.dtype), array.itemsize, array.flags.num
+        if not flags & _ALIGNED:
+            raise LaunchError(f"its elements do not lie at multiples of {size} bytes. Pass a copy.")
+        strides = tuple([stride // size for stride in array.strides])
+        address = _THIRD_WORDS[id(array) >> 3]
+        return ArrayView(address, element, array.shape, strides, None, bool(flags & _WRITABLE), array, self)
+
+    def empty(self, like: ArrayView, shape: Shape, element: Scalar) -> np.ndarray:
+        return np.empty(shape, DTYPES[element])
+
+
+class _Buffers(Adapter):
+    probe = (
+        "{start} = {address} = {array}.address\n"
+        "{size} = buffer_span({array}.shape, {array}.strides) * {array}.dtype.itemsize"
+    )
+    key = "{array}.dtype, {array}.device"
+
+    def view(self, array: Buffer) -> ArrayView:
+        device = None if array.device.target.startswith("cpu") else array.device
+        return ArrayView(array.address, element_of(array.dtype), array.shape, array.strides, device, True, array, self)
+
+    def empty(self, like: ArrayView, shape: Shape, element: Scalar) -> Buffer:
+        return Buffer(shape, DTYPES[element], like.owner.device)
+
+
+_spans: dict[tuple[Any, Any], int] = {}
+
+
+def elements_spanned(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie from an array's first to its last, where no stride is negative."""
+    count = _spans.get((shape, strides))
+    if count is None:
+        if len(_spans) >= 1024:
+            _spans.clear()
+        count = 0 if 0 in shape else 1 + sum((side - 1) * step for side, step in zip(shape, strides, strict=True))
+        _spans[shape, strides] = count
+    return count
+
+
+_Buffers.names = {"buffer_span": elements_spanned}
+NUMPY, _DLPACK = _NumPy(), Adapter()
+_adapters: dict[type, Adapter] = {np.ndarray: NUMPY, Buffer: _Buffers()}
+
+
+def register_adapter(kind: type, adapter: Adapter) -> None:
+    """Makes instances of the class, and of its subclasses, count as arrays."""
+    _adapters[kind] = adapter
+
+
+def adapter_for(kind: type) -> Adapter | None:
+    """The adapter for a class of arrays. A framework's is imported when the first of its arrays appears."""
+    for base in kind.__mro__:
+        if base in _adapters:
+            return _adapters[base]
+    if not hasattr(kind, "__dlpack__"):
+        return None
+    adapter = _DLPACK
+    for base in kind.__mro__:
+        framework = _FRAMEWORKS.get(str(base.__module__).partition(".")[0])
+        if framework and importlib.util.find_spec(f"tegula.frameworks.{framework}"):
+            adapter = importlib.import_module(f"tegula.frameworks.{framework}").ADAPTER
+            break
+    return _adapters.setdefault(kind, adapter)
+
+
+def view_of(array: Any, name: str) -> ArrayView:
+    """The view of an argument. An error says what is wrong with it, by name."""
+    adapter = adapter_for(type(array))
+    if adapter is None:
+        raise LaunchError(
+            f"argument {name!r} is a {type(array).__name__}, not an array. "
+            "Pass a NumPy array, a PyTorch tensor, a Buffer or anything that speaks DLPack."
+        )
+    try:
+        return adapter.view(array)
+    except (DtypeError, LaunchError) as error:
+        raise type(error)(f"argument {name!r}: {error}") from None
+
+
+def empty(like: ArrayView, shape: Sequence[int], element: Scalar) -> Any:
+    """An uninitialised row-major array beside `like`, for a result or a workspace. Observers hear of it."""
+    array = like.adapter.empty(like, tuple(shape), element)
+    for observer in observers.active():
+        observer.allocated(view_of(array, "workspace"))
+    return array

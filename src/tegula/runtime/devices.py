@@ -1,0 +1,77 @@
+"""Which device, and which of its streams, a set of arrays runs on."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+from tegula.driver.device import Device
+from tegula.driver.streams import current_stream
+from tegula.errors import LaunchError
+from tegula.runtime.arrays import ArrayView
+from tegula.runtime.interpreted import Interpreter
+from tegula.runtime.observers import STATE
+
+# A miss in `os.environ` costs a quarter of a warm launch, and one in the dictionary behind it next to nothing.
+ENVIRONMENT = getattr(os.environ, "_data", os.environ)
+INTERPRET = os.environ.encodekey("TEGULA_INTERPRET") if ENVIRONMENT is not os.environ else "TEGULA_INTERPRET"
+_interpreters: dict[Device | None, Interpreter] = {}
+
+
+@contextmanager
+def host_arrays_on(device: Device) -> Iterator[None]:
+    """Runs every thread's launches on host arrays on another device, which must be able to reach the host's memory."""
+    previous = STATE.host
+    STATE.change(host=device)
+    try:
+        yield
+    finally:
+        STATE.change(host=previous)
+
+
+def interpreter(memory: Device | None) -> Interpreter:
+    """The interpreter for arrays in a device's memory, or in the host's."""
+    return _interpreters.get(memory) or _interpreters.setdefault(memory, Interpreter(memory))
+
+
+def home_of(views: Mapping[str, ArrayView]) -> Device | None:
+    """The device whose memory holds all the named arrays, or None for the host."""
+    first, home = "", None
+    for name, view in views.items():
+        if not first:
+            first, home = name, view.device
+        elif view.device is not home:
+            raise LaunchError(
+                f"argument {name!r} is on {_place(view.device)}, but {first!r} is on {_place(home)}. "
+                "Move them to one device."
+            )
+    return home
+
+
+def _place(device: Device | None) -> str:
+    if device is None:
+        return "the CPU"
+    return f"GPU {device.index} ({device.name})" if hasattr(device, "index") else device.name
+
+
+def device_of(views: Mapping[str, ArrayView]) -> Device:
+    """The device that runs kernels on the named arrays."""
+    home = home_of(views)
+    if INTERPRET in ENVIRONMENT and os.environ["TEGULA_INTERPRET"].lower() not in ("", "0", "false", "no", "off"):
+        return interpreter(home)
+    if device := home or STATE.host:
+        return device
+    from tegula.driver.cpu import cpu_device
+
+    return cpu_device()
+
+
+def stream_reader(views: Iterable[ArrayView]) -> Callable[[], int]:
+    """A function that gives the arrays' current stream: the one that `with Stream():` selects, or their library's."""
+    device, inherited = None, None
+    for view in views:
+        if view.device:
+            device, inherited = view.device, inherited or view.adapter.stream_reader(view.device)
+    if device is None:
+        return int
+    otherwise = inherited or int
+    return lambda: current_stream(device) or otherwise()

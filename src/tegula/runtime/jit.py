@@ -1,0 +1,186 @@
+"""`@jit`: a function that is compiled for each kind of arguments that it is launched with."""
+
+import inspect
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
+from typing import Any
+
+from tegula.errors import CompilationError
+from tegula.frontend.signature import Constant
+from tegula.ir.options import Options
+from tegula.language.source import SourceFunction
+from tegula.runtime.arguments import MISSING, OPTIONS, Arguments, KernelParameter, alias_groups, options_of
+from tegula.runtime.compiled import CompiledKernel, Slot
+from tegula.runtime.dependencies import dependencies_of
+from tegula.runtime.devices import device_of, interpreter
+from tegula.runtime.dispatch import Dispatcher
+from tegula.runtime.launch import Plan, stream_handle
+from tegula.runtime.program import Once, Program, Variation, checked_target, describe
+
+
+class _Request(threading.local):
+    """What `run(warmup=True)` is asked for. It travels beside the call, so it passes through anybody's wrappers."""
+
+    target: str | None = None
+    plans: list[Plan] | None = None  # if set, it collects plans and nothing is compiled
+
+
+REQUEST = _Request()
+
+
+@contextmanager
+def _requesting(target: str | None, plans: list[Plan] | None) -> Iterator[None]:
+    previous = REQUEST.target, REQUEST.plans
+    REQUEST.target, REQUEST.plans = target, plans
+    try:
+        yield
+    finally:
+        REQUEST.target, REQUEST.plans = previous
+
+
+def plan_of(kernel: Any, grid: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Plan:
+    """What `kernel[grid](*arguments, **keywords)` would do, with nothing compiled or launched."""
+    plans: list[Plan] = []
+    with _requesting(REQUEST.target, plans):
+        kernel.run(*arguments, grid=grid, warmup=True, **keywords)
+    return plans[-1]
+
+
+class KernelInterface:
+    """What kernels and their wrappers share. All of it goes through `run`."""
+
+    def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        return partial(self.run, grid=grid, warmup=False)
+
+    def warmup(self, /, *args: Any, grid: Any = None, **kwargs: Any) -> Any:
+        return self.run(*args, grid=grid, warmup=True, **kwargs)
+
+    def compile(self, /, *args: Any, **meta: Any) -> CompiledKernel:
+        """Compiles for these arguments and their device, without launching."""
+        return self.run(*args, grid=None, warmup=True, **meta)
+
+    def for_target(self, target: str) -> "Targeted":
+        """The kernel as it compiles for a target such as "cpu" or "sm_90a", wherever the arrays are."""
+        return Targeted(self, checked_target(target))
+
+
+class Targeted:
+    def __init__(self, kernel: KernelInterface, target: str) -> None:
+        self.kernel, self.target = kernel, target
+
+    def compile(self, /, *args: Any, **meta: Any) -> CompiledKernel:
+        with _requesting(self.target, None):
+            return self.kernel.compile(*args, **meta)
+
+
+class JITFunction(SourceFunction, KernelInterface):
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        version: Any = None,
+        do_not_specialize: Iterable[int | str] | None = None,
+        do_not_specialize_on_alignment: Iterable[int | str] | None = None,
+        debug: bool | None = None,
+        noinline: bool | None = None,
+        repr: Callable[..., str] | None = None,
+        launch_metadata: Callable[..., Any] | None = None,
+    ) -> None:
+        super().__init__(fn)
+        self.do_not_specialize = list(do_not_specialize or ())
+        self.do_not_specialize_on_alignment = list(do_not_specialize_on_alignment or ())
+        self.debug, self.noinline, self.launch_metadata = debug, noinline, launch_metadata
+        self._programs, self._compiled = Once(), Once()
+
+    @cached_property
+    def arg_names(self) -> list[str]:
+        return list(self.signature.parameters)
+
+    @cached_property
+    def params(self) -> list[KernelParameter]:
+        return [
+            KernelParameter(
+                index,
+                each.name,
+                each.is_constexpr,
+                MISSING if each.default is inspect.Parameter.empty else each.default,
+                each.element,
+                bool({index, each.name}.intersection(self.do_not_specialize)),
+                bool({index, each.name}.intersection(self.do_not_specialize_on_alignment)),
+            )
+            for index, each in enumerate(self.parameters)
+        ]
+
+    @cached_property
+    def constexprs(self) -> list[int]:
+        return [parameter.num for parameter in self.params if parameter.is_constexpr]
+
+    @property
+    def cache_key(self) -> str:
+        """A digest of the source, and of the helpers and constants that it reaches."""
+        return dependencies_of(self).digest
+
+    @cached_property
+    def _dispatcher(self) -> Dispatcher:
+        for parameter in self.signature.parameters.values():
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                raise CompilationError(f"{self.__name__} cannot be launched, since it takes {parameter}. Take a tuple.")
+        return Dispatcher(self.__name__, self.params, self._plan, lambda: dependencies_of(self).unchanged)
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        if getattr(self.run, "__func__", None) is _RUN:  # nobody has replaced it, so it may be skipped
+            return partial(self._dispatcher.current, grid)
+        return super().__getitem__(grid)
+
+    def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        """Launches, or with `warmup` only compiles. Returns the compiled kernel."""
+        if not warmup:
+            return self._dispatcher.current(grid, *args, **kwargs)
+        plan = self._dispatcher.plan(args, kwargs)
+        plan.grid = grid
+        return plan.compile() if REQUEST.plans is None else REQUEST.plans.append(plan)
+
+    def _plan(self, values: Sequence[Any], keywords: dict[str, Any]) -> Plan:
+        arguments = Arguments.of(self.params, values)
+        defaults = {"debug": bool(self.debug)}
+        for name in OPTIONS.intersection(self.arg_names):  # a constexpr called num_warps is the option too
+            if isinstance(given := arguments.signature[name], Constant) and name.startswith("num_"):
+                with suppress(CompilationError):
+                    defaults |= {name: getattr(Options(**{name: given.value}), name)}
+        keywords = keywords | {"wide_offsets": True} if arguments.wide else keywords
+        options = options_of(self.__name__, keywords, **defaults)
+        device = interpreter(None) if REQUEST.target else device_of(arguments.views)  # with a target, nothing runs
+        key = " ".join([self.cache_key, *map(describe, arguments.signature.values())])
+        build = partial(self._compile, key, arguments, options, REQUEST.target or device.target)
+        stream = None if keywords.get("stream") is None else stream_handle(keywords["stream"])
+        return Plan(arguments, device, build, dict(zip(self.arg_names, values, strict=True)), stream)
+
+    def _compile(self, key: str, arguments: Arguments, options: Options, target: str) -> CompiledKernel:
+        signature, disk_key = arguments.signature, None if target == "interpreter" else key
+        program = self._programs.get((key, options), lambda: Program.translate(self, signature, options, disk_key))
+        clashes = arguments.clashes(program.written)
+        variation = Variation(alias_groups(len(arguments.arrays), clashes) if clashes else ())
+
+        def build() -> CompiledKernel:
+            return CompiledKernel(program, tuple(map(Slot.of, self.params, signature.values())), target, variation)
+
+        return self._compiled.get((program, target, variation), build)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "JITFunction":
+        return self
+
+
+_RUN = JITFunction.run
+
+
+def jit(fn: Callable[..., Any] | None = None, **settings: Any) -> Any:
+    """Makes a function a kernel, or a helper for kernels. It is compiled when it is first launched.
+
+    The settings are `do_not_specialize`, `do_not_specialize_on_alignment` and `debug`. Triton's `noinline`, `repr`,
+    `launch_metadata` and `version` are accepted and have no effect.
+    """
+    return partial(JITFunction, **settings) if fn is None else JITFunction(fn, **settings)

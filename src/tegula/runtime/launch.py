@@ -1,0 +1,105 @@
+"""A launch, worked out in full by reflection. Generated launchers only remember what this path decided."""
+
+import operator
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tegula.backends.artifact import Artifact
+from tegula.driver.device import Device
+from tegula.errors import LaunchError
+from tegula.runtime import observers
+from tegula.runtime.arguments import Arguments, ArrayArgument
+from tegula.runtime.devices import stream_reader
+
+if TYPE_CHECKING:
+    from tegula.runtime.compiled import CompiledKernel
+
+Sides = tuple[int, int, int]
+LONGEST_SIDE = (1 << 31) - 1
+
+
+def sides_of(grid: Any) -> Sides:
+    """The grid's three sides, which are all zero if any is."""
+    try:
+        sides = [operator.index(side) for side in grid]
+    except TypeError:
+        sides = []
+    if not 1 <= len(sides) <= 3:
+        raise LaunchError(f"a grid is a tuple of one to three integers, or a function that returns one, not {grid!r}")
+    if min(sides) < 0 or max(sides) > LONGEST_SIDE:
+        raise LaunchError(f"each side of a grid must be from 0 to {LONGEST_SIDE}, unlike those of {tuple(sides)}")
+    x, y, z, *_ = *sides, 1, 1
+    return (x, y, z) if x and y and z else (0, 0, 0)
+
+
+def stream_handle(stream: Any) -> int:
+    handle = getattr(stream, "cuda_stream", getattr(stream, "handle", stream))
+    if type(handle) is not int or not 0 <= handle < 1 << 64:
+        raise LaunchError(f"stream must be a stream or its handle, not {stream!r}")
+    return handle
+
+
+@dataclass
+class ReadyLaunch:
+    """Compiled code with all that it takes. It keeps its arrays alive, and may be run again."""
+
+    compiled: "CompiledKernel"
+    device: Device
+    grid: Sides
+    stream: int
+    numbers: list[Any]
+    arrays: list[ArrayArgument]
+
+    @property
+    def artifact(self) -> Artifact:
+        return self.compiled.artifact
+
+    @property
+    def written(self) -> list[ArrayArgument]:
+        return [array for array in self.arrays if array.index in self.compiled.program.written]
+
+    def run(self) -> None:
+        """Launches, unseen by observers."""
+        if not self.grid[0]:
+            return
+        bounds = {"arrays": self.arrays} if getattr(self.device, "needs_arrays", False) else {}
+        if not self.compiled.launcher(self.device)(*self.grid, self.stream, *self.numbers, **bounds):
+            general = self.compiled.past_guards(self.numbers, self.grid)
+            general.launcher(self.device)(*self.grid, self.stream, *self.numbers, **bounds)
+
+    def run_observed(self) -> None:
+        with ExitStack() as stack:
+            for observer in observers.active() if self.grid[0] else ():
+                stack.enter_context(observer.launching(self))
+            self.run()
+
+
+@dataclass
+class Plan:
+    """A launch whose arguments have been read, and whose code may not exist yet."""
+
+    arguments: Arguments
+    device: Device
+    compile: Callable[[], "CompiledKernel"]  # any thread may call it
+    named: dict[str, Any]  # what a grid function is given
+    stream: int | None = None  # if the caller chose one
+    repeatable: bool = True  # whether every launch with the same launcher key may do the same
+    grid: Any = None
+
+    def stream_reader(self) -> Callable[[], int]:
+        if (chosen := self.stream) is not None:
+            return lambda: chosen
+        return stream_reader(array.view for array in self.arguments.arrays)
+
+    def ready(self) -> ReadyLaunch:
+        compiled, arrays = self.compile(), self.arguments.arrays
+        sides = sides_of(self.grid(self.named) if callable(self.grid) else self.grid)
+        launch = ReadyLaunch(compiled, self.device, sides, self.stream_reader()(), self.arguments.numbers, arrays)
+        for array in launch.written:
+            if not array.view.writable:
+                raise LaunchError(
+                    f"argument {array.name!r} is read-only, and {compiled.name} writes to it. Pass a writable copy."
+                )
+        return launch

@@ -1,0 +1,181 @@
+"""A kernel's IR for one signature, and the artifacts that are made from it.
+
+Two steps are cached. The source and the signature give the IR; the IR, a variation and a target give an artifact.
+"""
+
+import os
+import re
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from tegula.backends.artifact import Argument, Artifact
+from tegula.errors import CompilationError
+from tegula.frontend.signature import Constant, Descriptor, Dynamic, Specialised
+from tegula.ir.nodes import Kernel
+from tegula.ir.options import Options
+from tegula.ir.parser import parse
+from tegula.ir.printer import to_text
+from tegula.ir.types import Pointer
+from tegula.language.source import SourceFunction
+from tegula.runtime import cache, observers
+from tegula.runtime.dependencies import describe_constant
+
+_TARGET = re.compile(r"interpreter|cpu(:\w+)?|sm_[0-9]{2,3}[af]?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Variation:
+    """Promises of the signature that a variant does without. All variants take the same numbers."""
+
+    groups: tuple[int, ...] = ()  # each pointer's alias group, where they are not all apart
+    general: bool = False  # needs no guard
+    aligned: bool = True  # keeps what is known about addresses
+
+    def applied(self, kernel: Kernel) -> Kernel:
+        facts, groups = list(kernel.facts), iter(self.groups)
+        for index, parameter in enumerate(kernel.parameters):
+            if isinstance(parameter.element, Pointer):
+                known = facts[index]
+                facts[index] = replace(
+                    known, group=next(groups, known.group), divisor=known.divisor if self.aligned else 1
+                )
+        options = replace(kernel.options, general=self.general or kernel.options.general)
+        return replace(kernel, facts=facts, options=options)
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What a launch needs to know of the IR, so that a warm cache never parses it."""
+
+    name: str
+    text: str
+    options: Options
+    written: tuple[int, ...]
+
+    @staticmethod
+    def of(kernel: Kernel) -> "Listing":
+        from tegula.passes.aliasing import written_parameters
+
+        return Listing(kernel.name, to_text(kernel), kernel.options, tuple(sorted(written_parameters(kernel))))
+
+
+def checked_target(target: Any) -> str:
+    if not isinstance(target, str) or not _TARGET.fullmatch(target):
+        raise CompilationError(f"{target!r} is not a target. Use 'cpu', 'sm_80', 'sm_90a' or the like.")
+    return target
+
+
+def toolchain(target: str) -> str:
+    """What besides Tegula decides the code for a target."""
+    if target.startswith("cpu"):
+        from tegula.backends.cpu import host_identity
+
+        return str(host_identity())
+    from tegula.backends.cuda.nvrtc import version
+
+    return str(version())
+
+
+def _lower(kernel: Kernel, target: str) -> Artifact:
+    from tegula.passes.pipeline import optimize
+
+    if kernel.stage == "tile":
+        kernel = optimize(kernel)
+    text = to_text(kernel)
+    if target.startswith("cpu"):
+        from tegula.backends.cpu import lower
+    else:
+        from tegula.backends.cuda import lower
+    artifact = lower(kernel, target)
+    return replace(artifact, asm={"ir": text, **artifact.asm})
+
+
+def describe(argument: Specialised) -> str:
+    """An argument's part of a key."""
+    if isinstance(argument, Dynamic):
+        return f"{argument.element}/{argument.facts.divisor}/{argument.facts.equals}"
+    if isinstance(argument, Constant):
+        return repr(describe_constant(argument.value))
+    if isinstance(argument, Descriptor):
+        return f"<{' '.join(map(describe, leaves(argument)))} {argument.block_shape} {argument.padding}>"
+    return f"({' '.join(map(describe, argument.items))} {argument.fields})"
+
+
+def leaves(argument: Specialised) -> Iterator[Dynamic]:
+    if isinstance(argument, Dynamic):
+        yield argument
+    elif isinstance(argument, Descriptor):
+        yield from (argument.base, *argument.shape, *argument.strides)
+    elif not isinstance(argument, Constant):
+        for item in argument.items:
+            yield from leaves(item)
+
+
+class Once:
+    """Values that are each computed by one thread, while other keys go ahead in parallel."""
+
+    def __init__(self) -> None:
+        self.values: dict[Any, Any] = {}
+        self._locks: dict[Any, threading.RLock] = {}
+
+    def get(self, key: Any, compute: Callable[[], Any]) -> Any:
+        if key not in self.values:
+            held = key, os.getpid()  # after a fork, the thread that holds a lock is gone
+            with self._locks.setdefault(held, threading.RLock()):
+                if key not in self.values:
+                    self.values[key] = compute()
+                self._locks.pop(held, None)
+        return self.values[key]
+
+
+class Program:
+    def __init__(self, listing: Listing, kernel: Kernel | None = None) -> None:
+        self.listing = listing
+        self.name = listing.name
+        self.written = frozenset(listing.written)
+        self.artifacts = Once()  # by target and variation
+        if kernel:
+            self.kernel = kernel
+
+    @staticmethod
+    def translate(
+        function: SourceFunction, signature: Mapping[str, Specialised], options: Options, key: str | None
+    ) -> "Program":
+        """`key` covers the function and the signature. Without one, the disk is left alone."""
+        context = f"{cache.compiler_digest()} {options} {os.environ.get('TRITON_F32_DEFAULT')}" if key else ""
+        path = cache.path_of("program", function.__name__, f"{key} {context}")
+        if key and (listing := cache.read(path, Listing)):
+            return Program(listing)
+        from tegula.frontend import translate
+
+        with observers.working("translate", function.__name__):
+            kernel = translate(function, signature, options)
+        listing = Listing.of(kernel)
+        if key:
+            cache.write(path, listing)
+        return Program(listing, kernel)
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        return parse(self.listing.text)
+
+    def artifact(self, target: str, variation: Variation) -> Artifact:
+        return self.artifacts.get((target, variation), lambda: self._build(target, variation))
+
+    def _build(self, target: str, variation: Variation) -> Artifact:
+        if target == "interpreter":
+            parameters = enumerate(self.kernel.parameters)
+            arguments = tuple(Argument(each.name, str(each.type), index in self.written) for index, each in parameters)
+            text = to_text(variation.applied(self.kernel)) if variation != Variation() else self.listing.text
+            return Artifact(target, self.name, b"", arguments, {"ir": text}, "The interpreter runs the IR as it is.")
+        key = f"{cache.compiler_digest()} {target} {toolchain(target)} {variation} {self.listing.text}"
+        path = cache.path_of("artifact", self.name, key)
+        if artifact := cache.read(path, Artifact):
+            return artifact
+        with observers.working("compile", self.name, target=target):
+            artifact = _lower(variation.applied(self.kernel), target)
+        cache.write(path, artifact)
+        return artifact
