@@ -1,0 +1,37 @@
+"""How a compiled kernel is called, from Python's launcher or from C.
+
+    struct block {
+        int32_t grid[3];
+        int32_t failure;         // 0 at first. Then the number, from 1, of a failed assertion's message, or NO_MEMORY
+        int64_t failed_program;  // counted with x fastest
+        union { void *pointer; int64_t integer; double real; } arguments[];
+    };
+
+    // Runs programs first to last - 1, with resources["scratch"] bytes of its own that are aligned to 64.
+    void kernel(struct block *, int64_t first, int64_t last, void *scratch);
+
+The thread pool, pool.ll, needs only the C library and its threads:
+
+    // Runs the whole grid. `scratch` and `work` are the artifact's resources of those names.
+    void tegula_run(void *kernel, struct block *, int64_t scratch, int64_t work);
+
+    int32_t tegula_threads;      // how many may run programs, the caller included. 1 at first
+"""
+
+from functools import cache
+from importlib import resources
+
+from tegula.backends.cpu.machine import machine_for
+from tegula.backends.cpu.native import object_code
+
+FAILURE, FAILED_PROGRAM, ARGUMENTS = 12, 16, 24  # offsets in the block
+NO_MEMORY = -1
+
+
+def pool_text() -> str:
+    return resources.files(__package__).joinpath("pool.ll").read_text()
+
+
+@cache
+def pool_object(target: str = "cpu") -> bytes:
+    return object_code(pool_text(), machine_for(target))

@@ -1,0 +1,63 @@
+"""From optimised tile IR to an artifact."""
+
+import re
+
+from tegula.backends.artifact import Argument, Artifact
+from tegula.backends.cpu.code import Module
+from tegula.backends.cpu.machine import MACHINES, Machine, machine_for
+from tegula.backends.cpu.native import assembly_text, object_code
+from tegula.backends.cpu.program import Program, work_of
+from tegula.ir.builder import Builder
+from tegula.ir.location import Location
+from tegula.ir.nodes import Kernel, Op, Value
+from tegula.ir.types import F16, F32
+from tegula.passes.aliasing import written_parameters
+from tegula.passes.blocks import expand_blocks
+from tegula.passes.dead_code import remove_dead_code
+from tegula.passes.rewriting import rewrite
+
+
+def lower(kernel: Kernel, target: str) -> Artifact:
+    machine = machine_for(target)
+    written = written_parameters(kernel)
+    expand_blocks(kernel)
+    rewrite(kernel.body, _accumulate_in_float32)
+    remove_dead_code(kernel)
+    module, symbol = Module(machine), "tegula_kernel_" + re.sub(r"\W", "_", kernel.name, flags=re.ASCII)
+    program = Program(kernel, module, symbol)
+    text, scratch = module.text(), program.tiles.arena.extent
+    return Artifact(
+        target=target,
+        symbol=symbol,
+        code=object_code(text, machine),
+        arguments=tuple(
+            Argument(value.name, str(value.type), number in written) for number, value in enumerate(kernel.parameters)
+        ),
+        asm={"llvm": text},
+        explanation=_explanation(program.tiles.notes, machine, scratch),
+        messages=tuple(program.messages),
+        resources={"machine": MACHINES.index(machine), "scratch": scratch, "work": work_of(kernel.body)},
+    )
+
+
+def assembly(artifact: Artifact) -> str:
+    """The machine code as text. It takes as long as compiling did, so it is made only on request."""
+    return assembly_text(artifact.asm["llvm"], MACHINES[artifact.resources["machine"]])
+
+
+def _accumulate_in_float32(builder: Builder, op: Op) -> Value | None:
+    if op.name != "dot" or op.result.element != F16:
+        return None
+    a, b, accumulator = op.operands
+    return builder.cast(builder.dot(a, b, builder.cast(accumulator, F32)), F16)
+
+
+def _explanation(notes: list[tuple[Location, str]], machine: Machine, scratch: int) -> str:
+    lines = [f"Compiled for {machine.name}, with {scratch:,} bytes of scratch memory for each thread."]
+    by_line: dict[tuple[str, int, str], list[str]] = {}
+    for location, note in dict.fromkeys(notes):
+        place = location.for_user
+        by_line.setdefault((place.file, place.line, place.text.strip()), []).append(note)
+    for (file, line, text), said in sorted(by_line.items()):
+        lines += ["", f"{file}:{line}: {text}".rstrip(), *(f"    {note}" for note in said)]
+    return "\n".join(lines)

@@ -1,0 +1,104 @@
+"""Loads, stores and atomics on global memory, a vector at a time. A lane whose mask is false touches nothing."""
+
+from collections.abc import Callable
+
+from tegula.backends.cpu.code import BITS, Term, Variable
+from tegula.backends.cpu.conversions import narrow, widen
+from tegula.ir.nodes import Op
+
+_ORDERS = {"relaxed": "monotonic", "acquire": "acquire", "release": "release", "acq_rel": "seq_cst"}
+
+
+def gather(pointers: Term, mask: Term, other: Term) -> Term:
+    code, name = pointers.code, f"llvm.masked.gather.{other.suffix}.{pointers.suffix}"
+    return code.call(name, [pointers, code.constant(1, "i32"), mask, other], other.kind, other.lanes)
+
+
+def scatter(pointers: Term, mask: Term, data: Term) -> None:
+    code = pointers.code
+    code.call(f"llvm.masked.scatter.{data.suffix}.{pointers.suffix}", [data, pointers, code.constant(1, "i32"), mask])
+
+
+def load_run(first: Term, mask: Term, other: Term, lanes: int) -> Term:
+    """Consecutive elements from a pointer."""
+    code, mask, other = first.code, mask.spread(lanes), other.spread(lanes)
+    if mask.number == 1:
+        return code.load(first, other.kind, lanes)
+    if lanes > 1 and BITS[other.kind] >= 8 * code.machine.masked_from:
+        arguments = [first, code.constant(1, "i32"), mask, other]
+        return code.call(f"llvm.masked.load.{other.suffix}.p0", arguments, other.kind, lanes)
+    pointers = first.at(code.vector(range(lanes)), other.kind)
+    return code.choose(
+        mask.all(), lambda: code.load(first, other.kind, lanes), lambda: load_each(pointers, mask, other), other
+    )
+
+
+def store_run(first: Term, mask: Term, data: Term, lanes: int) -> None:
+    code, mask, data = first.code, mask.spread(lanes), data.spread(lanes)
+    if mask.number == 1:
+        code.store(data, first)
+    elif lanes > 1 and BITS[data.kind] >= 8 * code.machine.masked_from:
+        code.call(f"llvm.masked.store.{data.suffix}.p0", [data, first, code.constant(1, "i32"), mask])
+    else:
+        pointers = first.at(code.vector(range(lanes)), data.kind)
+        code.branch(mask.all(), lambda: code.store(data, first), lambda: store_each(pointers, mask, data))
+
+
+def load_each(pointers: Term, mask: Term, other: Term, volatile: bool = False) -> Term:
+    code, wide = pointers.code, BITS[other.kind] >= 32
+    # Without the instruction, LLVM would write out a branch for every lane, which takes long to compile.
+    if pointers.lanes > 1 and not volatile and (mask.number == 1 or (wide and code.machine.vector_bytes == 64)):
+        return gather(*pointers.together(mask, other))
+    if pointers.lanes == mask.lanes == 1:
+        return code.choose(mask, lambda: code.load(pointers, other.kind, volatile=volatile), lambda: other, other)
+    return code.each_lane(lambda pointer: code.load(pointer, other.kind, volatile=volatile), [pointers], mask, other)
+
+
+def store_each(pointers: Term, mask: Term, data: Term) -> None:
+    code = pointers.code
+    if pointers.lanes > 1 and BITS[data.kind] >= 32 and code.machine.vector_bytes == 64:
+        scatter(*pointers.together(mask, data))
+    else:
+        code.each_lane(code.store, [data, pointers], mask)
+
+
+def is_run(addresses: Term, mask: Term, size: int) -> Term:
+    """Whether the lanes that count hold consecutive addresses, whatever analysis could not prove."""
+    expected = addresses.lane(0) + addresses.code.vector(range(0, size * addresses.lanes, size))
+    return ~(addresses.differs(expected) & mask).any()
+
+
+def exchange(pointer: Term, expected: Term, value: Term, order: str) -> Term:
+    code, failure = pointer.code, {"release": "monotonic"}.get(order, order)
+    pair = code.effect(f"{{{value.kind}, i1}}", 1, f"cmpxchg {pointer}, {expected}, {value} {order} {failure}")
+    return code.pure(value.kind, 1, f"extractvalue {pair}, 0")
+
+
+def _update(pointer: Term, kind: str, change: Callable[[Term], Term], order: str) -> Term:
+    code = pointer.code
+    old = Variable(code.effect(kind, 1, f"load atomic {kind}, {pointer} monotonic, align {BITS[kind] // 8}"))
+    with code.forever() as end:
+        expected = old.get()
+        old.set(found := exchange(pointer, expected, change(expected), order))
+        code.leave_if(found.equals(expected), end)
+    return old.get()
+
+
+def atomic(op: Op, pointers: Term, mask: Term, value: Term, lanes: int) -> Term:
+    code, element, order = pointers.code, op.result.element, _ORDERS[op["order"]]
+    sign = "" if element.is_signed else "u"
+    names = {"exchange": "xchg", "min": f"{sign}min", "max": f"{sign}max", "add": "fadd" if element.is_float else "add"}
+
+    def apply(pointer: Term, operand: Term) -> Term:
+        if element.bits == 16:
+            addend = widen(operand, element)
+            return _update(pointer, "i16", lambda old: narrow(widen(old, element) + addend, element), order)
+        return code.effect(value.kind, 1, f"atomicrmw {names.get(op['kind'], op['kind'])} {pointer}, {operand} {order}")
+
+    return code.each_lane(apply, [pointers.spread(lanes), value], mask, value.like(0))
+
+
+def compare_exchange(op: Op, pointers: Term, live: Term, expected: Term, value: Term, lanes: int) -> Term:
+    order, terms = _ORDERS[op["order"]], [pointers.spread(lanes), expected.bits, value.bits]
+    old = pointers.code.each_lane(lambda *scalars: exchange(*scalars, order), terms, live, value.bits.like(0))  # type: ignore[call-arg]
+    return old.view(value.kind)

@@ -1,0 +1,134 @@
+"""Emits a nest of fused ops, with the reductions among them, and scans."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+from tegula.backends.cpu.code import Term, Variable
+from tegula.backends.cpu.conversions import kind_of
+from tegula.backends.cpu.schedule import Step
+from tegula.backends.cpu.scratch import Buffer
+from tegula.backends.cpu.sweeps import Sweep, innermost
+from tegula.backends.cpu.tiles import Coordinate, Index, Point, Tiles, position
+from tegula.backends.cpu.windows import Window
+from tegula.ir.nodes import Op, Value
+
+# Runs an op's combining function on what came earlier and what came later.
+Combine: TypeAlias = Callable[[Op, Sequence[Term], Sequence[Term]], list[Term]]
+
+
+def _branches(ops: Sequence[Op]) -> bool:
+    """Whether a combining function has control flow, which lanes cannot share."""
+    return any(inner.regions for op in ops for region in op.regions for inner in region.ops)
+
+
+def _either(condition: Term, chosen: Sequence[Term], others: Sequence[Term]) -> list[Term]:
+    return [condition.select(*pair) for pair in zip(chosen, others, strict=True)]
+
+
+def _set(variables: Sequence[Variable], terms: Sequence[Term]) -> None:
+    for variable, term in zip(variables, terms, strict=True):
+        variable.set(term)
+
+
+def _variables(tiles: Tiles, values: Sequence[Value], lanes: int) -> list[Variable]:
+    return [Variable(tiles.code.constant(0, kind_of(value.element)).spread(lanes)) for value in values]
+
+
+class Nest:
+    def __init__(self, tiles: Tiles, step: Step, outputs: Mapping[Value, Buffer], combine: Combine) -> None:
+        assert step.shape
+        self.tiles, self.step, self.outputs, self.combine = tiles, step, outputs, combine
+        axis = innermost(step.shape)
+        windows = [Window(tiles, op, [axis]) for op in step.ops if op.name in ("load", "store")]
+        self.sweep = Sweep(tiles, step.shape, lanes=int(_branches(step.ops)), windows=windows)
+        tiles.notes += [(window.op.location, f"{window.op.name}: {self.sweep.describe(window)}") for window in windows]
+        # A reduction along the vectors keeps a total in each lane. Any other keeps its totals in its result.
+        along = [op for op in step.ops if op.name == "reduce" and op["axis"] == axis]
+        self.totals = {op: _variables(tiles, op.operands, self.sweep.lanes) for op in along}
+
+    def emit(self, execute: Callable[[Op, Point], None]) -> None:
+        def body(point: Point) -> None:
+            pending: list[tuple[Value, Coordinate, Term]] = []
+            place = position(self.tiles.code, point.index, self.sweep.shape)
+            for op in self.step.ops:
+                if op.name == "reduce":
+                    pending += self._accumulate(op, point)
+                elif op.name == "reshape":
+                    pending.append((op.result, place, self.tiles.get(op.operands[0], point)))
+                else:
+                    execute(op, point)
+                    pending += [(v, place, self.tiles.get(v, point)) for v in op.results if v in self.outputs]
+            # A result may have taken over an operand's buffer, so writes wait for all the reads.
+            for value, at, term in pending:
+                self.tiles.write(self.outputs[value], at, term, point)
+
+        with self.sweep.rows() as row:
+            self.sweep.across(row, body)
+            for op in self.totals:
+                self._finish(op, self.tiles.point(row))
+
+    def _place(self, op: Op, index: Index) -> Coordinate:
+        return position(self.tiles.code, index[: op["axis"]] + index[op["axis"] + 1 :], op.results[0].shape)
+
+    def _accumulate(self, op: Op, point: Point) -> list[tuple[Value, Coordinate, Term]]:
+        tiles, first = self.tiles, point.index[op["axis"]].first.equals(0)
+        terms = [tiles.get(value, point) for value in op.operands]
+        if op in self.totals:
+            before = [total.get() for total in self.totals[op]]
+            _set(self.totals[op], _either(point.live, self._joined(op, first, before, terms), before))
+            return []
+        place = self._place(op, point.index)
+        before = [tiles.read(self.outputs[value], value.element, place, point) for value in op.results]
+        after = self._joined(op, first, before, terms)
+        return [(value, place, term) for value, term in zip(op.results, after, strict=True)]
+
+    def _joined(self, op: Op, first: Term, before: Sequence[Term], terms: Sequence[Term]) -> list[Term]:
+        """A combining function has no known identity, so the first elements start the totals."""
+        totals = _variables(self.tiles, op.operands, self.sweep.lanes)
+        self.tiles.code.branch(
+            first, lambda: _set(totals, terms), lambda: _set(totals, self.combine(op, before, terms))
+        )
+        return [total.get() for total in totals]
+
+    def _finish(self, op: Op, row: Point) -> None:
+        terms, lanes = [total.get() for total in self.totals[op]], self.sweep.lanes
+        while lanes := lanes // 2:
+            halves = (range(lanes), range(lanes, 2 * lanes))
+            terms = self.combine(op, *([term.spread(2 * lanes).shuffle(half) for term in terms] for half in halves))
+        for value, term in zip(op.results, terms, strict=True):
+            if value.shape:
+                self.tiles.write(self.outputs[value], self._place(op, row.index), term, row)
+            else:
+                self.tiles.scalars[value] = term
+
+
+def scan(tiles: Tiles, op: Op, outputs: Mapping[Value, Buffer], combine: Combine) -> None:
+    code, shape, axis, direction = tiles.code, op.operands[0].shape, op["axis"], -1 if op["reverse"] else 1
+    sweep = Sweep(tiles, shape, lanes=int(_branches([op])))
+    carried = _variables(tiles, op.operands, 1)
+
+    def place(index: Index, back: int = 0) -> tuple[Index, Coordinate]:
+        first = (index[axis].first - back) * direction + (shape[axis] - 1) * op["reverse"]
+        moved = (*index[:axis], Coordinate(first, index[axis].step * direction), *index[axis + 1 :])
+        return moved, position(code, moved, shape)
+
+    def body(point: Point) -> None:
+        index, at = place(point.index)
+        terms = [tiles.get(value, point, index).spread(point.lanes) for value in op.operands]
+        distance = 1
+        while axis == sweep.axis and distance < point.lanes:  # a vector scans itself by doubling
+            earlier = [term.shuffle([max(lane - distance, 0) for lane in range(point.lanes)]) for term in terms]
+            reached = code.vector([lane >= distance for lane in range(point.lanes)], "i1")
+            terms, distance = _either(reached, combine(op, earlier, terms), terms), 2 * distance
+        prefixes = [Variable(term) for term in terms]
+        with code.when(point.index[axis].first > 0):
+            if axis == sweep.axis:
+                earlier = [variable.get() for variable in carried]
+            else:
+                earlier = [tiles.read(outputs[v], v.element, place(point.index, 1)[1], point) for v in op.results]
+            _set(prefixes, combine(op, earlier, terms))
+        for value, prefix, last in zip(op.results, prefixes, carried, strict=True):
+            tiles.write(outputs[value], at, prefix.get(), point)
+            last.set(prefix.get().lane(point.lanes - 1))
+
+    sweep.run(body)

@@ -1,0 +1,284 @@
+; The thread pool. abi.py gives its interface.
+;
+; Threads take runs of consecutive programs from one counter, in order, and the runs shrink as the grid drains.
+; The caller works too, and waits only for workers that have joined, so a late or dead worker never blocks it.
+
+%job = type { ptr, ptr, i64, i64, i64, i64 } ; kernel, block, scratch bytes, programs, threads, next program
+
+@tegula_threads = global i32 1
+; GOMP_parallel, to run on the threads that a framework already has, and omp_get_max_threads, to follow its setting.
+@tegula_openmp = global ptr null
+@tegula_openmp_threads = global ptr null
+
+@once = internal global i32 0 ; 1 while the key is being made, 2 afterwards
+@key = internal global i64 0
+@process = internal global i32 0 ; the one that the workers belong to
+@busy = internal global i32 0
+@workers = internal global i32 0
+@mutex = internal global [128 x i8] zeroinitializer, align 64
+@wake = internal global [128 x i8] zeroinitializer, align 64
+@generation = internal global i32 0, align 64
+@current = internal global ptr null
+@joined = internal global i32 0
+
+define void @tegula_run(ptr %kernel, ptr %block, i64 %scratch, i64 %work) nounwind {
+entry:
+  %job = alloca %job, align 64
+  %sides = load <3 x i32>, ptr %block, align 4
+  %wide = zext <3 x i32> %sides to <3 x i64>
+  %programs = call i64 @llvm.vector.reduce.mul.v3i64(<3 x i64> %wide)
+  %counted = call i64 @llvm.umin.i64(i64 %programs, i64 1048576)
+  %total = mul i64 %counted, %work
+  ; A thread is worth its start for some microseconds of work.
+  %worthwhile = lshr i64 %total, 18
+  %useful = call i64 @llvm.umin.i64(i64 %worthwhile, i64 %programs)
+  %small = icmp ult i64 %useful, 2
+  br i1 %small, label %alone, label %ask
+ask:
+  %allowed = call i32 @tegula_thread_count()
+  %allowed.wide = sext i32 %allowed to i64
+  %threads = call i64 @llvm.smin.i64(i64 %allowed.wide, i64 %useful)
+  %single = icmp slt i64 %threads, 2
+  br i1 %single, label %alone, label %share
+alone:
+  call void @run_range(ptr %kernel, ptr %block, i64 %scratch, i64 0, i64 %programs)
+  ret void
+share:
+  %with.kernel = insertvalue %job zeroinitializer, ptr %kernel, 0
+  %with.block = insertvalue %job %with.kernel, ptr %block, 1
+  %with.scratch = insertvalue %job %with.block, i64 %scratch, 2
+  %with.programs = insertvalue %job %with.scratch, i64 %programs, 3
+  %whole = insertvalue %job %with.programs, i64 %threads, 4
+  store %job %whole, ptr %job
+  %openmp = load ptr, ptr @tegula_openmp
+  %own = icmp eq ptr %openmp, null
+  br i1 %own, label %pool, label %borrow
+borrow:
+  ; Always the whole team: OpenMP would end the threads that a smaller one leaves out.
+  call void %openmp(ptr @drain, ptr %job, i32 %allowed, i32 0)
+  ret void
+pool:
+  %team = trunc i64 %threads to i32
+  call void @run_on_workers(ptr %job, i32 %team)
+  ret void
+}
+
+define i32 @tegula_thread_count() nounwind noinline {
+entry:
+  %ask = load ptr, ptr @tegula_openmp_threads
+  %fixed = icmp eq ptr %ask, null
+  br i1 %fixed, label %set, label %follow
+set:
+  %threads = load i32, ptr @tegula_threads
+  ret i32 %threads
+follow:
+  %theirs = call i32 %ask()
+  ret i32 %theirs
+}
+
+; Each thread keeps one scratch area, which grows and is freed with the thread. Its size is in its first bytes.
+define internal void @run_range(ptr %kernel, ptr %block, i64 %bytes, i64 %first, i64 %last) nounwind {
+entry:
+  br label %check
+check:
+  %state = load atomic i32, ptr @once acquire, align 4
+  %ready = icmp eq i32 %state, 2
+  br i1 %ready, label %find, label %contend
+contend:
+  %attempt = cmpxchg ptr @once, i32 0, i32 1 acquire monotonic
+  %won = extractvalue { i32, i1 } %attempt, 1
+  br i1 %won, label %create, label %check
+create:
+  call i32 @pthread_key_create(ptr @key, ptr @free)
+  store atomic i32 2, ptr @once release, align 4
+  br label %find
+find:
+  %key = load i64, ptr @key
+  %old = call ptr @pthread_getspecific(i64 %key)
+  %absent = icmp eq ptr %old, null
+  br i1 %absent, label %grow, label %measure
+measure:
+  %size = load i64, ptr %old
+  %fits = icmp uge i64 %size, %bytes
+  br i1 %fits, label %run, label %grow
+grow:
+  %padded = add i64 %bytes, 127
+  %rounded = and i64 %padded, -64
+  %new = call ptr @aligned_alloc(i64 64, i64 %rounded)
+  %failed = icmp eq ptr %new, null
+  br i1 %failed, label %fail, label %keep
+fail:
+  %failure = getelementptr i32, ptr %block, i64 3
+  store i32 -1, ptr %failure
+  ret void
+keep:
+  call void @free(ptr %old)
+  store i64 %bytes, ptr %new
+  call i32 @pthread_setspecific(i64 %key, ptr %new)
+  br label %run
+run:
+  %area = phi ptr [ %old, %measure ], [ %new, %keep ]
+  %scratch = getelementptr i8, ptr %area, i64 64
+  call void %kernel(ptr %block, i64 %first, i64 %last, ptr %scratch)
+  ret void
+}
+
+define internal void @drain(ptr %job) nounwind {
+entry:
+  %fields = load %job, ptr %job
+  %kernel = extractvalue %job %fields, 0
+  %block = extractvalue %job %fields, 1
+  %scratch = extractvalue %job %fields, 2
+  %programs = extractvalue %job %fields, 3
+  %threads = extractvalue %job %fields, 4
+  %next = getelementptr %job, ptr %job, i64 0, i32 5
+  %shares = shl i64 %threads, 2
+  %finest = shl i64 %threads, 7
+  %least = udiv i64 %programs, %finest
+  br label %take
+take:
+  %first = load atomic i64, ptr %next monotonic, align 8
+  %left = sub i64 %programs, %first
+  %drained = icmp eq i64 %left, 0
+  br i1 %drained, label %done, label %claim
+claim:
+  %share = udiv i64 %left, %shares
+  %some = call i64 @llvm.umax.i64(i64 %share, i64 %least)
+  %one = call i64 @llvm.umax.i64(i64 %some, i64 1)
+  %count = call i64 @llvm.umin.i64(i64 %one, i64 %left)
+  %last = add i64 %first, %count
+  %attempt = cmpxchg ptr %next, i64 %first, i64 %last monotonic monotonic
+  %won = extractvalue { i64, i1 } %attempt, 1
+  br i1 %won, label %run, label %take
+run:
+  call void @run_range(ptr %kernel, ptr %block, i64 %scratch, i64 %first, i64 %last)
+  br label %take
+done:
+  ret void
+}
+
+define internal void @run_on_workers(ptr %job, i32 %team) nounwind {
+entry:
+  %thread = alloca i64
+  ; A forked child has none of its parent's workers, whatever state they left behind.
+  %process = call i32 @getpid()
+  %previous = atomicrmw xchg ptr @process, i32 %process seq_cst
+  %same = icmp eq i32 %previous, %process
+  br i1 %same, label %acquire, label %reset
+reset:
+  store i32 0, ptr @workers
+  store atomic i32 0, ptr @joined seq_cst, align 4
+  store atomic ptr null, ptr @current seq_cst, align 8
+  call i32 @pthread_mutex_init(ptr @mutex, ptr null)
+  call i32 @pthread_cond_init(ptr @wake, ptr null)
+  store atomic i32 %process, ptr @busy seq_cst, align 4
+  br label %count
+acquire:
+  ; The pool is free when @busy holds minus this process's number, which no state left by another process can.
+  %idle = sub i32 0, %process
+  %attempt = cmpxchg ptr @busy, i32 %idle, i32 %process seq_cst monotonic
+  %won = extractvalue { i32, i1 } %attempt, 1
+  br i1 %won, label %count, label %alone
+alone:
+  call void @drain(ptr %job)
+  ret void
+count:
+  %workers = load i32, ptr @workers
+  %number = add i32 %workers, 1
+  %enough = icmp sge i32 %number, %team
+  br i1 %enough, label %announce, label %start
+start:
+  %argument = inttoptr i32 %number to ptr
+  %status = call i32 @pthread_create(ptr %thread, ptr null, ptr @worker, ptr %argument)
+  %started = icmp eq i32 %status, 0
+  br i1 %started, label %record, label %announce
+record:
+  store i32 %number, ptr @workers
+  br label %count
+announce:
+  store atomic ptr %job, ptr @current seq_cst, align 8
+  call i32 @pthread_mutex_lock(ptr @mutex)
+  atomicrmw add ptr @generation, i32 1 seq_cst
+  call i32 @pthread_mutex_unlock(ptr @mutex)
+  call i32 @pthread_cond_broadcast(ptr @wake)
+  call void @drain(ptr %job)
+  store atomic ptr null, ptr @current seq_cst, align 8
+  br label %wait
+wait:
+  %inside = load atomic i32, ptr @joined seq_cst, align 4
+  %finished = icmp eq i32 %inside, 0
+  br i1 %finished, label %release, label %yield
+yield:
+  call i32 @sched_yield()
+  br label %wait
+release:
+  %free = sub i32 0, %process
+  store atomic i32 %free, ptr @busy seq_cst, align 4
+  ret void
+}
+
+define internal ptr @worker(ptr %argument) nounwind {
+entry:
+  %number = ptrtoint ptr %argument to i64
+  br label %join
+join:
+  %seen = load atomic i32, ptr @generation seq_cst, align 4
+  atomicrmw add ptr @joined, i32 1 seq_cst
+  %job = load atomic ptr, ptr @current seq_cst, align 8
+  %over = icmp eq ptr %job, null
+  br i1 %over, label %leave, label %consider
+consider:
+  %threads.at = getelementptr %job, ptr %job, i64 0, i32 4
+  %threads = load i64, ptr %threads.at
+  %wanted = icmp ult i64 %number, %threads
+  br i1 %wanted, label %work, label %leave
+work:
+  call void @drain(ptr %job)
+  br label %leave
+leave:
+  atomicrmw sub ptr @joined, i32 1 seq_cst
+  br label %spin
+spin:
+  ; Launches come in bursts, so it stays awake for some tens of microseconds, giving way to any other thread.
+  %turns = phi i32 [ 0, %leave ], [ %turn, %pause ]
+  %now = load atomic i32, ptr @generation seq_cst, align 4
+  %news = icmp ne i32 %now, %seen
+  br i1 %news, label %join, label %pause
+pause:
+  call i32 @sched_yield()
+  %turn = add i32 %turns, 1
+  %tired = icmp eq i32 %turn, 200
+  br i1 %tired, label %lock, label %spin
+lock:
+  call i32 @pthread_mutex_lock(ptr @mutex)
+  br label %doze
+doze:
+  %later = load atomic i32, ptr @generation seq_cst, align 4
+  %woken = icmp ne i32 %later, %seen
+  br i1 %woken, label %unlock, label %sleep
+sleep:
+  call i32 @pthread_cond_wait(ptr @wake, ptr @mutex)
+  br label %doze
+unlock:
+  call i32 @pthread_mutex_unlock(ptr @mutex)
+  br label %join
+}
+
+declare ptr @aligned_alloc(i64, i64)
+declare void @free(ptr)
+declare i32 @getpid()
+declare i32 @sched_yield()
+declare i32 @pthread_create(ptr, ptr, ptr, ptr)
+declare i32 @pthread_key_create(ptr, ptr)
+declare ptr @pthread_getspecific(i64)
+declare i32 @pthread_setspecific(i64, ptr)
+declare i32 @pthread_mutex_init(ptr, ptr)
+declare i32 @pthread_mutex_lock(ptr)
+declare i32 @pthread_mutex_unlock(ptr)
+declare i32 @pthread_cond_init(ptr, ptr)
+declare i32 @pthread_cond_wait(ptr, ptr)
+declare i32 @pthread_cond_broadcast(ptr)
+declare i64 @llvm.vector.reduce.mul.v3i64(<3 x i64>)
+declare i64 @llvm.smin.i64(i64, i64)
+declare i64 @llvm.umin.i64(i64, i64)
+declare i64 @llvm.umax.i64(i64, i64)

@@ -1,0 +1,273 @@
+"""Emits a kernel's function: the loop over programs, their control flow, and each step of their regions.
+
+This is also where stored tiles get their buffers. A result takes over the buffer of an operand that dies in making it,
+and a value that a loop will carry is made in the loop's own buffer, so an accumulator is never copied.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from tegula.backends.cpu import abi, memory
+from tegula.backends.cpu.code import Function, Module, Term, Variable
+from tegula.backends.cpu.conversions import kind_of, narrow
+from tegula.backends.cpu.dots import dot
+from tegula.backends.cpu.nests import Nest, scan
+from tegula.backends.cpu.printing import print_values
+from tegula.backends.cpu.schedule import Step
+from tegula.backends.cpu.scratch import Buffer, size_of
+from tegula.backends.cpu.sweeps import copy
+from tegula.backends.cpu.tiles import Point, Tiles
+from tegula.errors import CompilationError
+from tegula.ir.nodes import Kernel, Op, Region, Value
+
+Slot = Buffer | Variable  # where a loop or a branch keeps one of its results
+
+
+class Program:
+    def __init__(self, kernel: Kernel, module: Module, symbol: str) -> None:
+        self.code = code = Function(module, symbol, ["ptr", "i64", "i64", "ptr"], public=True)
+        self.block, first, last, scratch = code.parameters
+        self.tiles = Tiles(kernel, code, scratch)
+        self.messages: list[str] = []
+        self.asserts = any(op.name == "assert" for op in kernel.body.walk())
+        self.loop: Op | None = None  # the innermost `for`
+        self.exit, self.failure = code.label(), self.block.at(abi.FAILURE)
+        self.grid = [code.load(self.block.at(axis, "i32"), "i32") for axis in range(3)]
+        for number, value in enumerate(kernel.parameters):
+            element = value.element
+            slot = code.load(self.block.at(abi.ARGUMENTS + 8 * number), "double" if element.is_float else "i64")
+            self.tiles.scalars[value] = narrow(slot, element) if element.is_float else slot.resize(kind_of(element))
+        x, y, _ = (side.resize("i64") for side in self.grid)
+        place = [Variable(each.resize("i32")) for each in (first % x, first // x % y, first // x // y)]
+        with code.loop(first, last) as self.number:
+            self._stop_if_failed()
+            self.place = [each.get() for each in place]
+            self.region(kernel.body)
+            carry = self.tiles.true
+            for variable, now, side in zip(place, self.place, self.grid, strict=True):
+                following = now + carry.resize("i32", signed=False)
+                carry = following.equals(side)
+                variable.set(carry.select(0, following))
+        code.jump(self.exit)
+        code.place(self.exit)
+        code.write("ret void")
+
+    # Regions and buffers
+
+    def region(self, region: Region, slots: Sequence[Slot] = ()) -> None:
+        """Emits the steps, and leaves the region's results in the slots, if there are any."""
+        tiles, steps = self.tiles, self.tiles.scheduler.steps(region)
+        own = [*region.arguments, *(value for step in steps for op in step.ops for value in op.results)]
+        yielded = set(tiles.scheduler.sources(region.results))
+        last_use: dict[Value, Step | None] = dict.fromkeys(region.arguments)
+        for step in steps:
+            last_use |= dict.fromkeys([*step.reads, *(value for op in step.ops for value in op.results)], step)
+        dying: dict[Step | None, list[Value]] = {}
+        for value in own:
+            if value.shape and value not in yielded:
+                dying.setdefault(last_use[value], []).append(value)
+        homes = _homes(region.results, slots)
+        self._release(dying.get(None, []))
+        for step in steps:
+            self._step(step, homes, dying.get(step, []))
+            self._release(dying.get(step, []))
+        if slots:
+            self._deliver(region.results, slots)
+        self._release([value for value in own if value in yielded])
+
+    def _release(self, values: Sequence[Value]) -> None:
+        for value in values:
+            buffer = self.tiles.buffers.get(value)
+            if buffer and buffer.holder is value:
+                buffer.holder = None
+                if not buffer.reserved:
+                    self.tiles.arena.give_back(buffer)
+
+    def _claim(self, value: Value, home: Buffer | None, spare: Sequence[Value]) -> Buffer:
+        """A buffer for a result. The spare values are those that it may overwrite as it is made."""
+        size = size_of(value.type)
+        held = [(each, self.tiles.buffers.get(each)) for each in spare if size_of(each.type) == size]
+        free = [buffer for each, buffer in held if buffer and buffer.holder is each]
+        if home and (home.holder is None or home in free):
+            buffer = home
+        else:
+            buffer = next((each for each in free if not each.reserved), None) or self.tiles.arena.take(size)
+        buffer.holder, self.tiles.buffers[value] = value, buffer
+        return buffer
+
+    def _deliver(self, values: Sequence[Value], slots: Sequence[Slot]) -> None:
+        tiles, moves, aside = self.tiles, [], []
+        for value, slot in zip(values, slots, strict=True):
+            if isinstance(slot, Variable):
+                slot.set(tiles.scalars[value])
+            elif tiles.buffers.get(value) is not slot:
+                moves.append((value, slot))
+        overwritten = [slot for _, slot in moves]
+        for number, (value, slot) in enumerate(moves):
+            if any(tiles.buffers.get(source) in overwritten for source in tiles.scheduler.sources([value])):
+                aside.append(Value(value.type))
+                copy(tiles, value, self._claim(aside[-1], None, []))
+                moves[number] = (aside[-1], slot)
+        for value, slot in moves:
+            copy(tiles, value, slot)
+        self._release(aside)
+
+    def _step(self, step: Step, homes: Mapping[Value, Buffer], dying: Sequence[Value]) -> None:
+        tiles, op = self.tiles, step.ops[0]
+        spare = [value for value in dying if step.reads.get(value)]
+        if op.name in ("for", "while", "if"):
+            self._control(op, homes, spare)
+            return
+        outputs = {}
+        for each in step.ops:
+            in_order = each.name not in ("reduce", "reshape", "scan", "concat")
+            for value in each.results:
+                if value.shape and not (step.shape and in_order and value in dying):
+                    outputs[value] = self._claim(value, homes.get(value), spare if in_order else [])
+        if step.shape:
+            Nest(tiles, step, outputs, self._combine).emit(self._execute)
+        elif op.name == "dot":
+            dot(tiles, op, outputs[op.result], self.loop)
+        elif op.name == "scan":
+            scan(tiles, op, outputs, self._combine)
+        elif op.name == "concat":
+            for part, start in zip(op.operands, (0, op.operands[0].shape[op["axis"]]), strict=True):
+                copy(tiles, part, outputs[op.result], op.result.shape, op["axis"], start)
+        else:
+            self._execute(op, tiles.point())
+
+    # Ops on one vector, or on scalars
+
+    def _execute(self, op: Op, point: Point) -> None:
+        tiles, result = self.tiles, None
+        match op.name:
+            case "program_id" | "num_programs":
+                result = (self.place if op.name == "program_id" else self.grid)[op["axis"]]
+            case "store":
+                tiles.store(op, point)
+            case "atomic" | "compare_exchange":
+                addresses, second, value = (tiles.get(value, point) for value in op.operands)
+                if op.name == "atomic":
+                    result = memory.atomic(op, addresses.view("ptr"), second & point.live, value, point.lanes)
+                else:
+                    result = memory.compare_exchange(op, addresses.view("ptr"), point.live, second, value, point.lanes)
+            case "assert":
+                self._assert(op, (~tiles.get(op.operands[0], point) & point.live).any())
+            case "print":
+                print_values(tiles, op, self.place)
+            case "barrier":
+                pass  # a program is one thread
+            case "inline_asm":
+                advice = "Write this step with the language's own functions, or run the kernel on a GPU."
+                raise CompilationError(op.location.report("inline assembly is PTX, which a CPU cannot run", advice))
+            case _:
+                result = tiles.compute(op, point, point.index)
+        if result and op.result.shape:
+            point.define(op.result, result)
+        elif result:
+            tiles.scalars[op.result] = result
+
+    def _combine(self, op: Op, earlier: Sequence[Term], later: Sequence[Term]) -> list[Term]:
+        """The region is written for scalars, and its code serves vectors as well."""
+        (region,) = op.regions
+        self.tiles.scalars.update(zip(region.arguments, [*earlier, *later], strict=True))
+        self.region(region)
+        return [self.tiles.scalars[value] for value in region.results]
+
+    def _assert(self, op: Op, fails: Term) -> None:
+        code, message = self.code, op.location.report(f"assertion failed{': ' * bool(op['message'])}{op['message']}")
+        if message not in self.messages:
+            self.messages.append(message)
+        with code.when(fails):
+            number = code.constant(self.messages.index(message) + 1, "i32")
+            with code.when(memory.exchange(self.failure, number.like(0), number, "monotonic").equals(0)):
+                code.store(self.number, self.block.at(abi.FAILED_PROGRAM))
+            code.leave_if(self.tiles.true, self.exit)
+
+    def _stop_if_failed(self) -> None:
+        if self.asserts:
+            self.code.leave_if(self.code.load(self.failure, "i32", volatile=True).differs(0), self.exit)
+
+    # Control flow
+
+    def _control(self, op: Op, homes: Mapping[Value, Buffer], spare: Sequence[Value]) -> None:
+        tiles, code = self.tiles, self.code
+        initial = [] if op.name == "if" else op.operands[len(op.operands) - len(op.results) :]
+        slots: list[Slot] = []
+        for number, value in enumerate(op.results):
+            if value.shape:
+                slots.append(
+                    self._claim(value, homes.get(value), [v for v in initial[number : number + 1] if v in spare])
+                )
+            else:
+                slots.append(Variable(code.constant(0, kind_of(value.element))))
+        if initial:
+            self._deliver(initial, slots)
+        reserved = [(slot, slot.holder, slot.reserved) for slot in slots if isinstance(slot, Buffer)]
+        for buffer, _, _ in reserved:
+            buffer.holder, buffer.reserved = None, True
+        if op.name == "for":
+            self._for(op, slots)
+        elif op.name == "while":
+            with code.forever() as end:
+                self._stop_if_failed()  # the program that this one waits for may be the one that failed
+                self._bind(op.regions[0].arguments, slots, holding=False)
+                self.region(op.regions[0])
+                code.leave_if(~tiles.scalars[op.regions[0].results[0]], end)
+                self._bind(op.regions[1].arguments, slots)
+                self.region(op.regions[1], slots)
+        else:
+            then, otherwise = op.regions
+            condition = tiles.scalars[op.operands[0]]
+            code.branch(condition, lambda: self.region(then, slots), lambda: self.region(otherwise, slots))
+        self._bind(op.results, slots, holding=False)
+        for buffer, holder, before in reserved:
+            buffer.holder, buffer.reserved = holder, before
+
+    def _bind(self, values: Sequence[Value], slots: Sequence[Slot], holding: bool = True) -> None:
+        for value, slot in zip(values, slots, strict=True):
+            if isinstance(slot, Variable):
+                self.tiles.scalars[value] = slot.get()
+            else:
+                self.tiles.buffers[value] = slot
+                slot.holder = value if holding else None
+
+    def _for(self, op: Op, slots: Sequence[Slot]) -> None:
+        code, (body,), signed = self.code, op.regions, op.operands[0].element.is_signed
+        start, stop, step = (self.tiles.scalars[value] for value in op.operands[:3])
+        counter, outer, self.loop = Variable(start), self.loop, op
+        with code.when(start.compare("lt", stop, signed) & step.compare("gt", 0, signed)), code.forever() as end:
+            self.tiles.scalars[body.arguments[0]] = now = counter.get()
+            self._bind(body.arguments[1:], slots)
+            self.region(body, slots)
+            counter.set(now + step)
+            code.leave_if((stop - now).compare("le", step, signed=False), end)  # unlike the sum, this cannot overflow
+        self.loop = outer
+
+
+def _homes(results: Sequence[Value], slots: Sequence[Slot]) -> dict[Value, Buffer]:
+    """The slot that each tile will end up in, as a result or as what a result is accumulated onto."""
+    homes: dict[Value, Buffer] = {}
+    for value, slot in zip(results, slots, strict=False):
+        while isinstance(slot, Buffer) and value not in homes:
+            homes[value] = slot
+            if op := value.made_by("dot", "for", "while"):
+                value = op.operands[op.results.index(value) - len(op.results)]
+    return homes
+
+
+def work_of(region: Region) -> int:
+    """Roughly how many operations on elements a program does, which says when threads are worth waking."""
+    total = 0
+    for op in region.ops:
+        elements = max((math.prod(value.shape) for value in (*op.operands, *op.results)), default=1)
+        if op.name in ("for", "while", "if"):
+            start, stop, step = [value.constant for value in op.operands[:3]] if op.name == "for" else [None] * 3
+            known = start is not None and stop is not None and step is not None and step > 0
+            trips = int(max(stop - start, 0) // step) + 1 if known else 1 if op.name == "if" else 64  # type: ignore[operator]
+            total += trips * sum(map(work_of, op.regions))
+        elif op.name == "dot":
+            total += math.prod(op.result.shape) * op.operands[0].shape[-1] // 2
+        elif op.name not in ("constant", "broadcast", "reshape"):
+            total += max(elements, 16) * {"math": 16, "atomic": 256, "load": 4, "store": 4}.get(op.name, 1)
+    return min(total, 1 << 30)

@@ -1,0 +1,145 @@
+"""Decides which ops share a loop nest, and so which tiles ever reach memory.
+
+A tile is one of three kinds. A *lazy* tile, such as a view or the arithmetic of an address, is computed by each user
+for the elements it needs. A *fused* tile lives in registers inside one nest. Any other is *stored* in scratch memory.
+Each op goes as late as it can, into the nest of its first user. A softmax becomes three nests, storing x and e:
+
+    x = load, max(x)   |   e = exp(x - top), sum(e)   |   store(e / total)
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
+from tegula.ir.ops import OPS, effects_of
+from tegula.ir.types import Shape
+from tegula.passes.aliasing import Aliasing, is_access, writes
+from tegula.passes.forms import source_axes
+
+_CHEAP = ("add", "sub", "mul", "and", "or", "xor", "shl", "shr", "min", "max", "compare", "select", "cast", "bitcast")
+_DEEPEST = 24  # of lazy ops within each other. A longer chain, such as a hash, is cheaper to keep.
+_NESTED = ("load", "store", "atomic", "compare_exchange", "reduce", "gather", "reshape", "assert")
+
+
+@dataclass(eq=False)
+class Step:
+    ops: list[Op]
+    shape: Shape | None  # what a nest runs over. None for an op that stands alone, as every scalar one does.
+    # What the step reads, and whether each element is read only where the same element of a result is made.
+    reads: dict[Value, bool] = field(default_factory=dict)
+    effectful: list[Op] = field(default_factory=list)
+
+
+def is_view(op: Op) -> bool:
+    return op.name == "slice" or (op.name in ("broadcast", "reshape", "transpose") and source_axes(op) is not None)
+
+
+def feeding(operand: Value) -> list[Op]:
+    """The chain of casts and renamings of axes that ends in the operand, last first, and the op that starts it."""
+    chain = []
+    while op := operand.op:
+        chain.append(op)
+        if not (op.name == "cast" or (op.name in ("reshape", "transpose") and is_view(op))):
+            break
+        operand = op.operands[0]
+    return chain
+
+
+class Scheduler:
+    def __init__(self, kernel: Kernel) -> None:
+        self._aliasing = Aliasing(kernel)
+        self.leaves: dict[Value, tuple[Value, ...]] = {}  # of each lazy tile: the other values that it is made from
+        deferred, depths = set(_deferred(kernel)), dict[Value, int]()
+        for op in kernel.body.walk():
+            if len(op.results) == 1 and op.result.shape:
+                depth = max((depths.get(value, _DEEPEST) for value in op.operands), default=0) + 1
+                exact = not any(value.element.is_float for value in (*op.operands, op.result))
+                if is_view(op) or op.name in ("constant", "arange") or op in deferred:
+                    depths[op.result] = depths.get(op.operands[0], 0) + 1 if op.operands else 0
+                elif op.name in (*_CHEAP, "offset", "hint") and exact and depth < _DEEPEST:
+                    depths[op.result] = depth
+                if op.result in depths:
+                    self.leaves[op.result] = tuple(dict.fromkeys(self.sources(op.operands)))
+
+    def sources(self, values: Iterable[Value]) -> list[Value]:
+        """What must exist for the values to be read."""
+        return [leaf for value in values for leaf in self.leaves.get(value, (value,))]
+
+    def steps(self, region: Region) -> list[Step]:
+        steps: list[Step] = []  # last first
+        first_use: dict[Value, int] = {}
+        for op in reversed(region.ops):
+            if op.name == "assume" or (len(op.results) == 1 and op.result in self.leaves):
+                continue
+            own = self._alone(op)
+            place = self._place(own, steps, first_use)
+            if place is None:
+                place = len(steps)
+                steps.append(Step([], own.shape))
+            step = steps[place]
+            step.ops.insert(0, op)
+            step.effectful += own.effectful
+            for value, aligned in own.reads.items():
+                step.reads[value] = aligned and step.reads.get(value, True)
+                first_use[value] = max(place, first_use.get(value, 0))
+        return steps[::-1]
+
+    def _alone(self, op: Op) -> Step:
+        nested = (op.name in _NESTED or OPS[op.name].elementwise) and not is_view(op)
+        step = Step([op], (op.operands[op.name == "gather"].shape or None) if nested else None)
+        uses = self.sources(op.reads())
+        if step.shape:
+            direct = op.operands[op.name == "gather" :]
+            moved = set(self.sources(v for v in op.operands if v in self.leaves)) | set(
+                op.operands[: op.name == "gather"]
+            )
+            aligned = {value for value in direct if value not in moved}
+        else:
+            taken_over = op.operands[2:] if op.name in ("dot", "for") else op.operands if op.name == "while" else []
+            aligned = {value for value in taken_over if uses.count(value) == 1}
+        step.reads = {value: value in aligned for value in uses}
+        step.effectful = [op] if effects_of(op) else []
+        return step
+
+    def _place(self, own: Step, steps: list[Step], first_use: dict[Value, int]) -> int | None:
+        """The latest nest that the op can join."""
+        (op,) = own.ops
+        if own.shape is None:
+            return None
+        uses = [first_use[value] for value in op.results if value in first_use]
+        whole = op.name in ("reduce", "reshape")  # no element of the result is ready before the nest ends
+        best = None
+        for place in range(len(steps) - 1, max(uses, default=0) - 1, -1):
+            step = steps[place]
+            read = [step.reads[value] for value in op.results if value in step.reads]
+            if (read and (whole or not all(read))) or (own.effectful and self._conflicts(op, step)):
+                break
+            if step.shape == own.shape:
+                best = place
+                if whole or not uses:
+                    break  # going later would only keep its operands alive for longer
+            elif step.shape is None and (step.ops[0].regions or step.ops[0].name == "dot") and (own.effectful or whole):
+                break  # a dot may do loads of its own
+        return best
+
+    def _conflicts(self, op: Op, step: Step) -> bool:
+        for other in step.effectful:
+            if "other" in effects_of(op) | effects_of(other) or not is_access(other):
+                return True
+            if (writes(op) or writes(other)) and self._aliasing.may_alias(op.operands[0], other.operands[0]):
+                return True
+        return False
+
+
+def _deferred(kernel: Kernel) -> Iterator[Op]:
+    """The loads that a dot can do itself, and the casts between: nothing else uses them, and nothing writes first."""
+    users = users_of(kernel.body)
+    for region in kernel.body.regions():
+        for end, dot in enumerate(region.ops):
+            for operand in dot.operands[:2] if dot.name == "dot" else ():
+                chain = feeding(operand)
+                if chain and chain[-1].name == "load" and chain[-1] in region.ops:
+                    between = region.ops[region.ops.index(chain[-1]) : end]
+                    quiet = not any(effects_of(op) - {"read"} for op in between)
+                    if quiet and all(len(users[op.result]) == 1 for op in chain):
+                        yield from chain

@@ -1,0 +1,44 @@
+"""A thread's scratch memory, in which stored tiles lie densely in row-major order. No tile is ever on the stack."""
+
+import math
+from dataclasses import dataclass
+
+from tegula.ir.nodes import Value
+from tegula.ir.types import Type
+
+# A vector that holds a row's last elements may reach this far past either end of its buffer.
+MARGIN = 2048
+_LINE = 64
+
+
+@dataclass(eq=False)
+class Buffer:
+    offset: int
+    size: int
+    holder: Value | None = None
+    reserved: bool = False  # for a result of the loop or branch around it, even while nothing holds it
+
+
+def size_of(type: Type) -> int:
+    return math.prod(type.shape) * type.element.size
+
+
+class Arena:
+    """First fit, so that a program keeps coming back to the same few cache lines."""
+
+    def __init__(self) -> None:
+        self._taken: list[Buffer] = []
+        self.extent = 0
+
+    def take(self, size: int) -> Buffer:
+        size, offset = -(-size // _LINE) * _LINE, MARGIN
+        for taken in sorted(self._taken, key=lambda buffer: buffer.offset):
+            if taken.offset - offset >= size:
+                break
+            offset = taken.offset + taken.size
+        self._taken.append(Buffer(offset, size))
+        self.extent = max(self.extent, offset + size + MARGIN)
+        return self._taken[-1]
+
+    def give_back(self, buffer: Buffer) -> None:
+        self._taken.remove(buffer)

@@ -1,0 +1,109 @@
+"""The loops that visit a tile: a scalar loop for each axis but one, and along that one a vector at a time.
+
+Each row is split in two. Its plain part needs no mask, and finds its addresses by one addition. The rest, if any,
+evaluates pointers and masks as the kernel wrote them.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from tegula.backends.cpu.code import Term
+from tegula.backends.cpu.scratch import Buffer
+from tegula.backends.cpu.tiles import Coordinate, Point, Tiles, position
+from tegula.backends.cpu.windows import Window, leading
+from tegula.ir.nodes import Value
+from tegula.ir.types import Shape
+from tegula.passes.polynomials import Polynomial
+
+
+def innermost(shape: Shape) -> int:
+    return max((axis for axis, side in enumerate(shape) if side > 1), default=len(shape) - 1)
+
+
+def lanes_for(side: int, register: int) -> int:
+    """Two registers at a time hide an instruction's latency. A row's first vector is always full."""
+    return 2 * register if side % (2 * register) == 0 else min(register, 1 << side.bit_length() - 1)
+
+
+class Sweep:
+    def __init__(
+        self, tiles: Tiles, shape: Shape, axis: int | None = None, lanes: int = 0, windows: Sequence[Window] = ()
+    ) -> None:
+        self.tiles, self.shape = tiles, shape
+        self.axis = innermost(shape) if axis is None else axis
+        self.lanes = lanes or lanes_for(shape[self.axis], tiles.code.machine.lanes)
+        self.windows = windows if self.lanes > 1 else ()
+        self.runs: list[Window] = []  # the accesses that are consecutive in the plain part
+        self.bounds: list[Polynomial] = []
+        for window in self.windows:
+            self.bounds += window.bounds or ()
+            stride = window.stride(self.axis)
+            if stride is not None and stride.constant in (1, None) and not window.op.attributes.get("volatile"):
+                self.runs.append(window)
+                self.bounds += window.wraps + ([] if stride == 1 else [stride - 1, -stride + 1])
+
+    @contextmanager
+    def rows(self, fixed: Sequence[Term] = ()) -> Iterator[list[Term]]:
+        """Gives the index of each row's first element. The leading coordinates may be given."""
+        with ExitStack() as loops:
+            sides = [1 if axis == self.axis else side for axis, side in enumerate(self.shape)]
+            yield [*fixed, *(loops.enter_context(self.tiles.code.loop(0, side)) for side in sides[len(fixed) :])]
+
+    def across(self, row: Sequence[Term], body: Callable[[Point], None]) -> None:
+        tiles, code, side = self.tiles, self.tiles.code, self.shape[self.axis]
+        split = code.constant(side - side % self.lanes)
+        if self.bounds:
+            split = leading(tiles, self.bounds, row, self.shape, self.axis) & -self.lanes
+        starts = {window.op: window.pointer(row) for window in self.runs}
+        with code.loop(0, split, self.lanes) as column:
+            point = self._point(row, column, tiles.true)
+            point.runs = {op: start.at(column * op.operands[0].scalar.size) for op, start in starts.items()}
+            for window in self.windows:
+                if window.bounds is not None:
+                    own = tuple(point.index[axis] if axis >= 0 else tiles.zero for axis in window.axes)
+                    point.known[window.op.operands[1], own] = tiles.true
+            body(point)
+        if split.number != side:
+            with code.loop(split, side, self.lanes) as column:
+                inside = code.vector(range(self.lanes), "i32") < (side - column).resize("i32")
+                body(self._point(row, column, inside if side % self.lanes else tiles.true))
+
+    def _point(self, row: Sequence[Term], column: Term, live: Term) -> Point:
+        along = Coordinate(column, int(self.lanes > 1))
+        return Point(
+            tuple(along if axis == self.axis else Coordinate(at) for axis, at in enumerate(row)), self.lanes, live
+        )
+
+    def run(self, body: Callable[[Point], None], fixed: Sequence[Term] = ()) -> None:
+        with self.rows(fixed) as row:
+            self.across(row, body)
+
+    def describe(self, window: Window) -> str:
+        """How an access is done, for the explanation."""
+        pointer, mask = window.op.operands[:2]
+        stride, vectors = window.stride(self.axis), f"vectors of {self.lanes} along axis {self.axis}"
+        if self.lanes == 1 or window.op.attributes.get("volatile"):
+            return "one element at a time"
+        if window in self.runs:
+            how = vectors + (" where the stride is 1" if stride != 1 else "")
+            how += " where the index does not wrap" if window.wraps else ""
+        elif stride is not None:
+            how = f"element by element, since the stride along axis {self.axis} is {stride}"
+        elif self.tiles.addresses.contiguity(pointer, list(window.axes).index(self.axis)) % self.lanes == 0:
+            how = vectors
+        else:
+            how = f"{vectors} where a test finds the addresses consecutive, and else element by element"
+        if mask.constant == 1:
+            return how
+        return how + ("; masked throughout" if window.bounds is None else "; masked only at the edge")
+
+
+def copy(tiles: Tiles, value: Value, buffer: Buffer, shape: Shape | None = None, axis: int = 0, start: int = 0) -> None:
+    """Writes a tile into a buffer of its own shape, or into a larger one from `start` along an axis."""
+
+    def body(point: Point) -> None:
+        index = list(point.index)
+        index[axis] = Coordinate(index[axis].first + start, index[axis].step)
+        tiles.write(buffer, position(tiles.code, tuple(index), shape or value.shape), tiles.get(value, point), point)
+
+    Sweep(tiles, value.shape).run(body)

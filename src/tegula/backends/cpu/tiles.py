@@ -1,0 +1,187 @@
+"""Gives any elements of any value as a term: from a register, from scratch memory, or by computing them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from tegula.backends.cpu import memory
+from tegula.backends.cpu.arithmetic import elementwise
+from tegula.backends.cpu.code import Function, Term
+from tegula.backends.cpu.conversions import constant, from_stored, kind_of, stored_kind, to_stored
+from tegula.backends.cpu.schedule import Scheduler
+from tegula.backends.cpu.scratch import Arena, Buffer
+from tegula.ir.location import Location
+from tegula.ir.nodes import Kernel, Op, Value
+from tegula.ir.types import Element, Shape
+from tegula.passes.addresses import Addresses
+from tegula.passes.forms import source_axes
+
+
+class Coordinate(NamedTuple):
+    """Lane i is at `first + i * step` along an axis. After a gather, `first` is itself a vector."""
+
+    first: Term
+    step: int = 0
+
+    def term(self, lanes: int) -> Term:
+        return (
+            self.first + self.first.code.vector([lane * self.step for lane in range(lanes)])
+            if self.step
+            else self.first
+        )
+
+
+Index: TypeAlias = tuple[Coordinate, ...]
+
+
+@dataclass
+class Point:
+    """One vector of a nest."""
+
+    index: Index
+    lanes: int
+    live: Term  # the lanes that are inside the tile
+    known: dict[tuple[Value, Index], Term] = field(default_factory=dict)
+    runs: dict[Op, Term] = field(default_factory=dict)  # for accesses known to be consecutive, their first pointer
+
+    def define(self, value: Value, term: Term) -> None:
+        self.known[value, self.index] = term
+
+
+def position(code: Function, index: Index, shape: Shape) -> Coordinate:
+    """The place in row-major order."""
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    parts = [(each, stride) for each, stride in zip(index, strides, strict=True)]
+    first = sum((each.first * stride for each, stride in parts if each.first.number != 0), code.constant(0))
+    return Coordinate(first, sum(each.step * stride for each, stride in parts))
+
+
+class Tiles:
+    def __init__(self, kernel: Kernel, code: Function, scratch: Term) -> None:
+        self.code, self.scratch, self.arena = code, scratch, Arena()
+        self.scheduler, self.addresses = Scheduler(kernel), Addresses(kernel)
+        self.fuse = kernel.options.enable_fp_fusion
+        self.scalars: dict[Value, Term] = {}
+        self.buffers: dict[Value, Buffer] = {}
+        self.notes: list[tuple[Location, str]] = []
+        self.zero, self.true = Coordinate(code.constant(0)), code.constant(1, "i1")
+
+    def is_lazy(self, value: Value) -> bool:
+        return value in self.scheduler.leaves
+
+    def point(self, index: Sequence[Term] = ()) -> Point:
+        """A single element."""
+        return Point(tuple(map(Coordinate, index)), 1, self.true)
+
+    def pointer(self, buffer: Buffer) -> Term:
+        return self.scratch.at(buffer.offset)
+
+    def get(self, value: Value, point: Point, index: Index | None = None) -> Term:
+        if not value.shape:
+            return self.scalars[value]
+        index = point.index if index is None else index
+        if (value, index) not in point.known:
+            if value.op and self.is_lazy(value):
+                point.known[value, index] = self.compute(value.op, point, index)
+            else:
+                place = position(self.code, index, value.shape)
+                point.known[value, index] = self.read(self.buffers[value], value.element, place, point)
+        return point.known[value, index]
+
+    def compute(self, op: Op, point: Point, index: Index) -> Term:
+        """The result of an op that has no effect but to read."""
+        match op.name:
+            case "constant":
+                return constant(self.code, op["value"], op.result.element)
+            case "arange":
+                first, step = index[0]
+                kind = kind_of(op.result.element)
+                steps = self.code.vector([lane * step for lane in range(point.lanes if step else 1)], kind)
+                return first.resize(kind) + steps
+            case "broadcast" | "reshape" | "transpose":
+                axes = source_axes(op) or ()
+                return self.get(op.operands[0], point, tuple(index[axis] if axis >= 0 else self.zero for axis in axes))
+            case "slice":
+                moves = zip(index, op["starts"], op["steps"], strict=True)
+                moved = tuple(Coordinate(each.first * step + start, each.step * step) for each, start, step in moves)
+                return self.get(op.operands[0], point, moved)
+            case "gather":
+                source, indices = op.operands
+                axis, signed = op["axis"], indices.element.is_signed
+                chosen = self.get(indices, point, index).resize("i64", signed)
+                chosen = (chosen.at_least(0) if signed else chosen).intrinsic("umin", source.shape[axis] - 1)
+                return self.get(source, point, (*index[:axis], Coordinate(chosen), *index[axis + 1 :]))
+            case "load":
+                return self._load(op, point, index)
+        return elementwise(op, [self.get(value, point, index) for value in op.operands], self.fuse)
+
+    # Scratch memory
+
+    def read(self, buffer: Buffer, element: Element, place: Coordinate, point: Point) -> Term:
+        code, kind, (first, step) = self.code, stored_kind(element), place
+        if first.lanes > 1 or abs(step) > 4:
+            offsets = point.live.select(place.term(point.lanes).resize("i32"), 0)
+            pointers = self.pointer(buffer).at(offsets, kind)
+            return from_stored(memory.gather(*pointers.together(self.true, code.constant(0, kind))), element)
+        if step in (0, 1):
+            return from_stored(
+                code.load(self.pointer(buffer).at(first, kind), kind, point.lanes if step else 1), element
+            )
+        lowest = min(step * (point.lanes - 1), 0)
+        span = code.load(self.pointer(buffer).at(first + lowest, kind), kind, abs(step) * point.lanes)
+        return from_stored(span.shuffle([lane * step - lowest for lane in range(point.lanes)]), element)
+
+    def write(self, buffer: Buffer, place: Coordinate, term: Term, point: Point) -> None:
+        term, live, (first, step) = to_stored(term).spread(point.lanes), point.live.spread(point.lanes), place
+        if abs(step) > 1:
+            memory.scatter(self.pointer(buffer).at(place.term(point.lanes), term.kind), live, term)
+            return
+        if step < 0:
+            backwards = range(point.lanes)[::-1]
+            first, term, live = first - (point.lanes - 1), term.shuffle(backwards), live.shuffle(backwards)
+        pointer = self.pointer(buffer).at(first, term.kind)
+        if live.number != 1:  # the memory is this thread's own, so writing back what was there is as good as a mask
+            term = live.select(term, self.code.load(pointer, term.kind, point.lanes))
+        self.code.store(term, pointer)
+
+    # Global memory
+
+    def _run(self, op: Op, point: Point, index: Index, mask: Term) -> tuple[Term, Term, Term]:
+        """An access's first pointer, whether the others follow it, and all of them."""
+        if op in point.runs:
+            return point.runs[op], self.true, point.runs[op]
+        pointer = op.operands[0]
+        addresses, follows = self.get(pointer, point, index), self.true.like(0)
+        first = addresses.lane(0)
+        if addresses.lanes > 1 and not op.attributes.get("volatile"):
+            axis = next(axis for axis, each in enumerate(index) if each.step)
+            stride, runs = self.addresses.stride(pointer, axis), self.addresses.contiguity(pointer, axis)
+            if runs == pointer.shape[axis] or runs % point.lanes == 0:
+                follows = self.true
+                if self.is_lazy(pointer):
+                    first = self.get(pointer, point, tuple(Coordinate(each.first) for each in index))
+            elif stride is None or stride.constant is None:
+                follows = memory.is_run(addresses, mask, pointer.scalar.size)
+        return first.view("ptr"), follows, addresses.view("ptr")
+
+    def _load(self, op: Op, point: Point, index: Index) -> Term:
+        mask, other = self.get(op.operands[1], point, index) & point.live, self.get(op.operands[2], point, index)
+        first, follows, pointers = self._run(op, point, index, mask)
+        other = to_stored(other)
+        loaded = self.code.choose(
+            follows,
+            lambda: memory.load_run(first, mask, other, point.lanes),
+            lambda: memory.load_each(pointers, mask, other, op["volatile"]),
+            other.spread(point.lanes) if follows.number != 0 else other.together(pointers, mask)[0],
+        )
+        return from_stored(loaded, op.result.element)
+
+    def store(self, op: Op, point: Point) -> None:
+        mask, data = self.get(op.operands[1], point) & point.live, to_stored(self.get(op.operands[2], point))
+        first, follows, pointers = self._run(op, point, point.index, mask)
+        self.code.branch(
+            follows,
+            lambda: memory.store_run(first, mask, data, point.lanes),
+            lambda: memory.store_each(pointers, mask, data),
+        )
