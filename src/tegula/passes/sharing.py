@@ -43,7 +43,8 @@ def hoist_invariants(kernel: Kernel) -> None:
 def _take_invariants(loop: Op) -> list[Op]:
     if loop.name not in ("for", "while"):
         return []
-    varying, hoisted = defined_in(loop), []
+    varying = defined_in(loop)
+    hoisted: list[Op] = []
     for region in loop.regions:
         kept: list[Op] = []
         for op in region.ops:
