@@ -1,0 +1,56 @@
+"""Puts modules with Triton's names into `sys.modules`.
+
+They are copies, so a package that patches `triton.autotune` or `tl.math` leaves Tegula's own modules as they were.
+"""
+
+import os
+import runpy
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
+from pathlib import Path
+from types import ModuleType
+
+from tegula.compat.names import contents
+from tegula.errors import TegulaError
+
+_FOLDER = str(Path(__file__).with_name("path"))
+_modules: dict[str, ModuleType] = {}
+
+
+def install() -> None:
+    """Makes `import triton` and its submodules give Tegula, here and in the children of `multiprocessing`.
+
+    Call it before importing anything that uses Triton. Calling it again does nothing.
+    """
+    if sys.modules.get("triton") not in (None, _modules.get("triton")):
+        raise TegulaError(
+            "Triton has already been imported, and its kernels cannot mix with Tegula's. "
+            "Call tegula.compat.install() before other imports, or start the program with `tegula run`."
+        )
+    if not _modules:
+        for name, names in contents().items():
+            module = module_from_spec(
+                ModuleSpec(name, None, origin=os.path.join(_FOLDER, "triton.py"), is_package=True)
+            )
+            vars(module).update(names, __file__=module.__spec__ and module.__spec__.origin)
+            parent, _, child = name.rpartition(".")
+            if parent:
+                vars(_modules[parent]).setdefault(child, module)  # `triton.runtime.driver` is an object, too
+            _modules[name] = module
+    sys.modules.update(_modules)
+    if _FOLDER not in sys.path:
+        sys.path.insert(0, _FOLDER)
+
+
+def run_script(path: str | os.PathLike[str], argv: Sequence[str] = ()) -> None:
+    """Does what `python path *argv` does, with the alias installed there and in every Python that the script starts."""
+    script = os.fspath(path)
+    if not os.path.isfile(script):
+        raise TegulaError(f"cannot run {script!r}: there is no such file")
+    install()
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_FOLDER, os.environ.get("PYTHONPATH")]))
+    sys.path.insert(1, os.path.dirname(os.path.realpath(script)))
+    sys.argv = [script, *argv]
+    runpy.run_path(os.path.abspath(script), run_name="__main__")

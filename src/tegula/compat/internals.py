@@ -1,0 +1,142 @@
+"""The insides of Triton that PyTorch and kernel packages reach for."""
+
+import math
+import os
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tegula.compat.hardware import GPUTarget
+from tegula.errors import TegulaError
+from tegula.language import constexpr_function
+from tegula.runtime import autotuner, cache, storage
+from tegula.runtime.arrays import DTYPES
+from tegula.runtime.config import Config
+from tegula.runtime.trials import Trials
+from tegula.version import VERSION
+
+
+class Autotuner(autotuner.Autotuner):
+    """A class of its own, because packages replace its methods."""
+
+    def _bench(self, /, *args: Any, config: Config, grid: Any, warmup: bool = False, **kwargs: Any) -> list[float]:
+        """One configuration's milliseconds, where Triton gives three quantiles."""
+        return [Trials(self, grid, args, kwargs).time([config], math.inf)[config]] * 3
+
+
+@wraps(autotuner.autotune)
+def autotune(*arguments: Any, **keywords: Any) -> Callable[[Any], autotuner.Autotuner]:
+    def decorate(kernel: Any) -> autotuner.Autotuner:
+        tuner = autotuner.autotune(*arguments, **keywords)(kernel)
+        tuner.__class__ = Autotuner
+        return tuner
+
+    return decorate
+
+
+def reinterpret(tensor: Any, dtype: Any) -> Any:
+    """A NumPy or PyTorch array's memory as another of the language's types."""
+    if isinstance(tensor, np.ndarray):
+        return tensor.view(DTYPES[dtype.element])
+    import torch
+
+    return tensor.view(getattr(torch, dtype.element.numpy))
+
+
+@constexpr_function
+def log2(number: Any) -> int:
+    return max(int(number).bit_length() - 1, 0)
+
+
+def triton_key() -> str:
+    """What PyTorch mixes into its cache keys."""
+    return f"tegula-{VERSION}-{cache.compiler_digest()}"
+
+
+class Backend:
+    """The part of a Triton back end that PyTorch hashes."""
+
+    def __init__(self, target: GPUTarget) -> None:
+        self.target = target
+
+    def hash(self) -> str:
+        return f"{self.target.backend}-{self.target.arch}"
+
+    def parse_options(self, options: dict[str, Any]) -> SimpleNamespace:
+        return SimpleNamespace(**options)
+
+
+def refuse_triton_ir(*arguments: Any, **keywords: Any) -> NoReturn:
+    raise TegulaError(
+        "triton.compile and ASTSource build Triton's own IR, which Tegula does not have. "
+        "Use kernel.compile(*args), and give torch.compile on a GPU a backend other than Inductor."
+    )
+
+
+class FileCacheManager:
+    """A folder of files for one key. Packages subclass it; Tegula's own cache does not go through it."""
+
+    def __init__(self, key: str, override: bool = False, dump: bool = False) -> None:
+        self.key, self.cache_dir = key, str(cache.folder() / "clients" / key)
+        self.lock_path = self._make_path("lock")
+        os.makedirs(self.cache_dir, exist_ok=True)
+
+    def _make_path(self, filename: str) -> str:
+        return os.path.join(self.cache_dir, filename)
+
+    def has_file(self, filename: str) -> bool:
+        return os.path.exists(self._make_path(filename))
+
+    def get_file(self, filename: str) -> str | None:
+        return self._make_path(filename) if self.has_file(filename) else None
+
+    def put(self, data: Any, filename: str, binary: bool = True) -> str:
+        storage.publish(Path(self._make_path(filename)), data if type(data) is bytes else str(data).encode())
+        return self._make_path(filename)
+
+
+def _variable(name: str, default: Any = None) -> property:
+    """A knob that is an environment variable, and a flag if its default is False."""
+
+    def read(knobs: Any) -> Any:
+        text = os.environ.get(name, "")
+        return text.lower() not in ("", "0", "false", "no", "off") if default is False else text or default
+
+    def write(knobs: Any, value: Any) -> None:
+        os.environ.pop(name, None)
+        if value:
+            os.environ[name] = "1" if value is True else str(value)
+
+    return property(read, write)
+
+
+class _CacheKnobs:
+    dir = property(lambda knobs: str(cache.folder()), _variable("TEGULA_CACHE_DIR").fset)
+
+
+class _RuntimeKnobs:
+    interpret = _variable("TEGULA_INTERPRET", False)
+    launch_enter_hook = launch_exit_hook = jit_post_compile_hook = None
+
+
+class _LanguageKnobs:
+    fp32_default = _variable("TRITON_F32_DEFAULT")
+
+
+class _AutotuningKnobs:
+    print = _variable("TRITON_PRINT_AUTOTUNING", False)
+
+
+# Other knobs may be set, and have no effect.
+KNOBS = {
+    "autotuning": _AutotuningKnobs(),
+    "cache": _CacheKnobs(),
+    "compilation": SimpleNamespace(),
+    "language": _LanguageKnobs(),
+    "nvidia": SimpleNamespace(libdevice_path=None),
+    "runtime": _RuntimeKnobs(),
+}

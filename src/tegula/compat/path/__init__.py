@@ -1,0 +1,1 @@
+"""A folder for `sys.path`, through which child processes find the alias too."""
