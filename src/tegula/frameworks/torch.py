@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 import torch
+from torch.autograd import forward_ad
 
 from tegula.driver.cuda import cuda_device
 from tegula.driver.device import Device
@@ -43,6 +44,27 @@ class TorchAdapter(Adapter):
             raise LaunchError("it has no memory behind it. Pass a plain, dense tensor.")
         device = cuda_device(array.get_device()) if array.is_cuda else None
         return ArrayView(address, ELEMENTS[array.dtype], shape, strides, device, True, array, self)
+
+    def layout(self, array: Any) -> tuple[int, Any]:
+        dtype, address, tracked = array.dtype, array.data_ptr(), self.autodiff(array)
+        tf32 = dtype is torch.float32 and array.is_cuda and self.permits_tf32(array)
+        return address, (dtype, array.shape, array.stride(), array.device, array.is_neg(), not address, tf32, tracked)
+
+    def permits_tf32(self, array: Any) -> bool:
+        return array.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+    def autodiff(self, array: Any) -> Callable[..., Any] | None:
+        # A tangent of forward mode does not show in requires_grad.
+        if (array.requires_grad and torch.is_grad_enabled()) or (
+            forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None
+        ):
+            from tegula.frameworks.torch_autograd import apply
+
+            return apply
+        return None
+
+    def overwritten(self, array: Any) -> None:
+        torch.autograd.graph.increment_version(array)  # so that autograd refuses a value that it saved earlier
 
     def stream_reader(self, device: Device) -> Callable[[], int]:
         # The public way makes a Stream object, which costs more than the rest of a launch.

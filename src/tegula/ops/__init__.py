@@ -1,1 +1,7 @@
-"""Ops written in the tile language."""
+"""Ops: kernels in the public language, with their shape checks and gradient rules."""
+
+from tegula.ops.products import dot, matmul
+from tegula.ops.registry import bench_registry as bench_registry
+from tegula.ops.tiled import tiled_matmul, tiled_matmul_out
+
+__all__ = ["dot", "matmul", "tiled_matmul", "tiled_matmul_out"]

@@ -80,6 +80,22 @@ class Adapter:
         element, writable = element_of(tensor.dtype), not tensor.read_only
         return ArrayView(tensor.address, element, tensor.shape, tensor.strides, device, writable, tensor.owner, self)
 
+    def layout(self, array: Any) -> tuple[int, Any]:
+        """The address, and a key for all else that an op's plan depends on. Ops call it every time, so it is quick."""
+        view = self.view(array)
+        return view.address, (view.element.name, view.shape, view.strides, view.device, view.writable)
+
+    def permits_tf32(self, array: Any) -> bool:
+        """Whether the library's own setting lets a product of this float32 array use tf32."""
+        return False
+
+    def autodiff(self, array: Any) -> Callable[..., Any] | None:
+        """If the library is tracking the array's gradient, the function through which an op must be applied to it."""
+        return None
+
+    def overwritten(self, array: Any) -> None:
+        """Tells the library that an op has written into the array."""
+
     def stream_reader(self, device: Device) -> Callable[[], int] | None:
         """A function that gives the library's current stream on a GPU, if it has such a thing."""
         return None
@@ -116,6 +132,9 @@ class _NumPy(Adapter):
         address = _THIRD_WORDS[id(array) >> 3]
         return ArrayView(address, element, array.shape, strides, None, bool(flags & _WRITABLE), array, self)
 
+    def layout(self, array: np.ndarray) -> tuple[int, Any]:
+        return _THIRD_WORDS[id(array) >> 3], (array.dtype, array.shape, array.strides, array.flags.num)
+
     def empty(self, like: ArrayView, shape: Shape, element: Scalar) -> np.ndarray:
         return np.empty(shape, DTYPES[element])
 
@@ -130,6 +149,9 @@ class _Buffers(Adapter):
     def view(self, array: Buffer) -> ArrayView:
         device = None if array.device.target.startswith("cpu") else array.device
         return ArrayView(array.address, element_of(array.dtype), array.shape, array.strides, device, True, array, self)
+
+    def layout(self, array: Buffer) -> tuple[int, Any]:
+        return array.address, (array.dtype, array.shape, array.strides, array.device)
 
     def empty(self, like: ArrayView, shape: Shape, element: Scalar) -> Buffer:
         return Buffer(shape, DTYPES[element], like.owner.device)

@@ -1,0 +1,64 @@
+"""The types in which a product is read, summed and stored, and the errors for those that do not fit together."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import tegula.language as tl
+from tegula.errors import DtypeError
+from tegula.ir.types import BF16, F8E4, F8E5, F16, F32, F64, I8, I32, SCALARS, Scalar
+from tegula.ops.operands import Operand
+from tegula.ops.plans import OptionError, Plan
+
+_FLOATS = (F16, BF16, F32, F64, F8E4, F8E5)
+_BY_NAME = {scalar.numpy: scalar for scalar in SCALARS.values()}
+
+
+class Arithmetic(NamedTuple):
+    element: Scalar
+    sum: Scalar
+    result: Scalar
+    tf32: bool
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return {"SUM": tl.dtype.of(self.sum), "PRECISION": "tf32" if self.tf32 else "ieee"}
+
+
+def _named(op: str, dtype: Any) -> Scalar:
+    """The element type for NumPy's, PyTorch's or the language's, or for a name."""
+    if isinstance(dtype, tl.dtype) and isinstance(dtype.element, Scalar):
+        return dtype.element
+    try:
+        return _BY_NAME.get(str(dtype).removeprefix("torch.")) or _BY_NAME[np.dtype(dtype).name]
+    except (KeyError, TypeError, ValueError):
+        raise DtypeError(f"{op}: out_dtype is {dtype!r}, which is no type of number that kernels have") from None
+
+
+def _listed(elements: Sequence[Scalar]) -> str:
+    return ", ".join(element.numpy for element in elements[:-1]) + f" or {elements[-1].numpy}"
+
+
+def arithmetic_of(plan: Plan, factors: Sequence[Operand], out_dtype: Any, precision: Any) -> Arithmetic:
+    first, element = factors[0], factors[0].element
+    for factor in factors:
+        if factor.element not in (*_FLOATS, I8):
+            taken = _listed((*_FLOATS, I8))
+            raise DtypeError(f"{plan.op}: {factor} is {factor.element.numpy}, but a product takes {taken}")
+        if factor.element != element and {factor.element, element} != {F8E4, F8E5}:
+            raise DtypeError(
+                f"{plan.op}: {first} is {element.numpy}, but {factor} is {factor.element.numpy}. Convert one of them."
+            )
+    if precision is not None and not (isinstance(precision, str) and precision in ("highest", "tf32")):
+        raise OptionError(f"{plan.op}: precision must be None, 'highest' or 'tf32', not {precision!r}")
+    tf32 = element == F32 and (plan.permits_tf32 if precision is None else precision == "tf32")
+
+    if out_dtype is not None:
+        result = _named(plan.op, out_dtype)
+    else:  # the sum of a few 8-bit products would already overflow their own type
+        result = plan.outputs[0].element if plan.outputs else {I8: I32, F8E4: F16, F8E5: F16}.get(element, element)
+    results = (I32, *_FLOATS) if element == I8 else _FLOATS
+    if result not in results:
+        raise DtypeError(f"{plan.op}: a product of {element.numpy} gives {_listed(results)}, not {result.numpy}")
+    return Arithmetic(element, {I8: I32, F64: F64}.get(element, F32), result, tf32)

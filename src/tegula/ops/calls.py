@@ -1,0 +1,131 @@
+"""Calls an op: finds its plan, keeps its outputs off its inputs, and hands it to a framework that tracks gradients."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tegula.errors import LaunchError
+from tegula.ops import tuning
+from tegula.ops.copies import plan_copy
+from tegula.ops.plans import Plan
+from tegula.runtime.arrays import ArrayView, adapter_for, empty, view_of
+from tegula.runtime.devices import ENVIRONMENT, INTERPRET
+from tegula.runtime.observers import STATE
+
+MOST_PLANS = 2048
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    name: str
+    planner: Callable[..., None]  # takes a Plan and the options
+    names: Callable[[Any], Sequence[str]]  # from the options: what errors call the inputs, then the outputs
+    optional: Sequence[str] = ()  # the inputs that may be None
+
+
+COPY = Op("copy", lambda plan: plan_copy(plan, plan.inputs[0], plan.outputs[0]), lambda _: ("source", "out"))
+
+_plans: dict[Any, Plan] = {}
+_adapters: dict[type, Any] = {}
+
+
+def call(op: Op, inputs: Sequence[Any], options: tuple[Any, ...], outputs: Sequence[Any] = ()) -> list[Any]:
+    """The op's results, which are `outputs` if those are given."""
+    arrays, addresses = (*inputs, *outputs), []
+    key = [op, options, STATE.mode, ENVIRONMENT.get(INTERPRET)]
+    try:
+        for array in arrays:
+            address, layout = (0, None) if array is None else _adapters[type(array)].layout(array)
+            addresses.append(address)
+            key += type(array), layout, address & 15
+        plan = _plans.get(found := tuple(key))
+    except Exception:  # a new kind of array, or a bad argument, which planning will name
+        plan = found = None
+    if plan is None or plan.processors != plan.device.processors:
+        if apply := _autodiff(op, inputs, options, outputs):
+            return apply(op, inputs, options)
+        plan, addresses, lasting = _make_plan(op, inputs, options, outputs)
+        if len(_plans) >= MOST_PLANS:
+            _plans.clear()
+        if found and lasting:
+            _plans[found] = plan
+    if not outputs:
+        return plan.run(arrays, addresses)
+    if _overlap(plan, addresses):
+        _run_apart(op, inputs, options, outputs)
+    else:
+        plan.run(arrays, addresses)
+    for out in outputs:
+        _adapters[type(out)].overwritten(out)
+    return list(outputs)
+
+
+def _autodiff(op: Op, inputs: Sequence[Any], options: Any, outputs: Sequence[Any]) -> Callable[..., Any] | None:
+    for name, array in zip(op.names(options), (*inputs, *outputs), strict=False):
+        adapter = _adapters[type(array)] = adapter_for(type(array))
+        if adapter and (apply := adapter.autodiff(array)):
+            if outputs:
+                raise LaunchError(
+                    f"{op.name}: {name} needs a gradient, which cannot pass through `out`. "
+                    "Leave `out` out, or turn gradients off."
+                )
+            return apply
+    return None
+
+
+def _views(op: Op, inputs: Sequence[Any], options: Any, outputs: Sequence[Any]) -> dict[str, ArrayView | None]:
+    named = zip(op.names(options), (*inputs, *outputs), strict=False)
+    views = {name: None if array is None and name in op.optional else view_of(array, name) for name, array in named}
+    for name, view in list(views.items())[len(inputs) :]:
+        if view and not view.writable:
+            raise LaunchError(f"{op.name}: {name} is read-only. Pass a writable array.")
+    return views
+
+
+def _make_plan(op: Op, inputs: Sequence[Any], options: Any, outputs: Sequence[Any]) -> tuple[Plan, list[int], bool]:
+    """The plan, the arrays' addresses, and whether the plan is worth keeping."""
+    views = _views(op, inputs, options, outputs)
+
+    def planned(rank: int) -> Plan:
+        plan = Plan(op.name, views, len(inputs), rank)
+        op.planner(plan, *options)
+        return plan
+
+    plan, addresses = planned(0), [view.address if view else 0 for view in views.values()]
+    if not plan.candidates:
+        return plan, addresses, True
+    # Trials would overwrite an input that an output overlaps. The call is then made again, with other outputs.
+    best = None if _overlap(plan, addresses) else tuning.fastest(plan, planned, (*inputs, *outputs))
+    return best or plan, addresses, best is not None
+
+
+def seconds(op: Op, inputs: Sequence[Any], options: tuple[Any, ...], count: int) -> float:
+    """The median time of the op's kernels over `count` runs, without the host's work around them."""
+    plan = _make_plan(op, inputs, options, ())[0]
+    run = tuning.trial(plan, inputs)
+    run()
+    return statistics.median(tuning.stopwatch(plan).runs(run, count)) / 1000
+
+
+def _overlap(plan: Plan, addresses: list[int]) -> bool:
+    """Whether an output's span meets an input's."""
+    first, extents = len(plan.inputs), plan.extents
+    for slot in range(first, len(addresses)):
+        if slot in extents:
+            low, high = extents[slot]
+            start, stop = addresses[slot] + low, addresses[slot] + high
+            for other, (low, high) in extents.items():
+                if other < first and addresses[other] + low < stop and start < addresses[other] + high:
+                    return True
+                if first <= other < slot and addresses[other] == addresses[slot]:
+                    one, two = (plan.outputs[each - first].name for each in (other, slot))
+                    raise LaunchError(f"{plan.op}: {one} and {two} are the same memory. Pass separate arrays.")
+    return False
+
+
+def _run_apart(op: Op, inputs: Sequence[Any], options: Any, outputs: Sequence[Any]) -> None:
+    views = [view_of(out, "out") for out in outputs]
+    results = call(op, inputs, options, [empty(view, view.shape, view.element) for view in views])
+    for result, out in zip(results, outputs, strict=True):
+        call(COPY, [result], (), [out])

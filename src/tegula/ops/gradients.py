@@ -1,0 +1,153 @@
+"""The gradient rules, written once for every framework. They are made of ops, so they have gradients in turn.
+
+A rule touches arrays only through `shape`, `dtype` and `reshape`, which all frameworks spell alike, and `Framework`.
+A transpose is a flag of the next product: nothing is transposed in memory.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import tegula.language as tl
+from tegula.ir.types import F64
+from tegula.ops import kernels
+from tegula.ops.calls import Op, call
+from tegula.ops.copies import as_matrices, launch_by_tiles
+from tegula.ops.plans import Plan
+from tegula.ops.products import DOT, MATMUL, ProductOptions
+from tegula.ops.tiled import TILED_MATMUL, TiledOptions
+
+
+class Framework(Protocol):
+    def ones(self, shape: Sequence[int], like: Any) -> Any: ...
+
+    def convert(self, array: Any, dtype: str) -> Any:
+        """The array with elements of the type of that name, differentiably."""
+
+
+class Backward(NamedTuple):
+    """What a rule is given. It returns a gradient for each input that is wanted, and None for the others."""
+
+    framework: Framework
+    inputs: Sequence[Any]
+    options: tuple[Any, ...]
+    results: Sequence[Any]  # only if the rule asks for them
+    gradients: Sequence[Any]  # one for each result
+    wanted: Sequence[bool]
+
+
+class Rule(NamedTuple):
+    backward: Callable[[Backward], Sequence[Any]]
+    needs_results: Callable[[tuple[Any, ...]], bool] = lambda options: False
+
+
+def _name(dtype: Any) -> str:
+    return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
+
+
+def _working_type(operand: Any) -> str:
+    """The type in which gradients are multiplied. fp8 is too coarse for them, and bf16 holds all its values."""
+    return "bfloat16" if "float8" in _name(operand.dtype) else _name(operand.dtype)
+
+
+def _wide_type(operand: Any) -> str:
+    return "float64" if _name(operand.dtype) == "float64" else "float32"
+
+
+def _sum_to(framework: Framework, array: Any, like: Any) -> Any:
+    """Undoes a broadcast of `like`. A sum along some neighbouring axes is a product with a row of ones."""
+    shape, kept = list(array.shape), [1] * (len(array.shape) - len(like.shape)) + list(like.shape)
+    while shape != kept:
+        start = stop = next(axis for axis, side in enumerate(shape) if side != kept[axis])
+        while stop < len(shape) and kept[stop] == 1:
+            stop += 1
+        stack = array.reshape(math.prod(shape[:start]), math.prod(shape[start:stop]), math.prod(shape[stop:]))
+        options = ProductOptions(out_dtype=_wide_type(array), precision="highest")
+        [array] = call(MATMUL, (framework.ones((1, stack.shape[1]), array), stack, None), options)
+        shape[start:stop] = kept[start:stop]
+    return framework.convert(array.reshape(tuple(like.shape)), _name(like.dtype))
+
+
+def _plan_slope(plan: Plan, activation: str) -> None:
+    gradient, at = plan.inputs
+    gradient, at, result = map(as_matrices, (gradient, at, plan.result(gradient.shape, gradient.element)))
+    arrays, wide = (gradient, at, result), tl.float64 if F64 in (gradient.element, at.element) else tl.float32
+    layouts = (each.layout for each in arrays)
+    launch_by_tiles(
+        plan, kernels.scale_by_slope, result.shape, (8, 256), arrays, *layouts, SUM=wide, ACTIVATION=activation
+    )
+
+
+# It has no rule of its own, so a second derivative through an activation is an error.
+SLOPE = Op("the activation's gradient", _plan_slope, lambda _: ("the gradient", "the activation's input"))
+
+
+def _product_backward(given: Backward) -> Sequence[Any]:
+    framework, (a, b, bias), [gradient] = given.framework, given.inputs, given.gradients
+    options, working = ProductOptions(*given.options), _working_type(a)
+    if "float8" in _name(gradient.dtype):
+        gradient = framework.convert(gradient, "bfloat16")
+    if options.activation:
+        # Computing the activation's input again costs a product, but no memory between the two passes.
+        plain = options._replace(activation=None, out_dtype=_wide_type(a))
+        [at] = given.results or call(MATMUL, (a, b, bias), plain)
+        [gradient] = call(SLOPE, (gradient, at), (options.activation,))
+    bias_gradient = _sum_to(framework, gradient, bias) if given.wanted[2] else None
+    if not any(given.wanted[:2]):
+        return None, None, bias_gradient
+
+    x, y, gradient = (framework.convert(each, working) for each in (a, b, gradient))
+    if len(b.shape) == 1:
+        y, gradient = y.reshape(b.shape[0], 1), gradient.reshape(*gradient.shape, 1)
+    if len(a.shape) == 1:
+        x, gradient = x.reshape(1, a.shape[0]), gradient.reshape(*gradient.shape[:-1], 1, gradient.shape[-1])
+    if len(y.shape) == 2 and not options.transpose_a:  # one tall product, which sums over the batch as it goes
+        x, gradient = (each.reshape(math.prod(each.shape[:-1]), each.shape[-1]) for each in (x, gradient))
+
+    def product(like: Any, original: Any, *factors: Any) -> Any:
+        summed = math.prod(gradient.shape[:-2]) != math.prod(like.shape[:-2])
+        result = _wide_type(like) if summed else working
+        config = "tune" if options.config == "tune" else None  # a given one was chosen for another shape
+        flags = ProductOptions(factors[2], factors[3], None, result, options.precision, None, config)
+        summands = call(MATMUL, (factors[0], factors[1], None), flags)[0]
+        return framework.convert(
+            _sum_to(framework, summands, like).reshape(tuple(original.shape)), _name(original.dtype)
+        )
+
+    turn_a, turn_b = options.transpose_a, options.transpose_b
+    for_a = (y, gradient, turn_b, True) if turn_a else (gradient, y, False, not turn_b)
+    for_b = (gradient, x, True, turn_a) if turn_b else (x, gradient, not turn_a, False)
+    a_gradient = product(x, a, *for_a) if given.wanted[0] else None
+    return a_gradient, product(y, b, *for_b) if given.wanted[1] else None, bias_gradient
+
+
+def _tiled_backward(given: Backward) -> Sequence[Any]:
+    options, working = TiledOptions(*given.options), _working_type(given.inputs[0])
+    rows, depth, columns, turn_a, turn_b = options[:5]
+    inputs, gradients = (
+        [given.framework.convert(x, working) for x in each] for each in (given.inputs, given.gradients)
+    )
+    a, b = inputs[: rows * depth], inputs[rows * depth :]
+    config = "tune" if options.config == "tune" else None
+    for_a = (
+        (b + gradients, (depth, columns, rows, turn_b, True))
+        if turn_a
+        else (gradients + b, (rows, columns, depth, False, not turn_b))
+    )
+    for_b = (
+        (gradients + a, (columns, rows, depth, True, turn_a))
+        if turn_b
+        else (a + gradients, (depth, rows, columns, not turn_a, False))
+    )
+    found: list[Any] = []
+    for (tiles, grid), count in (for_a, len(a)), (for_b, len(b)):
+        needed = any(given.wanted[len(found) : len(found) + count])
+        found += call(TILED_MATMUL, tiles, TiledOptions(*grid, options.precision, config)) if needed else [None] * count
+    return [
+        given.framework.convert(gradient, _name(tile.dtype)) if wanted else None
+        for gradient, tile, wanted in zip(found, given.inputs, given.wanted, strict=True)
+    ]
+
+
+_PRODUCT = Rule(_product_backward, lambda options: ProductOptions(*options).activation == "relu")
+RULES = {MATMUL: _PRODUCT, DOT: _PRODUCT, TILED_MATMUL: Rule(_tiled_backward)}

@@ -1,0 +1,210 @@
+# mypy: ignore-errors
+# ruff: noqa: RUF005
+"""The kernels behind the products, for every device.
+
+An array comes as a pointer and a layout, which is its (shape, strides). The last two axes are a matrix, and any before
+them count batches. Descriptors read zeros past an edge and drop what is written there, so nothing is masked.
+"""
+
+import tegula.language as tl
+from tegula.runtime.jit import jit
+
+
+@jit
+def product(
+    a, b, c, bias, a_layout, b_layout, c_layout, bias_layout, slice_steps,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
+    SUM: tl.constexpr, PRECISION: tl.constexpr, ACTIVATION: tl.constexpr,
+):  # fmt: skip
+    """c = activation(a b + bias), on a grid of (tiles, batches, slices of K).
+
+    With `slice_steps`, each slice takes that many steps along K, and c has a leading axis for their partial sums.
+    """
+    m, n, k = c_layout[0][-2], c_layout[0][-1], a_layout[0][-1]
+    tile_m, tile_n = grouped(tl.program_id(0), tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N), GROUP_M)
+    top, left = tile_m * BLOCK_M, tile_n * BLOCK_N
+    batch = unravel(tl.program_id(1), a_layout[0][:-2])
+    first, last, place = 0, tl.cdiv(k, BLOCK_K), batch
+    if slice_steps is not None:
+        first = tl.program_id(2) * slice_steps
+        last, place = tl.minimum(first + slice_steps, last), (tl.program_id(2),) + batch
+
+    a_tiles = tiles(a, a_layout, BLOCK_M, BLOCK_K)
+    b_tiles = tiles(b, b_layout, BLOCK_K, BLOCK_N)
+    total = tl.zeros((BLOCK_M, BLOCK_N), SUM)
+    for step in range(first, last):
+        a_tile = read(a_tiles, batch + (top, step * BLOCK_K))
+        b_tile = read(b_tiles, batch + (step * BLOCK_K, left))
+        total = tl.dot(a_tile, b_tile, total, input_precision=PRECISION, out_dtype=SUM)
+
+    total = finish(total, c, bias, bias_layout, batch + (top, left), ACTIVATION)
+    write(tiles(c, c_layout, BLOCK_M, BLOCK_N), place + (top, left), total)
+
+
+@jit
+def tiled_product(
+    a, b, c, a_layouts, b_layouts, c_layouts, firsts_m, firsts_n, ks,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
+    SUM: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """c[i][j] = the sum over k of a[i][k] b[k][j], where each grid of matrices is a tuple that goes row by row."""
+    a_tiles = each_tiles(a, a_layouts, BLOCK_M, BLOCK_K)
+    b_tiles = each_tiles(b, b_layouts, BLOCK_K, BLOCK_N)
+    c_tiles = each_tiles(c, c_layouts, BLOCK_M, BLOCK_N)
+    tile_m, tile_n = grouped(tl.program_id(0), firsts_m[-1], firsts_n[-1], GROUP_M)
+    i, j = owner(tile_m, firsts_m), owner(tile_n, firsts_n)
+    top, left = (tile_m - firsts_m[i]) * BLOCK_M, (tile_n - firsts_n[j]) * BLOCK_N
+    columns: tl.constexpr = len(firsts_n) - 1
+
+    total = tl.zeros((BLOCK_M, BLOCK_N), SUM)
+    for k in range(len(ks)):
+        for step in range(tl.cdiv(ks[k], BLOCK_K)):
+            a_tile = a_tiles[i * len(ks) + k].load((top, step * BLOCK_K))
+            b_tile = b_tiles[k * columns + j].load((step * BLOCK_K, left))
+            total = tl.dot(a_tile, b_tile, total, input_precision=PRECISION, out_dtype=SUM)
+    write(c_tiles[i * columns + j], (top, left), total)
+
+
+@jit
+def each_tiles(arrays, layouts, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    descriptors = ()
+    for index in tl.static_range(len(arrays)):
+        descriptors += (tiles(arrays[index], layouts[index], ROWS, COLUMNS),)
+    return descriptors
+
+
+@jit
+def owner(tile, firsts):
+    """Which array a tile belongs to, given the first tile of each."""
+    index = 0
+    for each in tl.static_range(1, len(firsts) - 1):
+        index += (tile >= firsts[each]).to(tl.int32)
+    return index
+
+
+@jit
+def grouped(index, down, across, GROUP_M: tl.constexpr):
+    """Neighbouring programs go down a few rows of tiles before they go across, and so share operands in the cache."""
+    return tl.swizzle2d(index // across, index % across, down, across, GROUP_M)
+
+
+@jit
+def unravel(index, sizes):
+    position = ()
+    for axis in tl.static_range(len(sizes) - 1, -1, -1):
+        position = (index % sizes[axis],) + position
+        index //= sizes[axis]
+    return position
+
+
+@jit
+def tiles(array, layout, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """A descriptor whose blocks are tiles of one matrix. The base does not move with the batch, so TMA can serve."""
+    return tl.make_tensor_descriptor(array, layout[0], layout[1], (1,) * (len(layout[0]) - 2) + (ROWS, COLUMNS))
+
+
+@jit
+def read(descriptor, corner):
+    return descriptor.load(corner).reshape(descriptor.block_shape[-2:])
+
+
+@jit
+def write(descriptor, corner, tile):
+    descriptor.store(corner, tile.to(descriptor.dtype).reshape(descriptor.block_shape))
+
+
+@jit
+def finish(total, result, bias, bias_layout, corner, ACTIVATION: tl.constexpr):
+    """Adds the bias and applies the activation. A bias with one axis is the same in every row."""
+    if total.dtype.is_int() and result.dtype.element_ty.is_floating():
+        total = total.to(tl.float32)
+    if bias is not None:
+        shape, strides = bias_layout
+        if len(shape) == 1:
+            columns = corner[-1] + tl.arange(0, total.shape[1])
+            total += tl.load(bias + columns * strides[0], columns < shape[0]).to(total.dtype)[None, :]
+        else:
+            total += gather(bias, bias_layout, corner, total.shape[0], total.shape[1]).to(total.dtype)
+    if ACTIVATION == "relu":
+        total = tl.where(total < 0, 0, total)  # `maximum` would lose a NaN
+    elif ACTIVATION == "gelu":
+        total *= normal_distribution(total)
+    elif ACTIVATION == "silu":
+        total *= tl.sigmoid(total)
+    return total
+
+
+@jit
+def normal_distribution(x):
+    return 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+
+
+@jit
+def add_slices(
+    partials, c, bias, partials_layout, c_layout, bias_layout,
+    SLICES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, ACTIVATION: tl.constexpr,
+):  # fmt: skip
+    """c = activation(the sum of the partials + bias), in an order that no timing can change."""
+    shape, strides = partials_layout
+    corner = own_corner(c_layout[0], ROWS, COLUMNS)
+    stacks = tl.make_tensor_descriptor(partials, shape, strides, (SLICES,) + (1,) * (len(shape) - 3) + (ROWS, COLUMNS))
+    sums = tl.zeros((SLICES, ROWS, COLUMNS), stacks.dtype)
+    for first in range(0, shape[0], SLICES):  # several at a time, so that their latencies overlap
+        sums += stacks.load((first,) + corner).reshape(sums.shape)
+    total = finish(tl.sum(sums, 0), c, bias, bias_layout, corner, ACTIVATION)
+    scatter(c, c_layout, corner, total)
+
+
+@jit
+def own_corner(shape, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Where this program's tile starts, on a grid of (tiles, batches)."""
+    across = tl.cdiv(shape[-1], COLUMNS)
+    top, left = tl.program_id(0) // across * ROWS, tl.program_id(0) % across * COLUMNS
+    return unravel(tl.program_id(1), shape[:-2]) + (top, left)
+
+
+@jit
+def pointers_to(array, layout, corner, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """A tile's pointers and mask, for arrays that TMA is known not to reach."""
+    shape, strides = layout
+    for axis in tl.static_range(len(shape) - 2):
+        array += corner[axis] * strides[axis]
+    rows, columns = corner[-2] + tl.arange(0, ROWS)[:, None], corner[-1] + tl.arange(0, COLUMNS)[None, :]
+    return array + rows * strides[-2] + columns * strides[-1], (rows < shape[-2]) & (columns < shape[-1])
+
+
+@jit
+def gather(array, layout, corner, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    pointers, inside = pointers_to(array, layout, corner, ROWS, COLUMNS)
+    return tl.load(pointers, inside)
+
+
+@jit
+def scatter(array, layout, corner, tile):
+    pointers, inside = pointers_to(array, layout, corner, tile.shape[0], tile.shape[1])
+    tl.store(pointers, tile, inside)
+
+
+@jit
+def copy(source, destination, source_layout, layout, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Fills the destination, with zeros where it is larger than the source."""
+    corner = own_corner(layout[0], ROWS, COLUMNS)
+    scatter(destination, layout, corner, gather(source, source_layout, corner, ROWS, COLUMNS))
+
+
+@jit
+def scale_by_slope(
+    gradient, at, result, gradient_layout, at_layout, layout,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, SUM: tl.constexpr, ACTIVATION: tl.constexpr,
+):  # fmt: skip
+    """result = gradient * the activation's derivative at `at`."""
+    corner = own_corner(layout[0], ROWS, COLUMNS)
+    x = gather(at, at_layout, corner, ROWS, COLUMNS).to(SUM)
+    scaled = gather(gradient, gradient_layout, corner, ROWS, COLUMNS).to(SUM)
+    if ACTIVATION == "relu":
+        scaled = tl.where(x <= 0, 0, scaled)
+    elif ACTIVATION == "gelu":
+        scaled *= normal_distribution(x) + x * tl.exp(-0.5 * x * x) * 0.3989422804014327
+    else:
+        scaled *= tl.sigmoid(x) * (1 + x * tl.sigmoid(-x))
+    scatter(result, layout, corner, scaled)

@@ -1,0 +1,92 @@
+"""An array as a plan sees it: everything but its address. Transposing or broadcasting one moves no data."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tegula.ir.types import Scalar, Shape
+
+
+class Operand(NamedTuple):
+    slot: int  # its place among the arrays of a call
+    name: str
+    element: Scalar
+    shape: Shape
+    strides: tuple[int, ...]  # in elements
+    aligned: bool = True  # whether its address is a multiple of 16
+
+    def __str__(self) -> str:
+        return f"{self.name} of shape {self.shape}"
+
+    @property
+    def layout(self) -> tuple[Shape, tuple[int, ...]]:
+        return self.shape, self.strides
+
+    def viewed(self, shape: Sequence[int], strides: Sequence[int]) -> "Operand":
+        return self._replace(shape=tuple(shape), strides=tuple(strides))
+
+    def transposed(self) -> "Operand":
+        return self.viewed(*((*each[:-2], each[-1], each[-2]) for each in self.layout))
+
+    def with_axis(self, place: int) -> "Operand":
+        """With an axis of size 1 at `place`, which counts from the end of the new shape: -1 is last."""
+        cut = len(self.shape) + 1 + place
+        return self.viewed((*self.shape[:cut], 1, *self.shape[cut:]), (*self.strides[:cut], 0, *self.strides[cut:]))
+
+    def broadcast(self, shape: Shape) -> "Operand":
+        own = [stride if side != 1 else 0 for side, stride in zip(self.shape, self.strides, strict=True)]
+        return self.viewed(shape, [0] * (len(shape) - len(own)) + own)
+
+    def tidied(self) -> "Operand":
+        """A side of 1 may have any stride. This gives it the one that looks most like an ordinary matrix's."""
+        (rows, columns), (*outer, down, across) = self.shape[-2:], self.strides
+        if columns == 1:
+            across = 1 if down != 1 or rows == 1 else round_up(rows, 16)
+        if rows == 1:
+            down = 1 if across != 1 else round_up(columns, 16)
+        return self.viewed(self.shape, (*outer, down, across))
+
+    @property
+    def by_columns(self) -> bool:
+        return self.strides[-2] == 1 and self.strides[-1] != 1
+
+    @property
+    def whole_vectors(self) -> bool:
+        """Whether its rows, or its columns, are contiguous and start at multiples of 16 bytes, as TMA needs."""
+        *others, inner = (self.transposed() if self.by_columns else self).strides
+        return self.aligned and inner == 1 and all(step >= 0 and step * self.element.size % 16 == 0 for step in others)
+
+    @property
+    def overlaps_itself(self) -> bool:
+        """Whether two indices may share an element: some axis does not step over all that the finer ones cover."""
+        covered = 1
+        for stride, side in sorted((abs(stride), side) for side, stride in zip(*self.layout, strict=True) if side > 1):
+            if stride < covered:
+                return 0 not in self.shape
+            covered += stride * (side - 1)
+        return False
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def broadcast_shape(first: Shape, second: Shape) -> Shape | None:
+    rank = max(len(first), len(second))
+    pairs = list(zip(*((1,) * (rank - len(shape)) + shape for shape in (first, second)), strict=True))
+    if any(left != right and 1 not in (left, right) for left, right in pairs):
+        return None
+    return tuple(right if left == 1 else left for left, right in pairs)
+
+
+def merge_axes(shape: Shape, strides: Sequence[Sequence[int]]) -> tuple[Shape, list[tuple[int, ...]]]:
+    """The fewest axes that walk several arrays of one shape in the same order. The last axis stays last."""
+    axes = [(shape[-1], [each[-1] for each in strides])]
+    for axis in reversed(range(len(shape) - 1)):
+        (side, inner), outer = axes[0], [each[axis] for each in strides]
+        if shape[axis] == 1:
+            continue
+        if outer == [side * step for step in inner]:
+            axes[0] = shape[axis] * side, inner
+        else:
+            axes.insert(0, (shape[axis], outer))
+    return tuple(side for side, _ in axes), list(zip(*(steps for _, steps in axes), strict=True))

@@ -1,0 +1,164 @@
+"""What an op does for one set of shapes, strides and types: the arrays to allocate and the kernels to launch.
+
+An op's planner checks its operands and fills a plan, once. Running the plan again needs only the new addresses.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tegula.driver import dlpack
+from tegula.errors import DtypeError, ShapeError, TegulaError
+from tegula.ir.types import Scalar, Shape
+from tegula.ops import configurations
+from tegula.ops.configurations import Choice, Problem
+from tegula.ops.operands import Operand
+from tegula.runtime import arrays as adapters
+from tegula.runtime.arrays import ArrayView
+from tegula.runtime.config import Config
+from tegula.runtime.devices import device_of, stream_reader
+from tegula.runtime.jit import plan_of
+from tegula.runtime.launch import ReadyLaunch
+from tegula.runtime.observers import OBSERVED, STATE
+
+_TILE = ("BLOCK_M", "BLOCK_N", "BLOCK_K")
+
+
+class OptionError(TegulaError, ValueError):
+    """An op does not know an option's value."""
+
+
+@dataclass
+class Step:
+    """One launch. A kernel takes its arrays first, singly or in tuples, so its other numbers never change."""
+
+    kernel: Any
+    grid: tuple[int, ...]
+    arrays: tuple[Any, ...]
+    others: tuple[Any, ...]
+    keywords: dict[str, Any]
+    repeat: Callable[[int, list[int]], None] | None = None  # takes the stream and every slot's address
+
+    def arguments(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
+        def fill(part: Any) -> Any:
+            return arrays[part.slot] if isinstance(part, Operand) else part and tuple(map(fill, part))
+
+        return *fill(self.arrays), *self.others
+
+    def ready(self, arrays: Sequence[Any], stream: int) -> ReadyLaunch:
+        return plan_of(self.kernel, self.grid, self.arguments(arrays), self.keywords | {"stream": stream}).ready()
+
+    def remember(self, ready: ReadyLaunch) -> None:
+        slots = [each.slot for part in self.arrays for each in ([part] if isinstance(part, Operand) else part or ())]
+        launch, general = ready.compiled.launcher(ready.device), ready.compiled.general_launcher(ready.device)
+        (x, y, z), others = ready.grid, ready.numbers[len(slots) :]
+
+        def repeat(stream: int, addresses: list[int]) -> None:
+            numbers = [addresses[slot] for slot in slots] + others
+            if not launch(x, y, z, stream, *numbers):
+                general(x, y, z, stream, *numbers)
+
+        self.repeat = repeat
+
+
+class Plan:
+    """Slots number the inputs, then the outputs, then whatever the plan allocates. It keeps no array alive."""
+
+    def __init__(self, op: str, views: dict[str, ArrayView | None], inputs: int, rank: int = 0) -> None:
+        present = {name: view for name, view in views.items() if view}
+        first = next(iter(present.values()))
+        self.op, self.device = op, device_of(present)
+        self.processors = self.device.processors
+        self.permits_tf32 = any(view.adapter.permits_tf32(view.owner) for view in present.values())
+        operands = [
+            view and Operand(slot, name, view.element, view.shape, view.strides, view.address % 16 == 0)
+            for slot, (name, view) in enumerate(views.items())
+        ]
+        self.inputs: list[Any] = operands[:inputs]
+        self.outputs: list[Any] = operands[inputs:]
+        # Where each given array that has elements starts and ends, in bytes from its address.
+        self.extents = {
+            slot: (view.span[0] - view.address, view.span[1] - view.address)
+            for slot, view in enumerate(views.values())
+            if view and 0 not in view.shape
+        }
+        self.results: list[int] = []
+        self.steps: list[Step] = []
+        self.candidates: list[Choice] = []  # those worth timing, if the caller asked for tuning
+        self._rank = rank
+        self._allocations: list[tuple[Shape, Scalar]] = []
+        self.stream = stream_reader(present.values())
+        self._like = adapters.view_of(first.adapter.empty(first, (0,), first.element), "result")
+        self._repeatable = STATE.mode is not OBSERVED and not getattr(self.device, "needs_arrays", False)
+
+    def allocate(self, name: str, shape: Sequence[int], element: Scalar) -> Operand:
+        slot = len(self.inputs) + len(self.outputs) + len(self._allocations)
+        self._allocations.append((tuple(shape), element))
+        return Operand(slot, name, element, tuple(shape), dlpack.row_major_strides(tuple(shape)))
+
+    def result(self, shape: Shape, element: Scalar) -> Operand:
+        """The op's next result: the caller's array if there is one, or else a new one."""
+        out = self.outputs[len(self.results)] if self.outputs else None
+        if out is None:
+            out = self.allocate("the result", shape, element)
+        elif out.shape != shape:
+            raise ShapeError(f"{self.op}: {out} cannot hold a result of shape {shape}")
+        elif out.element != element:
+            raise DtypeError(f"{self.op}: {out.name} is {out.element.numpy}, but the result is {element.numpy}")
+        elif out.overlaps_itself:
+            raise ShapeError(
+                f"{self.op}: {out} has strides {out.strides}, so its elements overlap. Pass a plain array."
+            )
+        self.results.append(out.slot)
+        return out
+
+    def choose(self, problem: Problem, config: Any, slices: int | None) -> Choice:
+        """The tile and the slices of K, as the op's `config` asks."""
+        ranked = configurations.ranked(problem, self.device, slices)
+        if config is None:
+            return ranked[0]
+        if isinstance(config, str) and config == "tune":
+            self.candidates = ranked
+            return ranked[self._rank]
+        if not isinstance(config, Config):
+            raise OptionError(f"{self.op}: config must be None, 'tune' or a tegula.Config, not {config!r}")
+        given = config.all_kwargs()
+        count = given.pop("SPLIT_K", 1)
+        if unknown := config.kwargs.keys() - {*_TILE, "GROUP_M", "SPLIT_K", "persistent"}:
+            known = ", ".join(_TILE)
+            raise OptionError(f"{self.op}: a config sets {known}, GROUP_M, SPLIT_K or persistent, not {min(unknown)}")
+        keywords = ranked[0].keywords | given
+        for name, value in {**{name: keywords[name] for name in (*_TILE, "GROUP_M")}, "SPLIT_K": count}.items():
+            if type(value) is not int or value < 1:
+                raise OptionError(f"{self.op}: the config's {name} must be a positive integer, not {value!r}")
+        return Choice(keywords, slices or count)
+
+    def launch(
+        self, kernel: Any, grid: tuple[int, ...], arrays: tuple[Any, ...], *others: Any, **keywords: Any
+    ) -> None:
+        if math.prod(grid):
+            self.steps.append(Step(kernel, grid, arrays, others, keywords))
+
+    def ready(self, arrays: Sequence[Any]) -> list[ReadyLaunch]:
+        """The launches, compiled and with workspaces of their own, to be timed."""
+        arrays = [*arrays, *(self._like.adapter.empty(self._like, *each) for each in self._allocations)]
+        return [step.ready(arrays, self.stream()) for step in self.steps]
+
+    def run(self, arrays: Sequence[Any], addresses: list[int]) -> list[Any]:
+        """Launches on arrays like those that were planned for, and gives the results."""
+        if self._allocations:
+            like, arrays, addresses = self._like, list(arrays), list(addresses)
+            for shape, element in self._allocations:
+                arrays.append(array := adapters.empty(like, shape, element))
+                addresses.append(like.adapter.layout(array)[0])
+        stream = self.stream()
+        for step in self.steps:
+            if step.repeat:
+                step.repeat(stream, addresses)
+                continue
+            ready = step.ready(arrays, stream)
+            ready.run_observed()
+            if self._repeatable:
+                step.remember(ready)
+        return [arrays[slot] for slot in self.results]
