@@ -120,7 +120,8 @@ def device_assert(cond: Any, msg: str = "", mask: Any = None) -> None:
 def device_print(prefix: str, *args: Any, hex: bool = False) -> None:
     if not isinstance(prefix, str):
         raise mistake(f"the first thing printed must be a string, not {prefix!r}", 'Write `print("x", x)`.')
-    builder().emit("print", [to_tensor(each).handle for each in args], text=prefix, hex=bool(hex))
+    text = prefix.rstrip(": ") + ": " if args and prefix else prefix
+    builder().emit("print", [to_tensor(each).handle for each in args], text=text, hex=bool(hex))
 
 
 def inline_asm_elementwise(asm: str, constraints: str, args: Any, dtype: Any, is_pure: bool, pack: int) -> Any:
