@@ -15,16 +15,20 @@ from tegula.errors import (
     TegulaError,
 )
 from tegula.runtime.arithmetic import cdiv, next_power_of_2
+from tegula.runtime.autotuner import autotune, heuristics
 from tegula.runtime.compiled import CompiledKernel
+from tegula.runtime.config import Config
 from tegula.runtime.descriptors import TensorDescriptor, set_allocator
 from tegula.runtime.jit import jit
 from tegula.runtime.precompiled import compile, load
+from tegula.runtime.profiler import profile
 from tegula.version import VERSION
 
 __version__ = VERSION
 __all__ = [
     "CompilationError",
     "CompiledKernel",
+    "Config",
     "DeviceError",
     "DtypeError",
     "FormatError",
@@ -34,11 +38,14 @@ __all__ = [
     "ShapeError",
     "TegulaError",
     "TensorDescriptor",
+    "autotune",
     "cdiv",
     "compile",
+    "heuristics",
     "jit",
     "load",
     "next_power_of_2",
+    "profile",
     "set_allocator",
 ]
 

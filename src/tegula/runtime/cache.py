@@ -53,7 +53,7 @@ def size_limit() -> int:
 def compiler_digest() -> str:
     """Covers the compiler's own source, so that no edit to it can meet a stale entry."""
     package, digest = Path(__file__).parents[1], hashlib.sha256()
-    for part in ("ir", "language", "frontend", "passes", "backends", "runtime", "ops", "compat"):
+    for part in ("ir", "language", "frontend", "passes", "backends", "runtime", "ops", "compat", "bench/kernels"):
         for parent, folders, names in os.walk(package / part):
             folders[:] = sorted(set(folders) - {"__pycache__"})
             for name in sorted(names):

@@ -1,7 +1,7 @@
 """A compiled kernel: one artifact, the arguments that it accepts, and the more general variants behind it."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from types import SimpleNamespace
@@ -65,6 +65,34 @@ def outline_of(argument: Specialised) -> str:
     return f"({', '.join(map(outline_of, argument.items))})"
 
 
+class _Stages(Mapping[str, Any]):
+    """A CPU's assembly takes a second run of the code generator, so it is made when somebody reads it."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        self._artifact = artifact
+        self._stages: dict[str, Any] = dict(artifact.asm)
+        if artifact.cuda:
+            self._stages["cubin"] = artifact.code
+        elif "llvm" in artifact.asm:
+            self._stages.setdefault("asm", None)
+
+    def __getitem__(self, stage: str) -> Any:
+        if self._stages[stage] is None:
+            from tegula.backends.cpu import assembly
+
+            self._stages[stage] = assembly(self._artifact)
+        return self._stages[stage]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stages)
+
+    def __len__(self) -> int:
+        return len(self._stages)
+
+    def __repr__(self) -> str:
+        return f"<code at the stages {', '.join(self)}>"
+
+
 class CompiledKernel:
     """Made by `kernel.compile`, `tegula.compile` and `tegula.load`, and returned by every launch."""
 
@@ -81,9 +109,9 @@ class CompiledKernel:
         return f"<CompiledKernel {self.name} for {self.target}>"
 
     @cached_property
-    def asm(self) -> dict[str, Any]:
+    def asm(self) -> Mapping[str, Any]:
         """The code at each stage."""
-        return {**self.artifact.asm, **({"cubin": self.artifact.code} if self.artifact.cuda else {})}
+        return _Stages(self.artifact)
 
     def explain(self) -> str:
         """How each load, dot and store was lowered, by source line, and the resources that the kernel takes."""

@@ -3,6 +3,7 @@
 Two steps are cached. The source and the signature give the IR; the IR, a variation and a target give an artifact.
 """
 
+import importlib
 import os
 import re
 import threading
@@ -85,11 +86,8 @@ def _lower(kernel: Kernel, target: str) -> Artifact:
     if kernel.stage == "tile":
         kernel = optimize(kernel)
     text = to_text(kernel)
-    if target.startswith("cpu"):
-        from tegula.backends.cpu import lower
-    else:
-        from tegula.backends.cuda import lower
-    artifact = lower(kernel, target)
+    backend = importlib.import_module("tegula.backends.cpu" if target.startswith("cpu") else "tegula.backends.cuda")
+    artifact = backend.lower(kernel, target)
     return replace(artifact, asm={"ir": text, **artifact.asm})
 
 

@@ -1,0 +1,278 @@
+"""`@autotune` and `@heuristics`: wrappers that choose a kernel's constexprs and options."""
+
+import inspect
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tegula.errors import LaunchError
+from tegula.language.source import SourceFunction
+from tegula.runtime import cache, observers
+from tegula.runtime.arrays import adapter_for
+from tegula.runtime.config import Config
+from tegula.runtime.dependencies import dependencies_of, describe_constant
+from tegula.runtime.descriptors import TensorDescriptor
+from tegula.runtime.devices import ENVIRONMENT, INTERPRET
+from tegula.runtime.dispatch import BadCall
+from tegula.runtime.jit import REQUEST, KernelInterface
+from tegula.runtime.trials import Trials
+
+_NUMBERS = frozenset({int, float, bool, str, type(None)})
+_dtype_names: dict[Any, str] = {}  # NumPy takes microseconds to name one
+
+
+class ConflictingKeywords(LaunchError, ValueError):
+    """Also a ValueError, as in Triton."""
+
+
+@dataclass(frozen=True)
+class Timings:
+    """A tuning entry of the disk cache."""
+
+    device: str
+    key: str
+    milliseconds: dict[str, float]  # by configuration
+
+
+def _chain(kernel: Any) -> Iterable[Any]:
+    """The wrappers, outermost first, and the Python function inside them."""
+    while not inspect.isfunction(kernel):
+        yield kernel
+        kernel = kernel.fn
+    yield kernel
+
+
+def _kernel(fn: Any, decorator: str) -> Any:
+    if not (hasattr(fn, "run") and hasattr(fn, "arg_names")):
+        raise TypeError(f"@{decorator} belongs above @jit, but was given {fn!r}")
+    return fn
+
+
+class Autotuner(KernelInterface):
+    """Times every configuration once for each key and device, and then launches the fastest.
+
+    The constructor's order and the public attributes are Triton's, because its clients subclass this.
+    """
+
+    def __init__(
+        self,
+        fn: Any,
+        arg_names: list[str],
+        configs: Iterable[Config] | None,
+        key: Iterable[str],
+        reset_to_zero: Iterable[str] | None = None,
+        restore_value: Iterable[str] | None = None,
+        pre_hook: Callable[..., Any] | None = None,
+        post_hook: Callable[..., Any] | None = None,
+        prune_configs_by: Mapping[str, Any] | None = None,
+        warmup: float | None = None,
+        rep: float | None = None,
+        use_cuda_graph: bool = False,
+        do_bench: Callable[..., Any] | None = None,
+        cache_results: bool = False,
+    ) -> None:
+        self.fn, self.arg_names = fn, arg_names
+        *_, self.base_fn = _chain(fn)
+        self.configs = list(configs or ()) or [Config({})]
+        self.keys = [key] if isinstance(key, str) else list(key)
+        self.reset_to_zero, self.restore_value = list(reset_to_zero or ()), list(restore_value or ())
+        self.pre_hook, self.post_hook = pre_hook or self._zero_arrays, post_hook or (lambda named, exception: None)
+        self.user_defined_pre_hook, self.user_defined_post_hook = bool(pre_hook), bool(post_hook)
+        self.restore_copies: dict[str, Any] = {}
+        pruning = prune_configs_by or {}
+        self.early_config_prune, self.perf_model = pruning.get("early_config_prune"), pruning.get("perf_model")
+        self.configs_top_k = pruning.get("top_k", 1.0)
+        self.num_warmups, self.num_reps, self.use_cuda_graph = warmup, rep, use_cuda_graph
+        self.do_bench, self.cache_results = do_bench, cache_results
+        self.cache: dict[tuple[Any, ...], Config] = {}
+        self.nargs: dict[str, Any] | None = None
+        self._by_place: dict[tuple[Any, ...], dict[Any, Config]] = {}  # `cache` cannot tell devices apart
+        self._lock = threading.RLock()
+
+    def _zero_arrays(self, named: dict[str, Any], reset_only: bool = False) -> None:
+        for array in (named.get(name) for name in self.reset_to_zero):
+            if zero := getattr(array, "zero_", getattr(array, "zero", None)):
+                zero()
+            elif array is not None:
+                array[...] = 0
+
+    def _key(self, named: dict[str, Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """Triton's key, and what tells where the launch runs."""
+        key, device, blocks = [], None, ()
+        for name in self.keys:
+            if name in named:
+                value = named[name]
+                key.append(value if type(value) in _NUMBERS else _hashable(value))
+        for value in named.values():
+            if type(value) in _NUMBERS:
+                continue
+            if (dtype := getattr(value, "dtype", None)) is not None:
+                key.append(_dtype_names.get(dtype) or _dtype_names.setdefault(dtype, str(dtype)))
+            else:
+                while isinstance(value, tuple) and value:
+                    value = value[0]
+                value = value.base if isinstance(value, TensorDescriptor) else value
+                blocks = (*blocks, getattr(value, "dtype", None))  # type: ignore[assignment]
+            if device is None:
+                device = getattr(value, "device", None)
+        return tuple(key), (device, blocks, observers.STATE.host, ENVIRONMENT.get(INTERPRET))
+
+    def _known(self, key: tuple[Any, ...], place: tuple[Any, ...]) -> Config | None:
+        config, chosen = self.cache.get(key), self._by_place.get(key)
+        if config is None or chosen is None or chosen.get(None) is not config:
+            return config  # not tuned, or put in the cache by hand
+        return chosen.get(place)
+
+    def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        config: Config | None = self.configs[0]
+        if len(self.configs) > 1:
+            key, place = self._key(dict(zip(self.arg_names, args, strict=False), **kwargs))
+            config = None if warmup and REQUEST.target else self._known(key, place)
+            if config is None:
+                with self._lock:
+                    config = self._choose(key, place, Trials(self, grid, args, kwargs), warmup)
+        assert config is not None
+        self.best_config = config
+        keywords = self.keywords_with(config, kwargs)
+        if config.pre_hook:
+            config.pre_hook(dict(zip(self.arg_names, args, strict=False), **keywords))
+        return self.fn.run(*args, grid=grid, warmup=warmup, **keywords)
+
+    def keywords_with(self, config: Config, keywords: dict[str, Any]) -> dict[str, Any]:
+        chosen = config.all_kwargs()
+        merged = keywords | chosen
+        if len(merged) < len(keywords) + len(chosen):
+            raise ConflictingKeywords(
+                f"{self.base_fn.__name__} is given {', '.join(sorted(keywords.keys() & chosen))} both by the launch "
+                "and by its configurations. Leave one out."
+            )
+        return merged
+
+    def _choose(self, key: tuple[Any, ...], place: tuple[Any, ...], trials: Trials, warmup: bool) -> Config:
+        if not REQUEST.target and (config := self._known(key, place)):
+            return config  # another thread has tuned it meanwhile
+        self.nargs = dict(zip(self.arg_names, trials.arguments, strict=False))
+        try:
+            configs = self.prune_configs(trials.keywords | {"grid": trials.grid, "warmup": warmup})
+        finally:
+            self.nargs = None
+        if REQUEST.target:
+            return trials.first_that_builds(configs, load=False)
+        if len(configs) == 1 or trials.is_simulated:
+            config = configs[0] if len(configs) == 1 else trials.first_that_builds(configs, load=False)
+        else:
+            config, settled = self._fastest(key, place, configs, trials)
+            if not settled:
+                return config
+        if not warmup:
+            self.pre_hook(trials.named | config.all_kwargs(), reset_only=True)
+        earlier = self._by_place.get(key, {}) if key in self.cache else {}
+        self._by_place[key] = earlier | {None: self.cache.get(key, config), place: config}
+        self.cache.setdefault(key, config)
+        return config
+
+    def _fastest(
+        self, key: tuple[Any, ...], place: tuple[Any, ...], configs: list[Config], trials: Trials
+    ) -> tuple[Config, bool]:
+        """The best configuration, and whether all have been timed."""
+        device = f"{trials.device.name}, {trials.device.target}, {trials.device.processors} processors"
+        source = next(kernel for kernel in _chain(self.fn) if isinstance(kernel, SourceFunction))
+        problem = f"{describe_constant(key)} {place[1]}"
+        identity = f"{cache.compiler_digest()} {dependencies_of(source).digest} {device} {problem}"
+        path = cache.path_of("tuning", trials.name, identity)
+        names = {config: describe_constant(sorted(config.all_kwargs().items())) for config in configs}
+        stored = entry.milliseconds if (entry := cache.read(path, Timings)) else {}
+        times = {config: stored[name] for config, name in names.items() if name in stored}
+        untimed = [config for config in names if config not in times]
+        if untimed and (trials.grid is None or trials.is_capturing):
+            ranked = sorted(configs, key=lambda config: times.get(config, math.inf))
+            return trials.first_that_builds(ranked, load=trials.grid is not None), False
+        started = time.perf_counter()
+        if untimed:
+            with observers.working("tune", trials.name, key=str(key), configurations=len(untimed)):
+                times |= trials.time(untimed, min(times.values(), default=math.inf))
+        config = min(names, key=times.__getitem__)
+        if times[config] == math.inf:
+            return trials.first_that_builds(configs, load=True), False
+        if untimed and not trials.is_empty:
+            stored = entry.milliseconds if (entry := cache.read(path, Timings)) else {}  # others may have added some
+            cache.write(path, Timings(device, problem, stored | {names[each]: times[each] for each in untimed}))
+        self.bench_time, self.configs_timings = time.perf_counter() - started, times
+        if os.environ.get("TRITON_PRINT_AUTOTUNING") == "1":
+            print(f"Tuned {trials.name} for {key} in {self.bench_time:.2f} s: {config}")
+        return config, not trials.is_empty
+
+    def prune_configs(self, kwargs: dict[str, Any]) -> list[Config]:
+        configs, named = list(self.configs), self.nargs or {}
+        if self.early_config_prune:
+            configs = list(self.early_config_prune(self.configs, named, **kwargs) or ())
+            if not configs:
+                raise LaunchError(f"early_config_prune has left {self.base_fn.__name__} with no configuration")
+        top = self.configs_top_k
+        count = max(int(len(self.configs) * top if isinstance(top, float) and top <= 1 else top), 1)
+        if (model := self.perf_model) and len(configs) > count:
+            configs = sorted(configs, key=lambda config: model(**named, **kwargs, **config.all_kwargs()))[:count]
+        return configs
+
+    def warmup(self, /, *args: Any, grid: Any = None, **kwargs: Any) -> list[Any]:
+        """Compiles every configuration that pruning leaves."""
+        with self._lock:
+            self.nargs = dict(zip(self.arg_names, args, strict=False))
+            configs, self.nargs = self.prune_configs(kwargs), None
+        return [self.fn.warmup(*args, grid=grid, **self.keywords_with(config, kwargs)) for config in configs]
+
+
+def _hashable(value: Any) -> Any:
+    """An array counts by its shape: by identity, each new one would be tuned afresh and then kept alive."""
+    value = value.base if isinstance(value, TensorDescriptor) else value
+    if adapter_for(type(value)):
+        return tuple(value.shape)
+    return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value
+
+
+class Heuristics(KernelInterface):
+    def __init__(self, fn: Any, arg_names: list[str], values: Mapping[str, Callable[[dict[str, Any]], Any]]) -> None:
+        self.fn, self.arg_names, self.values = fn, arg_names, values
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        named = dict(zip(self.arg_names, args, strict=False), **kwargs)
+        for name, heuristic in self.values.items():
+            try:
+                kwargs[name] = named[name] = heuristic(named)
+            except KeyError as error:
+                if not (error.args and error.args[0] in self.arg_names and error.args[0] not in named):
+                    raise
+                raise BadCall(f"the heuristic for {name} reads the argument {error}, which is missing") from None
+        return self.fn.run(*args, **kwargs)
+
+
+def autotune(
+    configs: Iterable[Config],
+    key: Iterable[str],
+    prune_configs_by: Mapping[str, Any] | None = None,
+    reset_to_zero: Iterable[str] | None = None,
+    restore_value: Iterable[str] | None = None,
+    pre_hook: Callable[..., Any] | None = None,
+    post_hook: Callable[..., Any] | None = None,
+    warmup: float | None = None,
+    rep: float | None = None,
+    use_cuda_graph: bool = False,
+    do_bench: Callable[..., Any] | None = None,
+    cache_results: bool = False,
+) -> Callable[[Any], Autotuner]:
+    """Launches the fastest configuration for each value of the arguments that `key` names.
+
+    Whatever the trials write is restored, and their times are always kept on disk.
+    """
+    hooks = reset_to_zero, restore_value, pre_hook, post_hook, prune_configs_by
+    timing = warmup, rep, use_cuda_graph, do_bench, cache_results
+    return lambda fn: Autotuner(fn, _kernel(fn, "autotune").arg_names, configs, key, *hooks, *timing)
+
+
+def heuristics(values: Mapping[str, Callable[[dict[str, Any]], Any]]) -> Callable[[Any], Heuristics]:
+    """Computes keywords of each launch, in order, from a dictionary of its arguments."""
+    return lambda fn: Heuristics(fn, _kernel(fn, "heuristics").arg_names, values)
