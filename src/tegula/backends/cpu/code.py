@@ -172,6 +172,9 @@ class Term:
         order = self.code.vector(picks, "i32")
         return self.code.pure(self.kind, len(picks), f"shufflevector {self}, {other or self}, {order}")
 
+    def split(self, lanes: int) -> "list[Term]":
+        return [self.shuffle(range(first, first + lanes)) for first in range(0, self.lanes, lanes)]
+
     def any(self) -> "Term":
         return self if self.lanes == 1 else self.code.call(f"llvm.vector.reduce.or.{self.suffix}", [self], "i1")
 
@@ -185,13 +188,22 @@ class Term:
         return self if index.number == 0 else self.code.pure("ptr", lanes, f"getelementptr {kind}, {self}, {index}")
 
 
+def joined(parts: Sequence[Term]) -> Term:
+    """Undoes `split`."""
+    if len(parts) == 1:
+        return parts[0]
+    left, right = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
+    return left.shuffle(range(2 * left.lanes), right)
+
+
 class Variable:
     """A term that may change across control flow. LLVM keeps it in a register."""
 
-    def __init__(self, initial: Term) -> None:
+    def __init__(self, initial: Term, slot: Term | None = None) -> None:
         self.initial = initial
-        self.slot = initial.code.stack(initial.type)
-        self.set(initial)
+        self.slot = slot or initial.code.stack(initial.type)
+        if not slot:
+            self.set(initial)
 
     def get(self) -> Term:
         return self.slot.code.effect(self.initial.kind, self.initial.lanes, f"load {self.initial.type}, {self.slot}")
@@ -287,6 +299,12 @@ class Function:
         term = Term(self, "ptr", 1, f"%v{next(self._numbers)}")
         self._head.append(f"  {term.text} = alloca {type}")
         return term
+
+    def lasting(self, kind: str) -> Variable:
+        """A variable that is 0 when the function starts, and not each time that control comes here."""
+        zero, slot = self.constant(0, kind), self.stack(kind)
+        self._head.append(f"  store {zero}, {slot}")
+        return Variable(zero, slot)
 
     def load(self, pointer: Term, kind: str, lanes: int = 1, volatile: bool = False) -> Term:
         return self.effect(kind, lanes, f"load {'volatile ' * volatile}{type_text(kind, lanes)}, {pointer}, align 1")

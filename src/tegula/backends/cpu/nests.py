@@ -7,6 +7,7 @@ from tegula.backends.cpu.code import Term, Variable
 from tegula.backends.cpu.conversions import kind_of
 from tegula.backends.cpu.schedule import Step
 from tegula.backends.cpu.scratch import Buffer
+from tegula.backends.cpu.streams import Streams
 from tegula.backends.cpu.sweeps import Sweep, innermost
 from tegula.backends.cpu.tiles import Coordinate, Index, Point, Tiles, position
 from tegula.backends.cpu.windows import Window
@@ -46,10 +47,11 @@ class Nest:
         along = [op for op in step.ops if op.name == "reduce" and op["axis"] == axis]
         self.totals = {op: _variables(tiles, op.operands, self.sweep.lanes) for op in along}
 
-    def emit(self, execute: Callable[[Op, Point], None]) -> None:
+    def emit(self, execute: Callable[[Op, Point], None], streams: Streams) -> None:
         def body(point: Point) -> None:
             pending: list[tuple[Value, Coordinate, Term]] = []
             place = position(self.tiles.code, point.index, self.sweep.shape)
+            streams.prefetch(self.step, place.first, point.lanes)
             for op in self.step.ops:
                 if op.name == "reduce":
                     pending += self._accumulate(op, point)
@@ -63,6 +65,8 @@ class Nest:
                 self.tiles.write(self.outputs[value], at, term, point)
 
         with self.sweep.rows() as row:
+            for window in self.sweep.runs:
+                streams.record(window.op, window.pointer(row))
             self.sweep.across(row, body)
             for op in self.totals:
                 self._finish(op, self.tiles.point(row))

@@ -15,6 +15,7 @@ from tegula.backends.cpu.nests import Nest, scan
 from tegula.backends.cpu.printing import print_values
 from tegula.backends.cpu.schedule import Step
 from tegula.backends.cpu.scratch import Buffer, size_of
+from tegula.backends.cpu.streams import Streams
 from tegula.backends.cpu.sweeps import copy
 from tegula.backends.cpu.tiles import Point, Tiles
 from tegula.errors import CompilationError
@@ -66,10 +67,10 @@ class Program:
         for value in own:
             if value.shape and value not in yielded:
                 dying.setdefault(last_use[value], []).append(value)
-        homes = _homes(region.results, slots)
+        homes, streams = _homes(region.results, slots), Streams(tiles, steps)
         self._release(dying.get(None, []))
         for step in steps:
-            self._step(step, homes, dying.get(step, []))
+            self._step(step, homes, dying.get(step, []), streams)
             self._release(dying.get(step, []))
         if slots:
             self._deliver(region.results, slots)
@@ -112,7 +113,7 @@ class Program:
             copy(tiles, value, slot)
         self._release(aside)
 
-    def _step(self, step: Step, homes: Mapping[Value, Buffer], dying: Sequence[Value]) -> None:
+    def _step(self, step: Step, homes: Mapping[Value, Buffer], dying: Sequence[Value], streams: Streams) -> None:
         tiles, op = self.tiles, step.ops[0]
         spare = [value for value in dying if step.reads.get(value)]
         if op.name in ("for", "while", "if"):
@@ -125,7 +126,7 @@ class Program:
                 if value.shape and not (step.shape and in_order and value in dying):
                     outputs[value] = self._claim(value, homes.get(value), spare if in_order else [])
         if step.shape:
-            Nest(tiles, step, outputs, self._combine).emit(self._execute)
+            Nest(tiles, step, outputs, self._combine).emit(self._execute, streams)
         elif op.name == "dot":
             dot(tiles, op, outputs[op.result], self.loop)
         elif op.name == "scan":

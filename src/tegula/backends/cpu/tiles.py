@@ -62,6 +62,7 @@ class Tiles:
         self.code, self.scratch, self.arena = code, scratch, Arena()
         self.scheduler, self.addresses = Scheduler(kernel), Addresses(kernel)
         self.fuse = kernel.options.enable_fp_fusion
+        self.parameters = kernel.parameters
         self.scalars: dict[Value, Term] = {}
         self.buffers: dict[Value, Buffer] = {}
         self.notes: list[tuple[Location, str]] = []

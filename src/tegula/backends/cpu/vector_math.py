@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from numpy.polynomial import chebyshev
 
-from tegula.backends.cpu.code import Term, Variable
+from tegula.backends.cpu.code import BITS, Term, Variable, joined
 from tegula.backends.cpu.special import by_lane
 
 _LN2 = Fraction("0.693147180559945309417232121458176568075500134360255")
@@ -61,12 +61,24 @@ def _power_of_two(exponent: Term, kind: str) -> Term:
     return (exponent + _WIDTHS[kind].bias << _WIDTHS[kind].mantissa).view(kind)
 
 
-def _reduce_exponent(x: Term) -> tuple[Term, Term]:
-    """n and r with x = n ln 2 + r."""
+def _scaled(x: Term, whole: Term, exponent: Term) -> Term:
+    """x 2^n, given n as a float and as an integer. 2^n alone may be out of range where the result is not."""
+    code, lanes = x.code, 512 // BITS[x.kind]
+    if code.machine.name != "avx512" or x.lanes < lanes:
+        half = exponent.apply("ashr", 1)
+        return x * _power_of_two(half, x.kind) * _power_of_two(exponent - half, x.kind)
+    name = f"llvm.x86.avx512.mask.scalef.{'ps' if x.kind == 'float' else 'pd'}.512"
+    every_lane, usual_rounding = code.constant(-1, f"i{lanes}"), code.constant(4, "i32")
+    pairs = zip(x.split(lanes), whole.split(lanes), strict=True)
+    return joined([code.call(name, [a, b, a, every_lane, usual_rounding], x.kind, lanes) for a, b in pairs])
+
+
+def _reduce_exponent(x: Term) -> tuple[Term, Term, Term]:
+    """n, as a float and as an integer, and r with x = n ln 2 + r."""
     whole, exponent = _nearest(x, 1 / math.log(2))
     for piece in _pieces(_LN2, _WIDTHS[x.kind].mantissa - 11, 2):
         x = whole.fma(-piece, x)
-    return exponent, x
+    return whole, exponent, x
 
 
 def _exp_series(x: Term, first: int = 0, scale: float = 1.0) -> Term:
@@ -82,14 +94,13 @@ def _exponential(x: Term, base_two: bool) -> Term:
         whole, exponent = _nearest(x, 1.0)
         fraction = _exp_series(x - whole, scale=math.log(2))
     else:
-        exponent, rest = _reduce_exponent(x)
+        whole, exponent, rest = _reduce_exponent(x)
         fraction = _exp_series(rest)
-    half = exponent.apply("ashr", 1)  # 2^n alone may be out of range where the result is not
-    return vanishes.select(0.0, fraction * _power_of_two(half, x.kind) * _power_of_two(exponent - half, x.kind))
+    return vanishes.select(0.0, _scaled(fraction, whole, exponent))
 
 
 def _moderate_expm1(x: Term) -> Term:
-    exponent, rest = _reduce_exponent(x)
+    _, exponent, rest = _reduce_exponent(x)
     scale = _power_of_two(exponent, x.kind)
     return (rest * rest).fma(_exp_series(rest, first=2), rest).fma(scale, scale - 1.0)
 
@@ -169,7 +180,7 @@ def _erf(x: Term) -> Term:
     taylor = [2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(width.erf_terms + 1)]
     near = size.fma(_series(square, [taylor[0] - 1, *taylor[1:]]), size)
     scale, shift, fit = _erfc_fit(width)
-    exponent, rest = _reduce_exponent(-square)
+    _, exponent, rest = _reduce_exponent(-square)
     decay = _exp_series(rest) * _power_of_two(exponent, x.kind)
     far = (-decay).fma(_series(scale / size.at_least(1.0) + shift, fit), 1.0)
     return (size < 1.0).select(near, far).intrinsic("copysign", x)

@@ -1,0 +1,57 @@
+"""Lets a row kernel's arithmetic hide its memory traffic.
+
+A softmax loads, then computes, then stores, so the memory system and the vector units would take turns. Instead, the
+nest with the most arithmetic prefetches the rows that the others will touch next: this program's output, and the next
+program's input. Where that will be is guessed from how far each access moved last time, so it serves programs and loop
+iterations alike, and a wrong guess costs nothing but the prefetch.
+"""
+
+import math
+from collections.abc import Sequence
+
+from tegula.backends.cpu.code import Term, Variable
+from tegula.backends.cpu.schedule import Step
+from tegula.backends.cpu.tiles import Tiles
+from tegula.ir.nodes import Op
+
+_LINE = 64
+_LONGEST = 1 << 16  # elements. Longer rows would push each other out of the cache.
+
+
+class Streams:
+    """The accesses of one region that are worth prefetching."""
+
+    def __init__(self, tiles: Tiles, steps: Sequence[Step]) -> None:
+        self._hosted: dict[Step, list[Op]] = {}
+        self._places: dict[Op, tuple[Variable, Variable]] = {}  # the last address, and the guess at the next
+        rows = [step for step in steps if step.shape and 64 <= max(step.shape) == math.prod(step.shape) <= _LONGEST]
+        for step in rows:
+            host = max((each for each in rows if each.shape == step.shape), key=_arithmetic)
+            for op in step.ops:
+                if host is not step and op.name in ("load", "store") and _moves(tiles, op):
+                    self._hosted.setdefault(host, []).append(op)
+                    self._places[op] = (tiles.code.lasting("i64"), tiles.code.lasting("i64"))
+
+    def record(self, op: Op, pointer: Term) -> None:
+        if op in self._places:
+            (last, guess), address = self._places[op], pointer.bits
+            guess.set(address + address - last.get())
+            last.set(address)
+
+    def prefetch(self, step: Step, column: Term, lanes: int) -> None:
+        for op in self._hosted.get(step, ()):
+            size = op.operands[0].scalar.size
+            for offset in range(0, lanes * size, _LINE):
+                column.code.prefetch(self._places[op][1].get().view("ptr").at(column * size).at(offset))
+
+
+def _arithmetic(step: Step) -> int:
+    return sum({"math": 16, "load": -2, "store": -2}.get(op.name, 1) for op in step.ops)
+
+
+def _moves(tiles: Tiles, op: Op) -> bool:
+    """Whether the access reads a consecutive row whose place depends on more than the kernel's arguments."""
+    pointer = op.operands[0]
+    if tiles.addresses.stride(pointer, pointer.shape.index(max(pointer.shape))) != 1:
+        return False
+    return any(atom.value and atom.value not in tiles.parameters for atom in tiles.addresses.form(pointer).atoms())
