@@ -300,7 +300,7 @@ class _Writer:
         tile, rng = self.any_tile(), self.rng
         shape, count, axis = tile.shape, math.prod(tile.shape), rng.randrange(len(tile.shape))
         order, before, after = rng.sample(range(len(shape)), len(shape)), shape[:axis], shape[axis + 1 :]
-        divisor = self.pick([each for each in range(1, count + 1) if count % each == 0])
+        divisor = self.pick([each for each in range(1, 1025) if count % each == 0 and count <= each * 1024])
         start, step, skipped = rng.randrange(shape[axis]), self.pick([1, 1, 2, 3, -1]), ":, " * axis
         forms = [(f"tl.permute({tile}, {tuple(order)})", [shape[each] for each in order])] * 2
         forms += [(f"tl.reshape({tile}, ({divisor}, {count // divisor}))", (divisor, count // divisor))]
