@@ -19,7 +19,9 @@ from tegula.language.tensors import tensor
 
 LEFT, BROKE, RETURNED = FLAGS = ("<left>", "<broke>", "<returned>")
 RESULT = "<result>"
-RUNNING = dict.fromkeys(FLAGS, False)
+UNSET = "<unset>"  # the variables that hold a placeholder on a path that has jumped to the end of a loop's body
+RUNNING: dict[str, Any] = {**dict.fromkeys(FLAGS, False), UNSET: frozenset()}
+_SKIPPED = Unavailable("has no value after a `break` or `continue` that skips it", "Give it a value before the loop.")
 _ABSENT = Unavailable("is assigned in only one arm of a run-time `if`", "Give it a value before the `if`.")
 
 
@@ -31,10 +33,15 @@ class Arm:
     def needs(self, name: str) -> bool:
         """Whether any code can read the value that this arm leaves in the variable."""
         if name == RESULT:
-            return name in self.scope
+            return self.scope.get(name, _ABSENT) is not _ABSENT
         if self.scope[RETURNED] is True:
             return False
         return self.scope[LEFT] is not True or not isinstance(self.scope.get(name, _ABSENT), Unavailable)
+
+
+def end_iteration(scope: dict[str, Any]) -> None:
+    """The paths that took a `continue` run again from here."""
+    scope |= dict.fromkeys(scope[UNSET], _SKIPPED) | {LEFT: scope[BROKE], UNSET: frozenset()}
 
 
 def _without_hints(value: Value) -> Value:
@@ -71,6 +78,7 @@ def join(condition: tensor, arms: tuple[Arm, Arm]) -> dict[str, Any]:
             merged.append(results[-1])
         return rebuild(model, iter(merged))
 
+    unset = arms[0].scope[UNSET] | arms[1].scope[UNSET]
     for name in arms[0].scope | arms[1].scope:
         held = [arm.scope.get(name, _ABSENT) for arm in arms]
         if held[0] is held[1]:
@@ -79,8 +87,12 @@ def join(condition: tensor, arms: tuple[Arm, Arm]) -> dict[str, Any]:
             if (key := (id(held[0]), id(held[1]))) not in flags:
                 flags[key] = meet(name, held, [True, True])
             scope[name] = flags[key]
-        elif any(needed := [arm.needs(name) for arm in arms]):
-            scope[name] = meet(name, [read(each) for each in held], needed)
+        elif name != UNSET:
+            needed = [arm.needs(name) for arm in arms]
+            scope[name] = meet(name, [read(each) for each in held], needed) if any(needed) else _ABSENT
+            if name != RESULT and any(not arm.needs(name) and arm.scope[RETURNED] is not True for arm in arms):
+                unset |= {name}
+    scope[UNSET] = unset
     if results or arms[0].region.ops or arms[1].region.ops:
         op = builder().emit("if", [condition.handle], [], [arm.region for arm in arms])
         op.results = results

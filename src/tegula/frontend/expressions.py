@@ -68,6 +68,18 @@ _BUILTINS |= {min: _extremum(min, tl.minimum), max: _extremum(max, tl.maximum)}
 _BUILTINS |= {abs: lambda value: tl.abs(value) if isinstance(value, tensor) else abs(value)}
 
 
+def _size_bound(operation: ast.AST, left: Any, right: Any) -> int:
+    """About how many bits or items an operation on constants gives. Python would try to compute any number of them."""
+    if not isinstance(left, int | tuple | str) or not isinstance(right, int | tuple | str):
+        return 0
+    sizes = [each.bit_length() if isinstance(each, int) else len(each) for each in (left, right)]
+    if isinstance(operation, ast.Mult) and isinstance(left, int) != isinstance(right, int):
+        return left * sizes[1] if isinstance(left, int) else sizes[0] * int(right)  # type: ignore[arg-type]
+    if isinstance(right, int) and isinstance(operation, ast.Pow | ast.LShift):
+        return (sizes[0] - 1) * right if isinstance(operation, ast.Pow) else sizes[0] + right
+    return sum(sizes)
+
+
 def _suggestion(name: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(name, [each for each in known if each[0].isalpha()], n=1)
     return f"Did you mean `{close[0]}`?" if close else ""
@@ -127,13 +139,9 @@ class Evaluator:
 
     def operate(self, node: ast.expr | ast.stmt, operation: ast.AST, *values: Any) -> Any:
         self.at(node)
-        left, right, kind = values[0], values[-1], type(operation)
-        if kind is ast.Mult and isinstance(left, int):
-            left, right = right, left
-        grows = isinstance(left, int) if kind in (ast.Pow, ast.LShift) else kind is ast.Mult and isinstance(left, tuple)
-        if grows and isinstance(right, int) and right > _MOST_CONSTANT_SIZE:
+        if _size_bound(operation, values[0], values[-1]) > _MOST_CONSTANT_SIZE:
             raise mistake(f"this constant is too large: the limit is {_MOST_CONSTANT_SIZE:,} bits or items")
-        return _OPERATORS[kind](*values)
+        return _OPERATORS[type(operation)](*values)
 
     # Names
 
@@ -247,7 +255,7 @@ class Evaluator:
     def items(self, nodes: list[ast.expr]) -> list[Any]:
         values: list[Any] = []
         for node in nodes:
-            values += self.evaluate(node.value) if isinstance(node, ast.Starred) else [self.evaluate(node)]
+            values.extend(self.evaluate(node.value) if isinstance(node, ast.Starred) else [self.evaluate(node)])
         return values
 
     def _Tuple(self, node: ast.Tuple | ast.List) -> tuple[Any, ...]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache, reduce
 from typing import Any
 
-from tegula.frontend.branches import BROKE, FLAGS, RESULT, RETURNED
+from tegula.frontend.branches import BROKE, FLAGS, RESULT, RETURNED, end_iteration
 from tegula.frontend.structures import (
     Carried,
     Mismatch,
@@ -75,6 +75,7 @@ class Loop:
     def close(self, scope: dict[str, Any]) -> None:
         """Takes the scope at the end of the body, and works out the one after the loop."""
         emit = builder()
+        end_iteration(scope)
         for name, entry in self.entries.items():
             before, final = read(self.outer[name]), scope.get(name, entry)
             final = entry.value if final is entry or scope[RETURNED] is True else final

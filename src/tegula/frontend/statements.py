@@ -6,13 +6,14 @@ from functools import partial
 from typing import Any
 
 import tegula.language as tl
-from tegula.frontend.branches import BROKE, FLAGS, LEFT, RESULT, RETURNED, RUNNING, Arm, join
+from tegula.frontend.branches import BROKE, FLAGS, LEFT, RESULT, RETURNED, RUNNING, Arm, end_iteration, join
 from tegula.frontend.expressions import Evaluator
 from tegula.frontend.loops import Loop, counting
 from tegula.frontend.structures import Unavailable, at_run_time, read
 from tegula.ir.location import Location
 from tegula.ir.nodes import Region
 from tegula.ir.types import I1
+from tegula.language.blocks import block_pointer
 from tegula.language.constants import unwrap
 from tegula.language.context import builder, mistake
 from tegula.language.source import SourceFunction
@@ -151,7 +152,7 @@ class Translator(Evaluator):
         def iterate(value: Any) -> None:
             self.bind(node.target, value)
             self.block(node.body)
-            self.scope[LEFT] = self.scope[BROKE]
+            end_iteration(self.scope)
 
         for value in values:
             self._unless_left(partial(iterate, unwrap(value)))
@@ -204,6 +205,8 @@ class Translator(Evaluator):
 
     def _Expr(self, node: ast.Expr) -> None:
         value = self.evaluate(node.value)
+        if isinstance(value, block_pointer) and isinstance(node.value, ast.Call):
+            raise mistake("this makes a new block pointer, and nothing keeps it", "Write `p = tl.advance(p, ...)`.")
         # `tl.multiple_of(x, 16)` on a line of its own is a promise about x from there on.
         if isinstance(value, tensor) and value.handle.made_by("hint"):
             inner = node.value

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import Any, TypeVar
 
+import numpy
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -52,9 +54,11 @@ def like_tuple(model: Any, items: Any) -> tuple[Any, ...]:
 
 
 def unwrap(value: Any) -> Any:
-    """The value as kernels hold it: with no `constexpr` wrappers, and with tuples for lists."""
+    """The value as kernels hold it: with no `constexpr` wrappers, with tuples for lists, and with Python's numbers."""
     if isinstance(value, constexpr):
         value = value.value
+    if isinstance(value, numpy.number | numpy.bool):
+        return value.item()
     return like_tuple(value, map(unwrap, value)) if isinstance(value, tuple | list) else value
 
 

@@ -31,9 +31,15 @@ def _combiner(sources: list[tensor], combine_fn: Any) -> Region:
     if [each.handle.type for each in results] != [Type(each) for each in elements]:
         wanted = ", ".join(str(each.dtype) for each in sources)
         raise mistake(f"the combining function must return {wanted}, but it returns {', '.join(map(str, results))}")
+    region.results = [each.handle for each in results]
+    needed = set(region.results)
+    for op in region.ops[::-1]:  # PyTorch's combiners make a tile just to ask for its type
+        if effects_of(op) or needed.intersection(op.results):
+            needed.update(op.reads())
+        else:
+            region.ops.remove(op)
     if any(effects_of(op) or any(value.shape for value in op.results) for op in region.walk()):
         raise mistake("a combining function can only compute on scalars", "It cannot use memory, tiles or `while`.")
-    region.results = [each.handle for each in results]
     return region
 
 
