@@ -48,10 +48,9 @@ class Buffer:
         self.strides = dlpack.row_major_strides(self.shape)
         self.dtype = _element_type(dtype)
         self.device = chosen_device(device)
-        try:
-            self.address, self._owner = self.device.allocate(self.nbytes)
-        except (MemoryError, OverflowError, ValueError):
-            raise DeviceError(f"the {self.device.name} has no room for {self.nbytes} bytes") from None
+        if self.nbytes >= 1 << 62:
+            raise DeviceError(f"no device has memory for a buffer of shape {self.shape}")
+        self.address, self._owner = self.device.allocate(self.nbytes)
         self._end = self.address + self.nbytes
 
     @classmethod

@@ -1,0 +1,34 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tegula.driver import Buffer, devices
+from tegula.errors import DeviceError
+
+PROGRAM = """
+import ctypes
+from tegula.driver import devices
+print([(device.name, device.target, device.processors) for device in devices()[:-1]])
+print(ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), "started").value)
+"""
+
+
+def test_the_cpu_comes_last_and_the_first_device_is_the_default():
+    assert devices()[-1].target == "cpu"
+    assert Buffer(1, "int8").device is devices()[0]
+
+
+def test_a_name_is_not_a_device():
+    with pytest.raises(DeviceError, match=r"'cuda' is not a device.*devices\(\)"):
+        Buffer(1, "int8", "cuda")
+
+
+def test_listing_gpus_does_not_start_the_driver_so_the_process_may_fork(tmp_path):
+    source = Path(__file__).with_name("libcuda.c")
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", tmp_path / "libcuda.so.1"], check=True)
+    environment = {**os.environ, "LD_LIBRARY_PATH": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
+    output = subprocess.check_output([sys.executable, "-c", PROGRAM], env=environment, text=True)
+    assert output.splitlines() == ["[('Mock 100', 'sm_90a', 16), ('Mock 101', 'sm_80', 16)]", "0"]
