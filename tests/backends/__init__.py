@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from tegula.driver.cuda import cuda_device, cuda_devices
-from tegula.runtime.devices import interpreter
+from tegula.runtime import devices
 from tegula.runtime.interpreted import staged
 
 HOST = ("interpreter", "cpu", "avx2")
@@ -44,7 +44,7 @@ class StagedGpu:
 @cache
 def device_named(name):
     if name == "interpreter":
-        return interpreter(None)
+        return devices.interpreter(None)
     if name in HOST:
         from tegula.driver.cpu import cpu_device
 
