@@ -69,7 +69,8 @@ def check_wrappers():
     compiled[(3, 1, 1)](x, 10)
     assert x.tolist() == [2] * 10 and launches == [False]
     assert isinstance(kernel, triton.runtime.Autotuner) and isinstance(kernel.fn, triton.runtime.Heuristics)
-    assert isinstance(kernel.fn.fn, triton.JITFunction) and isinstance(kernel, triton.KernelInterface)
+    assert isinstance(kernel.fn.fn, triton.runtime.jit.JITFunction) and isinstance(kernel, triton.KernelInterface)
+    assert bump.__globals__ is globals()
     flags = [(each.num, each.is_constexpr, each.do_not_specialize) for each in bump.params]
     assert flags == [(0, False, False), (1, False, True), (2, True, False), (3, True, False)]
 

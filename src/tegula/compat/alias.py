@@ -13,7 +13,9 @@ from pathlib import Path
 from types import ModuleType
 
 from tegula.compat.names import contents
+from tegula.compat.wrappers import WrapperAdapter
 from tegula.errors import TegulaError
+from tegula.runtime.arrays import BY_METHOD
 
 _FOLDER = str(Path(__file__).with_name("path"))
 _modules: dict[str, ModuleType] = {}
@@ -30,6 +32,7 @@ def install() -> None:
             "Call tegula.compat.install() before other imports, or start the program with `tegula run`."
         )
     if not _modules:
+        BY_METHOD["data_ptr"] = WrapperAdapter()
         for name, names in contents().items():
             module = module_from_spec(
                 ModuleSpec(name, None, origin=os.path.join(_FOLDER, "triton.py"), is_package=True)

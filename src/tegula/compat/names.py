@@ -29,7 +29,7 @@ def contents() -> dict[str, dict[str, Any]]:
     mathematics = "abs ceil cos div_rn erf exp exp2 fdiv floor fma log log2 rsqrt sin sqrt sqrt_rn umulhi"
     compiling = {"CompilationError": tegula.CompilationError, "CompileTimeAssertionFailure": StaticAssertionError}
     failures = {"OutOfResources": tegula.OutOfResources, "InterpreterError": tegula.LaunchError}
-    kernels = {"JITFunction": JITFunction, "KernelInterface": KernelInterface, "jit": tegula.jit}
+    kernels = {"JITFunction": JITFunction, "KernelInterface": KernelInterface}
     kernels |= {"constexpr_function": tl.constexpr_function, "reinterpret": internals.reinterpret}
     tuning = _from(internals, "Autotuner autotune") | _from(tegula, "Config heuristics") | {"Heuristics": Heuristics}
     compiler: dict[str, Any] = {"CompiledKernel": tegula.CompiledKernel, "make_backend": internals.Backend}
@@ -43,7 +43,7 @@ def contents() -> dict[str, dict[str, Any]]:
             "CompilationError": tegula.CompilationError,
             "autotune": internals.autotune,
             "compile": internals.refuse_triton_ir,
-            **_from(tegula, "Config cdiv heuristics next_power_of_2 set_allocator"),
+            **_from(tegula, "Config cdiv heuristics jit next_power_of_2 set_allocator"),
             **kernels,
             **failures,
         },
@@ -68,7 +68,7 @@ def contents() -> dict[str, dict[str, Any]]:
         "triton.runtime.cache": _from(internals, "FileCacheManager triton_key"),
         "triton.runtime.driver": {"driver": driver},
         "triton.runtime.errors": failures,
-        "triton.runtime.jit": kernels,
+        "triton.runtime.jit": kernels | _from(tegula, "jit"),
         "triton.testing": _from(testing) | rates,
         "triton.tools": {},
         "triton.tools.tensor_descriptor": _from(tegula, "TensorDescriptor"),

@@ -174,6 +174,7 @@ def elements_spanned(shape: Sequence[int], strides: Sequence[int]) -> int:
 _Buffers.names = {"buffer_span": elements_spanned}
 NUMPY, _DLPACK = _NumPy(), Adapter()
 _adapters: dict[type, Adapter] = {np.ndarray: NUMPY, Buffer: _Buffers()}
+BY_METHOD: dict[str, Adapter] = {}  # for classes that do not speak DLPack, but have a method of that name
 
 
 def register_adapter(kind: type, adapter: Adapter) -> None:
@@ -187,7 +188,7 @@ def adapter_for(kind: type) -> Adapter | None:
         if base in _adapters:
             return _adapters[base]
     if not hasattr(kind, "__dlpack__"):
-        return None
+        return next((adapter for method, adapter in BY_METHOD.items() if hasattr(kind, method)), None)
     adapter = _DLPACK
     for base in kind.__mro__:
         framework = _FRAMEWORKS.get(str(base.__module__).partition(".")[0])

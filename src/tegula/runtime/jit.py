@@ -120,6 +120,11 @@ class JITFunction(SourceFunction, KernelInterface):
         return [parameter.num for parameter in self.params if parameter.is_constexpr]
 
     @property
+    def __globals__(self) -> dict[str, Any]:
+        """Clients that generate a wrapper kernel give it this namespace."""
+        return self.fn.__globals__
+
+    @property
     def cache_key(self) -> str:
         """A digest of the source, and of the helpers and constants that it reaches."""
         return dependencies_of(self).digest
