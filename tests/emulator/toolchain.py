@@ -16,16 +16,22 @@ from tests.emulator.errors import EmulatorError
 
 RUNTIME = Path(__file__).with_name("runtime")
 FLAGS = (
-    "-std=c++17 -pipe -shared -fPIC -fvisibility=hidden -fwrapv -fno-strict-aliasing -ffp-contract=off -fno-exceptions"
+    *("-std=c++17", "-pipe", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-exceptions"),
+    *("-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off"),
 )
-# Positions and divergence are read from the chain of frames, in the runtime too.
-RUNTIME_FLAGS = f"{FLAGS} -O2 -fno-omit-frame-pointer -fno-optimize-sibling-calls -U_FORTIFY_SOURCE -Wl,-Bsymbolic"
-# Without optimisation every access of the source is made, and so checked. It also builds several times faster.
+RUNTIME_FLAGS = (
+    *(*FLAGS, "-O2", "-fno-semantic-interposition", "-Wl,-Bsymbolic"),
+    "-U_FORTIFY_SOURCE",  # a finding jumps from one stack to another
+    *("-fno-omit-frame-pointer", "-fno-optimize-sibling-calls"),  # positions are read from the chain of frames
+)
 KERNEL_FLAGS = (
-    f"{FLAGS} -O0 -w -fsigned-char -fno-builtin -fno-rtti -fno-asynchronous-unwind-tables -fno-stack-protector "
-    "-nostdlib -fmax-errors=3 "
-    "-fsanitize=thread --param=tsan-instrument-func-entry-exit=0 --param=tsan-distinguish-volatile=1"
+    *(*FLAGS, "-w", "-fmax-errors=3", "-fsigned-char", "-fno-builtin", "-fno-rtti", "-nostdlib"),
+    *("-fno-asynchronous-unwind-tables", "-fno-stack-protector"),
+    "-O0",  # every access of the source is made, and so checked
+    *("-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0", "--param=tsan-distinguish-volatile=1"),
+    "-fno-elide-constructors",  # or a vector is stored by its elements, and its alignment goes unchecked
 )
+DEBUG_FLAGS = ("-gdwarf-4", "-g1")  # addr2line misnames files under DWARF 5
 
 
 def runtime_library() -> Path:
@@ -41,7 +47,7 @@ def runtime_library() -> Path:
 def kernel_library(source: str, debug: bool = False) -> Path:
     library = _folder() / f"{_digest(source)}{'.debug' * debug}.so"
     if not library.exists():
-        _compile(source, KERNEL_FLAGS + " -g1" * debug, library, str(runtime_library()))
+        _compile(source, KERNEL_FLAGS + DEBUG_FLAGS * debug, library, str(runtime_library()))
     return library
 
 
@@ -66,7 +72,7 @@ def name_positions(finding: str, source: str) -> str:
 @cache
 def _folder() -> Path:
     sources = "".join(path.read_text() for path in sorted(RUNTIME.iterdir()))
-    version = _digest(sources + RUNTIME_FLAGS + KERNEL_FLAGS + platform.machine())
+    version = _digest(repr((sources, RUNTIME_FLAGS, KERNEL_FLAGS, DEBUG_FLAGS, platform.machine())))
     root = Path(tempfile.gettempdir(), f"tegula-emulator-{os.getuid()}")
     root.mkdir(mode=0o700, exist_ok=True)
     if root.stat().st_uid != os.getuid():
@@ -79,12 +85,12 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
-def _compile(source: str, flags: str, library: Path, *libraries: str) -> None:
+def _compile(source: str, flags: tuple[str, ...], library: Path, *libraries: str) -> None:
     if not shutil.which("g++"):
         raise EmulatorError("the emulator needs g++ 11 or later on the PATH")
     with tempfile.TemporaryDirectory(dir=library.parent) as folder:
         output = Path(folder, library.name)
-        command = ["g++", *flags.split(), f"-I{RUNTIME}", "-xc++", "-", "-xnone", *libraries, "-o", output]
+        command = ["g++", *flags, f"-I{RUNTIME}", "-xc++", "-", "-xnone", *libraries, "-o", output]
         result = subprocess.run(command, input=source.encode(), capture_output=True)
         if result.returncode:
             raise EmulatorError(f"g++ rejects the source:\n{result.stderr.decode(errors='replace')[:4000]}")

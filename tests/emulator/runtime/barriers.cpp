@@ -28,7 +28,9 @@ void settle(Block& block, Mbarrier& barrier) {
 
 // Without a count, a barrier waits for the warps that have not exited.
 void settle(Block& block, Barrier& barrier) {
-  if (!barrier.arrived || (u32)__builtin_popcount(barrier.arrived) < (barrier.expected ? barrier.expected / 32 : block.live_warps)) return;
+  if (!barrier.arrived ||
+      (u32)__builtin_popcount(barrier.arrived) < (barrier.expected ? barrier.expected / 32 : block.live_warps))
+    return;
   barrier = {0, 0, 0, barrier.votes, barrier.generation + 1, ++now};
   wake(block, &barrier);
 }
@@ -51,11 +53,13 @@ u32 barrier(u32 id, u32 threads, bool waits, bool vote) {
     Warp& warp = *self->warp;
     const u32 generation = barrier.generation, bit = 1u << self->rank / 32, everyone = 32 * block.warps.size();
     if (barrier.arrived && (barrier.expected ? barrier.expected : everyone) != (threads ? threads : everyone))
-      fail("barrier %u is in use for %u threads and is now given %u", id, barrier.expected ? barrier.expected : everyone, threads ? threads : everyone);
+      fail("barrier %u is in use for %u threads and is now given %u", id,
+           barrier.expected ? barrier.expected : everyone, threads ? threads : everyone);
     if (barrier.arrived & bit) fail("a warp arrives twice at barrier %u before it completes", id);
     for (u32 rest = warp.live; rest; rest &= rest - 1) {
       const Thread& lane = warp.lanes[__builtin_ctz(rest)];
-      if (lane.input[0] != id || lane.input[1] != threads) fail("divergent warp collective: the lanes name different barriers");
+      if (lane.input[0] != id || lane.input[1] != threads)
+        fail("divergent warp collective: the lanes name different barriers");
       barrier.votes += lane.input[2];
     }
     barrier.arrived |= bit, barrier.expected = threads;
@@ -101,7 +105,10 @@ void leave_barriers() {
 void check_mbarrier(Place place) {
   const Word* words = &place.block->words[place.offset / 4];
   if (words[0].state != Word::MBARRIER || words[1].state != Word::MBARRIER)
-    fail("the mbarrier at shared offset %u of block %u of the cluster is not initialised, or was overwritten", place.offset, place.block->rank);
+    fail("the mbarrier at shared offset %u of block %u of the cluster is not initialised, or was overwritten",
+         place.offset, place.block->rank);
+  if (self && place.block == self->block && unordered(words->writer, words->time))
+    fail("race: the mbarrier at shared offset %u is used with no barrier since it was initialised", place.offset);
 }
 
 void mbarrier_init(u32 address, u32 count) {
@@ -122,7 +129,8 @@ u64 mbarrier_arrive(Space space, u32 address, u32 count) {
   const Place place = shared_place(space, address, 8, 8, "an mbarrier arrival");
   Mbarrier& barrier = mbarrier(place);
   const u64 phase = barrier.phase;
-  if (count > barrier.pending) fail("too many arrivals in one phase of the mbarrier%s", describe_mbarrier(*place.block, place.offset).c_str());
+  if (count > barrier.pending)
+    fail("too many arrivals in one phase of the mbarrier%s", describe_mbarrier(*place.block, place.offset).c_str());
   barrier.pending -= count;
   settle(*place.block, barrier);
   return phase;

@@ -22,7 +22,8 @@ u32 row_count(const TensorMap& map) {
 u32 box_bytes(const TensorMap& map) { return row_count(map) * row_bytes(map); }
 
 Box read_box(u64 address, int rank, bool im2col, va_list coordinates) {
-  if (address - (u64)self->stack < STACK_BYTES) fail("the tensor map is in local memory: its parameter must be a __grid_constant__");
+  if (address - (u64)self->stack < STACK_BYTES)
+    fail("the tensor map is in local memory: its parameter must be a __grid_constant__");
   if (address % 64) fail("misaligned tensor map: address %#llx is not a multiple of 64", address);
   if (address - (u64)launch.parameters >= launch.parameter_bytes) check_global(address, 128, "a tensor map");
   Box box = {*(const TensorMap*)address};
@@ -54,19 +55,21 @@ template <class Visit> void each_chunk(const Box& box, Visit visit) {
       address += coordinate * map.strides[axis - 1];
     }
     for (s64 byte = first; byte < first + bytes; byte += 16)
-      visit(u32(row * bytes + byte - first), (char*)(address + byte), inside && byte >= 0 ? (u32)std::clamp<s64>(width - byte, 0, 16) : 0);
+      visit(u32(row * bytes + byte - first), (char*)(address + byte),
+            inside && byte >= 0 ? (u32)std::clamp<s64>(width - byte, 0, 16) : 0);
     // A tiled box wraps at its own edge. An im2col window walks the whole image, corner to corner.
     for (int axis = 1; axis < map.rank; axis++) {
       at[axis] += map.steps[axis];
       if (axis == map.rank - 1) break;
-      if (at[axis] < (map.im2col ? (s64)map.shape[axis] + map.upper[axis - 1] : (s64)box.start[axis] + map.box[axis])) break;
+      if (at[axis] < (map.im2col ? (s64)map.shape[axis] + map.upper[axis - 1] : (s64)box.start[axis] + map.box[axis]))
+        break;
       at[axis] = map.im2col ? map.lower[axis - 1] : box.start[axis];
     }
   }
 }
 
 void mark(Block& block, u32 offset, u32 bytes, Word::State state) {
-  std::fill_n(&block.words[offset / 4], bytes / 4, Word{now, u16(self ? self->rank : 0), state});
+  std::fill_n(&block.words[offset / 4], bytes / 4, Word{now, u16(self ? self->rank : 0), state, 15});
 }
 
 void issue_load(const Box& box, u32 to, u32 barrier_address) {
@@ -75,7 +78,7 @@ void issue_load(const Box& box, u32 to, u32 barrier_address) {
   const Place barrier = shared_place(CLUSTER, barrier_address, 8, 8, "a TMA load's mbarrier");
   if (barrier.block != place.block) fail("a TMA load's mbarrier and destination are in different blocks");
   check_mbarrier(barrier);
-  access(place, bytes, false);
+  access(place, bytes, true);
   mark(*place.block, place.offset, bytes, Word::TMA_IN_FLIGHT);
   place.block->cluster->loads.push_back({box, place.block, place.offset, barrier.offset, position()});
 }
@@ -116,7 +119,7 @@ void copy_async(u32 to, u64 from, u32 bytes, u32 source_bytes) {
     check_global(from, source_bytes, "cp.async");
   }
   // Threads that hold the same element may each copy it.
-  if (place.block->words[place.offset / 4].state != Word::COPY_IN_FLIGHT) access(place, bytes, false);
+  if (place.block->words[place.offset / 4].state != Word::COPY_IN_FLIGHT) access(place, bytes, true);
   mark(*place.block, place.offset, bytes, Word::COPY_IN_FLIGHT);
   self->copies.push_back({place.offset, bytes, source_bytes, self->copy_groups, (const char*)from});
 }
@@ -141,7 +144,10 @@ void tensor_load(u32 to, u64 map, u32 barrier, int blocks, int rank, bool im2col
   va_start(coordinates, im2col);
   const Box box = read_box(map, rank, im2col, coordinates);
   va_end(coordinates);
-  if (launch.ranges) each_chunk(box, [](u32, char* global, u32 inside) { if (inside) check_global((u64)global, inside, "TMA load"); });
+  if (launch.ranges)
+    each_chunk(box, [](u32, char* global, u32 inside) {
+      if (inside) check_global((u64)global, inside, "TMA load");
+    });
   if (blocks < 0) return issue_load(box, to, barrier);
   const size_t size = self->block->cluster->blocks.size();
   if (!blocks || blocks >> size) fail("the multicast mask %#x does not fit a cluster of %zu", blocks, size);
@@ -171,7 +177,8 @@ void tensor_store(u64 map, u32 from, Operation operation, int rank, ...) {
   const Box box = read_box(map, rank, false, coordinates);
   va_end(coordinates);
   for (int axis = 0; axis < rank; axis++)
-    if (box.start[axis] < 0) fail("a TMA store may not start at a negative coordinate, and axis %d starts at %d", axis, box.start[axis]);
+    if (box.start[axis] < 0)
+      fail("a TMA store may not start at a negative coordinate, and axis %d starts at %d", axis, box.start[axis]);
   const Place place = shared_place(SHARED, from, box_bytes(box.map), 128, "TMA store");
   check_async_read(*place.block, place.offset, box_bytes(box.map), ++now, "a TMA store's read");
   self->stores.push_back({box, operation, place.offset, now, self->store_groups});
@@ -194,10 +201,13 @@ void tensor_wait(u32 pending, bool only_read) {
 // The block is exiting, and its shared memory goes with it.
 void finish_copies(Block& block) {
   for (const TensorLoad& load : block.cluster->loads)
-    if (load.block == &block) fail("the block exits while it is still owed a TMA load, issued by %s", load.origin.c_str());
+    if (load.block == &block)
+      fail("the block exits while it is still owed a TMA load, issued by %s", load.origin.c_str());
   for (const Thread& thread : block.threads)
     for (const TensorStore& store : thread.stores) {
-      if (store.data.empty()) fail("the block exits before a TMA store of thread %u has read its shared memory: a wait is missing", thread.rank);
+      if (store.data.empty())
+        fail("the block exits before a TMA store of thread %u has read its shared memory: a wait is missing",
+             thread.rank);
       write_destination(store);
     }
 }

@@ -40,10 +40,10 @@ constexpr int warpSize = 32;
 #define LIBM(name) EMU_MATH("", name, T)
 #define LIBM2(name) EMU_MATH("", name, T, T)
 #define OURS(name) EMU_MATH("emu_", name, T)
-LIBM(exp) LIBM(exp2) LIBM(exp10) LIBM(expm1) LIBM(log) LIBM(log2) LIBM(log10) LIBM(log1p) LIBM(logb) LIBM(sqrt) LIBM(cbrt)
+LIBM(exp) LIBM(exp2) LIBM(exp10) LIBM(expm1) LIBM(log) LIBM(log2) LIBM(log10) LIBM(log1p) LIBM(logb) LIBM(sqrt)
 LIBM(sin) LIBM(cos) LIBM(tan) LIBM(asin) LIBM(acos) LIBM(atan) LIBM(sinh) LIBM(cosh) LIBM(tanh) LIBM(asinh) LIBM(acosh)
 LIBM(atanh) LIBM(erf) LIBM(erfc) LIBM(lgamma) LIBM(tgamma) LIBM(j0) LIBM(j1) LIBM(y0) LIBM(y1) LIBM(fabs) LIBM(floor)
-LIBM(ceil) LIBM(trunc) LIBM(round) LIBM(rint) LIBM(nearbyint)
+LIBM(ceil) LIBM(trunc) LIBM(round) LIBM(rint) LIBM(nearbyint) LIBM(cbrt)
 LIBM2(pow) LIBM2(atan2) LIBM2(fmod) LIBM2(remainder) LIBM2(hypot) LIBM2(copysign) LIBM2(nextafter) LIBM2(fdim)
 OURS(rsqrt) OURS(rcbrt) OURS(sinpi) OURS(cospi) OURS(erfinv) OURS(erfcinv) OURS(erfcx) OURS(normcdf) OURS(normcdfinv)
 OURS(cyl_bessel_i0) OURS(cyl_bessel_i1)
@@ -132,8 +132,10 @@ inline int __all_sync(unsigned mask, int vote) { return emu::ballot(mask, !vote)
 namespace emu {
 template <class T> T shuffled(Shuffle kind, u32 mask, T x, u32 lane, int width) {
   const u32 clamp = (32 - width) << 8 | (kind == UP ? 0 : 31);
-  if constexpr (sizeof x == 8) return __builtin_bit_cast(T, shuffle(kind, mask, __builtin_bit_cast(u64, x), lane, clamp));
-  else return __builtin_bit_cast(T, (u32)shuffle(kind, mask, __builtin_bit_cast(u32, x), lane, clamp));
+  if constexpr (sizeof x == 8)
+    return __builtin_bit_cast(T, shuffle(kind, mask, __builtin_bit_cast(u64, x), lane, clamp));
+  else
+    return __builtin_bit_cast(T, (u32)shuffle(kind, mask, __builtin_bit_cast(u32, x), lane, clamp));
 }
 
 // Unpacks the parameter block with C's alignment. A grid constant is a reference, so it stays in the block.
@@ -154,5 +156,8 @@ template <class... T, void (*kernel)(T...)> struct Entry<kernel> {
 extern "C" __attribute__((visibility("hidden"))) const char __ehdr_start[], _end[];
 
 #define EMU_SHUFFLE(name, kind) \
-  template <class T> auto name(unsigned mask, T x, int lane, int width = 32) { return emu::shuffled(emu::kind, mask, +x, lane, width); }
-EMU_SHUFFLE(__shfl_sync, IDX) EMU_SHUFFLE(__shfl_up_sync, UP) EMU_SHUFFLE(__shfl_down_sync, DOWN) EMU_SHUFFLE(__shfl_xor_sync, BFLY)
+  template <class T> auto name(unsigned mask, T x, int lane, int width = 32) { \
+    return emu::shuffled(emu::kind, mask, +x, lane, width); \
+  }
+EMU_SHUFFLE(__shfl_sync, IDX) EMU_SHUFFLE(__shfl_up_sync, UP)
+EMU_SHUFFLE(__shfl_down_sync, DOWN) EMU_SHUFFLE(__shfl_xor_sync, BFLY)

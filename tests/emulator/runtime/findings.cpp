@@ -110,14 +110,16 @@ void fail_stuck(const char* title, const Cluster& cluster) {
       if (!thread.doing) return "can run";
       if (!thread.awaited && !(warp.gathered >> thread.lane & 1))
         for (u32 rest = warp.live; rest; rest &= rest - 1)
-          if (const Thread& leader = warp.lanes[__builtin_ctz(rest)]; leader.awaited && leader.site == thread.site && thread.mask)
+          if (const Thread& leader = warp.lanes[__builtin_ctz(rest)];
+              leader.awaited && leader.site == thread.site && thread.mask)
             return describe(leader);
       return describe(thread);
     };
     for (size_t first = 0, end; first < block.threads.size(); first = end) {
       const std::string what = state(block.threads[first]);
       for (end = first + 1; end < block.threads.size() && state(block.threads[end]) == what;) end++;
-      finding += "\n  " + name(block) + (end - first > 1 ? text(", threads %zu-%zu: ", first, end - 1) : text(", thread %zu: ", first));
+      finding += "\n  " + name(block) +
+                 (end - first > 1 ? text(", threads %zu-%zu: ", first, end - 1) : text(", thread %zu: ", first));
       finding += what;
     }
   }

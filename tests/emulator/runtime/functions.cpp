@@ -19,7 +19,8 @@ template <class Rising> Real solve(Rising function, Real target) {
 Real inverse_erfc(Real y) {
   if (!(y > 0 && y < 2)) return y == 0 ? INFINITY : y == 2 ? -INFINITY : NAN;
   if (y > 1) return -inverse_erfc(2 - y);
-  return y < 0.5 ? solve([](double x) { return -std::erfc(x); }, -y) : solve([](double x) { return std::erf(x); }, 1 - y);
+  return y < 0.5 ? solve([](double x) { return -std::erfc(x); }, -y)
+                 : solve([](double x) { return std::erf(x); }, 1 - y);
 }
 
 Real inverse_erf(Real y) {
@@ -49,11 +50,14 @@ Real sine_of_half_turns(Real x) {
 
 #pragma GCC visibility push(default)
 extern "C" {
-#define UNARY(name, formula)                                            \
-  double emu_##name(double given) { Real x = given; return formula; }   \
+#define UNARY(name, formula)        \
+  double emu_##name(double given) { \
+    Real x = given;                 \
+    return formula;                 \
+  }                                 \
   float emu_##name##f(float x) { return emu_##name(x); }
-#define BINARY(name, formula)                                 \
-  double emu_##name(double x, double y) { return formula; }   \
+#define BINARY(name, formula)                               \
+  double emu_##name(double x, double y) { return formula; } \
   float emu_##name##f(float x, float y) { return formula; }
 UNARY(rsqrt, 1 / std::sqrt(x))
 UNARY(rcbrt, 1 / std::cbrt(x))

@@ -29,12 +29,15 @@ typedef void* Context;
 typedef ucontext_t Context;
 #endif
 
-// The last write to four bytes of shared memory.
+// The last write to four bytes of shared memory, and one read since.
 struct Word {
   enum State : u16 { SETTLED, ORDINARY, TMA_IN_FLIGHT, COPY_IN_FLIGHT, MBARRIER };
   u32 time;
   u16 writer;
   State state;
+  u8 bytes_written, bytes_read;  // masks
+  u16 reader;
+  u32 read_at;
 };
 
 // What tensor_maps.py packs. An im2col map keeps its channels and pixels in box[0] and box[1].
@@ -81,7 +84,8 @@ struct Thread {
   u32 mask;
   bool released;
   // Its history
-  u32 synchronised_at, fenced_at, cluster_phase, polls, copy_groups, store_groups;
+  u32 synchronised_at, converged_at;  // when it last met other warps, and its own
+  u32 fenced_at, cluster_phase, polls, copy_groups, store_groups;
   bool cluster_arrived;
   u64 polled[2];
   std::vector<Copy> copies;
@@ -155,6 +159,7 @@ struct Place { Block* block; u32 offset; };
 Place shared_place(Space, u32 address, u32 bytes, u32 alignment, const char* what);
 void check_global(u64 address, u64 bytes, const char* what);
 char* access(Place, u32 bytes, bool writes);
+bool unordered(u32 thread, u32 time);
 void check_async_read(Block&, u32 offset, u32 bytes, u32 issued_at, const char* reader);
 u64 combine(Operation, Type, u64 old, u64 value, u64 replacement = 0);
 

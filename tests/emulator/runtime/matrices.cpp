@@ -12,7 +12,8 @@ constexpr int MAX_K = 32;
 
 // Calls put(index along K, value) for the elements of one register.
 template <class Put> void unpack(u32 word, Type type, int first_byte, Put put) {
-  for (int byte = 0, size = size_of(type); byte < 4; byte += size) put((first_byte + byte) / size, value(word >> 8 * byte, type));
+  for (int byte = 0, size = size_of(type); byte < 4; byte += size)
+    put((first_byte + byte) / size, value(word >> 8 * byte, type));
 }
 
 void unpack_a(double (*a)[MAX_K], int lane, const Words& words, Type type, int registers) {
@@ -41,7 +42,8 @@ void move_matrices(u32 address, int count, bool transposed, bool stores) {
   for (int matrix = 0; matrix < count; matrix++) {
     char* rows[8];
     for (int row = 0; row < 8; row++) {
-      const Place place = shared_place(SHARED, lanes[8 * matrix + row].input[0], 16, 16, stores ? "stmatrix" : "ldmatrix");
+      const Place place =
+          shared_place(SHARED, lanes[8 * matrix + row].input[0], 16, 16, stores ? "stmatrix" : "ldmatrix");
       rows[row] = access(place, 16, stores);
     }
     for (int lane = 0; lane < 32; lane++) {
@@ -56,9 +58,11 @@ void move_matrices(u32 address, int count, bool transposed, bool stores) {
 
 // Calls put(row, k, value) for the operand that a descriptor names. A row is an index along M or N.
 template <class Put> void read_operand(u64 descriptor, Type type, int rows, bool transposed, u32 issued_at, Put put) {
-  const u32 start = (descriptor & 0x3FFF) << 4, leading = (descriptor >> 16 & 0x3FFF) << 4, stride = (descriptor >> 32 & 0x3FFF) << 4;
+  const u32 start = (descriptor & 0x3FFF) << 4, leading = (descriptor >> 16 & 0x3FFF) << 4,
+            stride = (descriptor >> 32 & 0x3FFF) << 4;
   const u32 width = descriptor >> 62 ? 256 >> (descriptor >> 62) : 0, size = size_of(type);
-  if (descriptor >> 49 & 7) fail("a wgmma descriptor with a base offset is not modelled: align the tile to its swizzle pattern");
+  if (descriptor >> 49 & 7)
+    fail("a wgmma descriptor with a base offset is not modelled: align the tile to its swizzle pattern");
   if (descriptor & 0x3FF1C000C000C000) fail("the wgmma descriptor %#018llx has reserved bits set", descriptor);
   auto read = [&](u32 address, int row, int k) {
     const u32 offset = swizzled(start + address, width) - SHARED_START;
@@ -66,17 +70,20 @@ template <class Put> void read_operand(u64 descriptor, Type type, int rows, bool
     u32 words[4];
     memcpy(words, self->block->shared + offset, 16);
     for (int i = 0; i < 4; i++)
-      unpack(words[i], type, 4 * i, [&](int along, double x) { transposed ? put(row + along, k, x) : put(row, k + along, x); });
+      unpack(words[i], type, 4 * i,
+             [&](int along, double x) { transposed ? put(row + along, k, x) : put(row, k + along, x); });
   };
   if (transposed) {
     for (int k = 0; k < 16; k++)
       for (u32 byte = 0; byte < rows * size; byte += 16)
         read(width ? byte / width * leading + byte % width + k % 8 * width + k / 8 * stride
-                   : byte / 16 * stride + k % 8 * 16 + k / 8 * leading, byte / size, k);
+                   : byte / 16 * stride + k % 8 * 16 + k / 8 * leading,
+             byte / size, k);
   } else {
     for (int row = 0; row < rows; row++)
       for (int half = 0; half < 2; half++)
-        read(row / 8 * stride + (width ? row % 8 * width + 16 * half : row % 8 * 16 + half * leading), row, 16 * half / size);
+        read(row / 8 * stride + (width ? row % 8 * width + 16 * half : row % 8 * 16 + half * leading), row,
+             16 * half / size);
   }
 }
 
@@ -85,15 +92,19 @@ void execute(const Product& product) {
   const Wgmma& form = product.form;
   const int depth = 32 / size_of(form.a_type), n = form.n, registers = n / 2;
   if (form.a_in_registers)
-    for (int thread = 0; thread < 128; thread++) unpack_a(a + thread / 32 * 16, thread % 32, product.a[thread], form.a_type, 4);
+    for (int thread = 0; thread < 128; thread++)
+      unpack_a(a + thread / 32 * 16, thread % 32, product.a[thread], form.a_type, 4);
   else
-    read_operand(form.a, form.a_type, 64, form.a_transposed, product.time, [](int row, int k, double x) { a[row][k] = x; });
-  read_operand(form.b, form.b_type, n, form.b_transposed, product.time, [](int column, int k, double x) { b[k][column] = x; });
+    read_operand(form.a, form.a_type, 64, form.a_transposed, product.time,
+                 [](int row, int k, double x) { a[row][k] = x; });
+  read_operand(form.b, form.b_type, n, form.b_transposed, product.time,
+               [](int column, int k, double x) { b[k][column] = x; });
   typedef double Four __attribute__((vector_size(32), aligned(8), may_alias));
   for (int row = 0; row < 64; row++)
     for (int column = 0; column < n; column += 8) {
       Four left = {}, right = {};
-      for (int k = 0; k < depth; k++) left += a[row][k] * *(Four*)&b[k][column], right += a[row][k] * *(Four*)&b[k][column + 4];
+      for (int k = 0; k < depth; k++)
+        left += a[row][k] * *(Four*)&b[k][column], right += a[row][k] * *(Four*)&b[k][column + 4];
       *(Four*)&c[row][column] = left, *(Four*)&c[row][column + 4] = right;
     }
   const double sign = form.a_scale * form.b_scale;
@@ -169,12 +180,14 @@ void wgmma(Wgmma form, Words a, ...) {
   if (!gather_all("waits for its warp at wgmma")) return;
 
   Warpgroup& group = *warp.group;
-  if (warp.issued == group.completed + group.products.size()) group.products.push_back({form, ++now, 0, std::vector<void*>(128 * count)});
+  if (warp.issued == group.completed + group.products.size())
+    group.products.push_back({form, ++now, 0, std::vector<void*>(128 * count)});
   Product& product = *std::next(group.products.begin(), warp.issued++ - group.completed);
   for (int lane = 0; lane < 32; lane++) {
     const Thread& thread = warp.lanes[lane];
     if (memcmp(thread.form, &product.form, sizeof form))
-      fail("divergent warp collective: thread %u gives this wgmma other descriptors or options than its warpgroup", thread.rank);
+      fail("divergent warp collective: thread %u gives this wgmma other descriptors or options than its warpgroup",
+           thread.rank);
     std::copy_n(thread.registers, count, &product.registers[thread.rank % 128 * count]);
     product.a[thread.rank % 128] = thread.words[0];
   }
@@ -188,7 +201,8 @@ void wgmma_fence() {
 }
 
 void wgmma_commit() {
-  if (gather_all("waits for its warp at wgmma.commit_group")) self->warp->commits.push_back(self->warp->issued), release();
+  if (gather_all("waits for its warp at wgmma.commit_group"))
+    self->warp->commits.push_back(self->warp->issued), release();
 }
 
 void wgmma_wait(u32 pending) {
@@ -201,7 +215,8 @@ void wgmma_wait(u32 pending) {
     if (group.completed < needed) sleep_on(&UNTIL_IDLE, "waits for a wgmma");
     while (group.completed < needed) {
       if (group.products.front().warps < 4) {
-        sleep_on(&group, "waits for a wgmma that only %u warps of its warpgroup have issued", group.products.front().warps);
+        sleep_on(&group, "waits for a wgmma that only %u warps of its warpgroup have issued",
+                 group.products.front().warps);
         continue;
       }
       execute(group.products.front());
@@ -216,7 +231,8 @@ void wgmma_wait(u32 pending) {
 void touch_accumulator(const char* address) {
   for (Accumulator& accumulator : self->accumulators) {
     if (address < accumulator.begin || address >= accumulator.end) continue;
-    if (accumulator.product >= self->warp->awaited) fail("an accumulator is used or copied while its wgmma is in flight: a wait is missing");
+    if (accumulator.product >= self->warp->awaited)
+      fail("an accumulator is used or copied while its wgmma is in flight: a wait is missing");
     accumulator.touched = true;
   }
 }

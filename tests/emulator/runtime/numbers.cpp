@@ -13,7 +13,7 @@ struct Format {
   u64 nan() const { return sign() - 1; }
   u64 largest() const { return has_infinity ? sign() - (1ull << fraction) - 1 : nan() - 1; }
 };
-constexpr Format FORMATS[] = {{5, 10, 0, true}, {8, 7, 0, true},  {8, 10, 13, true}, {8, 23, 0, true},
+constexpr Format FORMATS[] = {{5, 10, 0, true},  {8, 7, 0, true},  {8, 10, 13, true}, {8, 23, 0, true},
                               {11, 52, 0, true}, {4, 3, 0, false}, {5, 2, 0, true}};
 
 // Rounds magnitude * 2^exponent.
@@ -28,9 +28,12 @@ u64 encode(bool negative, u64 magnitude, int exponent, Type type, int mode) {
     if (dropped <= 0) {
       result = magnitude << -dropped;
     } else {
-      const unsigned __int128 wide = magnitude, half = (unsigned __int128)1 << (dropped - 1), rest = wide & (2 * half - 1);
+      const unsigned __int128 wide = magnitude, half = (unsigned __int128)1 << (dropped - 1),
+                              rest = wide & (2 * half - 1);
       result = wide >> dropped;
-      result += rounding == RN ? rest > half || (rest == half && result & 1) : rounding == RNA ? rest >= half : outwards && rest;
+      result += rounding == RN    ? rest > half || (rest == half && result & 1)
+                : rounding == RNA ? rest >= half
+                                  : outwards && rest;
     }
     result += (u64)(biased - 1) << format.fraction;
     const bool to_infinity = !(mode & SATFINITE) && (rounding == RN || rounding == RNA || outwards);
@@ -42,7 +45,10 @@ u64 encode(bool negative, u64 magnitude, int exponent, Type type, int mode) {
 
 double round_to_integer(double x, int mode) {
   const int rounding = mode & ROUNDING;
-  return rounding == RZ ? std::trunc(x) : rounding == RM ? std::floor(x) : rounding == RP ? std::ceil(x) : std::nearbyint(x);
+  return rounding == RZ   ? std::trunc(x)
+         : rounding == RM ? std::floor(x)
+         : rounding == RP ? std::ceil(x)
+                          : std::nearbyint(x);
 }
 
 u64 saturate(__int128 x, Type type) {
@@ -66,7 +72,9 @@ double value(u64 bits, Type type, int mode) {
   double x;
   if (magnitude > format.largest()) x = format.has_infinity && magnitude % one == 0 ? INFINITY : NAN;
   else if (!biased && mode & FTZ) x = 0;
-  else x = (biased ? one + magnitude % one : magnitude) / (double)one * __builtin_bit_cast(double, u64(std::max(biased, 1) - format.bias() + 1023) << 52);
+  else
+    x = (biased ? one + magnitude % one : magnitude) / (double)one *
+        __builtin_bit_cast(double, u64(std::max(biased, 1) - format.bias() + 1023) << 52);
   return bits & format.sign() ? -x : x;
 }
 
@@ -154,7 +162,8 @@ u64 extract(u64 x, u32 start, u32 length, int width, bool is_signed) {
 
 u64 insert(u64 field, u64 into, u32 start, u32 length, int width) {
   start &= 255, length &= 255;
-  for (u32 i = 0; i < length && start + i < (u32)width; i++) into = (into & ~(1ull << (start + i))) | (field >> i & 1) << (start + i);
+  for (u32 i = 0; i < length && start + i < (u32)width; i++)
+    into = (into & ~(1ull << (start + i))) | (field >> i & 1) << (start + i);
   return into;
 }
 }  // namespace emu

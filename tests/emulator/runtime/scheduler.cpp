@@ -46,7 +46,8 @@ void prepare(Thread& thread) {
 
 char* take(std::vector<char*>& spare, size_t bytes, int batch) {
   if (spare.empty()) {
-    void* memory = mmap(nullptr, bytes * batch, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    void* memory =
+        mmap(nullptr, bytes * batch, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (memory == MAP_FAILED) fail("the host has no memory left for another block");
     madvise(memory, bytes * batch, MADV_NOHUGEPAGE);
     for (int i = 0; i < batch; i++) spare.push_back((char*)memory + i * bytes);
@@ -57,7 +58,9 @@ char* take(std::vector<char*>& spare, size_t bytes, int batch) {
 }
 
 u32 volume(Index shape) { return shape.x * shape.y * shape.z; }
-Index unravel(u64 at, Index shape) { return {u32(at % shape.x), u32(at / shape.x % shape.y), u32(at / shape.x / shape.y)}; }
+Index unravel(u64 at, Index shape) {
+  return {u32(at % shape.x), u32(at / shape.x % shape.y), u32(at / shape.x / shape.y)};
+}
 
 u64 next_random() {
   u64 x = random_state += 0x9E3779B97F4A7C15;
@@ -203,10 +206,11 @@ bool take_turn(Cluster& cluster) {
 
 void run_grid() {
   while (!resident.empty()) retire(resident.begin());  // what a failed launch left
-  random_state = launch.seed, now = 0, stalls = 0;
+  random_state = launch.seed, now = 1, stalls = 0;
   emu_grid = launch.grid, emu_threads = launch.threads;
   const u64 total = (u64)launch.grid.x * launch.grid.y * launch.grid.z / volume(launch.cluster);
-  const u32 per_multiprocessor = std::min({32u, 2048 / volume(launch.threads), (228u << 10) / (launch.shared_bytes + 1024)});
+  const u32 per_multiprocessor =
+      std::min({32u, 2048 / volume(launch.threads), (228u << 10) / (launch.shared_bytes + 1024)});
   const u32 capacity = MULTIPROCESSORS * per_multiprocessor / volume(launch.cluster);
   u64 admitted = 0, wave = FIRST_WAVE, polling = 0;
   while (admitted < total || !resident.empty()) {
@@ -215,7 +219,8 @@ void run_grid() {
     if (take_turn(*cluster)) {
       // They may be waiting for a block that has yet to start.
       if (++polling > 32 * wave) wave = std::min<u64>(2 * wave, capacity), polling = 0;
-      if (++stalls > 20000 + 64 * wave) fail_stuck("deadlock: every resident block spins on memory that none changes", *cluster);
+      if (++stalls > 20000 + 64 * wave)
+        fail_stuck("deadlock: every resident block spins on memory that none changes", *cluster);
     } else if (!cluster->live_threads) {
       retire(cluster);
       polling = stalls = 0;
