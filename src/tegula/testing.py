@@ -147,8 +147,7 @@ def assert_close(x: Any, y: Any, atol: Any = None, rtol: Any = None, err_msg: st
     The tolerances are 0.01 and 0 by default. Either may be a function of the type of x.
     """
     atol, rtol = (each(getattr(x, "dtype", None)) if callable(each) else each for each in (atol, rtol))
-    tolerances = {"atol": 1e-2 if atol is None else atol, "rtol": rtol or 0.0}
-    np.testing.assert_allclose(_on_host(x), _on_host(y), equal_nan=True, err_msg=err_msg, **tolerances)
+    np.testing.assert_allclose(_on_host(x), _on_host(y), rtol or 0.0, 1e-2 if atol is None else atol, err_msg=err_msg)
 
 
 @dataclass

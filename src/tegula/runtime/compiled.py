@@ -190,11 +190,12 @@ class CompiledKernel:
 
     def _choose(self, grid: Any, /, *arguments: Any, **keywords: Any) -> "CompiledKernel":
         full, short = self._dispatchers
-        return (short if len(arguments) <= self._run_time_count else full).current(grid, *arguments, **keywords)
+        given = len(arguments) + len(self._run_time_names.intersection(keywords)) if keywords else len(arguments)
+        return (short if given <= len(self._run_time_names) else full).current(grid, *arguments, **keywords)
 
     @cached_property
-    def _run_time_count(self) -> int:
-        return sum(not slot.is_constexpr for slot in self.slots)
+    def _run_time_names(self) -> frozenset[str]:
+        return frozenset(slot.name for slot in self.slots if not slot.is_constexpr)
 
     @cached_property
     def _dispatchers(self) -> tuple[Dispatcher, Dispatcher]:

@@ -69,8 +69,10 @@ class _Survey:
         kind = type(value).__qualname__
         if isinstance(value, enum.Enum):
             return f"{kind}.{value.name}={self.describe(value.value)}"
+        if type(value) is int:
+            return str(value) if value.bit_length() < 1000 else hex(value)  # Python refuses to spell the longest
         if isinstance(value, _PLAIN) or type(value).__module__ == "torch" and kind == "dtype":  # noqa: RUF021
-            return f"{kind}:{hex(value) if type(value) is int else repr(value)}"
+            return f"{kind}:{value!r}"
         if isinstance(value, language.constexpr):
             return f"constexpr({self.describe(value.value)})"
         if isinstance(value, language.dtype):
@@ -190,6 +192,6 @@ def dependencies_of(function: SourceFunction) -> Dependencies:
 def describe_constant(value: Any) -> str:
     if isinstance(value, SourceFunction):
         return dependencies_of(value).digest
-    if type(value) in (tuple, list):
-        return f"{type(value).__name__}[{', '.join(map(describe_constant, value))}]"
+    if type(value) is tuple:
+        return f"({', '.join(map(describe_constant, value))})"
     return _Survey().describe(value)

@@ -53,10 +53,14 @@ def _place(device: Device | None) -> str:
     return f"GPU {device.index} ({device.name})" if hasattr(device, "index") else device.name
 
 
+def interpreting() -> bool:
+    return INTERPRET in ENVIRONMENT and os.environ["TEGULA_INTERPRET"].lower() not in ("", "0", "false", "no", "off")
+
+
 def device_of(views: Mapping[str, ArrayView]) -> Device:
     """The device that runs kernels on the named arrays."""
     home = home_of(views)
-    if INTERPRET in ENVIRONMENT and os.environ["TEGULA_INTERPRET"].lower() not in ("", "0", "false", "no", "off"):
+    if interpreting():
         return interpreter(home)
     if device := home or STATE.host:
         return device

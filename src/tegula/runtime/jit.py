@@ -1,6 +1,7 @@
 """`@jit`: a function that is compiled for each kind of arguments that it is launched with."""
 
 import inspect
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,7 +15,7 @@ from tegula.language.source import SourceFunction
 from tegula.runtime.arguments import MISSING, OPTIONS, Arguments, KernelParameter, alias_groups, options_of
 from tegula.runtime.compiled import CompiledKernel, Slot
 from tegula.runtime.dependencies import dependencies_of
-from tegula.runtime.devices import device_of, interpreter
+from tegula.runtime.devices import device_of, interpreter, interpreting
 from tegula.runtime.dispatch import Dispatcher
 from tegula.runtime.launch import Plan, stream_handle
 from tegula.runtime.program import Once, Program, Variation, checked_target, describe
@@ -151,7 +152,8 @@ class JITFunction(SourceFunction, KernelInterface):
 
     def _plan(self, values: Sequence[Any], keywords: dict[str, Any]) -> Plan:
         arguments = Arguments.of(self.params, values)
-        defaults = {"debug": bool(self.debug)}
+        checked = self.debug or os.environ.get("TRITON_DEBUG") == "1" or (interpreting() and not REQUEST.target)
+        defaults = {"debug": bool(checked)}
         for name in OPTIONS.intersection(self.arg_names):  # a constexpr called num_warps is the option too
             if isinstance(given := arguments.signature[name], Constant) and name.startswith("num_"):
                 with suppress(CompilationError):

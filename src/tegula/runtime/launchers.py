@@ -33,7 +33,7 @@ from tegula.runtime.devices import ENVIRONMENT, INTERPRET
 from tegula.runtime.launch import LONGEST_SIDE, sides_of
 from tegula.runtime.observers import STATE
 
-_COMMON_OPTIONS = ("num_warps", "num_stages")  # as parameters they cost less than in a dictionary
+_COMMON_OPTIONS = ("num_warps", "num_stages", "num_ctas")  # as parameters they cost less than in a dictionary
 _MOST_INLINE_PAIRS = 64
 
 _SOURCE = """\

@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from tegula.driver.device import Device
+from tegula.errors import DeviceError
 
 # Filling this much evicts the L2 cache. It also keeps the GPU busy while the host queues the call.
 _FLUSH_BYTES = 256 << 20
@@ -22,7 +24,10 @@ class Stopwatch:
     def __init__(self, device: Device | None, stream: int = 0) -> None:
         self.gpu: Any = device if has_clock(device) else None
         self.stream = stream
-        self.flushed = self.gpu.allocate(_FLUSH_BYTES) if self.gpu else None
+        self.flushed = None
+        if self.gpu:
+            with suppress(DeviceError):  # times from a warm cache are better than none
+                self.flushed = self.gpu.allocate(_FLUSH_BYTES)
 
     def runs(
         self, call: Callable[[], Any], count: int, before: Callable[[], Any] = int, after: Callable[[], Any] = int
@@ -31,9 +36,10 @@ class Stopwatch:
         marks = []
         for _ in range(count):
             before()
-            if self.flushed:
+            if self.gpu:
                 start, end = self.gpu.event(), self.gpu.event()
-                self.gpu.fill(self.flushed[0], 0, _FLUSH_BYTES, self.stream)
+                if self.flushed:
+                    self.gpu.fill(self.flushed[0], 0, _FLUSH_BYTES, self.stream)
                 start.record(self.stream)
                 call()
                 end.record(self.stream)

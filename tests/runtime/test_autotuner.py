@@ -1,0 +1,242 @@
+import io
+import sys
+import threading
+import warnings
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import tegula
+import tegula.language as tl
+from tegula import Config
+from tegula.driver.cpu import cpu_device
+from tegula.runtime.devices import host_arrays_on
+from tegula.runtime.observers import recording
+from tests.runtime.kernels import copy_block, increment, put_constant
+
+pytestmark = [pytest.mark.usefixtures("empty_cache"), pytest.mark.filterwarnings("error")]
+
+
+def blocks(*sizes):
+    return [Config({"BLOCK": size}) for size in sizes]
+
+
+def grid(meta):
+    return (tegula.cdiv(meta["n"], meta["BLOCK"]),)
+
+
+def tuned(*sizes, **settings):
+    return tegula.autotune(blocks(*sizes), ["n", "unknown"], **settings)(tegula.jit(increment))
+
+
+class Clock:
+    """A benchmarker that reports the given times in turn."""
+
+    def __init__(self, *times):
+        self.times = list(times)
+
+    def __call__(self, call, quantiles):
+        call()
+        return [self.times.pop(0)] * len(quantiles)
+
+
+def test_tuning_restores_what_the_kernel_writes(backend):
+    kernel, x = tuned(16, 32), np.zeros(100, np.float32)
+    for calls in (1, 2):
+        kernel[grid](x, 100)
+        assert_array_equal(x, calls)
+    assert kernel.cache == {(100, "float32"): kernel.best_config}
+
+
+def test_the_fastest_wins_for_each_key_and_only_it_is_recorded():
+    kernel = tuned(16, 32, do_bench=(clock := Clock(2, 1, 1, 2)))
+    with recording() as record:
+        for n in 64, 128, 64, 128:
+            kernel[grid](np.zeros(n), n=n)
+    assert [launch.grid[0] for launch in record.launches] == [2, 8, 2, 8]
+    assert not clock.times
+
+
+def test_only_a_new_configuration_is_timed_after_a_restart():
+    for sizes, times, best in ((16, 32), (2, 1), 32), ((16, 32), (), 32), ((8, 16, 32), (3,), 32), ((16, 64), (1,), 64):
+        kernel = tuned(*sizes, do_bench=(clock := Clock(*times)))
+        kernel[grid](np.zeros(64), 64)
+        assert (kernel.best_config.kwargs, clock.times) == ({"BLOCK": best}, [])
+
+
+def test_each_device_has_its_own_choice():
+    kernel = tuned(16, 32, do_bench=Clock(2, 1))
+    for interpret, best in [("1", 16), ("0", 32)] * 2:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TEGULA_INTERPRET", interpret)
+            kernel[grid](np.zeros(64), 64)
+        assert kernel.best_config.kwargs == {"BLOCK": best}
+
+
+def test_a_choice_put_in_the_cache_by_hand_is_used():
+    kernel = tuned(16, 32, do_bench=Clock())
+    kernel.cache[64, "float64"] = Config({"BLOCK": 8})
+    kernel[grid](np.zeros(64), 64)
+    assert kernel.best_config.kwargs == {"BLOCK": 8}
+
+
+def test_configurations_that_disagree_are_named():
+    configs = [Config({"VALUE": 1}), Config({"VALUE": 2})]
+    kernel = tegula.autotune(configs, [], do_bench=Clock(1, 2))(tegula.jit(put_constant))
+    with pytest.warns(RuntimeWarning, match=r"'out' differs between .*'VALUE': 1.* and .*'VALUE': 2") as caught:
+        kernel[(1,)](out := np.zeros(1))
+    assert (out[0], caught[0].filename) == (1, __file__)
+
+
+def test_rounding_is_no_disagreement_and_untouched_memory_hides_none():
+    for other, warned in (1.0001, 0), (1.5, 1), (float("nan"), 1):
+        kernel = tegula.autotune([Config({"VALUE": 1.0}), Config({"VALUE": other})], [])(tegula.jit(put_constant))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            kernel[(1,)](np.array([0, 1e30], np.float32))
+        assert len(caught) == warned
+        tegula.runtime.cache.clear()
+
+
+def test_eight_threads_share_one_tuning_run(work):
+    kernel, rows, together = tuned(16, 32), np.zeros((8, 64)), threading.Barrier(8)
+
+    def launch(row):
+        together.wait()
+        kernel[grid](row, 64)
+
+    threads = [threading.Thread(target=launch, args=(row,)) for row in rows]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert_array_equal(rows, 1)
+    assert (work.count("tune"), work.count("compile")) == (1, 2)
+
+
+def test_nothing_is_timed_or_remembered_during_a_capture():
+    class Capturing:
+        is_capturing = staticmethod(lambda stream: True)
+
+        def __getattr__(self, name):
+            return getattr(cpu_device(), name)
+
+    kernel, x = tuned(16, 32, do_bench=Clock()), np.zeros(64)
+    with host_arrays_on(Capturing()):
+        kernel[grid](x, 64)
+    assert_array_equal(x, 1)
+    assert not kernel.cache
+
+
+def test_an_empty_launch_settles_nothing():
+    kernel = tegula.autotune(blocks(16, 32), [], do_bench=Clock(1, 2, 2, 1))(tegula.jit(increment))
+    for n in 0, 64:
+        kernel[grid](np.zeros(64), n)
+    assert kernel.best_config.kwargs == {"BLOCK": 32}
+
+
+def test_compiling_times_nothing_and_uses_what_is_known():
+    kernel, x = tuned(16, 32, do_bench=Clock(2, 1)), np.zeros(64)
+    assert "i32[16]" in kernel.compile(x, 64).asm["ir"]
+    assert len(kernel.warmup(x, 64, grid=grid)) == 2
+    assert not x.any()
+    kernel[grid](x, 64)
+    assert "i32[32]" in tuned(16, 32).compile(x, 64).asm["ir"]
+    assert kernel.for_target("interpreter").compile(x, 64).target == "interpreter"
+
+
+def test_candidates_that_fail_a_static_assertion_are_skipped(host_backend):
+    @tegula.jit
+    def picky(out, BLOCK: tl.constexpr):
+        tl.static_assert(BLOCK == 32, "only 32")
+        tl.store(out, BLOCK)
+
+    tegula.autotune(blocks(16, 32), [])(picky)[(1,)](out := np.zeros(1))
+    assert out[0] == 32
+    with pytest.raises(tegula.CompilationError, match="only 32"):
+        tegula.autotune(blocks(16, 64), [])(picky)[(1,)](out)
+
+
+def test_an_error_in_a_trial_leaves_the_arrays_as_they_were():
+    def failing(call, quantiles):
+        call()
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        tuned(16, 32, do_bench=failing)[grid](x := np.zeros(64), 64)
+    assert not x.any()
+
+
+def test_reset_to_zero_and_hooks():
+    tuned(16, 32, reset_to_zero=["x"])[grid](x := np.full(64, 5.0), 64)
+    assert_array_equal(x, 1)
+    calls = []
+    hooks = {
+        "pre_hook": lambda named, reset_only=False: calls.append((named["BLOCK"], reset_only)),
+        "post_hook": lambda named, exception: calls.append(exception),
+    }
+    tuned(8, 64, do_bench=Clock(2, 1), **hooks)[grid](x, 64)
+    assert calls == [(8, False), None] * 2 + [(64, False), None] * 2 + [(64, True)]
+
+
+def test_a_configurations_hook_sets_descriptor_blocks():
+    def setting(rows):
+        def hook(named):
+            named["source"].block_shape = named["target"].block_shape = [rows, 4]
+
+        return hook
+
+    source, target = np.ones((4, 4)), np.zeros((4, 4))
+    configs = [Config({}, num_warps=rows, pre_hook=setting(rows)) for rows in (4, 8)]
+    kernel = tegula.autotune(configs, [], do_bench=Clock(1, 2))(tegula.jit(copy_block))
+    kernel[(1,)](*(tegula.TensorDescriptor.from_tensor(array, [1, 1]) for array in (source, target)))
+    assert_array_equal(target, 1)
+
+
+def test_pruning():
+    pruning = {
+        "early_config_prune": lambda configs, named, **_: [
+            each for each in configs if each.kwargs["BLOCK"] <= named["n"]
+        ],
+        "perf_model": lambda BLOCK, **_: -BLOCK,
+        "top_k": 2,
+    }
+    kernel = tuned(8, 16, 32, 64, prune_configs_by=pruning, do_bench=Clock(1, 2))
+    kernel[grid](np.zeros(32), 32)
+    assert kernel.configs_timings == {Config({"BLOCK": 32}): 1, Config({"BLOCK": 16}): 2}
+    with pytest.raises(tegula.LaunchError, match="no configuration"):
+        kernel[grid](np.zeros(4), 4)
+
+
+def test_heuristics_stack_on_either_side_and_see_earlier_values():
+    @tegula.heuristics({"n": lambda named: named["x"].size})
+    @tegula.autotune([Config({"HALF": 8}), Config({"HALF": 16})], ["n"])
+    @tegula.heuristics(
+        {"BLOCK": lambda named: 2 * named["HALF"], "EVEN": lambda named: named["n"] % named["BLOCK"] == 0}
+    )
+    @tegula.jit
+    def kernel(x, n, HALF: tl.constexpr, BLOCK: tl.constexpr, EVEN: tl.constexpr):
+        tl.store(x + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), EVEN)
+
+    kernel[grid](x := np.zeros(64))
+    assert_array_equal(x, 1)
+    with pytest.raises(tegula.LaunchError, match="reads the argument 'x'"):
+        kernel[grid]()
+
+
+def test_mistakes_are_named():
+    with pytest.raises(ValueError, match="BLOCK both by the launch"):
+        tuned(16)[grid](np.zeros(16), 16, BLOCK=16)
+    with pytest.raises(tegula.LaunchError, match="missing its argument 'n'"):
+        tuned(16, 32)[grid](np.zeros(16))
+    with pytest.raises(TypeError, match="above @jit"):
+        tegula.autotune(blocks(16), [])(increment)
+
+
+def test_progress_shows_only_on_a_terminal(monkeypatch):
+    for terminal in False, True:
+        monkeypatch.setattr(sys, "stderr", screen := io.StringIO())
+        screen.isatty = lambda answer=terminal: answer
+        tuned(16, 32)[grid](np.zeros(64), 32 + 32 * terminal)
+        assert ("Tuning increment: timed 1 of 2" in screen.getvalue()) == terminal
