@@ -378,6 +378,7 @@ class Function:
 
     @contextmanager
     def loop(self, start: "Term | int", stop: "Term | int", step: int = 1) -> Iterator[Term]:
+        """The step must divide the range."""
         start, stop = self.index(start), self.index(stop)
         if start.number is not None and stop.number is not None and 0 < stop.number - start.number <= step:
             yield start
@@ -388,7 +389,7 @@ class Function:
             yield index
             following = index.apply("add nsw", step)
             counter.set(following)
-            self.leave_if(following >= stop, end)
+            self.leave_if(following.equals(stop), end)
 
     def each_lane(
         self,

@@ -12,15 +12,12 @@ _CHUNK = 16  # steps along K between prefetches
 
 
 class Stream(NamedTuple):
-    """The shape of a tile in global memory that the next dot will read."""
+    """Rows of global memory that will be read soon."""
 
+    first: Term
+    stride: Term  # in bytes
     rows: int
     row_bytes: int
-
-    @property
-    def lines(self) -> int:
-        """In a row, which need not start on a line."""
-        return -(-self.row_bytes // _LINE) + 1
 
 
 @dataclass(frozen=True)
@@ -32,8 +29,6 @@ class Product:
     m: int
     n: int
     k: int
-    from_zero: bool = False
-    streams: tuple[Stream, ...] = ()
 
     @property
     def size(self) -> int:
@@ -61,63 +56,76 @@ class Product:
         """Where an element of B lies."""
         return column // self.panel * (self.k * self.panel) + row * self.panel + column % self.panel
 
-    def call(self, a: Term, stride: Term, b: Term, addend: Term, result: Term, ahead: Sequence[Term]) -> None:
-        """`ahead` has a pointer and a row stride in bytes for each stream."""
-        arguments = [a, stride, b, addend, result, *ahead]
-        streams = "".join(f".{rows}x{row_bytes}" for rows, row_bytes in self.streams)
-        name = f"product.{self.kind}.{self.m}x{self.n}x{self.k}{'.fresh' * self.from_zero}{streams}"
+    def call(self, a: Term, stride: Term, b: Term, addend: Term, adds: Term, c: Term, ahead: Sequence[Stream]) -> None:
+        """Sets c to the product, plus the addend if `adds`. The streams are prefetched meanwhile."""
+        arguments = [a, stride, b, addend, adds, c, *(term for stream in ahead for term in stream[:2])]
+        name = f"product.{self.kind}.{self.m}x{self.n}x{self.k}" + "".join(f".{s.rows}x{s.row_bytes}" for s in ahead)
         if name not in a.code.module.functions:
-            self._define(Function(a.code.module, name, [argument.kind for argument in arguments]))
+            code = Function(a.code.module, name, [argument.kind for argument in arguments])
+            given = zip(code.parameters[6::2], code.parameters[7::2], ahead, strict=True)
+            self._define(code, [Stream(first, pitch, *stream[2:]) for first, pitch, stream in given])
         a.code.call(name, arguments)
 
-    def _define(self, code: Function) -> None:
+    def _row_spans(self) -> list[tuple[int, int, int]]:
+        """A block of very few rows would wait for B, so it shares with the block before it."""
+        left = self.m % self.rows
+        if 0 < left < self.rows / 2 and (left + self.rows) % 2 == 0:
+            cut = self.m - left - self.rows
+            return [*_spans(cut, self.rows), (cut, self.m, (left + self.rows) // 2)]
+        return _spans(self.m, self.rows)
+
+    def _define(self, code: Function, ahead: Sequence[Stream]) -> None:
         # A few rows of A stay in the first cache while all of B streams past them from the second.
-        chunks = Variable(code.constant(0))
-        for first_row, last_row, rows in _spans(self.m, self.rows):
+        chunk = _CHUNK if self.k % _CHUNK == 0 else self.k
+        blocks = sum((stop - start) // rows for start, stop, rows in self._row_spans()) * -(-self.n // self.panel)
+        prefetcher = _Prefetcher(code, ahead, blocks * self.k // chunk)
+        for first_row, last_row, rows in self._row_spans():
             with code.loop(first_row, last_row, rows) as row:
                 for first_column, last_column, columns in _spans(self.n, self.panel):
                     with code.loop(first_column, last_column, columns) as column:
-                        self._block(code, row, rows, column, columns, chunks)
+                        self._block(row, rows, column, columns, chunk, prefetcher)
         code.write("ret void")
 
-    def _block(self, code: Function, row: Term, rows: int, column: Term, columns: int, chunks: Variable) -> None:
-        (a, stride, b, addend, result), kind, lanes = code.parameters[:5], self.kind, self.lanes
-        starts, corner = range(0, columns, lanes), row * self.n + column
-        places = [(i, j) for i in range(rows) for j in starts]
-        addend, result, b = addend.at(corner, kind), result.at(corner, kind), b.at(column * self.k, kind)
-        zero = code.constant(0, kind).spread(lanes)
-        sums = {
-            (i, j): Variable(zero if self.from_zero else code.load(addend.at(i * self.n + j, kind), kind, lanes))
-            for i, j in places
-        }
-        lines = [a.at((row + i) * stride, kind) for i in range(rows)]
-        chunk = _CHUNK if self.streams and self.k % _CHUNK == 0 else self.k
+    def _block(self, row: Term, rows: int, column: Term, columns: int, chunk: int, prefetcher: "_Prefetcher") -> None:
+        code, kind, lanes, corner = row.code, self.kind, self.lanes, row * self.n + column
+        a, stride, b, addend, adds, c = code.parameters[:6]
+        addend, c, b = addend.at(corner, kind), c.at(corner, kind), b.at(column * self.k, kind)
+        starts, lines = range(0, columns, lanes), [a.at((row + i) * stride, kind) for i in range(rows)]
+        # The addend comes in at the end, where the wait for it overlaps the next block's start.
+        sums = {(i, j): Variable(code.constant(0, kind).spread(lanes)) for i in range(rows) for j in starts}
         with code.loop(0, self.k, chunk) as start:
-            self._prefetch(code, chunks, self.k // chunk)
-            with code.loop(0, chunk) as offset:
-                step = start + offset
+            prefetcher.step()
+            with code.loop(start, start + chunk) as step:
                 vectors = [code.load(b.at(step * self.panel, kind).at(j, kind), kind, lanes) for j in starts]
                 for i, line in enumerate(lines):
                     element = code.load(line.at(step, kind), kind)
                     for j, vector in zip(starts, vectors, strict=True):
                         sums[i, j].set(vector.fma(element, sums[i, j].get()))
-        for i, j in places:
-            total, pointer = sums[i, j].get(), result.at(i * self.n + j, kind)
-            if j + lanes > columns:
-                inside = code.vector([j + lane < columns for lane in range(lanes)], "i1")
-                total = inside.select(total, code.load(pointer, kind, lanes))
-            code.store(total, pointer)
+        with code.when(adds):
+            for (i, j), total in sums.items():
+                total.set(total.get() + code.load(addend.at(i * self.n + j, kind), kind, lanes))
+        for (i, j), total in sums.items():
+            pointer, inside = c.at(i * self.n + j, kind), [j + lane < columns for lane in range(lanes)]
+            if not all(inside):
+                total.set(code.vector(inside, "i1").select(total.get(), code.load(pointer, kind, lanes)))
+            code.store(total.get(), pointer)
 
-    def _prefetch(self, code: Function, chunks: Variable, per_block: int) -> None:
-        """Spreads the next operands' cache lines evenly over the whole product, so that no load ever waits."""
-        done, total = chunks.get(), -(-self.m // self.rows) * -(-self.n // self.panel) * per_block
-        chunks.set(done + 1)
-        for stream, base, stride in zip(self.streams, code.parameters[5::2], code.parameters[6::2], strict=True):
-            visits = max(total // stream.rows, 1)  # to each row
-            rows, lines = -(-stream.rows // total), -(-stream.lines // visits)
-            visits = -(-stream.lines // lines)
+
+class _Prefetcher:
+    """Spreads the cache lines of some streams evenly over a known number of steps."""
+
+    def __init__(self, code: Function, streams: Sequence[Stream], steps: int) -> None:
+        self.code, self.streams, self.steps, self.done = code, streams, steps, Variable(code.constant(0))
+
+    def step(self) -> None:
+        code, done = self.code, self.done.get()
+        self.done.set(done + 1)
+        for stream in self.streams:
+            length = -(-stream.row_bytes // _LINE) + 1  # a row need not start on a line
+            rows, lines = -(-stream.rows // self.steps), -(-length // max(self.steps // stream.rows, 1))
+            visits = -(-length // lines)  # to each row
             with code.when(done < -(-stream.rows // rows) * visits), code.loop(0, rows) as row:
-                first = base.at((done // visits * rows + row) * stride + done % visits * (lines * _LINE))
+                first = stream.first.at((done // visits * rows + row) * stream.stride + done % visits * lines * _LINE)
                 for line in range(min(lines, 32)):
                     code.prefetch(first.at(line * _LINE))
 

@@ -19,7 +19,7 @@ from tegula.backends.cpu.streams import Streams
 from tegula.backends.cpu.sweeps import copy
 from tegula.backends.cpu.tiles import Point, Tiles
 from tegula.errors import CompilationError
-from tegula.ir.nodes import Kernel, Op, Region, Value
+from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 
 Slot = Buffer | Variable  # where a loop or a branch keeps one of its results
 
@@ -32,6 +32,7 @@ class Program:
         self.messages: list[str] = []
         self.asserts = any(op.name == "assert" for op in kernel.body.walk())
         self.loop: Op | None = None  # the innermost `for`
+        self.started: dict[Value, Term] = {}  # for an accumulator that is not zeroed: whether it holds anything yet
         self.exit, self.failure = code.label(), self.block.at(abi.FAILURE)
         self.grid = [code.load(self.block.at(axis, "i32"), "i32") for axis in range(3)]
         for number, value in enumerate(kernel.parameters):
@@ -128,7 +129,7 @@ class Program:
         if step.shape:
             Nest(tiles, step, outputs, self._combine).emit(self._execute, streams)
         elif op.name == "dot":
-            dot(tiles, op, outputs[op.result], self.loop)
+            dot(tiles, op, outputs[op.result], self.loop, self.started.get(op.operands[2], tiles.true))
         elif op.name == "scan":
             scan(tiles, op, outputs, self._combine)
         elif op.name == "concat":
@@ -202,13 +203,14 @@ class Program:
                 )
             else:
                 slots.append(Variable(code.constant(0, kind_of(value.element))))
-        if initial:
-            self._deliver(initial, slots)
+        unzeroed = _unzeroed(op) if op.name == "for" else []
+        given = [number for number in range(len(initial)) if number not in unzeroed]
+        self._deliver([initial[number] for number in given], [slots[number] for number in given])
         reserved = [(slot, slot.holder, slot.reserved) for slot in slots if isinstance(slot, Buffer)]
         for buffer, _, _ in reserved:
             buffer.holder, buffer.reserved = None, True
         if op.name == "for":
-            self._for(op, slots)
+            self._for(op, slots, unzeroed)
         elif op.name == "while":
             with code.forever() as end:
                 self._stop_if_failed()  # the program that this one waits for may be the one that failed
@@ -233,17 +235,29 @@ class Program:
                 self.tiles.buffers[value] = slot
                 slot.holder = value if holding else None
 
-    def _for(self, op: Op, slots: Sequence[Slot]) -> None:
+    def _for(self, op: Op, slots: Sequence[Slot], unzeroed: Sequence[int]) -> None:
         code, (body,), signed = self.code, op.regions, op.operands[0].element.is_signed
         start, stop, step = (self.tiles.scalars[value] for value in op.operands[:3])
         counter, outer, self.loop = Variable(start), self.loop, op
-        with code.when(start.compare("lt", stop, signed) & step.compare("gt", 0, signed)), code.forever() as end:
+        runs = start.compare("lt", stop, signed) & step.compare("gt", 0, signed)
+        with code.when(~runs):
+            self._deliver([op.operands[3 + number] for number in unzeroed], [slots[number] for number in unzeroed])
+        with code.when(runs), code.forever() as end:
             self.tiles.scalars[body.arguments[0]] = now = counter.get()
+            self.started |= {body.arguments[1 + number]: now.differs(start) for number in unzeroed}
             self._bind(body.arguments[1:], slots)
             self.region(body, slots)
             counter.set(now + step)
             code.leave_if((stop - now).compare("le", step, signed=False), end)  # unlike the sum, this cannot overflow
         self.loop = outer
+
+
+def _unzeroed(loop: Op) -> list[int]:
+    """The carried tiles that start as zeros and that only a dot reads. Its first run can simply not read them."""
+    (body,), users = loop.regions, users_of(loop.regions[0])
+    summed = [op.operands[2] for op in body.ops if op.name == "dot" and len(users[op.operands[2]]) == 1]
+    carried = enumerate(zip(loop.operands[3:], body.arguments[1:], strict=True))
+    return [number for number, (initial, value) in carried if initial.constant == 0 and value in summed]
 
 
 def _homes(results: Sequence[Value], slots: Sequence[Slot]) -> dict[Value, Buffer]:

@@ -43,11 +43,12 @@ class Sweep:
                 self.bounds += window.wraps + ([] if stride == 1 else [stride - 1, -stride + 1])
 
     @contextmanager
-    def rows(self, fixed: Sequence[Term] = ()) -> Iterator[list[Term]]:
-        """Gives the index of each row's first element. The leading coordinates may be given."""
+    def rows(self, corner: Sequence[Term] = ()) -> Iterator[list[Term]]:
+        """Gives the index of each row's first element. With a corner, the sweep covers a part of a larger tile."""
         with ExitStack() as loops:
             sides = [1 if axis == self.axis else side for axis, side in enumerate(self.shape)]
-            yield [*fixed, *(loops.enter_context(self.tiles.code.loop(0, side)) for side in sides[len(fixed) :])]
+            row = [loops.enter_context(self.tiles.code.loop(0, side)) for side in sides]
+            yield [at + start for at, start in zip(row, corner, strict=True)] if corner else row
 
     def across(self, row: Sequence[Term], body: Callable[[Point], None]) -> None:
         tiles, code, side = self.tiles, self.tiles.code, self.shape[self.axis]
@@ -64,18 +65,18 @@ class Sweep:
                     point.known[window.op.operands[1], own] = tiles.true
             body(point)
         if split.number != side:
-            with code.loop(split, side, self.lanes) as column:
+            with code.loop(split, side + -side % self.lanes, self.lanes) as column:
                 inside = code.vector(range(self.lanes), "i32") < (side - column).resize("i32")
                 body(self._point(row, column, inside if side % self.lanes else tiles.true))
 
     def _point(self, row: Sequence[Term], column: Term, live: Term) -> Point:
-        along = Coordinate(column, int(self.lanes > 1))
+        along = Coordinate(row[self.axis] + column, int(self.lanes > 1))
         return Point(
             tuple(along if axis == self.axis else Coordinate(at) for axis, at in enumerate(row)), self.lanes, live
         )
 
-    def run(self, body: Callable[[Point], None], fixed: Sequence[Term] = ()) -> None:
-        with self.rows(fixed) as row:
+    def run(self, body: Callable[[Point], None], corner: Sequence[Term] = ()) -> None:
+        with self.rows(corner) as row:
             self.across(row, body)
 
     def describe(self, window: Window) -> str:

@@ -102,7 +102,7 @@ def _least(tiles: Tiles, bound: Polynomial, index: Sequence[Term], shape: Shape,
 
 
 def holds(tiles: Tiles, bounds: Sequence[Polynomial], index: Sequence[Term], shape: Shape, axes: Sequence[int]) -> Term:
-    """Whether the bounds hold all along the axes, on which `index` is 0."""
+    """Whether the bounds hold all along the axes, from `index` on."""
     result = tiles.true
     for bound in bounds:
         result &= sum(_least(tiles, bound, index, shape, axes), tiles.code.constant(0)) >= 0
