@@ -18,8 +18,8 @@ from tests.language.tiles import (
     surrounded,
 )
 
-# Down to 1 and 0, with K tails, and with loops shorter than, as long as and longer than the ring.
-RAGGED = [(130, 70, 200), (1, 1, 1), (129, 257, 65), (64, 64, 0), (0, 9, 9), (5, 3, 128), (70, 130, 449)]
+# Down to 1, with K tails, and with loops shorter than, as long as and longer than the ring.
+RAGGED = [(130, 70, 200), (1, 1, 1), (129, 257, 65), (5, 3, 128), (70, 130, 449)]
 
 
 def product(a, b):
@@ -128,6 +128,12 @@ POINTER_CASES = [
 def test_ragged_products_by_pointers(backend, case):
     for sizes in RAGGED:
         check_product(by_pointers, sizes, *case)
+
+
+@pytest.mark.parametrize("sizes", [(70, 64, 0), (0, 9, 9), (9, 0, 9)], ids=named)
+def test_products_with_a_side_of_zero(backend, sizes):
+    check_product(by_descriptors, sizes, *DESCRIPTOR_CASES[0])
+    check_product(by_pointers, sizes, *POINTER_CASES[0])
 
 
 def test_masks_without_other_give_zeros_and_not_the_nans_around(backend):

@@ -8,6 +8,6 @@ dependences   what the checks need to know before anything runs
 """
 
 from tegula.backends.interpreter.memory import Extent
-from tegula.backends.interpreter.scheduler import check, run
+from tegula.backends.interpreter.scheduler import run
 
-__all__ = ["Extent", "check", "run"]
+__all__ = ["Extent", "run"]

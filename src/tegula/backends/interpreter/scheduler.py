@@ -23,7 +23,7 @@ class _Task(NamedTuple):
     fingerprint: int = 0  # of the memory at the pause
 
 
-def check(kernel: Kernel) -> None:
+def _check(kernel: Kernel) -> None:
     """Raises CompilationError if the kernel has something that cannot be interpreted."""
     if kernel.stage != "tile":
         raise CompilationError("the interpreter runs tile IR, and this is scheduled for a GPU")
@@ -35,7 +35,7 @@ def check(kernel: Kernel) -> None:
 
 def run(kernel: Kernel, grid: Place, arguments: Sequence[int | float], extents: Sequence[Extent]) -> None:
     """Pointers are host addresses. `extents` has an entry for each array, in the order of the pointer parameters."""
-    check(kernel)
+    _check(kernel)
     with np.errstate(all="ignore"):
         dependences, memory = Dependences(kernel), Memory(extents, contested=max(grid) > 1)
         values = _bind(kernel, arguments, memory)
