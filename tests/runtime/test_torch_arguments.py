@@ -22,6 +22,24 @@ def test_a_strided_tensor_overlaps_what_lies_between_its_elements():
         assert kernel[(1,)](block[16:20], block[::32], seen).groups == (0, 0, 2)
 
 
+@pytest.mark.parametrize("kind", ["plain", "tuned", "compiled"])
+def test_a_launch_under_torch_compile_runs_between_graphs(kind):
+    kernel, ones = tegula.jit(add), torch.ones(16)
+    if kind == "tuned":
+        kernel = tegula.autotune([tegula.Config({"BLOCK": size}) for size in (16, 32)], ["n"])(kernel)
+    elif kind == "compiled":
+        kernel = kernel.compile(ones, ones, ones.clone(), 16)
+
+    @torch.compile(backend="eager")
+    def model(x):
+        out = torch.empty_like(x)
+        kernel[(1,)](x * 2, x, out, 16)
+        return out + 1
+
+    for value in range(4):
+        assert torch.equal(model(value * ones), 3 * value * ones + 1)
+
+
 def freed():
     tensor = torch.ones(16)
     tensor.untyped_storage().resize_(0)

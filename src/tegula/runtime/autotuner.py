@@ -19,6 +19,7 @@ from tegula.runtime.descriptors import TensorDescriptor
 from tegula.runtime.devices import ENVIRONMENT, INTERPRET
 from tegula.runtime.dispatch import BadCall
 from tegula.runtime.jit import REQUEST, KernelInterface
+from tegula.runtime.tracers import untraced
 from tegula.runtime.trials import Trials
 
 _NUMBERS = frozenset({int, float, bool, str, type(None)})
@@ -127,6 +128,7 @@ class Autotuner(KernelInterface):
             return config  # not tuned, or put in the cache by hand
         return chosen.get(place)
 
+    @untraced
     def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
         config: Config | None = self.configs[0]
         if len(self.configs) > 1:
@@ -238,6 +240,7 @@ class Heuristics(KernelInterface):
     def __init__(self, fn: Any, arg_names: list[str], values: Mapping[str, Callable[[dict[str, Any]], Any]]) -> None:
         self.fn, self.arg_names, self.values = fn, arg_names, values
 
+    @untraced
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         named = dict(zip(self.arg_names, args, strict=False), **kwargs)
         for name, heuristic in self.values.items():

@@ -19,6 +19,7 @@ from tegula.runtime.dispatch import Dispatcher
 from tegula.runtime.interpreted import Interpreter
 from tegula.runtime.launch import Plan, stream_handle
 from tegula.runtime.program import Once, Program, Variation, describe, leaves
+from tegula.runtime.tracers import untraced
 
 _OMITTED = type(MISSING)()  # a constexpr that was left out, and whose value is not kept
 
@@ -184,10 +185,12 @@ class CompiledKernel:
 
         return launch
 
+    @untraced
     def __getitem__(self, grid: Any) -> Callable[..., "CompiledKernel"]:
         full, short = self._dispatchers
         return partial(full.current if full is short else self._choose, grid)
 
+    @untraced
     def _choose(self, grid: Any, /, *arguments: Any, **keywords: Any) -> "CompiledKernel":
         full, short = self._dispatchers
         given = len(arguments) + len(self._run_time_names.intersection(keywords)) if keywords else len(arguments)

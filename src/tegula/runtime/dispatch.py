@@ -10,6 +10,7 @@ from tegula.runtime.arguments import MISSING, KernelParameter
 from tegula.runtime.launch import Plan, ReadyLaunch
 from tegula.runtime.launchers import form_of, generate_launcher
 from tegula.runtime.observers import OBSERVED, STATE
+from tegula.runtime.tracers import untraced
 
 if TYPE_CHECKING:
     from tegula.runtime.compiled import CompiledKernel
@@ -44,6 +45,7 @@ class Dispatcher:
         self._bind = generate_launcher(name, parameters, None, frozenset(), switch=self._bound)
         self.current: Callable[..., CompiledKernel] = self._first
 
+    @untraced
     def _first(self, grid: Any, /, *arguments: Any, **keywords: Any) -> "CompiledKernel":
         values, options = self._bind(grid, *arguments, **keywords)
         return self._switch(grid, values, (), options)

@@ -12,6 +12,7 @@ from tegula.errors import CompilationError
 from tegula.frontend.signature import Constant
 from tegula.ir.options import Options
 from tegula.language.source import SourceFunction
+from tegula.runtime import tracers
 from tegula.runtime.arguments import MISSING, OPTIONS, Arguments, KernelParameter, alias_groups, options_of
 from tegula.runtime.compiled import CompiledKernel, Slot
 from tegula.runtime.dependencies import dependencies_of
@@ -55,7 +56,10 @@ class KernelInterface:
     def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
         raise NotImplementedError
 
+    @tracers.untraced
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        if tracers.unmarked:
+            tracers.mark()
         return partial(self.run, grid=grid, warmup=False)
 
     def warmup(self, /, *args: Any, grid: Any = None, **kwargs: Any) -> Any:
@@ -137,11 +141,15 @@ class JITFunction(SourceFunction, KernelInterface):
                 raise CompilationError(f"{self.__name__} cannot be launched, since it takes {parameter}. Take a tuple.")
         return Dispatcher(self.__name__, self.params, self._plan, lambda: dependencies_of(self).unchanged)
 
+    @tracers.untraced
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        if tracers.unmarked:
+            tracers.mark()
         if getattr(self.run, "__func__", None) is _RUN:  # nobody has replaced it, so it may be skipped
             return partial(self._dispatcher.current, grid)
         return super().__getitem__(grid)
 
+    @tracers.untraced
     def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
         """Launches, or with `warmup` only compiles. Returns the compiled kernel."""
         if not warmup:

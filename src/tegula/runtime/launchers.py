@@ -32,6 +32,7 @@ from tegula.runtime.descriptors import TensorDescriptor
 from tegula.runtime.devices import ENVIRONMENT, INTERPRET
 from tegula.runtime.launch import LONGEST_SIDE, sides_of
 from tegula.runtime.observers import STATE
+from tegula.runtime.tracers import untraced
 
 _COMMON_OPTIONS = ("num_warps", "num_stages", "num_ctas")  # as parameters they cost less than in a dictionary
 _MOST_INLINE_PAIRS = 64
@@ -236,8 +237,9 @@ def generate_launcher(
     namespace |= {"describe_constant": describe_constant, "wide_class": _wide_class, "overlaps": _overlaps}
     exec(compile(source, "<launcher>", "exec"), namespace)
     launcher = namespace["launcher"]
-    variables = launcher.__code__.co_varnames
-    launcher.__code__ = launcher.__code__.replace(co_varnames=("<grid>", *names, *variables[1 + len(names) :]))
+    variables = [each if each in common else f"<{each}>" for each in launcher.__code__.co_varnames]
+    variables[1 : 1 + len(names)] = names
+    launcher.__code__ = launcher.__code__.replace(co_varnames=tuple(variables))
     launcher.__defaults__ = tuple(parameter.default for parameter in parameters)
     launcher.__name__ = launcher.__qualname__ = name
-    return launcher
+    return untraced(launcher)
