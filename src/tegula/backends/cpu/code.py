@@ -335,11 +335,12 @@ class Function:
     @contextmanager
     def scope(self) -> Iterator[str]:
         """Code that may be left early, by a jump to the label that this gives."""
-        known, end = dict(self._known), self.label()
+        known, end = len(self._known), self.label()
         yield end
         self.jump(end)
         self.place(end)
-        self._known = known
+        while len(self._known) > known:
+            self._known.popitem()
 
     @contextmanager
     def when(self, condition: Term) -> Iterator[None]:

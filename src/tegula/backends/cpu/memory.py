@@ -38,6 +38,8 @@ def store_run(first: Term, mask: Term, data: Term, lanes: int) -> None:
     if mask.number == 1:
         code.store(data, first)
     elif lanes > 1 and BITS[data.kind] >= 8 * code.machine.masked_from:
+        # LLVM 22 turns a narrowing store whose mask is one constant lane into a store of the wide type, which overruns.
+        mask = mask if data.is_float else mask & first.bits.differs(0)
         code.call(f"llvm.masked.store.{data.suffix}.p0", [data, first, code.constant(1, "i32"), mask])
     else:
         pointers = first.at(code.vector(range(lanes)), data.kind)
