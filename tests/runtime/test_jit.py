@@ -337,7 +337,7 @@ def test_importing_loads_no_framework_and_a_child_can_launch_after_a_fork(run_sc
         import numpy as np
         import tegula
 
-        print(sorted({"torch", "jax", "llvmlite", "cuda", "triton", "rich"} & set(sys.modules)))
+        print(sorted({"torch", "jax", "llvmlite", "cuda", "triton", "rich", "ml_dtypes"} & set(sys.modules)))
         from tests.runtime.kernels import increment
 
         assert all(device.name for device in tegula.driver.devices())

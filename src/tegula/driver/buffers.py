@@ -16,6 +16,7 @@ from tegula.driver.device import Device
 from tegula.driver.listing import chosen_device
 from tegula.driver.streams import current_stream
 from tegula.errors import DeviceError, DtypeError, ShapeError
+from tegula.ir.dtypes import dtype_named, name_of
 
 
 def _integers(values: int | Iterable[int], what: str) -> tuple[int, ...]:
@@ -30,11 +31,12 @@ def _integers(values: int | Iterable[int], what: str) -> tuple[int, ...]:
 
 def _element_type(dtype: DTypeLike) -> np.dtype:
     try:
-        if np.dtype(dtype) in dlpack.CODES:
-            return np.dtype(dtype)
+        element = dtype_named(dtype) if isinstance(dtype, str) else np.dtype(dtype)
+        if name_of(element) in dlpack.CODES:
+            return element
     except TypeError:
         pass
-    raise DtypeError(f"a buffer cannot hold {dtype!r}. It takes {', '.join(map(str, dlpack.CODES))}.")
+    raise DtypeError(f"a buffer cannot hold {dtype!r}. It takes {', '.join(dlpack.CODES)}.")
 
 
 class Buffer:

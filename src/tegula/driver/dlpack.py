@@ -5,26 +5,26 @@ import math
 import struct
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from tegula.errors import DtypeError, LaunchError
+from tegula.ir.dtypes import dtype_named, name_of
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 
 # By DLPack's type code and width in bits.
-_DTYPES: dict[tuple[int, int], np.dtype] = {
-    **{(0, bits): np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{(1, bits): np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
-    **{(2, bits): np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    (4, 16): np.dtype(ml_dtypes.bfloat16),
-    (6, 8): np.dtype(bool),
-    (10, 8): np.dtype(ml_dtypes.float8_e4m3fn),
-    (11, 8): np.dtype(ml_dtypes.float8_e4m3fnuz),
-    (12, 8): np.dtype(ml_dtypes.float8_e5m2),
-    (13, 8): np.dtype(ml_dtypes.float8_e5m2fnuz),
+_NAMES = {
+    **{(0, bits): f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{(1, bits): f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{(2, bits): f"float{bits}" for bits in (16, 32, 64)},
+    (4, 16): "bfloat16",
+    (6, 8): "bool",
+    (10, 8): "float8_e4m3fn",
+    (11, 8): "float8_e4m3fnuz",
+    (12, 8): "float8_e5m2",
+    (13, 8): "float8_e5m2fnuz",
 }
-CODES = {dtype: code for code, dtype in _DTYPES.items()}
+CODES = {name: code for code, name in _NAMES.items()}
 
 # A DLTensor: data, device type and index, rank, type code, bits, lanes, shape, strides, byte offset.
 _TENSOR = struct.Struct("=QiiiBBHQQQ")
@@ -78,13 +78,13 @@ def read_capsule(capsule: Any) -> Tensor:
     start, flags = _locate(capsule)
     fields = _TENSOR.unpack(ctypes.string_at(start, _TENSOR.size))
     data, device_type, device_index, rank, code, bits, lanes, sides, steps, offset = fields
-    dtype = _DTYPES.get((code, bits))
-    if dtype is None or lanes != 1:
+    name = _NAMES.get((code, bits))
+    if name is None or lanes != 1:
         raise DtypeError(f"kernels have no type for this array's elements (DLPack code {code}, {lanes} x {bits} bits)")
     shape = _integers(sides, rank)
     strides = _integers(steps, rank) if steps else row_major_strides(shape)
     read_only = bool(flags & (_READ_ONLY | _COPIED))
-    return Tensor(data + offset, dtype, shape, strides, device_type, device_index, read_only, capsule)
+    return Tensor(data + offset, dtype_named(name), shape, strides, device_type, device_index, read_only, capsule)
 
 
 def read_array(array: Any, stream: int | None = None) -> Tensor:
@@ -127,6 +127,6 @@ def make_capsule(tensor: Tensor, *, versioned: bool) -> Any:
     start, _ = _locate(capsule)
     fields = list(_TENSOR.unpack(ctypes.string_at(start, _TENSOR.size)))
     fields[1:3] = tensor.device_type, tensor.device_index
-    fields[4:6] = CODES[tensor.dtype]
+    fields[4:6] = CODES[name_of(tensor.dtype)]
     ctypes.memmove(start, _TENSOR.pack(*fields), _TENSOR.size)
     return capsule

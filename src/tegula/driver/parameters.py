@@ -4,11 +4,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tegula.backends.artifact import Argument, TensorMap
 from tegula.errors import LaunchError
+from tegula.ir.dtypes import dtype_named
 from tegula.ir.types import SCALARS, Scalar, element_named
 
 TENSOR_MAP_BYTES = 128
@@ -27,11 +27,9 @@ def tensor_map_modes(tensor_map: TensorMap) -> tuple[int, int, int, int]:
 
 
 def _bits_of(scalar: Scalar) -> Callable[[float], int]:
-    convert, unsigned = getattr(ml_dtypes, scalar.numpy, np.float16), f"u{scalar.size}"
-
     def bits(number: float) -> int:
         with np.errstate(over="ignore"):
-            return int(convert(float(number)).view(unsigned))
+            return int(dtype_named(scalar.numpy).type(float(number)).view(f"u{scalar.size}"))
 
     return bits
 

@@ -6,7 +6,6 @@ import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from tegula.driver import dlpack
@@ -15,13 +14,18 @@ from tegula.driver.cuda import cuda_device
 from tegula.driver.device import Device
 from tegula.driver.streams import current_stream
 from tegula.errors import DtypeError, LaunchError
+from tegula.ir.dtypes import dtype_named, name_of
 from tegula.ir.types import SCALARS, Scalar, Shape
 from tegula.runtime import observers
 
-DTYPES: dict[Scalar, np.dtype] = {
-    scalar: np.dtype(getattr(ml_dtypes, scalar.numpy, scalar.numpy)) for scalar in SCALARS.values()
-}
-ELEMENTS = {dtype: scalar for scalar, dtype in DTYPES.items()}
+
+class _Dtypes(dict[Scalar, np.dtype]):
+    def __missing__(self, element: Scalar) -> np.dtype:
+        return dtype_named(element.numpy)
+
+
+DTYPES = _Dtypes()
+_ELEMENTS = {scalar.numpy: scalar for scalar in SCALARS.values()}
 
 # By the top-level module of an array's class. Each of these modules defines `ADAPTER`.
 _FRAMEWORKS = {"torch": "torch", "jax": "jax", "jaxlib": "jax", "tensorflow": "tensorflow"}
@@ -53,8 +57,8 @@ class ArrayView(NamedTuple):
 
 
 def element_of(dtype: np.dtype) -> Scalar:
-    if dtype in ELEMENTS:
-        return ELEMENTS[dtype]
+    if element := _ELEMENTS.get(name_of(dtype)):
+        return element
     if not dtype.isnative:
         raise DtypeError("its bytes are not in this machine's order. Convert it with astype(dtype.newbyteorder('=')).")
     raise DtypeError(f"kernels have no type for {dtype} elements")

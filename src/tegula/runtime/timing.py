@@ -14,8 +14,8 @@ _MOST_RUNS = 10_000
 
 
 def has_clock(device: Device | None) -> bool:
-    """Whether the device stamps events itself, as a GPU does."""
-    return hasattr(device, "event")
+    """Whether the device stamps events itself, as a GPU does. A stand-in that checks every access does not."""
+    return hasattr(device, "event") and not getattr(device, "needs_arrays", False)
 
 
 class Stopwatch:
