@@ -1,1 +1,1 @@
-"""Benchmark suites and their reports."""
+"""Benchmarks: each figure is a ratio to a peer in the same run, taken after a check against float64."""

@@ -46,7 +46,8 @@ class TorchAdapter(Adapter):
         return ArrayView(address, ELEMENTS[array.dtype], shape, strides, device, True, array, self)
 
     def layout(self, array: Any) -> tuple[int, Any]:
-        dtype, address, tracked = array.dtype, array.data_ptr(), self.autodiff(array)
+        dtype, address = array.dtype, array.data_ptr()  # a wrapper of torch.func has no address, and raises
+        tracked = (array.requires_grad or forward_ad._current_level >= 0) and self.autodiff(array)
         tf32 = dtype is torch.float32 and array.is_cuda and self.permits_tf32(array)
         return address, (dtype, array.shape, array.stride(), array.device, array.is_neg(), not address, tf32, tracked)
 
@@ -54,9 +55,11 @@ class TorchAdapter(Adapter):
         return array.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
     def autodiff(self, array: Any) -> Callable[..., Any] | None:
-        # A tangent of forward mode does not show in requires_grad.
-        if (array.requires_grad and torch.is_grad_enabled()) or (
-            forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None
+        # Neither a tangent of forward mode nor a wrapper of torch.func need show in requires_grad.
+        if (
+            (array.requires_grad and torch.is_grad_enabled())
+            or (forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None)
+            or torch._C._are_functorch_transforms_active()
         ):
             from tegula.frameworks.torch_autograd import apply
 

@@ -1,6 +1,7 @@
 """Calls an op: finds its plan, keeps its outputs off its inputs, and hands it to a framework that tracks gradients."""
 
 import statistics
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +33,8 @@ _adapters: dict[type, Any] = {}
 
 def call(op: Op, inputs: Sequence[Any], options: tuple[Any, ...], outputs: Sequence[Any] = ()) -> list[Any]:
     """The op's results, which are `outputs` if those are given."""
+    if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(call)(op, inputs, options, outputs)  # a graph must not capture our addresses
     arrays, addresses = (*inputs, *outputs), []
     key = [op, options, STATE.mode, ENVIRONMENT.get(INTERPRET)]
     try:
@@ -102,6 +105,8 @@ def _make_plan(op: Op, inputs: Sequence[Any], options: Any, outputs: Sequence[An
 
 def seconds(op: Op, inputs: Sequence[Any], options: tuple[Any, ...], count: int) -> float:
     """The median time of the op's kernels over `count` runs, without the host's work around them."""
+    if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(seconds)(op, inputs, options, count)
     plan = _make_plan(op, inputs, options, ())[0]
     run = tuning.trial(plan, inputs)
     run()

@@ -5,7 +5,7 @@ Large tiles read the least for their arithmetic; small ones, and slices of K, fi
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tegula.driver.device import Device
@@ -62,6 +62,9 @@ _CPU_TILES = (
 )
 
 WGMMA = Engine(_HOPPER_TILES, 2, 3800, 38, 60, 900, 4000, persistent=True)
+# Three warpgroups take 64 rows each, which are the result's columns where the operands are exchanged.
+TF32 = replace(WGMMA, tiles=(*_HOPPER_TILES, Tile(192, 144, 64, 12, cluster=2), Tile(192, 144, 64, 12)))
+TF32_EXCHANGED = replace(WGMMA, tiles=(*_HOPPER_TILES, Tile(144, 192, 64, 12, cluster=2), Tile(144, 192, 64, 12)))
 MMA = Engine(_AMPERE_TILES, 2, 1850, 28, 45, 1500, 4000)
 FMA = Engine(_FMA_TILES, 4, 230, 28, 45, 1500, 4000)
 CPU = Engine(_CPU_TILES, 4, 62, 24, 24, 300, 15000, hides_loads=False)
@@ -81,6 +84,7 @@ class Problem(NamedTuple):
     element: Scalar
     result: Scalar
     tf32: bool = False
+    exchanged: bool = False  # whether K is contiguous in A alone, so that tf32 is computed as the transpose
 
 
 class Choice(NamedTuple):
@@ -92,16 +96,14 @@ def cdiv(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
 
 
-def has_tma(device: Device) -> bool:
-    return device.target == "sm_90a"
-
-
 def engine_for(device: Device, problem: Problem) -> Engine:
     if not device.target.startswith("sm_"):
         return CPU
     if problem.element.bits >= 32 and not problem.tf32:
         return FMA
-    return WGMMA if has_tma(device) else MMA
+    if device.target != "sm_90a":
+        return MMA
+    return WGMMA if not problem.tf32 else TF32_EXCHANGED if problem.exchanged else TF32
 
 
 def _size(engine: Engine, problem: Problem) -> int:

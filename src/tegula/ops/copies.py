@@ -52,11 +52,8 @@ def padded(plan: Plan, name: str, shape: Sequence[int], element: Scalar) -> Oper
 
 
 def repacked(plan: Plan, operand: Operand, by_columns: bool) -> Operand:
-    """A copy with padded rows, or columns. Zeros fill the padding, and a broadcast batch is copied once."""
+    """A copy with padded rows, or columns. Zeros fill the padding."""
     source = operand.transposed() if by_columns else operand
-    batch = [side if stride else 1 for side, stride in zip(source.shape[:-2], source.strides, strict=False)]
-    source = source.viewed((*batch, *source.shape[-2:]), source.strides)
     copy = padded(plan, f"the copy of {operand.name}", source.shape, operand.element)
     plan_copy(plan, source, copy)
-    copy = copy.broadcast((*operand.shape[:-2], *copy.shape[-2:])).tidied()
     return copy.transposed() if by_columns else copy

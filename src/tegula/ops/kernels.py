@@ -23,7 +23,7 @@ def product(
     m, n, k = c_layout[0][-2], c_layout[0][-1], a_layout[0][-1]
     tile_m, tile_n = grouped(tl.program_id(0), tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N), GROUP_M)
     top, left = tile_m * BLOCK_M, tile_n * BLOCK_N
-    batch = unravel(tl.program_id(1), a_layout[0][:-2])
+    batch = unravel(tl.program_id(1), c_layout[0][-len(a_layout[0]) : -2])
     first, last, place = 0, tl.cdiv(k, BLOCK_K), batch
     if slice_steps is not None:
         first = tl.program_id(2) * slice_steps
@@ -33,8 +33,8 @@ def product(
     b_tiles = tiles(b, b_layout, BLOCK_K, BLOCK_N)
     total = tl.zeros((BLOCK_M, BLOCK_N), SUM)
     for step in range(first, last):
-        a_tile = read(a_tiles, batch + (top, step * BLOCK_K))
-        b_tile = read(b_tiles, batch + (step * BLOCK_K, left))
+        a_tile = read(a_tiles, broadcast(batch, a_layout[0]) + (top, step * BLOCK_K))
+        b_tile = read(b_tiles, broadcast(batch, b_layout[0]) + (step * BLOCK_K, left))
         total = tl.dot(a_tile, b_tile, total, input_precision=PRECISION, out_dtype=SUM)
 
     total = finish(total, c, bias, bias_layout, batch + (top, left), ACTIVATION)
@@ -95,6 +95,15 @@ def unravel(index, sizes):
         position = (index % sizes[axis],) + position
         index //= sizes[axis]
     return position
+
+
+@jit
+def broadcast(position, shape):
+    """An axis of size 1 serves every position along it. A stride of 0 would say the same, but TMA takes none."""
+    own = ()
+    for axis in tl.static_range(len(position)):
+        own += (position[axis] % shape[axis],)
+    return own
 
 
 @jit

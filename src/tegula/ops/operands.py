@@ -36,6 +36,11 @@ class Operand(NamedTuple):
         own = [stride if side != 1 else 0 for side, stride in zip(self.shape, self.strides, strict=True)]
         return self.viewed(shape, [0] * (len(shape) - len(own)) + own)
 
+    def compacted(self) -> "Operand":
+        """With a size of 1 for each batch axis along which it only repeats."""
+        batch = [side if stride else min(side, 1) for side, stride in zip(self.shape[:-2], self.strides, strict=False)]
+        return self.viewed((*batch, *self.shape[-2:]), self.strides)
+
     def tidied(self) -> "Operand":
         """A side of 1 may have any stride. This gives it the one that looks most like an ordinary matrix's."""
         (rows, columns), (*outer, down, across) = self.shape[-2:], self.strides
@@ -52,8 +57,9 @@ class Operand(NamedTuple):
     @property
     def whole_vectors(self) -> bool:
         """Whether its rows, or its columns, are contiguous and start at multiples of 16 bytes, as TMA needs."""
-        *others, inner = (self.transposed() if self.by_columns else self).strides
-        return self.aligned and inner == 1 and all(step >= 0 and step * self.element.size % 16 == 0 for step in others)
+        shape, (*others, inner) = (self.transposed() if self.by_columns else self).layout
+        steps = [step * self.element.size for side, step in zip(shape, others, strict=False) if side > 1]
+        return self.aligned and inner == 1 and all(step > 0 and step % 16 == 0 for step in steps)
 
     @property
     def overlaps_itself(self) -> bool:

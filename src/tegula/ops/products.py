@@ -81,19 +81,17 @@ def _plan_product(plan: Plan, *given: Any) -> None:
     a, b, c, bias = _simplified(*_shaped(plan, a, b, bias, options, arithmetic))
     *batch, m, n = c.shape
     k, batches = a.shape[-1], math.prod(batch)
-    problem = Problem([m], [n], k, batches, arithmetic.element, arithmetic.result, arithmetic.tf32)
+    if plan.device.target.startswith("sm_") and batches * m * n * k >= WORTH_REPACKING:
+        a, b = _readable(plan, a, b, arithmetic)
+        direct = k < _REUSED or storable(c)
+    else:
+        direct = True
+    exchanged = not a.by_columns and not b.by_columns
+    problem = Problem([m], [n], a.shape[-1], batches, arithmetic.element, arithmetic.result, arithmetic.tf32, exchanged)
     keywords, slices = plan.choose(problem, options.config, _slices(plan, options.split_k))
-    steps = cdiv(k, keywords["BLOCK_K"])
+    steps = cdiv(problem.k, keywords["BLOCK_K"])
     slice_steps = max(cdiv(steps, slices), 1)
     slices = cdiv(steps, slice_steps)  # none is left empty
-
-    repack = plan.device.target.startswith("sm_") and batches * m * n * k >= WORTH_REPACKING
-    # Tensor cores read 8-bit and 32-bit operands at full speed only along K.
-    along_k = arithmetic.element.size == 1
-    if repack and n >= _REUSED and (not a.whole_vectors or (along_k and a.by_columns)):
-        a = repacked(plan, a, by_columns=a.by_columns and not along_k)
-    if repack and m >= _REUSED and (not b.whole_vectors or (along_k and not b.by_columns)):
-        b = repacked(plan, b, by_columns=b.by_columns or along_k)
 
     def multiply(into: Operand, bias: Operand | None, activation: str | None, slice_steps: int | None = None) -> None:
         tiles = cdiv(into.shape[-2], keywords["BLOCK_M"]) * cdiv(into.shape[-1], keywords["BLOCK_N"])
@@ -108,12 +106,26 @@ def _plan_product(plan: Plan, *given: Any) -> None:
         partials = padded(plan, "the partial sums", (slices, *c.shape), arithmetic.sum)
         multiply(partials, None, None, slice_steps)
         _add_slices(plan, partials, c, bias, options.activation)
-    elif repack and k >= _REUSED and not storable(c):
+    elif not direct:
         staged = padded(plan, "the padded result", c.shape, c.element)
         multiply(staged, bias, options.activation)
         plan_copy(plan, staged, c)
     else:
         multiply(c, bias, options.activation)
+
+
+def _readable(plan: Plan, a: Operand, b: Operand, arithmetic: Arithmetic) -> tuple[Operand, Operand]:
+    """The operands, repacked where a GPU would otherwise read them slowly."""
+    # wgmma reads 8-bit and tf32 operands only along K. One tf32 operand may lie across, and goes through registers.
+    narrow = arithmetic.element.size == 1
+    turn_a = a.by_columns and (narrow or (arithmetic.tf32 and not b.by_columns))
+    turn_b = narrow and not b.by_columns
+    m, n = a.shape[-2], b.shape[-1]
+    if n >= _REUSED and (turn_a or not a.whole_vectors):
+        a = repacked(plan, a, by_columns=a.by_columns and not turn_a)
+    if m >= _REUSED and (turn_b or not b.whole_vectors):
+        b = repacked(plan, b, by_columns=b.by_columns or turn_b)
+    return a, b
 
 
 def _slices(plan: Plan, split_k: Any) -> int | None:
@@ -179,7 +191,7 @@ def _simplified(
     )
     if not any(added.strides[:-1]):
         added = added.viewed([n], added.strides[-1:])
-    return a.tidied(), b.tidied(), c.tidied(), bias and added
+    return a.compacted().tidied(), b.compacted().tidied(), c.tidied(), bias and added
 
 
 def _add_slices(plan: Plan, partials: Operand, c: Operand, bias: Operand | None, activation: str | None) -> None:

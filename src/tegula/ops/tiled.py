@@ -120,15 +120,14 @@ def _plan_tiled(plan: Plan, *given: Any) -> None:
         for grid, places in ((a, (down, inner)), (b, (inner, across)), (c, (down, across)))
     )
     ms, ns, ks = [ms[i] for i in down], [ns[j] for j in across], [ks[k] for k in inner]
-    problem = Problem(ms, ns, sum(ks), 1, arithmetic.element, arithmetic.result, arithmetic.tf32)
-    keywords = plan.choose(problem, config, slices=1).keywords
-    if not results:
-        return
     written = results
     if plan.device.target.startswith("sm_") and sum(ms) * sum(ns) * sum(ks) >= WORTH_REPACKING:
         along_k = arithmetic.element.size == 1
         lefts, rights = _readable(plan, lefts, False if along_k else None), _readable(plan, rights, along_k or None)
         written = [x if storable(x) else padded(plan, f"the padded {x.name}", x.shape, x.element) for x in results]
+    exchanged = not any(tile.by_columns for tile in (*lefts, *rights))
+    problem = Problem(ms, ns, sum(ks), 1, arithmetic.element, arithmetic.result, arithmetic.tf32, exchanged)
+    keywords = plan.choose(problem, config, slices=1).keywords
 
     # Along M and along N: the number of blocks before each array, and then their total.
     firsts = [

@@ -1,0 +1,15 @@
+"""Every suite, under the name that `tegula bench` takes."""
+
+from tegula.bench.contest import Suite
+from tegula.bench.suites import kernels, overheads, products, tiled
+
+SUITES = {
+    "matmul": Suite("Matrix products", products.main_rows),
+    "kernels": Suite("Everyday kernels", kernels.rows),
+    "family": Suite("Products of other types and shapes", products.family_rows),
+    "shapes": Suite("Products of random shapes", products.random_rows),
+    "tiled": Suite("Tiled products of LLaMA's layers", tiled.rows),
+    "threads": Suite("Scaling with threads", products.thread_rows),
+    "launch": Suite("Host time of a warm call", overheads.launch_rows),
+    "compile": Suite("Time to compile", overheads.compile_rows),
+}

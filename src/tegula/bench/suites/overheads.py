@@ -1,0 +1,125 @@
+"""What a kernel costs besides running: the host's time for a warm call, and the time to compile."""
+
+import functools
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tegula import TensorDescriptor, ops
+from tegula.bench import cold, peers
+from tegula.bench.contest import Absent, Contest, Entrant, Row
+from tegula.bench.kernels import descriptor_matmul, vector_add
+from tegula.bench.machine import Machine, versions
+from tegula.driver import devices
+
+_SIDE = 64  # of a product's operands on a GPU
+
+
+def _operands(machine: Machine, shape: tuple[int, ...], dtype: str, numpy: bool = False) -> list[Any]:
+    """Two inputs and an output: PyTorch's tensors where there are any, unless `numpy`."""
+    arrays = [machine.normal(shape, dtype) for _ in range(3)]
+    return arrays if numpy or machine.torch is None else list(map(machine.tensor, arrays))
+
+
+def _peer(machine: Machine, name: str, a: Any, b: Any, out: Any) -> Entrant:
+    """One of PyTorch's functions, with no more Python around it than Tegula's call has."""
+    if machine.torch is None:
+        return Absent("PyTorch is not installed")
+    function = getattr(machine.torch, name)
+    return lambda: function(a, b, out=out)
+
+
+def _triton(machine: Machine) -> Absent | None:
+    """Why Triton cannot launch here, if it cannot."""
+    return (
+        peers.NO_TRITON if machine.triton is None else None if machine.tensors else Absent("it needs PyTorch with CUDA")
+    )
+
+
+def add_launch(machine: Machine, precompiled: bool = False, numpy: bool = False) -> Contest:
+    x, y, out = _operands(machine, (16,), "float32", numpy)
+
+    def jit(module: Any) -> Entrant:
+        kernel = module.add_kernel
+        return lambda: kernel[(1,)](x, y, out, 16, BLOCK=1024 if machine.gpu else 16)
+
+    entrants = {"Tegula": jit(vector_add)}
+    if precompiled:
+        compiled = vector_add.add_kernel.compile(x, y, out, 16, BLOCK=1024 if machine.gpu else 16)
+        entrants["Tegula"] = lambda: compiled[(1,)](x, y, out, 16)
+    if machine.gpu:
+        entrants["Triton"] = _triton(machine) or jit(peers.triton_twin(vector_add))
+    if numpy:
+        entrants["NumPy"] = lambda: np.add(x, y, out=out)
+    else:
+        entrants["PyTorch"] = _peer(machine, "add", x, y, out)
+    return Contest(entrants, [out], [machine.exact(x) + machine.exact(y)], 1e-6, clock="host")
+
+
+def descriptor_launch(machine: Machine) -> Contest:
+    arrays = _operands(machine, (_SIDE, _SIDE), "float16")
+    constants = {"BLOCK_M": _SIDE, "BLOCK_N": _SIDE, "BLOCK_K": _SIDE, "TURN_A": False, "TURN_B": False}
+
+    def jit(module: Any, descriptor: Any) -> Entrant:
+        kernel, (a, b, c) = module.matmul_kernel, (descriptor.from_tensor(x, [_SIDE, _SIDE]) for x in arrays)
+        return lambda: kernel[(1,)](a, b, c, _SIDE, _SIDE, _SIDE, **constants)
+
+    entrants = {"Tegula": jit(descriptor_matmul, TensorDescriptor)}
+    if machine.gpu:
+        entrants["Triton"] = _triton(machine) or jit(
+            twin := peers.triton_twin(descriptor_matmul), twin.TensorDescriptor
+        )
+    return Contest(entrants, arrays[2:], [machine.exact(arrays[0]) @ machine.exact(arrays[1])], 2e-3, clock="host")
+
+
+def op_launch(machine: Machine) -> Contest:
+    a, b, c = _operands(machine, *(((_SIDE, _SIDE), "float16") if machine.gpu else ((16, 16), "float32")))
+    entrants = {"Tegula": lambda: ops.matmul(a, b, out=c), "PyTorch": _peer(machine, "mm", a, b, c)}
+    return Contest(entrants, [c], [machine.exact(a) @ machine.exact(b)], 2e-3, clock="host")
+
+
+def launch_rows(machine: Machine) -> Iterator[Row]:
+    yield Row("vector add, kernel[grid]", add_launch, quick=True)
+    yield Row("vector add, compiled[grid]", functools.partial(add_launch, precompiled=True), quick=True)
+    if machine.gpu:
+        yield Row("matmul with three descriptors", descriptor_launch)
+    else:
+        yield Row("vector add, NumPy arrays", functools.partial(add_launch, numpy=True))
+    yield Row("ops.matmul", op_launch)
+
+
+def _place(machine: Machine) -> str:
+    return str(devices().index(machine.device))
+
+
+def compilation(kernels: tuple[str, ...], machine: Machine, warm: bool = False, place: str | None = None) -> Contest:
+    """The time of the last kernel. Triton has no CPU back end, so beside a CPU it compiles for a GPU."""
+    place = place or _place(machine)
+    folder = tempfile.TemporaryDirectory(prefix="tegula-") if warm else None  # filled by the turn that is not timed
+
+    def entrant(compiler: str, place: str) -> Entrant:
+        return lambda: cold.seconds(compiler, place, *kernels, cache=folder.name if folder else None)
+
+    theirs = entrant("triton", place if machine.gpu else "sm_90")
+    absent = _triton(machine) if machine.gpu else None if machine.triton else peers.NO_TRITON
+    name = "Triton" if machine.gpu or place == "sm_90" else "Triton, for sm_90"
+    return Contest({"Tegula": entrant("tegula", place), name: absent or theirs}, clock="own")
+
+
+def growth(machine: Machine) -> Contest:
+    kernels = {"block of 16384": "wide softmax", "block of 1024": "softmax"}
+    timed = functools.partial(cold.seconds, "tegula", _place(machine), "add")
+    return Contest({name: functools.partial(timed, kernel) for name, kernel in kernels.items()}, clock="own")
+
+
+def compile_rows(machine: Machine) -> Iterator[Row]:
+    yield Row("first vector add, cold cache", functools.partial(compilation, ("add",)), quick=True)
+    yield Row("first vector add, warm cache", functools.partial(compilation, ("add",), warm=True))
+    yield Row("then a softmax", functools.partial(compilation, ("add", "softmax")))
+    yield Row("then a pointer matmul", functools.partial(compilation, ("add", "matmul")))
+    yield Row("a softmax 16 times as wide", growth)
+    if not machine.gpu and "nvidia-cuda-nvrtc" in versions():
+        yield Row("first vector add for sm_90", functools.partial(compilation, ("add",), place="sm_90"))
+        yield Row("then a pointer matmul for sm_90", functools.partial(compilation, ("add", "matmul"), place="sm_90"))

@@ -1,0 +1,153 @@
+"""The library's products beside the vendor's. In a row's name, sizes are M x N x K and ᵀ marks storage by columns."""
+
+import contextlib
+import functools
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tegula import ops
+from tegula.bench import peers
+from tegula.bench.contest import Contest, Entrant, Row
+from tegula.bench.kernels import descriptor_matmul
+from tegula.bench.kernels import matmul as pointer_matmul
+from tegula.bench.machine import Machine
+
+ORDERS = ("a b", "a bᵀ", "aᵀ b", "aᵀ bᵀ")
+CPU_POINTER_CONFIG = {"BLOCK_M": 128, "BLOCK_N": 128, "BLOCK_K": 64, "GROUP_M": 8}
+
+# What a row calls its type: the operands' type, the result's, and the error allowed.
+_TYPES = {
+    "bf16": ("bfloat16", "bfloat16", 1e-2),
+    "float16": ("float16", "float16", 2e-3),
+    "float16 to float32": ("float16", "float32", 1e-3),
+    "fp8": ("float8_e4m3fn", "bfloat16", 2e-2),
+    "tf32": ("float32", "float32", 2e-3),
+    "float32": ("float32", "float32", 1e-5),
+    "float64": ("float64", "float64", 1e-13),
+}
+
+
+@dataclass(frozen=True)
+class Product:
+    kind: str
+    m: int
+    n: int
+    k: int
+    order: str = "a b"
+    pointers: bool = False  # whether the subject is the pointer kernel instead of the op
+
+    def row(self, quick: bool = False) -> Row:
+        sizes = f"{self.m}³" if self.m == self.n == self.k else f"{self.m}x{self.n}x{self.k}"
+        words = self.kind, sizes, self.order * (self.order != "a b"), "with pointers" * self.pointers
+        return Row(" ".join(filter(None, words)), self.contest, quick)
+
+    def contest(self, machine: Machine) -> Contest:
+        dtype, out_dtype, tolerance = _TYPES[self.kind]
+        a = machine.matrix(self.m, self.k, dtype, transposed="aᵀ" in self.order)
+        b = machine.matrix(self.k, self.n, dtype, transposed="bᵀ" in self.order)
+        c = machine.empty((self.m, self.n), out_dtype)
+        entrants: dict[str, Entrant] = {}
+        if self.pointers:
+            entrants["Tegula"] = peers.forms(pointer_matmul, "matmul", (a, b, c), [CPU_POINTER_CONFIG])
+        else:
+            precision = "tf32" if self.kind == "tf32" else "highest"
+            entrants["Tegula"] = lambda: ops.matmul(a, b, out=c, precision=precision)
+        entrants["cuBLAS" if machine.gpu else "torch.mm"] = self._vendor(machine, a, b, c)
+        if not machine.gpu:
+            entrants["NumPy"] = lambda: np.matmul(a, b, out=c)
+        elif self.kind not in ("float32", "float64"):  # Triton's kernels would multiply these in tf32
+            entrants["Triton"] = self._triton(machine, a, b, c)
+        exact = machine.exact(a) @ machine.exact(b)
+        return Contest(entrants, [c], [exact], tolerance, operations=2 * self.m * self.n * self.k)
+
+    def _vendor(self, machine: Machine, a: Any, b: Any, c: Any) -> Entrant:
+        if machine.tensors:
+            machine.torch.set_float32_matmul_precision("high" if self.kind == "tf32" else "highest")
+        if self.kind == "fp8":
+            one = machine.write(machine.empty((), "float32"), 1.0)
+
+            def scaled(torch: Any, a: Any, b: Any, c: Any) -> None:
+                torch._scaled_mm(a, b, one, one, out_dtype=c.dtype, out=c)
+
+            return peers.torch_peer(machine, scaled, a, b, c)
+        if a.dtype != c.dtype:
+            return peers.torch_peer(machine, lambda torch, a, b, c: torch.mm(a, b, c.dtype, out=c), a, b, c)
+        return peers.torch_peer(machine, lambda torch, a, b, c: torch.mm(a, b, out=c), a, b, c)
+
+    def _triton(self, machine: Machine, a: Any, b: Any, c: Any) -> Entrant:
+        turn_a, turn_b = "aᵀ" in self.order, "bᵀ" in self.order
+        stored = machine.transpose(a) if turn_a else a, machine.transpose(b) if turn_b else b, c
+        keywords = {"blocks": machine.processors, "turn_a": turn_a, "turn_b": turn_b}
+        best = peers.triton_peer(machine, descriptor_matmul, "matmul", stored, descriptor_matmul.CONFIGS, **keywords)
+        if isinstance(best, list) and self.order == "a b":
+            configs = pointer_matmul.TF32_CONFIGS if self.kind == "tf32" else pointer_matmul.CONFIGS
+            best += peers.forms(peers.triton_twin(pointer_matmul), "matmul", stored, configs)
+        return best
+
+
+def _cube(kind: str, side: int, order: str = "a b") -> Product:
+    return Product(kind, side, side, side, order)
+
+
+def main_rows(machine: Machine) -> Iterator[Row]:
+    if machine.gpu:
+        for kind in ("bf16", "float16"):
+            yield from (_cube(kind, 4096, order).row((kind, order) == ("bf16", "a b")) for order in ORDERS)
+            yield _cube(kind, 8192).row()
+        return
+    for side in (1024, 2048):
+        yield from (_cube("float32", side, order).row((side, order) == (1024, "a b")) for order in ORDERS)
+    yield Product("float32", 1000, 999, 1001).row(quick=True)
+    yield from (replace(_cube("float32", side), pointers=True).row() for side in (1024, 2048))
+
+
+def family_rows(machine: Machine) -> Iterator[Row]:
+    if not machine.gpu:
+        yield _cube("float64", 1024).row(quick=True)
+        for m, n, k in ((256, 256, 256), (1, 4096, 4096), (16, 4096, 4096), (4096, 4096, 64), (128, 128, 65536)):
+            yield Product("float32", m, n, k).row(quick=m == 16)
+        return
+    yield Product("tf32", 1152, 3072, 4096).row(quick=True)
+    yield from (_cube("float32", 2048, order).row() for order in ORDERS)
+    yield _cube("bf16", 4095).row(quick=True)
+    yield Product("bf16", 4096, 50257, 768).row()
+    yield Product("float16 to float32", 128, 128, 65536, "a bᵀ").row(quick=True)
+    yield from (_cube("bf16", side).row() for side in (1024, 2048))
+    yield Product("bf16", 16, 8192, 8192).row()
+    yield _cube("fp8", 8192, "a bᵀ").row()
+
+
+def random_rows(machine: Machine) -> Iterator[Row]:
+    """Sides are multiples of 8 whose logarithms are spread evenly."""
+    kind, count, smallest, largest = ("bf16", 40, 256, 16384) if machine.gpu else ("float32", 12, 64, 2048)
+    draw = random.Random(0).random
+    for index in range(count):
+        m, n, k = (round(smallest * (largest / smallest) ** draw() / 8) * 8 for _ in range(3))
+        yield Product(kind, m, n, k).row(quick=index < 3)
+
+
+@contextlib.contextmanager
+def _threads(machine: Machine, count: int) -> Iterator[None]:
+    machine.device.processors = count
+    try:
+        yield
+    finally:
+        machine.device.processors = machine.processors
+
+
+def scaling(product: Product, machine: Machine) -> Contest:
+    """Tegula with every thread, beside itself with half as many, and half again."""
+    contest = product.contest(machine)
+    run: Any = contest.entrants["Tegula"]
+    counts = [machine.processors >> halvings for halvings in range(machine.processors.bit_length())]
+    entrants: dict[str, Entrant] = {f"{n} thread{'s' * (n > 1)}": _threads(machine, n)(run) for n in counts}
+    return replace(contest, entrants=entrants)
+
+
+def thread_rows(machine: Machine) -> Iterator[Row]:
+    for product in () if machine.gpu else (_cube("float32", 1024), _cube("float32", 2048)):
+        yield Row(product.row().name, functools.partial(scaling, product), quick=product.m == 1024)

@@ -1,0 +1,48 @@
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from tegula.ir.types import BF16, F8E4, F32, F64
+from tegula.ops.configurations import Problem, cdiv, ranked
+from tests.ops.arrays import H100
+
+
+def best(m, n, k, device=H100, element=BF16, **more):
+    keywords, slices = ranked(Problem([m], [n], k, 1, element, element, **more), device)[0]
+    return keywords, slices * cdiv(m, keywords["BLOCK_M"]) * cdiv(n, keywords["BLOCK_N"]) * keywords.get("num_ctas", 1)
+
+
+@pytest.mark.parametrize("side", [2048, 4096, 8192])
+def test_large_products_get_the_widest_tile_in_clusters(side):
+    tile = {"BLOCK_M": 256, "BLOCK_N": 256, "BLOCK_K": 64, "GROUP_M": 8}
+    assert best(side, side, side)[0] == tile | {"num_warps": 8, "num_stages": 4, "num_ctas": 2, "persistent": True}
+
+
+@pytest.mark.parametrize("shape", [(1024, 1024, 1024), (16, 8192, 8192), (128, 128, 65536)])
+def test_small_results_still_fill_a_wave(shape):
+    assert 120 <= best(*shape)[1] <= H100.processors
+
+
+def test_row_major_tf32_gets_a_tile_that_divides_it():
+    keywords, blocks = best(1152, 3072, 4096, element=F32, tf32=True, exchanged=True)
+    assert (keywords["BLOCK_M"], keywords["BLOCK_N"], keywords["num_warps"], blocks) == (288, 192, 12, 128)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 16, 64])
+def test_every_thread_has_work(threads):
+    keywords, programs = best(1024, 1024, 1024, SimpleNamespace(target="cpu", processors=threads), F32)
+    assert programs >= threads
+    assert keywords["BLOCK_N"] >= 128
+
+
+@pytest.mark.parametrize("element", [F8E4, BF16, F32, F64])
+def test_all_shapes_share_a_few_variants_that_fit(element):
+    rng = random.Random(0)
+    found = {
+        tuple(best(*(int(2 ** rng.uniform(0, 15)) for _ in range(3)), element=element)[0].items()) for _ in range(200)
+    }
+    assert len(found) <= 9
+    for keywords in map(dict, found):
+        stage = (keywords["BLOCK_M"] // keywords["num_ctas"] + keywords["BLOCK_N"]) * keywords["BLOCK_K"] * element.size
+        assert stage * keywords["num_stages"] + (32 << 10) <= H100.shared_bytes
