@@ -56,3 +56,18 @@ def test_an_object_with_data_ptr_is_an_array(host_backend, monkeypatch):
     del view.shape
     with pytest.raises(tegula.LaunchError, match=r"argument 'x'.*lacks shape"):
         running_max[(1,)](view, out, -1)
+
+
+def test_a_function_marked_as_tritons_builtin_gets_wrapped_constants():
+    def doubled(number):
+        return tl.constexpr(2 * number.value)
+
+    doubled.__triton_builtin__ = True
+
+    @tegula.jit
+    def kernel(out, DOUBLED: tl.constexpr):
+        tl.store(out, tl.sum(tl.arange(0, DOUBLED(3))))
+
+    out = np.zeros(1, np.int32)
+    kernel[(1,)](out, doubled)
+    assert out[0] == 15

@@ -60,6 +60,8 @@ def triton_key() -> str:
 class Backend:
     """The part of a Triton back end that PyTorch hashes."""
 
+    driver = property(lambda backend: refuse_triton_ir())  # Inductor asks for it just before it compiles
+
     def __init__(self, target: GPUTarget) -> None:
         self.target = target
 
@@ -72,8 +74,8 @@ class Backend:
 
 def refuse_triton_ir(*arguments: Any, **keywords: Any) -> NoReturn:
     raise TegulaError(
-        "triton.compile and ASTSource build Triton's own IR, which Tegula does not have. "
-        "Use kernel.compile(*args), and give torch.compile on a GPU a backend other than Inductor."
+        "triton.compile, which PyTorch's Inductor relies on, builds Triton's own IR, and Tegula has none. "
+        "Use kernel.compile(*args), or torch.compile(backend='aot_eager')."
     )
 
 

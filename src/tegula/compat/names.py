@@ -7,6 +7,7 @@ import tegula
 import tegula.language as tl
 from tegula import testing
 from tegula.compat import hardware, internals
+from tegula.compat.hardware import GPUTarget
 from tegula.language import library
 from tegula.language.constants import unwrap
 from tegula.language.directives import StaticAssertionError
@@ -29,12 +30,13 @@ def contents() -> dict[str, dict[str, Any]]:
     mathematics = "abs ceil cos div_rn erf exp exp2 fdiv floor fma log log2 rsqrt sin sqrt sqrt_rn umulhi"
     compiling = {"CompilationError": tegula.CompilationError, "CompileTimeAssertionFailure": StaticAssertionError}
     failures = {"OutOfResources": tegula.OutOfResources, "InterpreterError": tegula.LaunchError}
-    kernels = {"JITFunction": JITFunction, "KernelInterface": KernelInterface}
+    kernels: dict[str, Any] = {"JITFunction": JITFunction, "KernelInterface": KernelInterface}
     kernels |= {"constexpr_function": tl.constexpr_function, "reinterpret": internals.reinterpret}
     tuning = _from(internals, "Autotuner autotune") | _from(tegula, "Config heuristics") | {"Heuristics": Heuristics}
     compiler: dict[str, Any] = {"CompiledKernel": tegula.CompiledKernel, "make_backend": internals.Backend}
     compiler |= {"compile": internals.refuse_triton_ir, "ASTSource": internals.refuse_triton_ir}
     driver = SimpleNamespace(active=hardware.ACTIVE, default=hardware.ACTIVE)
+    backends = {"cpu": internals.Backend(GPUTarget("cpu", 0, 1)), "nvidia": internals.Backend(GPUTarget("cuda", 0, 32))}
     rates = _from(hardware, "get_dram_gbps get_max_simd_tflops get_max_tensorcore_tflops nvsmi")
     return {
         "triton": {
@@ -47,8 +49,8 @@ def contents() -> dict[str, dict[str, Any]]:
             **kernels,
             **failures,
         },
-        "triton.backends": {"backends": dict.fromkeys(("cpu", "nvidia"), internals.Backend)},
-        "triton.backends.compiler": _from(hardware, "GPUTarget"),
+        "triton.backends": {"backends": backends},
+        "triton.backends.compiler": {"GPUTarget": GPUTarget},
         "triton.compiler": compiler | compiling,
         "triton.compiler.compiler": compiler | _from(internals, "triton_key"),
         "triton.compiler.errors": compiling,
@@ -68,7 +70,7 @@ def contents() -> dict[str, dict[str, Any]]:
         "triton.runtime.cache": _from(internals, "FileCacheManager triton_key"),
         "triton.runtime.driver": {"driver": driver},
         "triton.runtime.errors": failures,
-        "triton.runtime.jit": kernels | _from(tegula, "jit"),
+        "triton.runtime.jit": kernels | _from(tegula, "jit") | {"ConstexprFunction": ()},  # for isinstance: none is
         "triton.testing": _from(testing) | rates,
         "triton.tools": {},
         "triton.tools.tensor_descriptor": _from(tegula, "TensorDescriptor"),

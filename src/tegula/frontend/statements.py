@@ -27,6 +27,8 @@ def call(callee: Any, /, *arguments: Any, **keywords: Any) -> Any:
     if not isinstance(callee, SourceFunction):
         if not callable(callee):
             raise mistake(f"cannot call {callee!r}")
+        if hasattr(callee, "__triton_builtin__"):  # PyTorch's compile-time helpers expect constants to be wrapped
+            arguments = tuple(each if isinstance(each, tensor) else tl.constexpr(each) for each in arguments)
         return unwrap(callee(*arguments, **keywords))
     site = builder().location
     depth, place = 0, site.caller
