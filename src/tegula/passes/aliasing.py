@@ -10,7 +10,11 @@ ANYWHERE = -1  # the origin of an address that was loaded, or made of plain numb
 
 def is_access(op: Op) -> bool:
     """Whether the op touches global memory, through its first operand."""
-    return bool(OPS[op.name].effects & {"read", "write"}) and bool(op.operands)
+    return bool(OPS[op.name].effects & {"read", "write"}) and _starts_with_pointer(op)
+
+
+def _starts_with_pointer(op: Op) -> bool:
+    return bool(op.operands) and isinstance(op.operands[0].element, Pointer)
 
 
 def writes(op: Op) -> bool:

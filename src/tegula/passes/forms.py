@@ -146,6 +146,8 @@ class Forms:
             return True
         if loop := self.counters.get(atom.value):
             return self.is_nonnegative(self.form(loop.operands[0]))
+        if (cast := atom.value.made_by("cast")) and (narrow := cast.operands[0].scalar).kind == "unsigned":
+            return narrow.bits < atom.value.element.bits
         op = atom.value.made_by("program_id", "num_programs", "div", "rem", "shr", "hint", "min", "max", "and")
         if not op:
             return False

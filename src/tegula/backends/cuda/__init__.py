@@ -1,1 +1,92 @@
 """From tile IR to a cubin, through scheduled IR and CUDA C++."""
+
+from dataclasses import replace
+
+from tegula.backends.artifact import Argument, Artifact
+from tegula.backends.cuda.assign_layouts import assign_layouts
+from tegula.backends.cuda.barriers import place_barriers
+from tegula.backends.cuda.clusters import split_over_cluster
+from tegula.backends.cuda.emit.kernel import KernelEmitter
+from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.legalize import legalize
+from tegula.backends.cuda.lookahead import shallower
+from tegula.backends.cuda.notes import Notes
+from tegula.backends.cuda.nvrtc import compile_source
+from tegula.backends.cuda.persistence import make_persistent
+from tegula.backends.cuda.products import choose_products
+from tegula.backends.cuda.rings import build_rings
+from tegula.backends.cuda.roles import split_roles
+from tegula.backends.cuda.shared_memory import SharedMemoryFull
+from tegula.backends.cuda.targets import Target
+from tegula.backends.cuda.transfers import choose_transfers
+from tegula.ir.nodes import Kernel
+from tegula.ir.printer import to_text
+from tegula.ir.verifier import verify
+from tegula.passes.addresses import Addresses
+from tegula.passes.aliasing import written_parameters
+from tegula.passes.dead_code import remove_dead_code
+from tegula.passes.pipeline import tidy
+
+
+def schedule(kernel: Kernel, target: Target, notes: Notes) -> Kernel:
+    kernel = replace(kernel.copy(), stage="scheduled")
+    legalize(kernel)
+    if target.is_hopper:
+        split_over_cluster(kernel, notes)
+    tidy(kernel)
+    choose_transfers(kernel, target, notes)
+    tidy(kernel)
+    choose_products(kernel, target, notes)
+    tidy(kernel)
+    build_rings(kernel, notes)
+    make_persistent(kernel)
+    split_roles(kernel)
+    remove_dead_code(kernel)
+    verify(kernel)
+    return kernel
+
+
+def generate(kernel: Kernel, target: Target, notes: Notes) -> Artifact:
+    """Everything but the machine code, from scheduled IR."""
+    text, kernel = to_text(kernel), kernel.copy()
+    addresses = Addresses(kernel)
+    layouts = assign_layouts(kernel, addresses)
+    place_barriers(kernel, layouts, addresses)
+    emitter = KernelEmitter(Tiles(kernel, target, notes, layouts, addresses))
+    source, launch = emitter.emit()
+    written = written_parameters(kernel)
+    arguments = tuple(
+        Argument(value.name, str(value.type), at in written) for at, value in enumerate(kernel.parameters)
+    )
+    asm, guards = {"scheduled": text, "cuda": source}, emitter.transfers.maps.all_guards()
+    return Artifact(target.name, emitter.symbol, b"", arguments, asm, str(notes), guards, launch)
+
+
+def fit(kernel: Kernel, target: Target) -> Artifact:
+    """Generates with the deepest rings that shared memory holds."""
+    if kernel.stage == "scheduled":
+        return generate(kernel, target, Notes())
+    while True:
+        notes = Notes()
+        try:
+            return generate(schedule(kernel, target, notes), target, notes)
+        except SharedMemoryFull:
+            if not (smaller := shallower(kernel)):
+                raise
+            kernel = smaller
+
+
+def lower(kernel: Kernel, target: str) -> Artifact:
+    artifact, options = fit(kernel, Target.named(target)), kernel.options
+    assert artifact.cuda
+    binary = compile_source(artifact.asm["cuda"], artifact.symbol, target, fuse=options.enable_fp_fusion)
+    launch = replace(artifact.cuda, registers=binary.registers, spilled_bytes=binary.spilled_bytes)
+    summary = (
+        f"{launch.threads} threads, {launch.registers} registers, {launch.spilled_bytes} bytes spilled, "
+        f"{launch.shared_bytes} bytes of shared memory" + ", persistent" * launch.persistent
+    )
+    guards = dict.fromkeys(f"used where {guard.meaning}" for guard in artifact.guards)
+    explanation = "\n".join(filter(None, [artifact.explanation, summary, *binary.warnings, *guards]))
+    return replace(
+        artifact, code=binary.cubin, asm=artifact.asm | {"ptx": binary.ptx}, cuda=launch, explanation=explanation
+    )

@@ -1,0 +1,66 @@
+"""Keeps the promise that a program sees its own accesses in order, although different threads make them.
+
+A barrier goes between two accesses only if they may alias, one writes, and they are not the same thread's. An atomic
+that acquires or releases counts as touching everything.
+"""
+
+from tegula.backends.cuda.assign_layouts import Layouts
+from tegula.ir.builder import Builder
+from tegula.ir.nodes import Kernel, Op, Region
+from tegula.passes.addresses import Addresses
+from tegula.passes.aliasing import Aliasing, is_access, writes
+
+# The accesses since the last barrier, each with the loops in whose earlier iterations it may have happened.
+_Pending = dict[Op, frozenset[Op]]
+
+
+def place_barriers(kernel: Kernel, layouts: Layouts, addresses: Addresses) -> None:
+    _Placer(Aliasing(kernel), layouts, addresses).visit(kernel.body, {})
+
+
+def _is_plain_access(op: Op) -> bool:
+    """TMA is used only on memory that needs no order."""
+    return is_access(op) and op.name not in ("copy_block", "block_store")
+
+
+class _Placer:
+    def __init__(self, aliasing: Aliasing, layouts: Layouts, addresses: Addresses) -> None:
+        self.aliasing, self.layouts, self.addresses = aliasing, layouts, addresses
+
+    def visit(self, region: Region, pending: _Pending) -> _Pending:
+        ops, region.ops = region.ops, []
+        for op in ops:
+            if op.name == "barrier":
+                pending = {}
+            elif _is_plain_access(op):
+                if any(self._conflict(earlier, op, loops) for earlier, loops in pending.items()):
+                    Builder(region, op.location).emit("barrier")
+                    pending = {}
+                pending = pending | {op: pending.get(op, frozenset())}
+            elif op.regions:
+                repeated = filter(_is_plain_access, op.walk() if op.name in ("for", "while") else ())
+                before = pending | {access: pending.get(access, frozenset()) | {op} for access in repeated}
+                for inner in op.regions[1:] if op.name == "roles" else op.regions:
+                    pending = pending | self.visit(inner, before)
+            region.ops.append(op)
+        return pending
+
+    def _conflict(self, earlier: Op, later: Op, loops: frozenset[Op]) -> bool:
+        if any(op.attributes.get("order", "relaxed") != "relaxed" for op in (earlier, later)):
+            return earlier is not later or bool(later.result.shape)
+        first, second = earlier.operands[0], later.operands[0]
+        if not (writes(earlier) or writes(later)) or not self.aliasing.may_alias(first, second):
+            return False
+        layout = self.layouts[later]
+        if first.shape != second.shape or self.addresses.form(first) != self.addresses.form(second):
+            return True
+        # The same addresses in the same layout are the same thread's, unless threads share an element or an address.
+        shared = layout.owner != layout.thread and not (writes(earlier) and writes(later))
+        strides = [self.addresses.stride(second, axis) for axis, side in enumerate(second.shape) if side > 1]
+        if layout != self.layouts[earlier] or shared or any(stride is None or stride == 0 for stride in strides):
+            return True
+        advances = [self.addresses.advance(second, loop) if loop.name == "for" else None for loop in loops]
+        clear = (
+            strides == [1] and len(loops) == 1 and abs((advances[0] and advances[0].constant) or 0) >= max(second.shape)
+        )
+        return not clear and any(advance != 0 for advance in advances)

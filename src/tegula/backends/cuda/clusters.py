@@ -1,0 +1,134 @@
+"""Splits a program's tile over the blocks of a cluster, along the rows of its largest dot or else its columns.
+
+It is a plain rewrite: tiles with that axis shrink, and coordinates along it start at the block's part. Loads without
+the axis are then the same in every block, and a ring multicasts them.
+"""
+
+import math
+
+from tegula.backends.cuda.dimensions import Dimension, follow, tied_operands
+from tegula.backends.cuda.notes import Notes
+from tegula.ir.builder import Builder
+from tegula.ir.nodes import Kernel, Op, Region, Value
+from tegula.ir.ops import Block, effects_of
+from tegula.ir.types import U16, Type
+from tegula.passes.aliasing import Aliasing, is_access, writes
+from tegula.passes.flow import merges
+
+_MOST_BLOCKS = 8  # more need the driver's permission
+
+
+class _Unsplittable(Exception):
+    pass
+
+
+def split_over_cluster(kernel: Kernel, notes: Notes) -> None:
+    blocks = min(kernel.options.num_ctas, _MOST_BLOCKS)
+    for axis in (-2, -1) if blocks > 1 else ():
+        trial = kernel.copy()
+        if not (dots := [op for op in trial.body.walk() if op.name == "dot"]):
+            return
+        dot = max(dots, key=lambda op: math.prod(op.result.shape))
+        dimension = follow(trial, dot.result, axis % len(dot.result.shape))
+        try:
+            _check(trial, dimension, dot.result.shape[axis], blocks)
+            _Splitter(trial, dimension, blocks).split()
+        except _Unsplittable as reason:
+            if axis == -1:
+                notes.add(dot, f"cluster: the program keeps one block, because {reason}")
+        else:
+            notes.add(dot, f"cluster: {blocks} blocks share the {'rows' if axis == -2 else 'columns'}")
+            kernel.body = trial.body
+            return
+
+
+def _check(kernel: Kernel, dimension: Dimension, side: int, blocks: int) -> None:
+    if side % (blocks * 16):
+        raise _Unsplittable(f"a side of {side} is not a multiple of {blocks * 16}")
+    if not dimension.independent:
+        raise _Unsplittable("values would cross from one block to another")
+    aliasing, accesses = Aliasing(kernel), [op for op in kernel.body.walk() if is_access(op)]
+    for op in kernel.body.walk():
+        if (
+            op.name not in ("for", "if")
+            and effects_of(op) - {"read"}
+            and op not in dimension.uses
+            and op.name != "assume"
+        ):
+            raise _Unsplittable(f"every block would repeat the {op.name} at {op.location}")
+        if writes(op) and any(
+            other is not op and aliasing.may_alias(op.operands[0], other.operands[0]) for other in accesses
+        ):
+            raise _Unsplittable(f"the program may touch again what it stores at {op.location}")
+
+
+class _Splitter:
+    def __init__(self, kernel: Kernel, dimension: Dimension, blocks: int) -> None:
+        self.kernel, self.dimension, self.blocks = kernel, dimension, blocks
+        self.rank = Builder().value("cluster_rank", [], Type(U16), blocks=blocks)
+
+    def split(self) -> None:
+        tiles, merged = self.dimension.tiles, merges(self.kernel.body)
+        for value, axis in tiles.items():
+            value.type = self._shrunk(value.type, axis)
+        for region in list(self.kernel.body.regions()):
+            ops, region.ops = region.ops, []
+            for op in ops:
+                self._split_operands(Builder(region, op.location), op)
+                region.ops.append(op)
+        for op in list(self.kernel.body.walk()):
+            if op.results and op.results[0] in merged:
+                for region in op.regions if op.name == "if" else op.regions[-1:]:
+                    region.results = self._carried(Builder(region, op.location), region.results, op)
+        self.kernel.body.ops.insert(0, Op("cluster_rank", [], [self.rank], {"blocks": self.blocks}))
+
+    def _split_operands(self, builder: Builder, op: Op) -> None:
+        if op.name in ("for", "while") and op.results:
+            op.operands[-len(op.results) :] = self._carried(builder, op.operands[-len(op.results) :], op)
+        for at, axis in self.dimension.uses.get(op, []):
+            op.operands[at] = self._part(builder, op.operands[at], axis)
+        if op.name in ("block_load", "block_store") and op in self.dimension.uses:
+            tile = op.result if op.results else op.operands[-1]
+            block, axis = Block.of(op.operands), self.dimension.tiles[tile]
+            start = block.starts[axis]
+            block.starts[axis] = builder.binary("add", start, self._first(builder, start, tile.shape[axis]))
+            op.operands[: len(block.operands)] = block.operands
+
+    def _carried(self, builder: Builder, values: list[Value], op: Op) -> list[Value]:
+        axes = map(self.dimension.tiles.get, op.results)
+        return [
+            value if axis is None else self._part(builder, value, axis)
+            for value, axis in zip(values, axes, strict=True)
+        ]
+
+    def _shrunk(self, type: Type, axis: int) -> Type:
+        return Type(type.element, (*type.shape[:axis], type.shape[axis] // self.blocks, *type.shape[axis + 1 :]))
+
+    def _first(self, builder: Builder, model: Value, side: int) -> Value:
+        return builder.binary("mul", builder.cast(self.rank, model.scalar), side)
+
+    def _part(
+        self, builder: Builder, value: Value, axis: int, made: dict[tuple[Value, int], Value] | None = None
+    ) -> Value:
+        """This block's part of a tile. A stored one has shrunk already, and a recomputed one is written anew."""
+        made = {} if made is None else made
+        if value in self.dimension.tiles or not (op := value.op):
+            return value
+        if (value, axis) not in made:
+            type, operands = self._shrunk(value.type, axis), list(op.operands)
+            tied = [] if op.name in ("constant", "arange") else tied_operands(op, axis)
+            if tied is None:
+                raise _Unsplittable(f"the {op.name} at {op.location} mixes the axes")
+            for at, each in tied:
+                operands[at] = self._part(builder, operands[at], each, made)
+            part = operands[0] if op.name == "hint" else builder.value(op.name, operands, type, **op.attributes)
+            if op.name == "arange":
+                part = builder.binary(
+                    "add", part, builder.broadcast(self._first(builder, part, *type.shape), type.shape)
+                )
+            made[value, axis] = part
+        return made[value, axis]
+
+
+def cluster_size(body: Region) -> int:
+    return next((op["blocks"] for op in body.walk() if op.name == "cluster_rank"), 1)

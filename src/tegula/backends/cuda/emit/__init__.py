@@ -1,0 +1,1 @@
+"""From scheduled IR and its layouts to CUDA C++."""

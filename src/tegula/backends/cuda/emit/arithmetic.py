@@ -1,0 +1,180 @@
+"""C++ for one element of an elementwise op. Floats under 32 bits are kept as bits and computed in float32."""
+
+import math
+import struct
+
+import ml_dtypes
+import numpy as np
+
+from tegula.backends.cuda.emit.source import Source, tight
+from tegula.backends.cuda.targets import Target
+from tegula.ir.nodes import Op
+from tegula.ir.types import BF16, F8E4, F16, F32, F64, I1, I32, Element, Number, Pointer, Scalar
+
+_NATIVE = {"i1": "bool", "i32": "int", "f32": "float", "f64": "double"}
+_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^"}
+_SYMBOLS |= {"shl": "<<", "shr": ">>", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_CAREFUL = {"div": "divide", "rem": "remainder_of", "shl": "shift_left", "shr": "shift_right"}
+_CAREFUL |= {"min": "least", "max": "greatest"}
+_APPROXIMATE = {name: f"{name}.approx.ftz.f32" for name in ("sqrt", "rsqrt")} | {"exp2": "ex2.approx.ftz.f32"}
+_APPROXIMATE |= {"fast_sin": "sin.approx.f32", "fast_cos": "cos.approx.f32", "fast_log2": "lg2.approx.f32"}
+_APPROXIMATE |= {"fast_tanh": "tanh.approx.f32"}
+_ROUNDED = ("add_rn", "mul_rn", "div_rn", "sqrt_rn")
+_F8_FORMATS = {"f8e4": "3, 7, 126", "f8e5": "2, 15, 123"}  # fraction bits, bias, and the largest finite code
+
+
+def c_type(element: Element) -> str:
+    return f"{c_type(element.pointee)}*" if isinstance(element, Pointer) else _NATIVE.get(element.name, element.name)
+
+
+def is_short_float(element: Element) -> bool:
+    return element.is_float and element.bits < 32
+
+
+def constraint(element: Element) -> str:
+    """The letter that passes such a value to inline PTX."""
+    return {"f32": "f", "f64": "d"}.get(element.name) or {2: "h", 4: "r", 8: "l"}[element.size]
+
+
+def literal(number: Number, element: Scalar) -> str:
+    if element == I1:
+        return "true" if number else "false"
+    if element.is_integer:
+        if number == element.limits[0] < 0 and element.bits >= 32:
+            return f"({literal(number + 1, element)} - 1)"
+        suffix = {"i32": "", "u32": "u", "i64": "ll", "u64": "ull"}.get(element.name)
+        return f"({c_type(element)}){tight(str(number))}" if suffix is None else f"{number}{suffix}"
+    if is_short_float(element):
+        dtype = np.dtype(getattr(ml_dtypes, element.numpy, element.numpy))
+        largest = float(ml_dtypes.finfo(dtype).max) if element.size == 1 else math.inf
+        with np.errstate(over="ignore"):
+            bits = np.clip(np.float32(number), -largest, largest).astype(dtype).view(f"u{element.size}")
+        return f"({element}){int(bits):#x}"
+    if math.isfinite(number):
+        return f"{np.float32(number)}f" if element == F32 else repr(float(number))
+    bits = int.from_bytes(struct.pack("<f" if element == F32 else "<d", number), "little")
+    return f"bit_cast<{c_type(element)}>({bits:#x}{'u' if element == F32 else 'ull'})"
+
+
+class Arithmetic:
+    def __init__(self, source: Source, target: Target) -> None:
+        self.source, self.target = source, target
+
+    def instruction(self, text: str, result: str, *operands: tuple[str, str]) -> str:
+        """A call of one PTX instruction. The result and each (operand, expression) are given by constraint letter."""
+        types = {"h": "u16", "r": "u32", "l": "u64", "f": "float", "d": "double"}
+        name, letters = "ptx_" + text.replace(".", "_"), [letter for letter, _ in operands]
+        parameters = ", ".join(f"{types[letter]} {'abc'[at]}" for at, letter in enumerate(letters))
+        inputs = ", ".join(f'"{letter}"({"abc"[at]})' for at, letter in enumerate(letters))
+        statement = (
+            f'asm("{text} {", ".join(f"%{at}" for at in range(len(letters) + 1))};" : "={result}"(r) : {inputs});'
+        )
+        self.source.define(
+            name, f"DEVICE {types[result]} {name}({parameters}) {{ {types[result]} r; {statement} return r; }}"
+        )
+        return f"{name}({', '.join(expression for _, expression in operands)})"
+
+    def expression(self, op: Op, operands: list[str], may_wrap: bool) -> str:
+        """`may_wrap` is false on the way to an address, where knowing that lets the compiler fold offsets."""
+        source, result = op.operands[-1].element, op.result.element
+        match op.name:
+            case "hint":
+                return operands[0]
+            case "select":
+                return "{} ? {} : {}".format(*map(tight, operands))
+            case "offset":
+                return (
+                    f"{operands[0] if op.operands[0].made_by('offset') else tight(operands[0])} + {tight(operands[1])}"
+                )
+            case "bitcast":
+                return f"bit_cast<{c_type(result)}>({operands[0]})"
+            case "cast":
+                return self.cast(operands[0], op.operands[0].scalar, op.result.scalar, op["rounding"])
+            case "math" if op["function"] == "abs" and is_short_float(result):
+                return f"({result})({tight(operands[0])} & {(1 << result.bits - 1) - 1:#x})"
+        if is_short_float(source):
+            wide = self._computed(op, [f"widen_{source}({operand})" for operand in operands], F32, may_wrap)
+            return wide if op.name == "compare" else self.cast(wide, F32, op.result.scalar)
+        return self._computed(op, operands, op.operands[0].scalar, may_wrap)
+
+    def _computed(self, op: Op, operands: list[str], element: Scalar, may_wrap: bool) -> str:
+        listed, suffix = ", ".join(operands), "f" * (element == F32)
+        if op.name == "math":
+            return self._function(op["function"], operands, element)
+        infix = f" {_SYMBOLS.get(op.attributes.get('predicate', op.name))} ".join(map(tight, operands))
+        if op.name == "compare":
+            return infix
+        if element.is_float:
+            if op.name in ("min", "max"):
+                chosen = f"f{op.name}{suffix}({listed})"
+                return f"keep_nan({listed}, {chosen})" if op["propagate_nan"] else chosen
+            if op.name == "div" and op.result.element == F32:
+                return self.instruction("div.full.f32", "f", *(("f", operand) for operand in operands))
+            return f"fmod{suffix}({listed})" if op.name == "rem" else infix
+        right = op.operands[1].constant
+        plain = op.name in ("and", "or", "xor") or (op.name in ("div", "rem") and right is not None and right > 0)
+        plain |= op.name in ("add", "sub", "mul") and element.bits >= 32 and not (may_wrap and element.is_signed)
+        if op.name == "shr" or (op.name == "shl" and not element.is_signed):
+            plain = right is not None and 0 <= right < element.bits
+        if plain:
+            return infix if element.bits >= 32 or element == I1 else f"({c_type(element)})({infix})"
+        careful = f"{_CAREFUL.get(op.name, op.name)}<{'u8' if element == I1 else c_type(element)}>({listed})"
+        return f"(bool)({careful} & 1)" if element == I1 else careful
+
+    def _function(self, name: str, operands: list[str], element: Scalar) -> str:
+        listed, first, long = ", ".join(operands), tight(operands[0]), element.bits == 64
+        if element.is_integer:
+            if name == "abs":
+                return f"{first} < 0 ? sub<{c_type(element)}>(0, {first}) : {first}" if element.is_signed else first
+            intrinsic = f"{'u' * (not element.is_signed)}mul{'64' * long}hi" if name == "mulhi" else name + "ll" * long
+            return f"({c_type(element)})__{intrinsic}({listed})"
+        if element == F32 and name == "exp":
+            return self.instruction("ex2.approx.f32", "f", ("f", f"{first} * 1.44269504f"))
+        if element == F32 and name in _APPROXIMATE:
+            return self.instruction(_APPROXIMATE[name], "f", ("f", listed))
+        if name in _ROUNDED:
+            return f"__{'d' if long else 'f'}{name}({listed})"
+        name = "fabs" if name == "abs" else name.removeprefix("precise_").removeprefix("fast_")
+        return f"{name}{'f' * (not long)}({listed})"
+
+    def cast(self, value: str, source: Scalar, result: Scalar, rounding: str = "nearest") -> str:
+        mode = "rn" if rounding == "nearest" else "rz"
+        if is_short_float(source):
+            value, source = f"widen_{source}({value})", F32
+        if result == I1:
+            return f"{tight(value)} != 0"
+        if source == F64 and result.is_float and result != F64:
+            value, source = self.instruction(f"cvt.{mode}.f32.f64", "f", ("d", value)), F32
+        if is_short_float(result):
+            value = value if source == F32 else f"(float){tight(value)}"
+            if result.size == 2:
+                return self.instruction(f"cvt.{mode}.{result}.f32", "h", ("f", value))
+            if mode == "rn" and self.narrows_pairs(result):
+                return f"({result}){self.narrow_pair(value, '0.0f', result)}"
+            return f"narrow_to_8_bits<{_F8_FORMATS[result.name]}, {str(mode == 'rn').lower()}>({value})"
+        if source.is_float and result.is_integer:
+            return self._truncate(value, source, result)
+        return value if source == result else f"({c_type(result)}){tight(value)}"
+
+    def _truncate(self, value: str, source: Scalar, result: Scalar) -> str:
+        wide = result if result.bits >= 32 else I32
+        name = f"cvt.rzi.{'s' if wide.is_signed else 'u'}{wide.bits}.{source}"
+        whole = f"({c_type(wide)}){self.instruction(name, constraint(wide), (constraint(source), value))}"
+        if 64 in (source.bits, wide.bits):
+            whole = f"{tight(value)} != {tight(value)} ? 0 : {whole}"  # only the 32-bit conversion gives 0 for a NaN
+        low, high = result.limits
+        return whole if wide == result else f"({result})greatest<int>(least<int>({whole}, {high}), {low})"
+
+    def narrows_pairs(self, result: Element) -> bool:
+        return result in (F16, BF16) or (is_short_float(result) and self.target.capability >= 89)
+
+    def narrow_pair(self, low: str, high: str, result: Scalar) -> str:
+        """Two float32 rounded by one instruction, into the halves of an integer."""
+        if result.size == 2:
+            return self.instruction(f"cvt.rn.{result}x2.f32", "r", ("f", high), ("f", low))
+        return self.instruction(
+            f"cvt.rn.satfinite.{'e4m3' if result == F8E4 else 'e5m2'}x2.f32", "h", ("f", high), ("f", low)
+        )
+
+    def round_to_tf32(self, value: str) -> str:
+        return f"bit_cast<float>({self.instruction('cvt.rna.tf32.f32', 'r', ('f', value))})"

@@ -1,0 +1,151 @@
+"""Loads, stores and atomics through pointers. Each is one predicated instruction, so that none needs a branch."""
+
+import math
+from functools import partial
+
+from tegula.backends.cuda.assign_layouts import best_vector
+from tegula.backends.cuda.emit.arithmetic import c_type, constraint
+from tegula.backends.cuda.emit.shared_access import pack, pack_type, unpack
+from tegula.backends.cuda.emit.source import tight
+from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.emit.writer import all_of, inside, owning
+from tegula.backends.cuda.indices import Point
+from tegula.backends.cuda.layouts import Layout
+from tegula.ir.nodes import Op
+from tegula.ir.types import BF16
+
+_LOAD_CACHES, _STORE_CACHES = (".ca", ".cg", ".cs", ".cv"), (".wb", ".cg", ".cs", ".wt")
+_PREDICATED = '"{{\\n.reg .pred p;\\nsetp.ne.b32 p, %{}, 0;\\n@p {};\\n}}"'
+
+
+def vector_of(tiles: Tiles, op: Op, layout: Layout) -> tuple[int, int]:
+    """The axis and the width of the access's vectors in a layout."""
+    pointer, mask = op.operands[:2]
+    most = 16 // pointer.scalar.size
+    widths = [
+        tiles.addresses.vector_width(pointer, a, math.gcd(most, layout.run(a)), mask) for a in range(len(layout.axes))
+    ]
+    width = max(widths, default=1)
+    if math.prod(pointer.shape) > 1 and op.name != "copy":
+        tiles.notes.add(
+            op, f"{op.name}: {width * pointer.scalar.size} bytes at a time{_why_not_wider(tiles, op, width)}"
+        )
+    return widths.index(width) if widths else 0, width
+
+
+def _why_not_wider(tiles: Tiles, op: Op, width: int) -> str:
+    (pointer, mask), (axis, possible) = op.operands[:2], best_vector(op, tiles.addresses)
+    if width * pointer.scalar.size == 16:
+        return ""
+    if possible > width:
+        return ", because a thread holds no more neighbours"
+    if tiles.addresses.contiguity(pointer, axis) % (2 * width):
+        return ", because longer runs are not known to be contiguous"
+    if tiles.addresses.constancy(mask, axis) % (2 * width):
+        return ", because the mask may change within a longer run"
+    return ", because longer runs are not known to be aligned"
+
+
+def liveness(tiles: Tiles, op: Op, point: Point, *conditions: str) -> str:
+    mask = "true" if op.name == "compare_exchange" else tight(tiles.read(op.operands[1], point))
+    return all_of(*conditions, inside(point, op.operands[0].shape), mask)
+
+
+def _mover(tiles: Tiles, op: Op, size: int) -> str:
+    """Defines the function that loads or stores `size` bytes with the op's hints."""
+    loads, cache, eviction = op.name == "load", op["cache"], op["eviction"]
+    hints = cache if cache in (_LOAD_CACHES if loads else _STORE_CACHES) else f".L1::{eviction}" if eviction else ""
+    count, bits = max(size // 4, 1), min(size, 4) * 8
+    instruction = (
+        f"{'ld' if loads else 'st'}{'.volatile.global' if op.attributes.get('volatile') else '.global' + hints}"
+    )
+    instruction += f".v{count}" * (count > 1) + f".{'u' if bits == 8 else 'b'}{bits}"
+    name = "ptx_" + instruction.replace(".L1::", "_").replace(".", "_")
+    slots = ", ".join(f"%{at}" for at in range(count))
+    slots, address = f"{{{slots}}}" if count > 1 else slots, f"[%{count}]"
+    text = _PREDICATED.format(
+        count + 1, f"{instruction} {slots}, {address}" if loads else f"{instruction} {address}, {slots}"
+    )
+    words = ", ".join(f'"{"+" * loads}{"r" if bits == 32 else "h"}"(words.at[{at}])' for at in range(count))
+    held, rest = f"Pack<u{max(bits, 16)}, {count}>", '"l"(address), "r"((int)live)'
+    lines = [
+        f"template <class T> DEVICE void {name}(T{'&' * loads} value, const void* address, bool live) {{",
+        f"  {held} words = " + ("{{bit_cast<u8>(value)}};" if bits == 8 else f"bit_cast<{held}>(value);"),
+        f"  asm volatile({text}\n               "
+        + (f": {words} : {rest});" if loads else f':: {words}, {rest} : "memory");'),
+        *[f"  value = bit_cast<T>({'(u8)words.at[0]' if bits == 8 else 'words'});"] * loads,
+        "}",
+    ]
+    return tiles.source.define(name, "\n".join(lines))
+
+
+def emit_load(tiles: Tiles, op: Op) -> None:
+    layout, (pointer, _, other), element = tiles.layouts[op], op.operands, op.result.element
+    (axis, width), result = vector_of(tiles, op, layout), tiles.allocate(op.result, layout)
+    load = _mover(tiles, op, width * element.size)
+    with tiles.each(layout.registers // width) as vector:
+        point = layout.point(vector, vector=(axis, width))
+        # Threads that read a changing value each for themselves could disagree, and part ways at a branch.
+        address, live = (
+            tiles.read(pointer, point),
+            liveness(tiles, op, point, owning(layout) if op["volatile"] else "true"),
+        )
+        if width == 1:
+            tiles.line(f"{result.at(point)} = {tiles.read(other, point)};")
+            tiles.line(f"{load}({result.at(point)}, {address}, {live});")
+        else:
+            if repr(other.constant) in ("0", "0.0"):
+                tiles.line(f"{pack_type(element, width)} {(packed := tiles.source.name('pack'))} = {{}};")
+            else:
+                packed = pack(tiles, element, partial(tiles.read, other), point, axis, width)
+            tiles.line(f"{load}({packed}, {address}, {live});")
+            unpack(tiles, packed, result, point, axis, width)
+    if op["volatile"]:
+        tiles.publish(result)
+
+
+def emit_store(tiles: Tiles, op: Op) -> None:
+    layout, (pointer, _, value) = tiles.layouts[op], op.operands
+    axis, width = vector_of(tiles, op, layout)
+    store = _mover(tiles, op, width * value.element.size)
+    with tiles.each(layout.registers // width) as vector:
+        point = layout.point(vector, vector=(axis, width))
+        packed = pack(tiles, value.element, partial(tiles.read, value), point, axis, width)
+        tiles.line(f"{store}({packed}, {tiles.read(pointer, point)}, {liveness(tiles, op, point, owning(layout))});")
+
+
+def _atomic(tiles: Tiles, op: Op, returns: bool) -> str:
+    element, kind = op.result.scalar, op.attributes.get("kind", "cas")
+    if kind == "add" and element.is_float:
+        operation = f"add{'.noftz' * (element.bits == 16)}.{element}"
+    elif kind in ("add", "min", "max"):
+        operation = f"{kind}.{'s' if element.is_signed and kind != 'add' else 'u'}{element.bits}"
+    else:
+        operation = f"{kind[:4]}.b{element.bits}"
+    # `red` does not wait for an answer, but neither can it acquire.
+    waits = returns or kind in ("cas", "exchange") or op["order"] not in ("relaxed", "release")
+    instruction = f"{'atom' if waits else 'red'}.{op['order']}.{op['scope']}.global.{operation}"
+    name, type, letter = f"ptx_{instruction.replace('.', '_')}_{element}", c_type(element), constraint(element)
+    values = ["expected", "value"] if kind == "cas" else ["value"]
+    slots = ", ".join(["%0"] * waits + ["[%1]"] + [f"%{at + 2}" for at in range(len(values))])
+    text = _PREDICATED.format(len(values) + 2, f"{instruction} {slots}")
+    inputs = ", ".join(['"l"(address)', *(f'"{letter}"({value})' for value in values), '"r"((int)live)'])
+    body = f'asm volatile({text}\n               : "+{letter}"(old) : {inputs} : "memory");'
+    if element == BF16 and kind == "add" and tiles.target.capability < 90:
+        body = "if (live) old = atomic_add_bf16(address, value);"
+    parameters = ", ".join([f"{type}* address", *(f"{type} {value}" for value in values), "bool live"])
+    return tiles.source.define(
+        name, f"DEVICE {type} {name}({parameters}) {{\n  {type} old = 0;\n  {body}\n  return old;\n}}"
+    )
+
+
+def emit_atomic(tiles: Tiles, op: Op) -> None:
+    layout, used = tiles.layouts[op], op.result in tiles.users
+    call, result = _atomic(tiles, op, used), tiles.allocate(op.result, layout) if used else None
+    operands = op.operands if op.name == "compare_exchange" else op.operands[::2]
+    with tiles.each(layout.registers) as register:
+        point = layout.point(register)
+        arguments = [*(tiles.read(value, point) for value in operands), liveness(tiles, op, point, owning(layout))]
+        tiles.line(f"{f'{result[register]} = ' if result else ''}{call}({', '.join(arguments)});")
+    if result:
+        tiles.publish(result)

@@ -1,0 +1,275 @@
+"""The kernel's function: its parameters, its control flow, and the walk that hands each op to its emitter."""
+
+from collections.abc import Callable, Sequence
+
+from tegula.backends.artifact import CudaLaunch
+from tegula.backends.cuda.clusters import cluster_size
+from tegula.backends.cuda.emit import elementwise, global_access, products, reductions
+from tegula.backends.cuda.emit.arithmetic import c_type
+from tegula.backends.cuda.emit.rings import Ring
+from tegula.backends.cuda.emit.source import identifier, tight
+from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.emit.tma import Transfers
+from tegula.backends.cuda.emit.writer import Registers
+from tegula.backends.cuda.layouts import WARP
+from tegula.backends.cuda.roles import CONSUMER_REGISTERS, PRODUCER_REGISTERS
+from tegula.backends.cuda.shared_memory import Allocation
+from tegula.backends.cuda.tensor_maps import TensorMaps
+from tegula.errors import CompilationError
+from tegula.ir.nodes import Op, Region, Value
+from tegula.ir.ops import OPS
+from tegula.passes.recompute import REARRANGING, recomputable
+
+_SIMPLE: dict[str, Callable[[Tiles, Op], None]] = {
+    "load": global_access.emit_load,
+    "store": global_access.emit_store,
+    "atomic": global_access.emit_atomic,
+    "compare_exchange": global_access.emit_atomic,
+    "fetch": elementwise.emit_fetch,
+    "concat": elementwise.emit_concat,
+    "gather": elementwise.emit_gather,
+    "inline_asm": elementwise.emit_inline_asm,
+    "print": elementwise.emit_print,
+    "assert": elementwise.emit_assert,
+    "settle": products.emit_settle,
+}
+_RING_OPS = ("acquire", "copy", "copy_block", "commit", "wait", "release", "drain")
+_GRID = ("grid_x", "grid_y", "grid_z")
+
+
+class KernelEmitter:
+    def __init__(self, tiles: Tiles) -> None:
+        self.tiles, self.kernel = tiles, tiles.kernel
+        self.transfers = Transfers(tiles, TensorMaps(self.kernel))
+        self.free = recomputable(self.kernel)
+        self.rings: dict[Value, Ring] = {}
+        self.blocks = cluster_size(self.kernel.body)
+        self.persistent = any(op.name == "each_program" for op in self.kernel.body.walk())
+        self.threads = tiles.threads
+        name = identifier(self.kernel.name).lstrip("0123456789_") or "tile"
+        self.symbol = name if name.endswith("_kernel") else f"{name}_kernel"
+
+    def emit(self) -> tuple[str, CudaLaunch]:
+        tiles, parameters = self.tiles, []
+        for value in self.kernel.parameters:
+            tiles.name_scalar(value, name := tiles.source.name(value.name))
+            parameters.append(f"{c_type(value.element)} {name}")
+        tiles.line("extern __shared__ __align__(1024) char shared[];")
+        tiles.line("const u32 shared_base = shared_address(shared);")
+        tiles.line("const int thread = threadIdx.x;")
+        if products.uses_wgmma(tiles):
+            tiles.line("const int warp = shuffle(thread / 32, 0);  // so that ptxas knows it to be uniform")
+        if self.blocks > 1:
+            tiles.line(f"const int cluster_rank = blockIdx.x % {self.blocks};")
+        if not self.persistent:
+            self._locate_program(f"blockIdx.x{f' / {self.blocks}' * (self.blocks > 1)}")
+        self.region(self.kernel.body)
+        if not tiles.has_producer:
+            self.transfers.finish()
+        maps = self.transfers.maps.maps
+        parameters += [f"const __grid_constant__ TensorMap {name}" for name in maps.values()] + [
+            f"int {side}" for side in _GRID
+        ]
+        launch = CudaLaunch(self.threads, tiles.memory.peak, self.blocks, self.persistent, tuple(maps))
+        return tiles.source.text(self._header(parameters)), launch
+
+    def _header(self, parameters: list[str]) -> str:
+        limit = self.kernel.options.maxnreg
+        # setmaxnreg is ignored unless the bounds name the number of blocks.
+        bounds = f"__launch_bounds__({self.threads}{', 1' * (self.threads > self.tiles.threads + WARP)})"
+        bounds = f"__maxnreg__({min(limit, 255, 65536 // self.threads // 8 * 8)})" if limit else bounds
+        cluster = f" __cluster_dims__({self.blocks}, 1, 1)" * (self.blocks > 1)
+        return f'extern "C" __global__ void {bounds}{cluster}\n{self.symbol}(\n    ' + ",\n    ".join(parameters) + ")"
+
+    def _locate_program(self, number: str) -> None:
+        self.tiles.line(f"const Program program = locate_program({number}, {', '.join(_GRID)});")
+
+    def region(self, region: Region) -> None:
+        tiles, outer = self.tiles, self.tiles.op
+        local = {*region.arguments, *(value for op in region.ops for value in op.results)}
+        holding: dict[int, list[Allocation]] = {}
+        for position, op in enumerate(region.ops):
+            if self._is_computed_where_used(op, region):
+                continue
+            tiles.op, scratch, tiles.scratch = op, tiles.scratch, []
+            if op.results or op.operands:
+                tiles.source.point_at(op.location)
+            if allocation := self._emit(op, local):
+                holding.setdefault(_last_use(op.result, region, position), []).append(allocation)
+            for allocation in (*tiles.scratch, *holding.pop(position, [])):
+                tiles.memory.free(allocation)
+            tiles.scratch, tiles.spilled = scratch, {}
+            if (
+                any(value.shape for value in op.operands)
+                or op.regions
+                or op.name in ("load", "store", "atomic", "settle")
+            ):
+                tiles.just_synchronized &= op.name == "stage"
+        tiles.op = outer
+
+    def _is_computed_where_used(self, op: Op, region: Region) -> bool:
+        if op.name in ("constant", "assume") or (op.name in REARRANGING and op.result.shape):
+            return True
+        if len(op.results) != 1 or op.result in self.free:
+            return len(op.results) == 1
+        # A nameless step of an expression stays part of that expression, as it was in the user's source.
+        value, (user, *others) = op.result, self.tiles.users.get(op.result, [region])
+        if not OPS[op.name].elementwise or value.name or others or not isinstance(user, Op) or user not in region.ops:
+            return False
+        if not value.shape:
+            return OPS[user.name].elementwise and not user.result.shape
+        layouts = self.tiles.layouts
+        wanted = (
+            layouts.get(user.result)
+            if OPS[user.name].elementwise
+            else layouts.get(user)
+            if user.name == "store"
+            else None
+        )
+        return wanted == layouts[value] and not elementwise.narrows_in_pairs(self.tiles, op)
+
+    def _emit(self, op: Op, local: set[Value]) -> Allocation | None:
+        """Returns the shared memory that the op's result occupies, if that can be used again."""
+        tiles = self.tiles
+        match op.name:
+            case name if name in _SIMPLE:
+                _SIMPLE[name](tiles, op)
+            case name if OPS[name].elementwise:
+                elementwise.emit_elementwise(tiles, op)
+            case name if name in _RING_OPS:
+                getattr(self.rings[op.operands[-1]], name)(op)
+            case "program_id" | "num_programs" | "cluster_rank":
+                names = {
+                    "program_id": "program.id[{}]",
+                    "num_programs": "grid_{1}",
+                    "cluster_rank": "(u16)cluster_rank",
+                }
+                axis = op.attributes.get("axis", 0)
+                tiles.name_scalar(op.result, names[op.name].format(axis, "xyz"[axis]))
+            case "broadcast" | "reshape" | "transpose" | "slice":
+                tiles.name_scalar(op.result, tiles.bind(op.result.name, op.result.element, tiles.read(op.result)))
+            case "reduce" | "scan":
+                (reductions.emit_reduce if op.name == "reduce" else reductions.emit_scan)(tiles, op, self.region)
+            case "stage":
+                return products.emit_stage(tiles, op)
+            case "product":
+                products.emit_product(tiles, op, op.operands[2] in local and len(tiles.users[op.operands[2]]) == 1)
+            case "ring":
+                self.rings[op.result] = ring = Ring(tiles, self.transfers, op)
+                return ring.allocation if op["filled_by"] == "cp.async" else None
+            case "block_store":
+                self.transfers.store(op)
+            case "barrier":
+                tiles.barrier(needed=False)
+            case "for" | "while" | "if" | "each_program" | "roles":
+                getattr(self, f"_{op.name}")(op)
+            case _:
+                raise CompilationError(op.location.report(f"scheduled IR cannot hold a {op.name}"))
+        return None
+
+    # Control flow
+
+    def _carry(self, op: Op) -> list[Registers]:
+        """Declares the variables of a loop's carried values, which its regions' arguments and its results share."""
+        variables = []
+        for at, result in enumerate(op.results, -len(op.results)):
+            argument = op.regions[-1].arguments[at]
+            variables.append(
+                variable := self.tiles.declare(
+                    argument.name or result.name, result.type, self.tiles.layout_of(argument)
+                )
+            )
+            self.tiles.assign(variable, op.operands[at])
+            self.tiles.homes |= dict.fromkeys([result, *(region.arguments[at] for region in op.regions)], variable)
+        return variables
+
+    def _finish(self, region: Region, variables: Sequence[Registers]) -> None:
+        """Emits a region and assigns what it yields, all as if at once."""
+        tiles = self.tiles
+        self.region(region)
+        changes = [
+            (variable, value)
+            for variable, value in zip(variables, region.results, strict=True)
+            if tiles.homes.get(value) != variable
+        ]
+        copies = {}
+        for variable, value in changes:
+            if value.constant is None and tiles.homes.get(value) in (None, *variables):
+                copies[variable] = tiles.declare("next", variable.type, variable.layout)
+                tiles.assign(copies[variable], value)
+        for variable, value in changes:
+            if variable in copies:
+                with tiles.each(variable.layout.registers) as register:
+                    tiles.line(f"{variable[register]} = {copies[variable][register]};")
+            else:
+                tiles.assign(variable, value)
+        tiles.spilled, tiles.just_synchronized = {}, False
+
+    def _enter(self, loop: Op) -> None:
+        self.tiles.loops.append(loop)
+        self.tiles.spilled, self.tiles.just_synchronized = {}, False
+
+    def _for(self, op: Op) -> None:
+        tiles, counter, variables = self.tiles, op.regions[0].arguments[0], self._carry(op)
+        start, stop, step = (tight(tiles.read(bound)) for bound in op.operands[:3])
+        tiles.name_scalar(counter, name := tiles.source.name(counter.name))
+        self._enter(op)
+        if any(inner.name in ("acquire", "wait", "product") for inner in op.walk()):
+            tiles.line("#pragma unroll 1")
+        stepping = f"{name} < {stop}; {name}++" if step == "1" else f"{name} < {stop} && {step} > 0; {name} += {step}"
+        with tiles.block(f"for ({c_type(counter.element)} {name} = {start}; {stepping})"):
+            self._finish(op.regions[0], variables)
+        tiles.loops.pop()
+
+    def _while(self, op: Op) -> None:
+        tiles, variables, (test, body) = self.tiles, self._carry(op), op.regions
+        self._enter(op)
+        with tiles.block("while (true)"):
+            self.region(test)
+            tiles.line(f"if (!{tight(tiles.read(test.results[0]))}) break;")
+            self._finish(body, variables)
+        tiles.loops.pop()
+
+    def _if(self, op: Op) -> None:
+        tiles, synchronized = self.tiles, self.tiles.just_synchronized
+        variables = [tiles.allocate(result) for result in op.results]
+        for header, arm in zip((f"if ({tiles.read(op.operands[0])})", "else"), op.regions, strict=True):
+            if arm.ops or arm.results or header != "else":
+                tiles.just_synchronized = synchronized
+                with tiles.block(header):
+                    self._finish(arm, variables)
+
+    def _each_program(self, op: Op) -> None:
+        first, step = (f"{side}.x{f' / {self.blocks}' * (self.blocks > 1)}" for side in ("blockIdx", "gridDim"))
+        self._enter(op)
+        self.tiles.line("#pragma unroll 1")
+        with self.tiles.block(f"for (u32 number = {first}; number < (u32){' * '.join(_GRID)}; number += {step})"):
+            self._locate_program("number")
+            self.region(op.regions[0])
+        self.tiles.loops.pop()
+
+    def _roles(self, op: Op) -> None:
+        tiles, warps, (producer, consumers) = self.tiles, self.kernel.options.num_warps, op.regions
+        moves = op["registers"] and warps in CONSUMER_REGISTERS
+        self.threads += 4 * WARP if moves else WARP
+        with tiles.block(f"if ({'warp' if products.uses_wgmma(tiles) else 'thread / 32'} >= {warps})"):
+            if moves:
+                tiles.line(f'asm volatile("setmaxnreg.dec.sync.aligned.u32 {PRODUCER_REGISTERS[warps]};");')
+            with tiles.only_if(f"thread == {tiles.threads}"):
+                self.region(producer)
+        with tiles.block("else"):
+            if moves:
+                tiles.line(f'asm volatile("setmaxnreg.inc.sync.aligned.u32 {CONSUMER_REGISTERS[warps]};");')
+            self.region(consumers)
+            self.transfers.finish()
+
+
+def _last_use(value: Value, region: Region, position: int) -> int:
+    """The position of the last op that reads the value, a view of it, or a tile of it if it is a ring."""
+    aliases = {value}
+    for at, op in enumerate(region.ops):
+        for inner in op.walk():
+            if not aliases.isdisjoint(inner.operands):
+                position = at if inner.name not in REARRANGING or inner is not op else position
+                aliases.update(inner.results if inner.name in (*REARRANGING, "wait") else ())
+    return position

@@ -1,0 +1,200 @@
+// The definitions that generated code may use. Blank lines separate them, and a kernel gets only those that it names.
+
+typedef signed char i8;
+
+typedef short i16;
+
+typedef long long i64;
+
+typedef unsigned char u8;
+
+typedef unsigned short u16;
+
+typedef unsigned u32;
+
+typedef unsigned long long u64;
+
+typedef u8 f8e4;  // bits
+
+typedef u8 f8e5;  // bits
+
+typedef u16 f16;  // bits
+
+typedef u16 bf16;  // bits
+
+#define DEVICE __device__ __forceinline__
+
+#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < count; i++)
+
+struct alignas(64) TensorMap { u64 opaque[16]; };
+
+template <class T, int N> struct alignas(sizeof(T) * N) Pack { T at[N]; };
+
+template <class To, class From> DEVICE To bit_cast(From from) {
+  union { From from; To to; } both = {from};
+  return both.to;
+}
+
+// The language's integers wrap, and C++'s signed ones do not.
+template <class T> DEVICE T add(T a, T b) { return (T)((u64)a + (u64)b); }
+
+template <class T> DEVICE T sub(T a, T b) { return (T)((u64)a - (u64)b); }
+
+template <class T> DEVICE T mul(T a, T b) { return (T)((u64)a * (u64)b); }
+
+template <class T> DEVICE T divide(T a, T b) { return b < 0 && b == (T)-1 ? sub((T)0, a) : (T)(a / (b ? b : (T)1)); }
+
+template <class T> DEVICE T remainder_of(T a, T b) { return sub(a, mul(divide(a, b), b)); }
+
+template <class T> DEVICE T shift_left(T a, T count) { return (u64)count < 8 * sizeof(T) ? (T)((u64)a << count) : (T)0; }
+
+template <class T> DEVICE T shift_right(T a, T count) {
+  return (u64)count < 8 * sizeof(T) ? (T)(a >> count) : (T)(a < 0 ? -1 : 0);
+}
+
+template <class T> DEVICE T least(T a, T b) { return b < a ? b : a; }
+
+template <class T> DEVICE T greatest(T a, T b) { return a < b ? b : a; }
+
+template <class T> DEVICE T keep_nan(T a, T b, T otherwise) { return a != a || b != b ? a + b : otherwise; }
+
+template <class T> DEVICE void swap_if(bool condition, T& a, T& b) {
+  const T first = a;
+  a = condition ? b : a;
+  b = condition ? first : b;
+}
+
+DEVICE float widen_bf16(bf16 x) { return __uint_as_float((u32)x << 16); }
+
+DEVICE float widen_f16(f16 x) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(x)); return r; }
+
+DEVICE float widen_f8e5(f8e5 x) { return widen_f16((f16)(x << 8)); }
+
+// Moved into a float16's fields, the bits stand for 2^-8 of their value.
+DEVICE float widen_f8e4(f8e4 x) {
+  return (x & 127) == 127 ? __uint_as_float(0x7FC00000) : widen_f16((f16)((x & 128) << 8 | (x & 127) << 7)) * 256.0f;
+}
+
+// Saturates, and rounds to nearest even or towards zero.
+template <int Fraction, int Bias, int Largest, bool Nearest> DEVICE u8 narrow_to_8_bits(float x) {
+  const u32 bits = __float_as_uint(x) & 0x7FFFFFFF, sign = __float_as_uint(x) >> 24 & 128;
+  if (bits > 0x7F800000) return 127;
+  const int exponent = greatest((int)(bits >> 23) - 127, 1 - Bias);
+  const float steps = __uint_as_float(bits) * __uint_as_float((u32)greatest(127 + Fraction - exponent, 1) << 23);
+  const int code = ((exponent + Bias - 1) << Fraction) + (int)fminf(Nearest ? rintf(steps) : steps, 64.0f);
+  return (u8)(sign | least(code, Largest));
+}
+
+struct Program { int id[3]; };
+
+DEVICE Program locate_program(u32 number, u32 x, u32 y, u32 z) {
+  if (y == 1 && z == 1) return {{(int)number, 0, 0}};
+  return {{(int)(number % x), (int)(number / x % y), (int)(number / x / y)}};
+}
+
+template <class T> DEVICE T shuffle(T value, int lane) {
+  if constexpr (sizeof(T) == 8) return bit_cast<T>(__shfl_sync(~0u, bit_cast<u64>(value), lane));
+  else if constexpr (sizeof(T) == 4) return bit_cast<T>(__shfl_sync(~0u, bit_cast<u32>(value), lane));
+  else return (T)__shfl_sync(~0u, (u32)value, lane);
+}
+
+template <class T> DEVICE T shuffle_xor(T value, int lanes) {
+  if constexpr (sizeof(T) == 8) return bit_cast<T>(__shfl_xor_sync(~0u, bit_cast<u64>(value), lanes));
+  else if constexpr (sizeof(T) == 4) return bit_cast<T>(__shfl_xor_sync(~0u, bit_cast<u32>(value), lanes));
+  else return (T)__shfl_xor_sync(~0u, (u32)value, lanes);
+}
+
+// Whole words move, whatever the elements are, so that an access stays one instruction.
+template <class T> DEVICE T load_shared(const char* from) {
+  if constexpr (sizeof(T) < 4) return *(const T*)from;
+  else return bit_cast<T>(*(const Pack<u32, sizeof(T) / 4>*)from);
+}
+
+template <class T> DEVICE void store_shared(char* to, T value) {
+  if constexpr (sizeof(T) < 4) *(T*)to = value;
+  else *(Pack<u32, sizeof(T) / 4>*)to = bit_cast<Pack<u32, sizeof(T) / 4>>(value);
+}
+
+DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+template <int Threads> DEVICE void sync_consumers() { asm volatile("bar.sync 1, %0;" :: "n"(Threads) : "memory"); }
+
+DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
+
+// Lets wgmma and TMA see what this thread has stored in shared memory.
+DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// A place in a ring.
+template <int Stages> struct Cursor {
+  u32 slot = 0, phase = 0;
+  DEVICE void advance() { if (++slot == Stages) { slot = 0; phase ^= 1; } }
+};
+
+DEVICE void barrier_init(u32 barrier, u32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(barrier), "r"(arrivals) : "memory");
+}
+
+DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+DEVICE void barrier_expect(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
+}
+
+DEVICE void barrier_arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(barrier) : "memory");
+}
+
+// Arrives on the barrier at the same offset in another block of the cluster.
+DEVICE void barrier_arrive_on(u32 barrier, u32 rank) {
+  asm volatile("{\n.reg .b32 a;\nmapa.shared::cluster.u32 a, %0, %1;\nmbarrier.arrive.shared::cluster.b64 _, [a];\n}"
+               :: "r"(barrier), "r"(rank) : "memory");
+}
+
+// Returns once the phase of this parity has completed. Parity 1 passes on a fresh barrier.
+DEVICE void barrier_wait(u32 barrier, u32 parity) {
+  asm volatile("{\n.reg .pred p;\nAGAIN:\nmbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n@!p bra AGAIN;\n}"
+               :: "r"(barrier), "r"(parity) : "memory");
+}
+
+DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+template <int Pending> DEVICE void tma_store_wait_read() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(Pending) : "memory");
+}
+
+DEVICE void tma_store_wait_all() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int Pending> DEVICE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" :: "n"(Pending) : "memory"); }
+
+template <int Swizzle> DEVICE u64 wgmma_descriptor(u32 address, u32 leading_bytes) {
+  const u64 mode = Swizzle == 128 ? 1 : Swizzle == 64 ? 2 : 3;
+  return (u64)((address & 0x3FFFF) >> 4) | (u64)(leading_bytes >> 4) << 16 | (u64)(8 * Swizzle >> 4) << 32 | mode << 62;
+}
+
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int Pending> DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(Pending) : "memory");
+}
+
+// Keeps the compiler from moving accesses to wgmma's registers across a fence or a wait.
+template <int N> DEVICE void pin(float (&tile)[N]) { EACH(i, N) asm volatile("" : "+f"(tile[i]) :: "memory"); }
+template <class T, int N> DEVICE void pin(T (&tile)[N]) { EACH(i, N) asm volatile("" : "+r"(tile[i]) :: "memory"); }
+
+// sm_80 has no atomic addition of bf16.
+DEVICE bf16 atomic_add_bf16(bf16* address, bf16 value) {
+  bf16 seen = 0, expected;
+  __threadfence();
+  do {
+    expected = seen;
+    bf16 sum;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(sum) : "f"(widen_bf16(expected) + widen_bf16(value)));
+    asm volatile("atom.global.cas.b16 %0, [%1], %2, %3;" : "=h"(seen) : "l"(address), "h"(expected), "h"(sum) : "memory");
+  } while (seen != expected);
+  __threadfence();
+  return seen;
+}

@@ -1,0 +1,236 @@
+"""Products by `wgmma`, `mma.sync` and FMA, and the staging of their operands."""
+
+import math
+from functools import partial
+
+from tegula.backends.cuda.emit.arithmetic import c_type, constraint
+from tegula.backends.cuda.emit.shared_access import pack, shifted, store_tile
+from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.emit.writer import Registers
+from tegula.backends.cuda.fragments import STEP_BYTES, Fragments, fragments_of
+from tegula.backends.cuda.indices import ZERO, Index, Point, Variable, placed
+from tegula.backends.cuda.layouts import WARP, Layout
+from tegula.backends.cuda.shared_memory import Allocation
+from tegula.backends.cuda.shared_tiles import SharedTile
+from tegula.backends.cuda.views import beneath, viewed
+from tegula.errors import CompilationError
+from tegula.ir.nodes import Op, Value
+from tegula.ir.types import F32, F64, Type
+
+_PTX_TYPES = {"f32": "tf32", "i8": "s8", "f8e4": "e4m3", "f8e5": "e5m2"}
+_WIDEST = 256  # columns of one wgmma
+
+
+def uses_wgmma(tiles: Tiles) -> bool:
+    return any(op.attributes.get("instruction") == "wgmma" for op in tiles.kernel.body.walk())
+
+
+def emit_stage(tiles: Tiles, op: Op) -> Allocation:
+    source, layout, shape = op.operands[0], tiles.layouts[op], op.result.shape
+    axis = op["axis"] if op["axis"] >= 0 else max(range(len(shape)), key=lambda a: (shape[a] > 1, layout.run(a) > 1, a))
+    tile, allocation = tiles.buffer(SharedTile(source.element, shape, axis), "a dot's operand")
+
+    def read(point: Point) -> str:
+        return tiles.arithmetic.round_to_tf32(tiles.read(source, point)) if op["tf32"] else tiles.read(source, point)
+
+    store_tile(tiles, tile, layout, read)
+    if uses_wgmma(tiles):
+        tiles.line("fence_async_proxy();")
+    tiles.barrier()
+    tiles.homes[op.result] = tile
+    return allocation
+
+
+def emit_product(tiles: Tiles, op: Op, in_place: bool) -> None:
+    fragments, previous = fragments_of(op, tiles.threads), op.operands[2]
+    total, overwrites = (
+        tiles.homes.get(previous),
+        op["instruction"] == "wgmma" and repr(previous.constant) in ("0", "0.0"),
+    )
+    if not (in_place and isinstance(total, Registers) and total.layout == fragments.accumulator):
+        total = tiles.declare(op.result.name, op.result.type, fragments.accumulator)
+        if not overwrites:
+            tiles.assign(total, previous)
+    tiles.homes[op.result] = total
+    if op["instruction"] == "wgmma":
+        _emit_wgmma(tiles, op, fragments, total, overwrites)
+    else:
+        (_emit_mma if op["instruction"] == "mma" else _emit_fma)(tiles, op, fragments, total)
+    tiles.just_synchronized = False
+
+
+def emit_settle(tiles: Tiles, op: Op) -> None:
+    tiles.line(f"wgmma_wait<{op['pending']}>();")
+    for source, result in zip(op.operands, op.results, strict=True):
+        tiles.homes[result] = home = tiles.homes[source]
+        tiles.line(f"pin({getattr(home, 'name', '')});")
+
+
+def _origin(rank: int, axis: int, index: Index) -> Point:
+    return placed((ZERO,) * rank, axis % rank, index)
+
+
+def _words(tiles: Tiles, operand: Value, layout: Layout, depth_axis: int, start: Index = ZERO) -> str:
+    """An array with a fragment's elements packed in words, in the order of its registers."""
+    rank, per_word = len(operand.shape), 4 // operand.element.size
+    name, vector, tile = tiles.source.name("fragment"), (depth_axis % rank, per_word), beneath(operand)[0]
+    # What comes from shared memory was rounded on its way there, or may be truncated.
+    rounds = (
+        operand.element == F32
+        and not isinstance(tiles.homes.get(tile), SharedTile)
+        and not _rounded_by_tma(tiles, tile)
+    )
+
+    def read(point: Point) -> str:
+        element = tiles.read(operand, shifted(point, _origin(rank, depth_axis, start)))
+        return tiles.arithmetic.round_to_tf32(element) if rounds else element
+
+    tiles.line(f"u32 {name}[{layout.registers // per_word}];")
+    with tiles.each(layout.registers // per_word) as word:
+        packed = pack(tiles, operand.element, read, layout.point(word, vector=vector), *vector)
+        tiles.line(f"{name}[{word}] = bit_cast<u32>({packed});")
+    return name
+
+
+def _rounded_by_tma(tiles: Tiles, tile: Value) -> bool:
+    fetch = tile.made_by("fetch")
+    if not (fetch and (wait := fetch.operands[0].made_by("wait"))):
+        return False
+    number = wait.results.index(fetch.operands[0])
+    copies = [
+        user for user in tiles.users[wait.operands[0]] if isinstance(user, Op) and user.attributes.get("tile") == number
+    ]
+    return all(copy.attributes.get("tf32") for copy in copies)
+
+
+def _types(op: Op) -> tuple[str, str, str]:
+    a, b = (_PTX_TYPES.get(value.element.name, value.element.name) for value in op.operands[:2])
+    return "f32" if op.result.element == F32 else "s32", a, b
+
+
+def _slots(first: int, count: int) -> str:
+    return f"{{{', '.join(f'%{first + at}' for at in range(count))}}}"
+
+
+def _sums(op: Op, columns: int) -> str:
+    """The accumulator as asm operands. A thread's two rows lie apart in its array, and the hardware mixes them."""
+    letter = constraint(op.result.element)
+    places = (
+        f"{row}[{pair + at}]" for pair in range(0, columns // 4, 2) for row in ("upper", "lower") for at in (0, 1)
+    )
+    return ", ".join(f'"+{letter}"({place})' for place in places)
+
+
+_A_WORDS = '"r"(a_upper[0]), "r"(a_lower[0]), "r"(a_upper[1]), "r"(a_lower[1])'
+
+
+def _emit_wgmma(tiles: Tiles, op: Op, fragments: Fragments, total: Registers, overwrites: bool) -> None:
+    (a, b, _), (down, across), (m, n) = op.operands, op["warps"], op.result.shape
+    depth, step_depth, columns = a.shape[1], STEP_BYTES // a.element.size, n // across
+    a_tile, b_tile = (tiles.homes.get(beneath(value)[0]) for value in (a, b))
+    if not (isinstance(b_tile, SharedTile) and tiles.target.is_hopper and down * across * WARP <= tiles.threads):
+        raise CompilationError(op.location.report("wgmma needs sm_90a, its warps, and B in shared memory"))
+    b_across = b_tile.axis != beneath(b)[1][0]
+    a_across = isinstance(a_tile, SharedTile) and a_tile.axis != beneath(a)[1][1]
+    unit = b_tile.width // 2 if b_across and columns > _WIDEST else 16 if a.element.is_integer else 8
+    width = next((each for each in range(_WIDEST, 0, -unit) if columns % each == 0), 8)
+    words = None if isinstance(a_tile, SharedTile) else _words(tiles, a, fragments.a(depth), 1)
+    call, warp = (
+        _wgmma(tiles, op, width, bool(words), a_across, b_across),
+        Index.of(Variable("warp", tiles.threads // WARP)),
+    )
+    for array in (words, None if overwrites else total.name):
+        if array:
+            tiles.line(f"pin({array});")
+    tiles.line("wgmma_fence();")
+    with (
+        tiles.each(depth // step_depth) as step,
+        tiles.each(m // (16 * down)) as band,
+        tiles.each(columns // width) as part,
+    ):
+        sums = [f"{total.name} + {(band * 2 + half) * (columns // 4) + part * (width // 4)}" for half in (0, 1)]
+        if words:
+            left = [f"{words} + {(band * 2 + half) * (2 * depth // step_depth) + step * 2}" for half in (0, 1)]
+        else:
+            left = [_descriptor(tiles, a, (band * (16 * down) + warp % down // 4 * 64, step * step_depth), a_across)]
+        right = _descriptor(tiles, b, (step * step_depth, warp // down % across * columns + part * width), b_across)
+        tiles.line(f"{call}({', '.join([*sums, *left, right, f'{step} > 0' if overwrites else 'true'])});")
+    tiles.line("wgmma_commit();")
+    if not op["in_flight"]:
+        tiles.line("wgmma_wait<0>();")
+        tiles.line(f"pin({total.name});")
+
+
+def _descriptor(tiles: Tiles, operand: Value, corner: Point, across: bool) -> str:
+    leaf, point = viewed(operand, corner)
+    tile = tiles.homes[leaf]
+    assert isinstance(tile, SharedTile)
+    address = f"shared_base + {tile.start} + {tile.unswizzled(point)}"
+    return tiles.bind(
+        "operand", "u64", f"wgmma_descriptor<{tile.width}>({address}, {tile.slab_bytes if across else 16})"
+    )
+
+
+def _wgmma(tiles: Tiles, op: Op, width: int, from_registers: bool, a_across: bool, b_across: bool) -> str:
+    element, count, types = op.operands[0].element, width // 2, _types(op)
+    instruction = f"m64n{width}k{STEP_BYTES // element.size}.{'.'.join(types)}"
+    name = f"ptx_wgmma_{instruction.replace('.', '_')}_{'r' if from_registers else 'nt'[a_across]}{'nt'[b_across]}"
+    b_slot = count + (4 if from_registers else 1)
+    operands = [_slots(0, count), _slots(count, 4) if from_registers else f"%{count}", f"%{b_slot}", "p"]
+    operands += ["1", "1"] * element.is_float
+    operands += [str(int(flag)) for flag in ([a_across] * (not from_registers) + [b_across]) if element.size == 2]
+    text = f"wgmma.mma_async.sync.aligned.{instruction} {', '.join(operands)};"
+    text = f"{{\\n.reg .pred p;\\nsetp.ne.b32 p, %{b_slot + 1}, 0;\\n{text}\\n}}"
+    sums = c_type(op.result.element)
+    a, inputs = ("const u32* a_upper, const u32* a_lower", _A_WORDS) if from_registers else ("u64 a", '"l"(a)')
+    body = f'  asm volatile("{text}"\n    : {_sums(op, width)}\n    : {inputs}, "l"(b), "r"((int)adds));'
+    return tiles.source.define(
+        name, f"DEVICE void {name}({sums}* upper, {sums}* lower, {a}, u64 b, bool adds) {{\n{body}\n}}"
+    )
+
+
+def _emit_mma(tiles: Tiles, op: Op, fragments: Fragments, total: Registers) -> None:
+    (a, b, _), (sums, *factors) = op.operands, _types(op)
+    depth, type = STEP_BYTES // a.element.size, c_type(op.result.element)
+    instruction = f"m16n8k{depth}.row.col.{'.'.join([sums, *factors, sums])}"
+    name = f"ptx_mma_{instruction.replace('.', '_')}"
+    text = f"mma.sync.aligned.{instruction} {_slots(0, 4)}, {_slots(4, 4)}, {_slots(8, 2)}, {_slots(0, 4)};"
+    parameters = f"{type}* upper, {type}* lower, const u32* a_upper, const u32* a_lower, u32 b0, u32 b1"
+    body = f'  asm volatile("{text}"\n    : {_sums(op, 8)}\n    : {_A_WORDS}, "r"(b0), "r"(b1));'
+    tiles.source.define(name, f"DEVICE void {name}({parameters}) {{\n{body}\n}}")
+    batches, bands, parts = (
+        Layout((factors,), tiles.threads).registers
+        for factors in (sum(fragments.batch, ()), fragments.rows, fragments.columns)
+    )
+    bands, parts = bands // 2, parts // 2
+    with tiles.steps(a.shape[-1] // depth) as step:
+        left = _words(tiles, a, fragments.a(depth), -1, step * depth)
+        right = _words(tiles, b, fragments.b(depth), -2, step * depth)
+        with tiles.each(batches) as batch, tiles.each(bands) as band, tiles.each(parts) as part:
+            rows = [(batch * bands + band) * 2 + half for half in (0, 1)]
+            arguments = [f"{total.name} + {(row * parts + part) * 2}" for row in rows] + [
+                f"{left} + {row * 2}" for row in rows
+            ]
+            arguments += [f"{right}[{(batch * 2 + half) * parts + part}]" for half in (0, 1)]
+            tiles.line(f"{name}({', '.join(arguments)});")
+
+
+def _emit_fma(tiles: Tiles, op: Op, fragments: Fragments, total: Registers) -> None:
+    (a, b, _), sums, rank = op.operands, op.result.scalar, len(op.result.shape)
+    depth = math.gcd(a.shape[-1], 2 if sums == F64 else 4)
+
+    def widened(operand: Value, layout: Layout, axis: int, start: Index) -> Registers:
+        copy = tiles.declare("fragment", Type(sums, layout.extents), layout)
+        with tiles.each(layout.registers) as register:
+            element = tiles.read(operand, shifted(layout.point(register), _origin(rank, axis, start)))
+            tiles.line(f"{copy[register]} = {tiles.arithmetic.cast(element, operand.scalar, sums)};")
+        return copy
+
+    with tiles.steps(a.shape[-1] // depth, unroll=2) as step:
+        left, right = widened(a, fragments.a(depth), -1, step * depth), widened(b, fragments.b(depth), -2, step * depth)
+        with tiles.each(depth) as within, tiles.each(total.layout.registers) as register:
+            at = partial(placed, total.layout.point(register), index=within)
+            x, y, z = left.at(at(rank - 1)), right.at(at(rank - 2)), total[register]
+            tiles.line(
+                f"{z} = fma{'f' * (sums == F32)}({x}, {y}, {z});" if sums.is_float else f"{z} = add({z}, {x} * {y});"
+            )

@@ -1,0 +1,147 @@
+"""The ring's ops, for each way of filling it.
+
+             acquire                        wait                          release
+cp.async     a barrier of the block         its group, then a barrier     nothing
+tma          a barrier of the block         the stage's `full` mbarrier   nothing
+producer     the stage's `empty` mbarrier   the stage's `full` mbarrier   each warp arrives on `empty`
+"""
+
+import math
+from dataclasses import dataclass
+
+from tegula.backends.cuda.clusters import cluster_size
+from tegula.backends.cuda.emit.global_access import vector_of
+from tegula.backends.cuda.emit.products import uses_wgmma
+from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.emit.tma import Transfers
+from tegula.backends.cuda.emit.writer import all_of, inside, owning
+from tegula.backends.cuda.layouts import WARP
+from tegula.backends.cuda.shared_tiles import SharedTile, round_up
+from tegula.errors import CompilationError
+from tegula.ir.nodes import Op
+
+
+@dataclass
+class _Member:
+    tile: SharedTile
+    offset: int  # in a stage
+
+
+class Ring:
+    def __init__(self, tiles: Tiles, transfers: Transfers, op: Op) -> None:
+        self.tiles, self.transfers = tiles, transfers
+        self.stages, self.filler = op["stages"], op["filled_by"]
+        users = [user for user in tiles.users.get(op.result, []) if isinstance(user, Op)]
+        waits = [user for user in users if user.name == "wait"]
+        if len({(*(tile.type for tile in wait.results), wait["axes"]) for wait in waits}) != 1:
+            raise CompilationError(op.location.report("a ring needs waits that agree on its tiles"))
+        self.blocks = cluster_size(tiles.kernel.body) if any(user.attributes.get("multicast") for user in users) else 1
+        self.members, self.stage_bytes = [], 0
+        for value, axis in zip(waits[0].results, waits[0]["axes"], strict=True):
+            self.members.append(_Member(tile := SharedTile(value.element, value.shape, axis), self.stage_bytes))
+            self.stage_bytes += round_up(tile.size, 1024)
+        purpose = f"{self.stages} stages of {' and '.join(str(value.type) for value in waits[0].results)}"
+        self.allocation = tiles.memory.allocate(self.stages * self.stage_bytes, 1024, purpose, op.location)
+        self.filling, self.reading, self.releasing = map(tiles.source.name, ("filling", "reading", "releasing"))
+        cursors = [self.filling, self.reading] + [self.releasing] * (self.filler == "producer")
+        tiles.line(f"Cursor<{self.stages}> {', '.join(cursors)};")
+        self.stage = self.barrier = ""  # of the last acquire
+        if self.filler != "cp.async":
+            self._set_up_barriers(op)
+
+    def _set_up_barriers(self, op: Op) -> None:
+        tiles = self.tiles
+        start = tiles.memory.allocate(16 * self.stages, 8, "a ring's barriers", op.location).start
+        self.full = tiles.bind("full", "u32", f"shared_base + {start}")
+        self.empty = tiles.bind("empty", "u32", f"{self.full} + {8 * self.stages}")
+        with tiles.only_if("thread == 0"):
+            with tiles.each(self.stages) as slot:
+                tiles.line(f"barrier_init({self.full} + {slot * 8}, 1);")
+                tiles.line(f"barrier_init({self.empty} + {slot * 8}, {tiles.threads // WARP * self.blocks});")
+            tiles.line("fence_barrier_init();")
+        tiles.line("sync_cluster();" if self.blocks > 1 else "__syncthreads();")
+
+    def _stage_at(self, cursor: str) -> str:
+        return self.tiles.bind("stage", "u32", f"{self.allocation.start} + {cursor}.slot * {self.stage_bytes}")
+
+    def _tile(self, op: Op) -> SharedTile:
+        if not (0 <= op["tile"] < len(self.members) and self.stage):
+            raise CompilationError(op.location.report(f"no acquired stage has a tile {op['tile']}"))
+        member = self.members[op["tile"]]
+        return member.tile.at(f"{self.stage} + {member.offset}")
+
+    @property
+    def _issuer(self) -> str:
+        return "thread == 0" if self.filler == "tma" else "true"
+
+    def _wait_until_empty(self) -> None:
+        self.tiles.line(f"barrier_wait({self.empty} + 8 * {self.filling}.slot, {self.filling}.phase ^ 1);")
+
+    def acquire(self, op: Op) -> None:
+        tiles = self.tiles
+        if self.filler == "producer":
+            self._wait_until_empty()
+        else:
+            tiles.barrier(needed=False)
+        self.stage = self._stage_at(self.filling)
+        if self.filler != "cp.async":
+            self.barrier = tiles.bind("filled", "u32", f"{self.full} + 8 * {self.filling}.slot")
+            expected = sum(math.prod(member.tile.shape) * member.tile.element.size for member in self.members)
+            with tiles.only_if(self._issuer):
+                tiles.line(f"barrier_expect({self.barrier}, {expected});")
+        tiles.line(f"{self.filling}.advance();")
+
+    def copy_block(self, op: Op) -> None:
+        with self.tiles.only_if(self._issuer):
+            self.transfers.load(op, self._tile(op), self.barrier, self.blocks if op["multicast"] else 1)
+
+    def copy(self, op: Op) -> None:
+        tiles, tile, layout, (pointer, mask, _) = self.tiles, self._tile(op), self.tiles.layouts[op], op.operands
+        axis, width = vector_of(tiles, op, layout)
+        size = width * tile.element.size
+        if size < 4 or (width > 1 and axis != tile.axis) or pointer.shape != tile.shape:
+            raise CompilationError(
+                op.location.report("cp.async needs 4 aligned bytes along the tile's contiguous axis")
+            )
+        text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [%0], [%1], {size}, %2;"
+        body = f'  asm volatile("{text}" :: "r"(to), "l"(from), "r"(live ? {size} : 0) : "memory");'
+        name = f"ptx_cp_async_{size}"
+        tiles.source.define(name, f"DEVICE void {name}(u32 to, const void* from, bool live) {{\n{body}\n}}")
+        with tiles.each(layout.registers // width) as vector:
+            point = layout.point(vector, vector=(axis, width))
+            address, live = tiles.read(pointer, point), tiles.read(mask, point)
+            with tiles.only_if(all_of(owning(layout), inside(point, tile.shape))):
+                tiles.line(f"{name}(shared_base + {tile.address(point)}, {address}, {live});")
+
+    def commit(self, op: Op) -> None:
+        if self.filler == "cp.async":
+            self.tiles.line("cp_async_commit();")
+
+    def wait(self, op: Op) -> None:
+        tiles = self.tiles
+        if self.filler == "cp.async":
+            tiles.line(f"cp_async_wait<{self.stages - 2}>();")
+            if uses_wgmma(tiles):
+                tiles.line("fence_async_proxy();")
+            tiles.barrier()
+        else:
+            tiles.line(f"barrier_wait({self.full} + 8 * {self.reading}.slot, {self.reading}.phase);")
+        stage = self._stage_at(self.reading)
+        tiles.line(f"{self.reading}.advance();")
+        for value, member in zip(op.results, self.members, strict=True):
+            tiles.homes[value] = member.tile.at(f"{stage} + {member.offset}")
+
+    def release(self, op: Op) -> None:
+        if self.filler == "producer":
+            barrier, line = f"{self.empty} + 8 * {self.releasing}.slot", self.tiles.line
+            line("__syncwarp();")
+            if self.blocks > 1:
+                line(f"if (thread % 32 < {self.blocks}) barrier_arrive_on({barrier}, thread % 32);")
+            else:
+                line(f"if (thread % 32 == 0) barrier_arrive({barrier});")
+            line(f"{self.releasing}.advance();")
+
+    def drain(self, op: Op) -> None:
+        with self.tiles.each(self.stages if self.filler == "producer" else 0):
+            self._wait_until_empty()
+            self.tiles.line(f"{self.filling}.advance();")

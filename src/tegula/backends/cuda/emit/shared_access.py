@@ -1,0 +1,152 @@
+"""Moves tiles between registers and shared memory, with the widest instruction that the layout allows."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tegula.backends.cuda.emit.arithmetic import c_type
+from tegula.backends.cuda.emit.writer import Registers, Writer, all_of, inside
+from tegula.backends.cuda.indices import ZERO, Digit, Index, Point, Variable, moved
+from tegula.backends.cuda.layouts import WARP, Layout
+from tegula.backends.cuda.shared_tiles import SharedTile
+from tegula.ir.types import Element
+
+Reader: TypeAlias = Callable[[Point], str]
+# Where in the shared tile an element of the layout lies, and under what condition it is there at all.
+Placement: TypeAlias = Callable[[Point], tuple[Point, str]]
+
+
+def whole(point: Point) -> tuple[Point, str]:
+    return point, "true"
+
+
+def shifted(point: Point, origin: Point) -> Point:
+    return tuple(index + start for index, start in zip(point, origin, strict=True))
+
+
+def pack(writer: Writer, element: Element, read: Reader, point: Point, axis: int, width: int) -> str:
+    """A variable with `width` neighbouring elements."""
+    if width == 1:
+        return writer.bind("", element, read(point))
+    name = writer.source.name("pack")
+    writer.line(f"Pack<{c_type(element)}, {width}> {name};")
+    with writer.each(width) as within:
+        writer.line(f"{name}.at[{within}] = {read(moved(point, axis, within))};")
+    return name
+
+
+def unpack(writer: Writer, packed: str, into: Registers, point: Point, axis: int, width: int) -> None:
+    with writer.each(width) as within:
+        writer.line(f"{into.at(moved(point, axis, within))} = {packed}{f'.at[{within}]' * (width > 1)};")
+
+
+def pack_type(element: Element, width: int) -> str:
+    return f"Pack<{c_type(element)}, {width}>" if width > 1 else c_type(element)
+
+
+def _width(tile: SharedTile, layout: Layout, place: Placement) -> int:
+    size = tile.element.size
+    width = math.gcd(layout.run(tile.axis), 16 // size, tile.row_bytes // size)
+    while place(layout.point(ZERO))[0][tile.axis] % width != ZERO:
+        width //= 2
+    return width
+
+
+@dataclass(frozen=True)
+class _Matrices:
+    """`ldmatrix` and `stmatrix` move 8 rows of 16 bytes for each word of a thread. A lane addresses one row."""
+
+    layout: Layout
+    word: tuple[int, int]  # the axis along which a word's elements are neighbours, and how many they are
+    transposed: bool
+
+    @staticmethod
+    def fitting(tile: SharedTile, layout: Layout, place: Placement) -> "_Matrices | None":
+        per_word, groups, within = 4 // tile.element.size, Variable("group", 8), Variable("within", 4)
+        first, condition = place(layout.point(ZERO, ZERO))
+        if not (tile.swizzled and per_word and condition == "true" and first[tile.axis] % (4 * per_word) == ZERO):
+            return None
+        lanes = layout.point(ZERO, Index.of(groups) * 4 + Index.of(within))
+        quarters = Index((Digit(per_word, within, 1, 4),))
+        if lanes[tile.axis] == quarters and layout.run(tile.axis) == per_word:
+            return _Matrices(layout, (tile.axis, per_word), False)
+        if per_word == 2 and lanes[tile.axis] == Index.of(groups) and quarters in lanes:
+            axis = lanes.index(quarters)
+            return _Matrices(layout, (axis, 2), True) if layout.run(axis) == 2 else None
+        return None
+
+    @property
+    def count(self) -> int:
+        """Of one instruction."""
+        return math.gcd(4, self.layout.registers // self.word[1])
+
+    @property
+    def instructions(self) -> int:
+        return self.layout.registers // self.word[1] // self.count
+
+    def first_of(self, instruction: Index, matrix: Index) -> Point:
+        return self.layout.point(instruction * self.count + matrix, vector=self.word)
+
+    def row_of_lane(self, instruction: Index) -> Point:
+        thread = self.layout.thread
+        word, warp, row = instruction * self.count + thread // 8 % self.count, thread // WARP * WARP, thread % 8
+        if self.transposed:
+            return moved(self.layout.point(word, warp + row // 2, self.word), self.word[0], row % 2)
+        return self.layout.point(word, warp + row * 4, self.word)
+
+    def call(self, writer: Writer, verb: str, words: str, address: str) -> None:
+        instruction = f"{verb}.sync.aligned.m8n8.x{self.count}{'.trans' * self.transposed}.shared.b16"
+        name, loads = f"ptx_{verb}_x{self.count}{'_transposed' * self.transposed}", verb == "ldmatrix"
+        slots = ", ".join(f"%{at + (not loads)}" for at in range(self.count))
+        registers = ", ".join(f'"{"=" * loads}r"(words[{at}])' for at in range(self.count))
+        if loads:
+            statement = f'"{instruction} {{{slots}}}, [%{self.count}];" : {registers} : "r"(address)'
+        else:
+            statement = f'"{instruction} [%0], {{{slots}}};" :: "r"(address), {registers}'
+        writer.source.define(
+            name, f'DEVICE void {name}(u32* words, u32 address) {{\n  asm volatile({statement} : "memory");\n}}'
+        )
+        writer.line(f"{name}({words}, shared_base + {address});")
+
+
+def load_tile(writer: Writer, tile: SharedTile, into: Registers, place: Placement = whole) -> None:
+    layout = into.layout
+    writer.just_synchronized = False
+    if matrices := _Matrices.fitting(tile, layout, place):
+        with writer.each(matrices.instructions) as instruction:
+            words = writer.source.name("words")
+            writer.line(f"u32 {words}[{matrices.count}];")
+            matrices.call(writer, "ldmatrix", words, tile.address(place(matrices.row_of_lane(instruction))[0]))
+            with writer.each(matrices.count) as matrix:
+                word = f"bit_cast<{pack_type(tile.element, matrices.word[1])}>({words}[{matrix}])"
+                unpack(writer, word, into, matrices.first_of(instruction, matrix), *matrices.word)
+        return
+    width = _width(tile, layout, place)
+    with writer.each(layout.registers // width) as vector:
+        point = layout.point(vector, vector=(tile.axis, width))
+        there, present = place(point)
+        with writer.only_if(present):
+            loaded = f"load_shared<{pack_type(tile.element, width)}>(shared + {tile.address(there)})"
+            unpack(writer, writer.bind("pack", "auto", loaded) if width > 1 else loaded, into, point, tile.axis, width)
+
+
+def store_tile(writer: Writer, tile: SharedTile, layout: Layout, read: Reader, place: Placement = whole) -> None:
+    writer.just_synchronized = False
+    unpadded = all(extent <= side for extent, side in zip(layout.extents, tile.shape, strict=True))
+    if writer.target.capability >= 90 and unpadded and (matrices := _Matrices.fitting(tile, layout, place)):
+        with writer.each(matrices.instructions) as instruction:
+            words = writer.source.name("words")
+            writer.line(f"u32 {words}[{matrices.count}];")
+            with writer.each(matrices.count) as matrix:
+                word = pack(writer, tile.element, read, matrices.first_of(instruction, matrix), *matrices.word)
+                writer.line(f"{words}[{matrix}] = bit_cast<u32>({word});")
+            matrices.call(writer, "stmatrix", words, tile.address(place(matrices.row_of_lane(instruction))[0]))
+        return
+    width = _width(tile, layout, place)
+    with writer.each(layout.registers // width) as vector:
+        point = layout.point(vector, vector=(tile.axis, width))
+        packed = pack(writer, tile.element, read, point, tile.axis, width)
+        there, present = place(point)
+        with writer.only_if(all_of(present, inside(there, tile.shape))):
+            writer.line(f"store_shared(shared + {tile.address(there)}, {packed});")

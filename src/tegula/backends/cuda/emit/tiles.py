@@ -1,0 +1,161 @@
+"""Answers the one question that every op asks: what is the C++ for this value's element at this point?
+
+A view passes the question on, and a tile without storage computes the answer. A stored tile answers from the thread's
+own registers if it can, else by a shuffle, else through shared memory. That is the whole of layout conversion.
+"""
+
+import math
+from dataclasses import replace
+
+from tegula.backends.cuda.assign_layouts import Layouts
+from tegula.backends.cuda.emit.arithmetic import c_type, literal
+from tegula.backends.cuda.emit.shared_access import load_tile, shifted, store_tile
+from tegula.backends.cuda.emit.writer import LOOP_VARIABLES, Registers, Writer, owning
+from tegula.backends.cuda.indices import ZERO, Index, Point, placed
+from tegula.backends.cuda.layouts import WARP, Layout
+from tegula.backends.cuda.notes import Notes
+from tegula.backends.cuda.shared_tiles import SharedTile, round_up
+from tegula.backends.cuda.targets import Target
+from tegula.backends.cuda.views import source_point
+from tegula.errors import InternalError
+from tegula.ir.nodes import Kernel, Value, users_of
+from tegula.ir.types import I32, Type
+from tegula.passes.addresses import Addresses
+from tegula.passes.recompute import REARRANGING
+
+_TOWARDS_ADDRESS = ("offset", "add", "sub", "mul", "hint")
+_LARGEST_EXCHANGE = 48 * 1024  # bytes at a time, since more would cost the kernel a block on each multiprocessor
+
+
+class Tiles(Writer):
+    def __init__(self, kernel: Kernel, target: Target, notes: Notes, layouts: Layouts, addresses: Addresses) -> None:
+        super().__init__(kernel, target, notes)
+        self.layouts, self.addresses = layouts, addresses
+        self.users = users_of(kernel.body)
+        self.homes: dict[Value, Registers | SharedTile] = {}
+        self.spilled: dict[Registers, SharedTile] = {}  # copies that the current op reads element by element
+
+    def layout_of(self, value: Value) -> Layout:
+        return self.layouts[value] if value.shape else self.scalar_layout
+
+    def name_scalar(self, value: Value, name: str) -> None:
+        self.homes[value] = Registers(name, value.type, self.scalar_layout)
+
+    def allocate(self, value: Value, layout: Layout | None = None) -> Registers:
+        self.homes[value] = registers = self.declare(value.name, value.type, layout or self.layout_of(value))
+        return registers
+
+    def assign(self, into: Registers, value: Value) -> None:
+        if self.homes.get(value) != into:
+            with self.each(into.layout.registers) as register:
+                self.line(f"{into[register]} = {self.read(value, into.layout.point(register))};")
+
+    def read(self, value: Value, point: Point = (), may_wrap: bool = True) -> str:
+        if home := self.homes.get(value):
+            return self.read_from(home, point)
+        if not (op := value.op):
+            raise InternalError(f"{value.name or 'a value'} has no place in the generated code")
+        if op.name == "constant":
+            return literal(op["value"], value.scalar)
+        if op.name == "arange":
+            return str(point[0]) if value.element == I32 else f"(i64)({point[0]})"
+        if op.name in REARRANGING:
+            return self.read(op.operands[0], source_point(op, point), may_wrap)
+        key = (value, point, may_wrap)
+        if known := self.source.recall(key):
+            return str(known)
+        expression = self.compute(value, point, may_wrap)
+        if not value.name and len(self.users.get(value, ())) < 2:
+            return expression
+        self.source.remember(key, name := self.bind(value.name, value.element, expression))
+        return name
+
+    def compute(self, value: Value, point: Point, may_wrap: bool = True) -> str:
+        """The element of an elementwise op's result, from its operands'."""
+        op = value.op
+        assert op
+        widens = op.name == "cast" and op.operands[0].element == I32 and value.element.bits == 64
+        addressing = op.name == "offset" or (not may_wrap and (widens or op.name in _TOWARDS_ADDRESS))
+        operands = [self.read(operand, point, not addressing) for operand in op.operands]
+        return self.arithmetic.expression(op, operands, may_wrap)
+
+    def read_from(self, home: Registers | SharedTile, point: Point) -> str:
+        if isinstance(home, Registers):
+            register, owner = home.layout.locate(point)
+            if register.static and owner == home.layout.owner:
+                return home[register]
+            if register.static and owner // WARP == home.layout.owner // WARP:
+                return self.bind("", home.type.element, f"shuffle({home[register]}, {owner % WARP})")
+        # What the open loops and the thread add to the point makes a layout. The rest is the same for all of it.
+        varying = tuple(Index.sum(d for d in index.digits if _is_spread(d.variable.name)) for index in point)
+        origin = tuple(Index.sum((d for d in i.digits if not _is_spread(d.variable.name)), i.constant) for i in point)
+        layout = Layout.visiting(varying, self.threads)
+        if not layout or any(digit.variable.opaque for index in origin for digit in index.digits):
+            tile = self.spill(home) if isinstance(home, Registers) else home
+            return f"load_shared<{c_type(tile.element)}>(shared + {tile.address(point)})"
+        if not (copy := self.source.recall(key := (home, layout, origin))):
+            with self.source.before_unrolled_loops():
+                element = home.type.element if isinstance(home, Registers) else home.element
+                copy = self.declare(getattr(home, "name", "fragment"), Type(element, layout.extents), layout)
+                if isinstance(home, Registers):
+                    self._exchange(home, copy, origin)
+                else:
+                    load_tile(self, home, copy, lambda point: (shifted(point, origin), "true"))
+                self.source.remember(key, copy)
+        return str(copy.at(varying))
+
+    def spill(self, registers: Registers) -> SharedTile:
+        """A copy in shared memory, from which any thread may read any element until the op is done."""
+        if registers not in self.spilled:
+            with self.source.before_unrolled_loops():
+                shape = registers.type.shape
+                tile = self.scratch_buffer(SharedTile(registers.type.element, shape, len(shape) - 1, swizzled=False))
+                store_tile(self, tile, registers.layout, registers.at)
+                self.barrier()
+            self.spilled[registers] = tile
+        return self.spilled[registers]
+
+    def _exchange(self, source: Registers, into: Registers, origin: Point) -> None:
+        shape, element = source.type.shape, source.type.element
+        if math.prod(shape) > self.threads and self.op.name not in ("reduce", "scan"):
+            self.notes.add(self.op, f"a {source.type} tile changes threads through shared memory")
+        axis = max(
+            range(len(shape)), key=lambda axis: (into.layout.run(axis), source.layout.run(axis), shape[axis] > 1, axis)
+        )
+        tile = SharedTile(
+            element, shape, axis, swizzled=shape[axis] * element.size >= 32 and math.prod(shape) >= 8 * shape[axis]
+        )
+        # A large tile goes in rounds. Cuts on multiples of 16 never divide a vector.
+        cut = max(range(len(shape)), key=lambda each: (shape[each] > 16 and each != axis, shape[each]))
+        room = min(self.memory.room, _LARGEST_EXCHANGE)
+        while tile.size > room and tile.shape[cut] > 16 and not any(index != ZERO for index in origin):
+            tile = replace(tile, shape=(*shape[:cut], round_up(tile.shape[cut] // 2, 16), *shape[cut + 1 :]))
+        side, held = tile.shape[cut], len(self.scratch)
+        tile, rounds = self.scratch_buffer(tile), -(-shape[cut] // side)
+        with self.steps(rounds) as turn:
+
+            def window(point: Point) -> tuple[Point, str]:
+                part, within = divmod(point[cut], side)
+                return (placed(point, cut, within), f"{part} == {turn}") if rounds > 1 else (point, "true")
+
+            store_tile(self, tile, source.layout, source.at, window)
+            self.barrier()
+            load_tile(self, tile, into, lambda point: window(shifted(point, origin)))
+            if rounds > 1:
+                self.barrier()
+        while len(self.scratch) > held:
+            self.memory.free(self.scratch.pop())
+
+    def publish(self, registers: Registers) -> None:
+        """Gives the threads that hold copies what the owners hold."""
+        if (owner := owning(registers.layout)) != "true":
+            shape = registers.type.shape or (1,)
+            layout = registers.layout if registers.type.shape else Layout(((),), self.threads)
+            tile = self.scratch_buffer(SharedTile(registers.type.element, shape, len(shape) - 1, swizzled=False))
+            store_tile(self, tile, layout, replace(registers, layout=layout).at, lambda point: (point, owner))
+            self.barrier()
+            load_tile(self, tile, replace(registers, layout=layout))
+
+
+def _is_spread(variable: str) -> bool:
+    return variable == "thread" or variable in tuple(LOOP_VARIABLES)

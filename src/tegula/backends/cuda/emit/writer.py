@@ -1,0 +1,128 @@
+"""What the emitters of all ops share: where each tile lies, loops over registers, barriers and shared memory."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+
+from tegula.backends.cuda.emit.arithmetic import Arithmetic, c_type
+from tegula.backends.cuda.emit.source import Source
+from tegula.backends.cuda.indices import ZERO, Index, Point, Variable
+from tegula.backends.cuda.layouts import WARP, Layout
+from tegula.backends.cuda.notes import Notes
+from tegula.backends.cuda.shared_memory import Allocation, SharedMemory
+from tegula.backends.cuda.shared_tiles import SharedTile
+from tegula.backends.cuda.targets import Target
+from tegula.errors import OutOfResources
+from tegula.ir.nodes import Kernel, Op
+from tegula.ir.types import Element, Shape, Type
+
+MOST_REGISTERS = 1024  # elements of one tile in one thread; ptxas takes minutes over more
+_SMALL = 1024  # bytes. Buffers this small are not recycled while there are few, which saves a barrier before each
+LOOP_VARIABLES = "ijk"
+
+
+@dataclass(frozen=True)
+class Registers:
+    """A tile in a C++ array, or a scalar in a variable."""
+
+    name: str
+    type: Type
+    layout: Layout
+
+    def __getitem__(self, register: Index) -> str:
+        return f"{self.name}[{register}]" if self.type.shape else self.name
+
+    def at(self, point: Point) -> str:
+        """The element at a point that this thread holds."""
+        return self[self.layout.locate(point)[0]]
+
+
+def all_of(*conditions: str) -> str:
+    return " && ".join(condition for condition in conditions if condition != "true") or "true"
+
+
+def inside(point: Point, shape: Shape) -> str:
+    """The condition that a point is no padding."""
+    return all_of(*(f"{index} < {side}" for index, side in zip(point, shape, strict=True) if index.limit > side))
+
+
+def owning(layout: Layout) -> str:
+    """The condition that this thread owns its elements, rather than copies."""
+    return "true" if layout.owner == layout.thread else f"thread == {layout.owner}"
+
+
+class Writer:
+    def __init__(self, kernel: Kernel, target: Target, notes: Notes) -> None:
+        self.kernel, self.target, self.notes = kernel, target, notes
+        self.source = Source()
+        self.line, self.block = self.source.line, self.source.block
+        self.arithmetic = Arithmetic(self.source, target)
+        self.memory = SharedMemory(target.shared_bytes)
+        self.threads = kernel.options.num_warps * WARP
+        self.scalar_layout = Layout((), self.threads)
+        self.has_producer = any(op.name == "roles" for op in kernel.body.ops)
+        self.op = Op("barrier", [], [])  # the one being emitted
+        self.loops: list[Op] = []  # around it
+        self.just_synchronized = False
+        self.scratch: list[Allocation] = []  # freed after the op
+
+    @contextmanager
+    def each(self, count: int) -> Iterator[Index]:
+        """An unrolled loop. What its body needs from other threads is fetched in front of the outermost one."""
+        self._check_size(count)
+        name = LOOP_VARIABLES[self.source.unrolled_depth]
+        with self.block(f"EACH({name}, {count})" if count > 1 else "", unrolled=True):
+            yield Index.of(Variable(name, count, static=True)) if count > 1 else ZERO
+
+    @contextmanager
+    def steps(self, count: int, unroll: int = 0) -> Iterator[Index]:
+        """A loop whose body fetches for itself. Only one that is unrolled in full may index registers."""
+        name = self.source.name("step")
+        header = f"EACH({name}, {count})"
+        if 0 < unroll < count:
+            self.line(f"#pragma unroll {unroll}")
+            header = f"for (int {name} = 0; {name} < {count}; {name}++)"
+        with self.block(header if count > 1 else ""):
+            yield Index.of(Variable(name, count, static=not 0 < unroll < count))
+
+    def only_if(self, condition: str) -> AbstractContextManager[None]:
+        return self.block("" if condition == "true" else f"if ({condition})")
+
+    def _check_size(self, count: int) -> None:
+        if count > MOST_REGISTERS:
+            message = f"each thread would hold {count} elements of this tile, and the limit is {MOST_REGISTERS}"
+            raise OutOfResources(self.op.location.report(message, "Use a smaller tile, or more warps."))
+
+    def declare(self, hint: str, type: Type, layout: Layout) -> Registers:
+        self._check_size(layout.registers)
+        name = self.source.name(hint)
+        self.line(f"{c_type(type.element)} {name}{f'[{layout.registers}]' * bool(type.shape)};")
+        return Registers(name, type, layout)
+
+    def bind(self, hint: str, type: Element | str, expression: str) -> str:
+        name, spelled = self.source.name(hint), type if isinstance(type, str) else c_type(type)
+        self.line(
+            f"{spelled} const {name} = {expression};" if "*" in spelled else f"const {spelled} {name} = {expression};"
+        )
+        return name
+
+    def barrier(self, *, needed: bool = True) -> None:
+        """Among the consumers. One that is not `needed` is left out if the last thing they did was another."""
+        if needed or not self.just_synchronized:
+            self.line(f"sync_consumers<{self.threads}>();" if self.has_producer else "__syncthreads();")
+        self.just_synchronized = True
+
+    def buffer(self, tile: SharedTile, purpose: str) -> tuple[SharedTile, Allocation]:
+        """Room for a tile, ready to be written."""
+        allocation = self.memory.allocate(tile.size, tile.alignment, purpose, self.op.location)
+        if allocation.recycled or self.loops:
+            self.barrier(needed=False)
+        self.just_synchronized = False
+        return tile.at(allocation.start), allocation
+
+    def scratch_buffer(self, tile: SharedTile) -> SharedTile:
+        """A buffer that lasts until the op is done."""
+        tile, allocation = self.buffer(tile, "an exchange between threads")
+        if tile.size > _SMALL or allocation.start > 8 * _SMALL:
+            self.scratch.append(allocation)
+        return tile

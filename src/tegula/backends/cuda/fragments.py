@@ -1,0 +1,72 @@
+"""How tensor cores spread their operands over threads. `wgmma` and `mma.sync` agree on it.
+
+A warp holds 16 rows. Lane l has rows l / 4 and l / 4 + 8, and the (l % 4)-th part of each group of columns: two of
+every 8 in the accumulator, and 4 bytes of every 16 in A. B is like A with N for the rows, 8 at a time.
+"""
+
+import math
+from dataclasses import dataclass
+
+from tegula.backends.cuda.layouts import WARP, Factor, Layout
+from tegula.ir.nodes import Op
+from tegula.ir.types import Shape
+
+STEP_BYTES = 32  # of K in one instruction
+
+
+@dataclass(frozen=True)
+class Fragments:
+    """The factors of a product's batch, rows and columns, from which its three layouts follow."""
+
+    batch: tuple[tuple[Factor, ...], ...]
+    rows: tuple[Factor, ...]
+    columns: tuple[Factor, ...]
+    threads: int
+    per_word: int  # elements of an operand in 4 bytes, or 0 without tensor cores
+
+    @property
+    def accumulator(self) -> Layout:
+        return Layout.build((*self.batch, self.rows, self.columns), self.threads)
+
+    def a(self, depth: int) -> Layout:
+        return Layout.build((*self.batch, self.rows, self._depth(depth)), self.threads)
+
+    def b(self, depth: int) -> Layout:
+        columns = (*self.columns[:-2], Factor(8, 4)) if self.per_word else self.columns
+        return Layout.build((*self.batch, self._depth(depth), columns), self.threads)
+
+    def _depth(self, depth: int) -> tuple[Factor, ...]:
+        if not self.per_word:
+            return (Factor(depth),)
+        return Factor(depth // (4 * self.per_word)), Factor(4, 1), Factor(self.per_word)
+
+
+def fragments_of(product: Op, threads: int) -> Fragments:
+    *batches, m, n = product.result.shape
+    if product["instruction"] == "fma":
+        return _outer_products(tuple(batches), m, n, threads)
+    down, across = product["warps"]
+    rows = [Factor(-(-m // (16 * down))), Factor(down, WARP), Factor(2), Factor(8, 4)]
+    if product["interleaved"]:
+        # With A in registers, which row a fragment row stands for is free. In this order, lanes that gather A from a
+        # swizzled tile whose rows are contiguous read 8 bytes each, with no bank conflict.
+        rows[1:] = [Factor(down // 2, 2 * WARP), Factor(2, 8), Factor(2, WARP), Factor(2, 16), Factor(2, 4), Factor(2)]
+    columns = (Factor(across, down * WARP), Factor(-(-n // (8 * across))), Factor(4, 1), Factor(2))
+    batch = _batch(tuple(batches), threads, down * across * WARP)
+    return Fragments(batch, tuple(rows), columns, threads, 4 // product.operands[0].element.size)
+
+
+def _batch(batches: Shape, threads: int, used: int) -> tuple[tuple[Factor, ...], ...]:
+    spreads = (math.gcd(side, threads // used) for side in batches)
+    return tuple((Factor(side // spread), Factor(spread, used)) for side, spread in zip(batches, spreads, strict=True))
+
+
+def _outer_products(batches: Shape, m: int, n: int, threads: int) -> Fragments:
+    """Gives each thread as square a part as it can, since it loads the part's two edges for every step of K."""
+    down = across = 1
+    while down * across < threads & -threads and (down < m or across < n):
+        down, across = (down * 2, across) if m / down > n / across else (down, across * 2)
+    run = math.gcd(4, -(-n // across))
+    rows = (Factor(-(-m // down)), Factor(down, across))
+    columns = (Factor(-(-n // (across * run))), Factor(across, 1), Factor(run))
+    return Fragments(_batch(batches, threads, down * across), rows, columns, threads, 0)

@@ -1,0 +1,67 @@
+"""Rewrites what the GPU has no instruction for in terms of what it has."""
+
+from tegula.ir.builder import Builder
+from tegula.ir.nodes import Kernel, Op, Value
+from tegula.ir.ops import types_of
+from tegula.ir.types import BF16, F16, F32, I1, U8, U32, Pointer
+from tegula.passes.blocks import expand_blocks
+from tegula.passes.rewriting import rewrite
+
+_PIECES = {"tf32x3": 2, "bf16x3": 2, "bf16x6": 3}
+
+
+def legalize(kernel: Kernel) -> None:
+    expand_blocks(kernel, keep=lambda op: op.operands[0].scalar != I1)
+    rewrite(kernel.body, _legal)
+
+
+def _legal(builder: Builder, op: Op) -> Value | list[Value] | None:
+    if op.name in ("load", "store") and op.operands[0].scalar == I1:
+        pointer, mask, value = op.operands
+        operands = [builder.bitcast(pointer, Pointer(U8)), mask, builder.cast(value, U8)]
+        access = builder.emit(op.name, operands, types_of(operands[2:]) if op.results else [], **op.attributes)
+        return [builder.cast(byte, I1) for byte in access.results]
+    if op.name == "scan" and op["reverse"]:
+        sources = [_flipped(builder, value, op["axis"]) for value in op.operands]
+        scan = builder.emit("scan", sources, types_of(sources), op.regions, axis=op["axis"])
+        return [_flipped(builder, value, op["axis"]) for value in scan.results]
+    if op.name == "dot" and op.result.element == F16:
+        a, b, accumulator = op.operands
+        return builder.cast(builder.dot(a, b, builder.cast(accumulator, F32)), F16)
+    if op.name == "dot" and op.operands[0].element == F32 and op["precision"] in _PIECES:
+        return _in_pieces(builder, op)
+    return None
+
+
+def _flipped(builder: Builder, tile: Value, axis: int) -> Value:
+    starts = tuple(side - 1 if each == axis else 0 for each, side in enumerate(tile.shape))
+    return builder.slice(tile, starts, tile.shape, tuple(-1 if each == axis else 1 for each in range(len(starts))))
+
+
+def _in_pieces(builder: Builder, dot: Op) -> Value:
+    """Splits float32 operands into short pieces, and adds the products of pieces that matter, smallest first."""
+    count, tf32 = _PIECES[dot["precision"]], dot["precision"] == "tf32x3"
+    a, b = (_pieces(builder, operand, count, tf32) for operand in dot.operands[:2])
+    precision = "tf32" if tf32 else "ieee"
+    total = builder.like(0, dot.result)
+    for order in range(count - 1, 0, -1):
+        for first in range(order + 1):
+            total = builder.dot(a[first], b[order - first], total, precision)
+    # An infinite operand makes these corrections NaN or infinite, while the leading product alone is right.
+    finite = builder.compare("lt", builder.math("abs", total), float("inf"))
+    total = builder.dot(a[0], b[0], builder.select(finite, total, builder.like(0, total)), precision)
+    # Tensor cores lose accuracy in a long accumulation, so the running sum stays outside them.
+    return builder.binary("add", dot.operands[2], total)
+
+
+def _pieces(builder: Builder, tile: Value, count: int, tf32: bool) -> list[Value]:
+    # The leading piece is cut off rather than rounded, so that the largest floats do not become infinite.
+    kept = 0xFFFFE000 if tf32 else 0xFFFF0000
+    whole = builder.bitcast(builder.binary("and", builder.bitcast(tile, U32), kept), F32)
+    whole = builder.select(builder.compare("eq", tile, tile), whole, tile)
+    pieces = [whole if tf32 else builder.cast(whole, BF16)]
+    for _ in range(count - 1):
+        tile = builder.binary("sub", tile, whole)
+        pieces.append(tile if tf32 else builder.cast(tile, BF16))
+        whole = builder.cast(pieces[-1], F32)
+    return pieces

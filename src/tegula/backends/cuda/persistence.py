@@ -1,0 +1,13 @@
+"""Lets each block run one program after another, so that a producer loads for the next while this one is stored."""
+
+from tegula.backends.cuda.lookahead import orders_memory
+from tegula.ir.nodes import Kernel, Op, Region
+
+
+def make_persistent(kernel: Kernel) -> None:
+    # A program that waits for a later one would wait for ever behind it in the same block.
+    waits = any(op.name == "while" and any(map(orders_memory, op.walk())) for op in kernel.body.walk())
+    if kernel.options.persistent and not waits:
+        rings = [op for op in kernel.body.ops if op.name == "ring" and op["filled_by"] != "cp.async"]
+        program = Region([], [op for op in kernel.body.ops if op not in rings])
+        kernel.body.ops = [*rings, Op("each_program", [], [], {}, [program])]

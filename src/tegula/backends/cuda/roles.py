@@ -1,0 +1,79 @@
+"""Gives the filling of TMA rings to a producer: a thread that runs a copy of the kernel's scalar control flow."""
+
+import math
+
+from tegula.backends.cuda.layouts import WARP
+from tegula.backends.cuda.lookahead import orders_memory
+from tegula.ir.builder import Builder
+from tegula.ir.nodes import Kernel, Op, Region
+from tegula.ir.ops import effects_of
+from tegula.passes.aliasing import Aliasing, is_access, writes
+from tegula.passes.dead_code import keep_only
+
+# What a consumer thread may have once a producer's group of 4 warps has given up its own, by the number of warps.
+CONSUMER_REGISTERS = {8: 232, 12: 160}
+PRODUCER_REGISTERS = {8: 40, 12: 32}
+_BESIDE_ACCUMULATORS = 40
+
+
+def _accumulator_registers(kernel: Kernel) -> int:
+    def held(loop: Op) -> int:
+        return sum(math.prod(op.result.shape) for op in loop.walk() if op.name == "product")
+
+    loops = [
+        op for op in kernel.body.walk() if op.name == "for" and any(o.name == "product" for o in op.regions[0].ops)
+    ]
+    return max(map(held, loops), default=0) // (kernel.options.num_warps * WARP)
+
+
+def producer_obstacle(kernel: Kernel, loads: list[Op]) -> str:
+    """Why these block loads cannot be left to a producer, if they cannot."""
+    warps = kernel.options.num_warps
+    if not any(op.attributes.get("instruction") == "wgmma" for op in kernel.body.walk()):
+        return "no dot uses wgmma"
+    budget = 255 if warps == 4 else CONSUMER_REGISTERS.get(warps, 0)
+    if kernel.options.maxnreg or _accumulator_registers(kernel) + _BESIDE_ACCUMULATORS > budget:
+        return "there are no registers to spare"
+    trial = kernel.copy()
+    copies = dict(zip(kernel.body.walk(), trial.body.walk(), strict=True))
+    wanted = {copies[load] for load in loads}
+    stores = [op for op in trial.body.walk() if writes(op)]
+    aliasing, ordered = Aliasing(trial), any(map(orders_memory, trial.body.walk()))
+    written = {
+        op: any(aliasing.may_alias(op.operands[0], s.operands[0]) for s in stores)
+        for op in copies.values()
+        if is_access(op)
+    }
+    keep_only(trial.body, wanted.__contains__)
+    for op in trial.body.walk():
+        if op in wanted or op.name in ("for", "if", "while"):
+            continue
+        if any(value.shape for value in op.results):
+            return f"it would need the tile at {op.location}"
+        if effects_of(op) - {"read"} or (is_access(op) and (ordered or written[op])):
+            return f"it would have to repeat the {op.name} at {op.location}"
+    return ""
+
+
+def split_roles(kernel: Kernel) -> None:
+    body = kernel.body
+    declarations = [op for op in body.ops if op.name == "ring" and op["filled_by"] != "cp.async"]
+    rings = [op.result for op in declarations if op["filled_by"] == "producer"]
+    if not rings:
+        return
+
+    def fills(op: Op) -> bool:
+        return op.name in ("acquire", "copy_block") and op.operands[-1] in rings
+
+    consumers = Region([], [op for op in body.ops if op not in declarations])
+    producer = consumers.copy({})
+    keep_only(producer, fills)
+    for region in consumers.regions():
+        region.ops = [op for op in region.ops if not fills(op)]
+    for ring in rings:
+        # A block must outlive the arrivals that its neighbours still owe it.
+        if any(op.attributes.get("multicast") and op.operands[-1] is ring for op in producer.walk()):
+            Builder(producer).emit("drain", [ring])
+    # Moving registers takes a whole multiprocessor for one block, so it is only for kernels that need them.
+    hungry = kernel.options.num_warps in CONSUMER_REGISTERS and _accumulator_registers(kernel) > 64
+    body.ops = [*declarations, Op("roles", [], [], {"registers": hungry}, [producer, consumers])]

@@ -1,0 +1,127 @@
+"""The ops that scheduled IR has on top of tile IR's.
+
+A tile that comes from `stage` or `wait` lies in shared memory, and so do views of it. A ring is a queue of stages, each
+with room for the tiles that its `wait` gives. Its positions run on from one loop to the next. One turn of it is
+
+    acquire, copy or copy_block for each tile, commit            to fill the next stage
+    wait, the uses of the tiles, release                         to read the oldest
+
+A `block_store` that is still there goes through TMA.
+"""
+
+from tegula.ir.nodes import Op, Value
+from tegula.ir.ops import OPS, check_block, check_region, declare, require, types_of
+from tegula.ir.types import I1, I32, U16, Pointer, Type
+
+INSTRUCTIONS = ("fma", "mma", "wgmma")
+
+
+def in_shared_memory(value: Value) -> bool:
+    return bool(value.made_by("stage", "wait"))
+
+
+@declare("cluster_rank", blocks=(2, 4, 8))
+def _cluster_rank(op: Op) -> None:
+    """Which of the blocks that share a program this is."""
+    require(op.result.type == Type(U16), "the result must be a u16")
+
+
+@declare("each_program", results=0, regions=1)
+def _each_program(op: Op) -> None:
+    """Runs its region for one program after another, which makes the kernel persistent."""
+    check_region(op.regions[0], [], [])
+
+
+@declare("roles", results=0, regions=2, registers=(False, True))
+def _roles(op: Op) -> None:
+    """One more thread runs the first region, and the consumers the second. With `registers`, they get its share."""
+    for region in op.regions:
+        check_region(region, [], [])
+    inside = op.regions[0].walk()
+    require(not any(value.shape for each in inside for value in each.results), "a producer works on scalars")
+
+
+@declare("stage", "source", axis=int, tf32=(False, True))
+def _stage(op: Op) -> None:
+    """Puts a tile in shared memory, contiguous along `axis`, or along any for -1. It may round to tf32 on the way."""
+    require(op.result.type == op.operands[0].type and op.result.shape, "it takes a tile and keeps its type")
+    require(-1 <= op["axis"] < len(op.result.shape), "there is no such axis")
+
+
+@declare("fetch", "source", effects="read")
+def _fetch(op: Op) -> None:
+    """Takes a tile from shared memory into registers."""
+    require(op.result.type == op.operands[0].type and in_shared_memory(op.operands[0]), "it takes a shared tile")
+
+
+@declare(
+    "product",
+    "a b accumulator",
+    instruction=INSTRUCTIONS,
+    warps=tuple,
+    interleaved=(False, True),
+    in_flight=(False, True),
+)
+def _product(op: Op) -> None:
+    """A dot with its instruction, and its warps down and across. One in flight is not readable before `settle`."""
+    OPS["dot"].check(op)
+    require(len(op["warps"]) == 2 and min(op["warps"]) >= 1, "warps are given down and across")
+    depth = op.operands[0].shape[-1] * op.operands[0].element.size
+    if op["instruction"] != "fma":
+        require(depth % 32 == 0 and op.result.element.bits == 32, "tensor cores add 32 bytes of K to 32-bit sums")
+    if op["instruction"] == "wgmma":
+        (down, across), shape = op["warps"], op.result.shape
+        fits = len(shape) == 2 and down % 4 == 0 and shape[0] % (16 * down) == 0 and shape[1] % (8 * across) == 0
+        require(fits, "each group of 4 warps needs a multiple of 64 rows and of 8 columns")
+    require(op["instruction"] == "wgmma" or not (op["in_flight"] or op["interleaved"]), "only wgmma can do that")
+
+
+@declare("settle", "*accumulators", results=None, effects="other", pending=int)
+def _settle(op: Op) -> None:
+    """Waits until at most `pending` products are in flight, and gives its operands back."""
+    require(types_of(op.results) == types_of(op.operands) and 0 <= op["pending"] < 64, "it keeps its operands' types")
+
+
+@declare("ring", effects="other", stages=int, filled_by=("cp.async", "tma", "producer"))
+def _ring(op: Op) -> None:
+    require(op.result.type == Type(I32) and 2 <= op["stages"] <= 64, "a ring is an i32, of 2 to 64 stages")
+
+
+@declare("acquire commit release drain", "ring", results=0, effects="other")
+def _takes_ring(op: Op) -> None:
+    """`drain` waits until every stage is released."""
+    require(op.operands[0].made_by("ring"), "the first operand must be a ring")
+
+
+@declare("wait", "ring", results=None, effects="other", axes=tuple)
+def _wait(op: Op) -> None:
+    """Gives the oldest stage's tiles, each contiguous along its axis."""
+    _takes_ring(op)
+    require(op.results and len(op["axes"]) == len(op.results), "each tile needs an axis")
+    require(all(0 <= axis < len(tile.shape) for axis, tile in zip(op["axes"], op.results, strict=True)), "no such axis")
+
+
+@declare("copy", "pointer mask ring", results=0, effects="read other", tile=int)
+def _copy(op: Op) -> None:
+    """Starts `cp.async` into one of the stage's tiles, with zeros where the mask is false."""
+    pointer, mask, ring = op.operands
+    require(isinstance(pointer.element, Pointer) and mask.type == Type(I1, pointer.shape), "it takes masked pointers")
+    require(ring.op and ring.op.attributes.get("filled_by") == "cp.async", "it needs a ring filled by cp.async")
+
+
+@declare(
+    "copy_block",
+    "*block_then_ring",
+    results=0,
+    effects="read other",
+    tile=int,
+    padding=("zero", "nan"),
+    tf32=(False, True),
+    multicast=(False, True),
+)
+def _copy_block(op: Op) -> None:
+    """Starts TMA into one of the stage's tiles. With `multicast`, each block of the cluster loads a part for all."""
+    require(len(op.operands) >= 5, "it takes a block and a ring")
+    *block, ring = op.operands
+    check_block(block, Type(block[0].scalar, (1,) * (len(block) // 3)))
+    require(ring.op and ring.op.attributes.get("filled_by") in ("tma", "producer"), "it needs a ring filled by TMA")

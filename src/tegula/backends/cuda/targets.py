@@ -1,0 +1,30 @@
+"""What the back end needs to know about each GPU architecture."""
+
+import re
+from dataclasses import dataclass
+
+from tegula.errors import CompilationError
+
+_SHARED_KILOBYTES = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    capability: int
+
+    @staticmethod
+    def named(name: str) -> "Target":
+        match = re.fullmatch(r"sm_(\d{2,3})a?", name)
+        if not match or int(match[1]) < 80:
+            raise CompilationError(f"{name!r} is no CUDA target that Tegula knows: use sm_80, sm_90a or a later one")
+        return Target(name, int(match[1]))
+
+    @property
+    def is_hopper(self) -> bool:
+        """Whether it has `wgmma`. TMA and clusters are used only beside that."""
+        return self.name == "sm_90a"
+
+    @property
+    def shared_bytes(self) -> int:
+        return _SHARED_KILOBYTES.get(self.capability, 99) * 1024

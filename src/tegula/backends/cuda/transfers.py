@@ -1,0 +1,120 @@
+"""Chooses the accesses that go through TMA: a loop's loads for its dots, and the stores of the dots' results.
+
+They leave as block accesses whose arrays the host can describe. Every other access leaves as pointers.
+"""
+
+import math
+
+from tegula.backends.cuda.lookahead import behind, early_loads, orders_memory
+from tegula.backends.cuda.notes import Notes
+from tegula.backends.cuda.raising import Array, NotABlock, Raiser
+from tegula.backends.cuda.shared_tiles import SharedTile
+from tegula.backends.cuda.targets import Target
+from tegula.backends.cuda.tensor_maps import box_rows
+from tegula.backends.cuda.views import beneath
+from tegula.ir.builder import Builder
+from tegula.ir.nodes import Kernel, Op, Value
+from tegula.ir.ops import Block
+from tegula.ir.types import I32, I64
+from tegula.passes.addresses import Addresses, materialize
+from tegula.passes.aliasing import Aliasing, is_access, writes
+from tegula.passes.blocks import expand_blocks
+from tegula.passes.polynomials import Polynomial
+from tegula.passes.rewriting import rewrite
+
+_SMALLEST_STORE = 4096  # bytes; under that, staging costs more than it saves
+
+
+def choose_transfers(kernel: Kernel, target: Target, notes: Notes) -> None:
+    arrays = _Chooser(kernel, notes).choose() if target.is_hopper and not kernel.options.general else {}
+    kept: set[Op] = set()
+
+    def as_block(builder: Builder, op: Op) -> list[Value] | None:
+        if (array := arrays.get(op)) is None:
+            return None
+        parts = (array.sizes, [axis.stride for axis in array.axes], [axis.start for axis in array.axes])
+        sizes, strides, starts = ([_scalar(builder, form) for form in forms] for forms in parts)
+        block = Block(materialize(builder, array.base), sizes, strides, starts)
+        if not op.results:
+            builder.block_store(block, builder.reshape(op.operands[-1], array.tile))
+            kept.add(builder.region.ops[-1])
+            return []
+        tile = builder.block_load(block, array.tile, op.attributes.get("padding", "zero"))
+        kept.add(builder.region.ops[-1])
+        return [builder.reshape(tile, op.result.shape)]
+
+    rewrite(kernel.body, as_block)
+    expand_blocks(kernel, keep=kept.__contains__)
+
+
+def _scalar(builder: Builder, form: Polynomial) -> Value:
+    wide = any(atom.value and atom.value.element.bits == 64 for atom in form.atoms())
+    return materialize(builder, form, I64 if wide or any(abs(c) >> 31 for c in form.terms.values()) else I32)
+
+
+class _Chooser:
+    def __init__(self, kernel: Kernel, notes: Notes) -> None:
+        self.kernel, self.notes = kernel, notes
+        self.addresses, self.aliasing = Addresses(kernel), Aliasing(kernel)
+        self.ops = list(kernel.body.walk())
+
+    def choose(self) -> dict[Op, Array]:
+        chosen: dict[Op, Array] = {}
+        for loop, loads in early_loads(self.kernel, Notes()).items():
+            factors = {beneath(value)[0] for op in loop.walk() if op.name == "dot" for value in op.operands[:2]}
+            arrays = {load: array for load in loads if (array := self._array(load))}
+            # A ring is filled in one way, so TMA has to serve all that a dot reads in place.
+            if all(load in arrays for load in loads if load.result in factors):
+                chosen |= arrays
+            else:
+                for load in arrays:
+                    self.notes.add(load, "load: no TMA, because another load of the loop cannot use it")
+        for op in self.ops if chosen else ():
+            if op.name in ("store", "block_store") and self._stores_product(op) and (array := self._array(op)):
+                chosen[op] = array
+        return chosen
+
+    def _stores_product(self, store: Op) -> bool:
+        tile = store.operands[-1]
+        large = math.prod(tile.shape) * tile.element.size >= _SMALLEST_STORE
+        return large and any(op.name == "dot" for outer in behind([tile], self.ops) for op in outer.walk())
+
+    def _array(self, access: Op) -> Array | None:
+        try:
+            self._check_order(access)
+            array = Raiser(self.kernel, self.addresses).array_of(access)
+            self._check_tile(access, array)
+        except NotABlock as reason:
+            self.notes.add(access, f"{access.name.removeprefix('block_')}: no TMA, because {reason}")
+            return None
+        return array
+
+    def _check_order(self, access: Op) -> None:
+        """TMA is not ordered with a thread's own accesses, so it serves only memory that the program leaves alone."""
+        for op in self.ops:
+            conflicts = op is not access and is_access(op) and (writes(op) or writes(access))
+            if conflicts and self.aliasing.may_alias(op.operands[0], access.operands[0]):
+                raise NotABlock(f"the access at {op.location} may touch the same memory")
+            if orders_memory(op) and (
+                writes(access) or self.ops.index(op) < self.ops.index(access) or self._repeats(op)
+            ):
+                raise NotABlock(f"the {op.name} at {op.location} orders it")
+
+    def _repeats(self, op: Op) -> bool:
+        return any(outer.name in ("for", "while") and op in outer.walk() for outer in self.ops)
+
+    def _check_tile(self, access: Op, array: Array) -> None:
+        element = access.operands[0].scalar
+        long = [axis for axis, side in enumerate(array.tile) if side > 1]
+        contiguous = [axis for axis in long if array.axes[axis].stride == 1]
+        if len(long) > 2 or not contiguous:
+            raise NotABlock("it needs a tile of two axes, one with a stride of 1")
+        tile = SharedTile(element, array.tile, contiguous[-1])
+        if array.tile[tile.axis] * element.size % 32 or not box_rows(tile):
+            raise NotABlock("its rows are not multiples of 32 bytes, or cannot be cut into boxes")
+        if self.addresses.form_divisor(array.axes[tile.axis].start) * element.size % 16:
+            raise NotABlock("its rows are not known to start on multiples of 16 bytes")
+        if writes(access) and not all(self.addresses.is_nonnegative(axis.start) for axis in array.axes):
+            raise NotABlock("a coordinate may be negative")
+        if element.size == 1 and access.attributes.get("padding") == "nan":
+            raise NotABlock("TMA has no NaN of 8 bits")
