@@ -7,11 +7,12 @@ multiplied the next is prefetched, with a share of the B that the loop's next it
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from tegula.backends.cpu.code import Term, Variable
 from tegula.backends.cpu.conversions import cast, kind_of
-from tegula.backends.cpu.microkernels import Product, Stream, transpose_square
+from tegula.backends.cpu.microkernels import Product, Rows, Stream, transpose_square
 from tegula.backends.cpu.schedule import feeding
 from tegula.backends.cpu.scratch import Buffer
 from tegula.backends.cpu.sweeps import Sweep, copy
@@ -22,6 +23,7 @@ from tegula.ir.types import Scalar
 from tegula.passes.forms import source_axes
 
 _STRIP = 64  # rows
+_FEW = 12  # rows of A, which read B too few times to repay packing it
 Layout: TypeAlias = Callable[[Term, Term], Term]  # an element's place, from its row and its column
 
 
@@ -86,13 +88,13 @@ class _Operand:
         lanes = min(lanes, 1 << self.shape[self.along].bit_length() - 1)
         Sweep(tiles, self.shape, self.along, lanes, windows).run(body, corner)
 
-    def runs(self, corner: Sequence[Term]) -> tuple[Term, Term]:
-        """A pointer to a part as rows of consecutive elements, and the rows' stride."""
+    def runs(self, corner: Sequence[Term]) -> Rows:
+        """A part as rows of consecutive elements."""
         tiles, code, window = self.tiles, self.tiles.code, self.window
         if self.may_stay and not window:
             offset = sum((at * self._stored_stride(axis) for axis, at in enumerate(corner)), code.constant(0))
             stride = code.constant(self._stored_stride(self.across))
-            return tiles.pointer(tiles.buffers[self.source]).at(offset, self.kind), stride
+            return Rows(tiles.pointer(tiles.buffers[self.source]).at(offset, self.kind), stride)
         buffer, length = self.take(), self.shape[self.along]
         pointer, pitch = Variable(tiles.pointer(buffer)), Variable(code.constant(length))
         plain = tiles.true.like(0)
@@ -105,7 +107,7 @@ class _Operand:
             pitch.set(plain.select(evaluate(tiles, step), length))
         with code.when(~plain):
             self.fill(buffer, corner, lambda row, column: row * length + column, code.machine.lanes)
-        return pointer.get(), pitch.get()
+        return Rows(pointer.get(), pitch.get())
 
     def turn(self, buffer: Buffer, corner: Sequence[Term], layout: Layout, stride: int) -> None:
         """Transposes a part's runs into a buffer, where rows are `stride` apart."""
@@ -114,6 +116,22 @@ class _Operand:
         with code.loop(0, self.shape[-1], self.lanes) as column, code.loop(0, self.shape[-2], self.lanes) as row:
             first, target = source.at(column * pitch + row, self.kind), result.at(layout(row, column), self.kind)
             transpose_square(first, pitch, target, stride, self.kind, self.lanes)
+
+    def as_rows(self, corner: Sequence[Term]) -> Rows:
+        if not self.turned:
+            return self.runs(corner)
+        buffer, length = self.take(), self.shape[-1]
+        self.turn(buffer, corner, lambda row, column: row * length + column, length)
+        return Rows(self.tiles.pointer(buffer), corner[0].like(length))
+
+    def as_panels(self, corner: Sequence[Term], product: Product) -> Rows:
+        buffer, panel = self.take(product.packed_bytes), product.panel
+        if self.turned:
+            self.turn(buffer, corner, product.packed, panel)
+        else:
+            whole = product.n % panel == 0 and panel.bit_count() == 1
+            self.fill(buffer, corner, product.packed, panel if whole else product.lanes)
+        return Rows(self.tiles.pointer(buffer), corner[0].like(panel))
 
     def stream(self, corner: Sequence[Term], loop: Op | None = None) -> Stream | None:
         """Where a part lies in global memory, now or in the loop's next iteration."""
@@ -147,30 +165,24 @@ def dot(tiles: Tiles, op: Op, result: Buffer, loop: Op | None, adds: Term) -> No
     addend = result if tiles.is_lazy(accumulator) else tiles.buffers[accumulator]
     a = _Operand(tiles, left, height, element, code.machine.vector_bytes // element.size)
     b = _Operand(tiles, right, k, element, product.lanes)
+    product = replace(product, packs=m > _FEW or b.turned or n % product.lanes != 0)
     with code.loop(0, math.prod(batches)) as number:
-        batch, panels = [number][: len(batches)], b.take(product.packed_bytes)
-        if b.turned:
-            b.turn(panels, [*batch, zero, zero], product.packed, product.panel)
-        else:
-            whole_panels = n % product.panel == 0 and product.panel.bit_count() == 1
-            b.fill(panels, [*batch, zero, zero], product.packed, product.panel if whole_panels else product.lanes)
+        batch = [number][: len(batches)]
+        columns = b.as_panels([*batch, zero, zero], product) if product.packs else b.runs([*batch, zero, zero])
         with code.loop(0, m, height) as top:
-            if a.turned:
-                a.turn(turned := a.take(), [*batch, top, zero], lambda row, column: row * k + column, k)
-                rows, stride = tiles.pointer(turned), code.constant(k)
-            else:
-                rows, stride = a.runs([*batch, top, zero])
-            ahead = _upcoming(a, b, batch, top, loop)
             before, after = (tiles.pointer(buffer).at((number * m + top) * n, kind) for buffer in (addend, result))
-            product.call(rows, stride, tiles.pointer(panels), before, adds, after, ahead)
+            rows = a.as_rows([*batch, top, zero])
+            product.call(rows, columns, before, adds, after, _upcoming(a, b, batch, top, loop))
     for operand in (a, b):
         for buffer in operand.temporaries:
             tiles.arena.give_back(buffer)
         if operand.load:
-            tiles.notes.append((operand.load.location, f"load: done by the dot, {operand.describe(operand is b)}"))
+            tiles.notes.append(
+                (operand.load.location, f"load: done by the dot, {operand.describe(operand is b and product.packs)}")
+            )
     blocks = f"{product.rows} rows by {product.panel} columns in registers"
-    note = f"dot: {m}x{n}x{k} in {element}, {blocks}; A {a.describe(False)}; B {b.describe(True)}"
-    tiles.notes.append((op.location, note + "; prefetches what it loads next" * bool(ahead)))
+    note = f"dot: {m}x{n}x{k} in {element}, {blocks}; A {a.describe(False)}; B {b.describe(product.packs)}"
+    tiles.notes.append((op.location, note))
 
 
 def _upcoming(a: _Operand, b: _Operand, batch: Sequence[Term], top: Term, loop: Op | None) -> list[Stream]:

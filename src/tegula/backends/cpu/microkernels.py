@@ -11,6 +11,11 @@ _LINE = 64
 _CHUNK = 16  # steps along K between prefetches
 
 
+class Rows(NamedTuple):
+    first: Term
+    stride: Term  # in elements
+
+
 class Stream(NamedTuple):
     """Rows of global memory that will be read soon."""
 
@@ -29,6 +34,7 @@ class Product:
     m: int
     n: int
     k: int
+    packs: bool = True  # or else B too lies in rows of any stride
 
     @property
     def size(self) -> int:
@@ -56,15 +62,16 @@ class Product:
         """Where an element of B lies."""
         return column // self.panel * (self.k * self.panel) + row * self.panel + column % self.panel
 
-    def call(self, a: Term, stride: Term, b: Term, addend: Term, adds: Term, c: Term, ahead: Sequence[Stream]) -> None:
+    def call(self, a: Rows, b: Rows, addend: Term, adds: Term, c: Term, ahead: Sequence[Stream]) -> None:
         """Sets c to the product, plus the addend if `adds`. The streams are prefetched meanwhile."""
-        arguments = [a, stride, b, addend, adds, c, *(term for stream in ahead for term in stream[:2])]
-        name = f"product.{self.kind}.{self.m}x{self.n}x{self.k}" + "".join(f".{s.rows}x{s.row_bytes}" for s in ahead)
-        if name not in a.code.module.functions:
-            code = Function(a.code.module, name, [argument.kind for argument in arguments])
-            given = zip(code.parameters[6::2], code.parameters[7::2], ahead, strict=True)
+        arguments = [*a, *b, addend, adds, c, *(term for stream in ahead for term in stream[:2])]
+        name = f"product.{self.kind}.{self.m}x{self.n}x{self.k}{'.packed' * self.packs}"
+        name += "".join(f".{stream.rows}x{stream.row_bytes}" for stream in ahead)
+        if name not in c.code.module.functions:
+            code = Function(c.code.module, name, [argument.kind for argument in arguments])
+            given = zip(code.parameters[7::2], code.parameters[8::2], ahead, strict=True)
             self._define(code, [Stream(first, pitch, *stream[2:]) for first, pitch, stream in given])
-        a.code.call(name, arguments)
+        c.code.call(name, arguments)
 
     def _row_spans(self) -> list[tuple[int, int, int]]:
         """A block of very few rows would wait for B, so it shares with the block before it."""
@@ -88,15 +95,16 @@ class Product:
 
     def _block(self, row: Term, rows: int, column: Term, columns: int, chunk: int, prefetcher: "_Prefetcher") -> None:
         code, kind, lanes, corner = row.code, self.kind, self.lanes, row * self.n + column
-        a, stride, b, addend, adds, c = code.parameters[:6]
-        addend, c, b = addend.at(corner, kind), c.at(corner, kind), b.at(column * self.k, kind)
+        a, stride, b, pitch, addend, adds, c = code.parameters[:7]
+        addend, c = addend.at(corner, kind), c.at(corner, kind)
+        b, pitch = (b.at(column * self.k, kind), pitch.like(self.panel)) if self.packs else (b.at(column, kind), pitch)
         starts, lines = range(0, columns, lanes), [a.at((row + i) * stride, kind) for i in range(rows)]
         # The addend comes in at the end, where the wait for it overlaps the next block's start.
         sums = {(i, j): Variable(code.constant(0, kind).spread(lanes)) for i in range(rows) for j in starts}
         with code.loop(0, self.k, chunk) as start:
             prefetcher.step()
             with code.loop(start, start + chunk) as step:
-                vectors = [code.load(b.at(step * self.panel, kind).at(j, kind), kind, lanes) for j in starts]
+                vectors = [code.load(b.at(step * pitch, kind).at(j, kind), kind, lanes) for j in starts]
                 for i, line in enumerate(lines):
                     element = code.load(line.at(step, kind), kind)
                     for j, vector in zip(starts, vectors, strict=True):

@@ -1,9 +1,9 @@
 """Lets a row kernel's arithmetic hide its memory traffic.
 
-A softmax loads, then computes, then stores, so the memory system and the vector units would take turns. Instead, the
-nest with the most arithmetic prefetches the rows that the others will touch next: this program's output, and the next
-program's input. Where that will be is guessed from how far each access moved last time, so it serves programs and loop
-iterations alike, and a wrong guess costs nothing but the prefetch.
+A softmax loads, then computes, then stores, so the memory system and the vector units would take turns. Instead, each
+access's next row is prefetched from another nest: the one with the most math functions, or else the one that follows.
+Where that row will be is guessed from how far the access moved last time, so it serves programs and loop iterations
+alike, and a wrong guess costs nothing but the prefetch.
 """
 
 import math
@@ -15,6 +15,7 @@ from tegula.backends.cpu.tiles import Tiles
 from tegula.ir.nodes import Op
 
 _LINE = 64
+_SHORT = 1 << 14  # bytes of a row that the first cache can take early
 _LONGEST = 1 << 16  # elements. Longer rows would push each other out of the cache.
 
 
@@ -26,9 +27,11 @@ class Streams:
         self._places: dict[Op, tuple[Variable, Variable]] = {}  # the last address, and the guess at the next
         rows = [step for step in steps if step.shape and 64 <= max(step.shape) == math.prod(step.shape) <= _LONGEST]
         for step in rows:
-            host = max((each for each in rows if each.shape == step.shape), key=_arithmetic)
+            alike = [each for each in rows if each.shape == step.shape]
+            others = alike[alike.index(step) + 1 :] + alike[: alike.index(step)]
+            host = max(others, key=lambda each: sum(op.name == "math" for op in each.ops), default=None)
             for op in step.ops:
-                if host is not step and op.name in ("load", "store") and _moves(tiles, op):
+                if host and op.name in ("load", "store") and _moves(tiles, op):
                     self._hosted.setdefault(host, []).append(op)
                     self._places[op] = (tiles.code.lasting("i64"), tiles.code.lasting("i64"))
 
@@ -41,12 +44,9 @@ class Streams:
     def prefetch(self, step: Step, column: Term, lanes: int) -> None:
         for op in self._hosted.get(step, ()):
             size = op.operands[0].scalar.size
+            level = 1 if math.prod(op.operands[0].shape) * size <= _SHORT else 2
             for offset in range(0, lanes * size, _LINE):
-                column.code.prefetch(self._places[op][1].get().view("ptr").at(column * size).at(offset))
-
-
-def _arithmetic(step: Step) -> int:
-    return sum({"math": 16, "load": -2, "store": -2}.get(op.name, 1) for op in step.ops)
+                column.code.prefetch(self._places[op][1].get().view("ptr").at(column * size).at(offset), level)
 
 
 def _moves(tiles: Tiles, op: Op) -> bool:
