@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tegula.ir.nodes import Value
-from tegula.ir.types import I32, I64, Scalar, Type
+from tegula.ir.types import I1, I32, I64, Scalar, Type
 from tegula.language.constants import like_tuple
 from tegula.language.promotion import fits, kind, literal_type, promote
 from tegula.language.tensors import NUMBERS, Structure, convert, filled, tensor, to_tensor
@@ -89,6 +89,9 @@ def common_form(first: Any, second: Any, widen: bool = False) -> Any:
         element = first.element
         if isinstance(second, NUMBERS) and isinstance(element, Scalar) and _holds(element, second):
             return first
+        if widen and isinstance(second, NUMBERS) and element in (I1, I32):
+            wider = I64 if isinstance(second, int) else literal_type(second)
+            return common_form(tensor(Value(Type(wider, first.shape))), second)
     elif isinstance(first, NUMBERS) and isinstance(second, NUMBERS):
         if repr(first) == repr(second):
             return first
