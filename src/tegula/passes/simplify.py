@@ -99,6 +99,8 @@ def _folded(builder: Builder, op: Op) -> Value | None:
 def _identity(builder: Builder, op: Op) -> Value | None:
     first, last = op.operands[0], op.operands[-1]
     if op.name == "select":
+        if op.operands[1] is last or (last.element.is_integer and op.operands[1].constant == last.constant is not None):
+            return last  # as for the unit stride that all of a tuple's descriptors share
         return None if first.constant is None else op.operands[1 if first.constant else 2]
     if op.name in ("cast", "bitcast"):
         return first if first.type == op.result.type else None
