@@ -9,6 +9,7 @@ from tests.language.tiles import (
     UNTOUCHED,
     Record,
     assert_equal,
+    bf16,
     named,
     positions,
     record,
@@ -46,6 +47,24 @@ def test_each_type_is_copied_and_filled(backend, n):
     copy_each[(1,)](sources, targets, n)
     for source, target in zip(sources, targets, strict=True):
         assert_equal(target, np.concatenate([source.astype(float), np.ones(16), np.zeros(2032 - n)]), source.dtype.name)
+
+
+@tegula.jit
+def narrowing_tails(x, targets):
+    for t in tl.static_range(len(targets)):
+        for side in tl.static_range(3):
+            SHAPE: tl.constexpr = ((5, 5), (1, 17), (2, 9))[side]
+            tl.store(targets[t] + side * 32 + positions(SHAPE), tl.cumsum(tl.load(x + positions(SHAPE)), 0))
+
+
+def test_a_narrowing_store_of_a_tile_with_one_odd_element_stops_at_its_end(backend):
+    x, expected = shuffled(25), np.full((3, 32), UNTOUCHED)
+    targets = tuple(expected.astype(dtype) for dtype in (np.int8, np.int16, np.float16, bf16))
+    for row, (m, n) in zip(expected, [(5, 5), (1, 17), (2, 9)], strict=True):
+        row[: m * n] = x[: m * n].reshape(m, n).cumsum(0).ravel()
+    narrowing_tails[(1,)](x, targets)
+    for target in targets:
+        assert_equal(target, expected, target.dtype.name)
 
 
 @tegula.jit
