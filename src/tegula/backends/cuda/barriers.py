@@ -5,6 +5,7 @@ that acquires or releases counts as touching everything.
 """
 
 from tegula.backends.cuda.assign_layouts import Layouts
+from tegula.backends.cuda.lookahead import acquires_or_releases
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region
 from tegula.passes.addresses import Addresses
@@ -46,7 +47,7 @@ class _Placer:
         return pending
 
     def _conflict(self, earlier: Op, later: Op, loops: frozenset[Op]) -> bool:
-        if any(op.attributes.get("order", "relaxed") != "relaxed" for op in (earlier, later)):
+        if acquires_or_releases(earlier) or acquires_or_releases(later):
             return earlier is not later or bool(later.result.shape)
         first, second = earlier.operands[0], later.operands[0]
         if not (writes(earlier) or writes(later)) or not self.aliasing.may_alias(first, second):

@@ -29,10 +29,14 @@ def shallower(kernel: Kernel) -> Kernel | None:
     return kernel if loops else None
 
 
+def acquires_or_releases(op: Op) -> bool:
+    return op.name in ("atomic", "compare_exchange") and op["order"] != "relaxed"
+
+
 def orders_memory(op: Op) -> bool:
     """Whether what follows the op may depend on other programs' or threads' accesses, or the other way round."""
-    ordered = op.attributes.get("order", "relaxed") != "relaxed"
-    return ordered or op.name == "barrier" or op.attributes.get("volatile", False) or op.attributes.get("pure") is False
+    unpredictable = op.attributes.get("volatile", False) or op.attributes.get("pure") is False
+    return unpredictable or op.name == "barrier" or acquires_or_releases(op)
 
 
 def behind(values: list[Value], within: list[Op]) -> list[Op]:
