@@ -1,11 +1,13 @@
 """Tiles that are too large compile, or are refused at their line."""
 
+import re
+
 import numpy as np
 import pytest
 
 import tegula
 import tegula.language as tl
-from tegula.errors import CompilationError
+from tegula.errors import CompilationError, OutOfResources
 from tests.language.tiles import assert_equal, small_integers
 
 
@@ -26,3 +28,28 @@ def test_a_tile_of_4_by_65536_runs_on_the_host(host_backend):
 def test_a_tile_past_the_languages_limit_is_refused_with_the_limit(host_backend):
     with pytest.raises(CompilationError, match=r"(?s)test_limits\.py:\d+.*(1048576|1,048,576|2\^20)"):
         centre[(1,)](np.zeros(1, np.float32), (32, 65536))
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+def test_a_tile_of_4_by_65536_is_refused_at_once_for_a_gpu(target):
+    with pytest.raises(OutOfResources, match=r"test_limits\.py:\d+"):
+        centre.for_target(target).compile(np.zeros(1, np.float32), (4, 65536))
+
+
+@tegula.jit
+def deep_product(a, b, c, steps):
+    total = tl.zeros((64, 64), tl.float32)
+    for step in range(steps):
+        x = a.load([0, step * 1024])
+        y = b.load([step * 1024, 0])
+        total = tl.dot(x, y, total)
+    c.store([0, 0], total)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+def test_tiles_that_overfill_shared_memory_with_one_stage_are_listed(target):
+    kinds = [(np.float16, (64, 1024)), (np.float16, (1024, 64)), (np.float32, (64, 64))]
+    descriptors = [tegula.TensorDescriptor.from_tensor(np.zeros(shape, dtype), shape) for dtype, shape in kinds]
+    with pytest.raises(OutOfResources) as caught:
+        deep_product.for_target(target).compile(*descriptors, 5)
+    assert len(re.findall(r"131072 bytes for .* at .*test_limits\.py:\d+", str(caught.value))) == 2
