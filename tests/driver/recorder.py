@@ -32,10 +32,10 @@ class Recorder(CudaDevice):
         self.context = Context(self.driver, index)
         self.launches, self.maps = [], []
 
-    def _encode(self, element, address, *rest):
-        if address % 16:
-            raise ValueError("the address is not aligned")
-        self.maps.append((element, address, *rest))
+    def _encode(self, element, address, shape, *rest):
+        if address % 16 or max(shape) > 2**32:
+            raise ValueError("the address is not aligned, or a side is too long")
+        self.maps.append((element, address, shape, *rest))
         return bytes(ctypes.c_uint64(address)) * 16
 
     def load(self, artifact):

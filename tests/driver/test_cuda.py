@@ -105,7 +105,7 @@ def test_the_census_asks_for_the_right_attributes():
 def test_the_stand_in_has_the_signatures_of_exactly_the_functions_in_use():
     files = [path for path in Path(tegula.driver.__file__).parent.glob("*.py") if path.name != "census.py"]
     used = {name for path in files for name in re.findall(r"\bcu[A-Z]\w+", path.read_text())}
-    assert used == FAKED | {"cuInit", "cuLaunchKernelEx"}
+    assert used == FAKED | {"cuInit", *map(bytes.decode, Recorder().driver.entry_points)}
     for name in FAKED:
         ours, theirs = (list(inspect.signature(getattr(owner, name)).parameters) for owner in (FakeDriver, real))
         assert ours[1:] == theirs

@@ -9,7 +9,7 @@ from tegula.driver.census import Properties
 from tegula.driver.context import Context
 from tegula.driver.cuda import CudaDevice
 from tegula.ir.types import element_named
-from tests.emulator import EmulatorError, build, encode_tiled
+from tests.emulator import build, encode_tiled
 from tests.emulator.driver import FakeDriver, Function
 
 # Few multiprocessors, so that persistent loops turn.
@@ -21,10 +21,7 @@ GPUS = {
 
 def _encode(element, address, shape, strides, box, swizzle, fill_nan):
     number = int(getattr(real.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"))
-    try:
-        return encode_tiled(number, address, shape, strides, box, [1] * len(shape), swizzle, fill_nan)
-    except EmulatorError as error:
-        raise ValueError(error) from None
+    return encode_tiled(number, address, shape, strides, box, [1] * len(shape), swizzle, fill_nan)
 
 
 class EmulatedDevice(CudaDevice):

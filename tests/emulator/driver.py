@@ -93,11 +93,15 @@ class FakeDriver:
         self.objects = {}  # live modules, functions, allocations, streams and events, by handle
         self.graphs = {}  # for each stream that is capturing, the work to replay
         self.latest = {}  # the arguments of each function's latest call
-        self.latest_stream = None
+        self.latest_stream, self.encodings = None, 0
         self.thread = ThreadState()
         self._handles = itertools.count(1 << 40, 16)  # too wide for a C int, as real handles are
         launch = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(LaunchConfig), ctypes.c_size_t, Pointers, Pointers)
-        self._entry_points = {
+        number, wide, narrow = ctypes.c_int, ctypes.POINTER(ctypes.c_uint64), ctypes.POINTER(ctypes.c_uint32)
+        place = ctypes.c_size_t
+        encode = ctypes.CFUNCTYPE(number, place, number, number, place, wide, wide, narrow, narrow, *[number] * 4)
+        self.entry_points = {  # the functions that are called through their addresses
+            b"cuTensorMapEncodeTiled": encode(self._encode),
             b"cuLaunchKernelEx": launch(self._launch),
             b"cuCtxGetCurrent": ctypes.CFUNCTYPE(ctypes.c_int, Pointers)(self._get_current),
         }
@@ -161,6 +165,24 @@ class FakeDriver:
             return int(Result.CUDA_ERROR_LAUNCH_FAILED)
         return 0
 
+    def _encode(self, encoded, element, rank, base, shape, strides, box, steps, interleave, swizzle, promotion, fill):
+        if not self._current():
+            return int(Result.CUDA_ERROR_INVALID_CONTEXT)
+        try:
+            if encoded % 64 or interleave or steps[:rank] != [1] * rank or not strides:
+                raise ValueError("the map must be aligned to 64 bytes, and take every element with no interleaving")
+            real.CUtensorMapL2promotion(promotion)
+            name = real.CUtensorMapDataType(element).name.removeprefix("CU_TENSOR_MAP_DATA_TYPE_")
+            width = real.CUtensorMapSwizzle(swizzle).name.removeprefix("CU_TENSOR_MAP_SWIZZLE_")
+            modes = {"NONE": 0, "32B": 32, "64B": 64, "128B": 128}[width], bool(real.CUtensorMapFloatOOBfill(fill))
+            contents = self.encode_tiled(name, base, shape[:rank], strides[: rank - 1], box[:rank], *modes)
+        except Exception as error:
+            self.thread.detail = str(error)
+            return int(Result.CUDA_ERROR_INVALID_VALUE)
+        ctypes.memmove(encoded, contents, 128)
+        self.encodings += 1
+        return 0
+
     @entry(1, context=False)
     def cuGetErrorString(self, error: Result):
         return (self.thread.detail or "refused by the stand-in driver").encode()
@@ -168,7 +190,7 @@ class FakeDriver:
     @entry(2, context=False)
     def cuGetProcAddress(self, symbol: bytes, cudaVersion: int, flags: int):
         found = real.CUdriverProcAddressQueryResult.CU_GET_PROC_ADDRESS_SUCCESS
-        return ctypes.cast(self._entry_points[symbol], ctypes.c_void_p).value, found
+        return ctypes.cast(self.entry_points[symbol], ctypes.c_void_p).value, found
 
     @entry(1, context=False)
     def cuDeviceGet(self, ordinal: int):
@@ -230,37 +252,6 @@ class FakeDriver:
         require(config.gridDimX and config.gridDimX % cluster == 0, "INVALID_CLUSTER_SIZE")
         blocks = self._blocks_on_a_processor(config.blockDimX, config.sharedMemBytes)
         return blocks * max(self.processors // cluster, 1)
-
-    @entry(1)
-    def cuTensorMapEncodeTiled(
-        self,
-        tensorDataType: real.CUtensorMapDataType,
-        tensorRank: int,
-        globalAddress: int,
-        globalDim: list,
-        globalStrides: list,
-        boxDim: list,
-        elementStrides: list,
-        interleave: real.CUtensorMapInterleave,
-        swizzle: real.CUtensorMapSwizzle,
-        l2Promotion: real.CUtensorMapL2promotion,
-        oobFill: real.CUtensorMapFloatOOBfill,
-    ):
-        wide, narrow = globalDim + globalStrides, boxDim + elementStrides
-        if {*map(type, wide)} != {real.cuuint64_t} or {*map(type, narrow)} != {real.cuuint32_t}:
-            raise TypeError("sizes must be cuuint64_t, and box sides and element strides cuuint32_t")
-        require(len(globalDim) == len(boxDim) == len(elementStrides) == tensorRank, "INVALID_VALUE")
-        require(globalStrides and {*map(int, elementStrides)} == {1} and not interleave, "INVALID_VALUE")
-        shape, strides, box = ([*map(int, each)] for each in (globalDim, globalStrides[: tensorRank - 1], boxDim))
-        element = tensorDataType.name.removeprefix("CU_TENSOR_MAP_DATA_TYPE_")
-        width = {"NONE": 0, "32B": 32, "64B": 64, "128B": 128}[swizzle.name.removeprefix("CU_TENSOR_MAP_SWIZZLE_")]
-        try:
-            encoded = self.encode_tiled(element, globalAddress, shape, strides, box, width, bool(oobFill))
-        except ValueError as error:
-            raise Refused("INVALID_VALUE", str(error)) from None
-        tensor_map = real.CUtensorMap()
-        ctypes.memmove(tensor_map.getPtr(), bytes(encoded), 128)
-        return tensor_map
 
     @entry(1)
     def cuMemAlloc(self, bytesize: int):

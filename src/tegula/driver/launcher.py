@@ -36,6 +36,10 @@ MAX_BLOCKS = 2**31 - 1
 _CONFIG = "=I28sQ16x"
 _FIXED = struct.Struct("=6I4x")
 
+# A tensor map has five axes at most.
+_Sizes, _Sides = ctypes.c_uint64 * 5, ctypes.c_uint32 * 5
+_EVERY_ELEMENT = _Sides(1, 1, 1, 1, 1)
+
 _LOOK_UP = """\
     key = ({key})
     maps = cache.get(key)
@@ -119,9 +123,10 @@ class _Launcher:
         self.function = ctypes.c_void_p.from_param(function)
         self.cache: dict[tuple[int, ...], bytes | bool] = {}
         self.local = threading.local()
-        # A launch blocks when the GPU's queue is full, so it releases the GIL. Reading the context never blocks.
+        # A launch blocks when the GPU's queue is full, so it releases the GIL. The other two never block.
         self.launch_kernel = _entry_point(context, b"cuLaunchKernelEx", ctypes.CFUNCTYPE)
         self.get_current = _entry_point(context, b"cuCtxGetCurrent", ctypes.PYFUNCTYPE)
+        self.encode_tiled = _entry_point(context, b"cuTensorMapEncodeTiled", ctypes.PYFUNCTYPE)
         # The driver copies each parameter to its aligned place, so the frame needs no padding.
         codes = [parameters.struct_code(argument.type) for argument in artifact.arguments]
         map_sizes = [parameters.TENSOR_MAP_BYTES] * len(resources.tensor_maps)
@@ -151,29 +156,19 @@ class _Launcher:
         return entry
 
     def _encode(self, tensor_map: TensorMap, base: int, shape: list[int], strides: list[int]) -> bytes:
-        driver = self.context.driver
-        element, swizzle, promotion, fill = parameters.tensor_map_modes(tensor_map)
-        try:
-            encoded = self.context.call(
-                "cuTensorMapEncodeTiled",
-                driver.CUtensorMapDataType(element),
-                len(shape),
-                base,
-                [driver.cuuint64_t(side) for side in shape],
-                [driver.cuuint64_t(stride) for stride in strides or [0]],  # an empty list would be a null pointer
-                [driver.cuuint32_t(side) for side in tensor_map.box],
-                [driver.cuuint32_t(1) for _ in shape],
-                driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                driver.CUtensorMapSwizzle(swizzle),
-                driver.CUtensorMapL2promotion(promotion),
-                driver.CUtensorMapFloatOOBfill(fill),
-            )
-        except (DeviceError, OverflowError) as error:
-            raise LaunchError(
-                f"{self.artifact.symbol}: TMA cannot describe the array at {base:#x} with sides {shape[::-1]} and "
-                f"outer strides of {strides[::-1]} bytes: {error}"
-            ) from None
-        return ctypes.string_at(encoded.getPtr(), parameters.TENSOR_MAP_BYTES)
+        # The driver asks for an address aligned to 64 bytes, which the CUtensorMap of cuda-bindings does not have.
+        room = (ctypes.c_char * (parameters.TENSOR_MAP_BYTES + 64))()
+        start = -ctypes.addressof(room) % 64
+        element, *modes = parameters.tensor_map_modes(tensor_map)
+        wide, narrow = (_Sizes(*shape), _Sizes(*strides)), (_Sides(*tensor_map.box), _EVERY_ELEMENT)
+        status = self.encode_tiled(
+            ctypes.byref(room, start), element, len(shape), ctypes.c_void_p(base), *wide, *narrow, 0, *modes
+        )
+        if status:
+            array = f"the array at {base:#x} with sides {shape[::-1]} and outer strides of {strides[::-1]} bytes"
+            action = f"{self.artifact.symbol}: TMA cannot describe {array}. Encoding it"
+            raise LaunchError(describe_failure(self.context.driver, action, status))
+        return room.raw[start : start + parameters.TENSOR_MAP_BYTES]
 
     def coerce(self, values: Sequence[Any]) -> list[Any]:
         return [parameters.coerce(*pair) for pair in zip(self.artifact.arguments, values, strict=True)]
