@@ -41,6 +41,7 @@ __all__ = [
     "autotune",
     "cdiv",
     "compile",
+    "export",
     "heuristics",
     "jit",
     "load",

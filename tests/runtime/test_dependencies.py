@@ -1,5 +1,7 @@
 """A kernel follows its helpers, globals and closures, in this process and the next."""
 
+import collections
+import enum
 import sys
 import types
 
@@ -107,6 +109,15 @@ def test_changes_between_processes_are_noticed_and_a_warm_cache_compiles_nothing
     assert run_script(script.format(scale=2, operator="*")) == "10 launch"
     assert run_script(script.format(scale=3, operator="*")).startswith("15 ")
     assert run_script(script.format(scale=3, operator="+")).startswith("8 ")
+
+
+def test_classes_are_described_by_their_contents_so_that_their_kernels_stay_cached():
+    def classes(number, field):
+        return enum.Enum("Mode", {"FAST": number}), collections.namedtuple("Pair", [field, "second"])
+
+    first, again, other = (list(map(describe_constant, classes(*each))) for each in [(1, "a"), (1, "a"), (2, "b")])
+    assert first == again
+    assert not set(first) & set(other)
 
 
 def test_unlike_constants_have_unlike_descriptions():

@@ -23,7 +23,7 @@ class TorchAdapter(Adapter):
         "{size} = {array}.nbytes if {array}.is_contiguous() else "
         "torch_span({array}.shape, {array}.stride()) * {array}.itemsize"
     )
-    key = "{array}.dtype, {array}.is_cpu or {array}.device, {array}.is_neg()"
+    key = "{array}.dtype, {array}.get_device(), {array}.is_neg()"
     names: ClassVar[dict[str, Any]] = {"torch_span": elements_spanned}
 
     def view(self, array: Any) -> ArrayView:

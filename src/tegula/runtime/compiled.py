@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 from tegula.backends import recipes
@@ -159,7 +159,7 @@ class CompiledKernel:
 
     def past_guards(self, numbers: Sequence[Any], grid: Sequence[int]) -> "CompiledKernel":
         """The variant for a launch that one of this artifact's guards has turned away."""
-        if self.from_text and self.program.kernel.stage != "tile":
+        if self.program.is_scheduled:
             broken = (each for each in self.artifact.guards if not recipes.evaluate(each.condition, numbers, grid))
             raise LaunchError(
                 f"{self.name} was scheduled on a condition that these arguments break: {next(broken).meaning}. "
@@ -188,7 +188,8 @@ class CompiledKernel:
     @untraced
     def __getitem__(self, grid: Any) -> Callable[..., "CompiledKernel"]:
         full, short = self._dispatchers
-        return partial(full.current if full is short else self._choose, grid)
+        launch = full.current if full is short else self._choose
+        return partial(launch, grid) if grid is None else MethodType(launch, grid)  # the second is quicker
 
     @untraced
     def _choose(self, grid: Any, /, *arguments: Any, **keywords: Any) -> "CompiledKernel":
@@ -252,7 +253,7 @@ class CompiledKernel:
 
     def _device_for(self, arguments: Arguments) -> Device:
         device = device_of(arguments.views)
-        if isinstance(device, Interpreter) and not (self.from_text and self.program.kernel.stage != "tile"):
+        if isinstance(device, Interpreter) and not self.program.is_scheduled:
             return device
         family = self.target[:3]
         if device.target[:3] != family:

@@ -24,6 +24,7 @@ from tegula.language.source import SourceFunction
 
 _DEEPEST = 50
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, np.generic, np.dtype, types.EllipsisType)
+_MEMBERS = (*_PLAIN, tuple, enum.Enum, types.FunctionType, SourceFunction, language.constexpr, language.dtype)
 _PROCESS = os.urandom(8).hex()
 _tokens: dict[Any, tuple[int, Any]] = {}
 
@@ -96,6 +97,10 @@ class _Survey:
             return f"{kind}({self.describe(inner)})"
         if inspect.isbuiltin(value) or isinstance(value, np.ufunc) or getattr(value, "__module__", "") == "builtins":
             return f"{getattr(value, '__module__', '')}.{value.__name__}"
+        if isinstance(value, type):
+            members = [name for name, member in vars(value).items() if isinstance(member, _MEMBERS)]
+            own = [name for name in members if not name.startswith("_")]
+            return f"{value.__module__}.{value.__qualname__}{getattr(value, '_fields', '')}{self.record(value, own)}"
         if isinstance(value, types.SimpleNamespace):
             return self.record(value, sorted(vars(value)))
         if dataclasses.is_dataclass(value) and not isinstance(value, type):

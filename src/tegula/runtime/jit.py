@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
+from types import MethodType
 from typing import Any
 
 from tegula.errors import CompilationError
@@ -145,8 +146,11 @@ class JITFunction(SourceFunction, KernelInterface):
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
         if tracers.unmarked:
             tracers.mark()
-        if getattr(self.run, "__func__", None) is _RUN:  # nobody has replaced it, so it may be skipped
-            return partial(self._dispatcher.current, grid)
+        try:
+            if self.run.__func__ is _RUN:  # type: ignore[attr-defined]  # nobody has replaced it, so it may be skipped
+                return MethodType(self._dispatcher.current, grid)  # a quicker `partial`
+        except (AttributeError, TypeError):  # `run` is no method, or the grid is None
+            pass
         return super().__getitem__(grid)
 
     @tracers.untraced

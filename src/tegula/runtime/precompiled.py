@@ -1,6 +1,5 @@
 """Compiled kernels that need no Python function: made from IR text, or saved to a file and loaded again."""
 
-import importlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,12 +8,11 @@ from typing import Any
 from tegula.backends import recipes
 from tegula.backends.artifact import Artifact
 from tegula.errors import CompilationError, FormatError, TegulaError
-from tegula.ir.parser import parse
 from tegula.ir.types import SCALARS
 from tegula.runtime import storage
 from tegula.runtime.compiled import CompiledKernel, Leaf, Slot
 from tegula.runtime.devices import device_of
-from tegula.runtime.program import Listing, Program, Variation, checked_target
+from tegula.runtime.program import Listing, Program, Variation, checked_target, parse_any
 
 
 @dataclass(frozen=True)
@@ -39,9 +37,7 @@ def compile(ir_text: str, target: str | None = None) -> CompiledKernel:
     if not isinstance(ir_text, str):
         raise CompilationError(f"tegula.compile takes IR as text, not a {type(ir_text).__name__}")
     target = checked_target(device_of({}).target if target is None else target)
-    if "scheduled" in ir_text:
-        importlib.import_module("tegula.backends.cuda")  # it declares the scheduled ops
-    kernel = parse(ir_text)
+    kernel = parse_any(ir_text)
     if kernel.stage != "tile" and not target.startswith("sm_"):
         raise CompilationError(f"scheduled IR is for a GPU, not for {target}. Give the target that it was printed for.")
     slots: dict[str, Slot] = {}
@@ -54,7 +50,7 @@ def compile(ir_text: str, target: str | None = None) -> CompiledKernel:
 
 def save(compiled: CompiledKernel, path: str | os.PathLike[str]) -> None:
     needed = [compiled]
-    if compiled.artifact.guards and not (compiled.from_text and compiled.program.kernel.stage != "tile"):
+    if compiled.artifact.guards and not compiled.program.is_scheduled:
         needed.append(compiled.variant(general=True))
     if compiled.program.written and len(set(compiled.groups)) > 1 and not compiled.from_text:
         needed.append(compiled.for_overlaps())

@@ -80,6 +80,12 @@ def toolchain(target: str) -> str:
     return str(version())
 
 
+def parse_any(text: str) -> Kernel:
+    if "scheduled" in text:
+        importlib.import_module("tegula.backends.cuda")  # it declares the scheduled ops
+    return parse(text)
+
+
 def _lower(kernel: Kernel, target: str) -> Artifact:
     from tegula.passes.pipeline import optimize
 
@@ -134,6 +140,7 @@ class Program:
         self.listing = listing
         self.name = listing.name
         self.written = frozenset(listing.written)
+        self.is_scheduled = listing.text.partition("\n")[0].endswith("scheduled")
         self.artifacts = Once()  # by target and variation
         if kernel:
             self.kernel = kernel
@@ -158,7 +165,7 @@ class Program:
 
     @cached_property
     def kernel(self) -> Kernel:
-        return parse(self.listing.text)
+        return parse_any(self.listing.text)
 
     def artifact(self, target: str, variation: Variation) -> Artifact:
         return self.artifacts.get((target, variation), lambda: self._build(target, variation))
