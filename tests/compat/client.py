@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
-from importlib.util import find_spec
+from importlib.util import find_spec, module_from_spec
 
 import numpy as np
 import triton
@@ -44,6 +44,9 @@ def grid(meta):
 def check_names():
     assert triton.__version__ == "3.7.1" and find_spec("triton").name == "triton"
     assert not find_spec("triton.experimental") and not hasattr(tl, "_experimental_make_tensor_descriptor")
+    spec = find_spec("triton.language.extra.libdevice")
+    spec.loader.exec_module(copy := module_from_spec(spec))
+    assert copy.rsqrt is rsqrt
     assert {"do_bench", "cache_results"} <= inspect.signature(triton.autotune).parameters.keys()
     assert inspect.signature(tl.core.view).parameters and "cpu" in triton.backends.backends
     assert driver.active.get_current_target().backend in ("cpu", "cuda")

@@ -7,10 +7,12 @@ import os
 import runpy
 import sys
 from collections.abc import Sequence
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from tegula.compat.names import contents
 from tegula.compat.wrappers import WrapperAdapter
@@ -19,6 +21,16 @@ from tegula.runtime.arrays import BY_METHOD
 
 _FOLDER = str(Path(__file__).with_name("path"))
 _modules: dict[str, ModuleType] = {}
+
+
+class _Filler(Loader):
+    """Some packages make a second copy of a module from its spec, so the spec needs a loader that works."""
+
+    def __init__(self, names: dict[str, Any]) -> None:
+        self.names = names
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module).update(self.names)
 
 
 def install() -> None:
@@ -34,10 +46,10 @@ def install() -> None:
     if not _modules:
         BY_METHOD["data_ptr"] = WrapperAdapter()
         for name, names in contents().items():
-            module = module_from_spec(
-                ModuleSpec(name, None, origin=os.path.join(_FOLDER, "triton.py"), is_package=True)
-            )
-            vars(module).update(names, __file__=module.__spec__ and module.__spec__.origin)
+            loader = _Filler(names)
+            spec = ModuleSpec(name, loader, origin=os.path.join(_FOLDER, "triton.py"), is_package=True)
+            spec.has_location = True
+            loader.exec_module(module := module_from_spec(spec))
             parent, _, child = name.rpartition(".")
             if parent:
                 vars(_modules[parent]).setdefault(child, module)  # `triton.runtime.driver` is an object, too
