@@ -36,10 +36,6 @@ MAX_BLOCKS = 2**31 - 1
 _CONFIG = "=I28sQ16x"
 _FIXED = struct.Struct("=6I4x")
 
-# A tensor map has five axes at most.
-_Sizes, _Sides = ctypes.c_uint64 * 5, ctypes.c_uint32 * 5
-_EVERY_ELEMENT = _Sides(1, 1, 1, 1, 1)
-
 _LOOK_UP = """\
     key = ({key})
     maps = cache.get(key)
@@ -123,10 +119,10 @@ class _Launcher:
         self.function = ctypes.c_void_p.from_param(function)
         self.cache: dict[tuple[int, ...], bytes | bool] = {}
         self.local = threading.local()
-        # A launch blocks when the GPU's queue is full, so it releases the GIL. The other two never block.
+        # A launch blocks when the GPU's queue is full, so it releases the GIL. The other calls never block.
         self.launch_kernel = _entry_point(context, b"cuLaunchKernelEx", ctypes.CFUNCTYPE)
         self.get_current = _entry_point(context, b"cuCtxGetCurrent", ctypes.PYFUNCTYPE)
-        self.encode_tiled = _entry_point(context, b"cuTensorMapEncodeTiled", ctypes.PYFUNCTYPE)
+        self.encoders = [self._encoder(tensor_map) for tensor_map in resources.tensor_maps]
         # The driver copies each parameter to its aligned place, so the frame needs no padding.
         codes = [parameters.struct_code(argument.type) for argument in artifact.arguments]
         map_sizes = [parameters.TENSOR_MAP_BYTES] * len(resources.tensor_maps)
@@ -148,27 +144,30 @@ class _Launcher:
         entry: bytes | bool = isinstance(maps, list)
         if maps:
             with self.context.current():
-                pairs = zip(self.resources.tensor_maps, maps, strict=True)
-                entry = b"".join(self._encode(tensor_map, *values) for tensor_map, values in pairs)
+                entry = b"".join([encode(*values) for encode, values in zip(self.encoders, maps, strict=True)])
         if len(self.cache) >= CACHE_ENTRIES:
             self.cache.clear()  # unlike evicting the oldest, this needs no lock and no bookkeeping on a hit
         self.cache[key] = entry
         return entry
 
-    def _encode(self, tensor_map: TensorMap, base: int, shape: list[int], strides: list[int]) -> bytes:
+    def _encoder(self, tensor_map: TensorMap) -> Callable[[int, list[int], list[int]], bytes]:
+        encode_tiled = _entry_point(self.context, b"cuTensorMapEncodeTiled", ctypes.PYFUNCTYPE)
+        rank, (element, *modes) = len(tensor_map.box), parameters.tensor_map_modes(tensor_map)
+        constant = struct.pack(f"={rank}I", *tensor_map.box), struct.pack(f"={rank}I", *[1] * rank), 0, *modes
+        pack, size = struct.Struct(f"={rank}q").pack, parameters.TENSOR_MAP_BYTES
         # The driver asks for an address aligned to 64 bytes, which the CUtensorMap of cuda-bindings does not have.
-        room = (ctypes.c_char * (parameters.TENSOR_MAP_BYTES + 64))()
-        start = -ctypes.addressof(room) % 64
-        element, *modes = parameters.tensor_map_modes(tensor_map)
-        wide, narrow = (_Sizes(*shape), _Sizes(*strides)), (_Sides(*tensor_map.box), _EVERY_ELEMENT)
-        status = self.encode_tiled(
-            ctypes.byref(room, start), element, len(shape), ctypes.c_void_p(base), *wide, *narrow, 0, *modes
-        )
-        if status:
-            array = f"the array at {base:#x} with sides {shape[::-1]} and outer strides of {strides[::-1]} bytes"
-            action = f"{self.artifact.symbol}: TMA cannot describe {array}. Encoding it"
-            raise LaunchError(describe_failure(self.context.driver, action, status))
-        return room.raw[start : start + parameters.TENSOR_MAP_BYTES]
+        new_room = ctypes.c_char * (size + 64)
+
+        def encode(base: int, shape: list[int], strides: list[int]) -> bytes:
+            start = -ctypes.addressof(room := new_room()) % 64
+            varying = ctypes.c_void_p(base), pack(*shape), pack(*strides, 0)
+            if status := encode_tiled(ctypes.byref(room, start), element, rank, *varying, *constant):
+                array = f"the array at {base:#x} with sides {shape[::-1]} and outer strides of {strides[::-1]} bytes"
+                action = f"{self.artifact.symbol}: TMA cannot describe {array}. Encoding it"
+                raise LaunchError(describe_failure(self.context.driver, action, status))
+            return room.raw[start : start + size]
+
+        return encode
 
     def coerce(self, values: Sequence[Any]) -> list[Any]:
         return [parameters.coerce(*pair) for pair in zip(self.artifact.arguments, values, strict=True)]
