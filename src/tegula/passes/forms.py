@@ -42,6 +42,9 @@ class Forms:
     def __init__(self, kernel: Kernel) -> None:
         self.merges = merges(kernel.body)
         self.counters = {op.regions[0].arguments[0]: op for op in kernel.body.walk() if op.name == "for"}
+        self._divisors = {
+            op.operands[1] for op in kernel.body.walk() if op.name in ("div", "rem") and not op.result.shape
+        }
         self._forms: dict[Value, Polynomial] = {}
         self._numbers: dict[Value, int] = {}
 
@@ -143,6 +146,8 @@ class Forms:
 
     def _nonnegative_atom(self, atom: Atom) -> bool:
         if atom.value is None or not (atom.value.element.is_signed or isinstance(atom.value.element, Pointer)):
+            return True
+        if atom.value in self._divisors:
             return True
         if loop := self.counters.get(atom.value):
             return self.is_nonnegative(self.form(loop.operands[0]))

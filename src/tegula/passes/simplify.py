@@ -102,6 +102,8 @@ def _identity(builder: Builder, op: Op) -> Value | None:
         if op.operands[1] is last or (last.element.is_integer and op.operands[1].constant == last.constant is not None):
             return last  # as for the unit stride that all of a tuple's descriptors share
         return None if first.constant is None else op.operands[1 if first.constant else 2]
+    if op.name == "add" and first.element.is_integer and (whole := _undivided(first, last) or _undivided(last, first)):
+        return whole
     if op.name in ("cast", "bitcast"):
         return first if first.type == op.result.type else None
     if not last.element.is_integer or (number := last.constant) is None:
@@ -109,6 +111,16 @@ def _identity(builder: Builder, op: Op) -> Value | None:
     if _RIGHT_IDENTITY.get(op.name) == number or (op.name == "and" and number == last.scalar.wrap(-1)):
         return first
     return builder.like(0, first) if (op.name, number) in (("mul", 0), ("and", 0), ("rem", 1)) else None
+
+
+def _undivided(multiple: Value, rest: Value) -> Value | None:
+    """The x in `x // n * n + x % n`, which is how a program's number returns from two dimensions to one."""
+    product, remainder = multiple.made_by("mul"), rest.made_by("rem")
+    for quotient, factor in (product.operands, product.operands[::-1]) if product and remainder else ():
+        division = quotient.made_by("div")
+        if division and remainder and division.operands == remainder.operands and factor is remainder.operands[1]:
+            return remainder.operands[0]
+    return None
 
 
 def _on_scalars(builder: Builder, op: Op) -> Value | None:

@@ -18,7 +18,9 @@ _BESIDE_ACCUMULATORS = 40
 
 def _accumulator_registers(kernel: Kernel) -> int:
     def held(loop: Op) -> int:
-        return sum(math.prod(op.result.shape) for op in loop.walk() if op.name == "product")
+        """A product that adds to another's result does so in the same registers."""
+        products = (op for op in loop.walk() if op.name == "product" and not op.operands[2].made_by("product"))
+        return sum(math.prod(op.result.shape) for op in products)
 
     loops = [
         op for op in kernel.body.walk() if op.name == "for" and any(o.name == "product" for o in op.regions[0].ops)

@@ -15,6 +15,11 @@ def round_up(number: int, unit: int) -> int:
     return -(-number // unit) * unit
 
 
+def plus(*terms: object) -> str:
+    """C++ for a sum, without its zeros."""
+    return " + ".join(text for text in map(str, terms) if text != "0") or "0"
+
+
 @dataclass(frozen=True)
 class SharedTile:
     element: Element
@@ -72,4 +77,4 @@ class SharedTile:
         return f"{slab * self.slab_bytes + row * self.width} + (({byte}) ^ ({flips}))"
 
     def address(self, point: Point) -> str:
-        return self.offset(point) if self.start == "0" else f"{self.start} + {self.offset(point)}"
+        return plus(self.start, self.offset(point))

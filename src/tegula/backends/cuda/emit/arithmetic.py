@@ -3,11 +3,11 @@
 import math
 import struct
 
-import ml_dtypes
 import numpy as np
 
 from tegula.backends.cuda.emit.source import Source, tight
 from tegula.backends.cuda.targets import Target
+from tegula.ir.dtypes import dtype_named
 from tegula.ir.nodes import Op
 from tegula.ir.types import BF16, F8E4, F16, F32, F64, I1, I32, Element, Number, Pointer, Scalar
 
@@ -45,15 +45,21 @@ def literal(number: Number, element: Scalar) -> str:
         suffix = {"i32": "", "u32": "u", "i64": "ll", "u64": "ull"}.get(element.name)
         return f"({c_type(element)}){tight(str(number))}" if suffix is None else f"{number}{suffix}"
     if is_short_float(element):
-        dtype = np.dtype(getattr(ml_dtypes, element.numpy, element.numpy))
-        largest = float(ml_dtypes.finfo(dtype).max) if element.size == 1 else math.inf
-        with np.errstate(over="ignore"):
-            bits = np.clip(np.float32(number), -largest, largest).astype(dtype).view(f"u{element.size}")
-        return f"({element}){int(bits):#x}"
+        return f"({element}){_short_float_bits(number, element):#x}"
     if math.isfinite(number):
         return f"{np.float32(number)}f" if element == F32 else repr(float(number))
     bits = int.from_bytes(struct.pack("<f" if element == F32 else "<d", number), "little")
     return f"bit_cast<{c_type(element)}>({bits:#x}{'u' if element == F32 else 'ull'})"
+
+
+def _short_float_bits(number: Number, element: Scalar) -> int:
+    if repr(number) == "0.0":
+        return 0  # the common case, which need not wait for ml_dtypes to be imported
+    largest = {"f8e4": 448.0, "f8e5": 57344.0}.get(element.name, math.inf)
+    with np.errstate(over="ignore"):
+        return int(
+            np.clip(np.float32(number), -largest, largest).astype(dtype_named(element.numpy)).view(f"u{element.size}")
+        )
 
 
 class Arithmetic:

@@ -37,7 +37,7 @@ def _why_not_wider(tiles: Tiles, op: Op, width: int) -> str:
     (pointer, mask), (axis, possible) = op.operands[:2], best_vector(op, tiles.addresses)
     if width * pointer.scalar.size == 16:
         return ""
-    if possible > width:
+    if possible > width or math.prod(pointer.shape) <= tiles.threads:
         return ", because a thread holds no more neighbours"
     if tiles.addresses.contiguity(pointer, axis) % (2 * width):
         return ", because longer runs are not known to be contiguous"

@@ -117,7 +117,7 @@ class KernelEmitter:
         if not OPS[op.name].elementwise or value.name or others or not isinstance(user, Op) or user not in region.ops:
             return False
         if not value.shape:
-            return OPS[user.name].elementwise and not user.result.shape
+            return user.name == "if" or (OPS[user.name].elementwise and not user.result.shape)
         layouts = self.tiles.layouts
         wanted = (
             layouts.get(user.result)

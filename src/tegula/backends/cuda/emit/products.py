@@ -11,7 +11,7 @@ from tegula.backends.cuda.fragments import STEP_BYTES, Fragments, fragments_of
 from tegula.backends.cuda.indices import ZERO, Index, Point, Variable, placed
 from tegula.backends.cuda.layouts import WARP, Layout
 from tegula.backends.cuda.shared_memory import Allocation
-from tegula.backends.cuda.shared_tiles import SharedTile
+from tegula.backends.cuda.shared_tiles import SharedTile, plus
 from tegula.backends.cuda.views import beneath, viewed
 from tegula.errors import CompilationError
 from tegula.ir.nodes import Op, Value
@@ -165,7 +165,7 @@ def _descriptor(tiles: Tiles, operand: Value, corner: Point, across: bool) -> st
     leaf, point = viewed(operand, corner)
     tile = tiles.homes[leaf]
     assert isinstance(tile, SharedTile)
-    address = f"shared_base + {tile.start} + {tile.unswizzled(point)}"
+    address = plus("shared_base", tile.start, tile.unswizzled(point))
     return tiles.bind(
         "operand", "u64", f"wgmma_descriptor<{tile.width}>({address}, {tile.slab_bytes if across else 16})"
     )

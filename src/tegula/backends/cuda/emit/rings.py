@@ -16,7 +16,7 @@ from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.emit.tma import Transfers
 from tegula.backends.cuda.emit.writer import all_of, inside, owning
 from tegula.backends.cuda.layouts import WARP
-from tegula.backends.cuda.shared_tiles import SharedTile, round_up
+from tegula.backends.cuda.shared_tiles import SharedTile, plus, round_up
 from tegula.errors import CompilationError
 from tegula.ir.nodes import Op
 
@@ -62,13 +62,13 @@ class Ring:
         tiles.line("sync_cluster();" if self.blocks > 1 else "__syncthreads();")
 
     def _stage_at(self, cursor: str) -> str:
-        return self.tiles.bind("stage", "u32", f"{self.allocation.start} + {cursor}.slot * {self.stage_bytes}")
+        return self.tiles.bind("stage", "u32", plus(self.allocation.start, f"{cursor}.slot * {self.stage_bytes}"))
 
     def _tile(self, op: Op) -> SharedTile:
         if not (0 <= op["tile"] < len(self.members) and self.stage):
             raise CompilationError(op.location.report(f"no acquired stage has a tile {op['tile']}"))
         member = self.members[op["tile"]]
-        return member.tile.at(f"{self.stage} + {member.offset}")
+        return member.tile.at(plus(self.stage, member.offset))
 
     @property
     def _issuer(self) -> str:
@@ -129,7 +129,7 @@ class Ring:
         stage = self._stage_at(self.reading)
         tiles.line(f"{self.reading}.advance();")
         for value, member in zip(op.results, self.members, strict=True):
-            tiles.homes[value] = member.tile.at(f"{stage} + {member.offset}")
+            tiles.homes[value] = member.tile.at(plus(stage, member.offset))
 
     def release(self, op: Op) -> None:
         if self.filler == "producer":

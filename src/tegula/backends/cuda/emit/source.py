@@ -114,6 +114,7 @@ class Source:
         elif len(block.lines) == 1 and header.startswith("EACH"):
             lines.append(f"{header} {block.lines[0]}")
         else:
+            header = f"{lines.pop()} else" if header == "else" and lines[-1] == "}" else header
             lines += [f"{header} {{", *(line if line[0] == "#" else f"  {line}" for line in block.lines), closer]
 
     @property

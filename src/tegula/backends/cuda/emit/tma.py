@@ -11,7 +11,7 @@ from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.indices import ZERO, Index, Point, Variable, placed
 from tegula.backends.cuda.layouts import Layout
 from tegula.backends.cuda.products import contiguous_axis
-from tegula.backends.cuda.shared_tiles import SharedTile, round_up
+from tegula.backends.cuda.shared_tiles import SharedTile, plus, round_up
 from tegula.backends.cuda.tensor_maps import MOST_AXES, NotOnHost, TensorMaps, box_rows, driver_order
 from tegula.errors import CompilationError
 from tegula.ir.nodes import Op
@@ -52,7 +52,7 @@ class Transfers:
                 clamped = f"(int)least(greatest<i64>({start}, -(1 << 30)), (1ll << 31) - 1)"
                 start = clamped if block.starts[axis].element == I64 else start
                 coordinates.append(start if within == ZERO else f"add<int>({tight(start)}, {within})")
-            tiles.line(copy(pointer, f"shared_base + {tile.start} + {tile.unswizzled(corner)}", ", ".join(coordinates)))
+            tiles.line(copy(pointer, plus("shared_base", tile.start, tile.unswizzled(corner)), ", ".join(coordinates)))
 
     def _wrapper(self, name: str, rank: int, parameters: str, instruction: str, inputs: list[str]) -> str:
         """`{map}` in the instruction stands for the map with its coordinates, which follow the other inputs."""
