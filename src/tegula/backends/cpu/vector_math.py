@@ -164,13 +164,9 @@ def _sine(x: Term, name: str) -> Term:
 def _erfc_fit(width: _Width) -> tuple[float, float, list[float]]:
     """a, b and the polynomial in a / x + b that gives erfc(x) exp(x²) from x = 1 to the limit."""
     scale = 2 / (1 - 1 / width.erf_limit)
-    shift = 1 - scale
-
-    def sample(points: Sequence[float]) -> list[float]:
-        return [math.erfc(x) * math.exp(x * x) for x in (scale / (point - shift) for point in points)]
-
-    fitted = chebyshev.Chebyshev.interpolate(sample, width.erfc_terms - 1)  # type: ignore[arg-type]
-    return scale, shift, [float(each) for each in chebyshev.cheb2poly(fitted.coef)]
+    shift, points = 1 - scale, chebyshev.chebpts1(256)
+    samples = [math.erfc(x) * math.exp(x * x) for x in scale / (points - shift)]
+    return scale, shift, chebyshev.cheb2poly(chebyshev.chebfit(points, samples, width.erfc_terms - 1)).tolist()
 
 
 def _erf(x: Term) -> Term:
