@@ -1,3 +1,4 @@
+import ctypes
 import os
 import subprocess
 import sys
@@ -119,6 +120,22 @@ def test_run_shows_only_the_users_frames(script):
     assert errors.startswith("error: ")
     assert errors.endswith("script.py:11\n")
     assert "Traceback" not in errors
+
+
+def test_export_writes_a_library_that_computes_the_product(command):
+    Path("model.py").write_text(
+        "from tegula import ops\n\ndef layer(x, w):\n    return ops.matmul(x, w, activation='relu')\n"
+    )
+    status, text, errors = command("export", "model.py:layer", "float32[3,5]", "float32[5, 7]", "--device", "cpu")
+    assert (status, text) == (0, "Wrote layer.h and liblayer.so\n"), errors
+    x, w, y = (
+        np.full((3, 5), -2, np.float32),
+        np.tile(np.arange(-3, 4, dtype=np.float32), (5, 1)),
+        np.ones((3, 7), "f4"),
+    )
+    library = ctypes.CDLL(str(Path("liblayer.so").resolve()))
+    assert library.layer(*(ctypes.c_void_p(array.ctypes.data) for array in (x, w, y)), None) == 0
+    assert (y == np.maximum(x @ w, 0)).all()
 
 
 @pytest.mark.parametrize(

@@ -72,13 +72,31 @@ def test_tf32_rounds_to_nearest_on_a_gpu(backend):
     assert set(product.flat) <= ({1.0009765625} if backend.is_cuda else {1.0009765625, a[0, 0]})
 
 
-def test_special_float32_values_are_those_of_a_plain_product(backend):
+@pytest.fixture
+def parts(monkeypatch):
+    """Lets Hopper multiply even small float32 operands as bf16 parts."""
+    monkeypatch.setattr("tegula.ops.products._WORTH_PARTS", 1)
+    monkeypatch.setattr("tegula.ops.products._REUSED_FOR_PARTS", 1)
+    monkeypatch.setattr(calls, "_plans", {})
+
+
+def test_float32_is_as_accurate_as_a_plain_loop(backend, parts):
+    rng = np.random.default_rng(0)
+    a, b = rng.standard_normal((96, 512), np.float32), rng.random((512, 80), np.float32)
+    with recording() as record:
+        product = ops.matmul(a, b, split_k=1)
+    assert ("cut_into_parts" in kernel_names(record)) == (backend.target == "sm_90a")
+    loop = np.cumsum(a[:, :, None] * b, 1)[:, -1]
+    assert np.linalg.norm(product - exact(a, b)) <= 1.05 * np.linalg.norm(loop - exact(a, b))
+
+
+def test_special_float32_values_are_those_of_a_plain_product(backend, parts):
     largest, tiny = np.finfo(np.float32).max, np.float32(1e-44)
-    a, b = np.zeros((6, 5), np.float32), np.zeros((5, 4), np.float32)
-    a[:, 0], a[4, 1] = [np.inf, -np.inf, np.nan, tiny, largest, 1 + 2**-23], largest
-    b[0], b[1, 3] = [1, 0, tiny, 1], 1
-    with np.errstate(all="ignore"):
-        assert_array_equal(ops.matmul(a, b), (a[:, :, None] * b).sum(1))
+    for value in np.inf, -np.inf, np.nan, tiny, 2**-120 + 2**-143, largest, 3e38, 1 + 2**-23:
+        a, b = np.zeros((96, 32), np.float32), np.zeros((32, 80), np.float32)
+        a[70, :2], b[0, :4], b[1, 3] = value, [1, 0, 0.5, 1], 1
+        with np.errstate(all="ignore"):
+            assert_array_equal(ops.matmul(a, b, split_k=1), (a[:, :, None] * b).sum(1), str(value))
 
 
 @pytest.mark.parametrize(
@@ -129,13 +147,13 @@ def test_random_shapes_strides_and_types(host_backend):
             assert_array_equal(ops.matmul(a, b, **keywords), wanted, f"seed {seed}", strict=False)
 
 
-def test_random_cases_as_a_gpu_plans_them(monkeypatch):
+def test_random_cases_as_a_gpu_plans_them(monkeypatch, parts):
     monkeypatch.setattr("tegula.ops.products.WORTH_REPACKING", 1)
     with planned_for(H100) as record:
         for seed in range(100, 125):
             a, b, keywords, wanted = random_case(random.Random(seed), [1, 16, 17, 40, 64, 131])
             assert_array_equal(ops.matmul(a, b, **keywords), wanted, f"seed {seed}")
-    assert set(kernel_names(record)) == {"product", "copy", "add_slices"}
+    assert set(kernel_names(record)) == {"product", "copy", "add_slices", "cut_into_parts", "repair"}
 
 
 def test_rows_that_tma_cannot_reach_are_repacked(backend):

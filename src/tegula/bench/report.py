@@ -38,7 +38,7 @@ def _table(*headers: str, left: int) -> Table:
 
 def _cells(outcome: Outcome, standing: Standing) -> list[Text | str]:
     if standing.seconds is None:
-        return [Text(standing.state, "dim" if standing.state == "absent" else "bold red")]
+        return [Text(standing.state, "dim" if standing.state == "absent" else "bold red"), "", "", ""]
     return [
         duration(standing.seconds),
         _rate(outcome, standing.seconds),
@@ -48,11 +48,16 @@ def _cells(outcome: Outcome, standing: Standing) -> list[Text | str]:
 
 
 def _figures(results: Results) -> Table:
-    table = _table("", "", "Time", "Rate", "Error", "Extra MiB", left=2)
-    for outcome in results.outcomes:
-        for place, (who, standing) in enumerate(outcome.standings.items()):
-            row, style = ("", "") if place else (outcome.row, "bold")
-            table.add_row(Text(row), Text(who), *_cells(outcome, standing), style=style)
+    lines = [
+        [Text("" if place else outcome.row), Text(who), *_cells(outcome, standing)]
+        for outcome in results.outcomes
+        for place, (who, standing) in enumerate(outcome.standings.items())
+    ]
+    headers = "", "", "Time", "Rate", "Error", "Extra MiB"
+    shown = [column for column in range(len(headers)) if any(line[column] for line in lines)]
+    table = _table(*(headers[column] for column in shown), left=2)
+    for line in lines:
+        table.add_row(*(line[column] for column in shown), style="bold" if line[0] else "")
     return table
 
 

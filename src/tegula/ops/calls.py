@@ -1,7 +1,6 @@
 """Calls an op: finds its plan, keeps its outputs off its inputs, and hands it to a framework that tracks gradients."""
 
 import statistics
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ from tegula.errors import LaunchError
 from tegula.ops import tuning
 from tegula.ops.copies import plan_copy
 from tegula.ops.plans import Plan
+from tegula.runtime import tracers
 from tegula.runtime.arrays import ArrayView, adapter_for, empty, view_of
 from tegula.runtime.devices import ENVIRONMENT, INTERPRET
 from tegula.runtime.observers import STATE
@@ -33,10 +33,15 @@ _adapters: dict[type, Any] = {}
 
 def call(op: Op, inputs: Sequence[Any], options: tuple[Any, ...], outputs: Sequence[Any] = ()) -> list[Any]:
     """The op's results, which are `outputs` if those are given."""
-    if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
-        return torch.compiler.disable(call)(op, inputs, options, outputs)  # a graph must not capture our addresses
+    if tracers.unmarked:
+        tracers.mark()
+    return _call(op, inputs, options, outputs)
+
+
+@tracers.untraced
+def _call(op: Op, inputs: Sequence[Any], options: tuple[Any, ...], outputs: Sequence[Any]) -> list[Any]:
     arrays, addresses = (*inputs, *outputs), []
-    key = [op, options, STATE.mode, ENVIRONMENT.get(INTERPRET)]
+    key = [op, options, STATE.mode, STATE.host, ENVIRONMENT.get(INTERPRET)]
     try:
         for array in arrays:
             address, layout = (0, None) if array is None else _adapters[type(array)].layout(array)
@@ -103,10 +108,9 @@ def _make_plan(op: Op, inputs: Sequence[Any], options: Any, outputs: Sequence[An
     return best or plan, addresses, best is not None
 
 
+@tracers.untraced
 def seconds(op: Op, inputs: Sequence[Any], options: tuple[Any, ...], count: int) -> float:
     """The median time of the op's kernels over `count` runs, without the host's work around them."""
-    if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
-        return torch.compiler.disable(seconds)(op, inputs, options, count)
     plan = _make_plan(op, inputs, options, ())[0]
     run = tuning.trial(plan, inputs)
     run()

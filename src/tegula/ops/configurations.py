@@ -35,6 +35,7 @@ class Engine:
     launch_clocks: int
     hides_loads: bool = True
     persistent: bool = False
+    expansion: float = 1  # bytes that it reads for each byte of an operand
 
 
 _HOPPER_TILES = (
@@ -51,6 +52,8 @@ _HOPPER_TILES = (
 _AMPERE_TILES = (Tile(128, 256, 32, 8), Tile(128, 128, 32), Tile(64, 128, 32), Tile(64, 64, 32), Tile(16, 64, 64))
 _FMA_TILES = (Tile(128, 128, 16, 8), Tile(64, 64, 16), Tile(32, 32, 32))
 _CPU_TILES = (
+    Tile(512, 512, 64),
+    Tile(512, 256, 128),
     Tile(256, 256, 128),
     Tile(128, 256, 128),
     Tile(128, 128, 128),
@@ -65,6 +68,9 @@ WGMMA = Engine(_HOPPER_TILES, 2, 3800, 38, 60, 900, 4000, persistent=True)
 # Three warpgroups take 64 rows each, which are the result's columns where the operands are exchanged.
 TF32 = replace(WGMMA, tiles=(*_HOPPER_TILES, Tile(192, 144, 64, 12, cluster=2), Tile(192, 144, 64, 12)))
 TF32_EXCHANGED = replace(WGMMA, tiles=(*_HOPPER_TILES, Tile(144, 192, 64, 12, cluster=2), Tile(144, 192, 64, 12)))
+# Six products of three bf16 parts. A step has a sum of its own, so the tile takes twice the registers.
+_PARTS_TILES = (Tile(128, 128, 32, 8, cluster=2), Tile(128, 128, 32, 8), Tile(128, 64, 32, 8), Tile(64, 64, 32))
+PARTS = replace(WGMMA, tiles=_PARTS_TILES, element_size=4, operations=WGMMA.operations / 6, expansion=1.5)
 MMA = Engine(_AMPERE_TILES, 2, 1850, 28, 45, 1500, 4000)
 FMA = Engine(_FMA_TILES, 4, 230, 28, 45, 1500, 4000)
 CPU = Engine(_CPU_TILES, 4, 62, 24, 24, 300, 15000, hides_loads=False)
@@ -85,6 +91,7 @@ class Problem(NamedTuple):
     result: Scalar
     tf32: bool = False
     exchanged: bool = False  # whether K is contiguous in A alone, so that tf32 is computed as the transpose
+    in_parts: bool = False  # whether float32 is multiplied as bf16 parts
 
 
 class Choice(NamedTuple):
@@ -100,7 +107,7 @@ def engine_for(device: Device, problem: Problem) -> Engine:
     if not device.target.startswith("sm_"):
         return CPU
     if problem.element.bits >= 32 and not problem.tf32:
-        return FMA
+        return PARTS if problem.in_parts else FMA
     if device.target != "sm_90a":
         return MMA
     return WGMMA if not problem.tf32 else TF32_EXCHANGED if problem.exchanged else TF32
@@ -127,7 +134,7 @@ def clocks(engine: Engine, tile: Tile, slices: int, problem: Problem, processors
     bandwidth = min(engine.own_bandwidth, engine.shared_bandwidth * processors / busy)
     arithmetic = 2 * tile.m * tile.n * depth * size / engine.element_size / engine.operations
     arithmetic *= 1 + _FETCH_COLUMNS / tile.n
-    loads = (tile.m + tile.n / tile.cluster) * depth * size / bandwidth
+    loads = (tile.m + tile.n / tile.cluster) * depth * size * engine.expansion / bandwidth
     # Loads that are hidden still cost power, and a GPU that is short of power slows its clock.
     step = max(arithmetic, loads) + 0.1 * min(arithmetic, loads) if engine.hides_loads else arithmetic + loads
     stored = problem.result.size if slices == 1 else max(size, 4)
@@ -153,7 +160,7 @@ def _keywords(engine: Engine, tile: Tile, problem: Problem, device: Device) -> d
     if engine is CPU:
         return keywords
     room = getattr(device, "shared_bytes", 227 << 10) - _EPILOGUE_BYTES
-    stages = room // ((tile.m + tile.n) * depth * problem.element.size)
+    stages = int(room / ((tile.m + tile.n) * depth * problem.element.size * engine.expansion))
     return keywords | {
         "num_warps": tile.warps,
         "num_stages": max(2, min(stages, 8 if engine.persistent else 3)),

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from tegula.ir.types import Scalar, Shape
+from tegula.ir.types import BF16, Scalar, Shape
 from tegula.ops import kernels
 from tegula.ops.configurations import cdiv
 from tegula.ops.operands import Operand, round_up
@@ -57,3 +57,12 @@ def repacked(plan: Plan, operand: Operand, by_columns: bool) -> Operand:
     copy = padded(plan, f"the copy of {operand.name}", source.shape, operand.element)
     plan_copy(plan, source, copy)
     return copy.transposed() if by_columns else copy
+
+
+def in_parts(plan: Plan, operand: Operand) -> Operand:
+    """A float32 operand as three of bf16 along a new first axis, lying as it does and padded like a repacked one."""
+    source = operand.transposed() if operand.by_columns else operand
+    parts = padded(plan, f"the parts of {operand.name}", (3, *source.shape), BF16)
+    layouts = source.layout, parts.layout
+    launch_by_tiles(plan, kernels.cut_into_parts, parts.shape[1:], (8, 256), (source, parts), *layouts)
+    return parts.transposed() if operand.by_columns else parts

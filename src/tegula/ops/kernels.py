@@ -14,16 +14,17 @@ from tegula.runtime.jit import jit
 def product(
     a, b, c, bias, a_layout, b_layout, c_layout, bias_layout, slice_steps,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
-    SUM: tl.constexpr, PRECISION: tl.constexpr, ACTIVATION: tl.constexpr,
+    SUM: tl.constexpr, PRECISION: tl.constexpr, ACTIVATION: tl.constexpr, IN_PARTS: tl.constexpr = False,
 ):  # fmt: skip
     """c = activation(a b + bias), on a grid of (tiles, batches, slices of K).
 
     With `slice_steps`, each slice takes that many steps along K, and c has a leading axis for their partial sums.
+    With IN_PARTS, a and b have a leading axis for the parts that `cut_into_parts` makes.
     """
     m, n, k = c_layout[0][-2], c_layout[0][-1], a_layout[0][-1]
     tile_m, tile_n = grouped(tl.program_id(0), tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N), GROUP_M)
     top, left = tile_m * BLOCK_M, tile_n * BLOCK_N
-    batch = unravel(tl.program_id(1), c_layout[0][-len(a_layout[0]) : -2])
+    batch = unravel(tl.program_id(1), c_layout[0][0 if slice_steps is None else 1 : -2])
     first, last, place = 0, tl.cdiv(k, BLOCK_K), batch
     if slice_steps is not None:
         first = tl.program_id(2) * slice_steps
@@ -33,9 +34,12 @@ def product(
     b_tiles = tiles(b, b_layout, BLOCK_K, BLOCK_N)
     total = tl.zeros((BLOCK_M, BLOCK_N), SUM)
     for step in range(first, last):
-        a_tile = read(a_tiles, broadcast(batch, a_layout[0]) + (top, step * BLOCK_K))
-        b_tile = read(b_tiles, broadcast(batch, b_layout[0]) + (step * BLOCK_K, left))
-        total = tl.dot(a_tile, b_tile, total, input_precision=PRECISION, out_dtype=SUM)
+        a_corner = broadcast(batch, a_layout[0]) + (top, step * BLOCK_K)
+        b_corner = broadcast(batch, b_layout[0]) + (step * BLOCK_K, left)
+        if IN_PARTS:
+            total += dot_of_parts(a_tiles, a_corner, b_tiles, b_corner)
+        else:
+            total = tl.dot(read(a_tiles, a_corner), read(b_tiles, b_corner), total, PRECISION, out_dtype=SUM)
 
     total = finish(total, c, bias, bias_layout, batch + (top, left), ACTIVATION)
     write(tiles(c, c_layout, BLOCK_M, BLOCK_N), place + (top, left), total)
@@ -101,8 +105,8 @@ def unravel(index, sizes):
 def broadcast(position, shape):
     """An axis of size 1 serves every position along it. A stride of 0 would say the same, but TMA takes none."""
     own = ()
-    for axis in tl.static_range(len(position)):
-        own += (position[axis] % shape[axis],)
+    for axis in tl.static_range(-len(position), 0):
+        own += (position[axis] % shape[axis - 2],)
     return own
 
 
@@ -119,6 +123,8 @@ def read(descriptor, corner):
 
 @jit
 def write(descriptor, corner, tile):
+    """TMA may not store at a negative coordinate, and `maximum` shows the compiler that there is none."""
+    corner = corner[:-2] + (tl.maximum(corner[-2], 0), tl.maximum(corner[-1], 0))
     descriptor.store(corner, tile.to(descriptor.dtype).reshape(descriptor.block_shape))
 
 
@@ -217,3 +223,48 @@ def scale_by_slope(
     else:
         scaled *= tl.sigmoid(x) * (1 + x * tl.sigmoid(-x))
     scatter(result, layout, corner, scaled)
+
+
+# float32 on tensor cores
+
+
+@jit
+def cut_into_parts(source, parts, source_layout, parts_layout, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Writes each float32 as three bf16 whose sum it is, or as NaN where bf16's exponent is too short for that."""
+    corner = own_corner(parts_layout[0][1:], ROWS, COLUMNS)
+    rest = gather(source, source_layout, corner, ROWS, COLUMNS)
+    rest = tl.where((rest != 0) & (tl.abs(rest) < 2.0**-102), float("nan"), rest)
+    for index in tl.static_range(3):
+        part = rest.to(tl.bfloat16)
+        scatter(parts, parts_layout, (index,) + corner, part)
+        rest -= part.to(tl.float32)  # an infinite part leaves NaN in those after it
+
+
+@jit
+def dot_of_parts(a_tiles, a_corner, b_tiles, b_corner):
+    """The six products of parts that reach a float32's last bit.
+
+    Tensor cores truncate as they add. So the small products come first, and each step's sum starts from zero.
+    """
+    a, b = (), ()
+    for index in tl.static_range(3):
+        a, b = a + (read(a_tiles, (index,) + a_corner),), b + (read(b_tiles, (index,) + b_corner),)
+    small = tl.dot(a[1], b[1], tl.dot(a[0], b[2], tl.dot(a[2], b[0])))
+    return tl.dot(a[0], b[0], tl.dot(a[0], b[1], tl.dot(a[1], b[0], small)))
+
+
+@jit
+def repair(
+    a, b, c, bias, a_layout, b_layout, c_layout, bias_layout,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+):  # fmt: skip
+    """Computes again, in plain float32, each tile in which a product of parts has left an infinity or a NaN."""
+    shape = c_layout[0]
+    tile_m, tile_n = grouped(tl.program_id(0), tl.cdiv(shape[-2], BLOCK_M), tl.cdiv(shape[-1], BLOCK_N), GROUP_M)
+    corner = unravel(tl.program_id(1), shape[:-2]) + (tile_m * BLOCK_M, tile_n * BLOCK_N)
+    if tl.sum(0 * gather(c, c_layout, corner, BLOCK_M, BLOCK_N)) != 0:
+        product(
+            a, b, c, bias, a_layout, b_layout, c_layout, bias_layout, None,
+            BLOCK_M, BLOCK_N, BLOCK_K, GROUP_M, tl.float32, "ieee", ACTIVATION,
+        )  # fmt: skip

@@ -8,9 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tegula.driver import dlpack
-from tegula.errors import DtypeError, ShapeError, TegulaError
-from tegula.ir.types import Scalar, Shape
+import numpy as np
+
+from tegula.driver import Buffer, dlpack
+from tegula.errors import DtypeError, LaunchError, ShapeError, TegulaError
+from tegula.ir.types import I32, Scalar, Shape
 from tegula.ops import configurations
 from tegula.ops.configurations import Choice, Problem
 from tegula.ops.operands import Operand
@@ -21,6 +23,7 @@ from tegula.runtime.devices import device_of, stream_reader
 from tegula.runtime.jit import plan_of
 from tegula.runtime.launch import ReadyLaunch
 from tegula.runtime.observers import OBSERVED, STATE
+from tegula.runtime.timing import has_clock
 
 _TILE = ("BLOCK_M", "BLOCK_N", "BLOCK_K")
 
@@ -63,7 +66,10 @@ class Step:
 
 
 class Plan:
-    """Slots number the inputs, then the outputs, then whatever the plan allocates. It keeps no array alive."""
+    """Slots number the inputs, then the outputs, then whatever the plan allocates, and from the end its tables.
+
+    It keeps none of the caller's arrays alive.
+    """
 
     def __init__(self, op: str, views: dict[str, ArrayView | None], inputs: int, rank: int = 0) -> None:
         present = {name: view for name, view in views.items() if view}
@@ -88,6 +94,8 @@ class Plan:
         self.candidates: list[Choice] = []  # those worth timing, if the caller asked for tuning
         self._rank = rank
         self._allocations: list[tuple[Shape, Scalar]] = []
+        self._tables: list[Any] = []
+        self._stores: list[dict[Any, Any]] = []
         self.stream = stream_reader(present.values())
         self._like = adapters.view_of(first.adapter.empty(first, (0,), first.element), "result")
         self._repeatable = STATE.mode is not OBSERVED and not getattr(self.device, "needs_arrays", False)
@@ -96,6 +104,18 @@ class Plan:
         slot = len(self.inputs) + len(self.outputs) + len(self._allocations)
         self._allocations.append((tuple(shape), element))
         return Operand(slot, name, element, tuple(shape), dlpack.row_major_strides(tuple(shape)))
+
+    def table(self, name: str, make: Callable[[], np.ndarray], store: dict[Any, Any]) -> Operand:
+        """Constant integers in the operands' memory. Plans that share a store share its tables, by name."""
+        device: Any = self._like.device
+        if (name, device) not in store:
+            if device and has_clock(device) and device.is_capturing(self.stream()):
+                raise LaunchError(f"{self.op}: {name} cannot be uploaded in a graph capture. Call the op once before.")
+            values = np.ascontiguousarray(make(), np.int32)
+            store.setdefault((name, device), Buffer.from_numpy(values, device) if device else values)
+        self._tables.insert(0, table := store[name, device])
+        self._stores.append(store)
+        return Operand(-len(self._tables), name, I32, table.shape, dlpack.row_major_strides(table.shape))
 
     def result(self, shape: Shape, element: Scalar) -> Operand:
         """The op's next result: the caller's array if there is one, or else a new one."""
@@ -115,7 +135,11 @@ class Plan:
 
     def choose(self, problem: Problem, config: Any, slices: int | None) -> Choice:
         """The tile and the slices of K, as the op's `config` asks."""
-        ranked = configurations.ranked(problem, self.device, slices)
+        choice = self.pick(configurations.ranked(problem, self.device, slices), config, (*_TILE, "GROUP_M", "SPLIT_K"))
+        return choice._replace(slices=slices or choice.slices)
+
+    def pick(self, ranked: list[Choice], config: Any, names: Sequence[str]) -> Choice:
+        """One of the candidates, or the first with what a Config sets. It may set the constexprs in `names`."""
         if config is None:
             return ranked[0]
         if isinstance(config, str) and config == "tune":
@@ -125,14 +149,12 @@ class Plan:
             raise OptionError(f"{self.op}: config must be None, 'tune' or a tegula.Config, not {config!r}")
         given = config.all_kwargs()
         count = given.pop("SPLIT_K", 1)
-        if unknown := config.kwargs.keys() - {*_TILE, "GROUP_M", "SPLIT_K", "persistent"}:
-            known = ", ".join(_TILE)
-            raise OptionError(f"{self.op}: a config sets {known}, GROUP_M, SPLIT_K or persistent, not {min(unknown)}")
-        keywords = ranked[0].keywords | given
-        for name, value in {**{name: keywords[name] for name in (*_TILE, "GROUP_M")}, "SPLIT_K": count}.items():
-            if type(value) is not int or value < 1:
+        if unknown := config.kwargs.keys() - {*names, "persistent"}:
+            raise OptionError(f"{self.op}: a config sets {', '.join(names)} or persistent, not {min(unknown)}")
+        for name, value in config.kwargs.items():
+            if name in names and (type(value) is not int or value < 1):
                 raise OptionError(f"{self.op}: the config's {name} must be a positive integer, not {value!r}")
-        return Choice(keywords, slices or count)
+        return Choice(ranked[0].keywords | given, count)
 
     def launch(
         self, kernel: Any, grid: tuple[int, ...], arrays: tuple[Any, ...], *others: Any, **keywords: Any
@@ -142,7 +164,7 @@ class Plan:
 
     def ready(self, arrays: Sequence[Any]) -> list[ReadyLaunch]:
         """The launches, compiled and with workspaces of their own, to be timed."""
-        arrays = [*arrays, *(self._like.adapter.empty(self._like, *each) for each in self._allocations)]
+        arrays = [*arrays, *(self._like.adapter.empty(self._like, *each) for each in self._allocations), *self._tables]
         return [step.ready(arrays, self.stream()) for step in self.steps]
 
     def run(self, arrays: Sequence[Any], addresses: list[int]) -> list[Any]:
@@ -152,6 +174,9 @@ class Plan:
             for shape, element in self._allocations:
                 arrays.append(array := adapters.empty(like, shape, element))
                 addresses.append(like.adapter.layout(array)[0])
+        if self._tables:
+            arrays = [*arrays, *self._tables]
+            addresses = [*addresses, *(x.address if isinstance(x, Buffer) else x.ctypes.data for x in self._tables)]
         stream = self.stream()
         for step in self.steps:
             if step.repeat:

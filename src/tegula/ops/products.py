@@ -5,17 +5,20 @@ import operator
 from typing import Any, NamedTuple
 
 from tegula.errors import DtypeError, ShapeError
+from tegula.ir.types import F32
 from tegula.ops import kernels
 from tegula.ops.arithmetic import Arithmetic, arithmetic_of
 from tegula.ops.calls import Op, call, seconds
-from tegula.ops.configurations import Problem, cdiv
-from tegula.ops.copies import WORTH_REPACKING, launch_by_tiles, padded, plan_copy, repacked, storable
+from tegula.ops.configurations import Problem, cdiv, ranked
+from tegula.ops.copies import WORTH_REPACKING, in_parts, launch_by_tiles, padded, plan_copy, repacked, storable
 from tegula.ops.operands import Operand, broadcast_shape, merge_axes
 from tegula.ops.plans import OptionError, Plan
 from tegula.ops.registry import bench_registry
+from tegula.runtime.config import Config
 
 ACTIVATIONS = ("relu", "gelu", "silu")
 _REUSED = 16  # times that an element must be used for a copy of it to pay
+_WORTH_PARTS, _REUSED_FOR_PARTS = 1 << 29, 128
 
 
 class ProductOptions(NamedTuple):
@@ -80,38 +83,49 @@ def _plan_product(plan: Plan, *given: Any) -> None:
     _check_finish(plan, bias, options.activation, arithmetic)
     a, b, c, bias = _simplified(*_shaped(plan, a, b, bias, options, arithmetic))
     *batch, m, n = c.shape
-    k, batches = a.shape[-1], math.prod(batch)
-    if plan.device.target.startswith("sm_") and batches * m * n * k >= WORTH_REPACKING:
-        a, b = _readable(plan, a, b, arithmetic)
-        direct = k < _REUSED or storable(c)
+    problem = Problem([m], [n], a.shape[-1], math.prod(batch), arithmetic.element, arithmetic.result, arithmetic.tf32)
+    work = problem.batches * m * n * problem.k
+    repacks = plan.device.target.startswith("sm_") and work >= WORTH_REPACKING
+    if _gains_from_parts(plan, problem, work, options.config):
+        left, right, problem = in_parts(plan, a), in_parts(plan, b), problem._replace(in_parts=True)
     else:
-        direct = True
-    exchanged = not a.by_columns and not b.by_columns
-    problem = Problem([m], [n], a.shape[-1], batches, arithmetic.element, arithmetic.result, arithmetic.tf32, exchanged)
+        left, right = _readable(plan, a, b, arithmetic) if repacks else (a, b)
+    problem = problem._replace(k=left.shape[-1], exchanged=not left.by_columns and not right.by_columns)
+
     keywords, slices = plan.choose(problem, options.config, _slices(plan, options.split_k))
     steps = cdiv(problem.k, keywords["BLOCK_K"])
     slice_steps = max(cdiv(steps, slices), 1)
     slices = cdiv(steps, slice_steps)  # none is left empty
-
-    def multiply(into: Operand, bias: Operand | None, activation: str | None, slice_steps: int | None = None) -> None:
-        tiles = cdiv(into.shape[-2], keywords["BLOCK_M"]) * cdiv(into.shape[-1], keywords["BLOCK_N"])
-        layouts = a.layout, b.layout, into.layout, bias and bias.layout
-        grid, constants = (
-            (tiles, batches, max(slices, 1)),
-            {**keywords, **arithmetic.keywords, "ACTIVATION": activation},
-        )
-        plan.launch(kernels.product, grid, (a, b, into, bias), *layouts, slice_steps, **constants)
-
+    keywords = {**keywords, **arithmetic.keywords, "IN_PARTS": problem.in_parts}
     if slices > 1:
         partials = padded(plan, "the partial sums", (slices, *c.shape), arithmetic.sum)
-        multiply(partials, None, None, slice_steps)
+        arrays = left, right, partials, None
+        _launch(plan, kernels.product, arrays, (problem.batches, slices), slice_steps, ACTIVATION=None, **keywords)
         _add_slices(plan, partials, c, bias, options.activation)
-    elif not direct:
-        staged = padded(plan, "the padded result", c.shape, c.element)
-        multiply(staged, bias, options.activation)
-        plan_copy(plan, staged, c)
     else:
-        multiply(c, bias, options.activation)
+        staged = repacks and problem.k >= _REUSED and not storable(c)
+        into = padded(plan, "the padded result", c.shape, c.element) if staged else c
+        keywords["ACTIVATION"] = options.activation
+        _launch(plan, kernels.product, (left, right, into, bias), (problem.batches,), None, **keywords)
+        if staged:
+            plan_copy(plan, into, c)
+    if problem.in_parts:
+        keywords = ranked(problem._replace(in_parts=False), plan.device, slices=1)[0].keywords
+        _launch(plan, kernels.repair, (a, b, c, bias), (problem.batches,), ACTIVATION=options.activation, **keywords)
+
+
+def _launch(plan: Plan, kernel: Any, arrays: Any, copies: tuple[int, ...], *others: Any, **keywords: Any) -> None:
+    """Launches a kernel that takes a, b, c, the bias and their layouts, with a program for each tile of c."""
+    m, n = arrays[2].shape[-2:]
+    grid = cdiv(m, keywords["BLOCK_M"]) * cdiv(n, keywords["BLOCK_N"]), *copies
+    plan.launch(kernel, grid, arrays, *(each and each.layout for each in arrays), *others, **keywords)
+
+
+def _gains_from_parts(plan: Plan, problem: Problem, work: int, config: Any) -> bool:
+    """Whether full float32 goes to Hopper's tensor cores. Each element's uses must pay for cutting it."""
+    plain = problem.element == problem.result == F32 and not problem.tf32 and not isinstance(config, Config)
+    large = work >= _WORTH_PARTS and min(*problem.ms, *problem.ns, problem.k) >= _REUSED_FOR_PARTS
+    return plain and large and plan.device.target == "sm_90a"
 
 
 def _readable(plan: Plan, a: Operand, b: Operand, arithmetic: Arithmetic) -> tuple[Operand, Operand]:

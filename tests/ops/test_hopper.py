@@ -1,0 +1,62 @@
+"""What makes the benchmark shapes fast on Hopper. They are planned and compiled at full size, and never run."""
+
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from tegula import ops
+from tegula.backends import recipes
+from tegula.ops.plans import Plan
+from tegula.runtime.jit import plan_of
+from tests.ops.arrays import H100, planned_for
+
+
+def unset(*shape, dtype=ml_dtypes.bfloat16):
+    return np.empty(shape, dtype)  # pages that nothing touches take no memory
+
+
+def compiled_product(call):
+    """The main kernel of the op that `call` calls, and the guards that its arguments break."""
+    found = []
+
+    def run(plan, arrays, addresses):
+        arrays = [*arrays, *(plan._like.adapter.empty(plan._like, *each) for each in plan._allocations)]
+        [step] = (step for step in plan.steps if "product" in step.kernel.__name__)
+        compiled = step.kernel.for_target("sm_90a").compile(*step.arguments(arrays), **step.keywords)
+        numbers = plan_of(step.kernel, step.grid, step.arguments(arrays), step.keywords).arguments.numbers
+        guards = compiled.artifact.guards
+        found.extend([compiled, [each for each in guards if not recipes.evaluate(each.condition, numbers, step.grid)]])
+        return [arrays[slot] for slot in plan.results]
+
+    with planned_for(H100), mock.patch.object(Plan, "run", run):
+        call()
+    return found
+
+
+FLOAT, FP8 = np.float32, ml_dtypes.float8_e4m3fn
+CALLS = {
+    "a b": lambda: ops.matmul(unset(4096, 4096), unset(4096, 4096)),
+    "aT bT with gelu": lambda: ops.matmul(
+        unset(4096, 4096).T, unset(4096, 4096).T, bias=unset(4096), activation="gelu"
+    ),
+    "broadcast batches": lambda: ops.matmul(unset(8, 1, 1024, 1024), unset(4, 1024, 1024)),
+    "unaligned": lambda: ops.matmul(unset(4095, 4095), unset(4095, 4095)),
+    "tf32": lambda: ops.matmul(unset(1152, 4096, dtype=FLOAT), unset(4096, 3072, dtype=FLOAT), precision="tf32"),
+    "float32": lambda: ops.dot(unset(2048, 2048, dtype=FLOAT), unset(2048, 2048, dtype=FLOAT), True),
+    "fp8": lambda: ops.matmul(unset(4096, 4096, dtype=FP8), unset(4096, 4096, dtype=FP8)),
+    "tiled": lambda: ops.tiled_matmul([[unset(4096, 1024)] * 2], [[unset(1024, 2048), unset(1024, 2048)]] * 2),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_tma_feeds_wgmma_in_a_persistent_cluster_with_no_spills(name):
+    compiled, broken_guards = compiled_product(CALLS[name])
+    resources, ptx = compiled.artifact.cuda, compiled.asm["ptx"]
+    assert not broken_guards
+    assert (resources.cluster, resources.persistent, resources.spilled_bytes) == (2, True, 0)
+    assert resources.threads > 32 * compiled.metadata.num_warps  # the rest are the producer's
+    assert "wgmma.mma_async" in ptx
+    assert "multicast" in ptx
+    assert "st.global" not in ptx
