@@ -162,7 +162,7 @@ def test_a_kernel_and_the_pool_link_into_a_c_program(tmp_path):
         extern int32_t tegula_threads;
         static int32_t visits[16 * 6000];
         int main(void) {{
-            struct {{ int32_t grid[3], failure; int64_t program; void *visits; }} block = {{{{100, 20, 3}}, 0, 0, visits}};
+            struct {{ int32_t grid[3], failure; int64_t program; void *x; }} block = {{{{100, 20, 3}}, 0, 0, visits}};
             tegula_threads = 2;
             tegula_run({artifact.symbol}, &block, {artifact.resources["scratch"]}, {artifact.resources["work"]});
             for (int i = 0; i < 16 * 6000; i++) if (visits[i] != 1) return 1;
