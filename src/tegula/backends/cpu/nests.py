@@ -12,7 +12,6 @@ from tegula.backends.cpu.sweeps import Sweep, innermost
 from tegula.backends.cpu.tiles import Coordinate, Index, Point, Tiles, position
 from tegula.backends.cpu.windows import Window
 from tegula.ir.nodes import Op, Value
-from tegula.ir.types import Shape
 
 # Runs an op's combining function on what came earlier and what came later.
 Combine: TypeAlias = Callable[[Op, Sequence[Term], Sequence[Term]], list[Term]]
@@ -36,24 +35,12 @@ def _variables(tiles: Tiles, values: Sequence[Value], lanes: int) -> list[Variab
     return [Variable(tiles.code.constant(0, kind_of(value.element)).spread(lanes)) for value in values]
 
 
-def _best_axis(tiles: Tiles, shape: Shape, accesses: Sequence[Op]) -> int:
-    """The innermost axis, unless global memory is consecutive along another. Scratch memory is cheaper to stride."""
-
-    def consecutive(axis: int) -> int:
-        return sum(Window(tiles, op, [axis]).stride(axis) == 1 for op in accesses)
-
-    last = innermost(shape)
-    others = [axis for axis in range(last) if shape[axis] >= 4]
-    return max([last, *others], key=consecutive) if others else last
-
-
 class Nest:
     def __init__(self, tiles: Tiles, step: Step, outputs: Mapping[Value, Buffer], combine: Combine) -> None:
         assert step.shape
         self.tiles, self.step, self.outputs, self.combine = tiles, step, outputs, combine
-        accesses = [op for op in step.ops if op.name in ("load", "store")]
-        axis = _best_axis(tiles, step.shape, accesses)
-        windows = [Window(tiles, op, [axis]) for op in accesses]
+        axis = innermost(step.shape) if step.axis is None else step.axis
+        windows = [Window(tiles, op, [axis]) for op in step.ops if op.name in ("load", "store")]
         self.sweep = Sweep(tiles, step.shape, axis, int(_branches(step.ops)), windows)
         tiles.notes += [(window.op.location, f"{window.op.name}: {self.sweep.describe(window)}") for window in windows]
         # A reduction along the vectors keeps a total in each lane. Any other keeps its totals in its result.

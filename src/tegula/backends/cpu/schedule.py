@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 from tegula.ir.ops import OPS, effects_of
 from tegula.ir.types import Shape
+from tegula.passes.addresses import Addresses
 from tegula.passes.aliasing import Aliasing, is_access, writes
 from tegula.passes.forms import source_axes
 
@@ -25,6 +26,8 @@ _NESTED = ("load", "store", "atomic", "compare_exchange", "reduce", "gather", "r
 class Step:
     ops: list[Op]
     shape: Shape | None  # what a nest runs over. None for an op that stands alone, as every scalar one does.
+    # The axis along which its accesses are consecutive. Scratch memory is cheaper to stride than global memory.
+    axis: int | None = None
     # What the step reads, and whether each element is read only where the same element of a result is made.
     reads: dict[Value, bool] = field(default_factory=dict)
     effectful: list[Op] = field(default_factory=list)
@@ -46,8 +49,8 @@ def feeding(operand: Value) -> list[Op]:
 
 
 class Scheduler:
-    def __init__(self, kernel: Kernel) -> None:
-        self._aliasing = Aliasing(kernel)
+    def __init__(self, kernel: Kernel, addresses: Addresses) -> None:
+        self._aliasing, self._addresses = Aliasing(kernel), addresses
         self.leaves: dict[Value, tuple[Value, ...]] = {}  # of each lazy tile: the other values that it is made from
         deferred, depths = set(_deferred(kernel)), dict[Value, int]()
         for op in kernel.body.walk():
@@ -79,6 +82,7 @@ class Scheduler:
             step = steps[place]
             step.ops.insert(0, op)
             step.effectful += own.effectful
+            step.axis = own.axis if step.axis is None else step.axis
             for value, aligned in own.reads.items():
                 step.reads[value] = aligned and step.reads.get(value, True)
                 first_use[value] = max(place, first_use.get(value, 0))
@@ -99,6 +103,9 @@ class Scheduler:
             aligned = {value for value in taken_over if uses.count(value) == 1}
         step.reads = {value: value in aligned for value in uses}
         step.effectful = [op] if effects_of(op) else []
+        if step.shape and op.name in ("load", "store"):
+            runs = [axis for axis in range(len(step.shape)) if self._addresses.stride(op.operands[0], axis) == 1]
+            step.axis = max((axis for axis in runs if step.shape[axis] >= 4), default=None)
         return step
 
     def _place(self, own: Step, steps: list[Step], first_use: dict[Value, int]) -> int | None:
@@ -114,7 +121,7 @@ class Scheduler:
             read = [step.reads[value] for value in op.results if value in step.reads]
             if (read and (whole or not all(read))) or (own.effectful and self._conflicts(op, step)):
                 break
-            if step.shape == own.shape:
+            if step.shape == own.shape and len({step.axis, own.axis} - {None}) < 2:
                 best = place
                 if whole or not uses:
                     break  # going later would only keep its operands alive for longer

@@ -60,7 +60,8 @@ def position(code: Function, index: Index, shape: Shape) -> Coordinate:
 class Tiles:
     def __init__(self, kernel: Kernel, code: Function, scratch: Term) -> None:
         self.code, self.scratch, self.arena = code, scratch, Arena()
-        self.scheduler, self.addresses = Scheduler(kernel), Addresses(kernel)
+        self.addresses = Addresses(kernel)
+        self.scheduler = Scheduler(kernel, self.addresses)
         self.fuse = kernel.options.enable_fp_fusion
         self.parameters = kernel.parameters
         self.scalars: dict[Value, Term] = {}
