@@ -79,7 +79,12 @@ def fit(kernel: Kernel, target: Target) -> Artifact:
 def lower(kernel: Kernel, target: str) -> Artifact:
     artifact, options = fit(kernel, Target.named(target)), kernel.options
     assert artifact.cuda
-    binary = compile_source(artifact.asm["cuda"], artifact.symbol, target, fuse=options.enable_fp_fusion)
+    source = artifact.asm["cuda"]
+    binary = compile_source(source, artifact.symbol, target, fuse=options.enable_fp_fusion)
+    if binary.spilled_bytes and (bounds := f"__launch_bounds__({artifact.cuda.threads})") in source:
+        # Left to itself, ptxas may spill to fit more blocks on a multiprocessor.
+        source = source.replace(bounds, f"{bounds[:-1]}, 1)")
+        binary = compile_source(source, artifact.symbol, target, fuse=options.enable_fp_fusion)
     launch = replace(artifact.cuda, registers=binary.registers, spilled_bytes=binary.spilled_bytes)
     summary = (
         f"{launch.threads} threads, {launch.registers} registers, {launch.spilled_bytes} bytes spilled, "
@@ -88,5 +93,9 @@ def lower(kernel: Kernel, target: str) -> Artifact:
     guards = dict.fromkeys(f"used where {guard.meaning}" for guard in artifact.guards)
     explanation = "\n".join(filter(None, [artifact.explanation, summary, *binary.warnings, *guards]))
     return replace(
-        artifact, code=binary.cubin, asm=artifact.asm | {"ptx": binary.ptx}, cuda=launch, explanation=explanation
+        artifact,
+        code=binary.cubin,
+        asm=artifact.asm | {"cuda": source, "ptx": binary.ptx},
+        cuda=launch,
+        explanation=explanation,
     )

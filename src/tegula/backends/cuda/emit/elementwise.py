@@ -45,7 +45,7 @@ def emit_elementwise(tiles: Tiles, op: Op) -> None:
             both = tiles.bind(
                 "pair", "u32", tiles.arithmetic.narrow_pair(source[pair * 2], source[pair * 2 + 1], value.scalar)
             )
-            tiles.line(f"{result[pair * 2]} = {both}, {result[pair * 2 + 1]} = {both} >> {value.element.bits};")
+            tiles.line(f"split({both}, {result[pair * 2]}, {result[pair * 2 + 1]});")
     else:
         with tiles.each(result.layout.registers) as register:
             tiles.line(f"{result[register]} = {tiles.compute(value, result.layout.point(register))};")

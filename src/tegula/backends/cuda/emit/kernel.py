@@ -33,7 +33,7 @@ _SIMPLE: dict[str, Callable[[Tiles, Op], None]] = {
     "assert": elementwise.emit_assert,
     "settle": products.emit_settle,
 }
-_RING_OPS = ("acquire", "copy", "copy_block", "commit", "wait", "release", "drain")
+_RING_OPS = ("acquire", "copy", "copy_block", "copy_window", "commit", "wait", "release", "drain")
 _GRID = ("grid_x", "grid_y", "grid_z")
 
 
@@ -85,27 +85,27 @@ class KernelEmitter:
         self.tiles.line(f"const Program program = locate_program({number}, {', '.join(_GRID)});")
 
     def region(self, region: Region) -> None:
-        tiles, outer = self.tiles, self.tiles.op
+        tiles, outer = self.tiles, (self.tiles.op, self.tiles.region)
         local = {*region.arguments, *(value for op in region.ops for value in op.results)}
         holding: dict[int, list[Allocation]] = {}
         for position, op in enumerate(region.ops):
             if self._is_computed_where_used(op, region):
                 continue
-            tiles.op, scratch, tiles.scratch = op, tiles.scratch, []
+            tiles.op, tiles.region, scratch, tiles.scratch = op, region, tiles.scratch, []
             if op.results or op.operands:
                 tiles.source.point_at(op.location)
             if allocation := self._emit(op, local):
                 holding.setdefault(_last_use(op.result, region, position), []).append(allocation)
             for allocation in (*tiles.scratch, *holding.pop(position, [])):
                 tiles.memory.free(allocation)
-            tiles.scratch, tiles.spilled = scratch, {}
+            tiles.scratch, tiles.spilled, tiles.converted = scratch, {}, {}
             if (
                 any(value.shape for value in op.operands)
                 or op.regions
                 or op.name in ("load", "store", "atomic", "settle")
             ):
                 tiles.just_synchronized &= op.name == "stage"
-        tiles.op = outer
+        tiles.op, tiles.region = outer
 
     def _is_computed_where_used(self, op: Op, region: Region) -> bool:
         if op.name in ("constant", "assume") or (op.name in REARRANGING and op.result.shape):
@@ -117,7 +117,8 @@ class KernelEmitter:
         if not OPS[op.name].elementwise or value.name or others or not isinstance(user, Op) or user not in region.ops:
             return False
         if not value.shape:
-            return user.name == "if" or (OPS[user.name].elementwise and not user.result.shape)
+            scalar = not any(each.shape for each in user.operands)
+            return scalar and (user.name in ("if", "load", "store") or OPS[user.name].elementwise)
         layouts = self.tiles.layouts
         wanted = (
             layouts.get(user.result)

@@ -25,7 +25,7 @@ def uses_wgmma(tiles: Tiles) -> bool:
     return any(op.attributes.get("instruction") == "wgmma" for op in tiles.kernel.body.walk())
 
 
-def emit_stage(tiles: Tiles, op: Op) -> Allocation:
+def emit_stage(tiles: Tiles, op: Op) -> Allocation | None:
     source, layout, shape = op.operands[0], tiles.layouts[op], op.result.shape
     axis = op["axis"] if op["axis"] >= 0 else max(range(len(shape)), key=lambda a: (shape[a] > 1, layout.run(a) > 1, a))
     tile, allocation = tiles.buffer(SharedTile(source.element, shape, axis), "a dot's operand")
@@ -203,6 +203,8 @@ def _emit_mma(tiles: Tiles, op: Op, fragments: Fragments, total: Registers) -> N
         for factors in (sum(fragments.batch, ()), fragments.rows, fragments.columns)
     )
     bands, parts = bands // 2, parts // 2
+    if not isinstance(tiles.homes.get(beneath(a)[0]), SharedTile):
+        tiles.convert(a, fragments.a(a.shape[-1]))
     with tiles.steps(a.shape[-1] // depth) as step:
         left = _words(tiles, a, fragments.a(depth), -1, step * depth)
         right = _words(tiles, b, fragments.b(depth), -2, step * depth)

@@ -79,41 +79,45 @@ class _Combiner:
         return totals
 
 
+def _crosses_warps(tiles: Tiles, op: Op) -> bool:
+    return op.name == "reduce" and any(size * stride > WARP for size, stride in tiles.layouts[op].axes[op["axis"]])
+
+
 def emit_reduce(tiles: Tiles, op: Op, emit_region: EmitRegion) -> None:
     layout, axis, side = tiles.layouts[op], op["axis"], op.operands[0].shape[op["axis"]]
     factors, padded = _apart(layout.axes[axis]), layout.extents[axis] > side
     warps = [factor for factor in factors if factor.stride >= WARP]
-    lanes = [
-        factor.stride << bit
-        for factor in factors
-        if 0 < factor.stride < WARP
-        for bit in range(factor.size.bit_length() - 1)
-    ]
+    lanes = [factor for factor in factors if 0 < factor.stride < WARP]
     combiner, along = _Combiner(tiles, op, emit_region, padded), Layout((layout.axes[axis],), tiles.threads)
     readers: list[Reader] = [partial(tiles.read, value) for value in op.operands]
     readers += [lambda point: f"{point[axis]} < {side}"] * padded
     totals = combiner.fold(
         readers, layout.with_axis(axis, warps), along.registers, lambda _, step: along.point(step)[0]
     )
-    for distance in lanes:
-        with tiles.each(totals[0].layout.registers) as register:
-            mine = [total[register] for total in totals]
+    for size, stride in lanes:
+        with tiles.each(size.bit_length() - 1) as bit, tiles.each(totals[0].layout.registers) as register:
+            mine, distance = [total[register] for total in totals], f"{stride} << {bit}"
             others = combiner.bind([f"shuffle_xor({each}, {distance})" for each in mine])
             # Both lanes must get the same bits, which one commutative op gives whichever comes first.
             if [inner.name for inner in op.regions[0].ops] not in (["add"], ["mul"], ["min"], ["max"]):
                 for pair in zip(mine, others, strict=True):
-                    tiles.line(f"swap_if(thread & {distance}, {', '.join(pair)});")
+                    tiles.line(f"swap_if(thread & ({distance}), {', '.join(pair)});")
             combiner.combine(mine, mine, others)
     if warps:
+        # Where another reduction's barrier always comes between two runs of this one, its buffer needs no second one.
+        tiles.separated = any(other is not op and _crosses_warps(tiles, other) for other in tiles.region.ops)
         readers, count = (
             [partial(tiles.read_from, total) for total in totals],
             math.prod(factor.size for factor in warps),
         )
         totals = combiner.fold(readers, layout.with_axis(axis, []), count, lambda _, step: step)
+        tiles.separated = False
     for value, total in zip(op.results, totals, strict=False):
         tiles.homes[value] = Registers(total.name if value.shape else total[ZERO], value.type, layout.with_axis(axis))
     if lanes or warps:
-        tiles.notes.add(op, f"reduction: {len(lanes)} shuffles" + ", then shared memory" * bool(warps))
+        tiles.notes.add(
+            op, "reduction: " + ", then ".join(["shuffles"] * bool(lanes) + ["shared memory"] * bool(warps))
+        )
 
 
 def emit_scan(tiles: Tiles, op: Op, emit_region: EmitRegion) -> None:

@@ -33,6 +33,7 @@ class Tiles(Writer):
         self.layouts, self.addresses = layouts, addresses
         self.users = users_of(kernel.body)
         self.homes: dict[Value, Registers | SharedTile] = {}
+        self.converted: dict[Value, Registers] = {}  # copies for the current op
         self.spilled: dict[Registers, SharedTile] = {}  # copies that the current op reads element by element
 
     def layout_of(self, value: Value) -> Layout:
@@ -50,8 +51,14 @@ class Tiles(Writer):
             with self.each(into.layout.registers) as register:
                 self.line(f"{into[register]} = {self.read(value, into.layout.point(register))};")
 
+    def convert(self, value: Value, layout: Layout) -> None:
+        """Makes the current op read the value from a copy in that layout, if it is not in it already."""
+        if getattr(self.homes.get(value), "layout", None) != layout:
+            self.assign(copy := self.declare(value.name, value.type, layout), value)
+            self.converted[value] = copy
+
     def read(self, value: Value, point: Point = (), may_wrap: bool = True) -> str:
-        if home := self.homes.get(value):
+        if home := self.converted.get(value) or self.homes.get(value):
             return self.read_from(home, point)
         if not (op := value.op):
             raise InternalError(f"{value.name or 'a value'} has no place in the generated code")

@@ -91,7 +91,7 @@ class Transfers:
             f"ptx_tma_store_{rank}d", rank, "u32 from", "global.shared::cta.bulk_group {map}, [%0]", ['"r"(from)']
         )
         tiles.notes.add(op, "store: TMA" + f", in {turns} parts" * (turns > 1))
-        if any(loop.name != "each_program" for loop in tiles.loops):
+        if self._may_overwrite_itself(op):
             tiles.line(
                 "if (thread == 0) tma_store_wait_all();  // an earlier iteration may have stored to the same place"
             )
@@ -118,6 +118,16 @@ class Transfers:
             with tiles.only_if("thread == 0"):
                 self.boxes(op, buffer, origin, lambda map, source, at: f"{name}({map}, {source}, {at});")
                 tiles.line("tma_store_commit();")
+
+    def _may_overwrite_itself(self, store: Op) -> bool:
+        """Whether two iterations may store to one place. TMA's stores complete in any order."""
+        loops = [loop for loop in self.tiles.loops if loop.name != "each_program"]
+        if len(loops) != 1 or loops[0].name != "for":
+            return bool(loops)
+        block, advance = Block.of(store.operands), partial(self.tiles.addresses.advance, loop=loops[0])
+        steps = zip(map(advance, block.starts), store.operands[-1].shape, strict=True)
+        moves_on = any(step is not None and abs(step.constant or 0) >= side for step, side in steps)
+        return not (moves_on and advance(block.base) == 0)
 
     def finish(self) -> None:
         if self.staging is not None:

@@ -63,7 +63,11 @@ class Writer:
         self.has_producer = any(op.name == "roles" for op in kernel.body.ops)
         self.op = Op("barrier", [], [])  # the one being emitted
         self.loops: list[Op] = []  # around it
+        self.repeats = 0  # loops within it
+        self.region = kernel.body  # that holds it
         self.just_synchronized = False
+        self.separated = False  # whether a barrier lies between this op's runs in a loop
+        self.kept_bytes = 0
         self.scratch: list[Allocation] = []  # freed after the op
 
     @contextmanager
@@ -82,8 +86,10 @@ class Writer:
         if 0 < unroll < count:
             self.line(f"#pragma unroll {unroll}")
             header = f"for (int {name} = 0; {name} < {count}; {name}++)"
+        self.repeats += count > 1
         with self.block(header if count > 1 else ""):
             yield Index.of(Variable(name, count, static=not 0 < unroll < count))
+        self.repeats -= count > 1
 
     def only_if(self, condition: str) -> AbstractContextManager[None]:
         return self.block("" if condition == "true" else f"if ({condition})")
@@ -112,17 +118,20 @@ class Writer:
             self.line(f"sync_consumers<{self.threads}>();" if self.has_producer else "__syncthreads();")
         self.just_synchronized = True
 
-    def buffer(self, tile: SharedTile, purpose: str) -> tuple[SharedTile, Allocation]:
-        """Room for a tile, ready to be written."""
+    def buffer(
+        self, tile: SharedTile, purpose: str, keep_if_small: bool = False
+    ) -> tuple[SharedTile, Allocation | None]:
+        """Room for a tile, ready to be written, and what to free after its last use."""
         allocation = self.memory.allocate(tile.size, tile.alignment, purpose, self.op.location)
-        if allocation.recycled or self.loops:
-            self.barrier(needed=False)
+        kept = keep_if_small and tile.size <= _SMALL and self.kept_bytes < 8 * _SMALL and not allocation.recycled
+        self.kept_bytes += tile.size * kept
+        if allocation.recycled or self.repeats or (self.loops and not (kept and self.separated)):
+            self.barrier(needed=self.repeats > 0)
         self.just_synchronized = False
-        return tile.at(allocation.start), allocation
+        return tile.at(allocation.start), None if kept else allocation
 
     def scratch_buffer(self, tile: SharedTile) -> SharedTile:
         """A buffer that lasts until the op is done."""
-        tile, allocation = self.buffer(tile, "an exchange between threads")
-        if tile.size > _SMALL or allocation.start > 8 * _SMALL:
-            self.scratch.append(allocation)
+        tile, allocation = self.buffer(tile, "an exchange between threads", keep_if_small=True)
+        self.scratch += [allocation] if allocation else []
         return tile
