@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, Protocol
 import tegula.language as tl
 from tegula.ir.types import F64
 from tegula.ops import kernels
+from tegula.ops.blocksparse.products import SPARSE_MATMUL
+from tegula.ops.blocksparse.softmaxes import SOFTMAX_GRADIENT, SPARSE_SOFTMAX
 from tegula.ops.calls import Op, call
 from tegula.ops.copies import as_matrices, launch_by_tiles
 from tegula.ops.plans import Plan
@@ -149,5 +151,25 @@ def _tiled_backward(given: Backward) -> Sequence[Any]:
     ]
 
 
+def _sparse_product_backward(given: Backward) -> Sequence[Any]:
+    """An operand's gradient takes the operand's letter and flag, so that it is stored as the operand is."""
+    (a, b), [gradient] = given.inputs, given.gradients
+    layout, (in_c, in_a, in_b), turn_a, turn_b, turn_c, precision, config = given.options
+
+    def product(factors: tuple[Any, Any], mode: str, *flags: bool) -> Any:
+        return call(SPARSE_MATMUL, factors, (layout, mode, *flags, precision, "tune" if config == "tune" else None))[0]
+
+    return (
+        product((gradient, b), in_a + in_c + in_b, turn_c, not turn_b, turn_a) if given.wanted[0] else None,
+        product((a, gradient), in_b + in_a + in_c, not turn_a, turn_c, turn_b) if given.wanted[1] else None,
+    )
+
+
+def _sparse_softmax_backward(given: Backward) -> Sequence[Any]:
+    return call(SOFTMAX_GRADIENT, (*given.results, *given.gradients), given.options)
+
+
 _PRODUCT = Rule(_product_backward, lambda options: ProductOptions(*options).activation == "relu")
 RULES = {MATMUL: _PRODUCT, DOT: _PRODUCT, TILED_MATMUL: Rule(_tiled_backward)}
+RULES[SPARSE_MATMUL] = Rule(_sparse_product_backward)
+RULES[SPARSE_SOFTMAX] = Rule(_sparse_softmax_backward, needs_results=lambda options: True)
