@@ -2,7 +2,7 @@
 
 A load that only feeds the dot is never stored as a tile. Where it is plain, A is read in place and B is packed straight
 from global memory. An operand that lies the other way round is transposed in registers on the way. While one strip is
-multiplied the next is prefetched, with a share of the B that the loop's next iteration will pack.
+multiplied the next is prefetched, and in the end the B that the loop's next iteration will pack.
 """
 
 import math
@@ -193,6 +193,9 @@ def _upcoming(a: _Operand, b: _Operand, batch: Sequence[Term], top: Term, loop: 
     if strip and next_a:
         strip = strip._replace(first=(top + height < m).select(strip.first, next_a.first))
     if next_b:
-        share = -(-next_b.rows * height // m)
-        next_b = next_b._replace(first=next_b.first.at(top // height * share * next_b.stride), rows=share)
+        # Only the last strips fetch B. Any earlier, a large accumulator would push it out of the cache again.
+        strips = min(m // height, 2)
+        share, turn = -(-next_b.rows // strips), top // height - (m // height - strips)
+        stride = (turn < 0).select(0, next_b.stride)
+        next_b = Stream(next_b.first.at(turn * share * stride), stride, share, next_b.row_bytes)
     return [stream for stream in (strip or next_a, next_b) if stream]

@@ -14,8 +14,8 @@ from tegula.ir.types import F16, F32
 from tegula.passes.aliasing import written_parameters
 from tegula.passes.blocks import expand_blocks
 from tegula.passes.dead_code import remove_dead_code
+from tegula.passes.pipeline import tidy
 from tegula.passes.rewriting import rewrite
-from tegula.passes.sharing import hoist_invariants
 from tegula.passes.windows import expand_windows
 
 
@@ -24,7 +24,7 @@ def lower(kernel: Kernel, target: str) -> Artifact:
     written = written_parameters(kernel)
     if any(op.name.startswith("window") for op in kernel.body.walk()):
         expand_windows(kernel)
-        hoist_invariants(kernel)  # the divisions that find a row's pixel are the same for every tap
+        tidy(kernel)  # the divisions that find a row's pixel are the same for every tap
     expand_blocks(kernel)
     rewrite(kernel.body, _accumulate_in_float32)
     remove_dead_code(kernel)
