@@ -13,12 +13,13 @@ from tegula.backends.cuda.lookahead import shallower
 from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.nvrtc import compile_source
 from tegula.backends.cuda.persistence import make_persistent
-from tegula.backends.cuda.products import choose_products
+from tegula.backends.cuda.products import chain_products, choose_products
 from tegula.backends.cuda.rings import build_rings
 from tegula.backends.cuda.roles import split_roles
 from tegula.backends.cuda.shared_memory import SharedMemoryFull
 from tegula.backends.cuda.targets import Target
 from tegula.backends.cuda.transfers import choose_transfers
+from tegula.errors import CompilationError, InternalError
 from tegula.ir.nodes import Kernel
 from tegula.ir.printer import to_text
 from tegula.ir.verifier import verify
@@ -42,6 +43,7 @@ def schedule(kernel: Kernel, target: Target, notes: Notes) -> Kernel:
     make_persistent(kernel)
     split_roles(kernel)
     remove_dead_code(kernel)
+    chain_products(kernel)
     verify(kernel)
     return kernel
 
@@ -65,7 +67,11 @@ def generate(kernel: Kernel, target: Target, notes: Notes) -> Artifact:
 def fit(kernel: Kernel, target: Target) -> Artifact:
     """Generates with the deepest rings that shared memory holds."""
     if kernel.stage == "scheduled":
-        return generate(kernel, target, Notes())
+        try:
+            return generate(kernel, target, Notes())
+        except (LookupError, ValueError, ArithmeticError, AssertionError, InternalError) as error:
+            # The verifier checks each op alone. What the passes promise across ops, edited text may not keep.
+            raise CompilationError(f"the ops of this scheduled IR do not fit together ({error!r})") from None
     while True:
         notes = Notes()
         try:

@@ -1,17 +1,19 @@
 """Chooses each dot's instruction, how its warps divide the result, and where its operands lie."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from tegula.backends.cuda.fragments import STEP_BYTES
 from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.targets import Target
 from tegula.backends.cuda.views import beneath
 from tegula.ir.builder import Builder
-from tegula.ir.nodes import Kernel, Op, Region, Value
-from tegula.ir.ops import OPS, Block
+from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
+from tegula.ir.ops import OPS, Block, Window
 from tegula.ir.types import F16, F32, F64
 from tegula.passes.addresses import Addresses
 from tegula.passes.flow import merges
+from tegula.passes.recompute import REARRANGING
 from tegula.passes.rewriting import rewrite
 
 
@@ -26,6 +28,8 @@ def choose_products(kernel: Kernel, target: Target, notes: Notes) -> None:
 
 def contiguous_axis(load: Op, addresses: Addresses) -> int:
     """The axis along which an access's elements are neighbours in memory, or -1."""
+    if load.name == "window_load":
+        return 1 if Window.of(load.operands).strides[-1].constant == 1 else -1
     if load.name.startswith("block"):
         strides, shape = Block.of(load.operands).strides, (load.results or load.operands)[-1].shape
         runs = [side if stride.constant == 1 else 1 for side, stride in zip(shape, strides, strict=True)]
@@ -96,7 +100,7 @@ class _Chooser:
     def _lies_across(self, operand: Value, depth_axis: int) -> bool:
         """Whether the operand is loaded with another axis than K contiguous."""
         tile, axes = beneath(operand)
-        load = tile.made_by("load", "block_load")
+        load = tile.made_by("load", "block_load", "window_load")
         return bool(load and contiguous_axis(load, self.addresses) not in (-1, axes[depth_axis]))
 
     def _warpgroups(self, shape: tuple[int, ...], operand: Value) -> tuple[int, int] | None:
@@ -144,6 +148,17 @@ class _Chooser:
         return builder.value(
             "product", [a, b, total], total.type, instruction=instruction, warps=warps, interleaved=mixed
         )
+
+
+def chain_products(kernel: Kernel) -> None:
+    """Leaves a `wgmma` in flight where the next op only adds to it: the hardware keeps such a chain in order."""
+    users = users_of(kernel.body)
+    for region in kernel.body.regions():
+        for first, second in pairwise(op for op in region.ops if op.name not in REARRANGING):
+            alike = all(first.attributes.get(key) == second.attributes.get(key) for key in ("warps", "interleaved"))
+            both = first.attributes.get("instruction") == second.attributes.get("instruction") == "wgmma"
+            if both and alike and users[first.result] == [second] and second.operands[2] is first.result:
+                first.attributes["in_flight"] = True
 
 
 def _stage_early(body: Region) -> None:
