@@ -17,7 +17,7 @@ from tegula.bench import race as racing
 from tegula.bench.kernels import descriptor_matmul
 from tegula.bench.machine import Machine
 from tegula.bench.suites import SUITES, kernels, overheads, products, tiled
-from tegula.driver import devices
+from tegula.driver import Buffer, devices
 from tegula.runtime.devices import host_arrays_on, interpreter
 
 
@@ -77,6 +77,14 @@ def test_a_gpus_contests_with_tensors_on_the_host(machine, build):
 )
 def test_products_and_launches(machine, build):
     assert set(states(machine, build(machine)).values()) == {"timed"}
+
+
+def test_a_gpu_without_pytorch_uses_buffers(machine, monkeypatch):
+    machine.gpu = True
+    monkeypatch.setattr(machine, "torch", None)
+    contest = replace(products.Product("fp8", 24, 32, 40, "a bᵀ").contest(machine), clock="host")
+    assert isinstance(contest.outputs[0], Buffer)
+    assert states(machine, contest) == {"Tegula": "timed", "cuBLAS": "absent", "Triton": "absent"}
 
 
 def test_without_pytorch_it_is_absent(machine, monkeypatch):

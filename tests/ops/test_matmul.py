@@ -2,6 +2,7 @@ import gc
 import math
 import random
 import weakref
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +14,7 @@ import tegula
 import tegula.language as tl
 from tegula import ops
 from tegula.driver import Buffer, devices
+from tegula.frameworks.torch import ADAPTER
 from tegula.ops import calls
 from tegula.runtime.devices import host_arrays_on, interpreter
 from tegula.runtime.observers import recording
@@ -70,6 +72,16 @@ def test_tf32_rounds_to_nearest_on_a_gpu(backend):
     a = np.full((64, 64), 1 + 3 * 2**-12, np.float32)
     product = ops.matmul(a, np.eye(64, dtype=np.float32), precision="tf32")
     assert set(product.flat) <= ({1.0009765625} if backend.is_cuda else {1.0009765625, a[0, 0]})
+
+
+@pytest.mark.parametrize(("setting", "permitted"), [("high", True), ("highest", False)])
+def test_cuda_tensors_follow_pytorchs_precision(setting, permitted):
+    torch.set_float32_matmul_precision(setting)
+    try:
+        assert ADAPTER.permits_tf32(SimpleNamespace(is_cuda=True)) == permitted
+        assert not ADAPTER.permits_tf32(torch.ones(1))
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 @pytest.fixture

@@ -11,11 +11,11 @@ from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
-import ml_dtypes  # noqa: F401 (gives NumPy the names bfloat16 and float8_*)
 import numpy as np
 
 from tegula.driver import Buffer
 from tegula.driver.device import Device
+from tegula.ir.dtypes import dtype_named
 from tegula.version import VERSION
 
 _PACKAGES = ("numpy", "llvmlite", "torch", "triton", "cuda-bindings", "nvidia-cuda-nvrtc")
@@ -113,11 +113,11 @@ class Machine:
         if self.tensors:
             return self.torch.empty(tuple(shape), dtype=getattr(self.torch, dtype), device=self.place)
         if self.gpu:
-            return Buffer(shape, dtype, self.device)
+            return Buffer(shape, dtype_named(dtype), self.device)
         # NumPy aligns to 16 bytes and PyTorch to 64. Rows that straddle cache lines would slow every entrant.
-        size = math.prod(shape) * np.dtype(dtype).itemsize
+        size = math.prod(shape) * dtype_named(dtype).itemsize
         memory = np.empty(size + 64, np.uint8)
-        return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+        return memory[-memory.ctypes.data % 64 :][:size].view(dtype_named(dtype)).reshape(shape)
 
     def write(self, array: Any, values: Any) -> Any:
         """Fills the array from a number, a NumPy array, or the like of what `exact` returns."""

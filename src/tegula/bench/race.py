@@ -53,9 +53,13 @@ def _clock(machine: Machine, kind: str) -> _Clock:
     def wall(run: Run) -> Callable[[], float]:
         device.synchronize(0)
         _pause()
-        waking = _repeat(run, 1)  # not counted: this entrant's own workers were asleep
+        # Not counted: this entrant's own workers were asleep, and may wake on the caller's core.
+        awake, seconds = time.perf_counter() + 4 * _SHORTEST_TURN, _repeat(run, 1)
+        while time.perf_counter() < awake:
+            seconds = _repeat(run, 1)
+        device.synchronize(0)
         # The limit keeps a GPU's queue from filling, which would make the host wait.
-        seconds = _repeat(run, min(math.ceil(_SHORTEST_TURN / waking), 500))
+        seconds = _repeat(run, min(math.ceil(_SHORTEST_TURN / seconds), 500))
         return lambda: seconds
 
     if kind != "device" or not machine.gpu:
