@@ -16,6 +16,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from cuda.bindings import driver as real
 
+from tests.emulator.tensor_maps import encode_im2col
+
 Result = real.CUresult
 Pointers = ctypes.POINTER(ctypes.c_void_p)
 
@@ -100,8 +102,13 @@ class FakeDriver:
         number, wide, narrow = ctypes.c_int, ctypes.POINTER(ctypes.c_uint64), ctypes.POINTER(ctypes.c_uint32)
         place = ctypes.c_size_t
         encode = ctypes.CFUNCTYPE(number, place, number, number, place, wide, wide, narrow, narrow, *[number] * 4)
+        corners = [ctypes.POINTER(number)] * 2
+        im2col = ctypes.CFUNCTYPE(
+            number, place, number, number, place, wide, wide, *corners, number, number, narrow, *[number] * 4
+        )
         self.entry_points = {  # the functions that are called through their addresses
             b"cuTensorMapEncodeTiled": encode(self._encode),
+            b"cuTensorMapEncodeIm2col": im2col(self._encode_im2col),
             b"cuLaunchKernelEx": launch(self._launch),
             b"cuCtxGetCurrent": ctypes.CFUNCTYPE(ctypes.c_int, Pointers)(self._get_current),
         }
@@ -176,6 +183,26 @@ class FakeDriver:
             width = real.CUtensorMapSwizzle(swizzle).name.removeprefix("CU_TENSOR_MAP_SWIZZLE_")
             modes = {"NONE": 0, "32B": 32, "64B": 64, "128B": 128}[width], bool(real.CUtensorMapFloatOOBfill(fill))
             contents = self.encode_tiled(name, base, shape[:rank], strides[: rank - 1], box[:rank], *modes)
+        except Exception as error:
+            self.thread.detail = str(error)
+            return int(Result.CUDA_ERROR_INVALID_VALUE)
+        ctypes.memmove(encoded, contents, 128)
+        self.encodings += 1
+        return 0
+
+    def _encode_im2col(
+        self, encoded, element, rank, base, shape, strides, lower, upper, channels, pixels, steps, *modes
+    ):
+        interleave, swizzle, _, fill = modes
+        if not self._current():
+            return int(Result.CUDA_ERROR_INVALID_CONTEXT)
+        try:
+            if encoded % 64 or interleave:
+                raise ValueError("the map must be aligned to 64 bytes, with no interleaving")
+            window = lower[: rank - 2], upper[: rank - 2], channels, pixels, steps[:rank]
+            contents = encode_im2col(
+                element, base, shape[:rank], strides[: rank - 1], *window, (0, 32, 64, 128)[swizzle], bool(fill)
+            )
         except Exception as error:
             self.thread.detail = str(error)
             return int(Result.CUDA_ERROR_INVALID_VALUE)

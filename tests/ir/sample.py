@@ -45,6 +45,8 @@ yield %8
 store %p, %mask, %sums {eviction="evict_last"}
 %tile = block_load %x, %n, %n, %zero {padding="nan"} : f32[5]
 block_store %x, %n, %n, %pid, %tile
+%pixels = window_load %x, %n, %n, %n, %n, %n, %n, %n, %n, %n, %n, %n, %n, %n : f32[4x6]
+window_store %x, %n, %n, %n, %n, %n, %n, %n, %n, %n, %n, %n, %n, %n, %pixels
 %total = for %zero, %count, %n, %zero {num_stages=2} : i32
 region(%step : i32, %sum : i32)
   %next = if %true : i32

@@ -25,6 +25,12 @@ class TensorMap:
     box: tuple[int, ...]
     swizzle: int  # in bytes: 32, 64, 128, or 0 for none
     fill_nan: bool = False
+    # In im2col mode, the spatial axes' lower corners, upper corners and steps. The box is then (channels, pixels).
+    window: tuple[Recipe, ...] = ()
+
+    @property
+    def recipes(self) -> tuple[Recipe, ...]:
+        return self.base, *self.shape, *self.strides, *self.window
 
 
 @dataclass(frozen=True)

@@ -76,14 +76,14 @@ def launcher_source(artifact: Artifact, resident: int, context: int) -> str:
         return between.join(recipes.spell(part, names, "xyz") for part in parts)
 
     conditions = [guard.condition for guard in artifact.guards]
-    read = conditions + [part for each in resources.tensor_maps for part in (each.base, *each.shape, *each.strides)]
+    read = conditions + [part for each in resources.tensor_maps for part in each.recipes]
     source = f"def launch({', '.join(['x', 'y', 'z', 'stream', *names])}):\n"
     if read:
         source += _LOOK_UP.format(
             key="".join(f"{spell(leaf)}, " for leaf in sorted(set().union(*map(recipes.inputs, read)))),
             guards=spell(*conditions, between=" and ") or "True",
             maps=", ".join(
-                f"({spell(each.base)}, [{spell(*each.shape)}], [{spell(*each.strides)}])"
+                f"({spell(each.base)}, [{spell(*each.shape)}], [{spell(*each.strides)}], {spell(*each.window)})"
                 for each in resources.tensor_maps
             ),
         )
@@ -109,6 +109,10 @@ def _entry_point(context: Context, name: bytes, prototype: Callable[..., Any]) -
     if not address:
         raise DeviceError(f"the NVIDIA driver is too old to have {name.decode()}. Install release 580 or later.")
     return prototype(ctypes.c_int)(int(address))
+
+
+def _integers(*numbers: int) -> bytes:
+    return struct.pack(f"={len(numbers)}i", *numbers)
 
 
 class _Launcher:
@@ -150,18 +154,24 @@ class _Launcher:
         self.cache[key] = entry
         return entry
 
-    def _encoder(self, tensor_map: TensorMap) -> Callable[[int, list[int], list[int]], bytes]:
-        encode_tiled = _entry_point(self.context, b"cuTensorMapEncodeTiled", ctypes.PYFUNCTYPE)
-        rank, (element, *modes) = len(tensor_map.box), parameters.tensor_map_modes(tensor_map)
-        constant = struct.pack(f"={rank}I", *tensor_map.box), struct.pack(f"={rank}I", *[1] * rank), 0, *modes
+    def _encoder(self, tensor_map: TensorMap) -> Callable[..., bytes]:
+        name = b"cuTensorMapEncodeIm2col" if tensor_map.window else b"cuTensorMapEncodeTiled"
+        encode_map = _entry_point(self.context, name, ctypes.PYFUNCTYPE)
+        rank, (element, *modes) = len(tensor_map.shape), parameters.tensor_map_modes(tensor_map)
+        tiled = _integers(*tensor_map.box), _integers(*[1] * rank)
+
+        def sliding(window: Sequence[int]) -> tuple[Any, ...]:
+            lower, upper, steps = (window[at : at + rank - 2] for at in range(0, len(window), rank - 2))
+            return _integers(*lower), _integers(*upper), *tensor_map.box, _integers(1, *steps, 1)
+
         pack, size = struct.Struct(f"={rank}q").pack, parameters.TENSOR_MAP_BYTES
         # The driver asks for an address aligned to 64 bytes, which the CUtensorMap of cuda-bindings does not have.
         new_room = ctypes.c_char * (size + 64)
 
-        def encode(base: int, shape: list[int], strides: list[int]) -> bytes:
+        def encode(base: int, shape: list[int], strides: list[int], *window: int) -> bytes:
             start = -ctypes.addressof(room := new_room()) % 64
-            varying = ctypes.c_void_p(base), pack(*shape), pack(*strides, 0)
-            if status := encode_tiled(ctypes.byref(room, start), element, rank, *varying, *constant):
+            varying = ctypes.c_void_p(base), pack(*shape), pack(*strides, 0), *(sliding(window) if window else tiled)
+            if status := encode_map(ctypes.byref(room, start), element, rank, *varying, 0, *modes):
                 array = f"the array at {base:#x} with sides {shape[::-1]} and outer strides of {strides[::-1]} bytes"
                 action = f"{self.artifact.symbol}: TMA cannot describe {array}. Encoding it"
                 raise LaunchError(describe_failure(self.context.driver, action, status))

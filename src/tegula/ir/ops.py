@@ -360,6 +360,10 @@ class Block(NamedTuple):
 
 def check_block(operands: Sequence[Value], tile: Type) -> None:
     require(tile.shape and len(operands) == 1 + 3 * len(tile.shape), "each axis needs a size, a stride and a start")
+    _check_array(operands, tile)
+
+
+def _check_array(operands: Sequence[Value], tile: Type) -> None:
     require(operands[0].type == Type(Pointer(operands[0].scalar)), "the base must be one pointer")
     require(all(value.type in (Type(I32), Type(I64)) for value in operands[1:]), "coordinates must be i32 or i64")
     require(tile.element == operands[0].scalar, f"the tile must hold {operands[0].scalar}")
@@ -377,6 +381,59 @@ def _block_store(op: Op) -> None:
     """Elements outside the array are dropped."""
     require(op.operands, "it needs operands")
     check_block(op.operands[:-1], op.operands[-1].type)
+
+
+class Window(NamedTuple):
+    """The operands of a window access: an image [batch, spatial..., channels], and a window that slides over it.
+
+    The tile's rows are consecutive positions of the window, and its columns are channels. On each spatial axis,
+    position i reads the image at `i * step - padding + tap`.
+    """
+
+    base: Value
+    shape: list[Value]
+    strides: list[Value]
+    sides: list[Value]  # how many positions the window takes
+    extents: list[Value]  # of the window. A tap outside it reads nothing
+    steps: list[Value]
+    padding: list[Value]
+    starts: list[Value]  # the first position, counted through the sides and then the batch, and the first channel
+    tap: list[Value]
+
+    @staticmethod
+    def of(values: Sequence[Value]) -> "Window":
+        """Reads an op's operands. A stored tile, which comes last, is left out."""
+        rank, rest = len(values) // 7 - 1, iter(values[1:])
+        counts = (rank + 2, rank + 2, rank, rank, rank, rank, 2, rank)
+        return Window(values[0], *([next(rest) for _ in range(count)] for count in counts))
+
+    @property
+    def operands(self) -> list[Value]:
+        return [*self.geometry, *self.starts, *self.tap]
+
+    @property
+    def geometry(self) -> list[Value]:
+        """What all accesses through one descriptor share."""
+        return [self.base, *self.shape, *self.strides, *self.sides, *self.extents, *self.steps, *self.padding]
+
+
+def check_window(operands: Sequence[Value], tile: Type) -> None:
+    require(len(operands) >= 14 and len(operands) % 7 == 0, "it takes 7 operands, and 7 more for each spatial axis")
+    require(len(tile.shape) == 2, "the tile must be pixels by channels")
+    _check_array(operands, tile)
+
+
+@declare("window_load", "*window", effects="read")
+def _window_load(op: Op) -> None:
+    """Loads a tile of a Window, with zeros outside the image. Addresses are 64-bit."""
+    check_window(op.operands, op.result.type)
+
+
+@declare("window_store", "*window_then_tile", results=0, effects="write")
+def _window_store(op: Op) -> None:
+    """Elements outside the image are dropped."""
+    require(op.operands, "it needs operands")
+    check_window(op.operands[:-1], op.operands[-1].type)
 
 
 # Promises and debugging

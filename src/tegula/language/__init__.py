@@ -19,6 +19,7 @@ from tegula.language.blocks import (
     load_tensor_descriptor,
     make_block_ptr,
     make_tensor_descriptor,
+    make_window_descriptor,
     store_tensor_descriptor,
     tensor_descriptor,
 )
@@ -221,6 +222,7 @@ __all__ = [
     "log2",
     "make_block_ptr",
     "make_tensor_descriptor",
+    "make_window_descriptor",
     "math",
     "max",
     "max_constancy",

@@ -1,12 +1,12 @@
-"""Block pointers and tensor descriptors. Both are structures of scalars that exist only in the front end."""
+"""Block pointers, and tensor and window descriptors. All are structures of scalars that only the front end has."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
-from tegula.ir.ops import Block
-from tegula.ir.types import I1, I32, I64, Pointer
+from tegula.ir.ops import Block, Window
+from tegula.ir.types import I1, I32, I64, Pointer, Type
 from tegula.language import atomics, dtypes
 from tegula.language.context import builder, choice, mistake
 from tegula.language.tensors import (
@@ -26,11 +26,11 @@ from tegula.language.tensors import (
 Coordinates = tuple[tensor, ...]
 
 
-def _coordinates(values: Any, rank: int, name: str) -> Coordinates:
+def _coordinates(values: Any, rank: int, name: str, axes: str = "the block has {} axes") -> Coordinates:
     """One int32 or int64 for each axis."""
     values = values if isinstance(values, tuple) else (values,)
     if len(values) != rank:
-        raise mistake(f"the block has {rank} axes, but there are {len(values)} {name}")
+        raise mistake(f"{axes.format(rank)}, but there are {len(values)} {name}")
     for value in values:
         if shape_of(value) or not element_of(value).is_integer:
             raise mistake(f"{name} must be scalar integers, not {value}")
@@ -76,15 +76,19 @@ class _Array(Structure):
         return padding
 
 
-def _array(base: Any, shape: Any, strides: Any, block_shape: Any) -> tuple[Any, ...]:
+def _base_and_tile(base: Any, block_shape: Any) -> tuple[tensor, dtypes.block_type]:
     if not is_pointer(base) or base.shape:
         raise mistake(f"the base must be one pointer, not {base!r}")
     if not (block := shape_from(block_shape)):
         raise mistake("a block needs at least one axis")
     if base.element == Pointer(I1):
         base = cast(base, dtypes.pointer_type(dtypes.int8))
-    tile = dtypes.block_type(base.dtype.element_ty, block)
-    return base, _coordinates(shape, len(block), "sizes"), _coordinates(strides, len(block), "strides"), tile
+    return base, dtypes.block_type(base.dtype.element_ty, block)
+
+
+def _array(base: Any, shape: Any, strides: Any, block_shape: Any) -> tuple[Any, ...]:
+    base, tile = _base_and_tile(base, block_shape)
+    return base, _coordinates(shape, len(tile.shape), "sizes"), _coordinates(strides, len(tile.shape), "strides"), tile
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -210,3 +214,60 @@ def load_tensor_descriptor(desc: tensor_descriptor, offsets: Any) -> tensor:
 
 def store_tensor_descriptor(desc: tensor_descriptor, offsets: Any, value: Any) -> None:
     _descriptor(desc).store(offsets, value)
+
+
+def _spatial(values: Any, rank: int, name: str) -> Coordinates:
+    """One number may stand for all spatial axes."""
+    values = values if isinstance(values, tuple) else (values,) * rank
+    return _coordinates(values, rank, name, "the image has {} spatial axes")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class window_descriptor(_Array):
+    output_shape: Coordinates
+    window_shape: Coordinates
+    window_strides: Coordinates
+    padding: Coordinates
+
+    @property
+    def dtype(self) -> dtypes.dtype:
+        return self.block_type.scalar
+
+    def _operands(self, offsets: Any, tap: Any) -> list[Any]:
+        place = _coordinates(offsets, 2, "offsets"), _spatial(tap, len(self.padding), "tap offsets")
+        window = self.output_shape, self.window_shape, self.window_strides, self.padding
+        parts = ([x.handle for x in part] for part in (self.shape, self.strides, *window, *place))
+        return Window(self.base.handle, *parts).operands
+
+    def load(self, offsets: Any, tap: Any) -> tensor:
+        tile = Type(self.block_type.element, self.block_shape)
+        return tensor(builder().value("window_load", self._operands(offsets, tap), tile))
+
+    def store(self, offsets: Any, tap: Any, value: Any) -> None:
+        builder().emit("window_store", [*self._operands(offsets, tap), self._tile(value).handle])
+
+    def __repr__(self) -> str:
+        return f"a window descriptor of {sides(self.block_shape)} blocks of {self.dtype}"
+
+
+def make_window_descriptor(
+    base: Any,
+    shape: Any,
+    strides: Any,
+    block_shape: Any,
+    output_shape: Any,
+    window_shape: Any,
+    window_strides: Any = 1,
+    padding: Any = 0,
+) -> window_descriptor:
+    """A window that slides over an image [batch, spatial..., channels]. Blocks are output pixels by channels."""
+    base, tile = _base_and_tile(base, block_shape)
+    if len(tile.shape) != 2:
+        raise mistake(f"a window's block is pixels by channels, but this one has {len(tile.shape)} axes")
+    if not isinstance(shape, tuple) or len(shape) < 3:
+        raise mistake("an image's shape is its batch, one or more spatial sizes, and its channels")
+    rank, axes = len(shape), "the image has {} axes"
+    layout = _coordinates(shape, rank, "sizes", axes), _coordinates(strides, rank, "strides", axes)
+    names = "output sides", "window sides", "window strides", "paddings"
+    window = zip((output_shape, window_shape, window_strides, padding), names, strict=True)
+    return window_descriptor(base, *layout, tile, *(_spatial(values, rank - 2, name) for values, name in window))

@@ -9,6 +9,7 @@ from tegula.passes.dead_code import remove_dead_code
 from tegula.passes.sharing import hoist_invariants, merge_repeats
 from tegula.passes.simplify import fuse_accumulation, simplify
 from tegula.passes.widening import widen_offsets
+from tegula.passes.windows import expand_windows
 
 
 def tidy(kernel: Kernel) -> None:
@@ -28,7 +29,7 @@ def optimize(kernel: Kernel) -> Kernel:
 
 def prepare(kernel: Kernel) -> Kernel:
     """A copy with only the passes that are part of the language's meaning, which is what the interpreter runs."""
-    return _after([widen_offsets], kernel)
+    return _after([widen_offsets, expand_windows], kernel)
 
 
 def _after(passes: Sequence[Callable[[Kernel], None]], kernel: Kernel) -> Kernel:

@@ -24,8 +24,8 @@ def widen_offsets(kernel: Kernel) -> None:
     for op in list(kernel.body.walk()):
         if op.name in ("offset", "load", "store", "atomic"):
             op.operands[1] = twins.wide(op.operands[1])
-        elif op.name in ("block_load", "block_store"):
-            end = len(op.operands) - (op.name == "block_store")
+        elif op.name in ("block_load", "block_store", "window_load", "window_store"):
+            end = len(op.operands) - (not op.results)
             op.operands[1:end] = map(twins.wide, op.operands[1:end])
     twins.insert(kernel.body)
 

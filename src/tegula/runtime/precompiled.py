@@ -120,8 +120,10 @@ def _check_artifact(artifact: Artifact) -> None:
         _require(0 <= resources.shared_bytes < 1 << 24, "the shared memory")
         for each in resources.tensor_maps:
             _require(each.element in {*SCALARS, "tf32"} and each.swizzle in (0, 32, 64, 128), "a tensor map's mode")
-            _require(len(each.box) == len(each.shape) == len(each.strides) + 1, "a tensor map's rank")
-            used += [each.base, *each.shape, *each.strides]
+            rank = len(each.strides) + 1
+            _require((len(each.shape), len(each.box)) == (rank, 2 if each.window else rank), "a tensor map's rank")
+            _require(len(each.window) in (0, 3 * (rank - 2)), "a tensor map's window")
+            used += each.recipes
     _require(all(_is_recipe(recipe, len(artifact.arguments)) for recipe in used), "a recipe")
 
 

@@ -21,7 +21,7 @@ def place_barriers(kernel: Kernel, layouts: Layouts, addresses: Addresses) -> No
 
 def _is_plain_access(op: Op) -> bool:
     """TMA is used only on memory that needs no order."""
-    return is_access(op) and op.name not in ("copy_block", "block_store")
+    return is_access(op) and op.name not in ("copy_block", "copy_window", "block_store")
 
 
 class _Placer:

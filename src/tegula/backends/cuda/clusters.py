@@ -10,7 +10,7 @@ from tegula.backends.cuda.dimensions import Dimension, follow, tied_operands
 from tegula.backends.cuda.notes import Notes
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region, Value
-from tegula.ir.ops import Block, effects_of
+from tegula.ir.ops import Block, Window, effects_of
 from tegula.ir.types import U16, Type
 from tegula.passes.aliasing import Aliasing, is_access, writes
 from tegula.passes.flow import merges
@@ -87,9 +87,9 @@ class _Splitter:
             op.operands[-len(op.results) :] = self._carried(builder, op.operands[-len(op.results) :], op)
         for at, axis in self.dimension.uses.get(op, []):
             op.operands[at] = self._part(builder, op.operands[at], axis)
-        if op.name in ("block_load", "block_store") and op in self.dimension.uses:
+        if op.name in ("block_load", "block_store", "window_load") and op in self.dimension.uses:
             tile = op.result if op.results else op.operands[-1]
-            block, axis = Block.of(op.operands), self.dimension.tiles[tile]
+            block, axis = (Window if op.name == "window_load" else Block).of(op.operands), self.dimension.tiles[tile]
             start = block.starts[axis]
             block.starts[axis] = builder.binary("add", start, self._first(builder, start, tile.shape[axis]))
             op.operands[: len(block.operands)] = block.operands

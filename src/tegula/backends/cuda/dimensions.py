@@ -41,7 +41,7 @@ def _ties(op: Op) -> Iterator[tuple[list[tuple[int, int]], list[Side], bool]]:
             kept = axis - (op.name == "reduce" and axis > op["axis"])
             results = [] if op.name == "reduce" and axis == op["axis"] else [(value, kept) for value in op.results]
             yield [(at, axis) for at, _ in tiles], results, axis != op["axis"]
-    elif OPS[op.name].elementwise or op.name in ("load", "store", "block_load", "block_store"):
+    elif OPS[op.name].elementwise or op.name in ("load", "store", "block_load", "block_store", "window_load"):
         for axis in range(max(len(value.shape) for value in op.operands + op.results)):
             yield [(at, axis) for at, _ in tiles], [(value, axis) for value in op.results], True
     elif op.name not in ("for", "while", "if"):

@@ -6,12 +6,14 @@ from tegula.ir.ops import types_of
 from tegula.ir.types import BF16, F16, F32, I1, U8, U32, Pointer
 from tegula.passes.blocks import expand_blocks
 from tegula.passes.rewriting import rewrite
+from tegula.passes.windows import expand_windows
 
 _PIECES = {"tf32x3": 2, "bf16x3": 2, "bf16x6": 3}
 
 
 def legalize(kernel: Kernel) -> None:
     expand_blocks(kernel, keep=lambda op: op.operands[0].scalar != I1)
+    expand_windows(kernel, keep=lambda op: op.name == "window_load" and op.operands[0].scalar != I1)
     rewrite(kernel.body, _legal)
 
 

@@ -70,7 +70,7 @@ def early_loads(kernel: Kernel, notes: Notes) -> dict[Op, list[Op]]:
         body, wanted = loop.regions[0], feeding_dots(loop)
         if any(op.name in ("for", "while") for op in body.walk()):
             continue
-        loads = [op for op in body.ops if op.name in ("load", "block_load") and op.result.shape]
+        loads = [op for op in body.ops if op.name in ("load", "block_load", "window_load") and op.result.shape]
         addressing = behind([value for op in loads for value in op.operands], body.ops)
         for load in loads:
             if load not in addressing and (load.result in wanted or loop["num_stages"]):

@@ -27,6 +27,8 @@ from tegula.ir.types import I32, Type
 from tegula.passes.addresses import Addresses
 from tegula.passes.recompute import REARRANGING
 
+_TMA_COPIES = {"block_load": "copy_block", "window_load": "copy_window"}
+
 
 @dataclass
 class _Plan:
@@ -37,13 +39,13 @@ class _Plan:
 
     @property
     def by_tma(self) -> bool:
-        return self.loads[0].name == "block_load"
+        return self.loads[0].name in _TMA_COPIES
 
 
 def build_rings(kernel: Kernel, notes: Notes) -> None:
     addresses, plans = Addresses(kernel), []
     for loop, loads in early_loads(kernel, notes).items():
-        blocks = [load for load in loads if load.name == "block_load"]
+        blocks = [load for load in loads if load.name in _TMA_COPIES]
         if loads := blocks or [load for load in loads if _can_copy(load, addresses, notes)]:
             axes = tuple(max(contiguous_axis(load, addresses), 0) for load in loads)
             plans.append(_Plan(loop, loads, axes, depth_of(loop, kernel)))
@@ -97,6 +99,7 @@ class _RingBuilder:
             how = (
                 "cp.async" if filler == "cp.async" else "TMA" + " multicast" * (self.producer and self.multicasts(load))
             )
+            how += " in im2col mode" * (load.name == "window_load")
             self.notes.add(
                 load, f"load: {how} into a ring of {self.plan.stages} stages" + ", by a producer" * self.producer
             )
@@ -142,9 +145,13 @@ class _RingBuilder:
         for number, load in enumerate(self.plan.loads):
             operands = [copies.get(value, value) for value in load.operands]
             if self.plan.by_tma:
-                how = {"padding": load["padding"], "multicast": self.producer and self.multicasts(load)}
+                how = {**load.attributes, "multicast": self.producer and self.multicasts(load)}
                 copy = builder.emit(
-                    "copy_block", [*operands, self.ring], tile=number, tf32=self._only_tf32(load.result), **how
+                    _TMA_COPIES[load.name],
+                    [*operands, self.ring],
+                    tile=number,
+                    tf32=self._only_tf32(load.result),
+                    **how,
                 )
             else:
                 copy = builder.emit("copy", [*operands[:2], self.ring], tile=number)

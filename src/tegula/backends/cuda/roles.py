@@ -65,7 +65,7 @@ def split_roles(kernel: Kernel) -> None:
         return
 
     def fills(op: Op) -> bool:
-        return op.name in ("acquire", "copy_block") and op.operands[-1] in rings
+        return op.name in ("acquire", "copy_block", "copy_window") and op.operands[-1] in rings
 
     consumers = Region([], [op for op in body.ops if op not in declarations])
     producer = consumers.copy({})

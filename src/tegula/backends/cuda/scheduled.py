@@ -3,14 +3,14 @@
 A tile that comes from `stage` or `wait` lies in shared memory, and so do views of it. A ring is a queue of stages, each
 with room for the tiles that its `wait` gives. Its positions run on from one loop to the next. One turn of it is
 
-    acquire, copy or copy_block for each tile, commit            to fill the next stage
+    acquire, one of the copy ops for each tile, commit           to fill the next stage
     wait, the uses of the tiles, release                         to read the oldest
 
 A `block_store` that is still there goes through TMA.
 """
 
 from tegula.ir.nodes import Op, Value
-from tegula.ir.ops import OPS, check_block, check_region, declare, require, types_of
+from tegula.ir.ops import OPS, check_block, check_region, check_window, declare, require, types_of
 from tegula.ir.types import I1, I32, U16, Pointer, Type
 
 INSTRUCTIONS = ("fma", "mma", "wgmma")
@@ -124,4 +124,21 @@ def _copy_block(op: Op) -> None:
     require(len(op.operands) >= 5, "it takes a block and a ring")
     *block, ring = op.operands
     check_block(block, Type(block[0].scalar, (1,) * (len(block) // 3)))
+    require(ring.op and ring.op.attributes.get("filled_by") in ("tma", "producer"), "it needs a ring filled by TMA")
+
+
+@declare(
+    "copy_window",
+    "*window_then_ring",
+    results=0,
+    effects="read other",
+    tile=int,
+    tf32=(False, True),
+    multicast=(False, True),
+)
+def _copy_window(op: Op) -> None:
+    """Like `copy_block`, in TMA's im2col mode."""
+    require(len(op.operands) >= 2, "it takes a window and a ring")
+    *window, ring = op.operands
+    check_window(window, Type(window[0].scalar, (1, 1)))
     require(ring.op and ring.op.attributes.get("filled_by") in ("tma", "producer"), "it needs a ring filled by TMA")

@@ -4,14 +4,14 @@ A block that chooses among arrays at run time, as one from a tuple of descriptor
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tegula.backends.artifact import Guard, TensorMap
 from tegula.backends.cuda.shared_tiles import SharedTile
 from tegula.backends.recipes import OPERATIONS, Recipe, evaluate, inputs
 from tegula.ir.nodes import Kernel, Value
-from tegula.ir.ops import Block
+from tegula.ir.ops import Block, Window
 from tegula.ir.types import I1, I32, I64, Pointer
 
 MOST_AXES = 5
@@ -19,6 +19,8 @@ LONGEST_AXIS = (1 << 31) - 1
 _LONGEST_BOX = 256
 _MOST_MAPS = 64  # for one access; the parameters hold 32 KB
 _DEEPEST = 40
+_LONGEST_STEP = 8
+_WINDOW_BITS = {1: 16, 2: 8, 3: 5}  # of a corner and of a tap in im2col mode, by the number of spatial axes
 
 
 class NotOnHost(Exception):
@@ -112,22 +114,51 @@ class TensorMaps:
         self.guards: dict[Recipe, str] = {}
 
     def pointer(
-        self, block: Block, tile: SharedTile, rows: int, spell: Callable[[Value], str], how: Mapping[str, object]
+        self,
+        block: Block | Window,
+        tile: SharedTile,
+        rows: int,
+        spell: Callable[[Value], str],
+        how: Mapping[str, object],
     ) -> str:
         """C++ for the address of the block's map. `how` holds the access's attributes, and none for a store."""
 
         def chosen(arrays: Arrays) -> str:
             if isinstance(arrays, Choice):
                 return f"({spell(arrays.condition)} ? {chosen(arrays.chosen)} : {chosen(arrays.other)})"
-            made = self._map(arrays, tile, rows, how, block.base.name or "an array")
+            name = block.base.name or "an array"
+            if isinstance(block, Window):
+                made = self._window_map(arrays, len(block.tap), tile, rows, how, name)
+            else:
+                made = self._map(arrays, driver_order(tile), tile, rows, how, name)
             return "&" + self.maps.setdefault(made, f"tensor_map_{len(self.maps)}")
 
-        return chosen(on_host([block.base, *block.shape, *block.strides], self.kernel))
+        values = block.geometry if isinstance(block, Window) else [block.base, *block.shape, *block.strides]
+        return chosen(on_host(values, self.kernel))
+
+    def _window_map(
+        self, recipes: list[Recipe], rank: int, tile: SharedTile, rows: int, how: Mapping[str, object], name: str
+    ) -> TensorMap:
+        """The corners say how far the window's first and last positions lie from the image's first and last pixels."""
+        made = self._map(recipes, list(reversed(range(rank + 2))), tile, rows, how, name)
+        sides, extents, steps, padding = (recipes[-4 * rank :][part * rank :][:rank][::-1] for part in range(4))
+        lower = [("sub", 0, each) for each in padding]
+        axes = zip(lower, sides, steps, made.shape[1:-1], strict=True)
+        upper = [("sub", ("add", low, ("mul", ("sub", n, 1), step)), ("sub", size, 1)) for low, n, step, size in axes]
+        most = 1 << _WINDOW_BITS[rank]
+        for corner in (*lower, *upper):
+            meaning = f"the window over {name} starts and ends under {most // 2} pixels from the edges"
+            self._require(_within(("add", corner, most // 2 + 1), most), meaning)
+        limits = (sides, LONGEST_AXIS, "positions"), (extents, most, "sides"), (steps, _LONGEST_STEP, "strides")
+        for values, limit, what in limits:
+            for value in values:
+                self._require(_within(value, limit), f"the {what} of the window over {name} are from 1 to {limit}")
+        return replace(made, box=made.box[:2], window=(*lower, *upper, *steps))
 
     def _map(
-        self, recipes: list[Recipe], tile: SharedTile, rows: int, how: Mapping[str, object], name: str
+        self, recipes: list[Recipe], order: list[int], tile: SharedTile, rows: int, how: Mapping[str, object], name: str
     ) -> TensorMap:
-        size, order = tile.element.size, driver_order(tile)
+        size = tile.element.size
         base, shape = recipes[0], tuple(recipes[1 + axis] for axis in order)
         given = [recipes[1 + len(order) + axis] for axis in order]
         # The stride of an axis with one element is never used, and frameworks put anything there.

@@ -1,6 +1,6 @@
 """Chooses the accesses that go through TMA: a loop's loads for its dots, and the stores of the dots' results.
 
-They leave as block accesses whose arrays the host can describe. Every other access leaves as pointers.
+They leave as block or window accesses whose arrays the host can describe. Every other access leaves as pointers.
 """
 
 import math
@@ -10,17 +10,18 @@ from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.raising import Array, NotABlock, Raiser
 from tegula.backends.cuda.shared_tiles import SharedTile
 from tegula.backends.cuda.targets import Target
-from tegula.backends.cuda.tensor_maps import box_rows
+from tegula.backends.cuda.tensor_maps import MOST_AXES, NotOnHost, box_rows, on_host
 from tegula.backends.cuda.views import beneath
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Value
-from tegula.ir.ops import Block
+from tegula.ir.ops import Block, Window
 from tegula.ir.types import I32, I64
 from tegula.passes.addresses import Addresses, materialize
 from tegula.passes.aliasing import Aliasing, is_access, writes
 from tegula.passes.blocks import expand_blocks
 from tegula.passes.polynomials import Polynomial
 from tegula.passes.rewriting import rewrite
+from tegula.passes.windows import expand_windows
 
 _SMALLEST_STORE = 4096  # bytes; under that, staging costs more than it saves
 
@@ -31,6 +32,9 @@ def choose_transfers(kernel: Kernel, target: Target, notes: Notes) -> None:
 
     def as_block(builder: Builder, op: Op) -> list[Value] | None:
         if (array := arrays.get(op)) is None:
+            return None
+        if isinstance(array, Window):
+            kept.add(op)
             return None
         parts = (array.sizes, [axis.stride for axis in array.axes], [axis.start for axis in array.axes])
         sizes, strides, starts = ([_scalar(builder, form) for form in forms] for forms in parts)
@@ -45,6 +49,7 @@ def choose_transfers(kernel: Kernel, target: Target, notes: Notes) -> None:
 
     rewrite(kernel.body, as_block)
     expand_blocks(kernel, keep=kept.__contains__)
+    expand_windows(kernel, keep=kept.__contains__)
 
 
 def _scalar(builder: Builder, form: Polynomial) -> Value:
@@ -58,8 +63,8 @@ class _Chooser:
         self.addresses, self.aliasing = Addresses(kernel), Aliasing(kernel)
         self.ops = list(kernel.body.walk())
 
-    def choose(self) -> dict[Op, Array]:
-        chosen: dict[Op, Array] = {}
+    def choose(self) -> dict[Op, Array | Window]:
+        chosen: dict[Op, Array | Window] = {}
         for loop, loads in early_loads(self.kernel, Notes()).items():
             factors = {beneath(value)[0] for op in loop.walk() if op.name == "dot" for value in op.operands[:2]}
             arrays = {load: array for load in loads if (array := self._array(load))}
@@ -79,15 +84,35 @@ class _Chooser:
         large = math.prod(tile.shape) * tile.element.size >= _SMALLEST_STORE
         return large and any(op.name == "dot" for outer in behind([tile], self.ops) for op in outer.walk())
 
-    def _array(self, access: Op) -> Array | None:
+    def _array(self, access: Op) -> Array | Window | None:
         try:
             self._check_order(access)
+            if access.name == "window_load":
+                return self._window(access)
             array = Raiser(self.kernel, self.addresses).array_of(access)
             self._check_tile(access, array)
         except NotABlock as reason:
-            self.notes.add(access, f"{access.name.removeprefix('block_')}: no TMA, because {reason}")
+            self.notes.add(access, f"{access.name.rpartition('_')[2]}: no TMA, because {reason}")
             return None
         return array
+
+    def _window(self, load: Op) -> Window:
+        window, tile = Window.of(load.operands), SharedTile(load.result.element, load.result.shape, 1)
+        if len(window.shape) > MOST_AXES:
+            raise NotABlock(f"im2col mode has {MOST_AXES - 2} spatial axes at most")
+        if window.strides[-1].constant != 1:
+            raise NotABlock("its channels do not have a stride of 1")
+        if tile.shape[1] * tile.element.size % 32 or not box_rows(tile):
+            raise NotABlock("its rows are not multiples of 32 bytes, or cannot be cut into boxes")
+        if self.addresses.divisor(window.starts[1]) * tile.element.size % 16:
+            raise NotABlock("its rows are not known to start on multiples of 16 bytes")
+        if not self.addresses.is_nonnegative(self.addresses.form(window.starts[0])):
+            raise NotABlock("its first pixel may be negative")
+        try:
+            on_host(window.geometry, self.kernel)
+        except NotOnHost:
+            raise NotABlock("its image or its window is not a function of the arguments") from None
+        return window
 
     def _check_order(self, access: Op) -> None:
         """TMA is not ordered with a thread's own accesses, so it serves only memory that the program leaves alone."""

@@ -13,12 +13,14 @@ struct tegula_kernel {
     bool persistent;
 };
 
-/* The arguments of cuTensorMapEncodeTiled that vary. */
+/* The arguments of cuTensorMapEncodeTiled and cuTensorMapEncodeIm2col that vary. */
 struct tegula_map {
     int element, rank;
     int64_t base, shape[5], strides[4];
     uint32_t box[5];
     int swizzle, promotion, fill;
+    bool im2col;
+    int window[9]; /* the lower corners, upper corners and steps of the spatial axes */
 };
 
 static const struct tegula_kernel tegula_kernels[TEGULA_KERNELS];
@@ -73,6 +75,8 @@ struct tegula_pool_properties {
     F(cuOccupancyMaxActiveClusters, int *, void *, const struct tegula_launch_config *)                         \
     F(cuTensorMapEncodeTiled, void *, int, uint32_t, void *, const int64_t *, const int64_t *, const uint32_t *, \
       const uint32_t *, int, int, int, int)                                                                     \
+    F(cuTensorMapEncodeIm2col, void *, int, uint32_t, void *, const int64_t *, const int64_t *, const int *,    \
+      const int *, uint32_t, uint32_t, const uint32_t *, int, int, int, int)                                    \
     F(cuLaunchKernelEx, const struct tegula_launch_config *, void *, void **, void **)                          \
     F(cuMemAlloc, int64_t *, size_t)                                                                            \
     F(cuMemFree, int64_t)                                                                                       \
@@ -298,7 +302,6 @@ static tegula_status tegula_zero(const struct tegula_call *call, int64_t address
 /* Each argument has 8 bytes, of which the driver reads as many as the kernel takes: the low ones. */
 static tegula_status tegula_launch(const struct tegula_call *call, int number, int32_t *grid, int64_t *arguments,
                                    const struct tegula_map *maps) {
-    static const uint32_t steps[5] = {1, 1, 1, 1, 1};
     const struct tegula_kernel *kernel = &tegula_kernels[number];
     const struct tegula_loaded *loaded = call->loaded;
     _Alignas(128) char encoded[kernel->maps + 1][128];
@@ -306,8 +309,17 @@ static tegula_status tegula_launch(const struct tegula_call *call, int number, i
     for (int i = 0; i < kernel->arguments; ++i) *next++ = &arguments[i];
     for (int i = 0; i < kernel->maps; ++i) {
         const struct tegula_map *map = &maps[i];
-        TEGULA_CUDA(cuTensorMapEncodeTiled, encoded[i], map->element, map->rank, (void *)map->base, map->shape,
-                    map->strides, map->box, steps, 0, map->swizzle, map->promotion, map->fill);
+        uint32_t steps[5] = {1, 1, 1, 1, 1};
+        if (map->im2col) {
+            const int axes = map->rank - 2;
+            for (int axis = 0; axis < axes; ++axis) steps[1 + axis] = map->window[2 * axes + axis];
+            TEGULA_CUDA(cuTensorMapEncodeIm2col, encoded[i], map->element, map->rank, (void *)map->base, map->shape,
+                        map->strides, map->window, map->window + axes, map->box[0], map->box[1], steps, 0,
+                        map->swizzle, map->promotion, map->fill);
+        } else {
+            TEGULA_CUDA(cuTensorMapEncodeTiled, encoded[i], map->element, map->rank, (void *)map->base, map->shape,
+                        map->strides, map->box, steps, 0, map->swizzle, map->promotion, map->fill);
+        }
         *next++ = encoded[i];
     }
     for (int axis = 0; axis < 3; ++axis) *next++ = &grid[axis];

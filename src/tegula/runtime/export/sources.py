@@ -100,11 +100,12 @@ class _Cuda:
     def more_arguments(self, artifact: Artifact, names: list[str], grid: list[str]) -> str:
         def described(each: TensorMap) -> str:
             element, *modes = cuda_parameters.tensor_map_modes(each)
-            (base,), shape, strides = (
+            (base,), shape, strides, window = (
                 [recipes.spell(recipe, names, grid, c=True) for recipe in part]
-                for part in ((each.base,), each.shape, each.strides)
+                for part in ((each.base,), each.shape, each.strides, each.window)
             )
-            return _braces([element, len(shape), base, _braces(shape), _braces(strides), _braces(each.box), *modes])
+            arrays = map(_braces, (shape, strides, each.box))
+            return _braces([element, len(shape), base, *arrays, *modes, bool(window), _braces(window)])
 
         maps = artifact.cuda.tensor_maps if artifact.cuda else ()
         return f", ((struct tegula_map[]){_braces(map(described, maps))})" if maps else ", NULL"

@@ -14,6 +14,7 @@ from tegula.backends.cuda.emit.global_access import vector_of
 from tegula.backends.cuda.emit.products import uses_wgmma
 from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.emit.tma import Transfers
+from tegula.backends.cuda.emit.windows import load_window
 from tegula.backends.cuda.emit.writer import all_of, inside, owning
 from tegula.backends.cuda.layouts import WARP
 from tegula.backends.cuda.shared_tiles import SharedTile, plus, round_up
@@ -94,6 +95,11 @@ class Ring:
     def copy_block(self, op: Op) -> None:
         with self.tiles.only_if(self._issuer):
             self.transfers.load(op, self._tile(op), self.barrier, self.blocks if op["multicast"] else 1)
+
+    def copy_window(self, op: Op) -> None:
+        blocks = self.blocks if op["multicast"] else 1
+        with self.tiles.only_if(self._issuer):
+            load_window(self.tiles, self.transfers.maps, op, self._tile(op), self.barrier, blocks)
 
     def copy(self, op: Op) -> None:
         tiles, tile, layout, (pointer, mask, _) = self.tiles, self._tile(op), self.tiles.layouts[op], op.operands
