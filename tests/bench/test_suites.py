@@ -16,7 +16,7 @@ from tegula.bench import peers
 from tegula.bench import race as racing
 from tegula.bench.kernels import descriptor_matmul
 from tegula.bench.machine import Machine
-from tegula.bench.suites import SUITES, kernels, overheads, products, tiled
+from tegula.bench.suites import SUITES, blocksparse, kernels, overheads, products, tiled
 from tegula.driver import Buffer, devices
 from tegula.runtime.devices import host_arrays_on, interpreter
 
@@ -53,6 +53,8 @@ def test_kernels(machine, case):
         *(pytest.param(small(case), id=case[0]) for case in kernels.GPU_CASES),
         products.Product("bf16", 24, 32, 40, "aᵀ b").contest,
         functools.partial(tiled.contest, [8], [16, 8], [8, 24]),
+        functools.partial(blocksparse.product, "sdd", 32, 16, 50),
+        functools.partial(blocksparse.softmax, 32, 16, 25),
     ],
 )
 def test_a_gpus_contests_with_tensors_on_the_host(machine, build):
@@ -69,6 +71,8 @@ def test_a_gpus_contests_with_tensors_on_the_host(machine, build):
         products.Product("float32", 20, 30, 40, pointers=True).contest,
         functools.partial(products.scaling, products.Product("float64", 20, 30, 40)),
         functools.partial(tiled.contest, [8], [16, 8], [8, 24]),
+        *(functools.partial(blocksparse.product, mode, 32, 16, 50) for mode in ("dsd", "sdd", "dds")),
+        functools.partial(blocksparse.softmax, 32, 16, 25),
         overheads.add_launch,
         functools.partial(overheads.add_launch, precompiled=True, numpy=True),
         overheads.descriptor_launch,

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from tegula.driver.device import Device
-from tegula.ops.configurations import CPU, FMA, Choice, Engine, Problem, Tile, cdiv, clocks, engine_for
+from tegula.ops.configurations import CPU, FMA, MMA, Choice, Engine, Problem, Tile, clocks, engine_for
 
+WGMMA_ROWS = 64
 _STRIPS, _GROUPS = (256, 128, 64), (1, 2, 3, 4, 5)
 _BAND_BYTES = 8 << 20  # of the dense operand in a GPU's cache at once, beside the result that passes through it
 _STAGING_BYTES = 35 << 10  # of shared memory, for the result and the barriers
@@ -22,7 +23,7 @@ def _most_sums(engine: Engine, problem: Problem) -> int:
 
 
 def _depth(engine: Engine, problem: Problem) -> int:
-    return 128 if engine is CPU else 16 if engine is FMA else 128 // problem.element.size
+    return 256 if engine is CPU else 16 if engine is FMA else 128 // problem.element.size
 
 
 def _clocks(engine: Engine, rows: int, columns: int, depth: int, problem: Problem, device: Device) -> float:
@@ -49,7 +50,7 @@ def ranked_strips(block: int, problem: Problem, dense_depth: int, device: Device
     depth = min(block, _depth(engine, problem))
     for strip in (*_STRIPS, 16) if engine is CPU else _STRIPS:
         if (sums := block * strip) <= _most_sums(engine, problem):
-            band = 1 if engine is CPU else 8 if 8 * strip * dense_depth * size <= _BAND_BYTES else 4
+            band = 1 if engine is CPU else max(_BAND_BYTES // max(strip * dense_depth * size, 1), 1)
             warps = 8 if 2 * sums > _most_sums(engine, problem) else 4
             keywords = {"STRIP": strip, "BLOCK_K": depth, "GROUP": band}
             keywords |= _options(engine, warps, (block + strip) * depth * size, device)
@@ -60,12 +61,13 @@ def ranked_strips(block: int, problem: Problem, dense_depth: int, device: Device
 def ranked_groups(block: int, problem: Problem, lengths: np.ndarray, device: Device) -> list[Choice]:
     """For a sparse result, whose rows have `lengths` blocks. Larger groups read less, but more of them are short."""
     engine, size, timed = engine_for(device, problem), problem.element.size, []
-    depth = min(_depth(engine, problem), 16 * cdiv(max(problem.k, 1), 16))
-    depth = 1 << (depth - 1).bit_length()
+    if engine.persistent and block < WGMMA_ROWS:
+        engine = MMA
+    depth = min(_depth(engine, problem), 1 << (max(problem.k, 16) - 1).bit_length())
     for group in _GROUPS[:1] if engine is CPU else _GROUPS:
         if group == 1 or group * block * block <= _most_sums(engine, problem):
             programs = int((-(-lengths // group)).sum())
-            warps = 8 if block == 128 or (engine is FMA and block == 64) else min(block // 16, 4)
+            warps = 8 if block == 128 or (engine is FMA and block == 64) else 2 if block == 16 else 4
             keywords = {"BLOCK_K": depth, "GROUP": group}
             keywords |= _options(engine, warps, (1 + group) * block * depth * size, device)
             stacked = problem._replace(ms=[programs * block], ns=[group * block])

@@ -7,28 +7,19 @@ ever a coordinate of a descriptor, so on Hopper a producer reads the table and T
 """
 
 import tegula.language as tl
-from tegula.ops.kernels import broadcast, grouped, read, tiles, unravel, write
+from tegula.ops.kernels import broadcast, read, tiles, write
 from tegula.runtime.jit import jit
 
 
 @jit
 def product_with_sparse(
-    sparse, dense, c, lines, entries, sparse_layout, dense_layout, c_layout, wave,
-    BLOCK: tl.constexpr, STRIP: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr,
+    sparse, dense, c, tasks, entries, sparse_layout, dense_layout, c_layout,
+    BLOCK: tl.constexpr, STRIP: tl.constexpr, BLOCK_K: tl.constexpr,
     SUM: tl.constexpr, PRECISION: tl.constexpr, SPARSE_FIRST: tl.constexpr,
 ):  # fmt: skip
-    """c = sparse dense, or dense sparse. A program walks one line of blocks for one strip of the free side.
-
-    GROUP strips are done together, so that they stay in the cache, and within them the longest lines come first.
-    """
+    """c = sparse dense, or dense sparse, on a grid of (tasks, batches). A task is a line times a strip of `dense`."""
     order: tl.constexpr = 1 if SPARSE_FIRST else -1  # of every pair below
-    shape = c_layout[0]
-    held, free = shape[2:][::order]
-    count, strips = held // BLOCK, tl.cdiv(free, STRIP)
-    batch, head, tile = unravel(to_and_fro(wave), shape[:2] + (count * strips,))
-    strip, rank = grouped(tile, strips, count, GROUP)
-    line, first, last = record(lines, head * count + rank, 3)
-
+    batch, (head, strip, line, first, last) = tl.program_id(1), record(tasks, tl.program_id(0), 5)
     sparse_tiles = tiles(sparse, sparse_layout, *(BLOCK, BLOCK_K)[::order])
     dense_tiles = tiles(dense, dense_layout, *(BLOCK_K, STRIP)[::order])
     total = tl.zeros((BLOCK, STRIP)[::order], SUM)
@@ -41,7 +32,7 @@ def product_with_sparse(
         in_dense += (place * BLOCK + depth, strip * STRIP)[::order]
         a, b = (read(sparse_tiles, in_sparse), read(dense_tiles, in_dense))[::order]
         total = tl.dot(a, b, total, PRECISION, out_dtype=SUM)
-    corner = (batch, head) + (line * BLOCK, strip * STRIP)[::order]
+    corner = (batch, tl.maximum(head, 0)) + (line * BLOCK, strip * STRIP)[::order]
     write(tiles(c, c_layout, *total.shape), corner, total)
 
 
@@ -78,18 +69,7 @@ def record(table, number, WIDTH: tl.constexpr):
     return fields
 
 
-@jit
-def to_and_fro(wave):
-    """The program's number, with every other wave reversed. A block that had a wave's longest line gets a short one."""
-    number = tl.program_id(0)
-    if wave is not None:
-        start = number // wave * wave
-        mirrored = start + tl.minimum(start + wave, tl.num_programs(0)) - 1 - number
-        number = tl.maximum(tl.where(number // wave % 2 == 1, mirrored, number), 0)
-    return number
-
-
-# The softmax. A tile is [ROWS, CHUNK, BLOCK]: some rows of that many blocks of a line. A line's first chunk stays in
+# The softmax. A tile is [CHUNK, ROWS, BLOCK]: some rows of that many blocks of a line. A line's first chunk stays in
 # registers, so only what a line has beyond one chunk is read twice.
 
 
@@ -141,7 +121,7 @@ def softmax_gradient(
 @jit
 def own_rows(lines, BLOCK: tl.constexpr, ROWS: tl.constexpr):
     parts: tl.constexpr = BLOCK // ROWS
-    rows = tl.program_id(0) % parts * ROWS + tl.arange(0, ROWS)[:, None, None]
+    rows = tl.program_id(0) % parts * ROWS + tl.arange(0, ROWS)[None, :, None]
     return record(lines, tl.program_id(0) // parts, 3) + (rows,)
 
 
@@ -150,7 +130,7 @@ def scores(
     x, strides, entries, line, last, rows, scale, start, BLOCK: tl.constexpr, CHUNK: tl.constexpr, CAUSAL: tl.constexpr
 ):
     """A chunk, scaled, with minus infinity past the line's end and, if CAUSAL, above the diagonal."""
-    blocks = start + tl.arange(0, CHUNK)[None, :, None]
+    blocks = start + tl.arange(0, CHUNK)[:, None, None]
     seen = blocks < last
     if CAUSAL:
         ahead = (tl.load(entries + 2 * blocks + 1, seen) - line) * BLOCK
@@ -162,7 +142,7 @@ def scores(
 
 @jit
 def chunk_pointers(array, strides, start, last, rows, BLOCK: tl.constexpr, CHUNK: tl.constexpr):
-    blocks, columns = start + tl.arange(0, CHUNK)[None, :, None], tl.arange(0, BLOCK)[None, None, :]
+    blocks, columns = start + tl.arange(0, CHUNK)[:, None, None], tl.arange(0, BLOCK)[None, None, :]
     array += tl.program_id(1) * strides[0]
     return array + blocks * strides[1] + rows * strides[2] + columns * strides[3], blocks < last
 
@@ -174,15 +154,15 @@ def load_chunk(array, strides, start, last, rows, BLOCK: tl.constexpr, CHUNK: tl
 
 @jit
 def store_chunk(array, strides, start, last, rows, chunk):
-    pointers, inside = chunk_pointers(array, strides, start, last, rows, chunk.shape[2], chunk.shape[1])
+    pointers, inside = chunk_pointers(array, strides, start, last, rows, chunk.shape[2], chunk.shape[0])
     tl.store(pointers, chunk, inside)
 
 
 @jit
 def row_max(chunk):
-    return tl.max(tl.max(chunk, 1, keep_dims=True), 2, keep_dims=True)
+    return tl.max(tl.max(chunk, 0, keep_dims=True), 2, keep_dims=True)
 
 
 @jit
 def row_sum(chunk):
-    return tl.sum(tl.sum(chunk, 1, keep_dims=True), 2, keep_dims=True)
+    return tl.sum(tl.sum(chunk, 0, keep_dims=True), 2, keep_dims=True)

@@ -9,6 +9,7 @@ A line is a row of blocks, or a column of them where the array is used transpose
 
 import operator
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,19 +43,39 @@ class Layout(NamedTuple):
     def stored(self) -> int:
         return int(self.bits or "0", 16).bit_count()
 
-    def lines(self, transposed: bool = False) -> np.ndarray:
+    def lines(self, transposed: bool) -> np.ndarray:
         """For each head, its lines from the longest to the shortest: (line, first entry, end of the entries)."""
         lengths = self.present(transposed).sum(2)
         ends, order = lengths.cumsum().reshape(lengths.shape), np.argsort(-lengths, kind="stable")
         return np.stack([order, *(np.take_along_axis(each, order, 1) for each in (ends - lengths, ends))], 2)
 
-    def entries(self, transposed: bool = False) -> np.ndarray:
+    def entries(self, transposed: bool) -> np.ndarray:
         """For each block, line by line: (its index in the array, its place along the line)."""
         present = self.present()
         indices = present.cumsum().reshape(present.shape) - 1
         if transposed:
             present, indices = present.swapaxes(1, 2), indices.swapaxes(1, 2)
         return np.stack([indices[present], present.nonzero()[2]], 1)
+
+    def tasks(self, transposed: bool, strips: int, band: int, processors: int) -> np.ndarray:
+        """Every line with every strip of a dense operand, in the order to run them: (head, strip, *the line).
+
+        A band of strips is finished before the next, so that it stays in the cache, and its longest lines come first.
+        Processor p of a persistent kernel runs tasks p, p + processors and so on. So within each such wave, the longer
+        a task is, the less its processor has had so far.
+        """
+        lines = self.lines(transposed)
+        head, rank, strip = np.indices((*lines.shape[:2], strips)).reshape(3, -1)
+        tasks = np.column_stack([head, strip, lines[head, rank]])[np.lexsort([strip // band, head])]
+        costs, loads = tasks[:, 4] - tasks[:, 3] + 1, np.zeros(processors, int)  # a store costs about one block
+        whole = len(tasks) // processors * processors
+        loads[: len(tasks) - whole] = costs[whole:]
+        for start in range(0, whole if processors > 1 else 0, processors):
+            longest = start + np.argsort(-costs[start : start + processors], kind="stable")
+            idlest = np.argsort(loads, kind="stable")
+            tasks[start + idlest] = tasks[longest]
+            loads[idlest] += costs[longest]
+        return tasks
 
     def groups(self, size: int) -> np.ndarray:
         """Each row's blocks, `size` at a time: (head, row, the first one's index, every one's column).
@@ -109,16 +130,10 @@ def _store_of(layout: Layout) -> dict[Any, Any]:
     return _stores.setdefault(layout, _Store())
 
 
-def line_tables(plan: Plan, layout: Layout, transposed: bool = False) -> tuple[Operand, Operand]:
-    lines, store = "columns" if transposed else "rows", _store_of(layout)
-    return (
-        plan.table(f"the table of {lines}", lambda: layout.lines(transposed), store),
-        plan.table(f"the table of blocks by {lines}", lambda: layout.entries(transposed), store),
-    )
-
-
-def group_table(plan: Plan, layout: Layout, size: int) -> Operand:
-    return plan.table(f"the table of groups of {size}", lambda: layout.groups(size), _store_of(layout))
+def table(plan: Plan, layout: Layout, make: Callable[..., np.ndarray], *arguments: Any) -> Operand:
+    """What a method of Layout gives, made once and kept in the operands' memory."""
+    name = f"the table of {make.__name__} {arguments}"
+    return plan.table(name, lambda: make(layout, *arguments), _store_of(layout))
 
 
 class BoundOp:

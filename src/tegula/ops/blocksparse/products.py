@@ -5,16 +5,8 @@ from typing import Any, NamedTuple
 from tegula.errors import ShapeError
 from tegula.ops.arithmetic import Arithmetic, arithmetic_of
 from tegula.ops.blocksparse import kernels
-from tegula.ops.blocksparse.configurations import ranked_groups, ranked_strips
-from tegula.ops.blocksparse.layouts import (
-    BoundOp,
-    Layout,
-    check_element,
-    check_sparse,
-    group_table,
-    layout_of,
-    line_tables,
-)
+from tegula.ops.blocksparse.configurations import WGMMA_ROWS, ranked_groups, ranked_strips
+from tegula.ops.blocksparse.layouts import BoundOp, Layout, check_element, check_sparse, layout_of, table
 from tegula.ops.calls import Op, call
 from tegula.ops.configurations import Problem, cdiv
 from tegula.ops.copies import WORTH_REPACKING, padded, plan_copy, repacked, storable
@@ -22,7 +14,6 @@ from tegula.ops.operands import Operand
 from tegula.ops.plans import OptionError, Plan
 
 MODES = ("sdd", "dsd", "dds")
-_WGMMA_ROWS = 64
 
 
 class SparseOptions(NamedTuple):
@@ -127,7 +118,7 @@ def _plan_sampled(
     problem = Problem([], [], a.shape[3], c.shape[0], arithmetic.element, arithmetic.result, arithmetic.tf32)
     ranked = ranked_groups(layout.block, problem, layout.present().sum(2), plan.device)
     keywords = plan.pick(ranked, options.config, ("BLOCK_K", "GROUP")).keywords | arithmetic.keywords
-    groups = group_table(plan, layout, keywords["GROUP"])
+    groups = table(plan, layout, Layout.groups, keywords["GROUP"])
     grid, layouts = (groups.shape[0], c.shape[0]), (a.layout, b.layout, c.layout)
     plan.launch(kernels.sampled_product, grid, (a, b, c, groups), *layouts, BLOCK=layout.block, **keywords)
 
@@ -143,7 +134,7 @@ def _plan_lines(
     sparse_first: bool,
 ) -> None:
     layout, block = options.layout, options.layout.block
-    if sparse_first and block < _WGMMA_ROWS and plan.device.target == "sm_90a":
+    if sparse_first and block < WGMMA_ROWS and plan.device.target == "sm_90a":
         # A small block is too short for wgmma's rows but not for its columns, so the transpose is computed.
         sparse, dense, c, sparse_first = sparse.transposed(), dense.transposed(), c.transposed(), False
     batches, heads, (held, free) = *c.shape[:2], c.shape[2:][:: 1 if sparse_first else -1]
@@ -153,11 +144,12 @@ def _plan_lines(
     keywords = plan.pick(ranked, options.config, ("STRIP", "BLOCK_K", "GROUP")).keywords | arithmetic.keywords
     if block % keywords["BLOCK_K"]:
         raise OptionError(f"{plan.op}: the config's BLOCK_K, {keywords['BLOCK_K']}, must divide the block, {block}")
-    arrays = sparse, dense, c, *line_tables(plan, layout, by_columns)
-    grid = (batches * heads * held // block * cdiv(free, keywords["STRIP"]),)
-    wave = max(plan.processors // keywords.get("num_ctas", 1), 1) if keywords.get("persistent") else None
-    others = sparse.layout, dense.layout, c.layout, wave
-    plan.launch(kernels.product_with_sparse, grid, arrays, *others, BLOCK=block, SPARSE_FIRST=sparse_first, **keywords)
+    processors = max(plan.processors // keywords.get("num_ctas", 1), 1) if keywords.get("persistent") else 1
+    strips, band = cdiv(free, keywords["STRIP"]), keywords.pop("GROUP")
+    tasks = table(plan, layout, Layout.tasks, by_columns, strips, band, processors)
+    arrays = sparse, dense, c, tasks, table(plan, layout, Layout.entries, by_columns)
+    layouts, keywords = (each.layout for each in arrays[:3]), keywords | {"BLOCK": block, "SPARSE_FIRST": sparse_first}
+    plan.launch(kernels.product_with_sparse, (tasks.shape[0], batches), arrays, *layouts, **keywords)
 
 
 SPARSE_MATMUL = Op("blocksparse.matmul", _plan_product, lambda _: ("a", "b"))

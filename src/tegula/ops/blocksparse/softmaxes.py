@@ -10,10 +10,9 @@ import tegula.language as tl
 from tegula.errors import ShapeError
 from tegula.ir.types import F64
 from tegula.ops.blocksparse import kernels
-from tegula.ops.blocksparse.layouts import BoundOp, Layout, check_element, check_sparse, layout_of, line_tables
+from tegula.ops.blocksparse.layouts import BoundOp, Layout, check_element, check_sparse, layout_of, table
 from tegula.ops.calls import Op, call
 from tegula.ops.configurations import Choice
-from tegula.ops.operands import Operand
 from tegula.ops.plans import OptionError, Plan
 
 _TILE = 4096  # elements that a program holds: 32 for each thread of 4 warps
@@ -57,7 +56,7 @@ def _ranked(layout: Layout, on_gpu: bool) -> list[Choice]:
     return ranked
 
 
-def _launch(plan: Plan, kernel: Any, options: SoftmaxOptions, tables: tuple[Operand, ...], **keywords: Any) -> None:
+def _launch(plan: Plan, kernel: Any, options: SoftmaxOptions, needs: tuple[Any, ...], **keywords: Any) -> None:
     layout, first = options.layout, plan.inputs[0]
     for operand in plan.inputs:
         check_element(plan, operand)
@@ -69,6 +68,7 @@ def _launch(plan: Plan, kernel: Any, options: SoftmaxOptions, tables: tuple[Oper
     if layout.block % keywords["ROWS"]:
         raise OptionError(f"{plan.op}: the config's ROWS, {keywords['ROWS']}, must divide the block, {layout.block}")
     arrays = *plan.inputs, plan.result(first.shape, first.element)
+    tables = (table(plan, layout, make, False) for make in needs)
     lines = layout.heads * layout.rows if layout.stored else 0
     grid = lines * layout.block // keywords["ROWS"], first.shape[0]
     keywords |= {"BLOCK": layout.block, "SUM": tl.float64 if first.element == F64 else tl.float32}
@@ -77,12 +77,11 @@ def _launch(plan: Plan, kernel: Any, options: SoftmaxOptions, tables: tuple[Oper
 
 def _plan_softmax(plan: Plan, *given: Any) -> None:
     options = SoftmaxOptions(*given)
-    _launch(plan, kernels.softmax, options, line_tables(plan, options.layout), CAUSAL=options.is_causal)
+    _launch(plan, kernels.softmax, options, (Layout.lines, Layout.entries), CAUSAL=options.is_causal)
 
 
 def _plan_gradient(plan: Plan, *given: Any) -> None:
-    options = SoftmaxOptions(*given)
-    _launch(plan, kernels.softmax_gradient, options, line_tables(plan, options.layout)[:1])
+    _launch(plan, kernels.softmax_gradient, SoftmaxOptions(*given), (Layout.lines,))
 
 
 SPARSE_SOFTMAX = Op("blocksparse.softmax", _plan_softmax, lambda _: ("a",))
