@@ -48,11 +48,17 @@ class TorchAdapter(Adapter):
     def layout(self, array: Any) -> tuple[int, Any]:
         dtype, address = array.dtype, array.data_ptr()  # a wrapper of torch.func has no address, and raises
         tracked = (array.requires_grad or forward_ad._current_level >= 0) and self.autodiff(array)
-        tf32 = dtype is torch.float32 and array.is_cuda and self.permits_tf32(array)
+        tf32 = dtype is torch.float32 and array.is_cuda and (self.permits_tf32(array), self.convolves_in_tf32(array))
         return address, (dtype, array.shape, array.stride(), array.device, array.is_neg(), not address, tf32, tracked)
 
     def permits_tf32(self, array: Any) -> bool:
         return array.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+    def convolves_in_tf32(self, array: Any) -> bool:
+        return array.is_cuda and torch.backends.cudnn.conv.fp32_precision == "tf32"
+
+    def permuted(self, array: Any, order: Shape) -> Any:
+        return array.permute(order).detach()  # autograd would forbid changing a view in place
 
     def autodiff(self, array: Any) -> Callable[..., Any] | None:
         # Neither a tangent of forward mode nor a wrapper of torch.func need show in requires_grad.

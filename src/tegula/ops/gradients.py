@@ -6,6 +6,7 @@ A transpose is a flag of the next product: nothing is transposed in memory.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import tegula.language as tl
@@ -14,6 +15,8 @@ from tegula.ops import kernels
 from tegula.ops.blocksparse.products import SPARSE_MATMUL
 from tegula.ops.blocksparse.softmaxes import SOFTMAX_GRADIENT, SPARSE_SOFTMAX
 from tegula.ops.calls import Op, call
+from tegula.ops.convolution import CONV, CONV_BPROP, CONV_TRANSPOSE, CONV_WGRAD
+from tegula.ops.convolution.geometry import ConvolutionOptions
 from tegula.ops.copies import as_matrices, launch_by_tiles
 from tegula.ops.plans import Plan
 from tegula.ops.products import DOT, MATMUL, ProductOptions
@@ -41,6 +44,7 @@ class Backward(NamedTuple):
 class Rule(NamedTuple):
     backward: Callable[[Backward], Sequence[Any]]
     needs_results: Callable[[tuple[Any, ...]], bool] = lambda options: False
+    needs_sizes: bool = True  # whether it computes with them, so that a graph which lacks some must put it off
 
 
 def _name(dtype: Any) -> str:
@@ -169,7 +173,31 @@ def _sparse_softmax_backward(given: Backward) -> Sequence[Any]:
     return call(SOFTMAX_GRADIENT, (*given.results, *given.gradients), given.options)
 
 
+def _convolution_backward(roles: Sequence[str], given: Backward) -> Sequence[Any]:
+    """`roles` are those of the two factors and of the result. An op gives each array from the other two."""
+    framework, [gradient], working = given.framework, given.gradients, _working_type(given.inputs[0])
+    arrays = {role: framework.convert(x, working) for role, x in zip(roles, (*given.inputs[:2], gradient), strict=True)}
+    x, w, y, options = arrays["image"], arrays["filter"], arrays["features"], ConvolutionOptions(*given.options)
+    options = options._replace(config="tune" if options.config == "tune" else None, output_padding=0, derived=True)
+    makers = {"image": (CONV_BPROP, (y, w, None)), "filter": (CONV_WGRAD, (x, y)), "features": (CONV, (x, w, None))}
+
+    def gradient_of(like: Any, role: str) -> Any:
+        if role != "bias":
+            [found] = call(*makers[role], options._replace(shape=tuple(like.shape)))
+        else:  # the gradient of a filter of one tap over an image of ones, which sums in any layout without a copy
+            (batch, channels, *sides), summed = gradient.shape, arrays[roles[2]]
+            plain = ConvolutionOptions(precision="highest", shape=(channels, 1, *[1] * len(sides)))
+            found = call(CONV_WGRAD, (framework.ones((batch, 1, *sides), summed), summed), plain)[0].reshape(channels)
+        return framework.convert(found, _name(like.dtype))
+
+    inputs = zip(given.inputs, (*roles[:2], "bias"), given.wanted, strict=False)
+    return [gradient_of(like, role) if wanted else None for like, role, wanted in inputs]
+
+
 _PRODUCT = Rule(_product_backward, lambda options: ProductOptions(*options).activation == "relu")
 RULES = {MATMUL: _PRODUCT, DOT: _PRODUCT, TILED_MATMUL: Rule(_tiled_backward)}
 RULES[SPARSE_MATMUL] = Rule(_sparse_product_backward)
 RULES[SPARSE_SOFTMAX] = Rule(_sparse_softmax_backward, needs_results=lambda options: True)
+RULES[CONV] = Rule(partial(_convolution_backward, ("image", "filter", "features")))
+RULES[CONV_BPROP] = RULES[CONV_TRANSPOSE] = Rule(partial(_convolution_backward, ("features", "filter", "image")))
+RULES[CONV_WGRAD] = Rule(partial(_convolution_backward, ("image", "features", "filter")))

@@ -75,8 +75,9 @@ class Plan:
         present = {name: view for name, view in views.items() if view}
         first = next(iter(present.values()))
         self.op, self.device = op, device_of(present)
-        self.processors = self.device.processors
+        self.processors, self.home = self.device.processors, first.device  # None for the host's memory
         self.permits_tf32 = any(view.adapter.permits_tf32(view.owner) for view in present.values())
+        self.convolves_in_tf32 = any(view.adapter.convolves_in_tf32(view.owner) for view in present.values())
         operands = [
             view and Operand(slot, name, view.element, view.shape, view.strides, view.address % 16 == 0)
             for slot, (name, view) in enumerate(views.items())
@@ -93,6 +94,7 @@ class Plan:
         self.steps: list[Step] = []
         self.candidates: list[Choice] = []  # those worth timing, if the caller asked for tuning
         self._rank = rank
+        self._orders: dict[int, tuple[int, ...]] = {}  # for results whose axes are stored in another order
         self._allocations: list[tuple[Shape, Scalar]] = []
         self._tables: list[Any] = []
         self._stores: list[dict[Any, Any]] = []
@@ -117,10 +119,14 @@ class Plan:
         self._stores.append(store)
         return Operand(-len(self._tables), name, I32, table.shape, dlpack.row_major_strides(table.shape))
 
-    def result(self, shape: Shape, element: Scalar) -> Operand:
-        """The op's next result: the caller's array if there is one, or else a new one."""
+    def result(self, shape: Shape, element: Scalar, order: Sequence[int] | None = None) -> Operand:
+        """The op's next result: the caller's array if there is one, or else a new one, stored in `order`."""
         out = self.outputs[len(self.results)] if self.outputs else None
-        if out is None:
+        if out is None and order:
+            out = self.allocate("the result", [shape[axis] for axis in order], element)
+            back = self._orders[out.slot] = tuple(map(order.index, range(len(order))))
+            out = out.viewed(shape, [out.strides[axis] for axis in back])
+        elif out is None:
             out = self.allocate("the result", shape, element)
         elif out.shape != shape:
             raise ShapeError(f"{self.op}: {out} cannot hold a result of shape {shape}")
@@ -186,4 +192,7 @@ class Plan:
             ready.run_observed()
             if self._repeatable:
                 step.remember(ready)
+        if orders := self._orders:
+            permuted = self._like.adapter.permuted
+            return [permuted(arrays[slot], orders[slot]) if slot in orders else arrays[slot] for slot in self.results]
         return [arrays[slot] for slot in self.results]

@@ -101,7 +101,7 @@ def _plan_product(plan: Plan, *given: Any) -> None:
         partials = padded(plan, "the partial sums", (slices, *c.shape), arithmetic.sum)
         arrays = left, right, partials, None
         _launch(plan, kernels.product, arrays, (problem.batches, slices), slice_steps, ACTIVATION=None, **keywords)
-        _add_slices(plan, partials, c, bias, options.activation)
+        add_slices(plan, partials, c, bias, options.activation)
     else:
         staged = repacks and problem.k >= _REUSED and not storable(c)
         into = padded(plan, "the padded result", c.shape, c.element) if staged else c
@@ -208,7 +208,7 @@ def _simplified(
     return a.compacted().tidied(), b.compacted().tidied(), c.tidied(), bias and added
 
 
-def _add_slices(plan: Plan, partials: Operand, c: Operand, bias: Operand | None, activation: str | None) -> None:
+def add_slices(plan: Plan, partials: Operand, c: Operand, bias: Operand | None, activation: str | None) -> None:
     # A GPU needs many small programs that each have several loads in flight. A CPU streams long rows.
     together = 1 if not plan.device.target.startswith("sm_") else 4 if partials.shape[0] <= 8 else 16
     tile = {1: (16, 256), 4: (8, 128), 16: (2, 64)}[together]

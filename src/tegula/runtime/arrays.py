@@ -93,6 +93,14 @@ class Adapter:
         """Whether the library's own setting lets a product of this float32 array use tf32."""
         return False
 
+    def convolves_in_tf32(self, array: Any) -> bool:
+        """The same for a convolution, which may have a setting of its own."""
+        return self.permits_tf32(array)
+
+    def permuted(self, array: Any, order: Shape) -> Any:
+        """A new result from `empty`, with its axes in another order and its memory as it is."""
+        return array.transpose(*order)
+
     def autodiff(self, array: Any) -> Callable[..., Any] | None:
         """If the library is tracking the array's gradient, the function through which an op must be applied to it."""
         return None
@@ -143,7 +151,7 @@ class _NumPy(Adapter):
         return np.empty(shape, DTYPES[element])
 
 
-class _Buffers(Adapter):
+class BufferAdapter(Adapter):
     probe = (
         "{start} = {address} = {array}.address\n"
         "{size} = buffer_span({array}.shape, {array}.strides) * {array}.dtype.itemsize"
@@ -175,9 +183,9 @@ def elements_spanned(shape: Sequence[int], strides: Sequence[int]) -> int:
     return count
 
 
-_Buffers.names = {"buffer_span": elements_spanned}
+BufferAdapter.names = {"buffer_span": elements_spanned}
 NUMPY, _DLPACK = _NumPy(), Adapter()
-_adapters: dict[type, Adapter] = {np.ndarray: NUMPY, Buffer: _Buffers()}
+_adapters: dict[type, Adapter] = {np.ndarray: NUMPY, Buffer: BufferAdapter()}
 BY_METHOD: dict[str, Adapter] = {}  # for classes that do not speak DLPack, but have a method of that name
 
 
