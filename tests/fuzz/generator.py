@@ -73,6 +73,10 @@ class _Writer:
     def __init__(self, rng):
         self.rng, self.pick = rng, rng.choice
         self.sides = [self.pick(each) for each in _SIDES] + [self.pick(_SIDES[2])]
+        # Chance alone seldom meets the conditions of rings, roles and clusters, so some kernels are steered to them.
+        self.aligned = self.chance(0.4)
+        if self.aligned:
+            self.sides = [self.pick([2, 8, 16]), self.pick([16, 32]), 64, self.pick([64, 128])]
         self.dtypes = ["int32", "float32", *rng.sample(list(LIMITS), 2)]
         self.lines, self.depth, self.names = [], 1, 0
         self.tiles = []  # those in scope
@@ -82,11 +86,23 @@ class _Writer:
     def case(self):
         rng = self.rng
         self.programs = self.pick([1, 2, 3, 5])
-        self.block(rng.randint(4, 9))
+        if not self.aligned:
+            self.block(rng.randint(4, 9))
+        elif self.chance(0.4):  # a cluster shares out only a kernel that is little more than one product
+            self.product(stored=False)
+            self.pick([self.elementwise, self.elementwise, self.reduce, self.dot])()
+            self.store(self.tiles[-1])
+        else:
+            self.block(rng.randint(0, 2))
+            self.pick([self.product, self.product, self.loop])()
+            self.block(rng.randint(1, 4))
         near = [max(self.pick(self.sides) + self.pick([0, 0, -1, -3, 5, 16]), 0) for _ in range(2)]
         numbers = (*near, self.pick([1, 3, 16, 37, 64, 144]), rng.randint(0, MOST_TRIPS))
         options = {"num_warps": self.pick([1, 2, 4, 4, 4, 8]), "num_stages": rng.randint(1, 4)}
         options |= {"num_ctas": self.pick([1, 1, 1, 2]), "persistent": self.chance(0.2)}
+        if self.aligned:
+            numbers = (*(-(-max(each, 1) // 16) * 16 for each in numbers[:3]), numbers[3])
+            options |= {"num_warps": self.pick([4, 4, 8]), "num_ctas": self.pick([1, 2])}
         return Case(_HEAD + "\n".join(self.lines) + "\n", self.programs, numbers, options, self.used + 16)
 
     def chance(self, probability):
@@ -119,6 +135,7 @@ class _Writer:
         known = len(self.tiles)
         simple = [self.load, *[self.elementwise] * 3, *[self.rearrange] * 3, self.reduce, self.reduce, self.scan]
         simple += [self.dot, self.through_memory, self.accumulate]
+        simple += [self.product] * 12 if self.aligned and self.depth == 2 else []
         compound = [self.loop, self.loop, self.branch, self.product] if self.depth < 3 else []
         for _ in range(count):
             self.pick(simple + compound)()
@@ -375,10 +392,14 @@ class _Writer:
 
     # Control flow
 
-    def product(self):
+    def product(self, stored=True):
         """A loop of the kind that gets a ring: loads that advance along K and feed a dot."""
         dtype, wide = self.dot_types()
         (m, n), k = self.pick([self.shape(2), (64, 64), (64, 32), (128, 32)]), self.pick([16, 32, 64, self.sides[1]])
+        if self.aligned:
+            m, n, k = self.pick([64, 128]), self.pick([32, 64, 128]), self.pick([32, 64])
+            dtype, wide = self.pick([(dtype, wide), ("float16", "float32")]) if dtype != "float64" else ("float32",) * 2
+        by_descriptors = self.pick([0, 0.5, 1, 1])
         step, operands, moves = self.name("k"), [], []
         total = self.define(f"tl.zeros({(m, n)}, tl.{wide})", (m, n), wide, 2**18)
         for outer, k_axis in (m, 1), (n, 0):
@@ -386,7 +407,7 @@ class _Writer:
             k_axis = 1 - k_axis if turned else k_axis
             shape, source = (outer, k) if k_axis else (k, outer), self.name("p")
             stride, length = self.pick(["stride", "256", "400"]), self.pick(["n * 3", f"steps * {k}", f"{4 * k - 16}"])
-            if self.chance(0.5):
+            if self.chance(by_descriptors):
                 sizes, starts = ([each, "m + 32"][:: -1 if k_axis else 1] for each in (length, f"{step} * {k}"))
                 starts[1 - k_axis] = self.pick(["0", "pid * 16"])
                 self.write(
@@ -406,6 +427,8 @@ class _Writer:
                 self.write(move)
             if self.chance(0.25):
                 self.block(1)
+        if self.chance(0.7) and stored:
+            self.store(self.within(total, 2**18, self.pick([wide, dtype])))
 
     def variables(self):
         """Fresh copies of some tiles, for a loop or a branch to change."""

@@ -24,7 +24,8 @@ def test_a_wrong_pass_is_caught_and_its_kernel_shrinks(monkeypatch):
         kernel.body.ops = [op for op in kernel.body.ops if op.name != "store"]
 
     monkeypatch.setattr(comparison, "PASSES", [lose_stores])
-    case = generate(0)
+    cases = [case for case in map(generate, range(40)) if case.source.count("\n    tl.store") > 1]
+    case = min(cases, key=lambda case: len(case.source))
     smaller = shrink(case, "interpreter")
     assert "pass 0, lose_stores" in str(failure(smaller, "interpreter"))
-    assert len(smaller.source) < len(case.source)
+    assert smaller.source.count("tl.store") == 1 < case.source.count("tl.store")
