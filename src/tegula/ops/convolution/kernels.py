@@ -7,14 +7,14 @@ is a stack of matrices [groups, taps, depth, columns]. DEPTHWISE kernels have on
 """
 
 import tegula.language as tl
-from tegula.ops.kernels import finish, grouped, read, tiles, unravel, write
+from tegula.ops.kernels import finish, own_corner, read, tiles, unravel, write
 from tegula.runtime.jit import jit
 
 
 @jit(do_not_specialize=["reads", "writes", "taps", "phases"])
 def window_product(
-    x, w, y, bias, x_layout, w_layout, y_layout, bias_layout, reads, writes, taps, phases, pixels, columns,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
+    x, w, y, bias, x_layout, w_layout, y_layout, bias_layout, reads, writes, taps, phases, columns,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     SUM: tl.constexpr, PRECISION: tl.constexpr, ADJOINING: tl.constexpr, DEPTHWISE: tl.constexpr,
 ):  # fmt: skip
     """y = the sum over taps of the windows of x times w, plus the bias, on a grid of (tiles, groups, phases).
@@ -22,8 +22,7 @@ def window_product(
     y is a matrix for each group, or with `writes` an image. With `phases` a program fills only the pixels at one
     offset within the stride, and skips the taps that never reach them.
     """
-    tile_m, tile_n = grouped(tl.program_id(0), tl.cdiv(pixels, BLOCK_M), tl.cdiv(columns, BLOCK_N), GROUP_M)
-    top, left = tl.maximum(tile_m * BLOCK_M, 0), tile_n * BLOCK_N
+    top, left = own_corner((columns,), BLOCK_M, BLOCK_N)
     group, depth = tl.program_id(1) % x_layout[0], x_layout[1]
     phase, counts, firsts, offsets = 0, taps.counts, None, taps.origins
     if phases is not None:
@@ -34,8 +33,8 @@ def window_product(
     parts = 1 if DEPTHWISE else tl.cdiv(depth, BLOCK_K)
     total = tl.zeros((BLOCK_M, BLOCK_N), SUM)
     for step in range(product_of(counts) * parts):
-        number, channel = step // parts, step % parts * BLOCK_K
-        tap = unravel_within(number, counts)
+        number, part = divided(step, parts)
+        tap, channel = unravel_within(number, counts), part * BLOCK_K
         at = moved(offsets, tap, taps.slopes)
         if phases is not None:
             number = ravel(moved(firsts, tap, phases.periods), taps.counts)
@@ -56,16 +55,15 @@ def window_product(
 @jit(do_not_specialize=["reads", "taps", "slice_steps"])
 def filter_product(
     x, dy, sums, x_layout, dy_layout, sums_layout, reads, taps, slice_steps,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr, TAPS: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TAPS: tl.constexpr,
     SUM: tl.constexpr, PRECISION: tl.constexpr, ADJOINING: tl.constexpr, DEPTHWISE: tl.constexpr,
 ):  # fmt: skip
     """sums[slice, group, tap] = dy transposed times the windows of x, over one slice of the pixels.
 
     The grid is (tiles, groups and taps, slices). A program takes TAPS taps, which share its loads of dy.
     """
-    _, groups, count, m, n = sums_layout[0]
-    tile_m, tile_n = grouped(tl.program_id(0), tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N), GROUP_M)
-    top, left = tile_m * BLOCK_M, tile_n * BLOCK_N
+    _, groups, count, _, n = sums_layout[0]
+    top, left = own_corner((n,), BLOCK_M, BLOCK_N)
     group, first_tap = tl.program_id(1) * TAPS // count % groups, tl.program_id(1) * TAPS % count
     first_pixel = tl.program_id(2) * tl.maximum(slice_steps, 0) * BLOCK_K
 
@@ -143,8 +141,20 @@ def moved(origins, position, slopes):
 
 @jit
 def unravel_within(index, sizes):
-    """For an index that is known to lie within the sizes, which saves a division in every step of the loop."""
-    return (index // product_of(sizes[1:]),) + unravel(index, sizes[1:])
+    position = ()
+    for axis in tl.static_range(len(sizes) - 1, 0, -1):
+        index, within = divided(index, sizes[axis])
+        position = (within,) + position
+    return (index,) + position
+
+
+@jit
+def divided(number, divisor):
+    """The quotient and the remainder. The one real division leaves the loop, whose loads a single thread must issue."""
+    reciprocal = 0xFFFFFFFF // tl.maximum(divisor, 1).to(tl.uint32)
+    quotient = tl.umulhi(number.to(tl.uint32), reciprocal).to(tl.int32)  # right, or one too small
+    quotient += (number - quotient * divisor >= divisor).to(tl.int32)
+    return quotient, number - quotient * divisor
 
 
 @jit

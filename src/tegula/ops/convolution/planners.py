@@ -22,7 +22,7 @@ from tegula.ops.operands import Operand
 from tegula.ops.plans import Plan
 from tegula.ops.products import add_slices
 
-_TILE = ("BLOCK_M", "BLOCK_N", "BLOCK_K", "GROUP_M")
+_TILE = ("BLOCK_M", "BLOCK_N", "BLOCK_K")
 _MOST_SUMS = 192  # registers of a thread, for the taps that share a program
 
 
@@ -180,7 +180,7 @@ def _slide(
         kernels.window_product,
         (cdiv(pixels, keywords["BLOCK_M"]) * cdiv(columns, keywords["BLOCK_N"]), groups, copies),
         (source, w, result, bias), image_layout(source, groups), w.layout, y_layout, bias and bias.layout,
-        reads, y_slide, taps, phases, pixels, columns, **_constants(this, keywords, groups, depth, keywords["BLOCK_K"]),
+        reads, y_slide, taps, phases, columns, **_constants(this, keywords, groups, depth, keywords["BLOCK_K"]),
     )  # fmt: skip
 
 
@@ -203,11 +203,12 @@ def _candidates(this: _Pass, problem: Problem, depth: int | None, slices: int | 
     """The products' tiles, narrowed for few channels. K starts again with every tap, after `depth`."""
     plan, [n], least = this.plan, problem.ns, max(32 // problem.element.size, 8)
     if this.depthwise:
-        tiles = ({"BLOCK_M": rows, "BLOCK_N": _fitted(64, n, 16), "BLOCK_K": rows, "GROUP_M": 1} for rows in (64, 32))
+        tiles = ({"BLOCK_M": rows, "BLOCK_N": _fitted(64, n, 16), "BLOCK_K": rows} for rows in (64, 32))
         count = slices or cdiv(8 * plan.processors, problem.batches * cdiv(n, 64))
         return [Choice(tile, count) for tile in tiles]
     found = {}
     for keywords, count in configurations.ranked(problem, plan.device, slices):
+        del keywords["GROUP_M"]  # the filter stays in the cache, so tiles simply go across
         keywords["BLOCK_N"] = _fitted(keywords["BLOCK_N"], n, max(least, 16)) if n < 64 else keywords["BLOCK_N"]
         keywords["BLOCK_K"] = _fitted(keywords["BLOCK_K"], depth, least) if depth else keywords["BLOCK_K"]
         found[str(keywords), count] = Choice(keywords, count)
@@ -223,8 +224,8 @@ def _choose_for_filter(this: _Pass, problem: Problem, taps: int) -> Choice:
         blocks = problem.batches // together * cdiv(m, rows) * cdiv(n, columns)
         slices = max(1, min(plan.processors // blocks, problem.k // 256))
         stages = min((192 << 10) // ((rows + together * columns) * 128), 8)
-        tile = {"BLOCK_M": rows, "BLOCK_N": columns, "BLOCK_K": 64, "GROUP_M": 1, "TAPS": together}
-        ranked.append(Choice(tile | {"num_warps": rows // 16, "num_stages": stages, "persistent": True}, slices))
+        tile = {"BLOCK_M": rows, "BLOCK_N": columns, "BLOCK_K": 64, "TAPS": together}
+        ranked.append(Choice(tile | {"num_warps": rows // 16, "num_stages": stages}, slices))
     ranked += [Choice(keywords | {"TAPS": 1}, count) for keywords, count in _candidates(this, problem, None, None)]
     # A caller's tile may leave no registers for further taps.
     given = this.config is not None and not isinstance(this.config, str)

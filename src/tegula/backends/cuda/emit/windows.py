@@ -14,6 +14,13 @@ from tegula.ir.nodes import Op, Value
 from tegula.ir.ops import Window
 from tegula.ir.types import I64
 
+# A float division cannot trap, so the compiler takes it out of every loop, which it never does with an integer one.
+_QUOTIENT = """\
+DEVICE u32 ptx_window_quotient(u32 pixel, u32 side) {
+  const u32 estimate = (u64)pixel * (u32)(4294967295.0 / side) >> 32;  // right, or one too small
+  return estimate + (pixel - estimate * side >= side);
+}"""
+
 
 def load_window(tiles: Tiles, maps: TensorMaps, op: Op, tile: SharedTile, barrier: str, blocks: int) -> None:
     """With several `blocks`, each loads its share of the boxes for all of them."""
@@ -42,12 +49,19 @@ def load_window(tiles: Tiles, maps: TensorMaps, op: Op, tile: SharedTile, barrie
         rest = tiles.bind("pixel", unsigned, plus(f"({unsigned}){read(window.starts[0])}", band * rows))
         place = [f"add<int>({channel}, {slab * columns})"]
         for side, step, padding in reversed(list(zip(window.sides, window.steps, window.padding, strict=True))):
-            place.append(tiles.bind("at", "int", f"(int)({rest} % {read(side)}) * {read(step)} - {read(padding)}"))
-            rest = tiles.bind("pixel", unsigned, f"{rest} / {read(side)}")
+            quotient = f"{rest} / {read(side)}" if unsigned == "u64" else f"{_divider(tiles)}({rest}, {read(side)})"
+            rest, whole = tiles.bind("pixel", unsigned, quotient), rest
+            position = f"(int)({whole} - {rest} * {read(side)})"
+            place.append(tiles.bind("at", "int", f"{position} * {read(step)} - {read(padding)}"))
         # The image after the last one is all zeros, which is what a tap outside the window reads.
         place.append(f"{inside} && {rest} < ({unsigned}){batch} ? (int){rest} : (int){batch}")
         to = plus("shared_base", tile.start, tile.unswizzled((band * rows, slab * columns)))
         tiles.line(f"{name}({', '.join([pointer, to, barrier, *place, *taps])});")
+
+
+def _divider(tiles: Tiles) -> str:
+    """One thread issues every copy, and an integer division in its loop would take longer than a step's product."""
+    return tiles.source.define("ptx_window_quotient", _QUOTIENT)
 
 
 def _wrapper(tiles: Tiles, rank: int, blocks: int) -> str:
