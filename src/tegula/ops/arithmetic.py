@@ -26,7 +26,7 @@ class Arithmetic(NamedTuple):
         return {"SUM": tl.dtype.of(self.sum), "PRECISION": "tf32" if self.tf32 else "ieee"}
 
 
-def _named(op: str, dtype: Any) -> Scalar:
+def element_named(op: str, dtype: Any) -> Scalar:
     """The element type for NumPy's, PyTorch's or the language's, or for a name."""
     if isinstance(dtype, tl.dtype) and isinstance(dtype.element, Scalar):
         return dtype.element
@@ -55,7 +55,7 @@ def arithmetic_of(plan: Plan, factors: Sequence[Operand], out_dtype: Any, precis
     tf32 = element == F32 and (plan.permits_tf32 if precision is None else precision == "tf32")
 
     if out_dtype is not None:
-        result = _named(plan.op, out_dtype)
+        result = element_named(plan.op, out_dtype)
     else:  # the sum of a few 8-bit products would already overflow their own type
         result = plan.outputs[0].element if plan.outputs else {I8: I32, F8E4: F16, F8E5: F16}.get(element, element)
     results = (I32, *_FLOATS) if element == I8 else _FLOATS

@@ -15,6 +15,7 @@ from tegula.runtime.devices import ENVIRONMENT, INTERPRET
 from tegula.runtime.observers import STATE
 
 MOST_PLANS = 2048
+OPS: dict[str, "Op"] = {}  # by name, which is how saved graphs refer to them
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +24,9 @@ class Op:
     planner: Callable[..., None]  # takes a Plan and the options
     names: Callable[[Any], Sequence[str]]  # from the options: what errors call the inputs, then the outputs
     optional: Sequence[str] = ()  # the inputs that may be None
+
+    def __post_init__(self) -> None:
+        OPS[self.name] = self
 
 
 COPY = Op("copy", lambda plan: plan_copy(plan, plan.inputs[0], plan.outputs[0]), lambda _: ("source", "out"))
