@@ -1,4 +1,5 @@
 import copy
+import ctypes
 import itertools
 import pickle
 import random
@@ -9,9 +10,11 @@ import torch
 from numpy.testing import assert_array_equal
 
 import tegula
+from tegula.driver import Buffer
 from tegula.ops import blocksparse
 from tegula.runtime.devices import host_arrays_on, interpreter
 from tegula.runtime.observers import recording
+from tests.emulator.device import EmulatedDevice
 from tests.ops.arrays import H100, LAYOUTS, kernel_names, laid_out, planned_for, small_integers
 from tests.ops.sparse_arrays import dense_product, dense_softmax, operand_shapes
 
@@ -154,6 +157,27 @@ def test_an_op_can_be_copied_and_its_options_are_plain_data(interpreted):
         for twin in op, copy.deepcopy(op), pickle.loads(pickle.dumps(op)):
             assert_array_equal(twin(a, b), op(a, b))
     assert len({launch.arrays[-1].view.address for launch in record.launches}) == 1  # one table serves them all
+
+
+def test_tables_go_to_the_operands_gpu_once_and_never_inside_a_capture(monkeypatch):
+    gpu, config = EmulatedDevice("sm_90a"), tegula.Config({"BLOCK_K": 32, "GROUP": 2})
+    gpu.needs_arrays = False  # as on hardware, a warm call launches with bare addresses
+    a, b = (Buffer.from_numpy(np.ones(shape, np.float16), gpu) for shape in ((1, 2, 48, 16), (1, 2, 16, 64)))
+    op = blocksparse.matmul(UNEVEN, 16, "sdd", config=config)
+    op(a, b)
+    monkeypatch.setattr(gpu, "is_capturing", lambda stream: True)
+    assert_array_equal(op(a, b).numpy(), np.full((1, 12, 16, 16), 16))
+    with pytest.raises(tegula.LaunchError, match="Call the op once before"):
+        blocksparse.matmul(1 - UNEVEN, 16, "sdd", config=config)(a, b)
+
+
+def test_an_exported_op_carries_its_tables(tmp_path):
+    op, a, b = check_product(UNEVEN, 16, "dsd", PLAIN, 1, 8)
+    tegula.export(lambda a, b: op(a, b), (a, b), tmp_path, "sparse")
+    c = np.empty((1, 2, 48, 8), np.float32)
+    pointers = (ctypes.c_void_p(array.ctypes.data) for array in (a, b, c))
+    assert ctypes.CDLL(str(tmp_path / "libsparse.so")).sparse(*pointers, None) == 0
+    assert_array_equal(c, op(a, b))
 
 
 def test_a_layout_may_be_a_tensor_and_is_read_once(interpreted):
