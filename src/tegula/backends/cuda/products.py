@@ -128,6 +128,7 @@ class _Chooser:
         tile, axes = beneath(operand)
         tile, axes = (tile, axes) if len(tile.shape) >= 2 and -1 not in axes else (operand, list(range(len(axes))))
         copies = {tile: builder.value("stage", [tile], tile.type, axis=-1 if axis is None else axes[axis], tf32=tf32)}
+        builder.region.ops[-1].location = tile.op.location if tile.op else builder.location
         views = []
         while operand is not tile and operand.op:
             views.append(operand.op)

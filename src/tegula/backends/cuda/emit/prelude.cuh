@@ -42,7 +42,12 @@ template <class T> DEVICE T sub(T a, T b) { return (T)((u64)a - (u64)b); }
 
 template <class T> DEVICE T mul(T a, T b) { return (T)((u64)a * (u64)b); }
 
-template <class T> DEVICE T divide(T a, T b) { return b < 0 && b == (T)-1 ? sub((T)0, a) : (T)(a / (b ? b : (T)1)); }
+// Without a branch, so that a quotient and a remainder share one division, and a loop can hoist it.
+template <class T> DEVICE T divide(T a, T b) {
+  const bool negates = (b < 0) & (b == (T)-1);
+  const T quotient = a / (negates | (b == 0) ? (T)1 : b);
+  return negates ? sub((T)0, quotient) : quotient;
+}
 
 template <class T> DEVICE T remainder_of(T a, T b) { return sub(a, mul(divide(a, b), b)); }
 
