@@ -25,7 +25,7 @@ def expand_window(builder: Builder, window: Window, shape: Shape) -> tuple[Value
     (batch, *sizes, channels), *per_axis, (pixel, channel), tap = (
         [builder.cast(value, element) for value in part] for part in (window.shape, *window[3:])
     )
-    both = partial(builder.binary, "and")
+    both, last = partial(builder.binary, "and"), builder.binary("sub", batch, 1)
 
     def apply(name: str, left: Value, right: Value) -> Value:
         return builder.binary(name, left, builder.broadcast(right, left.shape))
@@ -49,7 +49,8 @@ def expand_window(builder: Builder, window: Window, shape: Shape) -> tuple[Value
         exists = both(within(offset, extent), builder.compare("gt", side, 0))
         batch = builder.select(exists, batch, builder.like(0, batch))
     inside.append(builder.compare("lt", rest, builder.broadcast(batch, rest.shape)))
-    offset = reduce(partial(builder.binary, "add"), offsets, scaled(rest, window.strides[0]))
+    # Rows past the end point into the last image, since a CPU is slow to mask off a page that is not mapped.
+    offset = reduce(partial(builder.binary, "add"), offsets, scaled(apply("min", rest, last), window.strides[0]))
     columns = apply("add", builder.arange(shape[1], element), channel)
 
     def down(column: Value) -> Value:

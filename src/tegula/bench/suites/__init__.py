@@ -1,7 +1,7 @@
 """Every suite, under the name that `tegula bench` takes."""
 
 from tegula.bench.contest import Suite
-from tegula.bench.suites import blocksparse, kernels, overheads, products, tiled
+from tegula.bench.suites import blocksparse, convolutions, kernels, overheads, products, tiled
 
 SUITES = {
     "matmul": Suite("Matrix products", products.main_rows),
@@ -9,6 +9,7 @@ SUITES = {
     "family": Suite("Products of other types and shapes", products.family_rows),
     "shapes": Suite("Products of random shapes", products.random_rows),
     "tiled": Suite("Tiled products of LLaMA's layers", tiled.rows),
+    "conv": Suite("Convolutions", convolutions.rows),
     "blocksparse": Suite("Block-sparse ops", blocksparse.rows),
     "threads": Suite("Scaling with threads", products.thread_rows),
     "launch": Suite("Host time of a warm call", overheads.launch_rows),

@@ -96,11 +96,11 @@ def _integers(op: str, name: str, given: Any, rank: int, least: int) -> tuple[in
 
 def described(op: str, name: str, shape: Any, like: Operand) -> Operand:
     """Stands in the checks for a result of which the caller gave only the shape."""
-    try:
-        sides = tuple(map(operator.index, shape))
+    try:  # a framework's symbolic size stays symbolic
+        sides = tuple(side if type(side).__name__ == "SymInt" else operator.index(side) for side in shape)
     except TypeError:
         sides = (-1,)
-    if min(sides, default=0) < 0:
+    if any(side < 0 for side in sides):
         raise ShapeError(f"{op}: the shape of {name} must be a sequence of sizes, not {shape!r}")
     return like._replace(name=name, shape=sides)
 

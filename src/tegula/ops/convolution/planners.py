@@ -63,7 +63,12 @@ def plan_features(plan: Plan, *given: Any) -> None:
 
 def plan_image(plan: Plan, *given: Any) -> None:
     options, (y, w, _) = ConvolutionOptions(*given), plan.inputs
-    x = shapes.described(plan.op, "the input", options.shape, y)
+    shape = options.shape
+    if isinstance(shape, tuple) and shape and shape[0] is None:  # as in a graph that is built for any batch
+        x = shapes.described(plan.op, "the input", (0, *shape[1:]), y)
+        x = x._replace(shape=y.shape[:1] + x.shape[1:])
+    else:
+        x = shapes.described(plan.op, "the input", shape, y)
     _plan_phases(plan, options, shapes.of_all(plan.op, options, x, w, y))
 
 
@@ -204,11 +209,14 @@ def _candidates(this: _Pass, problem: Problem, depth: int | None, slices: int | 
     plan, [n], least = this.plan, problem.ns, max(32 // problem.element.size, 8)
     if this.depthwise:
         tiles = ({"BLOCK_M": rows, "BLOCK_N": _fitted(64, n, 16), "BLOCK_K": rows} for rows in (64, 32))
-        count = slices or cdiv(8 * plan.processors, problem.batches * cdiv(n, 64))
+        # Short slices stay in the cache from one tap's program to the next.
+        count = slices or max(cdiv(8 * plan.processors, problem.batches * cdiv(n, 64)), min(problem.k // 512, 256))
         return [Choice(tile, count) for tile in tiles]
     found = {}
     for keywords, count in configurations.ranked(problem, plan.device, slices):
         del keywords["GROUP_M"]  # the filter stays in the cache, so tiles simply go across
+        if not on_gpu(plan) and keywords["BLOCK_M"] == 64 and problem.ms[0] >= 4096 * plan.processors:
+            keywords["BLOCK_M"] = 256  # which packs the filter a quarter as often
         keywords["BLOCK_N"] = _fitted(keywords["BLOCK_N"], n, max(least, 16)) if n < 64 else keywords["BLOCK_N"]
         keywords["BLOCK_K"] = _fitted(keywords["BLOCK_K"], depth, least) if depth else keywords["BLOCK_K"]
         found[str(keywords), count] = Choice(keywords, count)
