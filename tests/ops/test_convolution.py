@@ -55,6 +55,10 @@ def test_random_geometry_with_the_copies_and_tiles_of_a_gpu(copies_pay, seed):
         replace(Case.drawn(seed), dtype=np.float16).check()
 
 
+def test_the_copies_of_a_cpu(host_backend, copies_pay):
+    replace(SMALL, layouts=("first",) * 3).check("features filter")
+
+
 @pytest.mark.parametrize("case", [SMALL, WIDE], ids=["three channels", "whole tiles"])
 def test_every_back_end(backend, case):
     case.check("features image filter" if case is WIDE else "image")

@@ -234,7 +234,10 @@ def _choose_for_filter(this: _Pass, problem: Problem, taps: int) -> Choice:
         stages = min((192 << 10) // ((rows + together * columns) * 128), 8)
         tile = {"BLOCK_M": rows, "BLOCK_N": columns, "BLOCK_K": 64, "TAPS": together}
         ranked.append(Choice(tile | {"num_warps": rows // 16, "num_stages": stages}, slices))
-    ranked += [Choice(keywords | {"TAPS": 1}, count) for keywords, count in _candidates(this, problem, None, None)]
+    for keywords, count in _candidates(this, problem, None, None):
+        # The model counts one block for each processor, but it takes several of the smallest to keep one busy.
+        crowd = 3 if on_gpu(plan) and count > 1 and keywords["BLOCK_M"] * keywords["BLOCK_N"] <= 1024 else 1
+        ranked.append(Choice(keywords | {"TAPS": 1}, count * crowd))
     # A caller's tile may leave no registers for further taps.
     given = this.config is not None and not isinstance(this.config, str)
     ranked = [choice for choice in ranked if choice.keywords["TAPS"] == 1 or not given]
