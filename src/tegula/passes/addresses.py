@@ -10,12 +10,10 @@ from collections.abc import Callable, Hashable, Iterable
 from tegula.ir.nodes import Kernel, Op, Value
 from tegula.ir.ops import OPS
 from tegula.ir.types import I32, I64, Pointer
-from tegula.passes.forms import Forms, materialize
+from tegula.passes.forms import DEEPEST, Forms, materialize
 from tegula.passes.polynomials import Atom, Polynomial
 
 __all__ = ["Addresses", "materialize"]
-
-_DEEPEST = 60  # of opaque values within each other; past it, nothing is known
 
 
 def _divisors(number: int) -> list[int]:
@@ -29,7 +27,6 @@ class Addresses(Forms):
         super().__init__(kernel)
         self._promised = {value: facts.divisor for value, facts in zip(kernel.parameters, kernel.facts, strict=True)}
         self._known: dict[Hashable, int] = {}
-        self._depth = 0
         for op in kernel.body.ops:
             if op.name == "assume":
                 self._note_assumption(op.operands[0])
@@ -93,7 +90,7 @@ class Addresses(Forms):
     def _fact(self, rule: Callable[..., int], value: Value, *where: int) -> int:
         key = (rule.__name__, value, where)
         if key not in self._known:
-            if self._depth > _DEEPEST:
+            if self._depth > DEEPEST:
                 return 1
             self._depth += 1
             self._known[key] = self._merged(rule, key, value, where) if value in self.merges else rule(value, *where)
@@ -135,7 +132,7 @@ class Addresses(Forms):
         if op.name == "hint":
             said = math.gcd(op["values"][axis], value.shape[axis]) if op["kind"] == "max_contiguous" else 1
             return max(said, self.contiguity(op.operands[0], axis))
-        if _retypes_pointer(op) and op.operands[0].scalar.size == value.scalar.size:
+        if _narrows(op) or (_retypes_pointer(op) and op.operands[0].scalar.size == value.scalar.size):
             return self.contiguity(op.operands[0], axis)
         return 1
 
@@ -168,7 +165,7 @@ class Addresses(Forms):
             return 1
         if op.name in ("rem", "min", "max", "select"):
             return math.gcd(*(self.divisor(operand, axis, run) for operand in op.operands[-2:]))
-        if op.name == "and":
+        if op.name == "and" or _narrows(op):
             return max(divisor & -divisor for divisor in (self.divisor(each, axis, run) for each in op.operands))
         if op.name == "div" and (by := int(op.operands[1].constant or 0)) > 0:
             whole = self.divisor(op.operands[0], axis, run)
@@ -198,6 +195,10 @@ class Addresses(Forms):
         size = source.scalar.size if isinstance(source.element, Pointer) else 1
         runs = [(axis, self.contiguity(source, axis)) for axis in range(len(source.shape))] or [(-1, 1)]
         return all(self.divisor(source, axis, run) * size % hint["values"][axis] == 0 for axis, run in runs)
+
+
+def _narrows(op: Op) -> bool:
+    return op.name == "cast" and (op.operands[0].element, op.result.element) == (I64, I32)
 
 
 def _retypes_pointer(op: Op) -> bool:

@@ -9,16 +9,21 @@ loaded index, is an opaque atom, of which addresses.py works out what it can.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Value
 from tegula.ir.types import I32, I64, Pointer, Scalar, Shape
 from tegula.passes.flow import merges
 from tegula.passes.polynomials import Atom, Polynomial, coordinate
+from tegula.passes.recompute import REARRANGING
 from tegula.passes.rewriting import defined_in
 
+DEEPEST = 60  # of opaque values within each other; past it, nothing is known
+_Answer = TypeVar("_Answer")
 _MOST_TERMS = 32
+_SEEN_THROUGH = ("constant", "arange", *REARRANGING, "add", "offset", "sub", "mul", "shl", "cast", "hint")
 
 
 def source_axes(op: Op) -> list[int] | None:
@@ -47,6 +52,8 @@ class Forms:
         }
         self._forms: dict[Value, Polynomial] = {}
         self._numbers: dict[Value, int] = {}
+        self._answers: dict[tuple[str, Value], Any] = {}
+        self._depth = 0
 
     def form(self, value: Value) -> Polynomial:
         pending = [value]  # not recursive, since an unrolled loop makes chains of any length
@@ -88,8 +95,7 @@ class Forms:
             case "shl" if (count := parts[1].constant) is not None and 0 <= count < 31:
                 return parts[0] * (1 << count)
             case "cast" if op.operands[0].element in (I32, I64):
-                # Narrowing a sum of coordinates and sizes is how block offsets are made. A hash is opaque already.
-                return parts[0] if element == I64 or all(abs(c) < 1 << 24 for c in parts[0].terms.values()) else None
+                return parts[0] if element == I64 or self._is_narrow(parts[0]) else None
             case "hint" if self.adds_nothing(op):
                 return parts[0]
             case "slice" if not any(atom.value and atom.varies for atom in parts[0].atoms()):
@@ -97,6 +103,11 @@ class Forms:
                 moved = [_along(axis, side) * step + start for axis, (start, step, side) in enumerate(sides)]
                 return parts[0].replace(lambda atom: atom if atom.value else moved[atom.axes[0]])
         return None
+
+    def _is_narrow(self, form: Polynomial) -> bool:
+        """Whether it is made of 32-bit values and counters. A hash, or two numbers packed in one, has bits to lose."""
+        values = (atom.value for atom in form.atoms() if atom.value and atom.value not in self.counters)
+        return all(value.element.bits <= 32 for value in values) and all(abs(c) < 1 << 24 for c in form.terms.values())
 
     def _rearranged(self, op: Op, source: Polynomial) -> Polynomial | None:
         if (axes := source_axes(op)) is not None:
@@ -123,8 +134,20 @@ class Forms:
             return None
         return slope * self.form(loop.operands[2])
 
+    def _answer(self, rule: Callable[[Value], _Answer], value: Value, unknown: _Answer) -> _Answer:
+        """Applies a recursive rule once for each value, since an unrolled loop makes long chains that fork and meet."""
+        if (key := (rule.__name__, value)) not in self._answers and self._depth <= DEEPEST:
+            self._depth += 1
+            self._answers[key] = rule(value)
+            self._depth -= 1
+        answer: _Answer = self._answers.get(key, unknown)
+        return answer
+
     def bounds(self, mask: Value) -> list[Polynomial] | None:
         """Polynomials that are all at least 0 exactly where the mask is true."""
+        return self._answer(self._bounds, mask, None)
+
+    def _bounds(self, mask: Value) -> list[Polynomial] | None:
         op = mask.op
         if mask.constant is not None:
             return [] if mask.constant else [Polynomial.of(-1)]
@@ -145,38 +168,20 @@ class Forms:
         return all(count > 0 and all(map(self._nonnegative_atom, atoms)) for atoms, count in form.terms.items())
 
     def _nonnegative_atom(self, atom: Atom) -> bool:
-        if atom.value is None or not (atom.value.element.is_signed or isinstance(atom.value.element, Pointer)):
+        return not atom.value or self._answer(self._nonnegative_value, atom.value, False)
+
+    def _nonnegative_value(self, value: Value) -> bool:
+        if value in self._divisors or not (value.element.is_signed or isinstance(value.element, Pointer)):
             return True
-        if atom.value in self._divisors:
-            return True
-        if loop := self.counters.get(atom.value):
+        if loop := self.counters.get(value):
             return self.is_nonnegative(self.form(loop.operands[0]))
-        if (cast := atom.value.made_by("cast")) and (narrow := cast.operands[0].scalar).kind == "unsigned":
-            return narrow.bits < atom.value.element.bits
-        op = atom.value.made_by("program_id", "num_programs", "div", "rem", "shr", "hint", "min", "max", "and")
-        if not op:
+        if (cast := value.made_by("cast")) and (narrow := cast.operands[0].scalar).kind == "unsigned":
+            return narrow.bits < value.element.bits
+        op = value.made_by("program_id", "num_programs", "div", "rem", "shr", "hint", "min", "max", "and")
+        if not op or (op.name == "div" and (op.operands[1].constant or 0) < 0):
             return False
-        known = (self.is_nonnegative(self.form(value)) for value in op.operands)
+        known = (self.is_nonnegative(self.form(each)) for each in op.operands)
         return any(known) if op.name in ("max", "and") else all(known) if op.name == "min" else next(known, True)
-
-
-_SEEN_THROUGH = frozenset(
-    (
-        "constant",
-        "arange",
-        "broadcast",
-        "reshape",
-        "transpose",
-        "slice",
-        "add",
-        "offset",
-        "sub",
-        "mul",
-        "shl",
-        "cast",
-        "hint",
-    )
-)
 
 
 def _along(axis: int, side: int) -> Polynomial:

@@ -3,7 +3,8 @@
 A block that chooses among arrays at run time, as one from a tuple of descriptors does, gets a map for each.
 """
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -18,7 +19,7 @@ MOST_AXES = 5
 LONGEST_AXIS = (1 << 31) - 1
 _LONGEST_BOX = 256
 _MOST_MAPS = 64  # for one access; the parameters hold 32 KB
-_DEEPEST = 40
+_DEEPEST, _MOST_STEPS = 40, 500  # of a recipe, which spells out each use of a value anew
 _LONGEST_STEP = 8
 _WINDOW_BITS = {1: 16, 2: 8, 3: 5}  # of a corner and of a tap in im2col mode, by the number of spatial axes
 
@@ -30,11 +31,12 @@ class NotOnHost(Exception):
         self.condition = condition
 
 
-def recipe_of(value: Value, kernel: Kernel, known: Mapping[Value, bool], depth: int = 0) -> Recipe:
+def _recipe(value: Value, kernel: Kernel, known: Mapping[Value, bool], steps: Iterator[int], depth: int = 0) -> Recipe:
     op = value.op
     if value in known:
         return int(known[value])
-    if value.shape or depth > _DEEPEST or not (value.element in (I1, I32, I64) or isinstance(value.element, Pointer)):
+    fits = not value.shape and (value.element in (I1, I32, I64) or isinstance(value.element, Pointer))
+    if not fits or depth > _DEEPEST or next(steps) > _MOST_STEPS:
         raise NotOnHost
     if op is None:
         if value not in kernel.parameters:
@@ -44,7 +46,7 @@ def recipe_of(value: Value, kernel: Kernel, known: Mapping[Value, bool], depth: 
         return op["value"] if op.name == "constant" else ("grid", op["axis"])
 
     def part(at: int) -> Recipe:
-        return recipe_of(op.operands[at], kernel, known, depth + 1)
+        return _recipe(op.operands[at], kernel, known, steps, depth + 1)
 
     if op.name == "select":
         try:
@@ -52,6 +54,8 @@ def recipe_of(value: Value, kernel: Kernel, known: Mapping[Value, bool], depth: 
         except NotOnHost:
             raise NotOnHost(op.operands[0]) from None
         return part(2 - condition) if isinstance(condition, int) else ("select", condition, part(1), part(2))
+    if op.name == "cast" and (op.operands[0].element, value.element) == (I64, I32):
+        return "sub", ("and", part(0), (1 << 31) - 1), ("and", part(0), 1 << 31)  # the low half, with its sign
     if op.name in ("hint", "bitcast") or (op.name == "cast" and value.element != I1):
         return part(0)
     if op.name == "offset":
@@ -80,7 +84,7 @@ def on_host(values: list[Value], kernel: Kernel) -> Arrays:
 
     def under(known: dict[Value, bool]) -> Arrays:
         try:
-            return [recipe_of(value, kernel, known) for value in values]
+            return [_recipe(value, kernel, known, itertools.count()) for value in values]
         except NotOnHost as unknown:
             if (condition := unknown.condition) is None or next(budget, None) is None:
                 raise NotOnHost from None
