@@ -112,7 +112,10 @@ class _Assigner:
 
     def assign(self) -> Layouts:
         products = [(op, fragments_of(op, self.threads)) for op in self.ops if op.name == "product"]
-        self._spread(*((op.result, fragments.accumulator) for op, fragments in products))
+        sums = [(op.result, fragments.accumulator) for op, fragments in products]
+        # What is in flight cannot be copied, so the loop must carry it as it lies.
+        sums += [(op.operands[2], fragments.accumulator) for op, fragments in products if op["in_flight"]]
+        self._spread(*sums)
         self._spread(*((op.operands[0], fragments.a(op.operands[0].shape[-1])) for op, fragments in products))
         accesses = [op for op in self.ops if op.name in _ACCESSES and op.operands[0].shape]
         for op in sorted(accesses, key=self._urgency):

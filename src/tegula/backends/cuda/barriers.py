@@ -19,6 +19,10 @@ def place_barriers(kernel: Kernel, layouts: Layouts, addresses: Addresses) -> No
     _Placer(Aliasing(kernel), layouts, addresses).visit(kernel.body, {})
 
 
+def _joined(first: _Pending, second: _Pending) -> _Pending:
+    return first | {access: loops.union(first.get(access, ())) for access, loops in second.items()}
+
+
 def _is_plain_access(op: Op) -> bool:
     """TMA is used only on memory that needs no order."""
     return is_access(op) and op.name not in ("copy_block", "copy_window", "block_store")
@@ -37,12 +41,12 @@ class _Placer:
                 if any(self._conflict(earlier, op, loops) for earlier, loops in pending.items()):
                     Builder(region, op.location).emit("barrier")
                     pending = {}
-                pending = pending | {op: pending.get(op, frozenset())}
+                pending = _joined(pending, {op: frozenset()})
             elif op.regions:
                 repeated = filter(_is_plain_access, op.walk() if op.name in ("for", "while") else ())
-                before = pending | {access: pending.get(access, frozenset()) | {op} for access in repeated}
+                before = _joined(pending, dict.fromkeys(repeated, frozenset([op])))
                 for inner in op.regions[1:] if op.name == "roles" else op.regions:
-                    pending = pending | self.visit(inner, before)
+                    pending = _joined(pending, self.visit(inner, before))
             region.ops.append(op)
         return pending
 
@@ -59,6 +63,9 @@ class _Placer:
         shared = layout.owner != layout.thread and not (writes(earlier) and writes(later))
         strides = [self.addresses.stride(second, axis) for axis, side in enumerate(second.shape) if side > 1]
         if layout != self.layouts[earlier] or shared or any(stride is None or stride == 0 for stride in strides):
+            return True
+        # Rows may overlap. Those of a store do not where its mask is true, but another mask may reach further.
+        if len(strides) > 1 and earlier.operands[1] is not later.operands[1]:
             return True
         advances = [self.addresses.advance(second, loop) if loop.name == "for" else None for loop in loops]
         clear = (

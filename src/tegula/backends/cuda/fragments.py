@@ -12,6 +12,7 @@ from tegula.ir.nodes import Op
 from tegula.ir.types import Shape
 
 STEP_BYTES = 32  # of K in one instruction
+WIDEST = 256  # columns of one wgmma
 
 
 @dataclass(frozen=True)

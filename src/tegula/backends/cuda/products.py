@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from tegula.backends.cuda.fragments import STEP_BYTES
+from tegula.backends.cuda.fragments import STEP_BYTES, WIDEST
+from tegula.backends.cuda.layouts import WARP
 from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.targets import Target
 from tegula.backends.cuda.views import beneath
@@ -16,9 +17,25 @@ from tegula.passes.flow import merges
 from tegula.passes.recompute import REARRANGING
 from tegula.passes.rewriting import rewrite
 
+_BESIDE_WGMMA = 30  # registers
+_FEWEST_REGISTERS = 32  # that any instruction can do with
+
+
+def most_registers(kernel: Kernel, more_warps: int = 0) -> int:
+    """What each thread starts with at most."""
+    share = 65536 // ((kernel.options.num_warps + more_warps) * WARP) // 8 * 8
+    return min(max(kernel.options.maxnreg or 255, _FEWEST_REGISTERS), 255, share)
+
+
+def wgmma_registers(columns: int) -> int:
+    """ptxas cannot spill what one instruction needs, and fails if threads start with less."""
+    return min(columns, WIDEST) // 2 + _BESIDE_WGMMA
+
 
 def choose_products(kernel: Kernel, target: Target, notes: Notes) -> None:
-    chooser = _Chooser(target, kernel.options.num_warps, Addresses(kernel), notes, merges(kernel.body))
+    chooser = _Chooser(
+        target, kernel.options.num_warps, most_registers(kernel), Addresses(kernel), notes, merges(kernel.body)
+    )
     chooser.chained = {
         source for op in kernel.body.walk() if op.name == "dot" for source in chooser.dots_behind(op.operands[0])
     }
@@ -42,6 +59,7 @@ def contiguous_axis(load: Op, addresses: Addresses) -> int:
 class _Chooser:
     target: Target
     warps: int
+    registers: int  # of a thread
     addresses: Addresses
     notes: Notes
     merges: dict[Value, list[Value]]
@@ -82,8 +100,8 @@ class _Chooser:
             a = a if gathered else self._staged(builder, a, 1 if picky else None, tf32)
             b = self._staged(builder, b, 0 if picky else None, tf32)
             return self._product(builder, a, b, total, "wgmma", warps, a_across and tf32)
-        reason = ", because wgmma needs 64 rows for each 4 warps, and no batch" * self.target.is_hopper
-        self.notes.add(dot, f"dot: mma.sync{reason}")
+        reason = ", because wgmma needs 64 rows for each 4 warps, registers for its whole sum, and no batch"
+        self.notes.add(dot, "dot: mma.sync" + reason * self.target.is_hopper)
         if a.element.is_float and a.element.size == 1:
             a, b = builder.cast(a, F16), builder.cast(b, F16)
         warps = self._warp_grid(total, from_registers or dot in self.chained)
@@ -111,7 +129,7 @@ class _Chooser:
             # Groups side by side must start on a slab of B, where N may be the contiguous axis.
             unit = 64 if across > 1 and operand.element.size == 2 else 16 if operand.element.is_integer else 8
             if self.warps % down == 0 and shape[0] % (16 * down) == 0 and shape[1] % (unit * across) == 0:
-                return down, across
+                return (down, across) if wgmma_registers(shape[1] // across) <= self.registers else None
         return None
 
     def _warp_grid(self, total: Value, whole_rows: bool) -> tuple[int, int]:
@@ -151,14 +169,19 @@ class _Chooser:
         )
 
 
+def may_follow(first: Op, second: Op) -> bool:
+    """Whether one `wgmma` can add to the other's sum without a wait, which takes instructions of one shape."""
+    if any(op.attributes.get("instruction") != "wgmma" for op in (first, second)):
+        return False
+    return len({(op["warps"], op["interleaved"], op.operands[0].element.size) for op in (first, second)}) == 1
+
+
 def chain_products(kernel: Kernel) -> None:
     """Leaves a `wgmma` in flight where the next op only adds to it: the hardware keeps such a chain in order."""
     users = users_of(kernel.body)
     for region in kernel.body.regions():
         for first, second in pairwise(op for op in region.ops if op.name not in REARRANGING):
-            alike = all(first.attributes.get(key) == second.attributes.get(key) for key in ("warps", "interleaved"))
-            both = first.attributes.get("instruction") == second.attributes.get("instruction") == "wgmma"
-            if both and alike and users[first.result] == [second] and second.operands[2] is first.result:
+            if may_follow(first, second) and users[first.result] == [second] and second.operands[2] is first.result:
                 first.attributes["in_flight"] = True
 
 

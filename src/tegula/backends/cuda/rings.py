@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from tegula.backends.cuda.clusters import cluster_size
 from tegula.backends.cuda.lookahead import behind, depth_of, early_loads
 from tegula.backends.cuda.notes import Notes
-from tegula.backends.cuda.products import contiguous_axis
+from tegula.backends.cuda.products import contiguous_axis, may_follow
 from tegula.backends.cuda.roles import producer_obstacle
 from tegula.backends.cuda.shared_tiles import SharedTile
 from tegula.backends.cuda.tensor_maps import box_rows
@@ -107,8 +107,8 @@ class _RingBuilder:
             if self.producer:
                 self._fill(trip)
             else:
-                # Written so that no sum overflows.
-                self._fill_if(builder.compare("lt", trip, builder.binary("sub", trips, ahead)), trip, ahead)
+                # Written so that nothing wraps, even for an unsigned counter.
+                self._fill_if(builder.compare("gt", builder.binary("sub", trips, trip), ahead), trip, ahead)
         if not self.producer:
             with builder.inside(region_taking([trip.type])) as prologue:
                 self._fill_if(builder.compare("lt", prologue.arguments[0], trips), prologue.arguments[0], 0)
@@ -210,10 +210,7 @@ class _RingBuilder:
                 last = later
             carried = dict(zip(body.results, body.arguments[1:], strict=True)).get(last.result)
             alone = all(len(users.get(value, [])) == 1 for value in (product.operands[2], product.result))
-            alike = all(
-                product.attributes | {"in_flight": 0} == other.attributes | {"in_flight": 0} for other in (first, last)
-            )
-            if not (product["instruction"] == "wgmma" and lasting and alone and alike and carried is first.operands[2]):
+            if not (may_follow(first, product) and lasting and alone and carried is first.operands[2]):
                 return []
         if sum(op.name == "product" for op in body.walk()) > len(products):
             return []

@@ -4,6 +4,7 @@ import math
 
 from tegula.backends.cuda.layouts import WARP
 from tegula.backends.cuda.lookahead import orders_memory
+from tegula.backends.cuda.products import most_registers, wgmma_registers
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region
 from tegula.ir.ops import effects_of
@@ -31,10 +32,12 @@ def _accumulator_registers(kernel: Kernel) -> int:
 def producer_obstacle(kernel: Kernel, loads: list[Op]) -> str:
     """Why these block loads cannot be left to a producer, if they cannot."""
     warps = kernel.options.num_warps
-    if not any(op.attributes.get("instruction") == "wgmma" for op in kernel.body.walk()):
+    products = [op for op in kernel.body.walk() if op.attributes.get("instruction") == "wgmma"]
+    if not products:
         return "no dot uses wgmma"
     budget = 255 if warps == 4 else CONSUMER_REGISTERS.get(warps, 0)
-    if kernel.options.maxnreg or _accumulator_registers(kernel) + _BESIDE_ACCUMULATORS > budget:
+    fits = all(wgmma_registers(op.result.shape[1] // op["warps"][1]) <= most_registers(kernel, 4) for op in products)
+    if kernel.options.maxnreg or not fits or _accumulator_registers(kernel) + _BESIDE_ACCUMULATORS > budget:
         return "there are no registers to spare"
     trial = kernel.copy()
     copies = dict(zip(kernel.body.walk(), trial.body.walk(), strict=True))

@@ -12,12 +12,14 @@ from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.emit.tma import Transfers
 from tegula.backends.cuda.emit.writer import Registers
 from tegula.backends.cuda.layouts import WARP
+from tegula.backends.cuda.products import most_registers
 from tegula.backends.cuda.roles import CONSUMER_REGISTERS, PRODUCER_REGISTERS
 from tegula.backends.cuda.shared_memory import Allocation
 from tegula.backends.cuda.tensor_maps import TensorMaps
 from tegula.errors import CompilationError
 from tegula.ir.nodes import Op, Region, Value
 from tegula.ir.ops import OPS
+from tegula.passes.aliasing import is_access
 from tegula.passes.recompute import REARRANGING, recomputable
 
 _SIMPLE: dict[str, Callable[[Tiles, Op], None]] = {
@@ -74,10 +76,9 @@ class KernelEmitter:
         return tiles.source.text(self._header(parameters)), launch
 
     def _header(self, parameters: list[str]) -> str:
-        limit = self.kernel.options.maxnreg
         # setmaxnreg is ignored unless the bounds name the number of blocks.
         bounds = f"__launch_bounds__({self.threads}{', 1' * (self.threads > self.tiles.threads + WARP)})"
-        bounds = f"__maxnreg__({min(limit, 255, 65536 // self.threads // 8 * 8)})" if limit else bounds
+        bounds = f"__maxnreg__({most_registers(self.kernel)})" if self.kernel.options.maxnreg else bounds
         cluster = f" __cluster_dims__({self.blocks}, 1, 1)" * (self.blocks > 1)
         return f'extern "C" __global__ void {bounds}{cluster}\n{self.symbol}(\n    ' + ",\n    ".join(parameters) + ")"
 
@@ -86,7 +87,9 @@ class KernelEmitter:
 
     def region(self, region: Region) -> None:
         tiles, outer = self.tiles, (self.tiles.op, self.tiles.region)
-        local = {*region.arguments, *(value for op in region.ops for value in op.results)}
+        # A product may overwrite these. The arguments of a `while` loop's test are still needed by its body.
+        is_test = bool(tiles.loops) and tiles.loops[-1].name == "while" and region is tiles.loops[-1].regions[0]
+        local = {*([] if is_test else region.arguments), *(value for op in region.ops for value in op.results)}
         holding: dict[int, list[Allocation]] = {}
         for position, op in enumerate(region.ops):
             if self._is_computed_where_used(op, region):
@@ -99,11 +102,7 @@ class KernelEmitter:
             for allocation in (*tiles.scratch, *holding.pop(position, [])):
                 tiles.memory.free(allocation)
             tiles.scratch, tiles.spilled, tiles.converted = scratch, {}, {}
-            if (
-                any(value.shape for value in op.operands)
-                or op.regions
-                or op.name in ("load", "store", "atomic", "settle")
-            ):
+            if any(value.shape for value in op.operands) or op.regions or is_access(op) or op.name == "settle":
                 tiles.just_synchronized &= op.name == "stage"
         tiles.op, tiles.region = outer
 
@@ -226,8 +225,9 @@ class KernelEmitter:
         tiles, variables, (test, body) = self.tiles, self._carry(op), op.regions
         self._enter(op)
         with tiles.block("while (true)"):
-            self.region(test)
-            tiles.line(f"if (!{tight(tiles.read(test.results[0]))}) break;")
+            with tiles.block(""):  # so that the body, which changes the variables, recalls no copy of them
+                self.region(test)
+                tiles.line(f"if (!{tight(tiles.read(test.results[0]))}) break;")
             self._finish(body, variables)
         tiles.loops.pop()
 
@@ -266,11 +266,12 @@ class KernelEmitter:
 
 
 def _last_use(value: Value, region: Region, position: int) -> int:
-    """The position of the last op that reads the value, a view of it, or a tile of it if it is a ring."""
+    """The position of the last op that reads the value, a view or a ring's tile of it, or ends a product of it."""
     aliases = {value}
     for at, op in enumerate(region.ops):
         for inner in op.walk():
             if not aliases.isdisjoint(inner.operands):
                 position = at if inner.name not in REARRANGING or inner is not op else position
-                aliases.update(inner.results if inner.name in (*REARRANGING, "wait") else ())
+                if inner.name in (*REARRANGING, "wait") or inner.attributes.get("in_flight"):
+                    aliases.update(inner.results)
     return position

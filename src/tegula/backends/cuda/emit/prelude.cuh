@@ -130,7 +130,7 @@ template <int Threads> DEVICE void sync_consumers() { asm volatile("bar.sync 1, 
 
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
 
-// Lets wgmma and TMA see what this thread has stored in shared memory.
+// Puts this thread's loads and stores of shared memory before those of a later wgmma or TMA.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // A place in a ring.

@@ -7,7 +7,7 @@ from tegula.backends.cuda.emit.arithmetic import c_type, constraint
 from tegula.backends.cuda.emit.shared_access import pack, shifted, store_tile
 from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.emit.writer import Registers
-from tegula.backends.cuda.fragments import STEP_BYTES, Fragments, fragments_of
+from tegula.backends.cuda.fragments import STEP_BYTES, WIDEST, Fragments, fragments_of
 from tegula.backends.cuda.indices import ZERO, Index, Point, Variable, placed
 from tegula.backends.cuda.layouts import WARP, Layout
 from tegula.backends.cuda.shared_memory import Allocation
@@ -18,7 +18,6 @@ from tegula.ir.nodes import Op, Value
 from tegula.ir.types import F32, F64, Type
 
 _PTX_TYPES = {"f32": "tf32", "i8": "s8", "f8e4": "e4m3", "f8e5": "e5m2"}
-_WIDEST = 256  # columns of one wgmma
 
 
 def uses_wgmma(tiles: Tiles) -> bool:
@@ -132,8 +131,8 @@ def _emit_wgmma(tiles: Tiles, op: Op, fragments: Fragments, total: Registers, ov
         raise CompilationError(op.location.report("wgmma needs sm_90a, its warps, and B in shared memory"))
     b_across = b_tile.axis != beneath(b)[1][0]
     a_across = isinstance(a_tile, SharedTile) and a_tile.axis != beneath(a)[1][1]
-    unit = b_tile.width // 2 if b_across and columns > _WIDEST else 16 if a.element.is_integer else 8
-    width = next((each for each in range(_WIDEST, 0, -unit) if columns % each == 0), 8)
+    unit = b_tile.width // 2 if b_across and columns > WIDEST else 16 if a.element.is_integer else 8
+    width = next((each for each in range(WIDEST, 0, -unit) if columns % each == 0), 8)
     words = None if isinstance(a_tile, SharedTile) else _words(tiles, a, fragments.a(depth), 1)
     call, warp = (
         _wgmma(tiles, op, width, bool(words), a_across, b_across),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from tegula.backends.cuda.emit.arithmetic import c_type
+from tegula.backends.cuda.emit.elementwise import in_registers
 from tegula.backends.cuda.emit.shared_access import Reader
 from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.emit.writer import Registers
@@ -124,10 +125,11 @@ def emit_scan(tiles: Tiles, op: Op, emit_region: EmitRegion) -> None:
     """From the innermost factor outwards, each block's elements take in the total of the blocks before theirs."""
     layout, axis = tiles.layout_of(op.results[0]), op["axis"]
     combiner, factors, weight = _Combiner(tiles, op, emit_region), _apart(layout.axes[axis]), 1
+    # Copies that cross threads are remembered, so none is made of the results, which go on changing.
+    totals = [in_registers(tiles, source, op.results[0]) for source in op.operands]
     results = [tiles.allocate(value, layout) for value in op.results]
     for result, source in zip(results, op.operands, strict=True):
         tiles.assign(result, source)
-    totals = results
     while factors:
         factor = factors.pop()
         scan = _scan_lanes if 0 < factor.stride < WARP else _scan_in_turn

@@ -19,7 +19,8 @@ from tegula.backends.cuda.emit.writer import all_of, inside, owning
 from tegula.backends.cuda.layouts import WARP
 from tegula.backends.cuda.shared_tiles import SharedTile, plus, round_up
 from tegula.errors import CompilationError
-from tegula.ir.nodes import Op
+from tegula.ir.nodes import Op, Value
+from tegula.passes.recompute import REARRANGING
 
 
 @dataclass
@@ -47,8 +48,22 @@ class Ring:
         cursors = [self.filling, self.reading] + [self.releasing] * (self.filler == "producer")
         tiles.line(f"Cursor<{self.stages}> {', '.join(cursors)};")
         self.stage = self.barrier = ""  # of the last acquire
+        # Neither a barrier nor an arrival keeps TMA's next write behind a thread's own read of the stage.
+        self.fences = self.filler != "cp.async" and not all(
+            self._ends_in_wgmma(tile) for wait in waits for tile in wait.results
+        )
         if self.filler != "cp.async":
             self._set_up_barriers(op)
+
+    def _ends_in_wgmma(self, tile: Value) -> bool:
+        """Whether the wait for a `wgmma` shows that the tile has been read."""
+        for user in self.tiles.users.get(tile, []):
+            if not isinstance(user, Op):
+                return False
+            passes_on = user.name in ("fetch", *REARRANGING)
+            if not (self._ends_in_wgmma(user.result) if passes_on else user.attributes.get("instruction") == "wgmma"):
+                return False
+        return True
 
     def _set_up_barriers(self, op: Op) -> None:
         tiles = self.tiles
@@ -83,7 +98,9 @@ class Ring:
         if self.filler == "producer":
             self._wait_until_empty()
         else:
-            tiles.barrier(needed=False)
+            if self.fences:
+                tiles.line("fence_async_proxy();")
+            tiles.barrier(needed=self.fences)
         self.stage = self._stage_at(self.filling)
         if self.filler != "cp.async":
             self.barrier = tiles.bind("filled", "u32", f"{self.full} + 8 * {self.filling}.slot")
@@ -140,6 +157,8 @@ class Ring:
     def release(self, op: Op) -> None:
         if self.filler == "producer":
             barrier, line = f"{self.empty} + 8 * {self.releasing}.slot", self.tiles.line
+            if self.fences:
+                line("fence_async_proxy();")
             line("__syncwarp();")
             if self.blocks > 1:
                 line(f"if (thread % 32 < {self.blocks}) barrier_arrive_on({barrier}, thread % 32);")
