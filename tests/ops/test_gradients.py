@@ -114,7 +114,7 @@ def test_a_gradient_is_never_lost_in_silence():
         assert not ops.matmul(a, b, out=out).requires_grad
     with pytest.raises(tegula.LaunchError, match="a needs a gradient, which cannot pass through `out`"):
         ops.matmul(a, b, out=out)
-    with pytest.raises(tegula.LaunchError, match="a is a ndarray, but another operand needs a gradient"):
+    with pytest.raises(tegula.LaunchError, match="a is an array of NumPy, but b is an array of PyTorch"):
         ops.matmul(np.ones((3, 5)), b)
     with forward_ad.dual_level(), pytest.raises(tegula.LaunchError, match="no forward-mode derivative"):
         ops.matmul(forward_ad.make_dual(a.detach(), a.detach()), b.detach())

@@ -10,14 +10,32 @@ from torch.autograd import forward_ad
 from tegula.driver.cuda import cuda_device
 from tegula.driver.device import Device
 from tegula.errors import DtypeError, LaunchError
-from tegula.ir.types import SCALARS, Scalar, Shape
+from tegula.frameworks.torch_layers import REPLACEMENTS
+from tegula.frameworks.torch_library import DTYPES, ELEMENTS, PLAIN, apply, intercepted, needs_gradient
+from tegula.ir.types import Scalar, Shape
 from tegula.runtime.arrays import Adapter, ArrayView, elements_spanned
 
-DTYPES = {scalar: getattr(torch, scalar.numpy) for scalar in SCALARS.values()}
-ELEMENTS = {dtype: scalar for scalar, dtype in DTYPES.items()}
+__all__ = ["convert"]
+
+# Every call asks these. The public ways, where there are any, cost a microsecond each.
+_autocasting, _recording = torch._C._is_any_autocast_enabled, torch._C._is_tracing
+_modes, _precision = torch._C._len_torch_dispatch_stack, torch._C._get_fp32_precision_getter
+
+
+def convert(model: torch.nn.Module) -> torch.nn.Module:
+    """Makes the model's linear and convolution layers run on Tegula's ops, in place, and returns it.
+
+    Only the layers' classes change, so parameters, hooks and the state dict stay. Subclasses of them are left alone.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise DtypeError(f"convert takes a torch.nn.Module, not a {type(model).__name__}")
+    for layer in model.modules():
+        layer.__class__ = REPLACEMENTS.get(type(layer), type(layer))
+    return model
 
 
 class TorchAdapter(Adapter):
+    framework = "PyTorch"
     probe = (
         "{start} = {address} = {array}.data_ptr()\n"
         "{size} = {array}.nbytes if {array}.is_contiguous() else "
@@ -25,6 +43,8 @@ class TorchAdapter(Adapter):
     )
     key = "{array}.dtype, {array}.get_device(), {array}.is_neg()"
     names: ClassVar[dict[str, Any]] = {"torch_span": elements_spanned}
+    applies_to_outputs = True
+    address: Any = staticmethod(torch.Tensor.data_ptr)
 
     def view(self, array: Any) -> ArrayView:
         if array.is_neg() or array.is_conj():
@@ -46,31 +66,25 @@ class TorchAdapter(Adapter):
         return ArrayView(address, ELEMENTS[array.dtype], shape, strides, device, True, array, self)
 
     def layout(self, array: Any) -> tuple[int, Any]:
+        if type(array) is not torch.Tensor and type(array).__torch_dispatch__ is not PLAIN:
+            raise LaunchError("it may have no address")
         dtype, address = array.dtype, array.data_ptr()  # a wrapper of torch.func has no address, and raises
-        tracked = (array.requires_grad or forward_ad._current_level >= 0) and self.autodiff(array)
-        tf32 = dtype is torch.float32 and array.is_cuda and (self.permits_tf32(array), self.convolves_in_tf32(array))
+        tracked = (array.requires_grad or forward_ad._current_level >= 0) and needs_gradient(array)
+        tracked = tracked or _autocasting() or _modes() or _recording()
+        tf32 = dtype is torch.float32 and array.is_cuda and (_precision("cuda", "matmul"), _precision("cuda", "conv"))
         return address, (dtype, array.shape, array.stride(), array.device, array.is_neg(), not address, tf32, tracked)
 
     def permits_tf32(self, array: Any) -> bool:
-        return array.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return array.is_cuda and _precision("cuda", "matmul") == "tf32"
 
     def convolves_in_tf32(self, array: Any) -> bool:
-        return array.is_cuda and torch.backends.cudnn.conv.fp32_precision == "tf32"
+        return array.is_cuda and _precision("cuda", "conv") == "tf32"
 
     def permuted(self, array: Any, order: Shape) -> Any:
         return array.permute(order).detach()  # autograd would forbid changing a view in place
 
     def autodiff(self, array: Any) -> Callable[..., Any] | None:
-        # Neither a tangent of forward mode nor a wrapper of torch.func need show in requires_grad.
-        if (
-            (array.requires_grad and torch.is_grad_enabled())
-            or (forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None)
-            or torch._C._are_functorch_transforms_active()
-        ):
-            from tegula.frameworks.torch_autograd import apply
-
-            return apply
-        return None
+        return apply if needs_gradient(array) or _autocasting() or intercepted(array) else None
 
     def overwritten(self, array: Any) -> None:
         torch.autograd.graph.increment_version(array)  # so that autograd refuses a value that it saved earlier
@@ -84,6 +98,9 @@ class TorchAdapter(Adapter):
 
     def empty(self, like: ArrayView, shape: Shape, element: Scalar) -> Any:
         return torch.empty(shape, dtype=DTYPES[element], device=like.owner.device)
+
+    def allocator(self, like: ArrayView, shape: Shape, element: Scalar) -> Callable[[], Any]:
+        return partial(torch.empty, *(shape or [()]), dtype=DTYPES[element], device=like.owner.device)
 
 
 ADAPTER = TorchAdapter()

@@ -1,4 +1,4 @@
-"""Gives the ops' gradient rules to PyTorch's autograd. One function serves every op."""
+"""Gives the ops' gradient rules to PyTorch's autograd. The same two functions serve every op, eager or in a graph."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from tegula.errors import LaunchError
-from tegula.ops.calls import Op, call
-from tegula.ops.gradients import RULES, Backward
+from tegula.ops.portable import Call
 
 
 class _Torch:
@@ -15,47 +14,55 @@ class _Torch:
         return like.new_ones(shape)
 
     def convert(self, array: Any, dtype: str) -> Any:
-        return array.to(getattr(torch, dtype))
+        wanted = getattr(torch, dtype)
+        return array if array.dtype is wanted else array.to(wanted)
+
+
+def save(context: Any, called: Call, arrays: Sequence[Any], results: Sequence[Any]) -> None:
+    context.called = called
+    context.save_for_backward(*arrays, *(results if called.needs_results else ()))
+
+
+def backward(context: Any, gradients: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+    saved, gradients = context.saved_tensors, [gradient.resolve_neg() for gradient in gradients]
+    with torch._C._DisableAutocast():  # a rule chooses its own types
+        return context.called.backward(_Torch(), saved[: len(wanted)], saved[len(wanted) :], gradients, wanted)
 
 
 class TegulaOp(torch.autograd.Function):
-    @staticmethod
-    def forward(op: Op, options: Any, *inputs: Any) -> tuple[Any, ...]:
-        return tuple(call(op, inputs, options.value))
+    """The call comes in a closure, since torch.func would take a tuple apart."""
 
     @staticmethod
-    def setup_context(context: Any, arguments: Sequence[Any], results: Sequence[Any]) -> None:
-        op, options, *inputs = arguments
-        context.op, context.options, context.count = op, options.value, len(inputs)
-        kept = results if op in RULES and RULES[op].needs_results(options.value) else ()
-        context.save_for_backward(*inputs, *kept)
+    def forward(context: Any, call_of: Any, *arrays: Any) -> tuple[Any, ...]:
+        results = tuple(call_of().run(arrays))
+        save(context, call_of(), arrays, results)
+        return results
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
-        if context.op not in RULES:
-            raise LaunchError(f"{context.op.name} cannot be differentiated again. Apply the activation in PyTorch.")
-        saved, count, wanted = context.saved_tensors, context.count, context.needs_input_grad[2:]
-        gradients = tuple(gradient.resolve_neg() for gradient in gradients)
-        given = Backward(_Torch(), saved[:count], context.options, saved[count:], gradients, wanted)
-        return None, None, *RULES[context.op].backward(given)
+        return None, *backward(context, gradients, context.needs_input_grad[1:])
 
     @staticmethod
     def jvp(context: Any, *tangents: Any) -> None:
-        raise LaunchError(f"{context.op.name} has no forward-mode derivative. Use reverse mode.")
+        raise LaunchError(f"{context.called.op.name} has no forward-mode derivative. Use reverse mode.")
 
 
-class _Opaque:
-    """Keeps torch.func from taking the options apart as it does tuples."""
+class TransformedOp(TegulaOp):
+    """The form that torch.func asks for. It is slower, since PyTorch inspects its signature on every call."""
 
-    def __init__(self, value: tuple[Any, ...]) -> None:
-        self.value = value
+    @staticmethod
+    def forward(call_of: Any, *arrays: Any) -> tuple[Any, ...]:  # type: ignore[override]
+        return tuple(call_of().run(arrays))
 
+    @staticmethod
+    def setup_context(context: Any, arguments: Sequence[Any], results: Sequence[Any]) -> None:
+        save(context, arguments[0](), arguments[1:], results)
 
-def apply(op: Op, inputs: Sequence[Any], options: tuple[Any, ...]) -> list[Any]:
-    for name, array in zip(op.names(options), inputs, strict=False):
-        if array is not None and not isinstance(array, torch.Tensor):
-            raise LaunchError(
-                f"{op.name}: {name} is a {type(array).__name__}, but another operand needs a gradient. "
-                "Make them all tensors."
-            )
-    return list(TegulaOp.apply(op, _Opaque(options), *inputs))
+    @staticmethod
+    def vmap(batch: Any, axes: Sequence[int | None], call_of: Any, *arrays: Any) -> tuple[Any, ...]:
+        if not batch.batch_size:
+            raise LaunchError(f"{call_of().op.name} cannot be mapped over an axis of size 0")
+        pairs = zip(arrays, axes[1:], strict=True)
+        slices = ([x] * batch.batch_size if axis is None else x.unbind(axis) for x, axis in pairs)
+        results = tuple(map(torch.stack, zip(*map(call_of().run, zip(*slices, strict=True)), strict=True)))
+        return results, (0,) * len(results)

@@ -1,8 +1,10 @@
 """Calls an op: finds its plan, keeps its outputs off its inputs, and hands it to a framework that tracks gradients."""
 
 import statistics
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tegula.errors import LaunchError
@@ -35,17 +37,23 @@ _plans: dict[Any, Plan] = {}
 _adapters: dict[type, Any] = {}
 
 
+@tracers.unconverted
 def call(op: Op, inputs: Sequence[Any], options: tuple[Any, ...], outputs: Sequence[Any] = ()) -> list[Any]:
     """The op's results, which are `outputs` if those are given."""
+    if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+        from tegula.frameworks.torch_compile import traced
+
+        return traced(op, inputs, options, outputs)
     if tracers.unmarked:
         tracers.mark()
-    return _call(op, inputs, options, outputs)
+    return run(op, inputs, options, outputs, True)
 
 
 @tracers.untraced
-def _call(op: Op, inputs: Sequence[Any], options: tuple[Any, ...], outputs: Sequence[Any]) -> list[Any]:
+def run(op: Op, inputs: Sequence[Any], options: tuple[Any, ...], outputs: Sequence[Any], hands_over: bool) -> list[Any]:
+    """`call` as it runs. A framework's own operator has `hands_over` off, or the call would come back to it."""
     arrays, addresses = (*inputs, *outputs), []
-    key = [op, options, STATE.mode, STATE.host, ENVIRONMENT.get(INTERPRET)]
+    key = [op, options, hands_over, STATE.mode, STATE.host, ENVIRONMENT.get(INTERPRET)]
     try:
         for array in arrays:
             address, layout = (0, None) if array is None else _adapters[type(array)].layout(array)
@@ -55,7 +63,7 @@ def _call(op: Op, inputs: Sequence[Any], options: tuple[Any, ...], outputs: Sequ
     except Exception:  # a new kind of array, or a bad argument, which planning will name
         plan = found = None
     if plan is None or plan.processors != plan.device.processors:
-        if apply := _autodiff(op, inputs, options, outputs):
+        if apply := _autodiff(op, inputs, options, outputs, hands_over):
             return apply(op, inputs, options)
         plan, addresses, lasting = _make_plan(op, inputs, options, outputs)
         if len(_plans) >= MOST_PLANS:
@@ -73,10 +81,20 @@ def _call(op: Op, inputs: Sequence[Any], options: tuple[Any, ...], outputs: Sequ
     return list(outputs)
 
 
-def _autodiff(op: Op, inputs: Sequence[Any], options: Any, outputs: Sequence[Any]) -> Callable[..., Any] | None:
-    for name, array in zip(op.names(options), (*inputs, *outputs), strict=False):
+def _autodiff(op: Op, inputs: Sequence[Any], options: Any, outputs: Sequence[Any], hands_over: bool) -> Any:
+    named, frameworks = list(zip(op.names(options), (*inputs, *outputs), strict=False)), {}
+    for name, array in named:
         adapter = _adapters[type(array)] = adapter_for(type(array))
-        if adapter and (apply := adapter.autodiff(array)):
+        if adapter and adapter.framework and adapter.framework not in frameworks:
+            frameworks[adapter.framework] = name
+    if len(frameworks) > 1:
+        told = ", but ".join(f"{name} is an array of {framework}" for framework, name in frameworks.items())
+        raise LaunchError(f"{op.name}: {told}. Convert them to one kind.")
+    for name, array in named:
+        adapter = _adapters[type(array)]
+        if adapter and hands_over and (apply := adapter.autodiff(array)):
+            if outputs and adapter.applies_to_outputs:
+                return partial(apply, outputs=outputs)
             if outputs:
                 raise LaunchError(
                     f"{op.name}: {name} needs a gradient, which cannot pass through `out`. "

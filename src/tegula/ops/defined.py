@@ -46,8 +46,8 @@ class DefinedOp:
             raise LaunchError(
                 f"{self._op.name} takes {', '.join(self._names[: self._inputs])}, not {len(inputs)} arrays"
             )
-        # The type's name keeps 1, 1.0 and True from sharing a plan.
-        named = tuple([(name, value, type(value).__name__) for name, value in (self._defaults | options).items()])
+        # The type keeps 1, 1.0 and True from sharing a plan.
+        named = tuple([(name, value, f"{type(value)}") for name, value in (self._defaults | options).items()])
         results = call(self._op, inputs, named)
         return results[0] if len(results) == 1 else tuple(results)
 

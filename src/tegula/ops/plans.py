@@ -95,7 +95,7 @@ class Plan:
         self.candidates: list[Choice] = []  # those worth timing, if the caller asked for tuning
         self._rank = rank
         self._orders: dict[int, tuple[int, ...]] = {}  # for results whose axes are stored in another order
-        self._allocations: list[tuple[Shape, Scalar]] = []
+        self._allocations: list[Callable[[], Any]] = []
         self._tables: list[Any] = []
         self._stores: list[dict[Any, Any]] = []
         self.stream = stream_reader(present.values())
@@ -104,7 +104,7 @@ class Plan:
 
     def allocate(self, name: str, shape: Sequence[int], element: Scalar) -> Operand:
         slot = len(self.inputs) + len(self.outputs) + len(self._allocations)
-        self._allocations.append((tuple(shape), element))
+        self._allocations.append(self._like.adapter.allocator(self._like, tuple(shape), element))
         return Operand(slot, name, element, tuple(shape), dlpack.row_major_strides(tuple(shape)))
 
     def table(self, name: str, make: Callable[[], np.ndarray], store: dict[Any, Any]) -> Operand:
@@ -170,16 +170,18 @@ class Plan:
 
     def ready(self, arrays: Sequence[Any]) -> list[ReadyLaunch]:
         """The launches, compiled and with workspaces of their own, to be timed."""
-        arrays = [*arrays, *(self._like.adapter.empty(self._like, *each) for each in self._allocations), *self._tables]
+        arrays = [*arrays, *(allocate() for allocate in self._allocations), *self._tables]
         return [step.ready(arrays, self.stream()) for step in self.steps]
 
     def run(self, arrays: Sequence[Any], addresses: list[int]) -> list[Any]:
         """Launches on arrays like those that were planned for, and gives the results."""
         if self._allocations:
-            like, arrays, addresses = self._like, list(arrays), list(addresses)
-            for shape, element in self._allocations:
-                arrays.append(array := adapters.empty(like, shape, element))
-                addresses.append(like.adapter.layout(array)[0])
+            address_of, arrays, addresses = self._like.adapter.address, [*arrays], [*addresses]
+            for allocate in self._allocations:
+                arrays.append(array := allocate())
+                addresses.append(address_of(array))
+                if STATE.mode is OBSERVED:
+                    adapters.announce(array)
         if self._tables:
             arrays = [*arrays, *self._tables]
             addresses = [*addresses, *(x.address if isinstance(x, Buffer) else x.ctypes.data for x in self._tables)]

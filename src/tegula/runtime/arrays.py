@@ -4,6 +4,7 @@ import ctypes
 import importlib
 import importlib.util
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -28,7 +29,7 @@ DTYPES = _Dtypes()
 _ELEMENTS = {scalar.numpy: scalar for scalar in SCALARS.values()}
 
 # By the top-level module of an array's class. Each of these modules defines `ADAPTER`.
-_FRAMEWORKS = {"torch": "torch", "jax": "jax", "jaxlib": "jax", "tensorflow": "tensorflow"}
+_FRAMEWORKS = {"torch": "torch", "jax": "jax", "jaxlib": "jax"}
 
 
 class ArrayView(NamedTuple):
@@ -67,6 +68,8 @@ def element_of(dtype: np.dtype) -> Scalar:
 class Adapter:
     """How to reach one library's arrays. This base serves whatever speaks DLPack."""
 
+    framework = ""  # an op refuses arrays of two that have names
+
     # What a generated launcher runs for each array. `probe` sets its address, the start of its span and the span's
     # size. `key` lists whatever else `view` could answer or refuse differently. Both may use `names`.
     probe = (
@@ -74,6 +77,7 @@ class Adapter:
     )
     key = "{view}.element.name, {view}.device, {view}.writable"
     names: ClassVar[dict[str, Any]] = {}
+    applies_to_outputs = False  # whether the function from `autodiff` also takes `outputs`
 
     def view(self, array: Any) -> ArrayView:
         kind, index = array.__dlpack_device__()
@@ -88,6 +92,13 @@ class Adapter:
         """The address, and a key for all else that an op's plan depends on. Ops call it every time, so it is quick."""
         view = self.view(array)
         return view.address, (view.element.name, view.shape, view.strides, view.device, view.writable)
+
+    def address(self, array: Any) -> int:
+        return self.layout(array)[0]
+
+    def allocator(self, like: ArrayView, shape: Shape, element: Scalar) -> Callable[[], Any]:
+        """`empty` with its arguments bound, for a plan to call on every run."""
+        return partial(self.empty, like, shape, element)
 
     def permits_tf32(self, array: Any) -> bool:
         """Whether the library's own setting lets a product of this float32 array use tf32."""
@@ -104,6 +115,10 @@ class Adapter:
     def autodiff(self, array: Any) -> Callable[..., Any] | None:
         """If the library is tracking the array's gradient, the function through which an op must be applied to it."""
         return None
+
+    def times_later(self, result: Any, count: int) -> bool:
+        """Whether the result is in a graph, which will now time the op that makes it whenever it runs."""
+        return False
 
     def overwritten(self, array: Any) -> None:
         """Tells the library that an op has written into the array."""
@@ -128,6 +143,7 @@ def _numpy_span(array: np.ndarray) -> tuple[int, int]:
 
 
 class _NumPy(Adapter):
+    framework = "NumPy"
     probe = (
         "{address} = third_words[id({array}) >> 3]\n"
         "{view} = {array}.flags.num\n"
@@ -199,6 +215,8 @@ def adapter_for(kind: type) -> Adapter | None:
     for base in kind.__mro__:
         if base in _adapters:
             return _adapters[base]
+    if hasattr(kind, "__tf_tensor__"):  # graph tensors and variables do not speak DLPack
+        return _adapters.setdefault(kind, importlib.import_module("tegula.frameworks.tensorflow").ADAPTER)
     if not hasattr(kind, "__dlpack__"):
         return next((adapter for method, adapter in BY_METHOD.items() if hasattr(kind, method)), None)
     adapter = _DLPACK
@@ -226,7 +244,10 @@ def view_of(array: Any, name: str) -> ArrayView:
 
 def empty(like: ArrayView, shape: Sequence[int], element: Scalar) -> Any:
     """An uninitialised row-major array beside `like`, for a result or a workspace. Observers hear of it."""
-    array = like.adapter.empty(like, tuple(shape), element)
+    announce(array := like.adapter.empty(like, tuple(shape), element))
+    return array
+
+
+def announce(array: Any) -> None:
     for observer in observers.active():
         observer.allocated(view_of(array, "workspace"))
-    return array

@@ -17,6 +17,12 @@ def untraced(function: Function) -> Function:
     vars(function)["_torchdynamo_disable"] = True  # stops inlining; the mark on its code stops a trace from starting
     unmarked[:] = [*(each for each in unmarked if each()), weakref.ref(function)]
     mark()
+    return unconverted(function)
+
+
+def unconverted(function: Function) -> Function:
+    """`tf.function` runs it, and all that it calls, without rewriting its source."""
+    vars(function)["autograph_info__"] = None
     return function
 
 

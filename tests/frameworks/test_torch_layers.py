@@ -1,0 +1,84 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import tegula
+from tegula.frameworks.torch import convert
+from tegula.runtime.devices import host_arrays_on, interpreter
+from tegula.runtime.observers import recording
+
+
+def cnn():
+    layers = nn.Conv2d(3, 8, 3, padding=1), nn.Tanh(), nn.Conv2d(8, 8, 3, stride=2), nn.Tanh(), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(72, 16)), torch.randn(16, 3, 8, 8)
+
+
+def transformer():
+    block = nn.TransformerEncoderLayer(16, 2, 32, dropout=0, activation="gelu", batch_first=True)
+    return nn.Sequential(nn.Embedding(20, 16), block, nn.Flatten(), nn.Linear(64, 16)), torch.randint(20, (16, 4))
+
+
+def losses(model, x):
+    optimizer, found = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9), []
+    for _ in range(20):
+        loss = nn.functional.cross_entropy(model(x), torch.arange(16, device=x.device))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        found.append(loss.item())
+    return found
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("make", [cnn, transformer])
+def test_a_converted_model_follows_the_loss(make, device):
+    torch.manual_seed(0)
+    model, x = (each.to(device) for each in make())
+    ours, theirs = losses(convert(copy.deepcopy(model)), x), losses(model, x)
+    assert ours[-1] < ours[0] / 2
+    assert_close(ours, theirs, rtol=0, atol=1e-4 if device == "cpu" else 2e-2)  # a GPU convolves in tf32
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "keywords"),
+    [
+        (lambda: nn.Linear(5, 3, bias=False), (5,), {}),
+        (lambda: nn.Conv1d(4, 6, 4, padding="same", groups=2, padding_mode="circular"), (4, 7), {}),
+        (lambda: nn.Conv3d(2, 3, (1, 2, 2), dilation=2), (1, 2, 2, 4, 4), {}),
+        (lambda: nn.ConvTranspose1d(2, 3, 3, stride=2, output_padding=1), (2, 4), {}),
+        (lambda: nn.ConvTranspose2d(2, 3, 3, stride=2, padding=1), (1, 2, 3, 3), {"output_size": (6, 5)}),
+    ],
+)
+def test_a_layer_keeps_its_options(make, shape, keywords):
+    layer, x = make().double(), torch.randn(shape, dtype=torch.float64)
+    wanted = layer(x, **keywords)
+    with host_arrays_on(interpreter(None)), recording() as record:
+        assert_close(convert(layer)(x, **keywords), wanted)
+    assert record.launches
+
+
+def test_a_converted_model_compiles_whole():
+    model, x = nn.Sequential(nn.ConvTranspose1d(2, 3, 2), nn.Conv1d(3, 2, 2), nn.Linear(4, 2)), torch.randn(2, 2, 4)
+    wanted = model(x)
+    with host_arrays_on(interpreter(None)), torch.no_grad():
+        assert_close(torch.compile(convert(model), fullgraph=True, backend="aot_eager")(x), wanted)
+
+
+def test_only_the_classes_change():
+    class Own(nn.Linear):
+        pass
+
+    model = cnn()[0]
+    parameters, state = list(model.parameters()), copy.deepcopy(model.state_dict())
+    assert convert(convert(model)) is model
+    assert all(after is before for after, before in zip(model.parameters(), parameters, strict=True))
+    assert_close(pickle.loads(pickle.dumps(model)).state_dict(), state)
+    assert isinstance(model[0], nn.Conv2d)
+    assert type(model[0]) is not nn.Conv2d
+    assert type(convert(Own(2, 2))) is Own
+    with pytest.raises(tegula.DtypeError, match=r"convert takes a torch\.nn\.Module, not a OrderedDict"):
+        convert(state)

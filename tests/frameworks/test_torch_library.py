@@ -1,0 +1,206 @@
+import numpy as np
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional
+from torch.testing import assert_close
+
+import tegula
+import tegula.language as tl
+from tegula import ops
+from tegula.ops import blocksparse
+from tegula.runtime.devices import host_arrays_on, interpreter
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+LAYOUT = np.array([[[1, 0], [1, 1]]])
+SAMPLED, SOFTMAX = blocksparse.matmul(LAYOUT, 16, "sdd"), blocksparse.softmax(LAYOUT, 16)
+
+
+@pytest.fixture(autouse=True)
+def interpreted():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    with host_arrays_on(interpreter(None)):
+        yield
+
+
+@tegula.jit
+def scale_kernel(x, y, n, factor):
+    at = tl.arange(0, 64)
+    tl.store(y + at, tl.load(x + at, at < n) * factor, at < n)
+
+
+@ops.define("torch_tests.scale", lambda x, *, factor: (x.shape, x.dtype))
+def scale(x, y, *, factor):
+    scale_kernel[(1,)](x, y, x.shape[0], factor)
+
+
+scale.gradient(lambda x, y, dy, factor: scale(dy, factor=factor))
+
+
+def leaves(*shapes, dtype=torch.float64, device="cpu"):
+    return [torch.randint(-2, 3, shape, device=device).to(dtype).requires_grad_() for shape in shapes]
+
+
+def compiled(function, **options):
+    return torch.compile(function, fullgraph=True, backend="aot_eager", **options)
+
+
+def assert_same(ours, theirs, inputs):
+    assert_close(ours, theirs)
+    assert_close(*(torch.autograd.grad(each.square().sum(), inputs) for each in (ours, theirs)))
+
+
+def channels_last(x, w, bias):
+    return ops.conv(x.permute(0, 3, 1, 2), w, bias, 2, 1)
+
+
+CASES = {
+    "matmul": (lambda a, b, bias: ops.matmul(a, b, bias=bias, activation="relu"), [(2, 3, 5), (5, 7), (7,)]),
+    "dot": (lambda a, b: ops.dot(a, b, True, config=tegula.Config({"BLOCK_K": 16})), [(5, 3), (5, 7)]),
+    "conv": (channels_last, [(2, 6, 6, 3), (5, 3, 3, 3), (5,)]),
+    "sparse": (lambda a, b: SOFTMAX(SAMPLED(a, b), scale=0.5), [(1, 1, 32, 4), (1, 1, 4, 32)]),
+    "defined": (lambda x: scale(x, factor=3), [(9,)]),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_op_compiles_whole(name):
+    function, shapes = CASES[name]
+    inputs = leaves(*shapes)
+    assert_same(compiled(function)(*inputs), function(*inputs), inputs)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_opcheck(name):
+    class Calls(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments, keywords=None):
+            calls.extend([arguments] * (operator is torch.ops.tegula.call.default))
+            return operator(*arguments, **keywords or {})
+
+    (function, shapes), calls = CASES[name], []
+    with Calls():
+        function(*leaves(*shapes))
+    arrays, *rest = calls[-1]
+    outcomes = torch.library.opcheck(torch.ops.tegula.call, ([x.detach().requires_grad_() for x in arrays], *rest))
+    assert set(outcomes.values()) == {"SUCCESS"}
+
+
+def test_out_in_a_graph():
+    def into(a, b, out):
+        ops.matmul(a, b, out=out[:, 1:])
+        return out + 1
+
+    a, b, out = torch.ones(3, 5), torch.ones(5, 2), torch.zeros(3, 3, dtype=torch.float64)
+    assert compiled(into)(a, b, out).tolist() == [[1, 6, 6]] * 3
+    assert out.tolist() == [[0, 5, 5]] * 3
+    [node] = make_fx(into)(a, b, out).graph.find_nodes(op="call_function", target=torch.ops.tegula.call_out.default)
+    torch.library.opcheck(torch.ops.tegula.call_out, ([a, b], [out[:, 1:]], node.args[2], []))
+
+
+def test_a_grid_of_tiles_compiles_whole():
+    a = [leaves(*((m, k) for k in (4, 1, 2, 6))) for m in (3, 5)]
+    b = [leaves(*((k, n) for n in (2, 3, 4, 5, 6))) for k in (4, 1, 2, 6)]
+
+    def joined(tiles):
+        return torch.cat([torch.cat(row, 1) for row in tiles])
+
+    tiles = [tile for row in (*a, *b) for tile in row]
+    assert_same(joined(compiled(ops.tiled_matmul)(a, b)), joined(a) @ joined(b), tiles)
+
+
+def test_one_graph_serves_every_batch():
+    def network(conv, matmul, x):
+        return matmul(conv(x, w, bias), b)
+
+    w, bias, b = weights = leaves((4, 3, 2), (4,), (5, 2))
+    ours = compiled(lambda x: network(ops.conv, ops.matmul, x))
+    for batch in 7, 8:
+        [x] = leaves((batch, 3, 6))
+        torch._dynamo.mark_dynamic(x, 0)  # fixing the size is now an error
+        assert_same(ours(x), network(functional.conv1d, torch.matmul, x), [x, *weights])
+
+
+def test_a_float_option_may_change_between_calls():
+    [x], softmax = leaves((1, 3, 16, 16)), compiled(SOFTMAX)
+    for factor in 0.5, 2.0:
+        assert_close(softmax(x, scale=factor), SOFTMAX(x, scale=factor))
+
+
+def test_an_exported_program_has_second_derivatives():
+    class Product(torch.nn.Module):
+        def forward(self, a, b):
+            return ops.matmul(a, b)
+
+    def penalty(product):
+        return torch.autograd.grad(product(a, b).square().sum(), a, create_graph=True)[0]
+
+    a, b = leaves((3, 5), (5, 7))
+    assert_same(penalty(torch.export.export(Product(), (a, b)).module()), penalty(torch.matmul), (a, b))
+
+
+def test_a_tracer_sees_a_call_that_already_has_a_plan():
+    a = torch.ones(2, 2)
+    ops.matmul(a, a)
+    assert make_fx(lambda a: ops.matmul(a, a))(a)(3 * a).eq(18).all()
+
+
+def test_meta_tensors_give_shapes_and_the_ops_own_errors():
+    a, b = torch.empty(4, 3, 5, device="meta"), torch.empty(5, 7, device="meta")
+    result = ops.matmul(a, b, out_dtype=torch.float16)
+    assert (result.shape, result.dtype, result.is_meta) == ((4, 3, 7), torch.float16, True)
+    with pytest.raises(tegula.ShapeError, match="The inner sizes, 5 and 7, must match"):
+        ops.matmul(a, b.T)
+    with pytest.raises(tegula.LaunchError, match="b is on cpu, not meta"):
+        ops.matmul(a, torch.empty(5, 7))
+
+
+def test_vmap_gives_gradients_for_each_sample():
+    def per_sample(matmul):
+        return torch.vmap(torch.func.grad(lambda w, x: matmul(x, w).square().sum()), (None, 1))(w, x)
+
+    x, w = leaves((3, 2, 5), (5, 7))
+    assert_close(per_sample(ops.matmul), per_sample(torch.matmul))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("wrapped", [lambda function: function, compiled], ids=["eager", "compiled"])
+def test_autocast(device, wrapped):
+    def network(conv, matmul):
+        with torch.autocast(device, torch.bfloat16):
+            return matmul(conv(x, w), b)
+
+    x, w, b = inputs = leaves((2, 3, 4), (2, 3, 2), (3, 2), dtype=torch.float32, device=device)
+    with torch.no_grad():
+        ops.conv(x, w)  # leaves a plan that must not serve under autocast
+        assert wrapped(network)(ops.conv, ops.matmul).dtype == torch.bfloat16
+    assert_same(wrapped(network)(ops.conv, ops.matmul), network(functional.conv1d, torch.matmul), inputs)
+
+
+def test_autocast_leaves_float64_and_users_ops_and_gradient_rules_alone():
+    [wide], [x] = leaves((3, 3)), leaves((3,), dtype=torch.float32)
+    loss = ops.matmul(x, torch.full((3,), 1.001))
+    with torch.autocast("cpu"):
+        assert ops.matmul(wide, wide).dtype == torch.float64
+        assert scale(x, factor=2).dtype == torch.float32
+        loss.backward()
+    assert x.grad.eq(1.001).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("warm", [False, True])
+def test_a_training_step_replays_in_a_cuda_graph(warm):
+    def step(conv, matmul):
+        result = matmul(conv(x, w).flatten(1), b)
+        return result.detach(), *torch.autograd.grad(result.sum(), inputs)
+
+    x, w, b = inputs = leaves((4 + warm, 8, 6, 6), (8, 8, 3, 3), (128, 16), dtype=torch.float32, device="cuda")
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        step(*((ops.conv, ops.matmul) if warm else (functional.conv2d, torch.matmul)))
+    with torch.cuda.graph(graph, stream=stream):
+        captured = step(ops.conv, ops.matmul)
+    x.detach().neg_()
+    graph.replay()
+    assert_close(captured, step(functional.conv2d, torch.matmul), atol=0.01, rtol=0.001)
