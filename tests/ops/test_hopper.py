@@ -22,7 +22,7 @@ def compiled_product(call):
     found = []
 
     def run(plan, arrays, addresses):
-        arrays = [*arrays, *(plan._like.adapter.empty(plan._like, *each) for each in plan._allocations)]
+        arrays = [*arrays, *(allocate() for allocate in plan._allocations)]
         [step] = (step for step in plan.steps if "product" in step.kernel.__name__)
         compiled = step.kernel.for_target("sm_90a").compile(*step.arguments(arrays), **step.keywords)
         numbers = plan_of(step.kernel, step.grid, step.arguments(arrays), step.keywords).arguments.numbers
