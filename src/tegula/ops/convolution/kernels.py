@@ -60,9 +60,10 @@ def filter_product(
 ):  # fmt: skip
     """sums[slice, group, tap] = dy transposed times the windows of x, over one slice of the pixels.
 
-    The grid is (tiles, groups and taps, slices). A program takes TAPS taps, which share its loads of dy.
+    The grid is (tiles, groups and taps, slices). A program takes TAPS taps, which share its loads of dy. Their sums
+    leave no registers for masks on the columns, so the rows of `sums` are whole tiles.
     """
-    _, groups, count, _, n = sums_layout[0]
+    _, groups, count, m, n = sums_layout[0]
     top, left = own_corner((n,), BLOCK_M, BLOCK_N)
     group, first_tap = tl.program_id(1) * TAPS // count % groups, tl.program_id(1) * TAPS % count
     first_pixel = tl.program_id(2) * tl.maximum(slice_steps, 0) * BLOCK_K
@@ -84,8 +85,9 @@ def filter_product(
 
     for each in tl.static_range(TAPS):
         total = tl.sum(totals[each], 0)[None, :] if DEPTHWISE else totals[each]
-        corner = tl.program_id(2), group, first_tap + each, top, left
-        write(tiles(sums, sums_layout, total.shape[0], BLOCK_N), corner, total)
+        rows = top + tl.arange(0, total.shape[0])[:, None]
+        matrix = ravel((tl.program_id(2), group, first_tap + each), sums_layout[0][:3]) * sums_layout[1][2]
+        tl.store(sums + (matrix + left + rows * sums_layout[1][3] + tl.arange(0, BLOCK_N)), total, rows < m)
 
 
 @jit(do_not_specialize=["reads"])

@@ -17,8 +17,7 @@ from tegula.ops.convolution import geometry as shapes
 from tegula.ops.convolution import kernels, packing
 from tegula.ops.convolution.geometry import Axis, ConvolutionOptions, Geometry
 from tegula.ops.convolution.packing import Slide, image_layout, on_gpu, slide_of
-from tegula.ops.copies import padded
-from tegula.ops.operands import Operand
+from tegula.ops.operands import Operand, round_up
 from tegula.ops.plans import Plan
 from tegula.ops.products import add_slices
 
@@ -122,7 +121,8 @@ def plan_filter(plan: Plan, *given: Any) -> None:
     keywords, slices = _choose_for_filter(this, _problem(this, m, n, geometry.pixels, groups * count), count)
     steps = max(cdiv(geometry.pixels, keywords["BLOCK_K"]), 1)
     slice_steps = cdiv(steps, slices)
-    sums = padded(plan, "the partial sums", (cdiv(steps, slice_steps), groups, count, m, n), this.arithmetic.sum)
+    shape = cdiv(steps, slice_steps), groups, count, m, round_up(n, keywords["BLOCK_N"])
+    sums = plan.allocate("the partial sums", shape, this.arithmetic.sum)
     tiles = cdiv(m, keywords["BLOCK_M"]) * cdiv(sums.shape[-1], keywords["BLOCK_N"])
     plan.launch(
         kernels.filter_product, (tiles, groups * count // keywords["TAPS"], sums.shape[0]), (x, dy, sums),
