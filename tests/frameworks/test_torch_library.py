@@ -190,17 +190,18 @@ def test_autocast_leaves_float64_and_users_ops_and_gradient_rules_alone():
 @pytest.mark.gpu
 @pytest.mark.parametrize("warm", [False, True])
 def test_a_training_step_replays_in_a_cuda_graph(warm):
-    def step(conv, matmul):
+    def step(conv, matmul, x, w, b):
         result = matmul(conv(x, w).flatten(1), b)
-        return result.detach(), *torch.autograd.grad(result.sum(), inputs)
+        return result.detach(), *torch.autograd.grad(result.sum(), (x, w, b))
 
-    x, w, b = inputs = leaves((4 + warm, 8, 6, 6), (8, 8, 3, 3), (128, 16), dtype=torch.float32, device="cuda")
+    inputs = leaves((4 + warm, 8, 6, 6), (8, 8, 3, 3), (128, 16), dtype=torch.float32, device="cuda")
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        step(*((ops.conv, ops.matmul) if warm else (functional.conv2d, torch.matmul)))
+        step(*((ops.conv, ops.matmul) if warm else (functional.conv2d, torch.matmul)), *inputs)
     with torch.cuda.graph(graph, stream=stream):
-        captured = step(ops.conv, ops.matmul)
-    x.detach().neg_()
+        captured = step(ops.conv, ops.matmul, *inputs)
+    inputs[0].detach().neg_()
     graph.replay()
-    assert_close(captured, step(functional.conv2d, torch.matmul), atol=0.01, rtol=0.001)
+    wanted = step(functional.conv2d, torch.matmul, *(each.cpu().double() for each in inputs))
+    assert_close([each.cpu().double() for each in captured], wanted)  # small integers are exact in tf32
