@@ -226,3 +226,18 @@ def test_a_long_unrolled_chain_may_lead_to_a_dots_load(backend, chain, length):
     a, c = integers(2, 16, 16), np.zeros((16, 16), np.float32)
     kernel[(1,)](a, c, 2, chain, length)
     np.testing.assert_array_equal(c, times(a, a).sum(0))
+
+
+@pytest.mark.parametrize(("by", "shared"), [(16, "columns"), (128, "rows")])
+def test_blocks_of_a_cluster_do_not_overwrite_each_other(backend, by, shared):
+    @tegula.jit
+    def kernel(a, b, c, steps, BY: tl.constexpr):
+        for step in range(steps):
+            sums = tl.dot(tl.load(square(a + step * 2048, 128, 16)), tl.load(square(b, 16, 64)))
+            tl.store(square(c + step * BY * 64, 128, 64), sums)
+
+    a, b, (c, expected) = integers(3, 128, 16), integers(16, 64), np.zeros((2, 384, 64), np.float32)
+    assert f"2 blocks share the {shared}" in kernel[(1,)](a, b, c, 3, by, num_ctas=2).explain()
+    for step in range(3):
+        expected[step * by :][:128] = times(a[step], b)
+    np.testing.assert_array_equal(c, expected)

@@ -12,8 +12,10 @@ from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region, Value
 from tegula.ir.ops import Block, Window, effects_of
 from tegula.ir.types import U16, Type
+from tegula.passes.addresses import Addresses
 from tegula.passes.aliasing import Aliasing, is_access, writes
 from tegula.passes.flow import merges
+from tegula.passes.rewriting import defined_in
 
 _MOST_BLOCKS = 8  # more need the driver's permission
 
@@ -49,23 +51,34 @@ def _check(kernel: Kernel, dimension: Dimension, side: int, blocks: int) -> None
         raise _Unsplittable("values would cross from one block to another")
     aliasing, accesses = Aliasing(kernel), [op for op in kernel.body.walk() if is_access(op)]
     for op in kernel.body.walk():
-        if (
-            op.name not in ("for", "if")
-            and effects_of(op) - {"read"}
-            and op not in dimension.uses
-            and op.name != "assume"
-        ):
+        if op.name not in ("for", "if", "assume") and effects_of(op) - {"read"} and op not in dimension.uses:
             raise _Unsplittable(f"every block would repeat the {op.name} at {op.location}")
         if writes(op) and any(
             other is not op and aliasing.may_alias(op.operands[0], other.operands[0]) for other in accesses
         ):
             raise _Unsplittable(f"the program may touch again what it stores at {op.location}")
+        if writes(op) and _slides(kernel, op, dimension, side):
+            raise _Unsplittable(f"one block may overwrite what another stores at {op.location}")
+
+
+def _slides(kernel: Kernel, store: Op, dimension: Dimension, side: int) -> bool:
+    """Whether a loop is seen to move the store along the dimension by other than whole tiles."""
+    addresses, (_, axis) = Addresses(kernel), dimension.uses[store][0]
+    if store.name == "block_store":
+        start = addresses.form(Block.of(store.operands).starts[axis])
+    elif (stride := addresses.stride(store.operands[0], axis)) and len(stride.terms) == 1:
+        start, _ = addresses.form(store.operands[0]).divide(stride)
+    else:
+        return False
+    loops = [op for op in kernel.body.walk() if op.name == "for" and store in op.walk()]
+    varying = defined_in(loops[0]) if loops else set()
+    return addresses.form_divisor(start.part(lambda atom: atom.value in varying)) % side != 0
 
 
 class _Splitter:
     def __init__(self, kernel: Kernel, dimension: Dimension, blocks: int) -> None:
         self.kernel, self.dimension, self.blocks = kernel, dimension, blocks
-        self.rank = Builder().value("cluster_rank", [], Type(U16), blocks=blocks)
+        self.rank = Builder().emit("cluster_rank", [], [Type(U16)], blocks=blocks)
 
     def split(self) -> None:
         tiles, merged = self.dimension.tiles, merges(self.kernel.body)
@@ -80,7 +93,7 @@ class _Splitter:
             if op.results and op.results[0] in merged:
                 for region in op.regions if op.name == "if" else op.regions[-1:]:
                     region.results = self._carried(Builder(region, op.location), region.results, op)
-        self.kernel.body.ops.insert(0, Op("cluster_rank", [], [self.rank], {"blocks": self.blocks}))
+        self.kernel.body.ops.insert(0, self.rank)
 
     def _split_operands(self, builder: Builder, op: Op) -> None:
         if op.name in ("for", "while") and op.results:
@@ -105,7 +118,7 @@ class _Splitter:
         return Type(type.element, (*type.shape[:axis], type.shape[axis] // self.blocks, *type.shape[axis + 1 :]))
 
     def _first(self, builder: Builder, model: Value, side: int) -> Value:
-        return builder.binary("mul", builder.cast(self.rank, model.scalar), side)
+        return builder.binary("mul", builder.cast(self.rank.result, model.scalar), side)
 
     def _part(
         self, builder: Builder, value: Value, axis: int, made: dict[tuple[Value, int], Value] | None = None
