@@ -119,7 +119,7 @@ def test_a_gradient_is_never_lost_in_silence():
     with forward_ad.dual_level(), pytest.raises(tegula.LaunchError, match="no forward-mode derivative"):
         ops.matmul(forward_ad.make_dual(a.detach(), a.detach()), b.detach())
     [slopes] = torch.autograd.grad(ops.matmul(a, b, activation="silu").sum(), a, create_graph=True)
-    with pytest.raises(tegula.LaunchError, match="cannot be differentiated again"):
+    with pytest.raises(tegula.LaunchError, match="has no gradient rule, so it cannot be differentiated"):
         slopes.sum().backward()
 
 

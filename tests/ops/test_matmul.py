@@ -292,7 +292,7 @@ BYTES = A.astype(np.int8), B.astype(np.int8)
         ((A, B), {"out": OUT.T}, ValueError, r"out of shape \(7, 3\) cannot hold a result of shape \(3, 7\)"),
         ((A, B), {"out": OUT, "out_dtype": "float16"}, TypeError, "out is float32, but the result is float16"),
         ((A, B), {"out": np.broadcast_to(OUT, (3, 7))}, Exception, "out is read-only"),
-        ((A, B), {"out": torch.ones(7).expand(3, 7)}, ValueError, "its elements overlap"),
+        ((torch.tensor(A), torch.tensor(B)), {"out": torch.ones(7).expand(3, 7)}, ValueError, "its elements overlap"),
         ((A, B), {"out_dtype": np.int32}, TypeError, "a product of float32 gives .*, not int32"),
         ((A, B), {"out_dtype": ["real"]}, TypeError, "out_dtype is"),
         ((A, B), {"activation": "tanh"}, ValueError, "activation must be"),
