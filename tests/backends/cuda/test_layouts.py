@@ -52,15 +52,17 @@ def test_each_element_has_one_owner_and_is_found_there(shape, threads):
     held = sorted(zip(*(axis[owns].tolist() for axis in place), strict=True))
     assert held == list(itertools.product(*map(range, layout.extents)))
     assert all(extent >= side for extent, side in zip(layout.extents, shape, strict=True))
-    assert (evaluated(layout.register_at(point), register=register) == register).all()
+    assert (evaluated(layout.locate(point)[0], register=register) == register).all()
     assert Layout.visiting(point, threads) == layout
 
 
 def test_a_row_sum_is_local_where_its_tile_is():
     tile = Layout.build([[Factor(4, 32), Factor(2), Factor(8, 4)], [Factor(2), Factor(4, 1), Factor(2)]], 128)
     assert str(tile) == "(4 warps x 2 registers x 8 lanes) by (2 registers x 4 lanes x 2 registers)"
-    assert str(tile.with_axis(1).register_at(tile.any_point()[:1])) == "register / 4"
-    assert blocked((64,), 128).register_at(tile.any_point()[:1]) is None
+    sums, dealt, row = tile.with_axis(1), blocked((64,), 128), tile.any_point()[:1]
+    register, owner = sums.locate(row)
+    assert (str(register), owner) == ("register / 4", sums.owner)
+    assert dealt.locate(row)[1] != dealt.owner
 
 
 @pytest.mark.parametrize(("element", "columns", "width"), [(BF16, 128, 128), (F32, 48, 64), (I8, 96, 32)])

@@ -124,11 +124,6 @@ class Layout:
         """The first thread that holds what this one does."""
         return self.locate(self.point(ZERO))[1]
 
-    def register_at(self, point: Point) -> Index | None:
-        """The register in which each thread finds the element at its point, if they all hold theirs."""
-        register, owner = self.locate(point)
-        return register if register.static and owner == self.owner else None
-
     def with_axis(self, axis: int, *replacements: Iterable[Factor]) -> "Layout":
         """The layout with one axis replaced by none, one or several."""
         return Layout.build((*self.axes[:axis], *replacements, *self.axes[axis + 1 :]), self.threads)
