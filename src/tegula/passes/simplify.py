@@ -7,9 +7,9 @@ from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Value, users_of
 from tegula.ir.ops import OPS
 from tegula.ir.types import F32, F64, I1, Type
+from tegula.passes.recompute import REARRANGING
 from tegula.passes.rewriting import rewrite
 
-_SHAPE_OPS = ("broadcast", "reshape", "transpose", "slice")
 _RIGHT_IDENTITY = {"add": 0, "sub": 0, "or": 0, "xor": 0, "shl": 0, "shr": 0, "offset": 0, "mul": 1, "div": 1}
 _COMMUTATIVE = ("add", "mul", "and", "or", "xor")
 
@@ -43,7 +43,7 @@ def _simpler(builder: Builder, op: Op) -> Value | Sequence[Value] | None:
         arm = op.regions[0 if taken else 1]
         builder.region.ops += arm.ops
         return arm.results
-    if op.name in _SHAPE_OPS:
+    if op.name in REARRANGING:
         return _simpler_shape(builder, op)
     if op.name == "arange" and op.result.shape == (1,):
         return builder.like(0, op.result)

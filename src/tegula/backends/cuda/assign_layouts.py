@@ -145,23 +145,17 @@ class _Assigner:
             covers = all(extent >= side for extent, side in zip(layout.extents, tile.shape, strict=True))
             if covers:
                 self.layouts[tile] = layout
-                steps = (
-                    (target, step(layout)) for target, step in self.links.get(tile, []) if target not in self.layouts
-                )
-                pending += [(target, spread) for target, spread in steps if spread]
+                for target, step in self.links.get(tile, []):
+                    if target not in self.layouts and (spread := step(layout)):
+                        pending.append((target, spread))
 
     def _plain(self, tile: Value) -> Layout:
-        source = tile.op.operands[0] if tile.op and tile.op.name == "fetch" else None
-        axis = (
-            source.op["axes"][source.op.results.index(source)]
-            if source and source.op and source.op.name == "wait"
-            else -1
-        )
-        return (
-            self._blocked(tile, axis % len(tile.shape), 16 // tile.element.size)
-            if tile.shape
-            else Layout((), self.threads)
-        )
+        if not tile.shape:
+            return Layout((), self.threads)
+        axis = len(tile.shape) - 1
+        if (fetch := tile.made_by("fetch")) and (wait := fetch.operands[0].made_by("wait")):
+            axis = wait["axes"][wait.results.index(fetch.operands[0])]
+        return self._blocked(tile, axis, 16 // tile.element.size)
 
     def _blocked(self, tile: Value, axis: int, width: int, least: int = 1) -> Layout:
         share = 1 << max(math.prod(tile.shape) // self.threads, least).bit_length() - 1

@@ -135,9 +135,8 @@ class Raiser:
             return atom
         index, size = (self.addresses.form(operand) for operand in wrap.operands)
         start = index - coordinate(atom.axes.index(along[0]))
-        if any(each.varies for part in (start, size) for each in part.atoms()) or not self.addresses.is_nonnegative(
-            start
-        ):
+        uniform = not any(each.varies for part in (start, size) for each in part.atoms())
+        if not (uniform and self.addresses.is_nonnegative(start)):
             return atom
         if not self._unseen(load.result, along[0], size - start - 1):
             raise NotABlock("its rows wrap around, and those that do may be stored")

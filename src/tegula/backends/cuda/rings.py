@@ -96,13 +96,11 @@ class _RingBuilder:
         trip, trips, ahead = body.arguments[0], loop.operands[1], self.plan.stages - 1
         self.ring, self.producer = ring, filler == "producer"
         for load in self.plan.loads:
-            how = (
-                "cp.async" if filler == "cp.async" else "TMA" + " multicast" * (self.producer and self.multicasts(load))
-            )
+            how = "TMA" if self.plan.by_tma else "cp.async"
+            how += " multicast" * (self.producer and self.multicasts(load))
             how += " in im2col mode" * (load.name == "window_load")
-            self.notes.add(
-                load, f"load: {how} into a ring of {self.plan.stages} stages" + ", by a producer" * self.producer
-            )
+            how += f" into a ring of {self.plan.stages} stages" + ", by a producer" * self.producer
+            self.notes.add(load, f"load: {how}")
         with builder.inside(Region()) as fill:
             if self.producer:
                 self._fill(trip)
@@ -171,13 +169,14 @@ class _RingBuilder:
             self.builder.branch(condition, release)
 
     def _only_tf32(self, tile: Value) -> bool:
+        """Whether every use would round the tile to tf32, so that TMA may do it."""
+
         def rounds(user: Op | Region) -> bool:
-            if isinstance(user, Op) and user.name in REARRANGING:
-                return self._only_tf32(user.result)
-            is_factor = isinstance(user, Op) and user.name == "product" and user.operands[2] is not tile
-            return isinstance(user, Op) and (
-                user["instruction"] != "fma" if is_factor else user.attributes.get("tf32", False)
-            )
+            if not isinstance(user, Op):
+                return False
+            if user.name == "product":
+                return user["instruction"] != "fma" and user.operands[2] is not tile
+            return self._only_tf32(user.result) if user.name in REARRANGING else user.attributes.get("tf32", False)
 
         return tile.element.name == "f32" and all(map(rounds, self.users.get(tile, [])))
 

@@ -11,6 +11,7 @@ from tegula.ir.dtypes import dtype_named
 from tegula.ir.nodes import Op
 from tegula.ir.types import BF16, F8E4, F16, F32, F64, I1, I32, Element, Number, Pointer, Scalar
 
+TYPES_BY_CONSTRAINT = {"h": "u16", "r": "u32", "l": "u64", "f": "float", "d": "double"}
 _NATIVE = {"i1": "bool", "i32": "int", "f32": "float", "f64": "double"}
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^"}
 _SYMBOLS |= {"shl": "<<", "shr": ">>", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
@@ -68,16 +69,12 @@ class Arithmetic:
 
     def instruction(self, text: str, result: str, *operands: tuple[str, str]) -> str:
         """A call of one PTX instruction. The result and each (operand, expression) are given by constraint letter."""
-        types = {"h": "u16", "r": "u32", "l": "u64", "f": "float", "d": "double"}
         name, letters = "ptx_" + text.replace(".", "_"), [letter for letter, _ in operands]
-        parameters = ", ".join(f"{types[letter]} {'abc'[at]}" for at, letter in enumerate(letters))
+        parameters = ", ".join(f"{TYPES_BY_CONSTRAINT[letter]} {'abc'[at]}" for at, letter in enumerate(letters))
         inputs = ", ".join(f'"{letter}"({"abc"[at]})' for at, letter in enumerate(letters))
-        statement = (
-            f'asm("{text} {", ".join(f"%{at}" for at in range(len(letters) + 1))};" : "={result}"(r) : {inputs});'
-        )
-        self.source.define(
-            name, f"DEVICE {types[result]} {name}({parameters}) {{ {types[result]} r; {statement} return r; }}"
-        )
+        slots, type = ", ".join(f"%{at}" for at in range(len(letters) + 1)), TYPES_BY_CONSTRAINT[result]
+        statement = f'asm("{text} {slots};" : "={result}"(r) : {inputs});'
+        self.source.define(name, f"DEVICE {type} {name}({parameters}) {{ {type} r; {statement} return r; }}")
         return f"{name}({', '.join(expression for _, expression in operands)})"
 
     def expression(self, op: Op, operands: list[str], may_wrap: bool) -> str:

@@ -2,7 +2,7 @@
 
 import re
 
-from tegula.backends.cuda.emit.arithmetic import c_type, is_short_float
+from tegula.backends.cuda.emit.arithmetic import TYPES_BY_CONSTRAINT, c_type, is_short_float
 from tegula.backends.cuda.emit.source import quoted, tight
 from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.emit.writer import Registers, all_of, inside, owning
@@ -12,7 +12,6 @@ from tegula.errors import CompilationError
 from tegula.ir.nodes import Op, Value
 from tegula.ir.types import F32, I1, Pointer
 
-_BY_CONSTRAINT = {"h": "u16", "r": "u32", "l": "u64", "f": "float", "d": "double"}
 _SIZES = {"h": 2, "r": 4, "l": 8, "f": 4, "d": 8}
 
 
@@ -94,9 +93,8 @@ def emit_inline_asm(tiles: Tiles, op: Op) -> None:
             if len(mine) < needed or len(set(mine)) != 1 or _SIZES.get(mine[0], 0) * needed < pack * element.size:
                 message = f"the constraints {op['constraints']!r} do not fit {pack} elements of {element}"
                 raise CompilationError(op.location.report(message))
-            tiles.line(
-                f"union {{ {_BY_CONSTRAINT[mine[0]]} words[{needed}]; {c_type(element)} at[{pack}]; }} {name} = {{}};"
-            )
+            word = TYPES_BY_CONSTRAINT[mine[0]]
+            tiles.line(f"union {{ {word} words[{needed}]; {c_type(element)} at[{pack}]; }} {name} = {{}};")
             slots += [f'"{"=" * (tile in results)}{letter}"({name}.words[{at}])' for at, letter in enumerate(mine)]
             for at in range(pack):
                 held = tile[(group * pack + at) % count]

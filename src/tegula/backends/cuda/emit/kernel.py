@@ -69,9 +69,8 @@ class KernelEmitter:
         if not tiles.has_producer:
             self.transfers.finish()
         maps = self.transfers.maps.maps
-        parameters += [f"const __grid_constant__ TensorMap {name}" for name in maps.values()] + [
-            f"int {side}" for side in _GRID
-        ]
+        parameters += [f"const __grid_constant__ TensorMap {name}" for name in maps.values()]
+        parameters += [f"int {side}" for side in _GRID]
         launch = CudaLaunch(self.threads, tiles.memory.peak, self.blocks, self.persistent, tuple(maps))
         return tiles.source.text(self._header(parameters)), launch
 
@@ -118,15 +117,10 @@ class KernelEmitter:
         if not value.shape:
             scalar = not any(each.shape for each in user.operands)
             return scalar and (user.name in ("if", "load", "store") or OPS[user.name].elementwise)
-        layouts = self.tiles.layouts
-        wanted = (
-            layouts.get(user.result)
-            if OPS[user.name].elementwise
-            else layouts.get(user)
-            if user.name == "store"
-            else None
-        )
-        return wanted == layouts[value] and not elementwise.narrows_in_pairs(self.tiles, op)
+        if user.name != "store" and not OPS[user.name].elementwise:
+            return False
+        wanted = self.tiles.layouts.get(user if user.name == "store" else user.result)
+        return wanted == self.tiles.layouts[value] and not elementwise.narrows_in_pairs(self.tiles, op)
 
     def _emit(self, op: Op, local: set[Value]) -> Allocation | None:
         """Returns the shared memory that the op's result occupies, if that can be used again."""
@@ -138,14 +132,12 @@ class KernelEmitter:
                 elementwise.emit_elementwise(tiles, op)
             case name if name in _RING_OPS:
                 getattr(self.rings[op.operands[-1]], name)(op)
-            case "program_id" | "num_programs" | "cluster_rank":
-                names = {
-                    "program_id": "program.id[{}]",
-                    "num_programs": "grid_{1}",
-                    "cluster_rank": "(u16)cluster_rank",
-                }
-                axis = op.attributes.get("axis", 0)
-                tiles.name_scalar(op.result, names[op.name].format(axis, "xyz"[axis]))
+            case "program_id":
+                tiles.name_scalar(op.result, f"program.id[{op['axis']}]")
+            case "num_programs":
+                tiles.name_scalar(op.result, _GRID[op["axis"]])
+            case "cluster_rank":
+                tiles.name_scalar(op.result, "(u16)cluster_rank")
             case "broadcast" | "reshape" | "transpose" | "slice":
                 tiles.name_scalar(op.result, tiles.bind(op.result.name, op.result.element, tiles.read(op.result)))
             case "reduce" | "scan":
@@ -174,11 +166,8 @@ class KernelEmitter:
         variables = []
         for at, result in enumerate(op.results, -len(op.results)):
             argument = op.regions[-1].arguments[at]
-            variables.append(
-                variable := self.tiles.declare(
-                    argument.name or result.name, result.type, self.tiles.layout_of(argument)
-                )
-            )
+            variable = self.tiles.declare(argument.name or result.name, result.type, self.tiles.layout_of(argument))
+            variables.append(variable)
             self.tiles.assign(variable, op.operands[at])
             self.tiles.homes |= dict.fromkeys([result, *(region.arguments[at] for region in op.regions)], variable)
         return variables

@@ -98,21 +98,14 @@ class Transfers:
         elif shares or tiles.loops:
             tiles.line("if (thread == 0) tma_store_wait_read<0>();")
         with tiles.steps(turns) as turn:
-            origin, buffer = (
-                placed((ZERO,) * rank, axis, turn * part.shape[axis]),
-                part.at(str(turn % 2 * size + self.staging)),
-            )
+            origin = placed((ZERO,) * rank, axis, turn * part.shape[axis])
+            buffer = part.at(str(turn % 2 * size + self.staging))
             if turns > 2:
                 tiles.line(f"if ({turn} >= 2 && thread == 0) tma_store_wait_read<1>();")
             if turns > 2 or shares or tiles.loops:
                 with tiles.only_if(f"{turn} != 1" if turns > 1 else "true"):
                     tiles.barrier()
-            store_tile(
-                tiles,
-                buffer,
-                part_layout,
-                partial(lambda start, point: tiles.read(value, shifted(point, start)), origin),
-            )
+            store_tile(tiles, buffer, part_layout, lambda point: tiles.read(value, shifted(point, origin)))
             tiles.line("fence_async_proxy();")
             tiles.barrier()
             with tiles.only_if("thread == 0"):
