@@ -43,7 +43,6 @@ class TorchAdapter(Adapter):
     )
     key = "{array}.dtype, {array}.get_device(), {array}.is_neg()"
     names: ClassVar[dict[str, Any]] = {"torch_span": elements_spanned}
-    applies_to_outputs = True
     address: Any = staticmethod(torch.Tensor.data_ptr)
 
     def view(self, array: Any) -> ArrayView:

@@ -4,7 +4,6 @@ import statistics
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from tegula.errors import LaunchError
@@ -29,6 +28,10 @@ class Op:
 
     def __post_init__(self) -> None:
         OPS[self.name] = self
+
+    def named(self, options: Any, arrays: Sequence[Any]) -> list[tuple[str, Any]]:
+        """An op with one result need not name it. No array may go without a name, since a plan would lose its slot."""
+        return list(zip((*self.names(options), "out")[: len(arrays)], arrays, strict=True))
 
 
 COPY = Op("copy", lambda plan: plan_copy(plan, plan.inputs[0], plan.outputs[0]), lambda _: ("source", "out"))
@@ -64,7 +67,7 @@ def run(op: Op, inputs: Sequence[Any], options: tuple[Any, ...], outputs: Sequen
         plan = found = None
     if plan is None or plan.processors != plan.device.processors:
         if apply := _autodiff(op, inputs, options, outputs, hands_over):
-            return apply(op, inputs, options)
+            return apply(op, inputs, options, outputs)
         plan, addresses, lasting = _make_plan(op, inputs, options, outputs)
         if len(_plans) >= MOST_PLANS:
             _plans.clear()
@@ -82,7 +85,7 @@ def run(op: Op, inputs: Sequence[Any], options: tuple[Any, ...], outputs: Sequen
 
 
 def _autodiff(op: Op, inputs: Sequence[Any], options: Any, outputs: Sequence[Any], hands_over: bool) -> Any:
-    named, frameworks = list(zip(op.names(options), (*inputs, *outputs), strict=False)), {}
+    named, frameworks = op.named(options, (*inputs, *outputs)), {}
     for name, array in named:
         adapter = _adapters[type(array)] = adapter_for(type(array))
         if adapter and adapter.framework and adapter.framework not in frameworks:
@@ -90,22 +93,15 @@ def _autodiff(op: Op, inputs: Sequence[Any], options: Any, outputs: Sequence[Any
     if len(frameworks) > 1:
         told = ", but ".join(f"{name} is an array of {framework}" for framework, name in frameworks.items())
         raise LaunchError(f"{op.name}: {told}. Convert them to one kind.")
-    for name, array in named:
+    for _, array in named:
         adapter = _adapters[type(array)]
         if adapter and hands_over and (apply := adapter.autodiff(array)):
-            if outputs and adapter.applies_to_outputs:
-                return partial(apply, outputs=outputs)
-            if outputs:
-                raise LaunchError(
-                    f"{op.name}: {name} needs a gradient, which cannot pass through `out`. "
-                    "Leave `out` out, or turn gradients off."
-                )
             return apply
     return None
 
 
 def _views(op: Op, inputs: Sequence[Any], options: Any, outputs: Sequence[Any]) -> dict[str, ArrayView | None]:
-    named = zip(op.names(options), (*inputs, *outputs), strict=False)
+    named = op.named(options, (*inputs, *outputs))
     views = {name: None if array is None and name in op.optional else view_of(array, name) for name, array in named}
     for name, view in list(views.items())[len(inputs) :]:
         if view and not view.writable:

@@ -195,9 +195,9 @@ def _convolution_backward(roles: Sequence[str], given: Backward) -> Sequence[Any
 
 
 _PRODUCT = Rule(_product_backward, lambda options: ProductOptions(*options).activation == "relu")
-RULES = {MATMUL: _PRODUCT, DOT: _PRODUCT, TILED_MATMUL: Rule(_tiled_backward)}
-RULES[SPARSE_MATMUL] = Rule(_sparse_product_backward)
-RULES[SPARSE_SOFTMAX] = Rule(_sparse_softmax_backward, needs_results=lambda options: True)
+RULES = {MATMUL: _PRODUCT, DOT: _PRODUCT, TILED_MATMUL: Rule(_tiled_backward, needs_sizes=False)}
+RULES[SPARSE_MATMUL] = Rule(_sparse_product_backward, needs_sizes=False)
+RULES[SPARSE_SOFTMAX] = Rule(_sparse_softmax_backward, needs_results=lambda options: True, needs_sizes=False)
 RULES[CONV] = Rule(partial(_convolution_backward, ("image", "filter", "features")))
 RULES[CONV_BPROP] = RULES[CONV_TRANSPOSE] = Rule(partial(_convolution_backward, ("features", "filter", "image")))
 RULES[CONV_WGRAD] = Rule(partial(_convolution_backward, ("image", "features", "filter")))

@@ -7,7 +7,7 @@ The text is JSON and holds no code. The arrays that go with it are the op's inpu
 
 import json
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from tegula.ops.blocksparse.layouts import Layout
 from tegula.ops.calls import OPS, Op, call
 from tegula.ops.gradients import RULES, Backward, Framework
 from tegula.ops.plans import OptionError
+from tegula.runtime.arrays import Adapter, adapter_for
 from tegula.runtime.config import Config
 
 VERSION = 1
@@ -120,3 +121,23 @@ def decode(text: str | bytes) -> Call:
     if name not in OPS:
         raise FormatError(f"no op is called {name!r}. Import the module that defines it.")
     return Call(OPS[name], options, absent)
+
+
+def check_immutable(
+    adapter: Adapter, op: Op, inputs: Sequence[Any], options: Any, outputs: Any, home: Callable[[Any], str | None]
+) -> list[Any]:
+    """The arrays of a call in a framework that never changes one. `home` names an array's device, if that is fixed."""
+    if outputs:
+        raise LaunchError(f"{op.name}: {adapter.framework}'s arrays cannot be written into. Leave `out` out.")
+    arrays, homes = [], {}
+    for name, array in zip(op.names(options), inputs, strict=False):
+        if array is None and name in op.optional:
+            continue
+        if adapter_for(type(array)) is not adapter:
+            raise LaunchError(f"{op.name}: {name} is a {type(array).__name__}, not an array of {adapter.framework}")
+        arrays.append(array)
+        if place := home(array):
+            homes[place] = f"{name} is on {place}"
+    if len(homes) > 1:
+        raise LaunchError(f"{op.name}: {', but '.join(homes.values())}. Move them to one device.")
+    return arrays

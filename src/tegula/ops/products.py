@@ -14,7 +14,9 @@ from tegula.ops.copies import WORTH_REPACKING, in_parts, launch_by_tiles, padded
 from tegula.ops.operands import Operand, broadcast_shape, merge_axes
 from tegula.ops.plans import OptionError, Plan
 from tegula.ops.registry import bench_registry
+from tegula.runtime.arrays import adapter_for
 from tegula.runtime.config import Config
+from tegula.runtime.tracers import unconverted
 
 ACTIVATIONS = ("relu", "gelu", "silu")
 _REUSED = 16  # times that an element must be used for a copy of it to pay
@@ -53,6 +55,7 @@ def matmul(
     return call(MATMUL, (a, b, bias), options, () if out is None else (out,))[0]
 
 
+@unconverted
 def dot(
     a: Any,
     b: Any,
@@ -72,7 +75,7 @@ def dot(
         raise OptionError(f"dot: bench must be a number of timed runs, or 0, not {bench!r}")
     options = bool(transpose_a), bool(transpose_b), None, None, precision, None, config
     [result] = call(DOT, (a, b, None), options)
-    if bench:
+    if bench and not ((adapter := adapter_for(type(result))) and adapter.times_later(result, operator.index(bench))):
         bench_registry[result] = 1e9 * seconds(DOT, (a, b, None), options, operator.index(bench))
     return result
 

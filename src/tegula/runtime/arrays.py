@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import importlib.util
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -77,7 +78,6 @@ class Adapter:
     )
     key = "{view}.element.name, {view}.device, {view}.writable"
     names: ClassVar[dict[str, Any]] = {}
-    applies_to_outputs = False  # whether the function from `autodiff` also takes `outputs`
 
     def view(self, array: Any) -> ArrayView:
         kind, index = array.__dlpack_device__()
@@ -215,7 +215,8 @@ def adapter_for(kind: type) -> Adapter | None:
     for base in kind.__mro__:
         if base in _adapters:
             return _adapters[base]
-    if hasattr(kind, "__tf_tensor__"):  # graph tensors and variables do not speak DLPack
+    # TensorFlow's graph tensors and variables do not speak DLPack.
+    if hasattr(kind, "__tf_tensor__") or (hasattr(kind, "read_value") and "tensorflow" in sys.modules):
         return _adapters.setdefault(kind, importlib.import_module("tegula.frameworks.tensorflow").ADAPTER)
     if not hasattr(kind, "__dlpack__"):
         return next((adapter for method, adapter in BY_METHOD.items() if hasattr(kind, method)), None)

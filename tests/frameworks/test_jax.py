@@ -1,0 +1,120 @@
+"""JAX's arrays, on its default device: a GPU where there is one."""
+
+import itertools
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import tegula
+from tegula import ops
+from tegula.errors import DtypeError, LaunchError, ShapeError
+from tests.compat.processes import python
+from tests.frameworks.cases import CASES, _power, power
+
+with pytest.MonkeyPatch.context() as patch:
+    patch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the other tests need the GPU's memory too
+    jax = pytest.importorskip("jax")
+    jnp = jax.numpy
+    jax.devices()
+
+
+def integers(*shape):
+    return jnp.asarray(np.random.default_rng(shape).integers(-3, 4, shape), jnp.float32)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_op_under_jit_and_grad(name):
+    case = CASES[name]
+    arrays = [jnp.asarray(array) for array in case.arrays()]
+    gradients = jax.jit(jax.grad(lambda *arrays: (case.function(*arrays) ** 2).sum(), range(len(arrays))))
+    result = case.function(*arrays)
+    assert isinstance(result, jax.Array) and result.devices() == arrays[0].devices()
+    case.check([result, *gradients(*arrays)])
+
+
+@pytest.mark.parametrize("shapes", [((2, 3, 5), (5, 7), (7,)), ((5,), (2, 5, 7), (2, 1)), ((3, 5), (5,), (3,))])
+def test_a_mapped_product_is_one_call(shapes):
+    for axes in (0, None, None), (None, 0, 0), (None, None, 0):
+        arrays = [integers(*[4] * (axis == 0), *shape) for shape, axis in zip(shapes, axes, strict=True)]
+        mapped = jax.vmap(lambda a, b, bias: ops.matmul(a, b, bias=bias), axes)
+        assert_array_equal(mapped(*arrays), jax.vmap(lambda a, b, bias: a @ b + bias, axes)(*arrays))
+        assert "scan" not in str(jax.make_jaxpr(mapped)(*arrays))
+
+
+def test_transformations_compose():
+    def derivatives(product, cube):
+        def loss(w, x):
+            return cube(product(x, w)).sum()
+
+        w, xs = integers(5, 7), integers(2, 3, 5)
+        for_each = jax.vmap(jax.vmap(jax.grad(loss), (None, 0)), (None, 0))
+        of_all = jax.grad(lambda w: jax.vmap(loss, (None, 0))(w, xs).sum())
+        second = jax.grad(lambda w: jax.grad(loss)(w, xs[0]).sum())
+        return jax.jit(lambda w: (for_each(w, xs), of_all(w), second(w)))(w)
+
+    with jax.default_matmul_precision("highest"):
+        expected = derivatives(jnp.matmul, lambda x: x**3)
+    for pair in zip(derivatives(ops.matmul, lambda x: power(x, exponent=3)), expected, strict=True):
+        assert_allclose(*pair, rtol=1e-6)
+
+
+def test_types_and_empty_arrays():
+    a, b = integers(3, 5), integers(5, 7)
+    narrow = ops.matmul(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), out_dtype=jnp.float16)
+    assert narrow.dtype == jnp.float16
+    assert_array_equal(narrow, a @ b)
+    assert ops.matmul(a[:0], b).shape == (0, 7)
+    assert_array_equal(ops.matmul(a[:, :0], b[:0]), np.zeros((3, 7)))
+
+
+def test_bench():
+    assert tegula.bench_registry[ops.dot(integers(3, 5), integers(5, 7), bench=2)] > 0
+
+
+def test_a_failure_as_it_runs_reaches_the_caller():
+    with pytest.raises(Exception, match="ValueError: the exponent is negative"):
+        power(integers(3), exponent=-1).block_until_ready()
+
+
+@pytest.mark.parametrize(
+    ("call", "kind", "message"),
+    [
+        (lambda x: jax.jit(ops.matmul)(x, x[:2]), ShapeError, "The inner sizes, 3 and 2, must match"),
+        (lambda x: ops.matmul(x, x, out=x), LaunchError, "JAX's arrays cannot be written into"),
+        (lambda x: ops.matmul(x, [1, 2, 3]), LaunchError, "b is a list, not an array of JAX"),
+        (lambda x: ops.matmul(x, x * 1j), DtypeError, "matmul: kernels have no type for complex64"),
+        (lambda x: ops.matmul(x, x, out_dtype="float64"), DtypeError, "jax_enable_x64"),
+        (lambda x: jax.jit(lambda x: ops.dot(x, x, bench=1))(x), LaunchError, "JAX is tracing it"),
+        (lambda x: _power[(1,)](x, x, 9, 2, 16), LaunchError, "read-only"),
+    ],
+)
+def test_mistakes_are_named(call, kind, message):
+    with pytest.raises(kind, match=message):
+        call(integers(3, 3))
+
+
+def test_two_frameworks_are_refused():
+    import torch
+
+    kinds = {"NumPy": np.ones((2, 2), np.float32), "PyTorch": torch.ones(2, 2), "JAX": jnp.ones((2, 2))}
+    for (first, a), (second, b) in itertools.permutations(kinds.items(), 2):
+        with pytest.raises(LaunchError, match=f"a is an array of {first}, but b is an array of {second}"):
+            ops.matmul(a, b)
+
+
+def test_two_devices_are_refused_and_a_program_may_end_with_work_queued():
+    program = """if True:
+        import sys, jax, tegula.ops
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", 2)
+        a, b = (jax.device_put(jax.numpy.ones((256, 256)), device) for device in jax.devices("cpu"))
+        try:
+            tegula.ops.dot(a, b)
+        except tegula.TegulaError as error:
+            print(error)
+        for _ in range(50):
+            tegula.ops.dot(b, b)
+        print({"torch", "tensorflow"} & set(sys.modules))
+    """
+    assert python("-c", program).lower() == "dot: a is on cpu:0, but b is on cpu:1. move them to one device.\nset()\n"
