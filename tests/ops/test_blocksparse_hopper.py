@@ -23,8 +23,8 @@ def planned(mode, layout):
     found = []
 
     def run(plan, arrays, addresses):
-        [step], [(shape, _)] = plan.steps, plan._allocations
-        arrays = [*arrays, np.empty(shape, ml_dtypes.bfloat16), *plan._tables]
+        [step], [allocate] = plan.steps, plan._allocations
+        arrays = [*arrays, allocate(), *plan._tables]
         found.extend([step, step.arguments(arrays)])
         return [None]
 

@@ -165,6 +165,9 @@ DEVICE void barrier_wait(u32 barrier, u32 parity) {
                :: "r"(barrier), "r"(parity) : "memory");
 }
 
+// A start that 32 bits cannot hold lies outside the array. It must stay outside, and a multiple of 16.
+DEVICE int tma_coordinate(i64 start) { return (int)least<i64>(greatest<i64>(start, -(1 << 30)), (1ll << 31) - 16); }
+
 DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 template <int Pending> DEVICE void tma_store_wait_read() {

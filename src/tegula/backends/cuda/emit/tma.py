@@ -48,9 +48,7 @@ class Transfers:
             coordinates = []
             for axis in order:
                 start, within = tiles.read(block.starts[axis]), corner[axis] + origin[axis]
-                # A start that 32 bits cannot hold lies outside any array that TMA accepts, and must stay outside.
-                clamped = f"(int)least(greatest<i64>({start}, -(1 << 30)), (1ll << 31) - 1)"
-                start = clamped if block.starts[axis].element == I64 else start
+                start = f"tma_coordinate({start})" if block.starts[axis].element == I64 else start
                 coordinates.append(start if within == ZERO else f"add<int>({tight(start)}, {within})")
             tiles.line(copy(pointer, plus("shared_base", tile.start, tile.unswizzled(corner)), ", ".join(coordinates)))
 

@@ -43,7 +43,7 @@ def load_window(tiles: Tiles, maps: TensorMaps, op: Op, tile: SharedTile, barrie
     taps = [f"{inside} ? {read(tap)} : 0" for tap in reversed(window.tap)]
     channel, batch, bands = read(window.starts[1]), read(window.shape[0]), tile.shape[0] // rows
     if window.starts[1].element == I64:
-        channel = f"(int)least(greatest<i64>({channel}, -(1 << 30)), (1ll << 31) - 1)"
+        channel = f"tma_coordinate({channel})"
     with tiles.each(bands * tile.shape[1] // columns // blocks) as box:
         slab, band = divmod(box * blocks + Index.of(Variable("cluster_rank", blocks)), bands)
         rest = tiles.bind("pixel", unsigned, plus(f"({unsigned}){read(window.starts[0])}", band * rows))
