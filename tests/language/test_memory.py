@@ -232,3 +232,16 @@ def test_any_strides(host_backend, view):
     source, target = VIEWS[view](shuffled(80, 80)), np.zeros((37, 50), np.int32)
     strided_copy[(3, 3)](source, target, 37, 50, *(stride // 4 for stride in source.strides + target.strides))
     assert_equal(target, source)
+
+
+@tegula.jit
+def keep_by_hash(out, seed, FACTOR: tl.constexpr):
+    i = tl.arange(0, 64)
+    tl.store(out + i, 1, (i + seed) * FACTOR > 0)
+
+
+@pytest.mark.parametrize("factor", [1103515245, 1 << 28])
+def test_a_mask_made_from_a_hash_sees_it_wrap(backend, factor):
+    out = np.zeros(64, np.int32)
+    keep_by_hash[(1,)](out, 5, factor)
+    assert np.array_equal(out, np.arange(5, 69, dtype=np.int32) * factor > 0)

@@ -160,6 +160,8 @@ class Forms:
             return None if inner is None or None in moved else [bound for bound in moved if bound is not None]
         if op and op.name == "compare" and op.operands[0].element in (I32, I64) and op["predicate"] != "ne":
             excess = self.form(op.operands[0]) - self.form(op.operands[1])
+            if any(atoms and abs(c) >> (op.operands[0].element.bits - 8) for atoms, c in excess.terms.items()):
+                return None if mask.shape else [self.opaque(mask) - 1]  # a hash, which is meant to wrap
             by_predicate = {"ge": [excess], "gt": [excess - 1], "le": [-excess], "lt": [-excess - 1]}
             return by_predicate.get(op["predicate"], [excess, -excess])
         return None if mask.shape else [self.opaque(mask) - 1]

@@ -123,6 +123,8 @@ def far(x, stride, limit, HOW: tl.constexpr):
             offsets += stride * (i > 0)
     elif HOW == "hash":
         offsets = (i * stride * 77 + i) & 3
+    elif HOW == "unsigned hash":
+        offsets = (i * stride * 4).to(tl.uint32) % 3
     else:
         offsets = i * stride * 4 - i * stride * 4
     tl.store(x + offsets + i, 1, i < limit)
@@ -135,7 +137,7 @@ def test_an_overflow_is_reported_where_it_happens_even_if_it_wraps_back_into_the
     assert line in source
 
 
-@pytest.mark.parametrize(("how", "limit"), [("product", 1), ("hash", 4), ("cancelled", 4)])
+@pytest.mark.parametrize(("how", "limit"), [("product", 1), ("hash", 4), ("unsigned hash", 4), ("cancelled", 4)])
 def test_an_overflow_that_is_masked_meant_or_cancelled_is_fine(how, limit):
     x = zeros(8)
     far[(1,)](x, 2**30, limit, how)

@@ -13,10 +13,10 @@ _PLAIN_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "rem", "min", "max", 
 
 
 def keeps_magnitude(op: Op) -> bool:
-    """False for bitwise ops and narrowing casts: what wraps before one of those, as a hash does, is meant to."""
+    """False for bitwise ops, and casts that narrow or only drop the sign: a hash that wraps before one is meant to."""
     if op.name == "cast":
         source, target = op.operands[0].element, op.result.element
-        return source.is_integer and target.is_integer and target.bits >= source.bits
+        return source.is_integer and target.is_integer and target.bits >= source.bits + (not target.is_signed)
     return op.name in MOVERS or op.name in _PLAIN_ARITHMETIC
 
 
