@@ -36,6 +36,13 @@ def kernel(p, q, n, B: tl.constexpr):
 MISTAKES = """
 lenght -> `lenght` is not defined
 tl.lod(p) -> Did you mean `load`?
+tl.tanh(f) -> Use `tl.extra.libdevice.tanh`
+f.astype(tl.float16) -> Convert it with `.to`
+p.stride(0) -> Pass its sizes and strides as arguments
+p[x] -> Read memory with `tl.load
+x < p -> Load from the pointer
+p >= n -> Load from the pointer
+p > 0 -> Load from the pointer
 x.summ() -> has no attribute `summ`
 PLAIN -> the global `PLAIN` is not a constexpr
 plain() -> is a plain Python function

@@ -85,6 +85,18 @@ def _suggestion(name: str, known: Iterable[str]) -> str:
     return f"Did you mean `{close[0]}`?" if close else ""
 
 
+def _advice_for_attribute(owner: Any, name: str) -> str:
+    """Habits from NumPy, PyTorch and earlier Tritons come first, since the nearest spelling would mislead."""
+    is_tensor = isinstance(owner, tensor)
+    if is_tensor and name in ("astype", "float", "half", "double", "bfloat16", "int", "long", "bool"):
+        return "Convert it with `.to`, as in `x.to(tl.float32)`."
+    if is_tensor and name in ("stride", "strides", "size") and owner.dtype.is_ptr():
+        return "An array arrives as a bare pointer. Pass its sizes and strides as arguments."
+    if (is_tensor or owner is tl or owner is tl.math) and name in tl.extra.libdevice.__all__:
+        return f"Use `tl.extra.libdevice.{name}`."
+    return _suggestion(name, [*dir(owner), *(METHODS if is_tensor else ())])
+
+
 class Evaluator:
     """The expressions of one call of one function."""
 
@@ -200,9 +212,8 @@ class Evaluator:
         try:
             return unwrap(getattr(owner, name))
         except AttributeError:
-            known = [*dir(owner), *(METHODS if isinstance(owner, tensor) else ())]
             what = owner.__name__ if isinstance(owner, ModuleType) else repr(owner)
-            raise mistake(f"{what} has no attribute `{name}`", _suggestion(name, known)) from None
+            raise mistake(f"{what} has no attribute `{name}`", _advice_for_attribute(owner, name)) from None
 
     # Operators
 

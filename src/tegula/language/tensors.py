@@ -103,6 +103,8 @@ class tensor:
     __rpow__ = __pow__
 
     def __getitem__(self, index: Any) -> "tensor":
+        if is_pointer(self) and not self.shape and isinstance(index, tensor | int):
+            raise mistake("a pointer cannot be indexed", "Read memory with `tl.load(pointer + offsets)`.")
         return _subscript(self, index if isinstance(index, tuple) else (index,))
 
     def __bool__(self) -> Any:
@@ -315,7 +317,9 @@ def _offset(pointer: tensor, elements: Any, backwards: bool) -> tensor:
 
 
 def compare(predicate: str, left: Any, right: Any) -> tensor:
-    element = U64 if is_pointer(left) or is_pointer(right) else promote(number_type(left), number_type(right))
+    null = predicate in ("eq", "ne") and isinstance(right, int) and right == 0
+    pointers = is_pointer(left) and (null or is_pointer(right))  # `offsets < length_pointer` would always be true
+    element = U64 if pointers else promote(number_type(left), number_type(right))
     shape = common_shape(left, right)
     return tensor(builder().compare(predicate, convert(left, element, shape), convert(right, element, shape)))
 
