@@ -226,6 +226,16 @@ def test_heuristics_stack_on_either_side_and_see_earlier_values():
 
 
 def test_mistakes_are_named():
+    with pytest.raises(tegula.LaunchError, match="'BLOCK' by position and also"):
+        tuned(16, 32)[grid](np.zeros(16), 16, 16)
+    with pytest.raises(tegula.LaunchError, match="reset_to_zero names 'n'"):
+        tuned(16, 32, reset_to_zero=["n"])[grid](np.zeros(16), 16)
+    with pytest.raises(TypeError, match="takes a list of Config"):
+        tegula.autotune([{"BLOCK": 16}], ["n"])(tegula.jit(increment))
+    with pytest.raises(TypeError, match="heuristic for BLOCK must be a function"):
+        tegula.heuristics({"BLOCK": 16})(tegula.jit(increment))
+    with pytest.raises(tegula.TegulaError, match="give a grid"):
+        tegula.jit(increment)(np.zeros(16), 16, 16)
     with pytest.raises(ValueError, match="BLOCK both by the launch"):
         tuned(16)[grid](np.zeros(16), 16, BLOCK=16)
     with pytest.raises(tegula.LaunchError, match="missing its argument 'n'"):

@@ -111,7 +111,8 @@ class SourceFunction:
         return self.fn.__globals__[name] if name in self.fn.__globals__ else vars(builtins)[name]
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        raise TegulaError(f"{self.__name__} can only be called from inside a kernel")
+        advice = f" To launch it, give a grid: {self.__name__}[grid](...)." if hasattr(self, "run") else ""
+        raise TegulaError(f"{self.__name__} can only be called from inside a kernel.{advice}")
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.fn.__module__}:{self.__name__})"

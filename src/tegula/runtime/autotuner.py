@@ -49,7 +49,7 @@ def _chain(kernel: Any) -> Iterable[Any]:
 
 def _kernel(fn: Any, decorator: str) -> Any:
     if not (hasattr(fn, "run") and hasattr(fn, "arg_names")):
-        raise TypeError(f"@{decorator} belongs above @jit, but was given {fn!r}")
+        raise BadCall(f"@{decorator} belongs above @jit, but was given {fn!r}")
     return fn
 
 
@@ -78,7 +78,10 @@ class Autotuner(KernelInterface):
     ) -> None:
         self.fn, self.arg_names = fn, arg_names
         *_, self.base_fn = _chain(fn)
-        self.configs = list(configs or ()) or [Config({})]
+        self.configs = ([configs] if isinstance(configs, Config) else list(configs or ())) or [Config({})]
+        for config in self.configs:
+            if not hasattr(config, "all_kwargs"):
+                raise BadCall(f"@autotune takes a list of Config, such as Config({{'BLOCK': 128}}), not {config!r}")
         self.keys = [key] if isinstance(key, str) else list(key)
         self.reset_to_zero, self.restore_value = list(reset_to_zero or ()), list(restore_value or ())
         self.pre_hook, self.post_hook = pre_hook or self._zero_arrays, post_hook or (lambda named, exception: None)
@@ -95,7 +98,9 @@ class Autotuner(KernelInterface):
         self._lock = threading.RLock()
 
     def _zero_arrays(self, named: dict[str, Any], reset_only: bool = False) -> None:
-        for array in (named.get(name) for name in self.reset_to_zero):
+        for name in self.reset_to_zero:
+            if isinstance(array := named.get(name), int | float):
+                raise BadCall(f"reset_to_zero names {name!r}, which is a number and not an array")
             if zero := getattr(array, "zero_", getattr(array, "zero", None)):
                 zero()
             elif array is not None:
@@ -238,6 +243,9 @@ def _hashable(value: Any) -> Any:
 
 class Heuristics(KernelInterface):
     def __init__(self, fn: Any, arg_names: list[str], values: Mapping[str, Callable[[dict[str, Any]], Any]]) -> None:
+        for name, heuristic in values.items():
+            if not callable(heuristic):
+                raise BadCall(f"the heuristic for {name} must be a function of the arguments, not {heuristic!r}")
         self.fn, self.arg_names, self.values = fn, arg_names, values
 
     @untraced

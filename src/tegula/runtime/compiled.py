@@ -78,6 +78,8 @@ class _Stages(Mapping[str, Any]):
             self._stages.setdefault("asm", None)
 
     def __getitem__(self, stage: str) -> Any:
+        if stage not in self._stages:
+            raise KeyError(f"there is no stage {stage!r} for this target, only {', '.join(self)}")
         if self._stages[stage] is None:
             from tegula.backends.cpu import assembly
 

@@ -59,6 +59,12 @@ class Dispatcher:
         return values, options
 
     def plan(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Plan:
+        for parameter in self.parameters[: len(arguments)]:
+            if parameter.name in keywords:
+                raise BadCall(
+                    f"{self.name} is given {parameter.name!r} by position and also by a keyword, a configuration or a "
+                    "heuristic. Leave one out."
+                )
         return self._plan(*self._bind(None, *arguments, **keywords))
 
     def _switch(self, grid: Any, values: Sequence[Any], extra: Sequence[Any], options: dict[str, Any]) -> Any:
