@@ -355,3 +355,11 @@ def test_importing_loads_no_framework_and_a_child_can_launch_after_a_fork(run_sc
 def test_grid_arithmetic():
     assert [tegula.next_power_of_2(n) for n in (0, 1, 2, 3, 1024, 1025)] == [0, 1, 2, 4, 1024, 2048]
     assert [tegula.cdiv(n, 4) for n in (0, 1, 4, 5)] == [0, 1, 1, 2]
+
+
+def test_a_descriptor_refuses_strides_in_bytes():
+    x = np.ones((8, 8), np.float32)
+    with pytest.raises(tegula.ShapeError, match="strides in bytes"):
+        tegula.TensorDescriptor(x, x.shape, x.strides, [8, 8])
+    narrow = x.astype(np.int8)
+    assert tegula.TensorDescriptor(narrow, narrow.shape, narrow.strides, [8, 8]).strides == [8, 1]

@@ -24,6 +24,13 @@ class TensorDescriptor:
 
     def __post_init__(self) -> None:
         self.shape, self.strides, self.block_shape = map(list, self.checked())
+        if getattr(self.base, "strides", None) == tuple(self.strides):
+            view = view_of(self.base, "base")
+            if list(view.shape) == self.shape and list(view.strides) != self.strides:
+                raise ShapeError(
+                    f"a descriptor's strides count elements, but {self.strides} are its array's strides in bytes. "
+                    "Use TensorDescriptor.from_tensor."
+                )
 
     @staticmethod
     def from_tensor(tensor: Any, block_shape: Sequence[int], padding: str = "zero") -> "TensorDescriptor":
