@@ -64,6 +64,19 @@ def test_programs_run_at_the_same_time(device):
     assert run_together(3)
 
 
+@pytest.mark.parametrize("threads", [2, 5])
+def test_a_program_may_wait_for_the_one_before(device, threads):
+    @tegula.jit
+    def kernel(turn):
+        while tl.atomic_add(turn + tl.arange(0, 16) * 0, 0).max() != tl.program_id(0):
+            pass
+        tl.atomic_add(turn, 1)
+
+    device.processors, turn = threads, np.zeros(1, np.int32)
+    kernel[(23,)](turn)
+    assert turn[0] == 23
+
+
 def test_a_launch_lets_python_threads_run():
     arrived, seen = np.zeros(1, np.int32), np.zeros(1, np.int32)
     arrived[0] = -1

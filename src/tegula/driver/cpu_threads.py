@@ -15,7 +15,7 @@ from tegula.backends.cpu.machine import host_machine
 from tegula.backends.cpu.native import link, object_code
 from tegula.errors import DeviceError
 
-_EXPORTS = ("tegula_launch", "tegula_threads", "tegula_openmp", "tegula_openmp_threads")
+_EXPORTS = ("tegula_launch", "tegula_threads", "tegula_openmp", "tegula_openmp_number", "tegula_openmp_threads")
 _FORKED_WITHOUT_EXEC = 0x40  # among a Linux process's flags
 
 
@@ -86,6 +86,7 @@ class Threads:
         ctypes.c_int32.from_address(self._addresses["tegula_threads"]).value = self.count
         openmp, follows = self._openmp, not (self._chosen or _requested())
         for name, function in (
+            ("tegula_openmp_number", openmp and openmp.omp_get_thread_num),
             ("tegula_openmp", openmp and openmp.GOMP_parallel),
             ("tegula_openmp_threads", openmp.omp_get_max_threads if openmp and follows else None),
         ):

@@ -1,13 +1,16 @@
 ; The thread pool. abi.py gives its interface.
 ;
-; Threads take runs of consecutive programs from one counter, in order, and the runs shrink as the grid drains.
+; Each thread has a share of consecutive programs, the same on every launch, so it finds their data in its own cache.
+; It takes that in shrinking runs, and then helps with the others' shares. The caller always takes the first program
+; that is left, so a program may wait for any earlier one.
 ; The caller works too, and waits only for workers that have joined, so a late or dead worker never blocks it.
 
-%job = type { ptr, ptr, i64, i64, i64, i64 } ; kernel, block, scratch bytes, programs, threads, next program
+%job = type { ptr, ptr, i64, i64, i64, ptr } ; kernel, block, scratch bytes, programs, threads, a counter for each share
 
 @tegula_threads = global i32 1
-; GOMP_parallel, to run on the threads that a framework already has, and omp_get_max_threads, to follow its setting.
+; GOMP_parallel and omp_get_thread_num, to run on a framework's threads, and omp_get_max_threads, to follow its setting.
 @tegula_openmp = global ptr null
+@tegula_openmp_number = global ptr null
 @tegula_openmp_threads = global ptr null
 
 @once = internal global i32 0 ; 1 while the key is being made, 2 afterwards
@@ -48,14 +51,18 @@ share:
   %with.block = insertvalue %job %with.kernel, ptr %block, 1
   %with.scratch = insertvalue %job %with.block, i64 %scratch, 2
   %with.programs = insertvalue %job %with.scratch, i64 %programs, 3
-  %whole = insertvalue %job %with.programs, i64 %threads, 4
+  %with.threads = insertvalue %job %with.programs, i64 %threads, 4
+  %bytes = shl i64 %threads, 6
+  %counters = alloca i8, i64 %bytes, align 64
+  call void @llvm.memset.p0.i64(ptr %counters, i8 0, i64 %bytes, i1 false)
+  %whole = insertvalue %job %with.threads, ptr %counters, 5
   store %job %whole, ptr %job
   %openmp = load ptr, ptr @tegula_openmp
   %own = icmp eq ptr %openmp, null
   br i1 %own, label %pool, label %borrow
 borrow:
   ; Always the whole team: OpenMP would end the threads that a smaller one leaves out.
-  call void %openmp(ptr @drain, ptr %job, i32 %allowed, i32 0)
+  call void %openmp(ptr @drain_for_openmp, ptr %job, i32 %allowed, i32 0)
   ret void
 pool:
   %team = trunc i64 %threads to i32
@@ -123,7 +130,8 @@ run:
   ret void
 }
 
-define internal void @drain(ptr %job) nounwind {
+; Takes runs from the thread's own share, and then from every share in order.
+define internal void @drain(ptr %job, i64 %number) nounwind {
 entry:
   %fields = load %job, ptr %job
   %kernel = extractvalue %job %fields, 0
@@ -131,29 +139,55 @@ entry:
   %scratch = extractvalue %job %fields, 2
   %programs = extractvalue %job %fields, 3
   %threads = extractvalue %job %fields, 4
-  %next = getelementptr %job, ptr %job, i64 0, i32 5
-  %shares = shl i64 %threads, 2
-  %finest = shl i64 %threads, 7
-  %least = udiv i64 %programs, %finest
+  %counters = extractvalue %job %fields, 5
+  %home = urem i64 %number, %threads
+  %even = udiv i64 %programs, %threads
+  %odd = urem i64 %programs, %threads
+  %finest = lshr i64 %even, 7
+  %least = call i64 @llvm.umax.i64(i64 %finest, i64 1)
+  br label %visit
+visit:
+  %share = phi i64 [ %home, %entry ], [ %following, %advance ]
+  %following = phi i64 [ 0, %entry ], [ %later, %advance ]
+  %counter = getelementptr [8 x i64], ptr %counters, i64 %share
+  %before = mul i64 %share, %even
+  %extras = call i64 @llvm.umin.i64(i64 %share, i64 %odd)
+  %start = add i64 %before, %extras
+  %longer = icmp ult i64 %share, %odd
+  %extra = zext i1 %longer to i64
+  %size = add i64 %even, %extra
   br label %take
 take:
-  %first = load atomic i64, ptr %next monotonic, align 8
-  %left = sub i64 %programs, %first
+  %taken = load atomic i64, ptr %counter monotonic, align 8
+  %left = sub i64 %size, %taken
   %drained = icmp eq i64 %left, 0
-  br i1 %drained, label %done, label %claim
+  br i1 %drained, label %advance, label %claim
 claim:
-  %share = udiv i64 %left, %shares
-  %some = call i64 @llvm.umax.i64(i64 %share, i64 %least)
-  %one = call i64 @llvm.umax.i64(i64 %some, i64 1)
-  %count = call i64 @llvm.umin.i64(i64 %one, i64 %left)
-  %last = add i64 %first, %count
-  %attempt = cmpxchg ptr %next, i64 %first, i64 %last monotonic monotonic
+  %quarter = lshr i64 %left, 2
+  %some = call i64 @llvm.umax.i64(i64 %quarter, i64 %least)
+  %count = call i64 @llvm.umin.i64(i64 %some, i64 %left)
+  %more = add i64 %taken, %count
+  %attempt = cmpxchg ptr %counter, i64 %taken, i64 %more monotonic monotonic
   %won = extractvalue { i64, i1 } %attempt, 1
   br i1 %won, label %run, label %take
 run:
+  %first = add i64 %start, %taken
+  %last = add i64 %start, %more
   call void @run_range(ptr %kernel, ptr %block, i64 %scratch, i64 %first, i64 %last)
   br label %take
+advance:
+  %later = add i64 %following, 1
+  %finished = icmp eq i64 %following, %threads
+  br i1 %finished, label %done, label %visit
 done:
+  ret void
+}
+
+define internal void @drain_for_openmp(ptr %job) nounwind {
+  %ask = load ptr, ptr @tegula_openmp_number
+  %number = call i32 %ask()
+  %wide = zext i32 %number to i64
+  call void @drain(ptr %job, i64 %wide)
   ret void
 }
 
@@ -180,7 +214,7 @@ acquire:
   %won = extractvalue { i32, i1 } %attempt, 1
   br i1 %won, label %count, label %alone
 alone:
-  call void @drain(ptr %job)
+  call void @drain(ptr %job, i64 0)
   ret void
 count:
   %workers = load i32, ptr @workers
@@ -201,7 +235,7 @@ announce:
   atomicrmw add ptr @generation, i32 1 seq_cst
   call i32 @pthread_mutex_unlock(ptr @mutex)
   call i32 @pthread_cond_broadcast(ptr @wake)
-  call void @drain(ptr %job)
+  call void @drain(ptr %job, i64 0)
   store atomic ptr null, ptr @current seq_cst, align 8
   br label %wait
 wait:
@@ -233,7 +267,7 @@ consider:
   %wanted = icmp ult i64 %number, %threads
   br i1 %wanted, label %work, label %leave
 work:
-  call void @drain(ptr %job)
+  call void @drain(ptr %job, i64 %number)
   br label %leave
 leave:
   atomicrmw sub ptr @joined, i32 1 seq_cst
@@ -279,6 +313,7 @@ declare i32 @pthread_cond_init(ptr, ptr)
 declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_broadcast(ptr)
 declare i64 @llvm.vector.reduce.mul.v3i64(<3 x i64>)
+declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
 declare i64 @llvm.smin.i64(i64, i64)
 declare i64 @llvm.umin.i64(i64, i64)
 declare i64 @llvm.umax.i64(i64, i64)
