@@ -42,6 +42,16 @@ def test_vector_functions_are_good_to_a_few_units(target, dtype):
         assert (np.signbit(actual) == np.signbit(exact))[exact == 0].all(), name
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_float_remainder_is_exact(target):
+    x = arguments(np.float32)
+    divisors = [np.roll(x, 1), np.full_like(x, 0.3), np.nextafter(x / 7, 0), x / np.float32(2**23 + 5)]
+    results = apply(lambda builder, x, *ys: [builder.binary("rem", x, y) for y in ys], target, x, *divisors, block=16)
+    for actual, y in zip(results, divisors, strict=True):
+        np.testing.assert_array_equal(actual, np.fmod(x, y))
+        assert (np.signbit(actual) == np.signbit(x))[actual == 0].all()
+
+
 def test_common_functions_call_no_library():
     names = [name for name in FUNCTIONS if name not in ("sin", "cos")]  # which do, for huge arguments
     kernel = elementwise_kernel(lambda builder, tile: [builder.math(name, tile) for name in [*names, "sqrt"]], [F32])

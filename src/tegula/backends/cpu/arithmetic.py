@@ -45,7 +45,7 @@ def _real(op: Op, left: Term, right: Term, fuse: bool) -> Term:
             return left.intrinsic(f"{op.name}num", right)
         return right.differs(right).select(right, left.at_most(right) if op.name == "min" else left.at_least(right))
     if op.name == "rem":
-        return special.by_lane("fmod", [left, right])
+        return vector_math.fmod(left, right)
     return left.apply(f"f{op.name}{' contract' * fuse}", right)
 
 

@@ -182,6 +182,18 @@ def _erf(x: Term) -> Term:
     return (size < 1.0).select(near, far).intrinsic("copysign", x)
 
 
+def fmod(x: Term, y: Term) -> Term:
+    """Exact. For float32 with a moderate quotient, float64 rounds nothing that matters."""
+    if x.kind == "double":
+        return by_lane("fmod", [x, y])
+    dividend, divisor = x.resize("double"), y.resize("double")
+    quotient = (dividend / divisor).intrinsic("trunc")
+    result = Variable((dividend - quotient * divisor).resize("float").intrinsic("copysign", x))
+    with x.code.when(~((abs(quotient) < 2.0**24) & (abs(y) < math.inf)).all()):
+        result.set(by_lane("fmod", [x, y]))
+    return result.get()
+
+
 FUNCTIONS: dict[str, Callable[[Term], Term]] = {
     "exp": lambda x: _exponential(x, base_two=False),
     "exp2": lambda x: _exponential(x, base_two=True),
