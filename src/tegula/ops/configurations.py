@@ -52,7 +52,6 @@ _HOPPER_TILES = (
 _AMPERE_TILES = (Tile(128, 256, 32, 8), Tile(128, 128, 32), Tile(64, 128, 32), Tile(64, 64, 32), Tile(16, 64, 64))
 _FMA_TILES = (Tile(128, 128, 16, 8), Tile(64, 64, 16), Tile(32, 32, 32))
 _CPU_TILES = (
-    Tile(512, 512, 64),
     Tile(512, 256, 128),
     Tile(256, 256, 128),
     Tile(128, 256, 128),
