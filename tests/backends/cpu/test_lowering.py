@@ -45,15 +45,19 @@ def test_a_softmax_keeps_one_row_and_its_code_does_not_grow_with_it():
 
 
 @pytest.mark.parametrize(
-    ("target", "multiply", "sums"),
-    [("cpu:avx512", r"vfmadd\w+ps\s.*zmm", 24), ("cpu:avx2", r"vfmadd\w+ps\s.*ymm", 12), ("cpu:neon", r"fmla.*4s", 24)],
+    ("target", "multiply", "sums", "steps"),
+    [
+        ("cpu:avx512", r"vfmadd\w+ps\s.*zmm", 24, 4),
+        ("cpu:avx2", r"vfmadd\w+ps\s.*ymm", 12, 4),
+        ("cpu:neon", r"fmla.*4s", 24, 1),
+    ],
 )
-def test_the_micro_kernel_fills_the_registers_and_spills_none(target, multiply, sums):
+def test_the_micro_kernel_fills_the_registers_and_spills_none(target, multiply, sums, steps):
     artifact = compiled_matmul(target)
     loop = max(
         re.split(r"^\.?LBB\w+:", assembly(artifact), flags=re.M), key=lambda block: len(re.findall(multiply, block))
     )
-    assert len(re.findall(multiply, loop)) == sums
+    assert len(re.findall(multiply, loop)) == sums * steps
     assert not re.search(r"[yz]mm\d+, -?\d*\(%rsp\)|st[rp]\s+q.*\[sp", loop)
     assert "A read in place, except at an edge; B packed into panels" in artifact.explanation
 

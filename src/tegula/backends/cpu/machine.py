@@ -21,6 +21,7 @@ class Machine:
     registers: int
     converts_halves: bool = True
     masked_from: int = 16  # the least element size in bytes that a masked load or store takes in one instruction
+    unroll: int = 4  # a dot's steps that share their address arithmetic, which would fill a four-wide front end
 
     @property
     def lanes(self) -> int:
@@ -36,7 +37,7 @@ MACHINES = (
     Machine("avx512", "x86_64", "x86-64-v4", _V4, 64, 32, masked_from=1),
     Machine("avx2", "x86_64", "x86-64-v3", _V3, 32, 16, masked_from=4),
     Machine("sse2", "x86_64", "x86-64", frozenset(), 16, 16, converts_halves=False),
-    Machine("neon", "aarch64", "generic", frozenset(), 16, 32),
+    Machine("neon", "aarch64", "generic", frozenset(), 16, 32, unroll=1),  # unrolled, LLVM hoists loads and spills
 )
 
 

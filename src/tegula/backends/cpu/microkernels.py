@@ -1,5 +1,6 @@
 """The two routines under a dot: the register-blocked product, and the transposition of a square of vectors."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -103,12 +104,18 @@ class Product:
         sums = {(i, j): Variable(code.constant(0, kind).spread(lanes)) for i in range(rows) for j in starts}
         with code.loop(0, self.k, chunk) as start:
             prefetcher.step()
-            with code.loop(start, start + chunk) as step:
-                vectors = [code.load(b.at(step * pitch, kind).at(j, kind), kind, lanes) for j in starts]
-                for i, line in enumerate(lines):
-                    element = code.load(line.at(step, kind), kind)
-                    for j, vector in zip(starts, vectors, strict=True):
-                        sums[i, j].set(vector.fma(element, sums[i, j].get()))
+            together = math.gcd(chunk, self.machine.unroll)
+            with code.loop(start, start + chunk, together) as first:
+                totals = {place: total.get() for place, total in sums.items()}
+                for step in range(together):
+                    b_row = b.at(first * pitch, kind).at(pitch * step, kind)
+                    vectors = [code.load(b_row.at(j, kind), kind, lanes) for j in starts]
+                    for i, line in enumerate(lines):
+                        element = code.load(line.at(first, kind).at(step, kind), kind)
+                        for j, vector in zip(starts, vectors, strict=True):
+                            totals[i, j] = vector.fma(element, totals[i, j])
+                for place, total in sums.items():
+                    total.set(totals[place])
         with code.when(adds):
             for (i, j), total in sums.items():
                 total.set(total.get() + code.load(addend.at(i * self.n + j, kind), kind, lanes))
