@@ -184,3 +184,34 @@ def test_a_kernel_and_the_pool_link_into_a_c_program(tmp_path):
     """)
     subprocess.run(["cc", "main.c", "kernel.o", "pool.o", "-pthread"], cwd=tmp_path, check=True)
     subprocess.run([tmp_path / "a.out"], check=True, timeout=60)
+
+
+@tegula.jit
+def scale(x, BY: tl.constexpr):
+    at = x + tl.arange(0, 16)
+    tl.store(at, tl.load(at) * BY)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="relies on the order in which Linux gives out addresses")
+def test_a_kernel_loads_when_the_next_two_free_pages_are_gigabytes_apart():
+    in_new_process("""
+        import ctypes, mmap
+        from tests.driver.test_cpu import scale
+
+        libc, page, size = ctypes.CDLL(None), mmap.PAGESIZE, 5 << 30
+        libc.mmap.restype = ctypes.c_void_p
+
+        def reserve(size):
+            return libc.mmap(None, ctypes.c_size_t(size), 0, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1, ctypes.c_long(0))
+
+        x = np.ones(16, np.float32)
+        scale[(1,)](x, 1.5)
+        scale.compile(x, 2.5)
+        wall = reserve(size)
+        for _ in range(1 << 20):  # fills the gaps above the wall
+            if reserve(page) < wall:
+                break
+        libc.munmap(ctypes.c_void_p(wall + size - page), ctypes.c_size_t(page))
+        scale[(1,)](x, 2.5)
+        assert (x == 3.75).all()
+    """)

@@ -63,7 +63,9 @@ def assembly_text(text: str, machine: Machine) -> str:
 
 @cache
 def _engine() -> Any:
-    engine = _llvm().create_lljit_compiler(_target_machine(host_machine()), suppress_errors=True)
+    # JITLink maps an object as one block. The default linker maps each section apart, and aborts the process if code
+    # and constants land more than 2 GiB from each other.
+    engine = _llvm().create_lljit_compiler(_target_machine(host_machine()), use_jit_link=True, suppress_errors=True)
     # Workers may still be running its code while Python shuts down, so it is never disposed of.
     engine._owned = True
     return engine
