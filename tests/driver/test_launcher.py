@@ -11,7 +11,7 @@ from tegula.backends.artifact import Guard, TensorMap
 from tegula.driver import Stream, launcher, parameters
 from tegula.errors import LaunchError
 from tests.driver.recorder import Recorder, artifact
-from tests.emulator.driver import LaunchConfig
+from tests.emulator.driver import EARLY, LaunchAttribute, LaunchConfig
 
 POINTER, ROWS = ("argument", 0), ("argument", 1)
 ALIGNED = Guard(("eq", ("and", POINTER, 15), 0), "the array is aligned")
@@ -153,6 +153,21 @@ def test_the_launch_configuration_is_laid_out_as_the_drivers():
     config.gridDimX, config.blockDimX, config.sharedMemBytes, config.hStream, config.numAttrs = 1, 2, 3, 2**40, 5
     ours = LaunchConfig.from_buffer_copy(ctypes.string_at(config.getPtr(), ctypes.sizeof(LaunchConfig)))
     assert (ours.grid[0], ours.block[0], ours.shared_bytes, ours.stream, ours.attribute_count) == (1, 2, 3, 2**40, 5)
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_only_an_early_kernel_may_overlap_the_one_before(gpu, early):
+    assert gpu.load(artifact("i32", early=early))(1, 1, 1, 0, 7)
+    assert gpu.driver.early_launches == early
+
+
+def test_a_launch_attribute_is_laid_out_as_the_drivers():
+    attributes, config = [real.CUlaunchAttribute(), real.CUlaunchAttribute()], real.CUlaunchConfig()
+    for value, attribute in enumerate(attributes, 1):
+        attribute.id, attribute.value.programmaticStreamSerializationAllowed = EARLY, value
+    config.attrs = attributes
+    ours = LaunchConfig.from_address(config.getPtr()).attributes[:2]
+    assert [(each.id, each.value) for each in ours] == [(6, 1), (6, 2)] and ctypes.sizeof(LaunchAttribute) == 72
 
 
 def test_tensor_map_modes_are_the_drivers_numbers():

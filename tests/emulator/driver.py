@@ -20,6 +20,11 @@ from tests.emulator.tensor_maps import encode_im2col
 
 Result = real.CUresult
 Pointers = ctypes.POINTER(ctypes.c_void_p)
+EARLY = real.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+
+
+class LaunchAttribute(ctypes.Structure):
+    _fields_ = (("id", ctypes.c_int), ("padding", ctypes.c_int), ("value", ctypes.c_int), ("rest", ctypes.c_int * 15))
 
 
 class LaunchConfig(ctypes.Structure):
@@ -28,7 +33,7 @@ class LaunchConfig(ctypes.Structure):
         ("block", ctypes.c_uint * 3),
         ("shared_bytes", ctypes.c_uint),
         ("stream", ctypes.c_size_t),
-        ("attributes", ctypes.c_size_t),
+        ("attributes", ctypes.POINTER(LaunchAttribute)),
         ("attribute_count", ctypes.c_uint),
     )
 
@@ -95,7 +100,7 @@ class FakeDriver:
         self.objects = {}  # live modules, functions, allocations, streams and events, by handle
         self.graphs = {}  # for each stream that is capturing, the work to replay
         self.latest = {}  # the arguments of each function's latest call
-        self.latest_stream, self.encodings = None, 0
+        self.latest_stream, self.encodings, self.early_launches = None, 0, 0
         self.thread = ThreadState()
         self._handles = itertools.count(1 << 40, 16)  # too wide for a C int, as real handles are
         launch = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(LaunchConfig), ctypes.c_size_t, Pointers, Pointers)
@@ -159,7 +164,10 @@ class FakeDriver:
             limit = function.attributes.get(attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 48 << 10)
             require(self._current(), "INVALID_CONTEXT")
             require(self._current() == function.context, "INVALID_HANDLE")
-            require(other_blocks == other_threads == [1, 1] and not (extra or config.attribute_count), "INVALID_VALUE")
+            require(other_blocks == other_threads == [1, 1] and not extra, "INVALID_VALUE")
+            given = [(each.id, each.value) for each in config.attributes[: config.attribute_count]]
+            require(given in ([], [(EARLY, 1)]), "INVALID_VALUE")
+            self.early_launches += len(given)
             require(0 < blocks < 2**31 and 0 < threads <= 1024 and shared_bytes <= limit, "INVALID_VALUE")
             require(blocks % function.cluster == 0, "INVALID_CLUSTER_SIZE")
             parameters = [ctypes.string_at(pointers[i], size) for i, size in enumerate(function.parameter_sizes)]

@@ -57,6 +57,7 @@ class CudaLaunch:
     tensor_maps: tuple[TensorMap, ...] = ()
     registers: int = 0
     spilled_bytes: int = 0
+    early: bool = False  # it may start before the previous kernel of its stream has ended, and waits for that itself
 
 
 @dataclass(frozen=True)

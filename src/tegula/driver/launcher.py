@@ -32,9 +32,11 @@ CACHE_ENTRIES = 1024
 MAX_BLOCKS = 2**31 - 1
 
 # CUlaunchConfig: the grid's first side; its other sides, the block's sides and the shared bytes, which are constant;
-# the stream; no attributes.
-_CONFIG = "=I28sQ16x"
+# the stream; the address and the number of its attributes, which are constant too.
+_CONFIG = "=I28sQ16s"
 _FIXED = struct.Struct("=6I4x")
+# A CUlaunchAttribute that turns on PROGRAMMATIC_STREAM_SERIALIZATION.
+_EARLY = (ctypes.c_uint64 * 9)(6, 1)
 
 _LOOK_UP = """\
     key = ({key})
@@ -53,9 +55,9 @@ _LAUNCH = """\
     except AttributeError:
         frame, config, pointers, current, current_address = new_frame()
     try:
-        pack_into(frame, 0, {blocks}, fixed, stream, {packed}x, y, z)
+        pack_into(frame, 0, {blocks}, fixed, stream, attributes, {packed}x, y, z)
     except PACKING_ERRORS:
-        pack_into(frame, 0, {blocks}, fixed, stream, *coerce([{names}]), {maps}x, y, z)
+        pack_into(frame, 0, {blocks}, fixed, stream, attributes, *coerce([{names}]), {maps}x, y, z)
     if get_current(current_address) or current.value != {context}:
         status = launch_in_context(config, pointers)
     else:
@@ -206,6 +208,7 @@ def build_launcher(context: Context, artifact: Artifact, function: int, resident
         **recipes.FUNCTIONS,
         **{name: getattr(state, name) for name in [*shared, "new_frame", "prepare", "refuse_grid"]},
         "PACKING_ERRORS": (struct.error, OverflowError, TypeError, ValueError),
+        "attributes": struct.pack("=QI4x", ctypes.addressof(_EARLY), 1) if resources.early else bytes(16),
         "fixed": _FIXED.pack(1, 1, resources.threads, 1, 1, resources.shared_bytes),
         "narrow": [parameters.NARROW_FLOATS.get(argument.type) for argument in artifact.arguments],
         "pack_into": state.layout.pack_into,
