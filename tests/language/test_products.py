@@ -100,6 +100,7 @@ DESCRIPTOR_CASES = [
     (np.float16, "nt", (128, 64, 64), {"num_ctas": 2}),
     (bf16, "nt", (64, 64, 128), {"persistent": True}),
     (np.float16, "nt", (192, 144, 48), {"num_warps": 12}),
+    (bf16, "nn", (80, 256, 64), {"num_warps": 8, "num_ctas": 2, "persistent": True}),
     (np.float16, "nn", (16, 24, 16), {"num_warps": 2}),
     (np.float32, "nt", (64, 64, 32), {}),
     (np.float32, "nn", (128, 64, 32), {"num_warps": 8}),

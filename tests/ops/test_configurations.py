@@ -4,7 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from tegula.ir.types import BF16, F8E4, F32, F64
-from tegula.ops.configurations import Problem, cdiv, ranked
+from tegula.ops.configurations import ranked
+from tegula.ops.problems import Problem, cdiv
 from tests.ops.arrays import H100
 
 
@@ -25,7 +26,7 @@ def test_small_results_still_fill_a_wave(shape):
 
 
 def test_row_major_tf32_gets_a_tile_that_divides_it():
-    keywords, blocks = best(1152, 3072, 4096, element=F32, tf32=True, exchanged=True)
+    keywords, blocks = best(1152, 3072, 4096, element=F32, tf32=True)
     assert (keywords["BLOCK_M"], keywords["BLOCK_N"], keywords["num_warps"], blocks) == (288, 192, 12, 128)
 
 
@@ -42,7 +43,8 @@ def test_all_shapes_share_a_few_variants_that_fit(element):
     found = {
         tuple(best(*(int(2 ** rng.uniform(0, 15)) for _ in range(3)), element=element)[0].items()) for _ in range(200)
     }
-    assert len(found) <= 9
+    assert len(found) <= (64 if element.size <= 2 else 4)
     for keywords in map(dict, found):
-        stage = (keywords["BLOCK_M"] // keywords["num_ctas"] + keywords["BLOCK_N"]) * keywords["BLOCK_K"] * element.size
-        assert stage * keywords["num_stages"] + (32 << 10) <= H100.shared_bytes
+        m, n, blocks = keywords["BLOCK_M"], keywords["BLOCK_N"], keywords["num_ctas"]
+        stage = min(m // blocks + n, m + n // blocks) * keywords["BLOCK_K"] * element.size
+        assert stage * keywords["num_stages"] + (16 << 10) <= H100.shared_bytes

@@ -18,6 +18,7 @@ class Options:
     debug: bool = False  # whether assertions are kept
     wide_offsets: bool = False  # an array spans 2^31 elements or more
     general: bool = False  # the variant that needs no guard
+    launch_pdl: bool = False  # the launch and the set-up overlap the stream's previous kernel
 
     def __post_init__(self) -> None:
         for option in fields(self):

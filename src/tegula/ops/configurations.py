@@ -4,12 +4,13 @@ A product runs in waves of one tile for each processor, so a last wave that is m
 Large tiles read the least for their arithmetic; small ones, and slices of K, fill the waves.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tegula.driver.device import Device
-from tegula.ir.types import Scalar
+from tegula.ops import hopper
+from tegula.ops.problems import Choice, Problem, cdiv, group_rows
 
 
 class Tile(NamedTuple):
@@ -50,7 +51,7 @@ _HOPPER_TILES = (
     Tile(64, 64, 64),
 )
 _AMPERE_TILES = (Tile(128, 256, 32, 8), Tile(128, 128, 32), Tile(64, 128, 32), Tile(64, 64, 32), Tile(16, 64, 64))
-_FMA_TILES = (Tile(128, 128, 16, 8), Tile(64, 64, 16), Tile(32, 32, 32))
+_FMA_TILES = (Tile(128, 128, 16, 8), Tile(64, 64, 16), Tile(96, 32, 32), Tile(32, 32, 32, 2))
 _CPU_TILES = (
     Tile(512, 256, 128),
     Tile(256, 256, 128),
@@ -75,31 +76,7 @@ FMA = Engine(_FMA_TILES, 4, 230, 28, 45, 1500, 4000)
 CPU = Engine(_CPU_TILES, 4, 62, 24, 24, 300, 15000, hides_loads=False)
 
 _FETCH_COLUMNS = 24  # fetching A costs about as much as this many more columns would
-_GROUP_ROWS = 2048  # rows of the result in a group of tiles, which makes a wave of the largest tiles about square
 _EPILOGUE_BYTES = 35 << 10  # of shared memory, to stage the result and hold the barriers
-
-
-class Problem(NamedTuple):
-    """The result is cut at `ms` and `ns` if it is made of separate arrays."""
-
-    ms: Sequence[int]
-    ns: Sequence[int]
-    k: int
-    batches: int
-    element: Scalar
-    result: Scalar
-    tf32: bool = False
-    exchanged: bool = False  # whether K is contiguous in A alone, so that tf32 is computed as the transpose
-    in_parts: bool = False  # whether float32 is multiplied as bf16 parts
-
-
-class Choice(NamedTuple):
-    keywords: dict[str, Any]  # the kernel's constexprs, and the launch's options
-    slices: int = 1
-
-
-def cdiv(numerator: int, denominator: int) -> int:
-    return -(-numerator // denominator)
 
 
 def engine_for(device: Device, problem: Problem) -> Engine:
@@ -109,7 +86,7 @@ def engine_for(device: Device, problem: Problem) -> Engine:
         return PARTS if problem.in_parts else FMA
     if device.target != "sm_90a":
         return MMA
-    return WGMMA if not problem.tf32 else TF32_EXCHANGED if problem.exchanged else TF32
+    return WGMMA if not problem.tf32 else TF32_EXCHANGED if problem.a.along_k > problem.b.along_k else TF32
 
 
 def _size(engine: Engine, problem: Problem) -> int:
@@ -155,7 +132,7 @@ def _slice_counts(blocks: int, steps: int, processors: int) -> Iterator[int]:
 
 def _keywords(engine: Engine, tile: Tile, problem: Problem, device: Device) -> dict[str, Any]:
     rows, depth = tile.m * tile.cluster, _depth(engine, tile, problem)
-    keywords = {"BLOCK_M": rows, "BLOCK_N": tile.n, "BLOCK_K": depth, "GROUP_M": min(max(_GROUP_ROWS // rows, 1), 16)}
+    keywords = {"BLOCK_M": rows, "BLOCK_N": tile.n, "BLOCK_K": depth, "GROUP_M": group_rows(rows)}
     if engine is CPU:
         return keywords
     room = getattr(device, "shared_bytes", 227 << 10) - _EPILOGUE_BYTES
@@ -169,8 +146,10 @@ def _keywords(engine: Engine, tile: Tile, problem: Problem, device: Device) -> d
 
 
 def ranked(problem: Problem, device: Device, slices: int | None = None) -> list[Choice]:
-    """Every candidate, the most promising first. `slices` fixes their number."""
+    """The candidates, the most promising first. `slices` fixes their number."""
     engine, processors = engine_for(device, problem), device.processors
+    if engine is WGMMA and not problem.scattered:
+        return hopper.ranked(problem, processors, slices)
     timed = {}
     for tile in engine.tiles:
         steps = cdiv(problem.k, _depth(engine, tile, problem))

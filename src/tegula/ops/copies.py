@@ -10,9 +10,9 @@ from typing import Any
 
 from tegula.ir.types import BF16, Scalar, Shape
 from tegula.ops import kernels
-from tegula.ops.configurations import cdiv
 from tegula.ops.operands import Operand, round_up
 from tegula.ops.plans import Plan
+from tegula.ops.problems import cdiv
 
 WORTH_REPACKING = 1 << 24  # multiply-adds; a smaller product takes less than the extra launch
 _LINE_BYTES = 128
@@ -35,7 +35,9 @@ def plan_copy(plan: Plan, source: Operand, destination: Operand) -> None:
     source, destination = as_matrices(source), as_matrices(destination)
     if destination.by_columns:
         source, destination = source.transposed(), destination.transposed()
-    tile, layouts = (64, 64) if source.by_columns else (16, 256), (source.layout, destination.layout)
+    # An unaligned row's piece begins and ends within sectors, which memory is slow to write. So pieces are long.
+    columns = 64 if source.by_columns else 1024 if destination.shape[-1] >= 2048 else 256
+    tile, layouts = (4096 // columns, columns), (source.layout, destination.layout)
     launch_by_tiles(plan, kernels.copy, destination.shape, tile, (source, destination), *layouts)
 
 

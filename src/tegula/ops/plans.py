@@ -14,8 +14,8 @@ from tegula.driver import Buffer, dlpack
 from tegula.errors import DtypeError, LaunchError, ShapeError, TegulaError
 from tegula.ir.types import I32, Scalar, Shape
 from tegula.ops import configurations
-from tegula.ops.configurations import Choice, Problem
 from tegula.ops.operands import Operand
+from tegula.ops.problems import Choice, Problem
 from tegula.runtime import arrays as adapters
 from tegula.runtime.arrays import ArrayView
 from tegula.runtime.config import Config
@@ -166,7 +166,8 @@ class Plan:
         self, kernel: Any, grid: tuple[int, ...], arrays: tuple[Any, ...], *others: Any, **keywords: Any
     ) -> None:
         if math.prod(grid):
-            self.steps.append(Step(kernel, grid, arrays, others, keywords))
+            early = {"launch_pdl": True} if self.device.target.startswith("sm_") else {}
+            self.steps.append(Step(kernel, grid, arrays, others, keywords | early))
 
     def ready(self, arrays: Sequence[Any]) -> list[ReadyLaunch]:
         """The launches, compiled and with workspaces of their own, to be timed."""

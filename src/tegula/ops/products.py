@@ -9,10 +9,11 @@ from tegula.ir.types import F32
 from tegula.ops import kernels
 from tegula.ops.arithmetic import Arithmetic, arithmetic_of
 from tegula.ops.calls import Op, call, seconds
-from tegula.ops.configurations import Problem, cdiv, ranked
+from tegula.ops.configurations import ranked
 from tegula.ops.copies import WORTH_REPACKING, in_parts, launch_by_tiles, padded, plan_copy, repacked, storable
 from tegula.ops.operands import Operand, broadcast_shape, merge_axes
 from tegula.ops.plans import OptionError, Plan
+from tegula.ops.problems import Problem, cdiv, storage_of
 from tegula.ops.registry import bench_registry
 from tegula.runtime.arrays import adapter_for
 from tegula.runtime.config import Config
@@ -93,7 +94,7 @@ def _plan_product(plan: Plan, *given: Any) -> None:
         left, right, problem = in_parts(plan, a), in_parts(plan, b), problem._replace(in_parts=True)
     else:
         left, right = _readable(plan, a, b, arithmetic) if repacks else (a, b)
-    problem = problem._replace(k=left.shape[-1], exchanged=not left.by_columns and not right.by_columns)
+    problem = problem._replace(k=left.shape[-1], a=storage_of(left, is_first=True), b=storage_of(right, is_first=False))
 
     keywords, slices = plan.choose(problem, options.config, _slices(plan, options.split_k))
     steps = cdiv(problem.k, keywords["BLOCK_K"])

@@ -9,10 +9,10 @@ from tegula.errors import ShapeError
 from tegula.ops import kernels
 from tegula.ops.arithmetic import arithmetic_of
 from tegula.ops.calls import Op, call
-from tegula.ops.configurations import Problem, cdiv
 from tegula.ops.copies import WORTH_REPACKING, padded, plan_copy, repacked, storable
 from tegula.ops.operands import Operand
 from tegula.ops.plans import Plan
+from tegula.ops.problems import Problem, cdiv, storage_of
 
 Grid = list[list[Operand]]
 
@@ -125,8 +125,8 @@ def _plan_tiled(plan: Plan, *given: Any) -> None:
         along_k = arithmetic.element.size == 1
         lefts, rights = _readable(plan, lefts, False if along_k else None), _readable(plan, rights, along_k or None)
         written = [x if storable(x) else padded(plan, f"the padded {x.name}", x.shape, x.element) for x in results]
-    exchanged = not any(tile.by_columns for tile in (*lefts, *rights))
-    problem = Problem(ms, ns, sum(ks), 1, arithmetic.element, arithmetic.result, arithmetic.tf32, exchanged)
+    storages = storage_of(*lefts, is_first=True), storage_of(*rights, is_first=False)
+    problem = Problem(ms, ns, sum(ks), 1, arithmetic.element, arithmetic.result, arithmetic.tf32, *storages)
     keywords = plan.choose(problem, config, slices=1).keywords
 
     # Along M and along N: the number of blocks before each array, and then their total.

@@ -22,7 +22,7 @@ OPTIONS = frozenset(option.name for option in fields(Options)) - {"general"}
 # Triton's other launch keywords. None of them can change what a kernel computes here.
 _IGNORED = frozenset(
     """allowed_dot_input_precisions arch backend_name cluster_dims enable_reflect_ftz extern_libs instrumentation_mode
-    ir_override kpack launch_cooperative_grid launch_pdl matrix_instr_nonkdim max_num_imprecise_acc_default
+    ir_override kpack launch_cooperative_grid matrix_instr_nonkdim max_num_imprecise_acc_default
     num_buffers_warp_spec num_consumer_groups num_threads ptx_options ptx_version reg_dec_producer reg_inc_consumer
     sanitize_overflow stream warp_size waves_per_eu""".split()  # noqa: SIM905
 )

@@ -50,7 +50,7 @@ def run(twist, **options):
         ("all rows", {}, ["no TMA, because its rows wrap around", "cp.async into a ring"]),
         ("column sums", {"num_ctas": 2}, ["no TMA, because its rows wrap around", "2 blocks share the columns"]),
         ("odd rows", {}, ["no TMA, because its mask"]),
-        ("", {"num_stages": 20}, ["ring of 8 stages"]),
+        ("", {"num_stages": 20}, ["ring of 9 stages"]),
     ],
 )
 def test_a_fast_path_is_taken_only_where_it_is_right(backend, twist, options, remarks):

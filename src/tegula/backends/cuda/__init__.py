@@ -8,6 +8,7 @@ from tegula.backends.cuda.barriers import place_barriers
 from tegula.backends.cuda.clusters import split_over_cluster
 from tegula.backends.cuda.emit.kernel import KernelEmitter
 from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.late_stores import defer_stores
 from tegula.backends.cuda.legalize import legalize
 from tegula.backends.cuda.lookahead import shallower
 from tegula.backends.cuda.notes import Notes
@@ -20,7 +21,7 @@ from tegula.backends.cuda.shared_memory import SharedMemoryFull
 from tegula.backends.cuda.targets import Target
 from tegula.backends.cuda.transfers import choose_transfers
 from tegula.errors import CompilationError, InternalError
-from tegula.ir.nodes import Kernel
+from tegula.ir.nodes import Kernel, Op
 from tegula.ir.printer import to_text
 from tegula.ir.verifier import verify
 from tegula.passes.addresses import Addresses
@@ -43,7 +44,12 @@ def schedule(kernel: Kernel, target: Target, notes: Notes) -> Kernel:
     make_persistent(kernel)
     split_roles(kernel)
     remove_dead_code(kernel)
+    defer_stores(kernel)
     chain_products(kernel)
+    if kernel.options.launch_pdl and target.capability >= 90:
+        # Setting up barriers touches no global memory, so it overlaps the previous kernel.
+        first = next((at for at, op in enumerate(kernel.body.ops) if op.name != "ring"), 0)
+        kernel.body.ops.insert(first, Op("await_previous", [], []))
     verify(kernel)
     return kernel
 

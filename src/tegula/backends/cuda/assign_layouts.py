@@ -43,8 +43,14 @@ def best_vector(access: Op, addresses: Addresses) -> tuple[int, int]:
     long = [axis for axis, side in enumerate(pointer.shape) if side > 1]
     if not long:
         return 0, 1
-    axis = max(long, key=lambda axis: (addresses.contiguity(pointer, axis), -addresses.constancy(pointer, axis), axis))
+    axis = max(long, key=lambda axis: (*_promise(pointer, axis, addresses), axis))
     return axis, addresses.vector_width(pointer, axis, most, *masks)
+
+
+def _promise(pointer: Value, axis: int, addresses: Addresses) -> tuple[int, int, bool]:
+    """How likely neighbours along the axis are to share a sector. An irregular axis may, and a strided one will not."""
+    irregular = addresses.stride(pointer, axis) is None
+    return addresses.contiguity(pointer, axis), -addresses.constancy(pointer, axis), irregular
 
 
 def _same(layout: Layout) -> Layout:
@@ -170,18 +176,20 @@ class _Assigner:
     def _for_store(self, store: Op) -> Layout:
         """The value's own layout, unless it would write parts of sectors where another writes whole ones."""
         best, own = self._coalesced(store), self.layouts.get(store.operands[2]) if store.name == "store" else None
-        axis, size = best_vector(store, self.addresses)[0], store.operands[0].scalar.size
+        (axis, width), size = best_vector(store, self.addresses), store.operands[0].scalar.size
 
         def span(layout: Layout) -> int:
             """The neighbouring bytes that a warp writes at once."""
             run, lanes = layout.run(axis), 1
-            if run * size <= 16:
+            if run <= width:
                 for factor in reversed(layout.axes[axis][: -1 if run > 1 else None]):
                     if not 0 < factor.stride < WARP:
                         break
                     lanes *= factor.size
-            return min(run * lanes * size, _SECTOR)
+            return min(min(run, width) * lanes * size, _SECTOR)
 
-        small = math.prod(store.operands[0].shape) <= self.threads
-        regular = self.addresses.contiguity(store.operands[0], axis) > 1
+        pointer = store.operands[0]
+        small = math.prod(pointer.shape) <= self.threads
+        promises = {_promise(pointer, each, self.addresses) for each, side in enumerate(pointer.shape) if side > 1}
+        regular = len(promises) > 1 or self.addresses.contiguity(pointer, axis) > 1
         return own if own and (small or not regular or span(own) >= span(best)) else best

@@ -1,4 +1,4 @@
-"""Splits a program's tile over the blocks of a cluster, along the rows of its largest dot or else its columns.
+"""Splits a program's tile over the blocks of a cluster, along the rows or the columns of its largest dot.
 
 It is a plain rewrite: tiles with that axis shrink, and coordinates along it start at the block's part. Loads without
 the axis are then the same in every block, and a ring multicasts them.
@@ -7,7 +7,9 @@ the axis are then the same in every block, and a ring multicasts them.
 import math
 
 from tegula.backends.cuda.dimensions import Dimension, follow, tied_operands
+from tegula.backends.cuda.fragments import WIDEST
 from tegula.backends.cuda.notes import Notes
+from tegula.backends.cuda.warpgroups import Arranger
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region, Value
 from tegula.ir.ops import Block, Window, effects_of
@@ -26,22 +28,37 @@ class _Unsplittable(Exception):
 
 def split_over_cluster(kernel: Kernel, notes: Notes) -> None:
     blocks = min(kernel.options.num_ctas, _MOST_BLOCKS)
-    for axis in (-2, -1) if blocks > 1 else ():
-        trial = kernel.copy()
-        if not (dots := [op for op in trial.body.walk() if op.name == "dot"]):
-            return
-        dot = max(dots, key=lambda op: math.prod(op.result.shape))
+    axes = _axes_by_merit(kernel, blocks) if blocks > 1 and _largest_dots(kernel) else []
+    for axis in axes:
+        dot = _largest_dots(trial := kernel.copy())[0]
         dimension = follow(trial, dot.result, axis % len(dot.result.shape))
         try:
             _check(trial, dimension, dot.result.shape[axis], blocks)
             _Splitter(trial, dimension, blocks).split()
         except _Unsplittable as reason:
-            if axis == -1:
+            if axis == axes[-1]:
                 notes.add(dot, f"cluster: the program keeps one block, because {reason}")
         else:
             notes.add(dot, f"cluster: {blocks} blocks share the {'rows' if axis == -2 else 'columns'}")
             kernel.body = trial.body
             return
+
+
+def _largest_dots(kernel: Kernel) -> list[Op]:
+    return sorted((op for op in kernel.body.walk() if op.name == "dot"), key=lambda op: -math.prod(op.result.shape))
+
+
+def _axes_by_merit(kernel: Kernel, blocks: int) -> list[int]:
+    """The cluster loads the same either way. So what counts is a block's instruction, and then its shared memory."""
+    dot, arranger = _largest_dots(kernel)[0], Arranger(kernel)
+
+    def merit(axis: int) -> tuple[int, int]:
+        shape = list(dot.result.shape)
+        shape[axis] //= blocks
+        arrangement = arranger.arrange(dot, tuple(shape))
+        return min(arrangement.columns, WIDEST) if arrangement else 0, dot.result.shape[axis]
+
+    return sorted((-2, -1), key=merit, reverse=True)
 
 
 def _check(kernel: Kernel, dimension: Dimension, side: int, blocks: int) -> None:

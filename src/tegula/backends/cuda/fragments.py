@@ -8,7 +8,8 @@ import math
 from dataclasses import dataclass
 
 from tegula.backends.cuda.layouts import WARP, Factor, Layout
-from tegula.ir.nodes import Op
+from tegula.backends.cuda.views import beneath
+from tegula.ir.nodes import Op, Value
 from tegula.ir.types import Shape
 
 STEP_BYTES = 32  # of K in one instruction
@@ -45,7 +46,8 @@ class Fragments:
 def fragments_of(product: Op, threads: int) -> Fragments:
     *batches, m, n = product.result.shape
     if product["instruction"] == "fma":
-        return _outer_products(tuple(batches), m, n, threads)
+        runs = _is_contiguous(product.operands[0], -2) is True, _is_contiguous(product.operands[1], -1) is not False
+        return _outer_products(tuple(batches), m, n, threads, runs)
     down, across = product["warps"]
     rows = [Factor(-(-m // (16 * down))), Factor(down, WARP), Factor(2), Factor(8, 4)]
     if product["interleaved"]:
@@ -62,12 +64,23 @@ def _batch(batches: Shape, threads: int, used: int) -> tuple[tuple[Factor, ...],
     return tuple((Factor(side // spread), Factor(spread, used)) for side, spread in zip(batches, spreads, strict=True))
 
 
-def _outer_products(batches: Shape, m: int, n: int, threads: int) -> Fragments:
-    """Gives each thread as square a part as it can, since it loads the part's two edges for every step of K."""
+def _is_contiguous(operand: Value, axis: int) -> bool | None:
+    """Whether the operand lies along that axis in a ring. None if it is in no ring."""
+    tile, axes = beneath(operand)
+    wait = tile.made_by("wait")
+    return wait["axes"][wait.results.index(tile)] == axes[axis] if wait else None
+
+
+def _outer_products(batches: Shape, m: int, n: int, threads: int, runs: tuple[bool, bool]) -> Fragments:
+    """Gives each thread as square a part as it can, since it loads the part's two edges for every step of K.
+
+    `runs` says which edges are contiguous, and so come four elements at a time. On any other, neighbouring lanes take
+    neighbouring rows of the shared tile, which lie in different banks.
+    """
     down = across = 1
     while down * across < threads & -threads and (down < m or across < n):
         down, across = (down * 2, across) if m / down > n / across else (down, across * 2)
-    run = math.gcd(4, -(-n // across))
-    rows = (Factor(-(-m // down)), Factor(down, across))
+    height, run = math.gcd(4 ** runs[0], -(-m // down)), math.gcd(4 ** runs[1], -(-n // across))
+    rows = (Factor(-(-m // (down * height))), Factor(down, across), Factor(height))
     columns = (Factor(-(-n // (across * run))), Factor(across, 1), Factor(run))
     return Fragments(_batch(batches, threads, down * across), rows, columns, threads, 0)

@@ -15,11 +15,12 @@ from dataclasses import dataclass
 from tegula.backends.cuda.clusters import cluster_size
 from tegula.backends.cuda.lookahead import behind, depth_of, early_loads
 from tegula.backends.cuda.notes import Notes
-from tegula.backends.cuda.products import contiguous_axis, may_follow
+from tegula.backends.cuda.products import may_follow
 from tegula.backends.cuda.roles import producer_obstacle
 from tegula.backends.cuda.shared_tiles import SharedTile
 from tegula.backends.cuda.tensor_maps import box_rows
 from tegula.backends.cuda.views import beneath
+from tegula.backends.cuda.warpgroups import contiguous_axis
 from tegula.ir.builder import Builder, region_taking
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 from tegula.ir.ops import types_of

@@ -4,7 +4,7 @@ import math
 
 from tegula.backends.cuda.layouts import WARP
 from tegula.backends.cuda.lookahead import orders_memory
-from tegula.backends.cuda.products import most_registers, wgmma_registers
+from tegula.backends.cuda.warpgroups import most_registers, wgmma_registers
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region
 from tegula.ir.ops import effects_of
@@ -14,7 +14,7 @@ from tegula.passes.dead_code import keep_only
 # What a consumer thread may have once a producer's group of 4 warps has given up its own, by the number of warps.
 CONSUMER_REGISTERS = {8: 232, 12: 160}
 PRODUCER_REGISTERS = {8: 40, 12: 32}
-_BESIDE_ACCUMULATORS = 40
+_BESIDE_ACCUMULATORS, _IN_A_LOOP, _MODEST_SUMS = 40, 30, 64  # registers
 
 
 def _accumulator_registers(kernel: Kernel) -> int:
@@ -29,13 +29,22 @@ def _accumulator_registers(kernel: Kernel) -> int:
     return max(map(held, loops), default=0) // (kernel.options.num_warps * WARP)
 
 
+def _consumer_registers(kernel: Kernel) -> int:
+    return 255 if kernel.options.num_warps == 4 else CONSUMER_REGISTERS.get(kernel.options.num_warps, 0)
+
+
+def spare_registers(kernel: Kernel) -> int:
+    """What a consumer has left beside its sums, and the few that a loop over products needs."""
+    sums = _accumulator_registers(kernel)
+    return (_consumer_registers(kernel) if sums > _MODEST_SUMS else most_registers(kernel, 4)) - sums - _IN_A_LOOP
+
+
 def producer_obstacle(kernel: Kernel, loads: list[Op]) -> str:
     """Why these block loads cannot be left to a producer, if they cannot."""
-    warps = kernel.options.num_warps
     products = [op for op in kernel.body.walk() if op.attributes.get("instruction") == "wgmma"]
     if not products:
         return "no dot uses wgmma"
-    budget = 255 if warps == 4 else CONSUMER_REGISTERS.get(warps, 0)
+    budget = _consumer_registers(kernel)
     fits = all(wgmma_registers(op.result.shape[1] // op["warps"][1]) <= most_registers(kernel, 4) for op in products)
     if kernel.options.maxnreg or not fits or _accumulator_registers(kernel) + _BESIDE_ACCUMULATORS > budget:
         return "there are no registers to spare"
@@ -80,5 +89,5 @@ def split_roles(kernel: Kernel) -> None:
         if any(op.attributes.get("multicast") and op.operands[-1] is ring for op in producer.walk()):
             Builder(producer).emit("drain", [ring])
     # Moving registers takes a whole multiprocessor for one block, so it is only for kernels that need them.
-    hungry = kernel.options.num_warps in CONSUMER_REGISTERS and _accumulator_registers(kernel) > 64
+    hungry = kernel.options.num_warps in CONSUMER_REGISTERS and _accumulator_registers(kernel) > _MODEST_SUMS
     body.ops = [*declarations, Op("roles", [], [], {"registers": hungry}, [producer, consumers])]

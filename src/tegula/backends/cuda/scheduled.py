@@ -26,10 +26,20 @@ def _cluster_rank(op: Op) -> None:
     require(op.result.type == Type(U16), "the result must be a u16")
 
 
+@declare("await_previous", results=0, effects="other")
+def _await_previous(op: Op) -> None:
+    """Waits for the stream's previous kernel. A kernel that has it is launched without waiting for that one."""
+
+
 @declare("each_program", results=0, regions=1)
 def _each_program(op: Op) -> None:
     """Runs its region for one program after another, which makes the kernel persistent."""
     check_region(op.regions[0], [], [])
+
+
+@declare("resume_store", results=0, effects="other", parts=("one", "all"), registers=int)
+def _resume_store(op: Op) -> None:
+    """Goes on with the previous program's one `block_store`, which left as much as fits in that many registers."""
 
 
 @declare("roles", results=0, regions=2, registers=(False, True))
@@ -63,7 +73,10 @@ def _fetch(op: Op) -> None:
     in_flight=(False, True),
 )
 def _product(op: Op) -> None:
-    """A dot with its instruction, and its warps down and across. One in flight is not readable before `settle`."""
+    """A dot with its instruction, and its warps down and across. One in flight is not readable before `settle`.
+
+    `interleaved` deals the rows out in the order that suits an A in which they are the contiguous axis.
+    """
     OPS["dot"].check(op)
     require(len(op["warps"]) == 2 and min(op["warps"]) >= 1, "warps are given down and across")
     depth = op.operands[0].shape[-1] * op.operands[0].element.size

@@ -51,6 +51,10 @@ class SharedMemory:
         self._live.remove(allocation)
 
     @property
+    def untouched_room(self) -> int:
+        return self.capacity - round_up(self.peak, 1024)
+
+    @property
     def room(self) -> int:
         """A size that is sure to fit."""
         return self.capacity - round_up(max((each.start + each.size for each in self._live), default=0), 1024)

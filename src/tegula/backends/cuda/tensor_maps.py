@@ -93,6 +93,12 @@ def on_host(values: list[Value], kernel: Kernel) -> Arrays:
     return under({})
 
 
+def conditions_of(arrays: Arrays) -> list[Value]:
+    if not isinstance(arrays, Choice):
+        return []
+    return [arrays.condition, *conditions_of(arrays.chosen), *conditions_of(arrays.other)]
+
+
 def box_rows(tile: SharedTile, parts: int = 1) -> int | None:
     """The rows of one copy, such that the tile is a multiple of `parts` copies. Each must start a swizzle pattern."""
     rows = max(side if axis != tile.axis else 1 for axis, side in enumerate(tile.shape))

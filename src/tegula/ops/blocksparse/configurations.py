@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from tegula.driver.device import Device
-from tegula.ops.configurations import CPU, FMA, MMA, Choice, Engine, Problem, Tile, clocks, engine_for
+from tegula.ops.configurations import CPU, FMA, MMA, Engine, Tile, clocks, engine_for
+from tegula.ops.problems import Choice, Problem
 
 WGMMA_ROWS = 64
 _STRIPS, _GROUPS = (256, 128, 64), (1, 2, 3, 4, 5)

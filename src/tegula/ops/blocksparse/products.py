@@ -8,10 +8,10 @@ from tegula.ops.blocksparse import kernels
 from tegula.ops.blocksparse.configurations import WGMMA_ROWS, ranked_groups, ranked_strips
 from tegula.ops.blocksparse.layouts import BoundOp, Layout, check_element, check_sparse, layout_of, table
 from tegula.ops.calls import Op, call
-from tegula.ops.configurations import Problem, cdiv
 from tegula.ops.copies import WORTH_REPACKING, padded, plan_copy, repacked, storable
 from tegula.ops.operands import Operand
 from tegula.ops.plans import OptionError, Plan
+from tegula.ops.problems import Problem, cdiv
 
 MODES = ("sdd", "dsd", "dds")
 

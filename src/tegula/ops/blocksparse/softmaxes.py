@@ -12,8 +12,8 @@ from tegula.ir.types import F64
 from tegula.ops.blocksparse import kernels
 from tegula.ops.blocksparse.layouts import BoundOp, Layout, check_element, check_sparse, layout_of, table
 from tegula.ops.calls import Op, call
-from tegula.ops.configurations import Choice
 from tegula.ops.plans import OptionError, Plan
+from tegula.ops.problems import Choice
 
 _TILE = 4096  # elements that a program holds: 32 for each thread of 4 warps
 

@@ -8,14 +8,16 @@ import math
 from typing import Any, NamedTuple
 
 from tegula.ir.types import Shape
-from tegula.ops.configurations import cdiv
+from tegula.ops.arithmetic import Arithmetic
 from tegula.ops.convolution import kernels
 from tegula.ops.convolution.geometry import Axis, Geometry
 from tegula.ops.copies import WORTH_REPACKING, plan_copy, repacked
 from tegula.ops.operands import Operand, merge_axes, round_up
 from tegula.ops.plans import Plan
+from tegula.ops.problems import cdiv
 
 _FEW_CHANNELS = 8
+_WORTH_TURNING = 1 << 28  # multiply-adds
 _ROWS = 256  # pixels that a program copies
 
 
@@ -64,6 +66,13 @@ def with_channels_last(plan: Plan, image: Operand) -> Operand:
 
 def readable_image(plan: Plan, image: Operand, geometry: Geometry) -> Operand:
     return with_channels_last(plan, image) if is_worth_copies(geometry) and not _is_quick(plan, image) else image
+
+
+def image_to_slide_over(plan: Plan, image: Operand, geometry: Geometry, arithmetic: Arithmetic) -> Operand:
+    """A GPU's FMAs can take their rows along the pixels too. That is slower, but for small work less so than a copy."""
+    by_fma = on_gpu(plan) and image.element.size >= 4 and not arithmetic.tf32
+    in_place = by_fma and image.strides[-2] == 1 and geometry.work < _WORTH_TURNING
+    return image if in_place else readable_image(plan, image, geometry)
 
 
 def merged(array: Operand, start: int, stop: int) -> Operand | None:

@@ -12,13 +12,13 @@ from tegula.errors import DtypeError, ShapeError
 from tegula.ir.types import Shape
 from tegula.ops import configurations
 from tegula.ops.arithmetic import Arithmetic, arithmetic_of
-from tegula.ops.configurations import Choice, Problem, cdiv
 from tegula.ops.convolution import geometry as shapes
 from tegula.ops.convolution import kernels, packing
 from tegula.ops.convolution.geometry import Axis, ConvolutionOptions, Geometry
 from tegula.ops.convolution.packing import Slide, image_layout, on_gpu, slide_of
 from tegula.ops.operands import Operand, round_up
 from tegula.ops.plans import Plan
+from tegula.ops.problems import Choice, Problem, Storage, cdiv, storage_of
 from tegula.ops.products import add_slices
 
 _TILE = ("BLOCK_M", "BLOCK_N", "BLOCK_K")
@@ -55,7 +55,7 @@ def plan_features(plan: Plan, *given: Any) -> None:
         geometry, x = packing.folded_image(plan, x, geometry)
         w = packing.folded_filter(plan, w, geometry)
     else:
-        x = packing.readable_image(plan, x, geometry)
+        x = packing.image_to_slide_over(plan, x, geometry, this.arithmetic)
     reads, writes = slide_of(geometry.batch, geometry.axes), _whole(y)
     _slide(this, geometry, (x, w, y, bias), reads, writes, _forward_taps(geometry), None)
 
@@ -97,7 +97,7 @@ def _plan_phases(plan: Plan, options: ConvolutionOptions, geometry: Geometry) ->
         phases.append((stride, dilation, period))
     strided = any(axis.stride > 1 for axis in geometry.axes)
     reads, writes = (slide_of(geometry.batch, tuple(each)) for each in (reading, writing))
-    arrays = packing.readable_image(plan, y, geometry), w.transposed(), x, bias
+    arrays = packing.image_to_slide_over(plan, y, geometry, this.arithmetic), w.transposed(), x, bias
     walk = Taps(*zip(*taps, strict=True)), Phases(*zip(*phases, strict=True)) if strided else None
     _slide(this, geometry, arrays, reads, writes, *walk)
 
@@ -178,8 +178,10 @@ def _slide(
     picky = on_gpu(plan) and not this.depthwise and (this.arithmetic.tf32 or w.element.size == 1)
     w, copies = packing.readable_filter(plan, w, geometry, picky), math.prod(writes.extents)
     problem = _problem(this, pixels, columns, cdiv(geometry.taps, copies) * depth, groups * copies)
-    keywords = plan.pick(_candidates(this, problem, depth, slices=1), this.config, _TILE).keywords
     matrices = None if phases or result.strides[-1] != 1 else packing.as_matrices(result, groups)
+    # Few channels make for narrow tiles, which the fine steps of the tiles for TMA do not foresee.
+    problem = problem._replace(b=storage_of(w, is_first=False), scattered=not matrices or min(depth, columns) < 64)
+    keywords = plan.pick(_candidates(this, problem, depth, slices=1), this.config, _TILE).keywords
     y_layout, y_slide = (matrices.layout, None) if matrices else (image_layout(result, groups), writes)
     plan.launch(
         kernels.window_product,
@@ -195,7 +197,8 @@ def _constants(this: _Pass, keywords: dict[str, Any], groups: int, channels: int
 
 
 def _problem(this: _Pass, m: int, n: int, k: int, batches: int) -> Problem:
-    return Problem([m], [n], k, batches, this.arithmetic.element, this.arithmetic.result, this.arithmetic.tf32)
+    types = this.arithmetic.element, this.arithmetic.result, this.arithmetic.tf32
+    return Problem([m], [n], k, batches, *types, b=Storage(along_k=True), scattered=True)
 
 
 def _fitted(side: int, size: int, least: int) -> int:
@@ -236,7 +239,7 @@ def _choose_for_filter(this: _Pass, problem: Problem, taps: int) -> Choice:
         ranked.append(Choice(tile | {"num_warps": rows // 16, "num_stages": stages}, slices))
     for keywords, count in _candidates(this, problem, None, None):
         # The model counts one block for each processor, but it takes several of the smallest to keep one busy.
-        crowd = 3 if on_gpu(plan) and count > 1 and keywords["BLOCK_M"] * keywords["BLOCK_N"] <= 1024 else 1
+        crowd = 8 if on_gpu(plan) and count > 1 and keywords["BLOCK_M"] * keywords["BLOCK_N"] <= 1024 else 1
         ranked.append(Choice(keywords | {"TAPS": 1}, count * crowd))
     # A caller's tile may leave no registers for further taps.
     given = this.config is not None and not isinstance(this.config, str)

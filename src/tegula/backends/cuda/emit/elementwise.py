@@ -6,7 +6,7 @@ from tegula.backends.cuda.emit.arithmetic import TYPES_BY_CONSTRAINT, c_type, is
 from tegula.backends.cuda.emit.source import quoted, tight
 from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.emit.writer import Registers, all_of, inside, owning
-from tegula.backends.cuda.indices import opaque, placed
+from tegula.backends.cuda.indices import moved, opaque, placed
 from tegula.backends.cuda.layouts import blocked
 from tegula.errors import CompilationError
 from tegula.ir.nodes import Op, Value
@@ -40,11 +40,15 @@ def emit_elementwise(tiles: Tiles, op: Op) -> None:
     result = tiles.declare(value.name, value.type, tiles.layout_of(value))
     if narrows_in_pairs(tiles, op):
         source = in_registers(tiles, op.operands[0], value)
+        # Neighbours stay together, since they will be stored or multiplied as one word.
+        axes = [axis for axis in range(len(value.shape)) if result.layout.run(axis) % 2 == 0]
         with tiles.each(result.layout.registers // 2) as pair:
-            both = tiles.bind(
-                "pair", "u32", tiles.arithmetic.narrow_pair(source[pair * 2], source[pair * 2 + 1], value.scalar)
-            )
-            tiles.line(f"split({both}, {result[pair * 2]}, {result[pair * 2 + 1]});")
+            low, high = pair * 2, pair * 2 + 1
+            if axes:
+                point = result.layout.point(pair, vector=(axes[-1], 2))
+                low, high = (result.layout.locate(moved(point, axes[-1], at))[0] for at in (0, 1))
+            both = tiles.bind("pair", "u32", tiles.arithmetic.narrow_pair(source[low], source[high], value.scalar))
+            tiles.line(f"split({both}, {result[low]}, {result[high]});")
     else:
         with tiles.each(result.layout.registers) as register:
             tiles.line(f"{result[register]} = {tiles.compute(value, result.layout.point(register))};")

@@ -10,12 +10,13 @@ from tegula.backends.cuda.emit.rings import Ring
 from tegula.backends.cuda.emit.source import identifier, tight
 from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.emit.tma import Transfers
+from tegula.backends.cuda.emit.tma_stores import Stores
 from tegula.backends.cuda.emit.writer import Registers
 from tegula.backends.cuda.layouts import WARP
-from tegula.backends.cuda.products import most_registers
 from tegula.backends.cuda.roles import CONSUMER_REGISTERS, PRODUCER_REGISTERS
 from tegula.backends.cuda.shared_memory import Allocation
 from tegula.backends.cuda.tensor_maps import TensorMaps
+from tegula.backends.cuda.warpgroups import most_registers
 from tegula.errors import CompilationError
 from tegula.ir.nodes import Op, Region, Value
 from tegula.ir.ops import OPS
@@ -36,6 +37,7 @@ _SIMPLE: dict[str, Callable[[Tiles, Op], None]] = {
     "settle": products.emit_settle,
 }
 _RING_OPS = ("acquire", "copy", "copy_block", "copy_window", "commit", "wait", "release", "drain")
+_MOST_PREFETCHED = 16  # tensor maps
 _GRID = ("grid_x", "grid_y", "grid_z")
 
 
@@ -43,6 +45,7 @@ class KernelEmitter:
     def __init__(self, tiles: Tiles) -> None:
         self.tiles, self.kernel = tiles, tiles.kernel
         self.transfers = Transfers(tiles, TensorMaps(self.kernel))
+        self.stores = Stores(tiles, self.transfers)
         self.free = recomputable(self.kernel)
         self.rings: dict[Value, Ring] = {}
         self.blocks = cluster_size(self.kernel.body)
@@ -65,13 +68,18 @@ class KernelEmitter:
             tiles.line(f"const int cluster_rank = blockIdx.x % {self.blocks};")
         if not self.persistent:
             self._locate_program(f"blockIdx.x{f' / {self.blocks}' * (self.blocks > 1)}")
+        prefetches = tiles.source.gap()
         self.region(self.kernel.body)
         if not tiles.has_producer:
-            self.transfers.finish()
+            self.stores.finish()
         maps = self.transfers.maps.maps
+        if 0 < len(maps) <= _MOST_PREFETCHED:
+            calls = ", ".join(f"prefetch_map({name})" for name in maps.values())
+            prefetches(f"if (thread == {self.threads - WARP}) {calls};")
         parameters += [f"const __grid_constant__ TensorMap {name}" for name in maps.values()]
         parameters += [f"int {side}" for side in _GRID]
-        launch = CudaLaunch(self.threads, tiles.memory.peak, self.blocks, self.persistent, tuple(maps))
+        early = any(op.name == "await_previous" for op in self.kernel.body.ops)
+        launch = CudaLaunch(self.threads, tiles.memory.peak, self.blocks, self.persistent, tuple(maps), early=early)
         return tiles.source.text(self._header(parameters)), launch
 
     def _header(self, parameters: list[str]) -> str:
@@ -150,7 +158,13 @@ class KernelEmitter:
                 self.rings[op.result] = ring = Ring(tiles, self.transfers, op)
                 return ring.allocation if op["filled_by"] == "cp.async" else None
             case "block_store":
-                self.transfers.store(op)
+                self.stores.store(op)
+            case "resume_store":
+                self.stores.resume(op)
+            case "await_previous":
+                tiles.line("await_previous_kernel();")
+                if self.persistent:  # beside blocks that come and go, the next kernel's would crowd on a few processors
+                    tiles.line("admit_next_kernel();")
             case "barrier":
                 tiles.barrier(needed=False)
             case "for" | "while" | "if" | "each_program" | "roles":
@@ -231,9 +245,11 @@ class KernelEmitter:
 
     def _each_program(self, op: Op) -> None:
         first, step = (f"{side}.x{f' / {self.blocks}' * (self.blocks > 1)}" for side in ("blockIdx", "gridDim"))
+        programs = f"(u32){' * '.join(_GRID)}"
+        self.stores.begin_programs(op, f"number + {step} >= {programs}")
         self._enter(op)
         self.tiles.line("#pragma unroll 1")
-        with self.tiles.block(f"for (u32 number = {first}; number < (u32){' * '.join(_GRID)}; number += {step})"):
+        with self.tiles.block(f"for (u32 number = {first}; number < {programs}; number += {step})"):
             self._locate_program("number")
             self.region(op.regions[0])
         self.tiles.loops.pop()
@@ -245,13 +261,14 @@ class KernelEmitter:
         with tiles.block(f"if ({'warp' if products.uses_wgmma(tiles) else 'thread / 32'} >= {warps})"):
             if moves:
                 tiles.line(f'asm volatile("setmaxnreg.dec.sync.aligned.u32 {PRODUCER_REGISTERS[warps]};");')
-            with tiles.only_if(f"thread == {tiles.threads}"):
+            # After an election, ptxas knows that a single thread issues the copies.
+            with tiles.only_if(f"thread / 32 == {warps} && is_elected()"):
                 self.region(producer)
         with tiles.block("else"):
             if moves:
                 tiles.line(f'asm volatile("setmaxnreg.inc.sync.aligned.u32 {CONSUMER_REGISTERS[warps]};");')
             self.region(consumers)
-            self.transfers.finish()
+            self.stores.finish()
 
 
 def _last_use(value: Value, region: Region, position: int) -> int:

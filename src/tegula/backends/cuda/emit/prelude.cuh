@@ -128,7 +128,23 @@ DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_s
 
 template <int Threads> DEVICE void sync_consumers() { asm volatile("bar.sync 1, %0;" :: "n"(Threads) : "memory"); }
 
-DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
+DEVICE bool is_elected() {
+  u32 elected;
+  asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.u32 %0, 1, 0, p;\n}" : "=r"(elected));
+  return elected;
+}
+
+DEVICE void sync_warpgroup(int group) { asm volatile("bar.sync %0, 128;" :: "r"(2 + group) : "memory"); }
+
+DEVICE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Lets the stream's next kernel get ready, if it is one that awaits this one's end.
+DEVICE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
+
+// It orders no memory but what fence_barrier_init covers. More would cost a fence across the whole GPU.
+DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory"); }
 
 // Puts this thread's loads and stores of shared memory before those of a later wgmma or TMA.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -180,9 +196,10 @@ DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memor
 
 template <int Pending> DEVICE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" :: "n"(Pending) : "memory"); }
 
-template <int Swizzle> DEVICE u64 wgmma_descriptor(u32 address, u32 leading_bytes) {
-  const u64 mode = Swizzle == 128 ? 1 : Swizzle == 64 ? 2 : 3;
-  return (u64)((address & 0x3FFFF) >> 4) | (u64)(leading_bytes >> 4) << 16 | (u64)(8 * Swizzle >> 4) << 32 | mode << 62;
+// Of the place that many chunks of 16 bytes into a tile. Descriptors of one tile then differ by a single addition.
+template <int Swizzle> DEVICE u64 wgmma_descriptor(u32 shared_base, u32 tile, u32 chunks, u32 leading_bytes) {
+  const u32 mode = Swizzle == 128 ? 1 : Swizzle == 64 ? 2 : 3, base = (shared_base & 0x3FFFF) >> 4 | leading_bytes << 12;
+  return (base + (tile >> 4) + chunks) | (u64)(8 * Swizzle >> 4 | mode << 30) << 32;
 }
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -196,6 +213,9 @@ template <int Pending> DEVICE void wgmma_wait() {
 // Keeps the compiler from moving accesses to wgmma's registers across a fence or a wait.
 template <int N> DEVICE void pin(float (&tile)[N]) { EACH(i, N) asm volatile("" : "+f"(tile[i]) :: "memory"); }
 template <class T, int N> DEVICE void pin(T (&tile)[N]) { EACH(i, N) asm volatile("" : "+r"(tile[i]) :: "memory"); }
+
+// Keeps the compiler from putting off a computation until its first use.
+DEVICE void compute_by_now(int value) { asm volatile("" :: "r"(value)); }
 
 // sm_80 has no atomic addition of bf16.
 DEVICE bf16 atomic_add_bf16(bf16* address, bf16 value) {

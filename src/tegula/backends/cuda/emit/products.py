@@ -11,7 +11,7 @@ from tegula.backends.cuda.fragments import STEP_BYTES, WIDEST, Fragments, fragme
 from tegula.backends.cuda.indices import ZERO, Index, Point, Variable, placed
 from tegula.backends.cuda.layouts import WARP, Layout
 from tegula.backends.cuda.shared_memory import Allocation
-from tegula.backends.cuda.shared_tiles import SharedTile, plus
+from tegula.backends.cuda.shared_tiles import SharedTile
 from tegula.backends.cuda.views import beneath, viewed
 from tegula.errors import CompilationError
 from tegula.ir.nodes import Op, Value
@@ -164,10 +164,8 @@ def _descriptor(tiles: Tiles, operand: Value, corner: Point, across: bool) -> st
     leaf, point = viewed(operand, corner)
     tile = tiles.homes[leaf]
     assert isinstance(tile, SharedTile)
-    address = plus("shared_base", tile.start, tile.unswizzled(point))
-    return tiles.bind(
-        "operand", "u64", f"wgmma_descriptor<{tile.width}>({address}, {tile.slab_bytes if across else 16})"
-    )
+    place = f"shared_base, {tile.start}, {tile.unswizzled(point) // 16}, {tile.slab_bytes if across else 16}"
+    return tiles.bind("operand", "u64", f"wgmma_descriptor<{tile.width}>({place})")
 
 
 def _wgmma(tiles: Tiles, op: Op, width: int, from_registers: bool, a_across: bool, b_across: bool) -> str:

@@ -1,10 +1,10 @@
 """C++ text under construction: nested blocks, names that cannot clash, and the definitions that the text uses."""
 
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any
 
@@ -116,6 +116,10 @@ class Source:
         else:
             header = f"{lines.pop()} else" if header == "else" and lines[-1] == "}" else header
             lines += [f"{header} {{", *(line if line[0] == "#" else f"  {line}" for line in block.lines), closer]
+
+    def gap(self) -> Callable[[str], None]:
+        """A function that writes a line here later."""
+        return partial((lines := self._blocks[-1].lines).insert, len(lines))
 
     @property
     def unrolled_depth(self) -> int:
