@@ -10,6 +10,7 @@ from cuda.bindings import driver as real
 from tegula.backends.artifact import Guard, TensorMap
 from tegula.driver import Stream, launcher, parameters
 from tegula.errors import LaunchError
+from tegula.runtime.machine_code import quickened
 from tests.driver.recorder import Recorder, artifact
 from tests.emulator.driver import EARLY, LaunchAttribute, LaunchConfig
 
@@ -18,9 +19,14 @@ ALIGNED = Guard(("eq", ("and", POINTER, 15), 0), "the array is aligned")
 MATRIX = TensorMap("bf16", POINTER, (64, ROWS), (128,), (64, 8), 128)
 
 
-@pytest.fixture
-def gpu():
-    return Recorder()
+class NativeRecorder(Recorder):
+    def load(self, artifact):
+        return quickened(super().load(artifact))
+
+
+@pytest.fixture(params=[Recorder, NativeRecorder])
+def gpu(request):
+    return request.param()
 
 
 @pytest.mark.parametrize(
@@ -31,11 +37,14 @@ def gpu():
         ("i8", -2, b"\xfe"),
         ("u32", 2**32 - 1, b"\xff" * 4),
         ("i64", -(2**40), struct.pack("q", -(2**40))),
+        ("u64", 2**64 - 1, b"\xff" * 8),
+        ("i64", -1, b"\xff" * 8),
         ("f8e4", 1.0, b"\x38"),
         ("f16", 1.5, struct.pack("e", 1.5)),
         ("f16", 1e9, struct.pack("e", math.inf)),
         ("bf16", -2.5, b"\x20\xc0"),
         ("f32", 3, struct.pack("f", 3)),
+        ("f32", 0.1, struct.pack("f", 0.1)),
         ("f32", -1e300, struct.pack("f", -math.inf)),
         ("f64", 0.1, struct.pack("d", 0.1)),
     ],
@@ -80,8 +89,8 @@ def test_a_tensor_map_that_the_driver_refuses_is_described(gpu, address, rows):
         gpu.load(artifact("*bf16", "i32", tensor_maps=(MATRIX,)))(1, 1, 1, 0, address, rows)
 
 
-def test_changing_pointers_leave_the_cache_bounded(gpu):
-    launch = gpu.load(artifact("*f32", guards=(ALIGNED,)))
+def test_changing_pointers_leave_the_cache_bounded():
+    launch = Recorder().load(artifact("*f32", guards=(ALIGNED,)))
     for step in range(3 * launcher.CACHE_ENTRIES):
         assert not launch(1, 1, 1, 0, 16 * step + 4)
     assert len(launch.__globals__["cache"]) <= launcher.CACHE_ENTRIES
@@ -124,7 +133,7 @@ def test_threads_never_see_each_others_arguments(gpu):
 
 @pytest.mark.parametrize("other_is_current", [False, True])
 def test_a_launch_leaves_the_current_context_as_it_was(gpu, other_is_current):
-    second = Recorder(index=1, driver=gpu.driver)
+    second = type(gpu)(index=1, driver=gpu.driver)
     before = [gpu.context.handle] if other_is_current else []
     gpu.driver.thread.contexts[:] = before
     assert second.load(artifact())(1, 1, 1, 0)
@@ -141,6 +150,20 @@ def test_a_captured_launch_keeps_its_own_arguments(gpu):
     for work in graph:
         work()
     assert [launched.parameters[1] for launched in gpu.launches] == [struct.pack("i", 5), struct.pack("i", 6)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="native functions need Linux")
+def test_the_native_launcher_alone_repeats_what_the_generated_one_did():
+    gpu, grid_is_low = Recorder(), Guard(("lt", ("grid", 1), 3), "the grid is low")
+    resources = {"tensor_maps": (MATRIX, MATRIX), "cluster": 2, "persistent": True, "early": True}
+    generated = gpu.load(artifact("*bf16", "i32", "f32", "i1", guards=(ALIGNED, grid_is_low), **resources))
+    native, stream = quickened(generated), Stream(gpu)
+    calls = [(x, 2, 3, stream.handle, 4096 * x, 10 + x, 0.1, True) for x in (1, 50)]
+    assert all(generated(*call) for call in calls)
+    generated.__globals__.clear()
+    assert all(native(*call) for call in calls)
+    assert gpu.launches[2:] == gpu.launches[:2]
+    assert (gpu.driver.latest_stream, gpu.driver.early_launches) == (stream.handle, 4)
 
 
 def test_a_failed_launch_names_the_kernel_and_the_cause(gpu):

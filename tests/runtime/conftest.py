@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import tegula
+from tegula.runtime import machine_code
 from tegula.runtime.observers import Observer, observing
 
 
@@ -15,6 +16,13 @@ from tegula.runtime.observers import Observer, observing
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TEGULA_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture(params=["native", "generated"])
+def route(request, monkeypatch):
+    """Warm launches take the native shortcut, or else the generated launchers as on a system without it."""
+    if request.param == "generated":
+        monkeypatch.setattr(machine_code, "_load", lambda function: None)
 
 
 class Work(Observer):

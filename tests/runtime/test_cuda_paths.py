@@ -40,6 +40,7 @@ def operands(gpu, stride):
     return matrix, matrix, Buffer((64, 64), np.float32, gpu)
 
 
+@pytest.mark.usefixtures("route")
 def test_warm_launches_join_the_selected_stream(gpu):
     kernel, x, streams = tegula.jit(increment), Buffer.from_numpy(np.zeros(16), gpu), [Stream(gpu), Stream(gpu)]
     for stream in streams * 2:

@@ -61,6 +61,7 @@ def test_every_program_of_a_long_second_axis_runs(backend):
 
 
 @pytest.mark.parametrize("grid", [(), (1, 1, 1, 1), 4, (1.0,), (-1,), (2**31,), None, "1", lambda meta: 3])
+@pytest.mark.usefixtures("route")
 def test_a_bad_grid_is_refused_cold_and_warm(grid):
     kernel, out = tegula.jit(put), np.zeros(1, np.int32)
     for _ in range(3):
@@ -97,6 +98,7 @@ def test_specialisation_can_be_turned_off():
     assert facts(1, do_not_specialize_on_alignment=["value"])[1] == Facts(equals=1)
 
 
+@pytest.mark.usefixtures("route")
 def test_annotations_fix_types(host_backend):
     @tegula.jit
     def annotated(out, wide: tl.int64, real: tl.float64, small: tl.int8):
@@ -110,6 +112,7 @@ def test_annotations_fix_types(host_backend):
         annotated[(1,)](out, 1, 0.125, 131)
 
 
+@pytest.mark.usefixtures("route")
 def test_a_warm_launch_always_runs_the_variant_that_reflection_would_choose():
     random, kernel = np.random.default_rng(0), tegula.jit(store_then_load)
     block = aligned(64, np.int32)
@@ -125,6 +128,7 @@ def test_a_warm_launch_always_runs_the_variant_that_reflection_would_choose():
         assert out[0] == values[index]
 
 
+@pytest.mark.usefixtures("route")
 def test_constexprs_that_python_holds_equal_are_told_apart():
     kernel, out = tegula.jit(put_constant), np.zeros(1, np.float32)
     values = [1, 1.0, True, 0.0, -0.0, float("nan"), tl.constexpr(2)]
@@ -152,6 +156,7 @@ def test_only_written_overlaps_join_alias_groups():
     assert kernel.compile(x[:8], y, x[8:], 8).groups == (0, 1, 2)
 
 
+@pytest.mark.usefixtures("route")
 def test_overlaps_are_found_among_many_arrays():
     @tegula.jit
     def chain(arrays):
@@ -169,6 +174,7 @@ def test_overlaps_are_found_among_many_arrays():
         assert rows[13][0] == 5
 
 
+@pytest.mark.usefixtures("route")
 def test_offsets_widen_when_an_array_spans_two_billion_elements():
     @tegula.jit
     def poke(x, row, stride):
@@ -253,6 +259,7 @@ ONES = np.ones(16, np.float32)
         ((np.zeros(65, np.uint8)[1:].view(np.float32), ONES, ONES, 16), {}, "'x'.*multiples of 4 bytes"),
     ],
 )
+@pytest.mark.usefixtures("route")
 def test_bad_arguments_are_refused_by_name_cold_and_warm(arguments, keywords, message):
     kernel = tegula.jit(add)
     for _ in range(3):
@@ -267,6 +274,7 @@ def test_arguments_on_different_devices_are_named():
         tegula.jit(add)[(1,)](ONES, elsewhere, ONES.copy(), 16)
 
 
+@pytest.mark.usefixtures("route")
 def test_parameters_may_have_any_name():
     @tegula.jit
     def awkward(type, key, x, grid, options, num_warps: tl.constexpr):
@@ -285,6 +293,7 @@ def test_a_replaced_run_sees_every_launch():
     assert grids == [(4,)]
 
 
+@pytest.mark.usefixtures("route")
 def test_the_environment_selects_the_interpreter_at_any_time(monkeypatch):
     kernel, out = tegula.jit(add), np.zeros(16, np.float32)
     for _ in range(3):
@@ -314,6 +323,7 @@ def test_the_interpreter_reaches_another_devices_memory_by_copies(monkeypatch):
     assert_array_equal(values.numpy(), [*range(20), *range(9, 25, 2), *range(28, 32)])
 
 
+@pytest.mark.usefixtures("route")
 def test_launches_keep_no_array_alive_and_memory_stays_flat():
     kernel, block = tegula.jit(add), np.zeros(1 << 14, np.float32)
 

@@ -7,6 +7,7 @@ from tests.runtime.kernels import add, increment, store_then_load
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
+@pytest.mark.usefixtures("route")
 def test_tensors_parameters_and_arrays_mix(host_backend, dtype):
     kernel, x = tegula.jit(add), torch.arange(16, dtype=dtype)
     for y in [x, torch.nn.Parameter(x, requires_grad=False), np.arange(16, dtype=np.int16)] * 3:
@@ -14,6 +15,7 @@ def test_tensors_parameters_and_arrays_mix(host_backend, dtype):
         assert torch.equal(out, 2 * x)
 
 
+@pytest.mark.usefixtures("route")
 def test_a_strided_tensor_overlaps_what_lies_between_its_elements():
     kernel = tegula.jit(store_then_load)
     for _ in range(3):
@@ -56,6 +58,7 @@ def freed():
         (freed, "no memory"),
     ],
 )
+@pytest.mark.usefixtures("route")
 def test_tensors_without_plain_memory_are_refused_cold_and_warm(make, message):
     kernel, ones = tegula.jit(add), torch.ones(17)
     for _ in range(3):

@@ -18,12 +18,13 @@ import ctypes
 import struct
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 from tegula.backends import recipes
 from tegula.backends.artifact import Artifact, CudaLaunch, TensorMap
-from tegula.driver import parameters
+from tegula.driver import native_launcher, parameters
 from tegula.driver.context import Context, describe_failure
 from tegula.driver.device import Launch
 from tegula.errors import DeviceError, LaunchError
@@ -68,6 +69,14 @@ _LAUNCH = """\
 """
 
 
+def _key_leaves(artifact: Artifact) -> list[tuple[str, int]]:
+    """The arguments and sides that the guards and tensor maps read."""
+    assert artifact.cuda is not None
+    read = [guard.condition for guard in artifact.guards]
+    read += [part for each in artifact.cuda.tensor_maps for part in each.recipes]
+    return sorted(set().union(*map(recipes.inputs, read)))
+
+
 def launcher_source(artifact: Artifact, resident: int, context: int) -> str:
     """Nothing but numbers goes from the artifact into the source, since it may have come from a file."""
     resources = artifact.cuda
@@ -78,11 +87,10 @@ def launcher_source(artifact: Artifact, resident: int, context: int) -> str:
         return between.join(recipes.spell(part, names, "xyz") for part in parts)
 
     conditions = [guard.condition for guard in artifact.guards]
-    read = conditions + [part for each in resources.tensor_maps for part in each.recipes]
     source = f"def launch({', '.join(['x', 'y', 'z', 'stream', *names])}):\n"
-    if read:
+    if conditions or resources.tensor_maps:
         source += _LOOK_UP.format(
-            key="".join(f"{spell(leaf)}, " for leaf in sorted(set().union(*map(recipes.inputs, read)))),
+            key="".join(f"{spell(leaf)}, " for leaf in _key_leaves(artifact)),
             guards=spell(*conditions, between=" and ") or "True",
             maps=", ".join(
                 f"({spell(each.base)}, [{spell(*each.shape)}], [{spell(*each.strides)}], {spell(*each.window)})"
@@ -122,7 +130,9 @@ class _Launcher:
 
     def __init__(self, context: Context, artifact: Artifact, resources: CudaLaunch, function: int) -> None:
         self.context, self.artifact, self.resources = context, artifact, resources
-        self.function = ctypes.c_void_p.from_param(function)
+        self.handle, self.function = function, ctypes.c_void_p.from_param(function)
+        self.fixed = _FIXED.pack(1, 1, resources.threads, 1, 1, resources.shared_bytes)
+        self.attributes = struct.pack("=QI4x", ctypes.addressof(_EARLY), 1) if resources.early else bytes(16)
         self.cache: dict[tuple[int, ...], bytes | bool] = {}
         self.local = threading.local()
         # A launch blocks when the GPU's queue is full, so it releases the GIL. The other calls never block.
@@ -135,6 +145,15 @@ class _Launcher:
         self.layout = struct.Struct(_CONFIG + "".join(codes) + (f"{sum(map_sizes)}s" if map_sizes else "") + "iii")
         sizes = [struct.calcsize(f"={code}") for code in codes] + map_sizes
         self.offsets = list(accumulate([struct.calcsize(_CONFIG), *sizes, 4, 4]))
+
+    def native(self, generated: Launch, resident: int) -> tuple[Any, ...]:
+        artifact, resources, limit = self.artifact, self.resources, MAX_BLOCKS // self.resources.cluster
+        calls = (ctypes.cast(each, ctypes.c_void_p).value or 0 for each in (self.launch_kernel, self.get_current))
+        driver = *calls, self.context.handle, self.handle, limit, resident if resources.persistent else limit
+        config = struct.pack(_CONFIG, 0, self.fixed, 0, self.attributes)
+        cache = self.cache if artifact.guards or resources.tensor_maps else None
+        described = native_launcher.describe(artifact, driver, config, _key_leaves(artifact))
+        return native_launcher.launch, generated, self.fail, cache, *described
 
     def new_frame(self) -> tuple[Any, ...]:
         frame = bytearray(self.layout.size)
@@ -199,19 +218,26 @@ class _Launcher:
 
 
 def build_launcher(context: Context, artifact: Artifact, function: int, resident: int) -> Launch:
-    """The launcher of a loaded function, of which the GPU holds `resident` programs at once."""
+    """The launcher of a loaded function, of which the GPU holds `resident` programs at once.
+
+    Its `native()`, if it has that, gives a native function that does the same more quickly, and then its state.
+    """
     resources = artifact.cuda
     assert resources is not None
     state = _Launcher(context, artifact, resources, function)
     shared = ["cache", "coerce", "fail", "function", "get_current", "launch_in_context", "launch_kernel", "local"]
     namespace = {
         **recipes.FUNCTIONS,
-        **{name: getattr(state, name) for name in [*shared, "new_frame", "prepare", "refuse_grid"]},
+        **{
+            name: getattr(state, name)
+            for name in [*shared, "attributes", "fixed", "new_frame", "prepare", "refuse_grid"]
+        },
         "PACKING_ERRORS": (struct.error, OverflowError, TypeError, ValueError),
-        "attributes": struct.pack("=QI4x", ctypes.addressof(_EARLY), 1) if resources.early else bytes(16),
-        "fixed": _FIXED.pack(1, 1, resources.threads, 1, 1, resources.shared_bytes),
         "narrow": [parameters.NARROW_FLOATS.get(argument.type) for argument in artifact.arguments],
         "pack_into": state.layout.pack_into,
     }
     exec(compile(launcher_source(artifact, resident, context.handle), "<CUDA launcher>", "exec"), namespace)
-    return namespace["launch"]
+    launch = namespace["launch"]
+    if not any(namespace["narrow"]):
+        launch.native = partial(state.native, launch, resident)
+    return launch

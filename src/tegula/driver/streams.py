@@ -12,6 +12,7 @@ class _Selected(threading.local):
 
 
 _selected = _Selected()
+ENTERED: list["Stream"] = []  # those of all threads. While it is empty, a launch need not ask which its thread has
 
 
 class Stream:
@@ -30,10 +31,13 @@ class Stream:
         return f"<Stream {self.handle:#x} on {self.device.name}>"
 
     def __enter__(self) -> "Stream":
+        ENTERED.append(self)
         _selected.streams = (self, *_selected.streams)
         return self
 
     def __exit__(self, *exception: object) -> None:
+        if _selected.streams:  # a generator may leave the block on another thread than it entered it
+            ENTERED.remove(_selected.streams[0])
         _selected.streams = _selected.streams[1:]
 
     def synchronize(self) -> None:

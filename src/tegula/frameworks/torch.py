@@ -1,6 +1,7 @@
 """PyTorch's tensors: their memory, their device, the current stream, and new tensors for results."""
 
-from collections.abc import Callable
+import ctypes
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -20,6 +21,14 @@ __all__ = ["convert"]
 # Every call asks these. The public ways, where there are any, cost a microsecond each.
 _autocasting, _recording = torch._C._is_any_autocast_enabled, torch._C._is_tracing
 _modes, _precision = torch._C._len_torch_dispatch_stack, torch._C._get_fp32_precision_getter
+_increment_version, _FLOAT32 = torch._C._increment_version, torch.float32
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _word(address: int, index: int) -> int:
+    return ctypes.c_uint64.from_address(address + 8 * index).value
 
 
 def convert(model: torch.nn.Module) -> torch.nn.Module:
@@ -67,11 +76,28 @@ class TorchAdapter(Adapter):
     def layout(self, array: Any) -> tuple[int, Any]:
         if type(array) is not torch.Tensor and type(array).__torch_dispatch__ is not PLAIN:
             raise LaunchError("it may have no address")
-        dtype, address = array.dtype, array.data_ptr()  # a wrapper of torch.func has no address, and raises
-        tracked = (array.requires_grad or forward_ad._current_level >= 0) and needs_gradient(array)
-        tracked = tracked or _autocasting() or _modes() or _recording()
-        tf32 = dtype is torch.float32 and array.is_cuda and (_precision("cuda", "matmul"), _precision("cuda", "conv"))
-        return address, (dtype, array.shape, array.stride(), array.device, array.is_neg(), not address, tf32, tracked)
+        address = array.data_ptr()  # a wrapper of torch.func has no address, and raises
+        memory = array.dtype, array.shape, array.stride(), array.device, array.is_neg(), not address
+        return address, (memory, self.circumstances((array,)))
+
+    def circumstances(self, arrays: Sequence[Any]) -> Any:
+        tracked, dual, floats = _autocasting() or _modes() or _recording(), forward_ad._current_level >= 0, False
+        for array in arrays:
+            if array is not None:
+                tracked = tracked or ((dual or array.requires_grad) and needs_gradient(array))
+                floats = floats or (array.dtype is _FLOAT32 and array.is_cuda)
+        return (tracked, _precision("cuda", "matmul"), _precision("cuda", "conv")) if floats else tracked
+
+    def exchange(self, array: Any) -> tuple[int, int] | None:
+        """DLPack does not tell that a tensor is negated. Its dispatch keys do, and asking for them takes too long."""
+        capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+        if type(array) not in (torch.Tensor, torch.nn.Parameter) or capsule is None:
+            return None
+        api = _capsule_pointer(capsule, b"dlpack_exchange_api")
+        if _word(api, 0) & 0xFFFFFFFF != 1 or not _word(api, 5) or _word(id(array), 2) != array._cdata:
+            return None
+        keys = torch._C._dispatch_keys(array).raw_repr()  # a TensorImpl's last field, whose place varies by release
+        return next(((_word(api, 5), index) for index in range(32) if _word(array._cdata, index) == keys), None)
 
     def permits_tf32(self, array: Any) -> bool:
         return array.is_cuda and _precision("cuda", "matmul") == "tf32"
@@ -86,7 +112,7 @@ class TorchAdapter(Adapter):
         return apply if needs_gradient(array) or _autocasting() or intercepted(array) else None
 
     def overwritten(self, array: Any) -> None:
-        torch.autograd.graph.increment_version(array)  # so that autograd refuses a value that it saved earlier
+        _increment_version((array,))  # so that autograd refuses a value that it saved earlier
 
     def stream_reader(self, device: Device) -> Callable[[], int]:
         # The public way makes a Stream object, which costs more than the rest of a launch.

@@ -13,7 +13,9 @@ from tegula.ops.plans import Plan
 from tegula.runtime import tracers
 from tegula.runtime.arrays import ArrayView, adapter_for, empty, view_of
 from tegula.runtime.devices import ENVIRONMENT, INTERPRET
-from tegula.runtime.observers import STATE
+from tegula.runtime.machine_code import builtin
+from tegula.runtime.observers import OBSERVED, STATE
+from tegula.runtime.surveys import operands
 
 MOST_PLANS = 2048
 OPS: dict[str, "Op"] = {}  # by name, which is how saved graphs refer to them
@@ -36,7 +38,8 @@ class Op:
 
 COPY = Op("copy", lambda plan: plan_copy(plan, plan.inputs[0], plan.outputs[0]), lambda _: ("source", "out"))
 
-_plans: dict[Any, Plan] = {}
+_plans: dict[Any, Any] = {}  # plans by layouts, and by surveys those with their adapter and its circumstances
+_survey: Any = None  # the builtin, once any plan has run twice
 _adapters: dict[type, Any] = {}
 
 
@@ -55,6 +58,29 @@ def call(op: Op, inputs: Sequence[Any], options: tuple[Any, ...], outputs: Seque
 @tracers.untraced
 def run(op: Op, inputs: Sequence[Any], options: tuple[Any, ...], outputs: Sequence[Any], hands_over: bool) -> list[Any]:
     """`call` as it runs. A framework's own operator has `hands_over` off, or the call would come back to it."""
+    arrays = (*inputs, *outputs)
+    addresses = _survey and _survey(*arrays)
+    surveyed = addresses and (op, options, hands_over, len(inputs), addresses.pop())
+    try:
+        known = _plans.get(surveyed)
+    except Exception:  # an option that cannot be hashed
+        known = None
+    if known:
+        plan, adapter, circumstances = known
+        # The key tells which arrays overlap, but not whether two outputs that do are the very same memory.
+        apart = len(outputs) < 2 or not _overlap(plan, addresses)
+        if apart and plan.processors == plan.device.processors and adapter.circumstances(arrays) == circumstances:
+            results = plan.run(arrays, addresses)
+            for out in outputs:
+                adapter.overwritten(out)
+            return [*outputs] if outputs else results
+    return _run_by_layouts(op, inputs, options, outputs, hands_over, surveyed)
+
+
+def _run_by_layouts(
+    op: Op, inputs: Sequence[Any], options: tuple[Any, ...], outputs: Sequence[Any], hands_over: bool, surveyed: Any
+) -> list[Any]:
+    """Serves any arrays. `surveyed` is their key for `run`, if native code can read them."""
     arrays, addresses = (*inputs, *outputs), []
     key = [op, options, hands_over, STATE.mode, STATE.host, ENVIRONMENT.get(INTERPRET)]
     try:
@@ -69,10 +95,10 @@ def run(op: Op, inputs: Sequence[Any], options: tuple[Any, ...], outputs: Sequen
         if apply := _autodiff(op, inputs, options, outputs, hands_over):
             return apply(op, inputs, options, outputs)
         plan, addresses, lasting = _make_plan(op, inputs, options, outputs)
-        if len(_plans) >= MOST_PLANS:
-            _plans.clear()
         if found and lasting:
-            _plans[found] = plan
+            _keep(found, plan)
+    elif STATE.mode is not OBSERVED:
+        _repeat(plan, arrays, addresses, surveyed)
     if not outputs:
         return plan.run(arrays, addresses)
     if _overlap(plan, addresses):
@@ -82,6 +108,21 @@ def run(op: Op, inputs: Sequence[Any], options: tuple[Any, ...], outputs: Sequen
     for out in outputs:
         _adapters[type(out)].overwritten(out)
     return list(outputs)
+
+
+def _keep(key: Any, entry: Any) -> None:
+    if len(_plans) >= MOST_PLANS:
+        _plans.clear()
+    _plans[key] = entry
+
+
+def _repeat(plan: Plan, arrays: Sequence[Any], addresses: list[int], surveyed: Any) -> None:
+    """Lets `run` find the plan by the key of the arrays' survey."""
+    global _survey
+    _survey = _survey or builtin(operands)
+    if surveyed and not _overlap(plan, addresses):
+        adapter = _adapters[type(next(array for array in arrays if array is not None))]
+        _keep(surveyed, (plan, adapter, adapter.circumstances(arrays)))
 
 
 def _autodiff(op: Op, inputs: Sequence[Any], options: Any, outputs: Sequence[Any], hands_over: bool) -> Any:

@@ -22,6 +22,7 @@ from tegula.runtime.config import Config
 from tegula.runtime.devices import device_of, stream_reader
 from tegula.runtime.jit import plan_of
 from tegula.runtime.launch import ReadyLaunch
+from tegula.runtime.machine_code import quickened
 from tegula.runtime.observers import OBSERVED, STATE
 from tegula.runtime.timing import has_clock
 
@@ -58,11 +59,16 @@ class Step:
         (x, y, z), others = ready.grid, ready.numbers[len(slots) :]
 
         def repeat(stream: int, addresses: list[int]) -> None:
-            numbers = [addresses[slot] for slot in slots] + others
-            if not launch(x, y, z, stream, *numbers):
-                general(x, y, z, stream, *numbers)
+            numbers = (x, y, z, stream, *[addresses[slot] for slot in slots], *others)
+            if not launch(*numbers):
+                general(*numbers)
 
-        self.repeat = repeat
+        def quicken_and_repeat(stream: int, addresses: list[int]) -> None:
+            nonlocal launch
+            launch, self.repeat = quickened(launch), repeat
+            repeat(stream, addresses)
+
+        self.repeat = quicken_and_repeat
 
 
 class Plan:

@@ -96,6 +96,18 @@ class Adapter:
     def address(self, array: Any) -> int:
         return self.layout(array)[0]
 
+    def exchange(self, array: Any) -> tuple[int, int] | None:
+        """How native code reads arrays of this one's class, if it can.
+
+        That is by the address of DLPack's `dltensor_from_py_object_no_sync`, and by the index of a word that tells
+        the rest, in the structure that the object's third word points to.
+        """
+        return None
+
+    def circumstances(self, arrays: Sequence[Any]) -> Any:
+        """The part of `layout` that native code cannot read, for all of an op's arrays. Some may be None."""
+        return None
+
     def allocator(self, like: ArrayView, shape: Shape, element: Scalar) -> Callable[[], Any]:
         """`empty` with its arguments bound, for a plan to call on every run."""
         return partial(self.empty, like, shape, element)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from types import MethodType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 from tegula.backends import recipes
@@ -190,8 +190,7 @@ class CompiledKernel:
     @untraced
     def __getitem__(self, grid: Any) -> Callable[..., "CompiledKernel"]:
         full, short = self._dispatchers
-        launch = full.current if full is short else self._choose
-        return partial(launch, grid) if grid is None else MethodType(launch, grid)  # the second is quicker
+        return full.on_grid(grid) if full is short else partial(self._choose, grid)
 
     @untraced
     def _choose(self, grid: Any, /, *arguments: Any, **keywords: Any) -> "CompiledKernel":

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from tegula.driver.device import Device
-from tegula.driver.streams import current_stream
+from tegula.driver.streams import ENTERED, current_stream
 from tegula.errors import LaunchError
 from tegula.runtime.arrays import ArrayView
 from tegula.runtime.interpreted import Interpreter
@@ -69,13 +69,21 @@ def device_of(views: Mapping[str, ArrayView]) -> Device:
     return cpu_device()
 
 
-def stream_reader(views: Iterable[ArrayView]) -> Callable[[], int]:
-    """A function that gives the arrays' current stream: the one that `with Stream():` selects, or their library's."""
-    device, inherited = None, None
+def stream_readers(views: Iterable[ArrayView]) -> tuple[Callable[[], int], Callable[[], int]]:
+    """Functions that give the arrays' current stream, and the one that they inherit from their library.
+
+    The two differ only inside `with Stream():`.
+    """
+    device, found = None, None
     for view in views:
         if view.device:
-            device, inherited = view.device, inherited or view.adapter.stream_reader(view.device)
+            device, found = view.device, found or view.adapter.stream_reader(view.device)
     if device is None:
-        return int
-    otherwise = inherited or int
-    return lambda: current_stream(device) or otherwise()
+        return int, int
+    inherited = found or int
+    return lambda: (current_stream(device) if ENTERED else 0) or inherited(), inherited
+
+
+def stream_reader(views: Iterable[ArrayView]) -> Callable[[], int]:
+    """A function that gives the arrays' current stream: the one that `with Stream():` selects, or their library's."""
+    return stream_readers(views)[0]

@@ -1,4 +1,4 @@
-"""Routes a call to the launcher for its form, and teaches launchers what the full path decided."""
+"""Routes a call to the shortcut or to the launcher for its form, and teaches them what the full path decided."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,9 @@ from tegula.errors import LaunchError
 from tegula.runtime.arguments import MISSING, KernelParameter
 from tegula.runtime.launch import Plan, ReadyLaunch
 from tegula.runtime.launchers import form_of, generate_launcher
+from tegula.runtime.machine_code import quickened
 from tegula.runtime.observers import OBSERVED, STATE
+from tegula.runtime.shortcuts import always, generate_shortcut
 from tegula.runtime.tracers import untraced
 
 if TYPE_CHECKING:
@@ -30,20 +32,29 @@ class _Form:
 
 
 class Dispatcher:
-    """`current(grid, *args, **keywords)` launches. `watch` gives a test of whether earlier decisions still hold."""
+    """`current(grid, *args, **keywords)` launches, and so does `on_grid(grid)(*args, **keywords)`.
+
+    Both are the shortcut once there is one, and `launcher` is the latest form's. `watch` gives a test of whether
+    earlier decisions still hold.
+    """
+
+    current: Callable[..., "CompiledKernel"]
+    on_grid: Callable[[Any], Callable[..., "CompiledKernel"]]
 
     def __init__(
         self,
         name: str,
         parameters: Sequence[KernelParameter],
         plan: Callable[[Sequence[Any], dict[str, Any]], Plan],
-        watch: Callable[[], Callable[[], bool]] = lambda: lambda: True,
+        watch: Callable[[], Callable[[], bool]] = lambda: always,
     ) -> None:
         self.name, self.parameters, self._plan, self._watch = name, parameters, plan, watch
         self._forms: dict[Any, _Form] = {}
         self._unchanged: Callable[[], bool] = lambda: False
         self._bind = generate_launcher(name, parameters, None, frozenset(), switch=self._bound)
-        self.current: Callable[..., CompiledKernel] = self._first
+        self._shortcut: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+        self._repeated = False  # whether a form has come again, which is when the shortcut is made
+        self._use(self._first)
 
     @untraced
     def _first(self, grid: Any, /, *arguments: Any, **keywords: Any) -> "CompiledKernel":
@@ -70,12 +81,17 @@ class Dispatcher:
     def _switch(self, grid: Any, values: Sequence[Any], extra: Sequence[Any], options: dict[str, Any]) -> Any:
         if not self._unchanged():
             self._forms, self._unchanged = {}, self._watch()
+            self._shortcut, self._repeated = None, False
         form = self._forms.get(tuple(map(type, values))) or self._forms.get(self._form_of(values))
         if form is None or extra:
             self._bound(grid, values, extra, options)
             return self._miss(None, grid, values, options, None)
-        self.current = form.launcher
-        return form.launcher(grid, *values, **{name: value for name, value in options.items() if value is not None})
+        self._use(form.launcher)
+        return form.launcher(grid, *values, **_given(options))
+
+    def _use(self, launcher: Callable[..., "CompiledKernel"]) -> None:
+        self.launcher = launcher
+        self.current, self.on_grid = self._shortcut or (launcher, partial(partial, launcher))
 
     def _form_of(self, values: Sequence[Any]) -> Any:
         try:
@@ -84,12 +100,15 @@ class Dispatcher:
             return None
 
     def _miss(self, form: _Form | None, grid: Any, values: Sequence[Any], options: dict[str, Any], key: Any) -> Any:
+        if form and not self._repeated and STATE.mode is not OBSERVED:
+            self._repeated, table = True, dict[Any, tuple[Any, ...]]()
+            learn = partial(self._learn, table, self._unchanged)
+            self._shortcut = generate_shortcut(self, self.parameters, table, learn, self._unchanged)
+            self._use(form.launcher)
+            return self.current(grid, *values, **_given(options))
         mode, forms, unchanged = STATE.mode, self._forms, self._unchanged
-        plan = self._plan(values, options)
-        plan.grid = grid
-        launch = plan.ready()
-        launch.run_observed()
-        if mode is OBSERVED or getattr(plan.device, "needs_arrays", False) or not plan.repeatable or not unchanged():
+        plan, launch, lasting = self._launch_in_full(grid, values, options, unchanged)
+        if not lasting:
             return launch.compiled
         written = launch.compiled.program.written
         if form is None or not written <= form.written:
@@ -103,15 +122,41 @@ class Dispatcher:
                 self.name, self.parameters, values, form.written, unchanged=unchanged, **callbacks
             )
             forms[self._form_of(values)] = form
-            self.current = form.launcher
-        elif key is not None and key[-3] is mode and launch.grid[0]:
-            if len(form.table) >= MOST_KEYS:
-                form.table.clear()
-            form.table[key] = _entry(launch, plan.stream_reader())
+            self._use(form.launcher)
+        elif key is not None and key[-3] is mode:
+            _remember(form.table, key, plan, launch)
         return launch.compiled
 
+    @untraced
+    def _learn(self, table: Any, unchanged: Any, key: Any, grid: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        """The shortcut's miss."""
+        mode, (values, options) = STATE.mode, self._bind(grid, *arguments, **keywords)
+        plan, launch, lasting = self._launch_in_full(grid, values, options, unchanged)
+        if lasting and key[2] is mode:
+            _remember(table, key, plan, launch)
+        return launch.compiled
 
-def _entry(launch: ReadyLaunch, stream: Callable[[], int]) -> tuple[Any, ...]:
-    """It must hold nothing that keeps an array alive."""
-    compiled, device = launch.compiled, launch.device
-    return compiled.launcher(device), stream, compiled, compiled.general_launcher(device)
+    def _launch_in_full(
+        self, grid: Any, values: Sequence[Any], options: dict[str, Any], unchanged: Callable[[], bool]
+    ) -> tuple[Plan, ReadyLaunch, bool]:
+        """Also tells whether later launches may do the same without asking."""
+        mode, plan = STATE.mode, self._plan(values, options)
+        plan.grid = grid
+        launch = plan.ready()
+        launch.run_observed()
+        watched = mode is OBSERVED or getattr(plan.device, "needs_arrays", False)
+        return plan, launch, not watched and plan.repeatable and unchanged()
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _remember(table: dict[Any, tuple[Any, ...]], key: Any, plan: Plan, launch: ReadyLaunch) -> None:
+    """An entry must hold nothing that keeps an array alive."""
+    if not launch.grid[0]:
+        return
+    if len(table) >= MOST_KEYS:
+        table.clear()
+    compiled, device, (stream, inherited) = launch.compiled, launch.device, plan.stream_readers()
+    table[key] = quickened(compiled.launcher(device)), stream, compiled, compiled.general_launcher(device), inherited

@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
-from types import MethodType
 from typing import Any
 
 from tegula.errors import CompilationError
@@ -148,8 +147,8 @@ class JITFunction(SourceFunction, KernelInterface):
             tracers.mark()
         try:
             if self.run.__func__ is _RUN:  # type: ignore[attr-defined]  # nobody has replaced it, so it may be skipped
-                return MethodType(self._dispatcher.current, grid)  # a quicker `partial`
-        except (AttributeError, TypeError):  # `run` is no method, or the grid is None
+                return self._dispatcher.on_grid(grid)
+        except AttributeError:  # `run` is no method
             pass
         return super().__getitem__(grid)
 

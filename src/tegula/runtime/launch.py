@@ -11,7 +11,7 @@ from tegula.driver.device import Device
 from tegula.errors import LaunchError
 from tegula.runtime import observers
 from tegula.runtime.arguments import Arguments, ArrayArgument
-from tegula.runtime.devices import stream_reader
+from tegula.runtime.devices import stream_readers
 
 if TYPE_CHECKING:
     from tegula.runtime.compiled import CompiledKernel
@@ -88,15 +88,16 @@ class Plan:
     repeatable: bool = True  # whether every launch with the same launcher key may do the same
     grid: Any = None
 
-    def stream_reader(self) -> Callable[[], int]:
-        if (chosen := self.stream) is not None:
-            return lambda: chosen
-        return stream_reader(array.view for array in self.arguments.arrays)
+    def stream_readers(self) -> tuple[Callable[[], int], Callable[[], int]]:
+        if self.stream is not None:
+            return self.stream.__index__, self.stream.__index__
+        return stream_readers(array.view for array in self.arguments.arrays)
 
     def ready(self) -> ReadyLaunch:
         compiled, arrays = self.compile(), self.arguments.arrays
         sides = sides_of(self.grid(self.named) if callable(self.grid) else self.grid)
-        launch = ReadyLaunch(compiled, self.device, sides, self.stream_reader()(), self.arguments.numbers, arrays)
+        stream, _ = self.stream_readers()
+        launch = ReadyLaunch(compiled, self.device, sides, stream(), self.arguments.numbers, arrays)
         for array in launch.written:
             if not array.view.writable:
                 raise LaunchError(

@@ -1,5 +1,7 @@
 """Generates the function that a warm launch runs, for one *form* of arguments: their Python types and nesting.
 
+It serves every call that the native function of `shortcuts.py` does not.
+
 For `scale(x, y, n, BLOCK: tl.constexpr)` on tensors, where `y` is written, it is in outline
 
     def scale(grid, /, x, y, n, BLOCK, **options):
@@ -49,7 +51,7 @@ def launcher(grid, /, {parameters}*extra, {common}**options):
         key = entry = None
     if entry is None:
         return miss(grid, ({parameters}), {options}, key)
-    launch, stream, compiled, past_guards = entry
+    launch, stream, compiled, past_guards, _ = entry
     if callable(grid):
         grid = grid({{{named}}})
     x = y = z = 1
