@@ -20,8 +20,9 @@ def operands(on_gpu):
 def report(framework, d, ours, theirs):
     for found, expected in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-4)
-    rate = 2e-3 * d.shape[0] ** 3 / tegula.bench_registry[d]
-    print(f"{framework}: both gradients match, and the second product ran at {rate:.3f} TFLOP/s")
+    side = d.shape[0]
+    rate = 2e-3 * side**3 / tegula.bench_registry[d]
+    print(f"{framework}, {side}x{side}: both gradients match, and the second product ran at {rate:.3f} TFLOP/s")
 
 
 def in_pytorch():

@@ -61,7 +61,7 @@ if __name__ == "__main__":
     if unknown := set(layers) - set(LAYERS):
         parser.error(f"the layers are {', '.join(LAYERS)}, not {min(unknown)}")
     torch.manual_seed(0)
-    print(f"{'TFLOP/s':32}", *(f"{name:>10}" for name in ("Tegula", "joined", "by tiles")))
+    print(f"{'TFLOP/s on ' + DEVICE:32}", *(f"{name:>10}" for name in ("Tegula", "joined", "by tiles")))
     for layer in layers:
         width, parts = LAYERS[layer]
         x = [[normal(TOKENS, width)]]

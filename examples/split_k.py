@@ -93,5 +93,5 @@ if __name__ == "__main__":
         for slices in None, 8:
             c = array(product(tensor(a), tensor(b), slices=slices))
             np.testing.assert_allclose(c, a.astype(float) @ b.astype(float).T, atol=1e-3)
-            print(f"{name}, {slices or 'tuned'} slices: matches float64")
+            print(f"{name}, {slices or 'tuned'} slices of K = {k}: matches float64")
         assert product(tensor(a[:0]), tensor(b)).shape == (0, 128)  # an empty result launches nothing

@@ -1,11 +1,15 @@
 """A test that takes `backend` runs once on each back end that `--backends` names."""
 
 import os
+from pathlib import Path
 
 import pytest
 
 from tegula.runtime.devices import host_arrays_on
 from tests.backends import HOST, NAMES, ON_GPU, Backend, has_gpu
+
+# JAX would otherwise take three quarters of a GPU's memory, in each process that uses it.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def pytest_addoption(parser):
@@ -48,6 +52,15 @@ def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TEGULA_CACHE_DIR", str(shared / "cache"))
         patch.delenv("TEGULA_INTERPRET", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _children_import_what_the_tests_do():
+    root = Path(__file__).parents[1]
+    given = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", os.pathsep.join([str(root / "src"), str(root), *given]))
         yield
 
 

@@ -1,5 +1,4 @@
 import ctypes
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -49,9 +48,8 @@ def script(tmp_path):
 
     def run(name, text, *arguments):
         (tmp_path / "script.py").write_text(text)
-        environment = os.environ | {"PYTHONPATH": str(Path(tegula.__file__).parents[1])}
         words = [sys.executable, "-m", "tegula", name, "script.py", *arguments]
-        child = subprocess.run(words, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
+        child = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, timeout=300)
         return child.returncode, child.stdout, child.stderr
 
     return run

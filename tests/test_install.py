@@ -5,7 +5,11 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[1]
 PROGRAM = """\
@@ -32,6 +36,11 @@ def run(*words, **settings):
     return child.stdout
 
 
+def can_build_offline():
+    return find_spec("pip") and find_spec("setuptools") and int(version("setuptools").partition(".")[0]) >= 77
+
+
+@pytest.mark.skipif(not can_build_offline(), reason="needs pip, and setuptools 77 or later")
 def test_a_wheel_runs_a_kernel_outside_the_checkout(tmp_path):
     copy, site = tmp_path / "copy", tmp_path / "site"
     shutil.copytree(ROOT / "src", copy / "src", ignore=shutil.ignore_patterns("__pycache__", "*.egg-info", ".*"))
@@ -47,6 +56,10 @@ def test_a_wheel_runs_a_kernel_outside_the_checkout(tmp_path):
 
     run(*pip, "install", *offline, "--no-compile", "--target", site, wheel)
     (tmp_path / "program.py").write_text(PROGRAM)
-    environment = os.environ | {"PYTHONPATH": str(site), "TEGULA_CACHE_DIR": str(tmp_path / "cache")}
+    others = [path for path in os.environ["PYTHONPATH"].split(os.pathsep) if Path(path) not in (ROOT, ROOT / "src")]
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(site), *others]),
+        "TEGULA_CACHE_DIR": str(tmp_path / "cache"),
+    }
     output = run(site / "bin" / "tegula", "run", "program.py", cwd=tmp_path, env=environment)
     assert output.splitlines() == ["[0. 1. 4. 9.] 98.0 False", str(site / "tegula" / "__init__.py")]

@@ -1,6 +1,5 @@
 """Runs Python in a child, since the alias cannot be taken out of a process again."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,8 +10,7 @@ RUN = "import sys, tegula.compat; tegula.compat.run_script(sys.argv[1], sys.argv
 
 def python(*arguments, folder=ROOT):
     """What the child prints. It must succeed."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT)])}
     command = [sys.executable, *map(str, arguments)]
-    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900)
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout

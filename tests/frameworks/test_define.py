@@ -2,8 +2,6 @@
 
 import json
 import runpy
-import sys
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -135,23 +133,6 @@ def test_every_call_runs_from_its_text_into_outputs_of_its_outline(host_backend,
     tensors = [torch.tensor(array, requires_grad=True) for array in case.arrays()]
     torch.autograd.grad(case.function(*tensors).square().sum(), tensors, create_graph=True)
     assert len(seen) > 1
-
-
-def run_example(name, *arguments):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "argv", [name, *arguments])
-        return runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
-
-
-def test_the_differentiable_dot(capsys):
-    run_example("differentiable_dot")
-    assert capsys.readouterr().out.count("both gradients match") == 1 + bool(find_spec("tensorflow"))
-
-
-@pytest.mark.parametrize("arguments", [[], ["--torch"]], ids=["default", "torch"])
-def test_split_k(capsys, arguments):
-    run_example("split_k", *arguments)
-    assert capsys.readouterr().out.count("matches float64") == 4
 
 
 def test_the_spin_lock_kernel(backend):

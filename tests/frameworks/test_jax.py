@@ -1,6 +1,7 @@
-"""JAX's arrays, on its default device: a GPU where there is one."""
+"""JAX's arrays, on the CPU and on a GPU."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,11 +13,18 @@ from tegula.errors import DtypeError, LaunchError, ShapeError
 from tests.compat.processes import python
 from tests.frameworks.cases import CASES, _power, power
 
-with pytest.MonkeyPatch.context() as patch:
-    patch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the other tests need the GPU's memory too
-    jax = pytest.importorskip("jax")
-    jnp = jax.numpy
-    jax.devices()
+jax = pytest.importorskip("jax")
+jnp = jax.numpy
+only_on_cpu = pytest.mark.parametrize("platform", ["cpu"], indirect=True)
+only_on_gpu = pytest.mark.parametrize("platform", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+
+
+@pytest.fixture(autouse=True, params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def platform(request):
+    if request.param not in ("cpu", jax.default_backend()):
+        pytest.skip("needs JAX with CUDA")
+    with jax.default_device(jax.devices(request.param)[0]):
+        yield request.param
 
 
 def integers(*shape):
@@ -24,12 +32,12 @@ def integers(*shape):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_every_op_under_jit_and_grad(name):
+def test_every_op_under_jit_and_grad(platform, name):
     case = CASES[name]
     arrays = [jnp.asarray(array) for array in case.arrays()]
     gradients = jax.jit(jax.grad(lambda *arrays: (case.function(*arrays) ** 2).sum(), range(len(arrays))))
     result = case.function(*arrays)
-    assert isinstance(result, jax.Array) and result.devices() == arrays[0].devices()
+    assert isinstance(result, jax.Array) and result.device.platform == platform
     case.check([result, *gradients(*arrays)])
 
 
@@ -57,6 +65,25 @@ def test_transformations_compose():
         expected = derivatives(jnp.matmul, lambda x: x**3)
     for pair in zip(derivatives(ops.matmul, lambda x: power(x, exponent=3)), expected, strict=True):
         assert_allclose(*pair, rtol=1e-6)
+
+
+@only_on_gpu
+def test_large_products_keep_their_place_among_xlas_own_kernels(platform):
+    def step(product, w, xs):
+        def loss(w, x):
+            return (product(x + 1, w) * x[:, :512]).sum()
+
+        return jax.vmap(product, (0, None))(-xs, w), jax.vmap(jax.grad(loss), (None, 0))(w, xs)
+
+    w, xs = integers(1024, 512), integers(3, 2048, 1024)
+    expected = step(partial(jnp.matmul, precision="highest"), w, xs)
+    for dtype in jnp.float32, jnp.bfloat16:
+        ours = jax.jit(partial(step, partial(ops.matmul, out_dtype=jnp.float32)))
+        for _ in range(3):
+            products, gradients = ours(w.astype(dtype), xs.astype(dtype))
+            assert products.device.platform == platform
+            assert_array_equal(products, expected[0])
+            assert_array_equal(gradients, expected[1].astype(dtype))
 
 
 def test_types_and_empty_arrays():
@@ -103,6 +130,7 @@ def test_two_frameworks_are_refused():
             ops.matmul(a, b)
 
 
+@only_on_cpu
 def test_two_devices_are_refused_and_a_program_may_end_with_work_queued():
     program = """if True:
         import sys, jax, tegula.ops

@@ -73,8 +73,8 @@ def check_rules(mesh):
 
 
 def test_two_ranks_match_one_process(tmp_path):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT)]), "WORLD_SIZE": "2"}
-    environment |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "TEGULA_NUM_THREADS": "1"}
+    environment = os.environ | {"WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
+    environment |= {"CUDA_VISIBLE_DEVICES": "", "TEGULA_NUM_THREADS": "1"}
     command, logs = [sys.executable, __file__, (tmp_path / "store").as_uri()], [tmp_path / "0", tmp_path / "1"]
     ranks = []
     for log in logs:

@@ -3,11 +3,9 @@ import subprocess
 import sys
 import textwrap
 from contextlib import nullcontext
-from pathlib import Path
 
 import pytest
 
-import tegula
 from tegula.runtime.observers import Observer, observing
 
 
@@ -40,8 +38,7 @@ def run_script(tmp_path):
 
     def run(text):
         (tmp_path / "script.py").write_text(textwrap.dedent(text))
-        paths = [Path(tegula.__file__).parents[1], Path(__file__).parents[2]]
-        settings = {"PYTHONPATH": os.pathsep.join(map(str, paths)), "TEGULA_CACHE_DIR": str(tmp_path / "cache")}
+        settings = {"TEGULA_CACHE_DIR": str(tmp_path / "cache")}
         command = [sys.executable, "script.py"]
         done = subprocess.run(command, cwd=tmp_path, env=os.environ | settings, capture_output=True, timeout=240)
         assert done.returncode == 0, done.stderr.decode()
