@@ -34,7 +34,9 @@ def pytest_generate_tests(metafunc):
     given = {
         name for mark in metafunc.definition.iter_markers("parametrize") for name in mark.args[:1] if type(name) is str
     }
-    for fixture, names in ("backend", chosen), ("host_backend", [name for name in chosen if name in HOST]):
+    on_host = [name for name in chosen if name in HOST]
+    quick = chosen if metafunc.config.getoption("--backends", None) else [name for name in chosen if name != "emulator"]
+    for fixture, names in ("backend", chosen), ("host_backend", on_host), ("quick_backend", quick):
         if fixture in metafunc.fixturenames and fixture not in given:
             cases = [pytest.param(name, marks=[pytest.mark.gpu] if name in ON_GPU else []) for name in names]
             metafunc.parametrize(fixture, cases, indirect=True)
@@ -72,6 +74,12 @@ def _on(name):
 
 @pytest.fixture
 def backend(request):
+    yield from _on(request.param)
+
+
+@pytest.fixture
+def quick_backend(request):
+    """All but the emulator, which takes seconds to build a kernel, unless `--backends` names it."""
     yield from _on(request.param)
 
 

@@ -39,6 +39,7 @@ __all__ = [
     "TegulaError",
     "TensorDescriptor",
     "autotune",
+    "bench_registry",
     "cdiv",
     "compile",
     "export",

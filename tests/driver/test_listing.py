@@ -32,3 +32,20 @@ def test_listing_gpus_does_not_start_the_driver_so_the_process_may_fork(tmp_path
     environment = {**os.environ, "LD_LIBRARY_PATH": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
     output = subprocess.check_output([sys.executable, "-c", PROGRAM], env=environment, text=True)
     assert output.splitlines() == ["[('Mock 100', 'sm_90a', 16), ('Mock 101', 'sm_80', 16)]", "0"]
+
+
+@pytest.mark.gpu
+def test_a_child_that_is_forked_after_the_listing_launches_on_the_gpu():
+    program = """if True:
+        import os, numpy as np, tegula
+        from tests.runtime.kernels import increment
+
+        assert all(device.name for device in tegula.driver.devices())
+        if not (child := os.fork()):
+            x = tegula.driver.Buffer.from_numpy(np.zeros(16, np.int32))
+            tegula.jit(increment)[(1,)](x, 16, 16)
+            print(x.device.target[:3], x.numpy().sum(), flush=True)
+            os._exit(0)
+        os.waitpid(child, 0)
+    """
+    assert subprocess.check_output([sys.executable, "-c", program], text=True, timeout=120) == "sm_ 16\n"

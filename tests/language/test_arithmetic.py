@@ -125,12 +125,23 @@ def test_scalars(backend):
 
 
 @tegula.jit
+def divide_both_ways(out, n, N: tl.constexpr):
+    for place, value in enumerate((n // 2, n % 2, N // 2, N % 2)):
+        tl.store(out + place, value)
+
+
+def test_division_truncates_at_run_time_and_floors_on_constexprs(quick_backend):
+    divide_both_ways[(1,)](out := np.zeros(4, np.int32), -7, -7)
+    assert out.tolist() == [-3, -1, -4, 1]
+
+
+@tegula.jit
 def widen(out, n):
     tl.store(out, n.to(tl.int64) * 2**32)
 
 
 @pytest.mark.parametrize("n", [42, 1, 0, 16, -1])
-def test_specialising_an_integer_does_not_change_its_type(host_backend, n):
+def test_specialising_an_integer_does_not_change_its_type(quick_backend, n):
     out = np.zeros(1, np.int64)
     widen[(1,)](out, n)
     assert out[0] == n << 32

@@ -64,6 +64,10 @@ def test_every_back_end(backend, case):
     case.check("features image filter" if case is WIDE else "image")
 
 
+def test_three_channels_with_a_stride_and_an_even_side_in_every_pass(quick_backend):
+    SMALL.check()
+
+
 @pytest.mark.parametrize("backend", ["emulator"], indirect=True)
 def test_a_cluster_multicasts_the_windows(backend):
     replace(WIDE, features=128, dilation=(2, 1)).check("filter", config=tile(128, 64, 64, num_ctas=2))

@@ -28,9 +28,9 @@ def assert_same_gradients(ours, theirs, leaves, **tolerances):
     assert_close(torch.autograd.grad(ours, leaves, seed), torch.autograd.grad(theirs, leaves, seed), **tolerances)
 
 
-def test_the_gradients_of_a_sum_of_ones(host_backend):
+def test_the_gradients_of_a_sum_of_ones(quick_backend):
     a, b = torch.ones(3, 5, requires_grad=True), torch.ones(5, 7, requires_grad=True)
-    with host_arrays_on(host_backend.device):
+    with host_arrays_on(quick_backend.device):
         ops.dot(a, b).sum().backward()
     assert a.grad.eq(7).all()
     assert b.grad.eq(3).all()

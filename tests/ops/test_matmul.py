@@ -121,7 +121,7 @@ def test_other_types(backend, left, right, result):
     assert_array_equal(product, exact(a, b))
 
 
-def test_any_strides_give_what_a_contiguous_copy_gives(host_backend):
+def test_any_strides_give_what_a_contiguous_copy_gives(quick_backend):
     a, b = small_integers(37, 50), small_integers(50, 29)
     for layout in LAYOUTS:
         out = laid_out(np.zeros((37, 29), np.float32), layout)
@@ -201,7 +201,7 @@ def test_relu_keeps_a_nan(interpreted):
     assert np.isnan(ops.matmul(np.full((1, 1), np.nan), np.ones((1, 1)), activation="relu")).all()
 
 
-def test_an_output_may_overlap_an_input(host_backend):
+def test_an_output_may_overlap_an_input(quick_backend):
     a, b = small_integers(150, 150), small_integers(150, 150, seed=1)
     wanted = a @ b
     ops.matmul(a, b, out=np.empty_like(a), config=SMALL)  # leaves a plan for these very shapes
