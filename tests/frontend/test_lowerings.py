@@ -61,3 +61,23 @@ def test_a_loop_that_may_break_stops_before_its_counter_wraps(backend):
     out = np.zeros(1, np.int32)
     kernel[(1,)](out, 2**31 - 1)
     assert out[0] == 2
+
+
+def test_pythons_own_constructs_give_pythons_values(backend):
+    bonus = tl.constexpr(7)
+
+    @tegula.jit
+    def kernel(out, n, NOTHING: tl.constexpr):
+        digits, total = 0, 0
+        for digit in reversed(range(1, 4)):
+            digits = 10 * digits + digit
+        for _ in range(n):
+            total += sum([3 - bonus for bonus in (1, 2)])
+        first, *middle, last = n, 4, 5, 6
+        extremes = max((-5, 3), key=abs), min((), default=2), max(1, 2, propagate_nan=tl.PropagateNan.ALL)
+        values = digits, total + bonus, first + last, sum(middle), 2 < 1 < NOTHING.size, *extremes
+        for place, value in enumerate(values):
+            tl.store(out + place, value)
+
+    kernel[(1,)](out := np.ones(8, np.int32), 3, None)
+    assert out.tolist() == [321, 16, 9, 9, 0, -5, 2, 2]

@@ -91,6 +91,19 @@ def test_operands_are_broadcast_and_widened(host_backend):
     assert_array_equal(doubles, np.array([10, -63.75, 224]) + 2.0**-40)
 
 
+def test_a_literal_beside_float64_keeps_all_its_digits(host_backend):
+    @tegula.jit
+    def kernel(x):
+        one = tl.load(x)
+        for place, value in enumerate(
+            (libdevice.pow(0.1, one), libdevice.fmod(one, 0.3), libdevice.fma(one, 0.1, 0.7))
+        ):
+            tl.store(x + place, value)
+
+    kernel[(1,)](x := np.ones(3))
+    assert x.tolist() == [0.1, 1 % 0.3, 0.1 + 0.7]
+
+
 def test_integers_are_refused():
     with pytest.raises(tegula.CompilationError, match="takes floats"):
         results(np.arange(3), np.arange(3), ["tanh"], [])

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Iterable
 from enum import Enum
 from functools import partial, reduce
+from itertools import pairwise
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -16,7 +17,7 @@ from tegula.ir.location import Location
 from tegula.ir.nodes import Region
 from tegula.ir.types import I1
 from tegula.language.blocks import block_pointer
-from tegula.language.constants import constexpr, unwrap
+from tegula.language.constants import as_tuple, constexpr, unwrap
 from tegula.language.context import compilation, mistake
 from tegula.language.shapes import item
 from tegula.language.source import SourceFunction
@@ -49,14 +50,16 @@ METHODS = frozenset(_METHODS.split())
 def _extremum(on_constants: Callable[..., Any], on_tensors: Callable[..., tensor]) -> Callable[..., Any]:
     def extremum(*values: Any, **keywords: Any) -> Any:
         values = tuple(values[0]) if len(values) == 1 else values
-        dynamic = any(isinstance(each, tensor) for each in values)
-        return reduce(partial(on_tensors, **keywords), values) if dynamic else on_constants(values)
+        if any(isinstance(each, tensor) for each in values):
+            return reduce(partial(on_tensors, **keywords), values)
+        keywords.pop("propagate_nan", None)
+        return on_constants(values, **keywords)
 
     return extremum
 
 
 def _is_instance(value: Any, kinds: Any) -> bool:
-    kinds = kinds if isinstance(kinds, tuple) else (kinds,)
+    kinds = as_tuple(kinds)
     return isinstance(value, kinds) or (constexpr in kinds and not isinstance(value, tensor | Structure | tuple))
 
 
@@ -143,11 +146,15 @@ class Evaluator:
             raise mistake(
                 "only names can be assigned to", "Write to memory with `tl.store`; change a tile with `tl.where`."
             )
+        stars = [place for place, each in enumerate(target.elts) if isinstance(each, ast.Starred)]
+        if stars and isinstance(value, tuple) and len(value) >= len(target.elts) - 1:
+            start, stop = stars[0], stars[0] + len(value) - len(target.elts) + 1
+            value = (*value[:start], value[start:stop], *value[stop:])
         if not isinstance(value, tuple) or len(value) != len(target.elts):
             given = f"{len(value)} values" if isinstance(value, tuple) else repr(value)
             raise mistake(f"cannot unpack {given} into {len(target.elts)} names")
-        for pair in zip(target.elts, value, strict=True):
-            self.bind(*pair)
+        for name, part in zip(target.elts, value, strict=True):
+            self.bind(name.value if isinstance(name, ast.Starred) else name, part)
 
     def operate(self, node: ast.expr | ast.stmt, operation: ast.AST, *values: Any) -> Any:
         self.at(node)
@@ -224,8 +231,8 @@ class Evaluator:
         return self.operate(node, node.op, self.evaluate(node.operand))
 
     def _Compare(self, node: ast.Compare) -> Any:
-        values = [self.evaluate(each) for each in (node.left, *node.comparators)]
-        links = (self.operate(node, operation, *values[i : i + 2]) for i, operation in enumerate(node.ops))
+        pairs = pairwise(map(self.evaluate, (node.left, *node.comparators)))
+        links = (self.operate(node, operation, *pair) for operation, pair in zip(node.ops, pairs, strict=True))
         return self._connect(node, links, conjunction=True)
 
     def _BoolOp(self, node: ast.BoolOp) -> Any:

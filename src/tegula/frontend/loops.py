@@ -31,8 +31,11 @@ _COUNTER = Unavailable("is the counter of a loop that has ended", "Copy it to a 
 
 @lru_cache(maxsize=4096)
 def _assigned(node: ast.AST) -> tuple[str, ...]:
-    stored = (each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store))
-    return tuple(dict.fromkeys(stored))
+    """The variables that a statement assigns. Those of a comprehension are its own."""
+    inside = list(ast.walk(node))
+    private = {name for each in inside if isinstance(each, ast.comprehension) for name in ast.walk(each.target)}
+    stored = (each for each in inside if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store))
+    return tuple(dict.fromkeys(each.id for each in stored if each not in private))
 
 
 @dataclass

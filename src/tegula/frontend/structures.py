@@ -12,7 +12,7 @@ from tegula.ir.nodes import Value
 from tegula.ir.types import I1, I32, I64, Scalar, Type
 from tegula.language.constants import like_tuple
 from tegula.language.promotion import fits, kind, literal_type, promote
-from tegula.language.tensors import NUMBERS, Structure, convert, filled, tensor, to_tensor
+from tegula.language.tensors import NUMBERS, Structure, filled, operand, tensor, to_tensor
 
 
 class Mismatch(Exception):
@@ -108,7 +108,7 @@ def common_form(first: Any, second: Any, widen: bool = False) -> Any:
 
 def conform(value: Any, model: Any) -> list[Value]:
     if isinstance(model, tensor):
-        return [(filled if isinstance(value, NUMBERS) else convert)(value, model.element, model.shape)]
+        return [operand(value, model.element, model.shape)]
     pairs = zip(_parts(value) or (), _parts(model) or (), strict=True)
     return [leaf for pair in pairs for leaf in conform(*pair)]
 

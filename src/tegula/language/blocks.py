@@ -8,6 +8,7 @@ from typing import Any
 from tegula.ir.ops import Block, Window
 from tegula.ir.types import I1, I32, I64, Pointer, Type
 from tegula.language import atomics, dtypes
+from tegula.language.constants import as_tuple
 from tegula.language.context import builder, choice, mistake
 from tegula.language.tensors import (
     Structure,
@@ -28,7 +29,7 @@ Coordinates = tuple[tensor, ...]
 
 def _coordinates(values: Any, rank: int, name: str, axes: str = "the block has {} axes") -> Coordinates:
     """One int32 or int64 for each axis."""
-    values = values if isinstance(values, tuple) else (values,)
+    values = as_tuple(values)
     if len(values) != rank:
         raise mistake(f"{axes.format(rank)}, but there are {len(values)} {name}")
     for value in values:
@@ -102,9 +103,7 @@ class block_pointer(_Array):
     type = dtype
 
     def _checked(self, boundary_check: Any) -> set[int]:
-        axes = (
-            boundary_check if isinstance(boundary_check, tuple) else () if boundary_check is None else (boundary_check,)
-        )
+        axes = () if boundary_check is None else as_tuple(boundary_check)
         return {axis_from(axis, len(self.shape)) for axis in axes}
 
     def read(self, boundary_check: Any, padding_option: str | None, **attributes: Any) -> tensor:
@@ -132,7 +131,7 @@ class block_pointer(_Array):
 def make_block_ptr(base: Any, shape: Any, strides: Any, offsets: Any, block_shape: Any, order: Any) -> block_pointer:
     """`order` is checked and then dropped, since the strides say the same."""
     base, shape, strides, tile = _array(base, shape, strides, block_shape)
-    order = order if isinstance(order, tuple) else (order,)
+    order = as_tuple(order)
     if sorted(axis_from(axis, len(shape)) for axis in order) != list(range(len(shape))):
         raise mistake(f"the order {list(order)} does not name each of the block's {len(shape)} axes once")
     return block_pointer(base, shape, strides, tile, _coordinates(offsets, len(shape), "offsets"))

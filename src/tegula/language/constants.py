@@ -48,6 +48,11 @@ for _kind in (bool, int, float):
     _forward(_kind.__name__, _kind, _kind)
 
 
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    """For the many arguments that may be one item or several."""
+    return value if isinstance(value, tuple) else (value,)
+
+
 def like_tuple(model: Any, items: Any) -> tuple[Any, ...]:
     """A tuple of the items, which is a named tuple if the model is."""
     return model._make(items) if hasattr(model, "_make") else tuple(items)

@@ -6,6 +6,7 @@ from typing import Any
 
 from tegula.errors import CompilationError
 from tegula.ir.types import Type
+from tegula.language.constants import as_tuple
 from tegula.language.context import builder, compilation, mistake
 from tegula.language.math import where
 from tegula.language.tensors import (
@@ -43,6 +44,9 @@ class static_range:
             raise mistake(message, "Write a `for` loop over `range`, which is not unrolled.")
         return iter(counters)
 
+    def __reversed__(self) -> Iterator[int]:
+        return reversed(list(self))
+
 
 class range(static_range):
     """A run-time loop. `num_stages` pipelines its loads; the other hints are accepted and left to the compiler."""
@@ -73,9 +77,7 @@ def _hint(kind: str, input: Any, values: Any) -> Any:
     if isinstance(input, NUMBERS):
         return input
     input = to_tensor(input)
-    values = tuple(
-        integer(each, f"the value of {kind}") for each in (values if isinstance(values, tuple) else (values,))
-    )
+    values = tuple(integer(each, f"the value of {kind}") for each in as_tuple(values))
     if len(values) != max(len(input.shape), 1) or min(values) < 1:
         raise mistake(f"{kind} needs a positive value for each axis of {input}, not {list(values)}")
     return tensor(builder().value("hint", [input.handle], input.handle.type, kind=kind, values=values))
@@ -127,7 +129,7 @@ def device_print(prefix: str, *args: Any, hex: bool = False) -> None:
 def inline_asm_elementwise(asm: str, constraints: str, args: Any, dtype: Any, is_pure: bool, pack: int) -> Any:
     if not (isinstance(asm, str) and isinstance(constraints, str) and isinstance(args, tuple)):
         raise mistake("inline assembly takes its text and constraints as strings, and its arguments as a list")
-    elements = [element_from(each) for each in (dtype if isinstance(dtype, tuple) else (dtype,))]
+    elements = [element_from(each) for each in as_tuple(dtype)]
     if (pack := integer(pack, "pack")) < 1 or not elements:
         raise mistake("inline assembly needs a positive `pack` and at least one result type")
     shape = common_shape(*args)

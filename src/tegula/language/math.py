@@ -17,9 +17,9 @@ from tegula.language.tensors import (
     common_shape,
     common_type,
     convert,
-    filled,
     is_pointer,
     number_type,
+    operand,
     operands,
     tensor,
     to_tensor,
@@ -47,9 +47,7 @@ def apply(function_name: str, *values: Any) -> tensor:
     if letters[0] == "w" and (element.is_float or element.bits < 32):
         raise mistake(f"{function_name} takes integers of 32 or 64 bits, not {dtype.of(element)}")
     shape, elements = common_shape(*values), [I32 if letter == "i" else element for letter in letters]
-    converted = [
-        (filled if isinstance(x, NUMBERS) else convert)(x, to, shape) for x, to in zip(values, elements, strict=True)
-    ]
+    converted = [operand(value, to, shape) for value, to in zip(values, elements, strict=True)]
     return tensor(builder().math(function_name, *converted))
 
 
@@ -109,7 +107,7 @@ def mul(x: Any, y: Any, sanitize_overflow: bool = True) -> tensor:
 def where(condition: Any, x: Any, y: Any) -> tensor:
     pointers = is_pointer(x) and is_pointer(y) and x.element == y.element
     element, shape = x.element if pointers else common_type(x, y), common_shape(condition, x, y)
-    arms = [filled(arm, element, shape) if isinstance(arm, NUMBERS) else convert(arm, element, shape) for arm in (x, y)]
+    arms = [operand(arm, element, shape) for arm in (x, y)]
     return tensor(builder().select(convert(condition, I1, shape), *arms))
 
 

@@ -8,6 +8,7 @@ from tegula.ir.builder import region_taking
 from tegula.ir.nodes import Region
 from tegula.ir.ops import effects_of, without
 from tegula.ir.types import BF16, F16, F32, F64, I8, I32, Scalar, Type
+from tegula.language.constants import as_tuple
 from tegula.language.context import builder, choice, compilation, mistake
 from tegula.language.dtypes import dtype, float32
 from tegula.language.shapes import reshape
@@ -17,7 +18,7 @@ _PRECISIONS = ("tf32", "ieee", "tf32x3", "bf16x3", "bf16x6")
 
 
 def _sources(input: Any) -> list[tensor]:
-    sources = [to_tensor(each) for each in (input if isinstance(input, tuple) else (input,))]
+    sources = [to_tensor(each) for each in as_tuple(input)]
     if len({each.shape for each in sources}) != 1:
         raise mistake(f"tiles that are combined together need one shape, but these are {sources}")
     return sources
@@ -27,7 +28,7 @@ def _combiner(sources: list[tensor], combine_fn: Any) -> Region:
     elements, emit = [each.element for each in sources], builder()
     with emit.inside(region_taking([Type(each) for each in elements] * 2)) as region:
         results = compilation().call(combine_fn, *map(tensor, region.arguments))
-        results = [to_tensor(each) for each in (results if isinstance(results, tuple) else (results,))]
+        results = [to_tensor(each) for each in as_tuple(results)]
     if [each.handle.type for each in results] != [Type(each) for each in elements]:
         wanted = ", ".join(str(each.dtype) for each in sources)
         raise mistake(f"the combining function must return {wanted}, but it returns {', '.join(map(str, results))}")
@@ -104,9 +105,8 @@ def dot(
     if a.shape[-1] != b.shape[-2] or a.shape[:-2] != b.shape[:-2]:
         raise mistake(cannot, f"The {'batch' if a.shape[-1] == b.shape[-2] else 'inner'} sizes must match.")
     if input_precision is None:
-        input_precision = os.environ.get("TRITON_F32_DEFAULT") or (
-            "tf32" if allow_tf32 or allow_tf32 is None else "ieee"
-        )
+        permitted = "tf32" if allow_tf32 or allow_tf32 is None else "ieee"
+        input_precision = os.environ.get("TRITON_F32_DEFAULT") or permitted
     elif allow_tf32 is not None:
         raise mistake("give input_precision or allow_tf32, not both")
     precision = choice("input_precision", str(input_precision).lower(), _PRECISIONS)

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from tegula.ir.types import I32, Type
+from tegula.language.constants import as_tuple
 from tegula.language.context import builder, mistake
 from tegula.language.dtypes import dtype
 from tegula.language.promotion import fits
@@ -100,7 +101,7 @@ def item(input: Any) -> tensor:
 
 
 def expand_dims(input: Any, axis: Any) -> tensor:
-    input, axes = to_tensor(input), _listed((axis,), None)
+    input, axes = to_tensor(input), as_tuple(axis)
     rank = len(input.shape) + len(axes)
     added, old = {axis_from(each, rank) for each in axes}, iter(input.shape)
     if len(added) < len(axes):

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from tegula.ir.nodes import Value
-from tegula.ir.types import F32, I1, I32, I64, MOST_ELEMENTS, SCALARS, U64, Element, Pointer, Scalar, Shape, Type
+from tegula.ir.types import F32, I1, I32, I64, MOST_ELEMENTS, SCALARS, U64, Element, Pointer, Scalar, Shape
 from tegula.language import dtypes
+from tegula.language.constants import as_tuple
 from tegula.language.context import builder, choice, mistake
 from tegula.language.promotion import fits, integer_type, literal_type, promote, promote_weakly
 
@@ -105,7 +106,7 @@ class tensor:
     def __getitem__(self, index: Any) -> "tensor":
         if is_pointer(self) and not self.shape and isinstance(index, tensor | int):
             raise mistake("a pointer cannot be indexed", "Read memory with `tl.load(pointer + offsets)`.")
-        return _subscript(self, index if isinstance(index, tuple) else (index,))
+        return _subscript(self, as_tuple(index))
 
     def __bool__(self) -> Any:
         raise mistake(f"a compile-time constant is needed here, but this is {self}", _CONSTEXPR_ADVICE)
@@ -144,7 +145,7 @@ def integer(value: Any, name: str) -> int:
 
 
 def shape_from(shape: Any) -> Shape:
-    result = tuple(integer(side, "a tile's side") for side in (shape if isinstance(shape, tuple) else (shape,)))
+    result = tuple(integer(side, "a tile's side") for side in as_tuple(shape))
     if min(result, default=1) < 1:
         raise mistake(f"a tile's sides must be positive, but they are {list(result)}")
     return result
@@ -274,10 +275,14 @@ def common_type(left: Any, right: Any, dividing: bool = False) -> Scalar:
     return promote(number_type(left), number_type(right), dividing)
 
 
+def operand(value: Any, element: Element, shape: Shape) -> Value:
+    """Like `convert`, but a Python number keeps all the digits that the type can hold."""
+    return filled(value, element, shape) if isinstance(value, NUMBERS) else convert(value, element, shape)
+
+
 def operands(element: Element, *values: Any) -> list[Value]:
-    """The values in one type and shape. A Python number keeps all the digits that the type can hold."""
     shape = common_shape(*values)
-    return [filled(x, element, shape) if isinstance(x, NUMBERS) else convert(x, element, shape) for x in values]
+    return [operand(value, element, shape) for value in values]
 
 
 def is_pointer(value: Any) -> bool:
@@ -355,7 +360,3 @@ def _subscript(source: tensor, index: tuple[Any, ...]) -> tensor:
         starts, steps = tuple(each.start for each in taken), tuple(each.step for each in taken)
         result = builder().slice(result, starts, tuple(map(len, taken)), steps)
     return tensor(builder().reshape(result, tuple(shape)))
-
-
-def zero_of(type: Type) -> Value:
-    return filled(0, type.element, type.shape)

@@ -17,7 +17,8 @@ def _real(x, other=0):
     """`x` in the type that it and `other` are computed in."""
     mine, theirs = tl.to_tensor(x).dtype, tl.to_tensor(other).dtype
     tl.static_assert(mine.is_floating() or theirs.is_floating(), "this function takes floats. Convert with .to()")
-    return tl.cast(x, tl.float64 if mine.is_fp64() or theirs.is_fp64() else tl.float32)
+    dtype: tl.constexpr = tl.float64 if mine.is_fp64() or theirs.is_fp64() else tl.float32
+    return x.to(dtype) if isinstance(x, tl.tensor) else tl.full((), x, dtype)  # a cast would round 0.1 to float32 first
 
 
 def _define(name, fn):
