@@ -67,9 +67,8 @@ def _users_code() -> Iterator[None]:
         own = [each for each in report.stack if not each.filename.startswith((package, "<frozen ", "<launcher>"))]
         own = [each for each in own if each.filename != contextlib.__file__]
         if isinstance(error, TegulaError):
-            raise TegulaError(
-                f"{error}\n  reached from {own[-1].filename}:{own[-1].lineno}" if own else error
-            ) from None
+            place = f"\n  reached from {own[-1].filename}:{own[-1].lineno}" if own else ""
+            raise TegulaError(f"{error}{place}") from None
         report.stack[:] = own
         print("".join(report.format()), end="", file=sys.stderr)
         raise typer.Exit(1) from None
@@ -130,9 +129,9 @@ class _Launched(observers.Observer):
 def _kernels_in(path: Path, arguments: list[str], target: str | None) -> list[CompiledKernel]:
     if path.suffix != ".py":
         data = path.read_bytes()
-        return [
-            tegula.load(path) if data.startswith(b"TEGULA") else tegula.compile(data.decode(errors="replace"), target)
-        ]
+        if data.startswith(b"TEGULA"):
+            return [tegula.load(path)]
+        return [tegula.compile(data.decode(errors="replace"), target)]
     launched = _Launched()
     with _users_code(), observers.observing(launched, all_threads=True), contextlib.redirect_stdout(sys.stderr):
         try:

@@ -45,12 +45,15 @@ def _mapped_product(function: Any, called: Call, size: int, mapped: Sequence[boo
     stacks = [array if flag else array[None] for array, flag in zip(arrays, mapped, strict=True)]
     [result] = _results(called, [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in stacks])
     a, b, *bias = stacks
+    # A vector becomes a matrix of one row or one column, and the bias gets that axis too.
     if b.ndim == 2:
         bias = [x[..., None] for x in bias]
     if a.ndim == 2:
         bias = [x[..., None, :] if x.ndim > 1 else x for x in bias]
     a, b = a[:, None] if a.ndim == 2 else a, b[..., None] if b.ndim == 2 else b
-    a, rank = a if any(mapped[:2]) else jnp.broadcast_to(a, (size, *a.shape[1:])), max(a.ndim, b.ndim)
+    if not any(mapped[:2]):  # a bias alone cannot add an axis to the result
+        a = jnp.broadcast_to(a, (size, *a.shape[1:]))
+    rank = max(a.ndim, b.ndim)
     [whole] = function(*(jnp.expand_dims(x, range(1, 1 + rank - x.ndim)) for x in (a, b, *bias)))
     return [whole.reshape(size, *result.shape)], [True]
 

@@ -63,10 +63,8 @@ def _handler(place: Callable[[Any], BorrowedStream]) -> Any:
         if frame.extensions and (extension := _Extension.from_address(frame.extensions)).kind == _METADATA:
             # A new minor version only adds to the structures. No trait is claimed: Python cannot be replayed.
             metadata = extension.metadata[0]
-            metadata.version, metadata.traits = (
-                _Version(ctypes.sizeof(_Version), None, 0, frame.api[0].version.minor),
-                0,
-            )
+            metadata.version = _Version(ctypes.sizeof(_Version), None, 0, frame.api[0].version.minor)
+            metadata.traits = 0
             return None
         try:
             text = frame.attributes.items[0][0]

@@ -10,6 +10,8 @@ from functools import cache
 
 from tegula.errors import CompilationError, DeviceError
 
+CACHE_LINE = 64  # bytes
+
 
 @dataclass(frozen=True)
 class Machine:

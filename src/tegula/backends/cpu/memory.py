@@ -1,6 +1,7 @@
 """Loads, stores and atomics on global memory, a vector at a time. A lane whose mask is false touches nothing."""
 
 from collections.abc import Callable
+from functools import partial
 
 from tegula.backends.cpu.code import BITS, Term, Variable
 from tegula.backends.cpu.conversions import narrow, widen
@@ -102,5 +103,5 @@ def atomic(op: Op, pointers: Term, mask: Term, value: Term, lanes: int) -> Term:
 
 def compare_exchange(op: Op, pointers: Term, live: Term, expected: Term, value: Term, lanes: int) -> Term:
     order, terms = _ORDERS[op["order"]], [pointers.spread(lanes), expected.bits, value.bits]
-    old = pointers.code.each_lane(lambda *scalars: exchange(*scalars, order), terms, live, value.bits.like(0))  # type: ignore[call-arg]
+    old = pointers.code.each_lane(partial(exchange, order=order), terms, live, value.bits.like(0))
     return old.view(value.kind)

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tegula.backends.cpu.code import BITS, Function, Module, Term, Variable
-from tegula.backends.cpu.machine import Machine
+from tegula.backends.cpu.machine import CACHE_LINE, Machine
 
-_LINE = 64
 _CHUNK = 16  # steps along K between prefetches
 
 
@@ -136,13 +135,14 @@ class _Prefetcher:
         code, done = self.code, self.done.get()
         self.done.set(done + 1)
         for stream in self.streams:
-            length = -(-stream.row_bytes // _LINE) + 1  # a row need not start on a line
+            length = -(-stream.row_bytes // CACHE_LINE) + 1  # a row need not start on a line
             rows, lines = -(-stream.rows // self.steps), -(-length // max(self.steps // stream.rows, 1))
             visits = -(-length // lines)  # to each row
             with code.when(done < -(-stream.rows // rows) * visits), code.loop(0, rows) as row:
-                first = stream.first.at((done // visits * rows + row) * stream.stride + done % visits * lines * _LINE)
+                offset = (done // visits * rows + row) * stream.stride + done % visits * lines * CACHE_LINE
+                first = stream.first.at(offset)
                 for line in range(min(lines, 32)):
-                    code.prefetch(first.at(line * _LINE))
+                    code.prefetch(first.at(line * CACHE_LINE))
 
 
 def _spans(total: int, size: int) -> list[tuple[int, int, int]]:

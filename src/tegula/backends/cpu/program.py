@@ -198,9 +198,8 @@ class Program:
         slots: list[Slot] = []
         for number, value in enumerate(op.results):
             if value.shape:
-                slots.append(
-                    self._claim(value, homes.get(value), [v for v in initial[number : number + 1] if v in spare])
-                )
+                reusable = [initial[number]] if initial and initial[number] in spare else []
+                slots.append(self._claim(value, homes.get(value), reusable))
             else:
                 slots.append(Variable(code.constant(0, kind_of(value.element))))
         unzeroed = _unzeroed(op) if op.name == "for" else []
@@ -271,16 +270,21 @@ def _homes(results: Sequence[Value], slots: Sequence[Slot]) -> dict[Value, Buffe
     return homes
 
 
+def _likely_trips(op: Op) -> int:
+    if op.name == "for":
+        start, stop, step = (value.constant for value in op.operands[:3])
+        if start is not None and stop is not None and step is not None and step > 0:
+            return int(max(stop - start, 0) // step) + 1
+    return 1 if op.name == "if" else 64
+
+
 def work_of(region: Region) -> int:
     """Roughly how many operations on elements a program does, which says when threads are worth waking."""
     total = 0
     for op in region.ops:
         elements = max((math.prod(value.shape) for value in (*op.operands, *op.results)), default=1)
         if op.name in ("for", "while", "if"):
-            start, stop, step = [value.constant for value in op.operands[:3]] if op.name == "for" else [None] * 3
-            known = start is not None and stop is not None and step is not None and step > 0
-            trips = int(max(stop - start, 0) // step) + 1 if known else 1 if op.name == "if" else 64  # type: ignore[operator]
-            total += trips * sum(map(work_of, op.regions))
+            total += _likely_trips(op) * sum(map(work_of, op.regions))
         elif op.name == "dot":
             total += math.prod(op.result.shape) * op.operands[0].shape[-1] // 2
         elif op.name not in ("constant", "broadcast", "reshape"):

@@ -90,13 +90,12 @@ class Scheduler:
 
     def _alone(self, op: Op) -> Step:
         nested = (op.name in _NESTED or OPS[op.name].elementwise) and not is_view(op)
-        step = Step([op], (op.operands[op.name == "gather"].shape or None) if nested else None)
+        # A gather runs over its indices, and reads its source anywhere.
+        roaming, direct = (op.operands[:1], op.operands[1:]) if op.name == "gather" else ([], op.operands)
+        step = Step([op], (direct[0].shape or None) if nested else None)
         uses = self.sources(op.reads())
         if step.shape:
-            direct = op.operands[op.name == "gather" :]
-            moved = set(self.sources(v for v in op.operands if v in self.leaves)) | set(
-                op.operands[: op.name == "gather"]
-            )
+            moved = {*roaming, *self.sources(value for value in op.operands if value in self.leaves)}
             aligned = {value for value in direct if value not in moved}
         else:
             taken_over = op.operands[2:] if op.name in ("dot", "for") else op.operands if op.name == "while" else []

@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 
+from tegula.backends.cpu.machine import CACHE_LINE
 from tegula.ir.nodes import Value
 from tegula.ir.types import Type
 
 # A vector that holds a row's last elements may reach this far past either end of its buffer.
 MARGIN = 2048
-_LINE = 64
 
 
 @dataclass(eq=False)
@@ -31,7 +31,7 @@ class Arena:
         self.extent = 0
 
     def take(self, size: int) -> Buffer:
-        size, offset = -(-size // _LINE) * _LINE, MARGIN
+        size, offset = -(-size // CACHE_LINE) * CACHE_LINE, MARGIN
         for taken in sorted(self._taken, key=lambda buffer: buffer.offset):
             if taken.offset - offset >= size:
                 break

@@ -77,7 +77,10 @@ def _tail_inverse(y: Term) -> Term:
 
 def _inverse(central: Term, tail: Term) -> Term:
     """The x with erf(x) = central, given also the exact 1 - |central|."""
-    far = lambda: _tail_inverse(tail).intrinsic("copysign", central)  # noqa: E731
+
+    def far() -> Term:
+        return _tail_inverse(tail).intrinsic("copysign", central)
+
     return central.code.choose(abs(central) <= 0.5, lambda: _central_inverse(central), far, central)
 
 

@@ -10,11 +10,11 @@ import math
 from collections.abc import Sequence
 
 from tegula.backends.cpu.code import Term, Variable
+from tegula.backends.cpu.machine import CACHE_LINE
 from tegula.backends.cpu.schedule import Step
 from tegula.backends.cpu.tiles import Tiles
 from tegula.ir.nodes import Op
 
-_LINE = 64
 _SHORT = 1 << 14  # bytes of a row that the first cache can take early
 _LONGEST = 1 << 16  # elements. Longer rows would push each other out of the cache.
 
@@ -45,8 +45,9 @@ class Streams:
         for op in self._hosted.get(step, ()):
             size = op.operands[0].scalar.size
             level = 1 if math.prod(op.operands[0].shape) * size <= _SHORT else 2
-            for offset in range(0, lanes * size, _LINE):
-                column.code.prefetch(self._places[op][1].get().view("ptr").at(column * size).at(offset), level)
+            for offset in range(0, lanes * size, CACHE_LINE):
+                _, guess = self._places[op]
+                column.code.prefetch(guess.get().view("ptr").at(column * size).at(offset), level)
 
 
 def _moves(tiles: Tiles, op: Op) -> bool:

@@ -25,11 +25,9 @@ class Coordinate(NamedTuple):
     step: int = 0
 
     def term(self, lanes: int) -> Term:
-        return (
-            self.first + self.first.code.vector([lane * self.step for lane in range(lanes)])
-            if self.step
-            else self.first
-        )
+        if not self.step:
+            return self.first
+        return self.first + self.first.code.vector([lane * self.step for lane in range(lanes)])
 
 
 Index: TypeAlias = tuple[Coordinate, ...]
@@ -52,7 +50,7 @@ class Point:
 def position(code: Function, index: Index, shape: Shape) -> Coordinate:
     """The place in row-major order."""
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    parts = [(each, stride) for each, stride in zip(index, strides, strict=True)]
+    parts = list(zip(index, strides, strict=True))
     first = sum((each.first * stride for each, stride in parts if each.first.number != 0), code.constant(0))
     return Coordinate(first, sum(each.step * stride for each, stride in parts))
 
@@ -127,9 +125,8 @@ class Tiles:
             pointers = self.pointer(buffer).at(offsets, kind)
             return from_stored(memory.gather(*pointers.together(self.true, code.constant(0, kind))), element)
         if step in (0, 1):
-            return from_stored(
-                code.load(self.pointer(buffer).at(first, kind), kind, point.lanes if step else 1), element
-            )
+            run = code.load(self.pointer(buffer).at(first, kind), kind, point.lanes if step else 1)
+            return from_stored(run, element)
         lowest = min(step * (point.lanes - 1), 0)
         span = code.load(self.pointer(buffer).at(first + lowest, kind), kind, abs(step) * point.lanes)
         return from_stored(span.shuffle([lane * step - lowest for lane in range(point.lanes)]), element)

@@ -68,10 +68,9 @@ class Window:
     def advance(self, loop: Op) -> Polynomial | None:
         """How far the addresses move with each iteration of a `for` around the access, if they move evenly."""
         moves = self.tiles.addresses.advance(self.op.operands[0], loop)
-        scalar = moves is not None and not any(
-            atom.varies or (atom.value and atom.value.shape) for atom in moves.atoms()
-        )
-        return moves if scalar and moves != 0 else None
+        if moves is None or moves == 0:
+            return None
+        return None if any(atom.varies or (atom.value and atom.value.shape) for atom in moves.atoms()) else moves
 
     def pointer(self, index: Sequence[Term], moved: Polynomial | int = 0) -> Term:
         assert self.address is not None

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from tegula.ir.nodes import Kernel, Op, Value
 from tegula.ir.ops import OPS, effects_of
 from tegula.ir.types import Pointer
+from tegula.passes.flow import merges
 
 # These only move elements, so they move what is known about the elements in the same way.
 MOVERS = frozenset({"broadcast", "reshape", "transpose", "slice", "concat", "select", "gather", "hint"})
@@ -23,18 +24,9 @@ def keeps_magnitude(op: Op) -> bool:
 class Dependences:
     def __init__(self, kernel: Kernel) -> None:
         self.ops = list(kernel.body.walk())
-        self.sources: dict[Value, list[Value]] = defaultdict(list)
+        self.sources: dict[Value, list[Value]] = defaultdict(list, merges(kernel.body))
         for op in self.ops:
-            if op.name in ("for", "while"):
-                count = len(op.results)
-                carriers = [op.results, *(each.arguments[len(each.arguments) - count :] for each in op.regions)]
-                initial = op.operands[len(op.operands) - count :]
-                for first, later, *values in zip(initial, op.regions[-1].results, *carriers, strict=True):
-                    self.sources.update((value, [first, later]) for value in values)
-            elif op.name == "if":
-                for result, *arms in zip(op.results, *(arm.results for arm in op.regions), strict=True):
-                    self.sources[result] = arms
-            else:
+            if op.name not in ("for", "while", "if"):
                 self.sources.update((result, list(op.reads())) for result in op.results)
 
     def behind(self, roots: Iterable[Value], follows: Callable[[Value], bool]) -> set[Value]:

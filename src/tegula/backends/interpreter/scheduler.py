@@ -91,12 +91,8 @@ def _advance(tasks: Iterable[_Task], memory: Memory) -> list[_Task]:
 def _deadlock(waiting: list[_Task]) -> LaunchError:
     first, count = min(waiting, key=lambda task: task.place[::-1]), len(waiting)
     assert first.pause
-    rest = (
-        "No other program is left"
-        if count == 1
-        else f"All {count} programs that are left wait like this, and none is able"
-    )
+    others = f"All {count} programs that are left wait like this, and none is able"
+    rest = others if count > 1 else "No other program is left"
     advice = f"{rest} to change what the loop depends on. Look for a lock that is not released or a flag never set."
-    return LaunchError(
-        first.pause.loop.location.report(f"deadlock: program {first.place} never leaves this loop", advice)
-    )
+    message = f"deadlock: program {first.place} never leaves this loop"
+    return LaunchError(first.pause.loop.location.report(message, advice))

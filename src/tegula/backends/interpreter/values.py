@@ -1,11 +1,10 @@
 """What the interpreter holds for a value: a NumPy array or scalar, wrapped in Traced if the checks must know more."""
 
-from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
+from tegula.ir.dtypes import dtype_named
 from tegula.ir.nodes import Op
 from tegula.ir.types import Element, Pointer
 
@@ -34,11 +33,8 @@ def plain(value: Array | Traced) -> Array:
     return value.data if type(value) is Traced else value
 
 
-@cache
 def dtype_of(element: Element) -> np.dtype:
-    if isinstance(element, Pointer):
-        return np.dtype(np.int64)
-    return np.dtype(getattr(ml_dtypes, element.numpy, element.numpy))
+    return dtype_named("int64" if isinstance(element, Pointer) else element.numpy)
 
 
 def bits_of(tile: Array) -> Array:
