@@ -64,6 +64,22 @@ def test_programs_run_at_the_same_time(device):
     assert run_together(3)
 
 
+def test_a_short_program_that_polls_for_a_later_one_leaves_it_a_thread(device):
+    @tegula.jit
+    def kernel(flags):
+        turns = tl.full((), 0, tl.int64)
+        if tl.program_id(0) == 0:
+            while (tl.load(flags, volatile=True) == 0) & (turns < 10**10):
+                turns += 1
+            tl.store(flags + 1, tl.load(flags, volatile=True))
+        else:
+            tl.store(flags, 1)
+
+    device.processors, flags = 2, np.zeros(2, np.int32)
+    kernel[(2,)](flags)
+    assert flags.tolist() == [1, 1]
+
+
 @pytest.mark.parametrize("threads", [2, 5])
 def test_a_program_may_wait_for_the_one_before(device, threads):
     @tegula.jit

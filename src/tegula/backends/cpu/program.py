@@ -22,6 +22,7 @@ from tegula.errors import CompilationError
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 
 Slot = Buffer | Variable  # where a loop or a branch keeps one of its results
+_MOST_WORK = 1 << 30
 
 
 class Program:
@@ -270,6 +271,10 @@ def _homes(results: Sequence[Value], slots: Sequence[Slot]) -> dict[Value, Buffe
     return homes
 
 
+def _polls(op: Op) -> bool:
+    return op.name in ("atomic", "compare_exchange") or op.attributes.get("volatile", False)
+
+
 def _likely_trips(op: Op) -> int:
     if op.name == "for":
         start, stop, step = (value.constant for value in op.operands[:3])
@@ -283,10 +288,12 @@ def work_of(region: Region) -> int:
     total = 0
     for op in region.ops:
         elements = max((math.prod(value.shape) for value in (*op.operands, *op.results)), default=1)
+        if op.name == "while" and any(map(_polls, op.walk())):
+            return _MOST_WORK  # it may wait for a later program, which then needs a thread of its own
         if op.name in ("for", "while", "if"):
             total += _likely_trips(op) * sum(map(work_of, op.regions))
         elif op.name == "dot":
             total += math.prod(op.result.shape) * op.operands[0].shape[-1] // 2
         elif op.name not in ("constant", "broadcast", "reshape"):
             total += max(elements, 16) * {"math": 16, "atomic": 256, "load": 4, "store": 4}.get(op.name, 1)
-    return min(total, 1 << 30)
+    return min(total, _MOST_WORK)
