@@ -22,6 +22,7 @@ from tests.runtime.kernels import increment, put
 def two_milliseconds(monkeypatch):
     """A function that takes exactly that long on the clock that timing reads."""
     ticks = []
+    monkeypatch.setattr(testing, "_torch_on_gpu", lambda: None)  # or else the GPU's clock would be read
     monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: len(ticks) * 0.002))
     return lambda: ticks.append(1)
 
