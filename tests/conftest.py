@@ -1,11 +1,15 @@
 """A test that takes `backend` runs once on each back end that `--backends` names."""
 
 import os
+from pathlib import Path
 
 import pytest
 
 from tegula.runtime.devices import host_arrays_on
 from tests.backends import HOST, NAMES, ON_GPU, Backend, has_gpu
+
+# JAX would otherwise take three quarters of a GPU's memory, in each process that uses it.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def pytest_addoption(parser):
@@ -30,7 +34,9 @@ def pytest_generate_tests(metafunc):
     given = {
         name for mark in metafunc.definition.iter_markers("parametrize") for name in mark.args[:1] if type(name) is str
     }
-    for fixture, names in ("backend", chosen), ("host_backend", [name for name in chosen if name in HOST]):
+    on_host = [name for name in chosen if name in HOST]
+    quick = chosen if metafunc.config.getoption("--backends", None) else [name for name in chosen if name != "emulator"]
+    for fixture, names in ("backend", chosen), ("host_backend", on_host), ("quick_backend", quick):
         if fixture in metafunc.fixturenames and fixture not in given:
             cases = [pytest.param(name, marks=[pytest.mark.gpu] if name in ON_GPU else []) for name in names]
             metafunc.parametrize(fixture, cases, indirect=True)
@@ -51,6 +57,15 @@ def _private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _children_import_what_the_tests_do():
+    root = Path(__file__).parents[1]
+    given = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", os.pathsep.join([str(root / "src"), str(root), *given]))
+        yield
+
+
 def _on(name):
     backend = Backend(name)
     with host_arrays_on(backend.device):
@@ -59,6 +74,12 @@ def _on(name):
 
 @pytest.fixture
 def backend(request):
+    yield from _on(request.param)
+
+
+@pytest.fixture
+def quick_backend(request):
+    """All but the emulator, which takes seconds to build a kernel, unless `--backends` names it."""
     yield from _on(request.param)
 
 

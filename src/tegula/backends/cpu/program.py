@@ -22,6 +22,7 @@ from tegula.errors import CompilationError
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 
 Slot = Buffer | Variable  # where a loop or a branch keeps one of its results
+_MOST_WORK = 1 << 30
 
 
 class Program:
@@ -198,9 +199,8 @@ class Program:
         slots: list[Slot] = []
         for number, value in enumerate(op.results):
             if value.shape:
-                slots.append(
-                    self._claim(value, homes.get(value), [v for v in initial[number : number + 1] if v in spare])
-                )
+                reusable = [initial[number]] if initial and initial[number] in spare else []
+                slots.append(self._claim(value, homes.get(value), reusable))
             else:
                 slots.append(Variable(code.constant(0, kind_of(value.element))))
         unzeroed = _unzeroed(op) if op.name == "for" else []
@@ -271,18 +271,29 @@ def _homes(results: Sequence[Value], slots: Sequence[Slot]) -> dict[Value, Buffe
     return homes
 
 
+def _polls(op: Op) -> bool:
+    return op.name in ("atomic", "compare_exchange") or op.attributes.get("volatile", False)
+
+
+def _likely_trips(op: Op) -> int:
+    if op.name == "for":
+        start, stop, step = (value.constant for value in op.operands[:3])
+        if start is not None and stop is not None and step is not None and step > 0:
+            return int(max(stop - start, 0) // step) + 1
+    return 1 if op.name == "if" else 64
+
+
 def work_of(region: Region) -> int:
     """Roughly how many operations on elements a program does, which says when threads are worth waking."""
     total = 0
     for op in region.ops:
         elements = max((math.prod(value.shape) for value in (*op.operands, *op.results)), default=1)
+        if op.name == "while" and any(map(_polls, op.walk())):
+            return _MOST_WORK  # it may wait for a later program, which then needs a thread of its own
         if op.name in ("for", "while", "if"):
-            start, stop, step = [value.constant for value in op.operands[:3]] if op.name == "for" else [None] * 3
-            known = start is not None and stop is not None and step is not None and step > 0
-            trips = int(max(stop - start, 0) // step) + 1 if known else 1 if op.name == "if" else 64  # type: ignore[operator]
-            total += trips * sum(map(work_of, op.regions))
+            total += _likely_trips(op) * sum(map(work_of, op.regions))
         elif op.name == "dot":
             total += math.prod(op.result.shape) * op.operands[0].shape[-1] // 2
         elif op.name not in ("constant", "broadcast", "reshape"):
             total += max(elements, 16) * {"math": 16, "atomic": 256, "load": 4, "store": 4}.get(op.name, 1)
-    return min(total, 1 << 30)
+    return min(total, _MOST_WORK)
