@@ -142,3 +142,18 @@ def test_the_spin_lock_kernel(backend):
     locked[2, 3](a, b, c, locks, 40, 20, 300, 32, 3)
     assert_array_equal(c, a.astype(float) @ b.T.astype(float))
     assert not locks.any()
+
+
+def test_options_that_compare_equal_stay_apart():
+    seen = []
+
+    def results(x, *, option):
+        return x.shape, x.dtype
+
+    def launch(x, out, *, option):
+        seen.append(repr(option))
+
+    op = tegula.ops.define("tests.equal_options", results=results)(launch)
+    for option in (options := [(1.0,), (True,), 0.0, -0.0]):
+        op(np.zeros(1, np.float32), option=option)
+    assert seen == list(map(repr, options))

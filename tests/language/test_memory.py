@@ -245,3 +245,28 @@ def test_a_mask_made_from_a_hash_sees_it_wrap(backend, factor):
     out = np.zeros(64, np.int32)
     keep_by_hash[(1,)](out, 5, factor)
     assert np.array_equal(out, np.arange(5, 69, dtype=np.int32) * factor > 0)
+
+
+def test_a_divisor_elsewhere_may_be_negative_in_an_address(backend):
+    @tegula.jit
+    def wrapped(x, out, quotient, d):
+        tl.store(quotient, 100 // d)
+        index = tl.arange(0, 1024)
+        tl.store(out + index, tl.load(x + 64 + (d + index) % 16))
+
+    out = np.zeros(1024, np.int32)
+    wrapped[(1,)](np.arange(128, dtype=np.int32), out, np.zeros(1, np.int32), -32)
+    assert out[:4].tolist() == [64, 49, 50, 51]
+
+
+def test_a_long_chain_of_offsets_is_widened(host_backend):
+    @tegula.jit
+    def far(x, step):
+        offset = 0
+        for _ in tl.static_range(600):
+            offset += step
+        tl.store(x + offset, 1)
+
+    x = np.zeros(1201, np.int32)
+    far[(1,)](x, 2, wide_offsets=True)
+    assert x.nonzero()[0].tolist() == [1200]

@@ -28,7 +28,7 @@ def results(x, y, unary, binary, dtype=np.float64):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float64, 1e-13)])
-def test_real_functions(host_backend, dtype, tolerance):
+def test_real_functions(quick_backend, dtype, tolerance):
     unary = {
         "tanh": np.tanh, "exp": np.exp, "sqrt": np.sqrt, "rsqrt": lambda x: x**-0.5, "nearbyint": np.rint,
         "fast_expf": np.exp, "fast_logf": np.log, "fast_log10f": np.log10, "fast_exp10f": lambda x: 10**x,

@@ -152,8 +152,8 @@ def random_case(rng, sides):
     return a, b, {**keywords, "out_dtype": np.float32}, wanted
 
 
-def test_random_shapes_strides_and_types(host_backend):
-    for seed in range(60 if host_backend.name == "interpreter" else 10):
+def test_random_shapes_strides_and_types(quick_backend):
+    for seed in range(10 if quick_backend.name == "cpu" else 60):
         a, b, keywords, wanted = random_case(random.Random(seed), [0, 1, 1, 2, 5, 16, 17, 40, 70])
         for _ in range(2):  # the second call replays the first one's plan
             assert_array_equal(ops.matmul(a, b, **keywords), wanted, f"seed {seed}", strict=False)

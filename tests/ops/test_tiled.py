@@ -51,8 +51,8 @@ def random_grids(seed):
     return (grid(*sizes, dtype, lambda: rng.choice(LAYOUTS)) for sizes in ((ms, ks), (ks, ns), (ms, ns)))
 
 
-def test_random_sizes_and_mixed_strides(host_backend):
-    for seed in range(15 if host_backend.name == "interpreter" else 3):
+def test_random_sizes_and_mixed_strides(quick_backend):
+    for seed in range(3 if quick_backend.name == "cpu" else 15):
         a, b, out = random_grids(seed)
         for _ in range(2):
             ops.tiled_matmul_out(a, b, out)

@@ -1,6 +1,7 @@
 """`define`: makes an op of a user's function that launches kernels, so that every framework can call it."""
 
 import inspect
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -27,6 +28,13 @@ def _positional(function: Callable[..., Any]) -> list[str]:
     return [each.name for each in inspect.signature(function).parameters.values() if each.kind < each.VAR_POSITIONAL]
 
 
+def _kind(value: Any) -> str:
+    """Keeps options that are equal from sharing a plan, as 1, 1.0 and True are, or the two zeros."""
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_kind, value))})"
+    return f"{type(value)}" + " negative" * (isinstance(value, float) and math.copysign(1, value) < 0)
+
+
 class DefinedOp:
     """Takes the inputs by position and the options by keyword, and returns the result, or a tuple of several."""
 
@@ -46,8 +54,7 @@ class DefinedOp:
             raise LaunchError(
                 f"{self._op.name} takes {', '.join(self._names[: self._inputs])}, not {len(inputs)} arrays"
             )
-        # The type keeps 1, 1.0 and True from sharing a plan.
-        named = tuple([(name, value, f"{type(value)}") for name, value in (self._defaults | options).items()])
+        named = tuple([(name, value, _kind(value)) for name, value in (self._defaults | options).items()])
         results = call(self._op, inputs, named)
         return results[0] if len(results) == 1 else tuple(results)
 

@@ -47,9 +47,6 @@ class Forms:
     def __init__(self, kernel: Kernel) -> None:
         self.merges = merges(kernel.body)
         self.counters = {op.regions[0].arguments[0]: op for op in kernel.body.walk() if op.name == "for"}
-        self._divisors = {
-            op.operands[1] for op in kernel.body.walk() if op.name in ("div", "rem") and not op.result.shape
-        }
         self._forms: dict[Value, Polynomial] = {}
         self._numbers: dict[Value, int] = {}
         self._answers: dict[tuple[str, Value], Any] = {}
@@ -173,7 +170,7 @@ class Forms:
         return not atom.value or self._answer(self._nonnegative_value, atom.value, False)
 
     def _nonnegative_value(self, value: Value) -> bool:
-        if value in self._divisors or not (value.element.is_signed or isinstance(value.element, Pointer)):
+        if not (value.element.is_signed or isinstance(value.element, Pointer)):
             return True
         if loop := self.counters.get(value):
             return self.is_nonnegative(self.form(loop.operands[0]))

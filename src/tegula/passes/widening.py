@@ -30,6 +30,16 @@ def widen_offsets(kernel: Kernel) -> None:
     twins.insert(kernel.body)
 
 
+def _is_repeated(op: Op) -> bool:
+    """Whether the op's twin is made from its operands' twins."""
+    element = op.results[0].element
+    if op.name == "cast":
+        return (op.operands[0].element, element) == (I32, I64)
+    return element in (I1, I32, I64) and (
+        op.name in _ARITHMETIC + _SHAPES or (op.name in ("and", "or", "xor") and element == I1)
+    )
+
+
 class _Twins:
     def __init__(self, body: Region) -> None:
         self.merges = merges(body)
@@ -46,8 +56,14 @@ class _Twins:
             region.ops = self.added[region].ops + [each for op in region.ops for each in (op, *self.added[op].ops)]
 
     def wide(self, value: Value) -> Value:
-        if value not in self.twins:
-            self.twins[value] = self._make(value) if value.element in (I1, I32, I64) else value
+        pending = [value]  # not recursive, since an unrolled loop makes chains of any length
+        while pending:
+            top = pending[-1]
+            sources = top.op.operands if top.op and top not in self.twins and _is_repeated(top.op) else []
+            if missing := [each for each in sources if each not in self.twins]:
+                pending += missing[::-1]
+            elif pending.pop() not in self.twins:
+                self.twins[top] = self._make(top) if top.element in (I1, I32, I64) else top
         return self.twins[value]
 
     def _make(self, value: Value) -> Value:
@@ -58,9 +74,9 @@ class _Twins:
             return self._carry(place, value, type)
         if owner and owner.name == "for":
             return self._count_wide(owner, builder)
-        if op and op.name == "cast" and op.operands[0].element == I32 and value.element == I64:
-            return self.wide(op.operands[0])
-        if op and (op.name in _ARITHMETIC + _SHAPES or (op.name in ("and", "or", "xor") and value.element == I1)):
+        if op and _is_repeated(op):
+            if op.name == "cast":
+                return self.wide(op.operands[0])
             twin = builder.value(op.name, [self.wide(operand) for operand in op.operands], type, **op.attributes)
             twin.name = value.name
             return twin
