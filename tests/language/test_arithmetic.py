@@ -230,3 +230,14 @@ def test_the_high_half_of_a_product(backend):
     high_products[(1,)](tuple(pairs), outs)
     for out, each in zip(outs, pairs, strict=True):
         assert out.tolist() == [a * b >> 8 * out.itemsize for a, b in each.T.tolist()]
+
+
+def test_a_wide_label_equals_no_index_with_the_same_low_bits(backend):
+    @tegula.jit
+    def one_hot(labels, out):
+        index = tl.arange(0, 8)
+        tl.store(out + 8 * tl.program_id(0) + index, index - 4 == tl.load(labels + tl.program_id(0)))
+
+    labels, out = np.array([2, -3, 2**32 + 2, 2**32 - 3, -(2**32), 2**63 - 1]), np.zeros((6, 8), np.int32)
+    one_hot[(6,)](labels, out)
+    assert out.tolist() == (np.arange(-4, 4) == labels[:, None]).tolist()

@@ -164,3 +164,16 @@ def test_softmax(backend, columns):
     y, weights = np.zeros_like(x), np.exp(x.astype(float))
     softmax[(3,)](x, y, columns, 1024)
     np.testing.assert_allclose(y, weights / weights.sum(1, keepdims=True), rtol=2e-5)
+
+
+@pytest.mark.parametrize(("shape", "warps"), [((4096,), 32), ((2, 2048), 16)], ids=named)
+def test_many_warps_share_out_their_partial_results(backend, shape, warps):
+    @tegula.jit
+    def reduced(source, out, SHAPE: tl.constexpr):
+        x = tl.load(source + positions(SHAPE))
+        record(out, (tl.sum(x, -1), tl.argmax(x, -1)))
+
+    x = small_integers(*shape, dtype=np.int32, most=99)
+    expected = Record([x.sum(-1), x.argmax(-1)])
+    reduced[(1,)](x, expected.out, shape, num_warps=warps)
+    expected.check()

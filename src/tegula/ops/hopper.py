@@ -4,17 +4,21 @@
 fine steps, and one of them nearly always fills the last wave. The model rates all of them at once, as arrays.
 """
 
+import itertools
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tegula.ir.types import Scalar
 from tegula.ops.problems import Choice, Problem, Storage, cdiv, group_rows
 
 # The side in multiples of 64, the warps, and the lengths of the other side.
 _FAMILIES = (
     (64, 4, range(16, 161, 16)),
-    (128, 8, (*range(48, 289, 16), 320, 352)),
+    (128, 4, range(16, 65, 8)),
+    (128, 8, (*range(48, 128, 8), *range(128, 289, 16), 320, 352)),
     (192, 12, range(64, 193, 16)),
     (192, 8, (208, 224, 240)),
     (256, 8, (160, 176, 192)),
@@ -26,42 +30,59 @@ _ROOM, _MOST_STAGES = 226 << 10, 12  # bytes of shared memory for the ring and t
 class Rates(NamedTuple):
     """Times are in clocks, and bandwidths in bytes for each clock."""
 
-    launch: float = 13000
-    cluster: float = 210  # more, for each further block of a cluster
-    fetch_columns: float = 12.5  # an instruction takes as long as if it had this many more
-    step: float = 5  # for each stage
-    latency: float = 1950  # of a load, which the stages ahead must cover
-    cache: float = 59  # to each multiprocessor, when all read
-    port: float = 120  # to one
+    launch: float = 11500
+    cluster: float = 165  # more, for each further block of a cluster
+    fetch_columns: float = 3  # an instruction takes as long as if it had this many more
+    crowded: float = 0.04  # more, for a sum that leaves few registers to hide its store in
+    step: float = 200  # the least that a stage takes
+    latency: float = 1800  # of a load, which the stages ahead must cover
+    cache: float = 67  # to each multiprocessor, when all read
+    port: float = 115  # to one
+    delivery: float = 100  # into one, with what its neighbours multicast
+    multicast: float = 0.2  # more, for each further block that a load goes to
     split_sectors: float = 2.2  # how much more rows cost that start within a sector of 32 bytes
-    split_lines: float = 1.3  # or within a line of 128
-    short_rows: float = 0.65  # for each halving of a box's rows under 128 bytes
-    finish: float = 0.046  # for each element of the last tile
-    turnover: float = 0.02  # for each element of an earlier one, whose store is hidden
+    split_lines: float = 1.45  # or within a line of 128
+    short_rows: float = 0.5  # more, for each further box that a row of 128 bytes is cut into
+    idle: float = 0.05  # more, for a cluster with a block wholly past the edge
+    finish: float = 0.025  # for each element of a block's last tile
+    turnover: float = 0.03  # for each element of any tile
     reads: float = 1200  # from memory
-    writes: float = 1400
-    add_slices: float = 3000
-    partials: float = 1000
-    overlap: float = 4.3  # the order of the norm that joins a step's limits; at infinity only the worst would count
-    memory_overlap: float = 2.4
+    writes: float = 1160
+    add_slices: float = 5000
+    partials: float = 1800
+    overlap: float = 5.4  # the order of the norm that joins a step's limits. At infinity only the worst would count
+    memory_overlap: float = 2.3
 
 
 RATES = Rates()
 
 
-def _tiles() -> Iterator[tuple[int, ...]]:
-    """A block's rows and columns, the bytes of K in a step, warps, the cluster's sides, and an instruction's width."""
+def _blocks() -> Iterator[tuple[int, int, int]]:
     for whole, warps, others in _FAMILIES:
         for other in others:
-            width = other // 2 if other > 256 or (whole, warps) == (192, 8) else other
-            turned = [(whole, other)] * (other % 32 == 0 and other != whole and width == other)
-            for m, n in (other, whole), *turned:
-                for depth in (128, 256) if m + n <= 224 else (128,):
-                    fitting = (each for each in _CLUSTERS if 4 not in each or (m % 32 == 0 and m * n >= 8192))
-                    yield from ((m, n, depth, warps, *cluster, width) for cluster in fitting)
+            yield other, whole, warps
+            if other % 32 == 0:
+                yield whole, other, warps
 
 
-TILES = np.array(sorted(set(_tiles())))
+@cache
+def tiles_for(element: Scalar, a_along_k: bool, b_along_k: bool) -> Any:
+    """A block's rows and columns, the bytes of K in a step, warps, the cluster's sides, and a warpgroup's columns."""
+    from tegula.backends.cuda.warpgroups import Factors
+
+    tiles = set()
+    for (m, n, warps), (down, across) in itertools.product(_blocks(), _CLUSTERS):
+        factors, blocks = Factors(element, not a_along_k, not b_along_k, warps), down * across
+        split_so = blocks == 1 or factors.cluster_axes((m * down, n * across), blocks)[0] == (-2 if down > 1 else -1)
+        if (
+            (arrangement := factors.arrange((m, n)))
+            and split_so
+            and m % (8 * across) == 0
+            and (m % 16 == 0 or down == 4)
+        ):
+            width = arrangement.columns // cdiv(arrangement.columns, 256)
+            tiles |= {(m, n, depth, warps, down, across, width) for depth in ((128, 256) if m + n <= 224 else (128,))}
+    return np.array(sorted(tiles))
 
 
 def _stages(m: Any, n: Any, depth: Any, warps: Any) -> Any:
@@ -93,36 +114,41 @@ def clocks(tiles: Any, slices: Any, problem: Problem, processors: int, rates: Ra
     m, n, depth, warps, down, across, width = tiles.T
     (rows, columns), size, blocks = map(sum, (problem.ms, problem.ns)), problem.element.size, down * across
     high, wide = (np.maximum(each, 1.0) for each in _programs(tiles, problem))
-    arithmetic = m * n * depth / 4096 * (1 + rates.fetch_columns / width) + rates.step
-    loads = (rows / high * _toll(problem.a, m, size, rates) + columns / wide * _toll(problem.b, n, size, rates)) * depth
+    arithmetic = m * n * depth / 4096 * (1 + rates.fetch_columns / width) * (1 + rates.crowded * (m * n > 128 * 288))
+    loads = rows / high * depth * _toll(problem.a, m, size, rates) * (1 + rates.multicast * (across - 1))
+    loads += columns / wide * depth * _toll(problem.b, n, size, rates) * (1 + rates.multicast * (down - 1))
     steps, resident = cdiv(cdiv(problem.k * size, depth), slices), _resident(processors, blocks)
-    stored = np.where(slices > 1, 4, problem.result.size) / 2
+    stored = m * n * np.where(slices > 1, 4, problem.result.size) / 2
+    waiting = rates.latency / (_stages(m, n, depth, warps) - 1)
+    own = arithmetic, rates.step, waiting, loads / blocks / rates.port, (m + n) * depth / rates.delivery
 
     def wave(clusters: Any) -> Any:
-        waiting = rates.latency / (_stages(m, n, depth, warps) - 1)
-        limits = arithmetic, waiting, loads * clusters / processors / rates.cache, loads / blocks / rates.port
-        return steps * _norm(rates.overlap, *limits) + m * n * stored * rates.turnover
+        step = _norm(rates.overlap, *own, loads * clusters / processors / rates.cache)
+        return steps * step + stored * rates.turnover
 
     full, rest = divmod(high * wide * problem.batches * slices, resident)
     working = full * wave(resident) + (rest > 0) * wave(rest)
+    idle = (high * m * down - rows >= m) | (wide * n * across - columns >= n)
+    working *= 1 + rates.idle * idle * (blocks == 2) / np.maximum(full + (rest > 0), 1)
     results = float(problem.batches * rows * columns)
     memory = problem.batches * (rows + columns) * float(problem.k) * size / rates.reads
     memory += results * problem.result.size / rates.writes
-    ends = rates.launch + rates.cluster * (blocks - 1) + m * n * stored * rates.finish
+    ends = rates.launch + rates.cluster * (blocks - 1) + stored * rates.finish
     ends += (slices > 1) * (rates.add_slices + results * slices * 4 / rates.partials)
     return ends + _norm(rates.memory_overlap, working, memory)
 
 
 def candidates(problem: Problem, processors: int, slices: int | None) -> tuple[Any, Any]:
     """Tiles and their slices of K: one, and as many as just fill the multiprocessors."""
+    tiles = tiles_for(problem.element, problem.a.along_k, problem.b.along_k)
     if slices:
-        return TILES, np.full(len(TILES), slices)
-    _, _, depth, _, down, across, _ = TILES.T
-    high, wide = _programs(TILES, problem)
+        return tiles, np.full(len(tiles), slices)
+    _, _, depth, _, down, across, _ = tiles.T
+    high, wide = _programs(tiles, problem)
     steps = np.maximum(cdiv(problem.k * problem.element.size, depth), 1)
     filling = _resident(processors, down * across) // np.maximum(high * wide * problem.batches, 1)
     counts = cdiv(steps, cdiv(steps, np.clip(filling, 1, np.maximum(steps // 4, 1))))
-    return np.vstack([TILES, TILES[counts > 1]]), np.hstack([np.ones(len(TILES), int), counts[counts > 1]])
+    return np.vstack([tiles, tiles[counts > 1]]), np.hstack([np.ones(len(tiles), int), counts[counts > 1]])
 
 
 def choice_of(tile: Any, slices: int, size: int) -> Choice:

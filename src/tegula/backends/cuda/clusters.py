@@ -7,7 +7,6 @@ the axis are then the same in every block, and a ring multicasts them.
 import math
 
 from tegula.backends.cuda.dimensions import Dimension, follow, tied_operands
-from tegula.backends.cuda.fragments import WIDEST
 from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.warpgroups import Arranger
 from tegula.ir.builder import Builder
@@ -28,7 +27,9 @@ class _Unsplittable(Exception):
 
 def split_over_cluster(kernel: Kernel, notes: Notes) -> None:
     blocks = min(kernel.options.num_ctas, _MOST_BLOCKS)
-    axes = _axes_by_merit(kernel, blocks) if blocks > 1 and _largest_dots(kernel) else []
+    if blocks == 1 or not (dots := _largest_dots(kernel)):
+        return
+    axes = Arranger(kernel).factors(dots[0]).cluster_axes(dots[0].result.shape, blocks)
     for axis in axes:
         dot = _largest_dots(trial := kernel.copy())[0]
         dimension = follow(trial, dot.result, axis % len(dot.result.shape))
@@ -48,22 +49,9 @@ def _largest_dots(kernel: Kernel) -> list[Op]:
     return sorted((op for op in kernel.body.walk() if op.name == "dot"), key=lambda op: -math.prod(op.result.shape))
 
 
-def _axes_by_merit(kernel: Kernel, blocks: int) -> list[int]:
-    """The cluster loads the same either way. So what counts is a block's instruction, and then its shared memory."""
-    dot, arranger = _largest_dots(kernel)[0], Arranger(kernel)
-
-    def merit(axis: int) -> tuple[int, int]:
-        shape = list(dot.result.shape)
-        shape[axis] //= blocks
-        arrangement = arranger.arrange(dot, tuple(shape))
-        return min(arrangement.columns, WIDEST) if arrangement else 0, dot.result.shape[axis]
-
-    return sorted((-2, -1), key=merit, reverse=True)
-
-
 def _check(kernel: Kernel, dimension: Dimension, side: int, blocks: int) -> None:
-    if side % (blocks * 16):
-        raise _Unsplittable(f"a side of {side} is not a multiple of {blocks * 16}")
+    if side % (blocks * 8):
+        raise _Unsplittable(f"a side of {side} is not a multiple of {blocks * 8}")
     if not dimension.independent:
         raise _Unsplittable("values would cross from one block to another")
     aliasing, accesses = Aliasing(kernel), [op for op in kernel.body.walk() if is_access(op)]

@@ -3,7 +3,7 @@
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Value
 from tegula.ir.ops import types_of
-from tegula.ir.types import BF16, F16, F32, I1, U8, U32, Pointer
+from tegula.ir.types import BF16, F16, F32, I1, I32, I64, U8, U32, U64, Pointer
 from tegula.passes.blocks import expand_blocks
 from tegula.passes.rewriting import rewrite
 from tegula.passes.windows import expand_windows
@@ -32,7 +32,20 @@ def _legal(builder: Builder, op: Op) -> Value | list[Value] | None:
         return builder.cast(builder.dot(a, b, builder.cast(accumulator, F32)), F16)
     if op.name == "dot" and op.operands[0].element == F32 and op["precision"] in _PIECES:
         return _in_pieces(builder, op)
+    if op.name == "compare" and op["predicate"] == "eq" and op.result.shape:
+        return _equals_narrowly(builder, *op.operands) or _equals_narrowly(builder, *op.operands[::-1])
     return None
+
+
+def _equals_narrowly(builder: Builder, tile: Value, other: Value) -> Value | None:
+    """32-bit indices against one 64-bit number, such as a label. A wide comparison takes three instructions."""
+    cast, spread = tile.made_by("cast"), other.made_by("broadcast")
+    if not (cast and spread and (cast.operands[0].element, tile.element) == (I32, I64)) or spread.operands[0].shape:
+        return None
+    narrow = builder.cast(wide := spread.operands[0], I32)
+    fits = builder.compare("lt", builder.cast(builder.binary("add", wide, 1 << 31), U64), 1 << 32)
+    equal = builder.compare("eq", cast.operands[0], builder.broadcast(narrow, tile.shape))
+    return builder.binary("and", equal, builder.broadcast(fits, tile.shape))
 
 
 def _flipped(builder: Builder, tile: Value, axis: int) -> Value:

@@ -37,7 +37,7 @@ class _Chooser:
             self.notes.add(dot, f"dot: FMA, because {reason}")
             return self._product(builder, self._staged(builder, a), self._staged(builder, b), total, "fma", (1, 1))
         from_registers, tf32 = a.element.size == 2 and bool(self.arranger.dots_behind(a)), a.element == F32
-        if self.target.is_hopper and (arrangement := self.arranger.arrange(dot, total.shape)):
+        if self.target.is_hopper and (arrangement := self.arranger.factors(dot).arrange(total.shape)):
             return self._wgmma(builder, dot, arrangement, from_registers)
         reason = ", because wgmma needs 64 rows for each 4 warps, registers for its whole sum, and no batch"
         self.notes.add(dot, "dot: mma.sync" + reason * self.target.is_hopper)

@@ -11,7 +11,7 @@ from tegula.backends.cuda.layouts import WARP
 from tegula.backends.cuda.views import beneath
 from tegula.ir.nodes import Kernel, Op, Value
 from tegula.ir.ops import OPS, Block, Window
-from tegula.ir.types import Shape
+from tegula.ir.types import Scalar, Shape
 from tegula.passes.addresses import Addresses
 from tegula.passes.flow import merges
 
@@ -77,26 +77,53 @@ class Arranger:
         axis = contiguous_axis(load, self.addresses) if load else -1
         return None if axis < 0 else axis != axes[depth_axis]
 
-    def arrange(self, dot: Op, shape: Shape) -> Arrangement | None:
-        """For a result of that shape, if `wgmma` can make one."""
+    def factors(self, dot: Op) -> "Factors":
         a, b, _ = dot.operands
+        across = self.lies_across(a, -1), self.lies_across(b, -2)
+        return Factors(a.scalar, *across, self.warps, self.registers, self.independent)
+
+
+class Factors(NamedTuple):
+    """All that decides how a dot's result is divided, but for its shape."""
+
+    element: Scalar
+    a_across: bool | None
+    b_across: bool | None
+    warps: int
+    registers: int = 255
+    independent: bool = True  # one dot's sum feeds another in registers only as it lies
+
+    def arrange(self, shape: Shape) -> Arrangement | None:
+        """None where `wgmma` cannot make such a result."""
         if self.warps % 4 or len(shape) != 2:
             return None
-        a_across, b_across = self.lies_across(a, -1), self.lies_across(b, -2)
-        direct, exchanged = self._divide(shape, b, b_across, False), self._divide(shape[::-1], a, a_across, True)
+        direct, exchanged = self._divide(shape, self.b_across, False), self._divide(shape[::-1], self.a_across, True)
         # wgmma reads 8-bit and 32-bit operands from shared memory only with K contiguous. It can gather A itself.
-        if a.element.size != 2 and (a_across or b_across):
-            return direct if a_across else exchanged or direct
-        # One dot's sum feeds another in registers only as it lies.
+        if self.element.size != 2 and (self.a_across or self.b_across):
+            return direct if self.a_across else exchanged or direct
         wider = exchanged and (not direct or exchanged.columns > direct.columns < WIDEST)
         return exchanged if wider and self.independent else direct
 
-    def _divide(self, shape: Shape, second: Value, lies_across: bool | None, exchanged: bool) -> Arrangement | None:
+    def cluster_axes(self, shape: Shape, blocks: int) -> list[int]:
+        """The axes that a cluster could divide, the better first.
+
+        It loads the same either way. So what counts is a block's instruction, and then its shared memory.
+        """
+
+        def merit(axis: int) -> tuple[int, int]:
+            part = list(shape)
+            part[axis] //= blocks
+            arrangement = self.arrange(tuple(part))
+            return min(arrangement.columns, WIDEST) if arrangement else 0, shape[axis]
+
+        return sorted((-2, -1), key=merit, reverse=True)
+
+    def _divide(self, shape: Shape, second_across: bool | None, exchanged: bool) -> Arrangement | None:
         for down in range(self.warps, 0, -4):
             across = self.warps // down
             # Groups side by side must each start on a slab of the second operand, unless K is its contiguous axis.
-            in_slabs = across > 1 and second.element.size == 2 and lies_across is not False
-            unit = SLAB if in_slabs else 16 if second.element.is_integer else 8
+            in_slabs = across > 1 and self.element.size == 2 and second_across is not False
+            unit = SLAB if in_slabs else 16 if self.element.is_integer else 8
             if self.warps % down == 0 and shape[0] % (16 * down) == 0 and shape[1] % (unit * across) == 0:
                 fits = wgmma_registers(columns := shape[1] // across) <= self.registers
                 return Arrangement(columns, exchanged, (down, across)) if fits else None

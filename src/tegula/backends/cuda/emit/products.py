@@ -73,12 +73,7 @@ def _words(tiles: Tiles, operand: Value, layout: Layout, depth_axis: int, start:
     """An array with a fragment's elements packed in words, in the order of its registers."""
     rank, per_word = len(operand.shape), 4 // operand.element.size
     name, vector, tile = tiles.source.name("fragment"), (depth_axis % rank, per_word), beneath(operand)[0]
-    # What comes from shared memory was rounded on its way there, or may be truncated.
-    rounds = (
-        operand.element == F32
-        and not isinstance(tiles.homes.get(tile), SharedTile)
-        and not _rounded_by_tma(tiles, tile)
-    )
+    rounds = operand.element == F32 and not _is_rounded(tiles, tile)
 
     def read(point: Point) -> str:
         element = tiles.read(operand, shifted(point, _origin(rank, depth_axis, start)))
@@ -91,11 +86,12 @@ def _words(tiles: Tiles, operand: Value, layout: Layout, depth_axis: int, start:
     return name
 
 
-def _rounded_by_tma(tiles: Tiles, tile: Value) -> bool:
-    fetch = tile.made_by("fetch")
-    if not (fetch and (wait := fetch.operands[0].made_by("wait"))):
-        return False
-    number = wait.results.index(fetch.operands[0])
+def _is_rounded(tiles: Tiles, tile: Value) -> bool:
+    """Whether it became tf32 on its way into shared memory."""
+    tile = fetch.operands[0] if (fetch := tile.made_by("fetch")) else tile
+    if not (wait := tile.made_by("wait")):
+        return bool((stage := tile.made_by("stage")) and stage["tf32"])
+    number = wait.results.index(tile)
     copies = [
         user for user in tiles.users[wait.operands[0]] if isinstance(user, Op) and user.attributes.get("tile") == number
     ]

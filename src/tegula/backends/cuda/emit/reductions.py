@@ -68,6 +68,17 @@ class _Combiner:
         self.tiles.line(f"if ({step} == 0) {', '.join(map('{} = {}'.format, totals, values))};")
         self.combine(totals, totals, values, "else ")
 
+    def across_lanes(self, totals: Sequence[Registers], factor: Factor) -> None:
+        tiles = self.tiles
+        with tiles.each(factor.size.bit_length() - 1) as bit, tiles.each(totals[0].layout.registers) as register:
+            mine, distance = [total[register] for total in totals], f"{factor.stride} << {bit}"
+            others = self.bind([f"shuffle_xor({each}, {distance})" for each in mine])
+            # Both lanes must get the same bits, which one commutative op gives whichever comes first.
+            if [inner.name for inner in self.op.regions[0].ops] not in (["add"], ["mul"], ["min"], ["max"]):
+                for pair in zip(mine, others, strict=True):
+                    tiles.line(f"swap_if(thread & ({distance}), {', '.join(pair)});")
+            self.combine(mine, mine, others)
+
     def fold(
         self, readers: Sequence[Reader], kept: Layout, count: int, place: Callable[[Index, Index], Index]
     ) -> list[Registers]:
@@ -95,15 +106,8 @@ def emit_reduce(tiles: Tiles, op: Op, emit_region: EmitRegion) -> None:
     totals = combiner.fold(
         readers, layout.with_axis(axis, warps), along.registers, lambda _, step: along.point(step)[0]
     )
-    for size, stride in lanes:
-        with tiles.each(size.bit_length() - 1) as bit, tiles.each(totals[0].layout.registers) as register:
-            mine, distance = [total[register] for total in totals], f"{stride} << {bit}"
-            others = combiner.bind([f"shuffle_xor({each}, {distance})" for each in mine])
-            # Both lanes must get the same bits, which one commutative op gives whichever comes first.
-            if [inner.name for inner in op.regions[0].ops] not in (["add"], ["mul"], ["min"], ["max"]):
-                for pair in zip(mine, others, strict=True):
-                    tiles.line(f"swap_if(thread & ({distance}), {', '.join(pair)});")
-            combiner.combine(mine, mine, others)
+    for factor in lanes:
+        combiner.across_lanes(totals, factor)
     if warps:
         # Where another reduction's barrier always comes between two runs of this one, its buffer needs no second one.
         tiles.separated = any(other is not op and _crosses_warps(tiles, other) for other in tiles.region.ops)
@@ -111,7 +115,13 @@ def emit_reduce(tiles: Tiles, op: Op, emit_region: EmitRegion) -> None:
             [partial(tiles.read_from, total) for total in totals],
             math.prod(factor.size for factor in warps),
         )
-        totals = combiner.fold(readers, layout.with_axis(axis, []), count, lambda _, step: step)
+        # Lanes that now hold the same share out the results of many warps, which saves registers and a long chain.
+        size, stride = max(lanes, default=Factor(1, 1))
+        size = math.gcd(size, count // 4) if count >= 16 and count % 4 == 0 else 1
+        first = layout.thread // stride % size * (count // size)
+        totals = combiner.fold(readers, layout.with_axis(axis, []), count // size, lambda _, step: first + step)
+        if size > 1:
+            combiner.across_lanes(totals, Factor(size, stride))
         tiles.separated = False
     for value, total in zip(op.results, totals, strict=False):
         tiles.homes[value] = Registers(total.name if value.shape else total[ZERO], value.type, layout.with_axis(axis))
