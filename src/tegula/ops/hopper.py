@@ -5,7 +5,6 @@ fine steps, and one of them nearly always fills the last wave. The model rates a
 """
 
 import itertools
-from collections.abc import Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -14,14 +13,15 @@ import numpy as np
 from tegula.ir.types import Scalar
 from tegula.ops.problems import Choice, Problem, Storage, cdiv, group_rows
 
-# The side in multiples of 64, the warps, and the lengths of the other side.
+# A block's columns, its warps, and the rows that it may have.
 _FAMILIES = (
-    (64, 4, range(16, 161, 16)),
-    (128, 4, range(16, 65, 8)),
-    (128, 8, (*range(48, 128, 8), *range(128, 289, 16), 320, 352)),
-    (192, 12, range(64, 193, 16)),
-    (192, 8, (208, 224, 240)),
-    (256, 8, (160, 176, 192)),
+    (64, 4, (*range(16, 161, 16), 256)),
+    (128, 4, (64,)),
+    (128, 8, range(48, 289, 16)),
+    (192, 12, range(96, 193, 16)),
+    (192, 8, (128, 208, 224)),
+    (256, 8, (128, 160, 176)),
+    *((columns, 8, (128,)) for columns in (64, 160, 224, 288)),
 )
 _CLUSTERS = (1, 1), (2, 1), (1, 2), (4, 1), (1, 4)  # blocks down and across
 _ROOM, _MOST_STAGES = 226 << 10, 12  # bytes of shared memory for the ring and the result's staging
@@ -30,39 +30,32 @@ _ROOM, _MOST_STAGES = 226 << 10, 12  # bytes of shared memory for the ring and t
 class Rates(NamedTuple):
     """Times are in clocks, and bandwidths in bytes for each clock."""
 
-    launch: float = 11500
-    cluster: float = 165  # more, for each further block of a cluster
-    fetch_columns: float = 3  # an instruction takes as long as if it had this many more
-    crowded: float = 0.04  # more, for a sum that leaves few registers to hide its store in
+    launch: float = 10200
+    cluster: float = 85.1  # more, for each further block of a cluster
+    fetch_columns: float = 3.84  # an instruction takes as long as if it had this many more
+    crowded: float = 0.083  # more, for a sum that leaves few registers to hide its store in
     step: float = 200  # the least that a stage takes
-    latency: float = 1800  # of a load, which the stages ahead must cover
-    cache: float = 67  # to each multiprocessor, when all read
-    port: float = 115  # to one
-    delivery: float = 100  # into one, with what its neighbours multicast
-    multicast: float = 0.2  # more, for each further block that a load goes to
-    split_sectors: float = 2.2  # how much more rows cost that start within a sector of 32 bytes
-    split_lines: float = 1.45  # or within a line of 128
-    short_rows: float = 0.5  # more, for each further box that a row of 128 bytes is cut into
-    idle: float = 0.05  # more, for a cluster with a block wholly past the edge
-    finish: float = 0.025  # for each element of a block's last tile
-    turnover: float = 0.03  # for each element of any tile
-    reads: float = 1200  # from memory
-    writes: float = 1160
-    add_slices: float = 5000
-    partials: float = 1800
-    overlap: float = 5.4  # the order of the norm that joins a step's limits. At infinity only the worst would count
-    memory_overlap: float = 2.3
+    latency: float = 1300  # of a load, which the stages ahead must cover
+    cache: float = 62.2  # to each multiprocessor, when all read
+    port: float = 139  # to one
+    delivery: float = 93.6  # into one, with what its neighbours multicast
+    multicast: float = 0.17  # more, for each further block that a load goes to
+    split_sectors: float = 2.19  # how much more rows cost that start within a sector of 32 bytes
+    split_lines: float = 1.55  # or within a line of 128
+    short_rows: float = 0.71  # more, for each further box that a row of 128 bytes is cut into
+    idle: float = 0.094  # more, for a cluster with a block wholly past the edge
+    finish: float = 0.035  # for each element of a block's last tile
+    turnover: float = 0.044  # for each element of any tile
+    reads: float = 2470  # from memory
+    writes: float = 2110
+    add_slices: float = 4820  # the second kernel of a split K
+    slice: float = 31.8  # for each slice that it adds
+    partials: float = 1340  # of the partial sums
+    overlap: float = 3.08  # the order of the norm that joins a step's limits. At infinity only the worst would count
+    memory_overlap: float = 2.64  # the same, for memory beside all else
 
 
 RATES = Rates()
-
-
-def _blocks() -> Iterator[tuple[int, int, int]]:
-    for whole, warps, others in _FAMILIES:
-        for other in others:
-            yield other, whole, warps
-            if other % 32 == 0:
-                yield whole, other, warps
 
 
 @cache
@@ -70,19 +63,17 @@ def tiles_for(element: Scalar, a_along_k: bool, b_along_k: bool) -> Any:
     """A block's rows and columns, the bytes of K in a step, warps, the cluster's sides, and a warpgroup's columns."""
     from tegula.backends.cuda.warpgroups import Factors
 
-    tiles = set()
-    for (m, n, warps), (down, across) in itertools.product(_blocks(), _CLUSTERS):
+    tiles = []
+    for (n, warps, heights), (down, across) in itertools.product(_FAMILIES, _CLUSTERS):
         factors, blocks = Factors(element, not a_along_k, not b_along_k, warps), down * across
-        split_so = blocks == 1 or factors.cluster_axes((m * down, n * across), blocks)[0] == (-2 if down > 1 else -1)
-        if (
-            (arrangement := factors.arrange((m, n)))
-            and split_so
-            and m % (8 * across) == 0
-            and (m % 16 == 0 or down == 4)
-        ):
-            width = arrangement.columns // cdiv(arrangement.columns, 256)
-            tiles |= {(m, n, depth, warps, down, across, width) for depth in ((128, 256) if m + n <= 224 else (128,))}
-    return np.array(sorted(tiles))
+        for m in heights:
+            # The compiler decides how a cluster divides the program's tile. Each block multicasts whole groups of rows.
+            axis = factors.cluster_axes((m * down, n * across), blocks)[0]
+            divides = blocks == 1 or (axis == (-2 if down > 1 else -1) and m % (8 * across) == 0)
+            if divides and (arrangement := factors.arrange((m, n))):
+                width = arrangement.columns // cdiv(arrangement.columns, 256)
+                tiles += [(m, n, depth, warps, down, across, width) for depth in (128, 256)[: 1 + (max(m, n) <= 64)]]
+    return np.array(tiles)
 
 
 def _stages(m: Any, n: Any, depth: Any, warps: Any) -> Any:
@@ -130,25 +121,27 @@ def clocks(tiles: Any, slices: Any, problem: Problem, processors: int, rates: Ra
     working = full * wave(resident) + (rest > 0) * wave(rest)
     idle = (high * m * down - rows >= m) | (wide * n * across - columns >= n)
     working *= 1 + rates.idle * idle * (blocks == 2) / np.maximum(full + (rest > 0), 1)
-    results = float(problem.batches * rows * columns)
-    memory = problem.batches * (rows + columns) * float(problem.k) * size / rates.reads
+    results = 1.0 * problem.batches * rows * columns
+    memory = problem.batches / rates.reads * (rows + columns) * problem.k * size
     memory += results * problem.result.size / rates.writes
     ends = rates.launch + rates.cluster * (blocks - 1) + stored * rates.finish
-    ends += (slices > 1) * (rates.add_slices + results * slices * 4 / rates.partials)
+    ends += (slices > 1) * (rates.add_slices + slices * (rates.slice + results * 4 / rates.partials))
     return ends + _norm(rates.memory_overlap, working, memory)
 
 
 def candidates(problem: Problem, processors: int, slices: int | None) -> tuple[Any, Any]:
     """Tiles and their slices of K: one, and as many as just fill the multiprocessors."""
     tiles = tiles_for(problem.element, problem.a.along_k, problem.b.along_k)
+    tiles = tiles[tiles[:, 4] == 1] if problem.windowed else tiles  # sharing a filter saves less than it costs
     if slices:
         return tiles, np.full(len(tiles), slices)
-    _, _, depth, _, down, across, _ = tiles.T
+    m, n, depth, _, down, across, _ = tiles.T
     high, wide = _programs(tiles, problem)
     steps = np.maximum(cdiv(problem.k * problem.element.size, depth), 1)
     filling = _resident(processors, down * across) // np.maximum(high * wide * problem.batches, 1)
     counts = cdiv(steps, cdiv(steps, np.clip(filling, 1, np.maximum(steps // 4, 1))))
-    return np.vstack([tiles, tiles[counts > 1]]), np.hstack([np.ones(len(tiles), int), counts[counts > 1]])
+    sliced = (counts > 1) & ((down * across == 1) | (m * n > 8192))  # small slices wait for memory, shared or not
+    return np.vstack([tiles, tiles[sliced]]), np.hstack([np.ones(len(tiles), int), counts[sliced]])
 
 
 def choice_of(tile: Any, slices: int, size: int) -> Choice:

@@ -34,6 +34,7 @@ class Problem(NamedTuple):
     b: Storage = Storage(along_k=False)
     in_parts: bool = False  # whether float32 is multiplied as bf16 parts
     scattered: bool = False  # whether threads store the result, which takes registers that TMA does not
+    windowed: bool = False  # whether A is read through a sliding window
 
 
 class Choice(NamedTuple):

@@ -214,8 +214,9 @@ def _simplified(
 
 def add_slices(plan: Plan, partials: Operand, c: Operand, bias: Operand | None, activation: str | None) -> None:
     # A GPU needs many small programs that each have several loads in flight. A CPU streams long rows.
-    together = 1 if not plan.device.target.startswith("sm_") else 4 if partials.shape[0] <= 8 else 16
-    tile = {1: (16, 256), 4: (8, 128), 16: (2, 64)}[together]
+    tiles = {4: (8, 128), 16: (2, 64), 32: (1, 64), 64: (1, 64)}
+    together = next((count for count in tiles if partials.shape[0] <= max(count, 8)), 64)
+    together, tile = (together, tiles[together]) if plan.device.target.startswith("sm_") else (1, (16, 256))
     layouts = partials.layout, c.layout, bias and bias.layout
     launch_by_tiles(
         plan, kernels.add_slices, c.shape, tile, (partials, c, bias), *layouts, SLICES=together, ACTIVATION=activation

@@ -91,11 +91,11 @@ def filter_product(
 
 
 @jit(do_not_specialize=["reads"])
-def copy_padded(x, copy, x_layout, copy_layout, reads, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def copy_padded(x, copy, x_layout, pixels, reads, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """Writes an image of few channels as one matrix, with its padding."""
     top = tl.program_id(0) * ROWS
     tile = windows(x, x_layout, reads, 0, ROWS, COLUMNS, False)[0].load((top, 0), 0)
-    write(tiles(copy, copy_layout, ROWS, COLUMNS), (top, 0), tile)
+    write(tiles(copy, ((pixels, COLUMNS), (COLUMNS, 1)), ROWS, COLUMNS), (top, 0), tile)
 
 
 @jit

@@ -18,7 +18,7 @@ from tegula.ops.problems import cdiv
 
 _FEW_CHANNELS = 8
 _WORTH_TURNING = 1 << 28  # multiply-adds
-_ROWS = 256  # pixels that a program copies
+_ROWS = 512  # pixels that a program copies
 
 
 class Slide(NamedTuple):
@@ -122,8 +122,8 @@ def folded_image(plan: Plan, x: Operand, geometry: Geometry) -> tuple[Geometry, 
     copy = plan.allocate(f"the copy of {x.name}", (*x.shape[:-2], width, pitch), x.element)
     whole = (*(Axis(axis.size, axis.size, 1) for axis in others), Axis(last.size, width, 1, padding=last.padding))
     pixels, reads = math.prod(copy.shape[:-1]), slide_of(geometry.batch, whole)
-    layouts = image_layout(x, 1), ((pixels, pitch), (pitch, 1))
-    plan.launch(kernels.copy_padded, (cdiv(pixels, _ROWS),), (x, copy), *layouts, reads, ROWS=_ROWS, COLUMNS=pitch)
+    sizes = image_layout(x, 1), pixels
+    plan.launch(kernels.copy_padded, (cdiv(pixels, _ROWS),), (x, copy), *sizes, reads, ROWS=_ROWS, COLUMNS=pitch)
     geometry = geometry._replace(channels=last.taps * pitch, axes=(*others, Axis(last.side, last.side, 1)))
     return geometry, copy.viewed(
         (*x.shape[:-2], last.side, geometry.channels), (*copy.strides[:-2], last.stride * pitch, 1)

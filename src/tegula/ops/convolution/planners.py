@@ -198,7 +198,7 @@ def _constants(this: _Pass, keywords: dict[str, Any], groups: int, channels: int
 
 def _problem(this: _Pass, m: int, n: int, k: int, batches: int) -> Problem:
     types = this.arithmetic.element, this.arithmetic.result, this.arithmetic.tf32
-    return Problem([m], [n], k, batches, *types, b=Storage(along_k=True), scattered=True)
+    return Problem([m], [n], k, batches, *types, b=Storage(along_k=True), scattered=True, windowed=True)
 
 
 def _fitted(side: int, size: int, least: int) -> int:
@@ -222,6 +222,9 @@ def _candidates(this: _Pass, problem: Problem, depth: int | None, slices: int | 
             keywords["BLOCK_M"] = 256  # which packs the filter a quarter as often
         keywords["BLOCK_N"] = _fitted(keywords["BLOCK_N"], n, max(least, 16)) if n < 64 else keywords["BLOCK_N"]
         keywords["BLOCK_K"] = _fitted(keywords["BLOCK_K"], depth, least) if depth else keywords["BLOCK_K"]
+        if plan.device.target == "sm_90a" and slices and (keywords["BLOCK_M"], keywords.get("num_ctas")) == (128, 1):
+            # With few channels a tile's fixed costs weigh most, so it takes more pixels while the waves stay full.
+            keywords["BLOCK_M"] *= 2 if n <= 64 and problem.ms[0] >= 4096 * plan.processors else 1
         found[str(keywords), count] = Choice(keywords, count)
     return list(found.values())
 
