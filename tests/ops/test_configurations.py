@@ -5,7 +5,7 @@ import pytest
 
 from tegula.ir.types import BF16, F8E4, F32, F64
 from tegula.ops.configurations import ranked
-from tegula.ops.problems import Problem, cdiv
+from tegula.ops.problems import Problem, Storage, cdiv
 from tests.ops.arrays import H100
 
 
@@ -17,12 +17,23 @@ def best(m, n, k, device=H100, element=BF16, **more):
 @pytest.mark.parametrize("side", [2048, 4096, 8192])
 def test_large_products_get_the_widest_tile_in_clusters(side):
     tile = {"BLOCK_M": 256, "BLOCK_N": 256, "BLOCK_K": 64, "GROUP_M": 8}
-    assert best(side, side, side)[0] == tile | {"num_warps": 8, "num_stages": 4, "num_ctas": 2, "persistent": True}
+    options = {"num_warps": 8, "num_stages": 4, "num_ctas": 2, "persistent": side > 2048}  # which is one wave
+    assert best(side, side, side)[0] == tile | options
 
 
 @pytest.mark.parametrize("shape", [(1024, 1024, 1024), (16, 8192, 8192), (128, 128, 65536)])
 def test_small_results_still_fill_a_wave(shape):
     assert 120 <= best(*shape)[1] <= H100.processors
+
+
+def test_tiles_that_divide_every_part_win_over_wider_ones():
+    keywords, _ = ranked(Problem([16384], [1536, 128, 128], 12288, 1, BF16, BF16), H100)[0]
+    assert (keywords["BLOCK_M"], keywords["BLOCK_N"]) == (512, 128)
+
+
+def test_a_tile_has_an_odd_height_only_where_its_rows_lie_along_k():
+    plain, turned = (best(832, 5952, 3392, a=Storage(along_k))[0]["BLOCK_M"] for along_k in (True, False))
+    assert (plain % 208, turned % 64) == (0, 0)
 
 
 def test_row_major_tf32_gets_a_tile_that_divides_it():
@@ -43,7 +54,7 @@ def test_all_shapes_share_a_few_variants_that_fit(element):
     found = {
         tuple(best(*(int(2 ** rng.uniform(0, 15)) for _ in range(3)), element=element)[0].items()) for _ in range(200)
     }
-    assert len(found) <= (64 if element.size <= 2 else 4)
+    assert len(found) <= (80 if element.size <= 2 else 4)
     for keywords in map(dict, found):
         m, n, blocks = keywords["BLOCK_M"], keywords["BLOCK_N"], keywords["num_ctas"]
         stage = min(m // blocks + n, m + n // blocks) * keywords["BLOCK_K"] * element.size

@@ -1,13 +1,17 @@
 """What makes the benchmark shapes fast on Hopper. They are planned and compiled at full size, and never run."""
 
+import random
 from unittest import mock
 
 import ml_dtypes
 import numpy as np
 import pytest
 
+import tegula
 from tegula import ops
 from tegula.backends import recipes
+from tegula.ir.types import BF16
+from tegula.ops import hopper
 from tegula.ops.plans import Plan
 from tegula.runtime.jit import plan_of
 from tests.ops.arrays import H100, planned_for
@@ -60,3 +64,16 @@ def test_tma_feeds_wgmma_in_a_persistent_cluster_with_no_spills(name):
     assert "wgmma.mma_async" in ptx
     assert "multicast" in ptx
     assert "st.global" not in ptx
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_compiler_gives_a_tile_what_the_cost_model_expects(seed):
+    chance, turned = random.Random(seed), (seed & 1, seed & 2)
+    m, n, depth, warps, down, across, _ = chance.choice(hopper.tiles_for(BF16, not turned[0], turned[1] > 0).tolist())
+    sides = {"BLOCK_M": m * down, "BLOCK_N": n * across, "BLOCK_K": depth // 2, "persistent": True}
+    config = tegula.Config(sides, num_warps=warps, num_stages=3, num_ctas=down * across)
+    a, b = (unset(4096, 4096).T if each else unset(4096, 4096) for each in turned)
+    compiled, broken_guards = compiled_product(lambda: ops.matmul(a, b, config=config))
+    wanted = ["dot: wgmma", "by a producer", " 0 bytes spilled"]
+    wanted += [f"share the {'rows' if down > 1 else 'columns'}", "multicast"] * (down * across > 1)
+    assert not broken_guards and all(words in compiled.explain() for words in wanted), compiled.explain()

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import tegula
+import tegula.language as tl
 from tests.runtime.kernels import add, increment, store_then_load
 
 
@@ -117,3 +118,23 @@ def test_both_benchmarkers_time_the_gpu():
     kernel, x = tegula.jit(increment), torch.zeros(1024, device="cuda")
     for bench in tegula.testing.do_bench, tegula.testing.do_bench_cudagraph:
         assert bench(lambda: kernel[(1,)](x, 1024, 1024), rep=2) > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_kernel_that_starts_early_still_sees_all_that_the_last_one_stored(persistent):
+    @tegula.jit
+    def mirrored_plus_one(source, out):
+        index = tl.program_id(0) * 256 + tl.arange(0, 256)
+        tl.store(out + index, tl.load(source + tl.num_programs(0) * 256 - 1 - index) + 1)
+
+    def chain():
+        for turn in range(200):
+            mirrored_plus_one[(512,)](pair[turn % 2], pair[1 - turn % 2], launch_pdl=True, persistent=persistent)
+
+    pair = torch.zeros(2, 512 * 256, dtype=torch.int32, device="cuda")
+    chain()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        chain()
+    graph.replay()
+    assert pair[0].unique().tolist() == [400]

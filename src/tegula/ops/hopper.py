@@ -5,6 +5,7 @@ fine steps, and one of them nearly always fills the last wave. The model rates a
 """
 
 import itertools
+import math
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ _FAMILIES = (
     *((columns, 8, (128,)) for columns in (64, 160, 224, 288)),
 )
 _CLUSTERS = (1, 1), (2, 1), (1, 2), (4, 1), (1, 4)  # blocks down and across
+_RANKED = 16
 _ROOM, _MOST_STAGES = 226 << 10, 12  # bytes of shared memory for the ring and the result's staging
 
 
@@ -144,14 +146,17 @@ def candidates(problem: Problem, processors: int, slices: int | None) -> tuple[A
     return np.vstack([tiles, tiles[sliced]]), np.hstack([np.ones(len(tiles), int), counts[sliced]])
 
 
-def choice_of(tile: Any, slices: int, size: int) -> Choice:
+def _choice(tile: Any, slices: int, problem: Problem, processors: int) -> Choice:
     m, n, depth, warps, down, across, _ = map(int, tile)
-    keywords = {"BLOCK_M": m * down, "BLOCK_N": n * across, "BLOCK_K": depth // size, "GROUP_M": group_rows(m * down)}
+    sides = {"BLOCK_M": m * down, "BLOCK_N": n * across, "BLOCK_K": depth // problem.element.size}
     options = {"num_warps": warps, "num_stages": int(_stages(m, n, depth, warps)), "num_ctas": down * across}
-    return Choice(keywords | options | {"persistent": True}, int(slices))
+    # One wave has no next program to hide a store in. Slices gain from letting the kernel that adds them get ready.
+    waves = math.prod(_programs(tile, problem)) * problem.batches / _resident(processors, down * across)
+    options["persistent"] = bool(waves > 1 or slices > 1)
+    return Choice(sides | {"GROUP_M": group_rows(m * down)} | options, int(slices))
 
 
-def ranked(problem: Problem, processors: int, slices: int | None, most: int = 16) -> list[Choice]:
+def ranked(problem: Problem, processors: int, slices: int | None) -> list[Choice]:
     tiles, counts = candidates(problem, processors, slices)
-    order = np.argsort(clocks(tiles, counts, problem, processors), kind="stable")[:most]
-    return [choice_of(tiles[at], counts[at], problem.element.size) for at in order]
+    order = np.argsort(clocks(tiles, counts, problem, processors), kind="stable")[:_RANKED]
+    return [_choice(tiles[at], counts[at], problem, processors) for at in order]

@@ -2,7 +2,6 @@
 
 import ctypes
 import importlib
-import importlib.util
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -235,7 +234,7 @@ def adapter_for(kind: type) -> Adapter | None:
     adapter = _DLPACK
     for base in kind.__mro__:
         framework = _FRAMEWORKS.get(str(base.__module__).partition(".")[0])
-        if framework and importlib.util.find_spec(f"tegula.frameworks.{framework}"):
+        if framework:
             adapter = importlib.import_module(f"tegula.frameworks.{framework}").ADAPTER
             break
     return _adapters.setdefault(kind, adapter)

@@ -1,0 +1,54 @@
+"""How results leave a block: in parts, from each warpgroup, during the next program, and coalesced if unaligned."""
+
+import numpy as np
+import pytest
+
+import tegula
+import tegula.language as tl
+
+pytestmark = pytest.mark.parametrize("backend", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+WIDTH = 384
+
+
+@tegula.jit(do_not_specialize=["k"])
+def strips(a, b, outs, m, k, M: tl.constexpr, N: tl.constexpr):
+    """Program i takes (k + i) % 7 steps, so that any number of parts is left when the next one's loop ends."""
+    program, total = tl.program_id(0), tl.zeros((M, N), tl.float32)
+    left = tl.make_tensor_descriptor(a, [m, 384], [384, 1], [M, 64])
+    right = tl.make_tensor_descriptor(b, [384, N], [384, 1], [64, N])
+    for step in range((k + program) % 7):
+        total = tl.dot(left.load([program * M, step * 64]), right.load([step * 64, 0]), total)
+    out = tl.make_tensor_descriptor(outs[program % 3 % 2], [m, N], [384, 1], [M, N])
+    out.store([program * M, 0], total.to(out.dtype))
+
+
+@pytest.mark.parametrize(
+    ("tile", "options", "dtype", "remark"),
+    [
+        ((128, 256), {"num_warps": 8}, np.float16, "4 of the parts leave"),
+        ((208, 384), {"num_warps": 8, "num_ctas": 2}, np.float16, "3 of the parts leave"),
+        ((64, 64), {"num_warps": 4}, np.float32, "2 of the parts leave"),
+    ],
+)
+def test_a_store_that_outlives_its_program_arrives_whole(backend, tile, options, dtype, remark):
+    (rows, columns), programs, chance = tile, 2 * backend.device.processors + 1, np.random.default_rng(0)
+    a, b = (chance.integers(-2, 3, (height, WIDTH)).astype(np.float16) for height in (programs * rows - 5, WIDTH))
+    outs, expected = np.full((2, 2, len(a), WIDTH), 7, dtype)
+    compiled = strips[(programs,)](a, b, tuple(outs), len(a), 3, *tile, num_stages=4, persistent=True, **options)
+    for program in range(programs):
+        own, depth = slice(program * rows, (program + 1) * rows), (3 + program) % 7 * 64
+        expected[program % 3 % 2, own, :columns] = a[own, :depth].astype(np.float32) @ b[:depth, :columns]
+    np.testing.assert_array_equal(outs, expected)
+    assert remark in compiled.explain()
+
+
+def test_a_store_that_cannot_take_vectors_is_coalesced(backend):
+    @tegula.jit
+    def unpad(source, out, n):
+        rows, columns = tl.arange(0, 4)[:, None], tl.arange(0, 1024)
+        tl.store(out + rows * n + columns, tl.load(source + rows * 1024 + columns), columns < n)
+
+    source, out = np.arange(4096, dtype=np.int16).reshape(4, -1), np.zeros((4, 1001), np.int16)
+    explanation = unpad[(1,)](source, out, 1001).explain()
+    np.testing.assert_array_equal(out, source[:, :1001])
+    assert "load: 16 bytes" in explanation and "changes threads through shared memory" in explanation
