@@ -243,3 +243,13 @@ def test_nonsense_under_a_valid_checksum_gives_only_our_errors(tmp_path, monkeyp
         except tegula.TegulaError as error:
             outcomes.add(type(error))
     assert {"ran", tegula.FormatError} <= outcomes
+
+
+def test_launch_pdl_is_a_permission_that_any_kernel_takes():
+    @tegula.jit
+    def put(out, value):
+        tl.store(out, value)
+
+    out = np.zeros(1, np.int32)
+    put[(1,)](out, 2, launch_pdl=0)[(1,)](out, 3, launch_pdl=1)
+    assert out[0] == 3

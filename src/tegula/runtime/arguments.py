@@ -196,6 +196,7 @@ def options_of(kernel: str, keywords: Mapping[str, Any], **defaults: Any) -> Opt
         raise UnknownKeyword(f"{kernel} has no parameter {min(unknown)!r}, and that is not a launch option either")
     given = {name: value for name, value in keywords.items() if name in OPTIONS and value is not None}
     given = {name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()}
+    given |= {"launch_pdl": bool(given["launch_pdl"])} if "launch_pdl" in given else {}  # Triton takes any truth
     try:
         return Options(**defaults | given)
     except CompilationError as error:

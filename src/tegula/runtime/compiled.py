@@ -226,7 +226,7 @@ class CompiledKernel:
                 raise LaunchError(f"argument {slot.name!r} of {self.name} {problem}. Compile it for these arguments.")
         compiled_with = vars(self.program.listing.options)
         for option, value in vars(options_of(self.name, keywords, **compiled_with)).items():
-            if value != compiled_with[option]:
+            if value != compiled_with[option] and option != "launch_pdl":  # which is only a permission
                 raise LaunchError(f"{self.name} was compiled with {option}={compiled_with[option]}, not {value}")
         if arguments.wide and not compiled_with["wide_offsets"]:
             largest = max(arguments.arrays, key=lambda array: (array.stop - array.start) // array.view.element.size)

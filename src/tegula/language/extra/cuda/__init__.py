@@ -9,9 +9,9 @@ __all__ = ["gdc_launch_dependents", "gdc_wait", "libdevice"]
 
 @library_function
 def gdc_wait():
-    """Waits for the previous kernel. That has always finished, because Tegula does not overlap a stream's launches."""
+    """Does nothing: with `launch_pdl`, a kernel waits for the previous one by itself, before its first access."""
 
 
 @library_function
 def gdc_launch_dependents():
-    """Permits the next kernel to start early. Tegula does not use the permission."""
+    """Does nothing: the compiler decides when the next kernel may start."""
