@@ -5,6 +5,7 @@ import pytest
 
 import tegula
 import tegula.language as tl
+from tests.ops.arrays import exact, small_integers
 
 pytestmark = pytest.mark.parametrize("backend", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 WIDTH = 384
@@ -52,3 +53,18 @@ def test_a_store_that_cannot_take_vectors_is_coalesced(backend):
     explanation = unpad[(1,)](source, out, 1001).explain()
     np.testing.assert_array_equal(out, source[:, :1001])
     assert "load: 16 bytes" in explanation and "changes threads through shared memory" in explanation
+
+
+def test_a_product_is_not_exchanged_where_its_epilogue_would_not_fit(backend):
+    @tegula.jit
+    def halves(a, b, left, right):
+        rows, inner = tl.arange(0, 256)[:, None], tl.arange(0, 16)
+        x, y = tl.load(a + rows * 16 + inner), tl.load(b + inner[:, None] * 128 + tl.arange(0, 128))
+        first, second = tl.split(tl.dot(x, y).to(tl.float64).reshape(256, 2, 64).permute(0, 2, 1))
+        tl.store(left + rows * 64 + tl.arange(0, 64), first)
+        tl.store(right + rows * 64 + tl.arange(0, 64), second)
+
+    a, b = small_integers(256, 16, dtype=np.float16), small_integers(16, 128, dtype=np.float16)
+    left, right = np.zeros((2, 256, 64))
+    halves[(1,)](a, b, left, right, num_warps=8)
+    np.testing.assert_array_equal(np.hstack([left, right]), exact(a, b))

@@ -1,5 +1,6 @@
 """From tile IR to a cubin, through scheduled IR and CUDA C++."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from tegula.backends.artifact import Argument, Artifact
@@ -30,15 +31,16 @@ from tegula.passes.dead_code import remove_dead_code
 from tegula.passes.pipeline import tidy
 
 
-def schedule(kernel: Kernel, target: Target, notes: Notes) -> Kernel:
+def schedule(kernel: Kernel, target: Target, notes: Notes, as_written: bool) -> Kernel:
+    """With `as_written`, no product is exchanged for a wider instruction, and a cluster tries the rows first."""
     kernel = replace(kernel.copy(), stage="scheduled")
     legalize(kernel)
     if target.is_hopper:
-        split_over_cluster(kernel, notes)
+        split_over_cluster(kernel, notes, as_written)
     tidy(kernel)
     choose_transfers(kernel, target, notes)
     tidy(kernel)
-    choose_products(kernel, target, notes)
+    choose_products(kernel, target, notes, as_written)
     tidy(kernel)
     build_rings(kernel, notes)
     make_persistent(kernel)
@@ -78,10 +80,18 @@ def fit(kernel: Kernel, target: Target) -> Artifact:
         except (LookupError, ValueError, ArithmeticError, AssertionError, InternalError) as error:
             # The verifier checks each op alone. What the passes promise across ops, edited text may not keep.
             raise CompilationError(f"the ops of this scheduled IR do not fit together ({error!r})") from None
+    if target.is_hopper:
+        with suppress(SharedMemoryFull):
+            return _with_deepest_rings(kernel, target, as_written=False)
+    # What slices a sum's columns in registers has to move an exchanged sum through shared memory.
+    return _with_deepest_rings(kernel, target, as_written=True)
+
+
+def _with_deepest_rings(kernel: Kernel, target: Target, as_written: bool) -> Artifact:
     while True:
         notes = Notes()
         try:
-            return generate(schedule(kernel, target, notes), target, notes)
+            return generate(schedule(kernel, target, notes, as_written), target, notes)
         except SharedMemoryFull:
             if not (smaller := shallower(kernel)):
                 raise

@@ -25,11 +25,11 @@ class _Unsplittable(Exception):
     pass
 
 
-def split_over_cluster(kernel: Kernel, notes: Notes) -> None:
+def split_over_cluster(kernel: Kernel, notes: Notes, as_written: bool) -> None:
     blocks = min(kernel.options.num_ctas, _MOST_BLOCKS)
     if blocks == 1 or not (dots := _largest_dots(kernel)):
         return
-    axes = Arranger(kernel).factors(dots[0]).cluster_axes(dots[0].result.shape, blocks)
+    axes = [-2, -1] if as_written else Arranger(kernel).factors(dots[0]).cluster_axes(dots[0].result.shape, blocks)
     for axis in axes:
         dot = _largest_dots(trial := kernel.copy())[0]
         dimension = follow(trial, dot.result, axis % len(dot.result.shape))

@@ -17,8 +17,8 @@ from tegula.passes.rewriting import rewrite
 _TRANSPOSED = (1, 0)
 
 
-def choose_products(kernel: Kernel, target: Target, notes: Notes) -> None:
-    rewrite(kernel.body, _Chooser(target, Arranger(kernel), notes).lower)
+def choose_products(kernel: Kernel, target: Target, notes: Notes, as_written: bool) -> None:
+    rewrite(kernel.body, _Chooser(target, Arranger(kernel, as_written), notes).lower)
     rewrite(kernel.body, _carry_transposed)
     _stage_early(kernel.body)
 

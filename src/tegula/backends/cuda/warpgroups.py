@@ -50,12 +50,12 @@ def contiguous_axis(load: Op, addresses: Addresses) -> int:
 
 
 class Arranger:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, as_written: bool = False) -> None:
         self.warps, self.registers = kernel.options.num_warps, most_registers(kernel)
         self.addresses, self.merges = Addresses(kernel), merges(kernel.body)
         dots = [op for op in kernel.body.walk() if op.name == "dot"]
         self.chained = {source for dot in dots for source in self.dots_behind(dot.operands[0])}  # they make an A
-        self.independent = not self.chained and not any(self.dots_behind(dot.operands[1]) for dot in dots)
+        self.may_exchange = not (as_written or self.chained or any(self.dots_behind(dot.operands[1]) for dot in dots))
 
     def dots_behind(self, value: Value) -> list[Op]:
         """The dots whose accumulators reach the value element by element."""
@@ -80,7 +80,7 @@ class Arranger:
     def factors(self, dot: Op) -> "Factors":
         a, b, _ = dot.operands
         across = self.lies_across(a, -1), self.lies_across(b, -2)
-        return Factors(a.scalar, *across, self.warps, self.registers, self.independent)
+        return Factors(a.scalar, *across, self.warps, self.registers, self.may_exchange)
 
 
 class Factors(NamedTuple):
@@ -91,7 +91,7 @@ class Factors(NamedTuple):
     b_across: bool | None
     warps: int
     registers: int = 255
-    independent: bool = True  # one dot's sum feeds another in registers only as it lies
+    may_exchange: bool = True  # one dot's sum feeds another in registers only as it lies
 
     def arrange(self, shape: Shape) -> Arrangement | None:
         """None where `wgmma` cannot make such a result."""
@@ -102,7 +102,7 @@ class Factors(NamedTuple):
         if self.element.size != 2 and (self.a_across or self.b_across):
             return direct if self.a_across else exchanged or direct
         wider = exchanged and (not direct or exchanged.columns > direct.columns < WIDEST)
-        return exchanged if wider and self.independent else direct
+        return exchanged if wider and self.may_exchange else direct
 
     def cluster_axes(self, shape: Shape, blocks: int) -> list[int]:
         """The axes that a cluster could divide, the better first.
