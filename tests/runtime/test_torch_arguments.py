@@ -69,6 +69,14 @@ def test_tensors_without_plain_memory_are_refused_cold_and_warm(make, message):
             kernel[(1,)](ones, y, torch.empty(16), 16)
 
 
+@pytest.mark.parametrize("kept_bytes", [0, 124])
+def test_a_view_past_the_end_of_its_storage_is_refused(kept_bytes):
+    view = torch.ones(32)[16:]
+    view.untyped_storage().resize_(kept_bytes)
+    with pytest.raises(tegula.LaunchError, match=r"'y'.*freed or shrunk"):
+        tegula.jit(add)[(1,)](torch.ones(16), view, torch.empty(16), 16)
+
+
 @pytest.mark.gpu
 def test_a_host_tensor_among_gpu_tensors_is_named():
     x = torch.ones(16, device="cuda")

@@ -70,6 +70,9 @@ class TorchAdapter(Adapter):
             raise LaunchError("it has no strided memory of its own. Pass a plain, dense tensor.") from None
         if not address and 0 not in shape:
             raise LaunchError("it has no memory behind it. Pass a plain, dense tensor.")
+        needed = (array.storage_offset() + elements_spanned(shape, strides)) * array.itemsize
+        if 0 not in shape and array.untyped_storage().nbytes() < needed:
+            raise LaunchError("it has no memory behind some elements, since its storage was freed or shrunk.")
         device = cuda_device(array.get_device()) if array.is_cuda else None
         return ArrayView(address, ELEMENTS[array.dtype], shape, strides, device, True, array, self)
 
