@@ -14,7 +14,7 @@ from tegula.ir.types import BF16
 from tegula.ops import hopper
 from tegula.ops.plans import Plan
 from tegula.runtime.jit import plan_of
-from tests.ops.arrays import H100, planned_for
+from tests.ops.arrays import H100, exact, planned_for, small_integers
 
 
 def unset(*shape, dtype=ml_dtypes.bfloat16):
@@ -64,6 +64,12 @@ def test_tma_feeds_wgmma_in_a_persistent_cluster_with_no_spills(name):
     assert "wgmma.mma_async" in ptx
     assert "multicast" in ptx
     assert "st.global" not in ptx
+
+
+def test_any_number_of_slices_may_be_asked_for():
+    a, b = small_integers(16, 512, dtype=np.float16), small_integers(512, 16, dtype=np.float16)
+    with planned_for(H100):
+        np.testing.assert_array_equal(ops.matmul(a, b, split_k=2**70), exact(a, b))
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -5,7 +5,7 @@ import operator
 from typing import Any, NamedTuple
 
 from tegula.errors import DtypeError, ShapeError
-from tegula.ir.types import F32
+from tegula.ir.types import F32, I32
 from tegula.ops import kernels
 from tegula.ops.arithmetic import Arithmetic, arithmetic_of
 from tegula.ops.calls import Op, call, seconds
@@ -149,7 +149,7 @@ def _readable(plan: Plan, a: Operand, b: Operand, arithmetic: Arithmetic) -> tup
 def _slices(plan: Plan, split_k: Any) -> int | None:
     if split_k is not None and not (hasattr(split_k, "__index__") and operator.index(split_k) >= 1):
         raise OptionError(f"{plan.op}: split_k must be None or a positive integer, not {split_k!r}")
-    return split_k and operator.index(split_k)
+    return split_k and min(operator.index(split_k), I32.limits[1])  # no grid has more
 
 
 def _check_finish(plan: Plan, bias: Operand | None, activation: Any, arithmetic: Arithmetic) -> None:
