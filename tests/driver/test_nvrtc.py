@@ -24,12 +24,12 @@ def test_fusion_can_be_switched_off():
 
 
 def test_spills_are_counted():
-    source = """extern "C" __global__ void crowd(volatile float* x) {
+    source = """extern "C" __global__ void __maxnreg__(32) crowd(volatile float* x) {
         float kept[48];
         _Pragma("unroll") for (int i = 0; i < 48; ++i) kept[i] = x[i];
         _Pragma("unroll") for (int i = 0; i < 48; ++i) x[i] = kept[47 - i];
     }"""
-    binary = nvrtc.compile_source(source, "crowd", "sm_80", max_registers=32)
+    binary = nvrtc.compile_source(source, "crowd", "sm_80")
     assert binary.registers <= 32 and binary.spilled_bytes > 0
 
 

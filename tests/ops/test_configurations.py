@@ -5,7 +5,8 @@ import pytest
 
 from tegula.ir.types import BF16, F8E4, F32, F64
 from tegula.ops.configurations import ranked
-from tegula.ops.problems import Problem, Storage, cdiv
+from tegula.ops.problems import Problem, Storage
+from tegula.runtime.arithmetic import cdiv
 from tests.ops.arrays import H100
 
 

@@ -7,12 +7,12 @@ import numpy as np
 
 import tegula.language as tl
 from tegula.errors import DtypeError
-from tegula.ir.types import BF16, F8E4, F8E5, F16, F32, F64, I8, I32, SCALARS, Scalar
+from tegula.ir.types import BF16, F8E4, F8E5, F16, F32, F64, I8, I32, Scalar
 from tegula.ops.operands import Operand
 from tegula.ops.plans import OptionError, Plan
+from tegula.runtime.arrays import BY_NUMPY_NAME
 
 _FLOATS = (F16, BF16, F32, F64, F8E4, F8E5)
-_BY_NAME = {scalar.numpy: scalar for scalar in SCALARS.values()}
 
 
 class Arithmetic(NamedTuple):
@@ -31,7 +31,7 @@ def element_named(op: str, dtype: Any) -> Scalar:
     if isinstance(dtype, tl.dtype) and isinstance(dtype.element, Scalar):
         return dtype.element
     try:
-        return _BY_NAME.get(str(dtype).removeprefix("torch.")) or _BY_NAME[np.dtype(dtype).name]
+        return BY_NUMPY_NAME.get(str(dtype).removeprefix("torch.")) or BY_NUMPY_NAME[np.dtype(dtype).name]
     except (KeyError, TypeError, ValueError):
         raise DtypeError(f"{op}: out_dtype is {dtype!r}, which is no type of number that kernels have") from None
 

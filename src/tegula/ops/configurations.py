@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from tegula.driver.device import Device
 from tegula.ops import hopper
-from tegula.ops.problems import Choice, Problem, cdiv, group_rows
+from tegula.ops.problems import Choice, Problem, group_rows
+from tegula.runtime.arithmetic import cdiv
 
 
 class Tile(NamedTuple):
@@ -89,13 +90,18 @@ def engine_for(device: Device, problem: Problem) -> Engine:
     return WGMMA if not problem.tf32 else TF32_EXCHANGED if problem.a.along_k > problem.b.along_k else TF32
 
 
-def _size(engine: Engine, problem: Problem) -> int:
+def multiplied_size(engine: Engine, problem: Problem) -> int:
     """The bytes of an operand's element as the engine multiplies it. A CPU widens the narrow ones."""
     return max(problem.element.size, 4) if engine is CPU else problem.element.size
 
 
+def ring_room(device: Device) -> int:
+    """The bytes of shared memory that a ring may have."""
+    return getattr(device, "shared_bytes", 227 << 10) - _EPILOGUE_BYTES
+
+
 def _depth(engine: Engine, tile: Tile, problem: Problem) -> int:
-    return tile.k * engine.element_size // _size(engine, problem)
+    return tile.k * engine.element_size // multiplied_size(engine, problem)
 
 
 def _blocks(tile: Tile, problem: Problem) -> int:
@@ -104,7 +110,7 @@ def _blocks(tile: Tile, problem: Problem) -> int:
 
 
 def clocks(engine: Engine, tile: Tile, slices: int, problem: Problem, processors: int) -> float:
-    size, depth = _size(engine, problem), _depth(engine, tile, problem)
+    size, depth = multiplied_size(engine, problem), _depth(engine, tile, problem)
     blocks, steps = _blocks(tile, problem) * slices, cdiv(cdiv(problem.k, depth), slices)
     busy = max(1, min(blocks, processors))
     bandwidth = min(engine.own_bandwidth, engine.shared_bandwidth * processors / busy)
@@ -135,8 +141,7 @@ def _keywords(engine: Engine, tile: Tile, problem: Problem, device: Device) -> d
     keywords = {"BLOCK_M": rows, "BLOCK_N": tile.n, "BLOCK_K": depth, "GROUP_M": group_rows(rows)}
     if engine is CPU:
         return keywords
-    room = getattr(device, "shared_bytes", 227 << 10) - _EPILOGUE_BYTES
-    stages = int(room / ((tile.m + tile.n) * depth * problem.element.size * engine.expansion))
+    stages = int(ring_room(device) / ((tile.m + tile.n) * depth * problem.element.size * engine.expansion))
     return keywords | {
         "num_warps": tile.warps,
         "num_stages": max(2, min(stages, 8 if engine.persistent else 3)),

@@ -12,7 +12,7 @@ from tegula.ir.types import BF16, Scalar, Shape
 from tegula.ops import kernels
 from tegula.ops.operands import Operand, round_up
 from tegula.ops.plans import Plan
-from tegula.ops.problems import cdiv
+from tegula.runtime.arithmetic import cdiv
 
 WORTH_REPACKING = 1 << 24  # multiply-adds; a smaller product takes less than the extra launch
 _LINE_BYTES = 128

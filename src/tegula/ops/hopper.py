@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tegula.ir.types import Scalar
-from tegula.ops.problems import Choice, Problem, Storage, cdiv, group_rows
+from tegula.ops.problems import Choice, Problem, Storage, group_rows
+from tegula.runtime.arithmetic import cdiv
 
 # A block's columns, its warps, and the rows that it may have.
 _FAMILIES = (

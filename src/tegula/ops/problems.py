@@ -42,10 +42,6 @@ class Choice(NamedTuple):
     slices: int = 1
 
 
-def cdiv(numerator: Any, denominator: Any) -> Any:
-    return -(-numerator // denominator)
-
-
 def group_rows(rows: int) -> int:
     """The rows of tiles in a group, which makes a wave of large tiles about square."""
     return min(max(2048 // rows, 1), 16)

@@ -13,8 +13,9 @@ from tegula.ops.configurations import ranked
 from tegula.ops.copies import WORTH_REPACKING, in_parts, launch_by_tiles, padded, plan_copy, repacked, storable
 from tegula.ops.operands import Operand, broadcast_shape, merge_axes
 from tegula.ops.plans import OptionError, Plan
-from tegula.ops.problems import Problem, cdiv, storage_of
+from tegula.ops.problems import Problem, storage_of
 from tegula.ops.registry import bench_registry
+from tegula.runtime.arithmetic import cdiv
 from tegula.runtime.arrays import adapter_for
 from tegula.runtime.config import Config
 from tegula.runtime.tracers import unconverted

@@ -12,7 +12,8 @@ from tegula.ops.calls import Op, call
 from tegula.ops.copies import WORTH_REPACKING, padded, plan_copy, repacked, storable
 from tegula.ops.operands import Operand
 from tegula.ops.plans import Plan
-from tegula.ops.problems import Problem, cdiv, storage_of
+from tegula.ops.problems import Problem, storage_of
+from tegula.runtime.arithmetic import cdiv
 
 Grid = list[list[Operand]]
 

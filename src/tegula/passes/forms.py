@@ -108,7 +108,7 @@ class Forms:
 
     def _rearranged(self, op: Op, source: Polynomial) -> Polynomial | None:
         if (axes := source_axes(op)) is not None:
-            return source.replace(lambda atom: atom._replace(axes=tuple(-1 if a < 0 else axes[a] for a in atom.axes)))
+            return source.renamed(axes)
         # Any reshape keeps a form that is linear in the row-major position.
         old, new = _position(op.operands[0].shape), _position(op.result.shape)
         varying = source.part(lambda atom: atom.varies)
@@ -118,10 +118,7 @@ class Forms:
         return source - varying + new * scale if linear else None
 
     def stride(self, value: Value, axis: int) -> Polynomial | None:
-        """How much the value grows with each step along the axis, if that is one scalar expression."""
-        stride, rest = self.form(value).divide(Polynomial.of(coordinate(axis)))
-        regular = not any(atom.varies for atom in stride.atoms()) and not any(axis in a.axes for a in rest.atoms())
-        return stride if regular else None
+        return self.form(value).slope(axis)
 
     def advance(self, value: Value, loop: Op) -> Polynomial | None:
         """How much the value grows with each iteration of a `for`, if that is the same for all of them."""

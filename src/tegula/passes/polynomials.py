@@ -1,6 +1,6 @@
 """Polynomials with integer coefficients, in a tile's coordinates and in values that algebra cannot see into."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tegula.ir.nodes import Value
@@ -85,6 +85,16 @@ class Polynomial:
                 product *= image(atom)
             terms += product.terms.items()
         return Polynomial(terms)
+
+    def renamed(self, axes: Sequence[int]) -> "Polynomial":
+        """With `axes[i]` in the place of axis i."""
+        return self.replace(lambda atom: atom._replace(axes=tuple(-1 if a < 0 else axes[a] for a in atom.axes)))
+
+    def slope(self, axis: int) -> "Polynomial | None":
+        """How much it grows with each step along the axis, if that is one scalar expression."""
+        growth, rest = self.divide(Polynomial.of(coordinate(axis)))
+        regular = not any(atom.varies for atom in growth.atoms()) and not any(axis in a.axes for a in rest.atoms())
+        return growth if regular else None
 
     def divide(self, divisor: "Polynomial") -> "tuple[Polynomial, Polynomial]":
         """The terms that a one-term divisor goes into, divided by it, and the rest."""

@@ -26,7 +26,7 @@ class _Dtypes(dict[Scalar, np.dtype]):
 
 
 DTYPES = _Dtypes()
-_ELEMENTS = {scalar.numpy: scalar for scalar in SCALARS.values()}
+BY_NUMPY_NAME = {scalar.numpy: scalar for scalar in SCALARS.values()}
 
 # By the top-level module of an array's class. Each of these modules defines `ADAPTER`.
 _FRAMEWORKS = {"torch": "torch", "jax": "jax", "jaxlib": "jax"}
@@ -58,7 +58,7 @@ class ArrayView(NamedTuple):
 
 
 def element_of(dtype: np.dtype) -> Scalar:
-    if element := _ELEMENTS.get(name_of(dtype)):
+    if element := BY_NUMPY_NAME.get(name_of(dtype)):
         return element
     if not dtype.isnative:
         raise DtypeError("its bytes are not in this machine's order. Convert it with astype(dtype.newbyteorder('=')).")

@@ -15,7 +15,8 @@ _SAMPLES, _SAMPLE_BYTES = 8, 1 << 19
 _TOLERANCES = {8: 0.25, 16: 0.05, 32: 0.01, 64: 1e-6}
 
 
-def _copy(home: Device | None, destination: int, source: int, size: int, stream: int) -> None:
+def copy_bytes(home: Device | None, destination: int, source: int, size: int, stream: int) -> None:
+    """Between any two of the host and the device, if there is one."""
     if home:
         home.copy(destination, source, size, stream)
     else:
@@ -30,7 +31,7 @@ class Snapshot:
         self.home, self.stream = self.views[0].device if self.views else None, stream
         self.copies = [(start, stop - start, *self._room(stop - start)) for start, stop in self._spans()]
         for start, size, address, _ in self.copies:
-            _copy(self.home, address, start, size, stream)
+            copy_bytes(self.home, address, start, size, stream)
 
     def _spans(self) -> Iterable[tuple[int, int]]:
         return merged([view.span for view in self.views])
@@ -46,7 +47,7 @@ class Snapshot:
 
     def restore(self) -> None:
         for start, size, address, _ in self.copies:
-            _copy(self.home, start, address, size, self.stream)
+            copy_bytes(self.home, start, address, size, self.stream)
 
 
 def sample(view: ArrayView, stream: int) -> np.ndarray:
@@ -59,7 +60,7 @@ def sample(view: ArrayView, stream: int) -> np.ndarray:
     result = np.empty((len(pieces), pieces[0][1] // size), DTYPES[view.element])
     for row, (source, length) in zip(result, pieces, strict=True):
         if length:
-            _copy(view.device, row.ctypes.data, source, length, stream)
+            copy_bytes(view.device, row.ctypes.data, source, length, stream)
     return result.ravel()
 
 

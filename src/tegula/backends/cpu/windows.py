@@ -10,18 +10,7 @@ from tegula.backends.cpu.code import Term
 from tegula.backends.cpu.tiles import Coordinate, Tiles
 from tegula.ir.nodes import Op, Value
 from tegula.ir.types import I32, I64, Pointer, Shape
-from tegula.passes.polynomials import Atom, Polynomial, coordinate
-
-
-def slope(form: Polynomial, axis: int) -> Polynomial | None:
-    """How the form grows along the axis, if that is one scalar expression."""
-    growth, rest = form.divide(Polynomial.of(coordinate(axis)))
-    regular = not any(atom.varies for atom in growth.atoms()) and not any(axis in atom.axes for atom in rest.atoms())
-    return growth if regular else None
-
-
-def _renamed(form: Polynomial, axes: Sequence[int]) -> Polynomial:
-    return form.replace(lambda atom: atom._replace(axes=tuple(-1 if a < 0 else axes[a] for a in atom.axes)))
+from tegula.passes.polynomials import Atom, Polynomial
 
 
 class Window:
@@ -35,10 +24,10 @@ class Window:
         pointer, mask = op.operands[:2]
         self.axes = range(len(pointer.shape)) if axes is None else axes
         self.wraps: list[Polynomial] = []  # the bounds within which `address` is right
-        address = _renamed(tiles.addresses.form(pointer), self.axes).replace(self._unwrapped)
+        address = tiles.addresses.form(pointer).renamed(self.axes).replace(self._unwrapped)
         self.address = address if self._usable(address, pointer) else None
         found = tiles.addresses.bounds(mask)
-        bounds = [_renamed(bound, self.axes) for bound in found or ()]
+        bounds = [bound.renamed(self.axes) for bound in found or ()]
         self.bounds = bounds if found is not None and all(self._usable(each, mask) for each in bounds) else None
 
     def _usable(self, form: Polynomial, source: Value) -> bool:
@@ -46,24 +35,24 @@ class Window:
         scheduler = self.tiles.scheduler
         needed = scheduler.sources(atom.value for atom in form.atoms() if atom.value)
         present = all(value in scheduler.leaves.get(source, ()) for value in needed if value.shape)
-        return present and all(slope(form, axis) is not None for axis in self.along)
+        return present and all(form.slope(axis) is not None for axis in self.along)
 
     def _unwrapped(self, atom: Atom) -> Polynomial | Atom:
         op = atom.value.made_by("rem", "hint") if atom.value else None
         if not op or op.result.element not in (I32, I64) or not set(atom.axes) & set(self.along):
             return atom
-        forms = (_renamed(self.tiles.addresses.form(value), atom.axes) for value in op.operands)
+        forms = (self.tiles.addresses.form(value).renamed(atom.axes) for value in op.operands)
         source, *divisor = (form.replace(self._unwrapped) for form in forms)
         if any(each.value and each.value.shape for form in (source, *divisor) for each in form.atoms()):
             return atom
         wraps = [source, divisor[0] - 1 - source] if divisor else []
-        if any(slope(wrap, axis) is None for wrap in wraps for axis in self.along):
+        if any(wrap.slope(axis) is None for wrap in wraps for axis in self.along):
             return atom
         self.wraps += wraps
         return source
 
     def stride(self, axis: int) -> Polynomial | None:
-        return None if self.address is None else slope(self.address, axis)
+        return None if self.address is None else self.address.slope(axis)
 
     def advance(self, loop: Op) -> Polynomial | None:
         """How far the addresses move with each iteration of a `for` around the access, if they move evenly."""
@@ -97,7 +86,7 @@ def evaluate(tiles: Tiles, form: Polynomial, index: Sequence[Term] = ()) -> Term
 def _least(tiles: Tiles, bound: Polynomial, index: Sequence[Term], shape: Shape, axes: Sequence[int]) -> Iterator[Term]:
     yield evaluate(tiles, bound, index)
     for axis in axes:
-        yield (evaluate(tiles, slope(bound, axis) or Polynomial()) * (shape[axis] - 1)).at_most(0)
+        yield (evaluate(tiles, bound.slope(axis) or Polynomial()) * (shape[axis] - 1)).at_most(0)
 
 
 def holds(tiles: Tiles, bounds: Sequence[Polynomial], index: Sequence[Term], shape: Shape, axes: Sequence[int]) -> Term:
@@ -112,7 +101,7 @@ def leading(tiles: Tiles, bounds: Sequence[Polynomial], index: Sequence[Term], s
     """How many elements at the start of a row are within the bounds, or some fewer."""
     count = tiles.code.constant(shape[axis])
     for bound in dict.fromkeys(bounds):
-        fall = -((slope(bound, axis) or Polynomial()).constant or 0)
+        fall = -((bound.slope(axis) or Polynomial()).constant or 0)
         if fall > 0:
             count = count.at_most((evaluate(tiles, bound, index) + fall).at_least(0) // fall)
         else:

@@ -72,9 +72,7 @@ def read_log(log: str) -> tuple[int, int, tuple[str, ...]]:
     return registers, spilled, tuple(dict.fromkeys(warnings))
 
 
-def compile_source(
-    source: str, name: str, target: str, *, fuse: bool = True, max_registers: int | None = None
-) -> Binary:
+def compile_source(source: str, name: str, target: str, *, fuse: bool = True) -> Binary:
     """Compiles for a target such as "sm_90a". With `fuse`, a product and a sum may become one FMA."""
     nvrtc = _library()
     options = [
@@ -84,8 +82,6 @@ def compile_source(
         f"--fmad={str(fuse).lower()}",
         "--ptxas-options=-v",
     ]
-    if max_registers is not None:
-        options.append(f"--maxrregcount={max_registers}")
     if float(version()) >= 12.9:
         # Where a driver is installed, NVRTC would start it to look in its cache. A hit there has no ptxas log, and a
         # process that has started the driver cannot fork.

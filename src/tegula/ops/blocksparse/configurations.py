@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from tegula.driver.device import Device
-from tegula.ops.configurations import CPU, FMA, MMA, Engine, Tile, clocks, engine_for
+from tegula.ops.configurations import CPU, FMA, MMA, Engine, Tile, clocks, engine_for, multiplied_size, ring_room
 from tegula.ops.problems import Choice, Problem
+from tegula.runtime.arithmetic import cdiv
 
 WGMMA_ROWS = 64
 _STRIPS, _GROUPS = (256, 128, 64), (1, 2, 3, 4, 5)
 _BAND_BYTES = 8 << 20  # of the dense operand in a GPU's cache at once, beside the result that passes through it
-_STAGING_BYTES = 35 << 10  # of shared memory, for the result and the barriers
 
 
 def _most_sums(engine: Engine, problem: Problem) -> int:
@@ -28,14 +28,14 @@ def _depth(engine: Engine, problem: Problem) -> int:
 
 
 def _clocks(engine: Engine, rows: int, columns: int, depth: int, problem: Problem, device: Device) -> float:
-    size = max(problem.element.size, 4) if engine is CPU else problem.element.size
+    size = multiplied_size(engine, problem)
     return clocks(engine, Tile(rows, columns, depth * size // engine.element_size), 1, problem, device.processors)
 
 
 def _options(engine: Engine, warps: int, stage_bytes: int, device: Device) -> dict[str, Any]:
     if engine is CPU:
         return {}
-    room = getattr(device, "shared_bytes", 227 << 10) - _STAGING_BYTES
+    room = ring_room(device)
     stages = max(2, min(room // stage_bytes, 6 if engine.persistent else 3))
     # Where several blocks fit on a multiprocessor, they hide each other's starts, and the GPU balances them itself.
     return {
@@ -67,7 +67,7 @@ def ranked_groups(block: int, problem: Problem, lengths: np.ndarray, device: Dev
     depth = min(_depth(engine, problem), 1 << (max(problem.k, 16) - 1).bit_length())
     for group in _GROUPS[:1] if engine is CPU else _GROUPS:
         if group == 1 or group * block * block <= _most_sums(engine, problem):
-            programs = int((-(-lengths // group)).sum())
+            programs = int(cdiv(lengths, group).sum())
             warps = 8 if block == 128 or (engine is FMA and block == 64) else 2 if block == 16 else 4
             keywords = {"BLOCK_K": depth, "GROUP": group}
             keywords |= _options(engine, warps, (1 + group) * block * depth * size, device)

@@ -11,7 +11,8 @@ from tegula.ops.calls import Op, call
 from tegula.ops.copies import WORTH_REPACKING, padded, plan_copy, repacked, storable
 from tegula.ops.operands import Operand
 from tegula.ops.plans import OptionError, Plan
-from tegula.ops.problems import Problem, cdiv
+from tegula.ops.problems import Problem
+from tegula.runtime.arithmetic import cdiv
 
 MODES = ("sdd", "dsd", "dds")
 

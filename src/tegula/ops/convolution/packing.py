@@ -14,7 +14,7 @@ from tegula.ops.convolution.geometry import Axis, Geometry
 from tegula.ops.copies import WORTH_REPACKING, plan_copy, repacked
 from tegula.ops.operands import Operand, merge_axes, round_up
 from tegula.ops.plans import Plan
-from tegula.ops.problems import cdiv
+from tegula.runtime.arithmetic import cdiv
 
 _FEW_CHANNELS = 8
 _WORTH_TURNING = 1 << 28  # multiply-adds

@@ -18,8 +18,9 @@ from tegula.ops.convolution.geometry import Axis, ConvolutionOptions, Geometry
 from tegula.ops.convolution.packing import Slide, image_layout, on_gpu, slide_of
 from tegula.ops.operands import Operand, round_up
 from tegula.ops.plans import Plan
-from tegula.ops.problems import Choice, Problem, Storage, cdiv, storage_of
+from tegula.ops.problems import Choice, Problem, Storage, storage_of
 from tegula.ops.products import add_slices
+from tegula.runtime.arithmetic import cdiv
 
 _TILE = ("BLOCK_M", "BLOCK_N", "BLOCK_K")
 _MOST_SUMS = 192  # registers of a thread, for the taps that share a program

@@ -1,6 +1,5 @@
 """The memory of an exported function: where each run of bytes comes from, and how to read, write and copy it."""
 
-import ctypes
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +11,7 @@ from tegula.errors import TegulaError
 from tegula.runtime.arrays import DTYPES, ArrayView, adapter_for, view_of
 from tegula.runtime.descriptors import TensorDescriptor
 from tegula.runtime.devices import stream_reader
+from tegula.runtime.snapshots import copy_bytes
 
 
 class ExportError(TegulaError):
@@ -42,10 +42,7 @@ class Region:
 
 
 def _copy(view: ArrayView, destination: int, source: int, size: int) -> None:
-    if view.device:
-        view.device.copy(destination, source, size, stream_reader([view])())
-    else:
-        ctypes.memmove(destination, source, size)
+    copy_bytes(view.device, destination, source, size, stream_reader([view])())
 
 
 def read(view: ArrayView, start: int, stop: int) -> bytes:
