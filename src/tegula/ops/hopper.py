@@ -47,6 +47,7 @@ class Rates(NamedTuple):
     split_lines: float = 1.55  # or within a line of 128
     short_rows: float = 0.71  # more, for each further box that a row of 128 bytes is cut into
     idle: float = 0.094  # more, for a cluster with a block wholly past the edge
+    lockstep: float = 0.035  # more, for clusters of four that run several tiles
     finish: float = 0.035  # for each element of a block's last tile
     turnover: float = 0.044  # for each element of any tile
     reads: float = 2470  # from memory
@@ -123,7 +124,8 @@ def clocks(tiles: Any, slices: Any, problem: Problem, processors: int, rates: Ra
     full, rest = divmod(high * wide * problem.batches * slices, resident)
     working = full * wave(resident) + (rest > 0) * wave(rest)
     idle = (high * m * down - rows >= m) | (wide * n * across - columns >= n)
-    working *= 1 + rates.idle * idle * (blocks == 2) / np.maximum(full + (rest > 0), 1)
+    waves = np.maximum(full + (rest > 0), 1)
+    working *= 1 + rates.idle * idle * (blocks == 2) / waves + rates.lockstep * (blocks > 2) * (waves > 1)
     results = 1.0 * problem.batches * rows * columns
     memory = problem.batches / rates.reads * (rows + columns) * problem.k * size
     memory += results * problem.result.size / rates.writes
