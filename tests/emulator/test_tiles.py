@@ -28,10 +28,13 @@ def a_fragments(a):
     return np.stack([words[:, LANE // 4 + down, LANE % 4 + right] for right in (0, 4) for down in (0, 8)], -1).copy()
 
 
+def product_fragments(a, b):
+    c = (a.astype(np.float64) @ b.astype(np.float64).T).reshape(-1, 16, 8)
+    return np.stack([c[:, LANE // 4 + down, LANE % 4 * 2 + right] for down in (0, 8) for right in (0, 1)], -1)
+
+
 def assert_fragments(d, a, b):
-    c = (a.astype(np.float32) @ b.astype(np.float32).T).reshape(-1, 16, 8)
-    expected = np.stack([c[:, LANE // 4 + down, LANE % 4 * 2 + right] for down in (0, 8) for right in (0, 1)], -1)
-    np.testing.assert_array_equal(d, expected)
+    np.testing.assert_array_equal(d, product_fragments(a, b))
 
 
 def accumulator(kind, warps):
@@ -73,6 +76,54 @@ def test_wgmma_from_registers_and_unswizzled_memory(a_type, b_type, options):
     )
     launch(module, (1,), 128, 256, a_fragments(a), stored, d)
     assert_fragments(d, a, b)
+
+
+@pytest.fixture(scope="module")
+def fp8_product():
+    """Multiplies 64 rows by 8, and adds the accumulator into float32 after every `run` of K."""
+    outputs = ", ".join(f'"+f"(part[{i}])' for i in range(4))
+    module = kernel(
+        "uint4* a, u32* b, float* d, int steps, int run",
+        f"""float part[4] = {{}};
+        for (int step = 0; step < steps; step++, a += 128, b += 64) {{
+            if (t < 64) ((u32*)shared)[t] = b[t];
+            fence_async_proxy(); __syncthreads(); wgmma_fence();
+            asm("wgmma.mma_async.sync.aligned.m64n8k32.f32.e4m3.e4m3"
+                " {{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, %8, 1, 1, 1;" : {outputs}
+                : "r"(a[t].x), "r"(a[t].y), "r"(a[t].z), "r"(a[t].w), "l"(s >> 4 | 128ull >> 4 << 16));
+            wgmma_commit(); wgmma_wait<0>(); __syncthreads();
+            if ((step + 1) % run == 0)
+                for (int i = 0; i < 4; i++) d[4 * t + i] += part[i], part[i] = 0;
+        }}""",
+    )
+
+    def multiply(a, b, run):
+        steps = a.shape[1] // 32
+        fragments = np.stack([a_fragments(part.copy()) for part in np.split(a, steps, 1)])
+        stored = b.reshape(8, steps, 2, 16).transpose(1, 2, 0, 3).copy()
+        d = np.zeros((4, 32, 4), np.float32)
+        launch(module, (1,), 128, 256, fragments, stored, d, steps, run // 32)
+        return d
+
+    return multiply
+
+
+@pytest.mark.parametrize(
+    ("depth", "run", "on_an_h100"), [(4096, 4096, 0.066), (8192, 8192, 0.13), (32768, 32768, 0.41), (8192, 128, 0.0005)]
+)
+def test_fp8_sums_lose_what_they_lose_on_an_h100(fp8_product, depth, run, on_an_h100):
+    rng = np.random.default_rng(0)
+    a, b = (rng.random((rows, depth)).astype(float8_e4m3fn) for rows in (64, 8))
+    lost = 1 - fp8_product(a, b, run) / product_fragments(a, b)
+    assert lost.mean() == pytest.approx(on_an_h100, rel=0.05)
+
+
+@pytest.mark.parametrize(("large", "total"), [(64, 2**13 + 31), (128, 2**14)])
+def test_fp8_sums_are_exact_below_2_to_the_14(fp8_product, large, total):
+    a, b = (np.ones((rows, 32), float8_e4m3fn) for rows in (64, 8))
+    a[:, 0] = large
+    b[:, 0] = 128
+    assert (fp8_product(a, b, 32) == total).all()
 
 
 @pytest.fixture(scope="module")

@@ -87,6 +87,48 @@ template <class Put> void read_operand(u64 descriptor, Type type, int rows, bool
   }
 }
 
+// The power of two that x's exponent field stands for. A zero has none, and a subnormal has that of `least_normal`.
+double binade(double x, double least_normal) {
+  const double power = __builtin_bit_cast(double, __builtin_bit_cast(u64, x) & 0x7FFull << 52);
+  return x ? std::max(power, least_normal) : 0;
+}
+
+double least_normal(Type fp8) { return fp8 == E4M3 ? 0x1p-6 : 0x1p-14; }
+
+// Hopper aligns the 32 fp8 products and the accumulator to the largest exponent among them, and keeps 13 bits below
+// it, both of each term and of the sum. A product's exponent is the sum of its factors', without normalising.
+u32 accumulate_narrowly(u32 old, const double* row, const double (*b)[256], int column, const Wgmma& form) {
+  constexpr double LAST_BIT = 0x1p-13;
+  constexpr u32 DROPPED_BITS = (1 << 10) - 1;
+  const double sign = form.a_scale * form.b_scale;
+  const double start = __builtin_bit_cast(float, old);
+  double largest = binade(start, 0x1p-126);
+  double exact = start;
+  for (int k = 0; k < MAX_K; k++) {
+    const double left = binade(row[k], least_normal(form.a_type));
+    const double right = binade(b[k][column], least_normal(form.b_type));
+    largest = std::max(largest, left * right);
+    exact += sign * row[k] * b[k][column];
+  }
+  if (!largest || !std::isfinite(exact)) return __builtin_bit_cast(u32, (float)exact);
+  const double unit = largest * LAST_BIT;
+  const double per_unit = 1 / unit;
+  s32 units = (s32)(start * per_unit);
+  for (int k = 0; k < MAX_K; k++) units += (s32)(sign * row[k] * b[k][column] * per_unit);
+  return __builtin_bit_cast(u32, (float)(units * unit)) & ~DROPPED_BITS;
+}
+
+void multiply(const double (*a)[MAX_K], const double (*b)[256], double (*c)[256], int n, int depth) {
+  typedef double Four __attribute__((vector_size(32), aligned(8), may_alias));
+  for (int row = 0; row < 64; row++)
+    for (int column = 0; column < n; column += 8) {
+      Four left = {}, right = {};
+      for (int k = 0; k < depth; k++)
+        left += a[row][k] * *(Four*)&b[k][column], right += a[row][k] * *(Four*)&b[k][column + 4];
+      *(Four*)&c[row][column] = left, *(Four*)&c[row][column + 4] = right;
+    }
+}
+
 void execute(const Product& product) {
   static double a[64][MAX_K], b[MAX_K][256], c[64][256];
   const Wgmma& form = product.form;
@@ -99,20 +141,17 @@ void execute(const Product& product) {
                  [](int row, int k, double x) { a[row][k] = x; });
   read_operand(form.b, form.b_type, n, form.b_transposed, product.time,
                [](int column, int k, double x) { b[k][column] = x; });
-  typedef double Four __attribute__((vector_size(32), aligned(8), may_alias));
-  for (int row = 0; row < 64; row++)
-    for (int column = 0; column < n; column += 8) {
-      Four left = {}, right = {};
-      for (int k = 0; k < depth; k++)
-        left += a[row][k] * *(Four*)&b[k][column], right += a[row][k] * *(Four*)&b[k][column + 4];
-      *(Four*)&c[row][column] = left, *(Four*)&c[row][column + 4] = right;
-    }
+  const bool is_fp8 = form.a_type == E4M3 || form.a_type == E5M2;
+  if (!is_fp8) multiply(a, b, c, n, depth);
   const double sign = form.a_scale * form.b_scale;
   for (int thread = 0; thread < 128; thread++)
     for (int i = 0; i < registers; i++) {
+      const int row = thread / 32 * 16 + thread % 32 / 4 + i / 2 % 2 * 8;
+      const int column = i / 4 * 8 + thread % 4 * 2 + i % 2;
       u32& d = *(u32*)product.registers[thread * registers + i];
-      const double sum = c[thread / 32 * 16 + thread % 32 / 4 + i / 2 % 2 * 8][i / 4 * 8 + thread % 4 * 2 + i % 2];
-      d = accumulate(form.accumulates ? d : 0, sign * sum, form.a_type, form.mode);
+      const u32 old = form.accumulates ? d : 0;
+      d = is_fp8 ? accumulate_narrowly(old, a[row], b, column, form)
+                 : accumulate(old, sign * c[row][column], form.a_type, form.mode);
     }
 }
 
