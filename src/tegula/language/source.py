@@ -1,6 +1,7 @@
 """A Python function that is compiled from its source text instead of being run.
 
-Nothing is read until it is needed, because importing a package decorates many functions that are never compiled.
+The text is kept when the function is decorated. It is parsed only when it is needed, because importing a package
+decorates many functions that are never compiled.
 """
 
 import ast
@@ -11,11 +12,13 @@ import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, update_wrapper
-from typing import Any
+from typing import Any, Self, SupportsIndex
 
 from tegula.errors import CompilationError, TegulaError
 from tegula.ir.location import Location
 from tegula.ir.types import F8E4, F8E5, F32, I1, I32, SCALARS, Element, Pointer, Scalar
+from tegula.language import files
+from tegula.language.pickling import reference_to
 
 _ANNOTATIONS = {
     **SCALARS,
@@ -54,6 +57,8 @@ class SourceFunction:
         update_wrapper(self, fn, updated=())
         self.fn = fn
         self.library = library
+        self._defined = inspect.unwrap(fn, stop=lambda each: not inspect.isfunction(each.__wrapped__))
+        self._versions = files.capture(self._defined)
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -66,26 +71,23 @@ class SourceFunction:
     @cached_property
     def _source(self) -> tuple[list[str], int]:
         """The function's lines with its decorators, and the number of the first."""
-        try:
-            return inspect.getsourcelines(self.fn)
-        except (OSError, SyntaxError):
-            raise CompilationError(f"cannot read the source of {self.__name__}. Define it in a file.") from None
+        return files.definition(self._defined, self._versions)
 
     @cached_property
     def tree(self) -> ast.FunctionDef:
         """The definition, with its columns as they are in the file. Line 2 is the first of the source."""
         lines, _ = self._source
-        indented = lines[0][0].isspace()
+        indented = bool(lines) and lines[0][0].isspace()
         try:
             node = ast.parse(("if True:\n" if indented else "\n") + "".join(lines)).body[0]
-        except SyntaxError:
+        except (IndexError, SyntaxError):
             node = ast.Pass()
         node = node.body[0] if isinstance(node, ast.If) else node
         if not isinstance(node, ast.FunctionDef):
             raise CompilationError(f"cannot find the `def` of {self.__name__} in {self.fn.__code__.co_filename}")
         return node
 
-    @cached_property
+    @property
     def src(self) -> str:
         """The text from `def` on."""
         return textwrap.dedent("".join(self._source[0][self.tree.lineno - 2 :]))
@@ -97,7 +99,7 @@ class SourceFunction:
         start, end = node.col_offset, node.end_col_offset if node.end_lineno == node.lineno else None
         if not text.isascii():  # the parser counts bytes
             start, end = len(text.encode()[:start].decode()), len(text.encode()[:end].decode())
-        file, line = self.fn.__code__.co_filename, first + node.lineno - 2
+        file, line = self._defined.__code__.co_filename, first + node.lineno - 2
         return Location(file, line, start, end or len(text), self.__name__, text, caller, self.library)
 
     def resolve(self, name: str) -> Any:
@@ -113,6 +115,22 @@ class SourceFunction:
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         advice = f" To launch it, give a grid: {self.__name__}[grid](...)." if hasattr(self, "run") else ""
         raise TegulaError(f"{self.__name__} can only be called from inside a kernel.{advice}")
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return reference_to(self) or super().__reduce_ex__(protocol)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out all that is worked out on demand."""
+        derived = {name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)}
+        return {name: value for name, value in vars(self).items() if name not in derived | {"_dependencies"}}
+
+    def __copy__(self) -> Self:
+        copy = object.__new__(type(self))
+        vars(copy).update(self.__getstate__())
+        return copy
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self  # as for a plain function
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.fn.__module__}:{self.__name__})"

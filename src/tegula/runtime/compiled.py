@@ -126,6 +126,14 @@ class CompiledKernel:
 
         save(self, path)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        from tegula.runtime.precompiled import from_bytes, to_bytes
+
+        return from_bytes, (to_bytes(self),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledKernel":
+        return self  # nothing about it can be changed
+
     @property
     def n_regs(self) -> int:
         return self.artifact.cuda.registers if self.artifact.cuda else 0

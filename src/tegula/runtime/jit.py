@@ -6,11 +6,12 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self, SupportsIndex
 
 from tegula.errors import CompilationError
 from tegula.frontend.signature import Constant
 from tegula.ir.options import Options
+from tegula.language.pickling import reference_to
 from tegula.language.source import SourceFunction
 from tegula.runtime import tracers
 from tegula.runtime.arguments import MISSING, OPTIONS, Arguments, KernelParameter, alias_groups, options_of
@@ -73,6 +74,16 @@ class KernelInterface:
         """The kernel as it compiles for a target such as "cpu" or "sm_90a", wherever the arrays are."""
         return Targeted(self, checked_target(target))
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """By name where there is one, since heuristics and hooks are often lambdas. Otherwise by `__getstate__`."""
+        return reference_to(self) or super().__reduce_ex__(protocol)
+
+    def __copy__(self) -> Self:
+        """Without this, `copy.copy` would follow the name to the same object."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self))
+        return copy
+
 
 class Targeted:
     def __init__(self, kernel: KernelInterface, target: str) -> None:
@@ -99,7 +110,14 @@ class JITFunction(SourceFunction, KernelInterface):
         self.do_not_specialize = list(do_not_specialize or ())
         self.do_not_specialize_on_alignment = list(do_not_specialize_on_alignment or ())
         self.debug, self.noinline, self.launch_metadata = debug, noinline, launch_metadata
-        self._programs, self._compiled = Once(), Once()
+
+    @cached_property
+    def _programs(self) -> Once:
+        return Once()
+
+    @cached_property
+    def _compiled(self) -> Once:
+        return Once()
 
     @cached_property
     def arg_names(self) -> list[str]:
@@ -187,9 +205,6 @@ class JITFunction(SourceFunction, KernelInterface):
             return CompiledKernel(program, tuple(map(Slot.of, self.params, signature.values())), target, variation)
 
         return self._compiled.get((program, target, variation), build)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "JITFunction":
-        return self
 
 
 _RUN = JITFunction.run

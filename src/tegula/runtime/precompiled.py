@@ -48,14 +48,18 @@ def compile(ir_text: str, target: str | None = None) -> CompiledKernel:
     return CompiledKernel(program, tuple(slots.values()), target, Variation(), from_text=True)
 
 
-def save(compiled: CompiledKernel, path: str | os.PathLike[str]) -> None:
+def to_bytes(compiled: CompiledKernel) -> bytes:
     needed = [compiled]
     if compiled.artifact.guards and not compiled.program.is_scheduled:
         needed.append(compiled.variant(general=True))
     if compiled.program.written and len(set(compiled.groups)) > 1 and not compiled.from_text:
         needed.append(compiled.for_overlaps())
     variants = tuple(_Variant(each.variation, each.artifact) for each in dict.fromkeys(needed))
-    data = storage.pack("kernel", _Saved(compiled.program.listing, compiled.slots, variants, compiled.from_text))
+    return storage.pack("kernel", _Saved(compiled.program.listing, compiled.slots, variants, compiled.from_text))
+
+
+def save(compiled: CompiledKernel, path: str | os.PathLike[str]) -> None:
+    data = to_bytes(compiled)
     try:
         storage.publish(Path(path), data)
     except (OSError, ValueError) as error:
@@ -65,12 +69,16 @@ def save(compiled: CompiledKernel, path: str | os.PathLike[str]) -> None:
 def load(path: str | os.PathLike[str]) -> CompiledKernel:
     """Reads what `CompiledKernel.save` wrote. The file holds machine code: trust it as you would a library."""
     try:
-        saved = storage.unpack("kernel", Path(path).read_bytes(), _Saved)
-        _check(saved)
+        return from_bytes(Path(path).read_bytes())
     except OSError as error:
         raise FormatError(f"cannot read {os.fspath(path)}: {error.strerror}") from None
     except FormatError as error:
         raise FormatError(f"cannot load {os.fspath(path)}: {error}. Compile and save the kernel again.") from None
+
+
+def from_bytes(data: bytes) -> CompiledKernel:
+    saved = storage.unpack("kernel", data, _Saved)
+    _check(saved)
     program, first = Program(saved.listing), saved.variants[0]
     for variant in saved.variants:
         program.artifacts.values[variant.artifact.target, variant.variation] = variant.artifact
