@@ -131,10 +131,37 @@ def far(x, stride, limit, HOW: tl.constexpr):
 
 
 @pytest.mark.parametrize(("how", "line"), [("product", "* 4"), ("widened too late", ".to("), ("carried", "+= stride")])
-def test_an_overflow_is_reported_where_it_happens_even_if_it_wraps_back_into_the_array(how, line):
-    first, source, *_ = report(far[(1,)], zeros(8), 2**30, 4, how).splitlines()
+def test_an_overflow_that_leads_out_of_bounds_is_reported_where_it_happens(how, line):
+    first, source, *_ = report(far[(1,)], zeros(8), 2**29, 4, how).splitlines()
     assert "element [1] of program (0, 0, 0) overflows int32 on the way to an address" in first
+    assert f"writes x[{1 - 2**31}], which is out of bounds" in first
     assert line in source
+
+
+def test_an_overflow_in_other_elements_is_not_blamed():
+    message = report(far[(1,)], zeros(8), 2**28, 4, "product")
+    assert f"element [1] of program (0, 0, 0) writes x[{2**30 + 1}], which is out of bounds" in message
+    assert "overflow" not in message.splitlines()[0]
+
+
+@pytest.mark.parametrize("how", ["product", "widened too late", "carried"])
+def test_an_address_that_wraps_back_into_its_array_is_fine(how):
+    x = zeros(8)
+    far[(1,)](x, 2**30, 4, how)
+    assert x.tolist() == [1, 1, 1, 1, 0, 0, 0, 0]
+
+
+@tegula.jit
+def hashed(table, rows, n):
+    i = tl.arange(0, 8)
+    h = (i + 42) * 1103515245 + 12345
+    tl.store(rows + i, tl.load(table + (h % n + n) % n))
+
+
+def test_a_signed_hash_that_ends_in_bounds_is_fine():
+    rows = np.zeros(8, np.int32)
+    hashed[(1,)](np.arange(1000, dtype=np.int32), rows, 1000)
+    assert rows.tolist() == ((np.arange(42, 50, dtype=np.int32) * np.int32(1103515245) + 12345) % 1000).tolist()
 
 
 @pytest.mark.parametrize(("how", "limit"), [("product", 1), ("hash", 4), ("unsigned hash", 4), ("cancelled", 4)])

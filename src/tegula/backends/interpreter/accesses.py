@@ -8,7 +8,7 @@ import numpy as np
 from tegula.backends.interpreter.arithmetic import binary, convert
 from tegula.backends.interpreter.memory import Area, Memory
 from tegula.backends.interpreter.races import Clock, Race
-from tegula.backends.interpreter.values import Array, Fault, Traced, bits_of, dtype_of, plain
+from tegula.backends.interpreter.values import Array, Fault, OutOfBounds, Traced, bits_of, dtype_of, plain
 from tegula.ir.nodes import Op
 from tegula.ir.ops import OPS
 from tegula.ir.types import F64, I1, Scalar, Shape
@@ -64,15 +64,13 @@ class Accesses:
         pointer = pointer if type(pointer) is Traced else Traced(pointer)
         size, writing = op.operands[0].scalar.size, "write" in OPS[op.name].effects
         addresses = np.ravel(pointer.data)[lanes]
-        if pointer.overflowed and (missed := (np.ravel(pointer.exact)[lanes] - addresses) // size).any():
-            first, bits = int(np.flatnonzero(missed)[0]), pointer.overflowed.result.element.bits
-            deed = f"overflows int{bits} on the way to an address, which is off by {abs(missed[first])} elements"
-            advice = f"The address is used at {op.location}. Convert an operand with .to(tl.int64) first."
-            raise Fault(deed, advice, int(lanes[first]), pointer.overflowed)
         origin = pointer.origin if type(pointer.origin) is int else np.ravel(pointer.origin)[lanes]
-        for area, chosen in self.memory.split(addresses, origin, lanes):
-            area.check(addresses[chosen], lanes[chosen], size, writing)
-            yield area, addresses[chosen], lanes[chosen]
+        try:
+            for area, chosen in self.memory.split(addresses, origin, lanes):
+                area.check(addresses[chosen], lanes[chosen], size, writing)
+                yield area, addresses[chosen], lanes[chosen]
+        except OutOfBounds as fault:
+            raise _with_overflow(fault, op, pointer) from None
 
     def _write(self, op: Op, area: Area, addresses: Array, lanes: Array, bits: Array) -> None:
         view, indices = area.view(bits.itemsize), (addresses - area.base) // bits.itemsize
@@ -112,6 +110,17 @@ class Accesses:
                 "Give each program its own elements, use atomics, or order the two by a release and an acquire."
             )
             raise Fault(deed, advice, int(lanes[race.position])) from None
+
+
+def _with_overflow(fault: OutOfBounds, access: Op, pointer: Traced) -> Fault:
+    """The fault, moved to the arithmetic that wrapped, if that changed the address."""
+    lane = fault.element or 0
+    if not pointer.overflowed or np.ravel(pointer.exact)[lane] == np.ravel(pointer.data)[lane]:
+        return fault
+    bits = pointer.overflowed.result.element.bits
+    deed = f"overflows int{bits} on the way to an address, and {fault.deed}"
+    advice = f"The address is used at {access.location}. Unless it should wrap, convert an operand with .to(tl.int64)."
+    return Fault(deed, advice, lane, pointer.overflowed)
 
 
 def _from_bits(bits: Array, element: Scalar, shape: Shape) -> Array:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tegula.backends.interpreter.races import History
-from tegula.backends.interpreter.values import NO_ORIGIN, Array, Fault
+from tegula.backends.interpreter.values import NO_ORIGIN, Array, Fault, OutOfBounds
 
 
 @dataclass(frozen=True)
@@ -47,17 +47,16 @@ class Area:
     def check(self, addresses: Array, lanes: Array, size: int, writing: bool) -> None:
         extent, verb = self.extent, "writes" if writing else "reads"
 
-        def refuse(wrong: Array, reason: str, advice: str) -> Fault:
+        def refuse(wrong: Array, reason: str, advice: str, kind: type[Fault] = Fault) -> Fault:
             first = int(wrong.argmax())
-            return Fault(f"{verb} {self.describe(int(addresses[first]), size)}, {reason}", advice, int(lanes[first]))
+            return kind(f"{verb} {self.describe(int(addresses[first]), size)}, {reason}", advice, int(lanes[first]))
 
         if addresses.min() < extent.start or addresses.max() > extent.stop - size:
             low, high = (extent.start - self.pointer) // size, (extent.stop - self.pointer) // size - 1
             span = f"spans the elements from {low} to {high}" if high >= low else "is empty"
             advice = f"{extent.name or 'The memory there'} {span}. Correct the offset, or mask the access."
-            raise refuse(
-                (addresses < extent.start) | (addresses > extent.stop - size), "which is out of bounds", advice
-            )
+            outside = (addresses < extent.start) | (addresses > extent.stop - size)
+            raise refuse(outside, "which is out of bounds", advice, OutOfBounds)
         if np.bitwise_or.reduce(addresses) % size:
             raise refuse(addresses % size != 0, "which is misaligned", f"The address must be a multiple of {size}.")
         if writing and not extent.writable:
@@ -126,7 +125,7 @@ class Memory:
                 self.mappings.append(Area(extent, extent.start, history))
                 return self.mappings[-1]
         advice = "The pointer was made from an integer. Check that integer, and that its array is still alive."
-        raise Fault(f"uses address {address % 2**64:#x}, which is in no array that can be found", advice, lane)
+        raise OutOfBounds(f"uses address {address % 2**64:#x}, which is in no array that can be found", advice, lane)
 
     def note_change(self, addresses: Array, old: Array, new: Array) -> None:
         def digest(bits: Array) -> int:

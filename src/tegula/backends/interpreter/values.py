@@ -29,6 +29,10 @@ class Fault(Exception):
         self.deed, self.advice, self.element, self.op = deed, advice, element, op
 
 
+class OutOfBounds(Fault):
+    """An access outside the array that its pointer came from, or outside every array."""
+
+
 def plain(value: Array | Traced) -> Array:
     return value.data if type(value) is Traced else value
 
