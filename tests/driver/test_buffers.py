@@ -1,4 +1,6 @@
+import copy
 import gc
+import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -37,6 +39,29 @@ def test_views_share_memory_and_leave_their_gaps_alone(device):
     buffer.as_strided((6,), (1,), 18).zero()
     array[::2, 1::2], array[:, 4], array[3] = [-1, -2, -3], 0, 0
     assert_array_equal(buffer.numpy(), array)
+
+
+@pytest.mark.parametrize("strides", [(60, 10, 2), (1, 40, 8), (24, 6, 1), (0, 3, 1), (2, 30, 3)])
+def test_a_view_is_written_without_touching_its_gaps(device, strides, monkeypatch):
+    """Reading the gaps and writing them back would undo what another thread wrote there meanwhile."""
+    array = np.arange(200, dtype=np.int16)
+    buffer = Buffer.from_numpy(array, device)
+    view = buffer.as_strided((2, 3, 4), strides, 5)
+    for change, value in (lambda: view.write(-7), -7), (view.zero, 0):
+        with monkeypatch.context() as patch:
+            patch.setattr(device, "copy", None)  # which is how a buffer is read
+            change()
+        np.lib.stride_tricks.as_strided(array[5:], view.shape, [2 * stride for stride in strides])[...] = value
+        assert_array_equal(buffer.numpy(), array)
+
+
+def test_a_deep_copy_has_memory_of_its_own(device):
+    buffer = Buffer.from_numpy([1, 2], device)
+    twin = copy.deepcopy(buffer)
+    buffer.zero()
+    assert twin.numpy().tolist() == [1, 2]
+    with pytest.raises(TypeError, match="Pickle its numpy"):
+        pickle.dumps(buffer)
 
 
 def test_bad_requests_are_refused(device):

@@ -10,7 +10,7 @@ from cuda.bindings import driver as real
 
 import tegula.driver
 from tegula.backends.artifact import TensorMap
-from tegula.driver import Buffer, Stream, census, context, cuda
+from tegula.driver import Buffer, Stream, census, context, cuda, graphs
 from tegula.errors import DeviceError, OutOfResources
 from tests.driver.recorder import Recorder, artifact
 from tests.emulator.driver import FakeDriver
@@ -121,6 +121,12 @@ def test_the_real_bindings_accept_every_argument_that_we_pass():
         buffer.zero()
         buffer.__dlpack__()
         gpu.is_capturing(stream.handle)
+        column = Buffer((2, 2), "int8", gpu).as_strided([2], [2])
+        column.write(1)
+        with graphs.captured(gpu, stream.handle, lambda: (Buffer(1, "int8", gpu), column.zero())) as replay:
+            replay()
+        with gpu.scratch(1, stream.handle) as address:
+            assert gpu.has_scratch and gpu.allocation_at(address) == (address, address + 1)
     event = gpu.event()
     event.record(0)
     event.elapsed_ms(event)

@@ -10,6 +10,7 @@ import inspect
 import itertools
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -48,6 +49,14 @@ class Function:
     cluster: int = 1
     context: int = 0
     attributes: dict = field(default_factory=dict)
+
+
+@dataclass
+class Graph:
+    """A captured graph, or an executable one. They share the user objects, each of which is called when dropped."""
+
+    work: list
+    user_objects: list = field(default_factory=list)
 
 
 class Refused(Exception):
@@ -99,6 +108,8 @@ class FakeDriver:
         self.images = {}  # the Function in each image that may be loaded
         self.objects = {}  # live modules, functions, allocations, streams and events, by handle
         self.graphs = {}  # for each stream that is capturing, the work to replay
+        self.captures = {}  # for each stream, the handle of the Graph that it last captured
+        self.sizes = {}  # of the allocations, by address
         self.latest = {}  # the arguments of each function's latest call
         self.latest_stream, self.encodings, self.early_launches = None, 0, 0
         self.thread = ThreadState()
@@ -232,6 +243,11 @@ class FakeDriver:
         return real.CUdevice(ordinal)
 
     @entry(1, context=False)
+    def cuDeviceGetAttribute(self, attrib: real.CUdevice_attribute, dev: real.CUdevice):
+        require(attrib == real.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, "INVALID_VALUE")
+        return 1
+
+    @entry(1, context=False)
     def cuDevicePrimaryCtxRetain(self, dev: real.CUdevice):
         return real.CUcontext((1 << 39) + int(dev))
 
@@ -288,15 +304,37 @@ class FakeDriver:
         blocks = self._blocks_on_a_processor(config.blockDimX, config.sharedMemBytes)
         return blocks * max(self.processors // cluster, 1)
 
-    @entry(1)
-    def cuMemAlloc(self, bytesize: int):
-        self._outside_capture()
+    def _allocate(self, bytesize):
         require(bytesize, "INVALID_VALUE")
         require(bytesize < 1 << 33, "OUT_OF_MEMORY")
         memory = np.full(bytesize + 255, 0xFF, np.uint8)  # NaN in every float type
         address = -(-memory.ctypes.data // 256) * 256
         self.objects[address] = memory
+        self.sizes[address] = bytesize
         return real.CUdeviceptr(address)
+
+    @entry(1)
+    def cuMemAlloc(self, bytesize: int):
+        self._outside_capture()
+        return self._allocate(bytesize)
+
+    @entry(1)
+    def cuMemAllocAsync(self, bytesize: int, hStream: int):
+        self._outside_capture()
+        require(hStream not in self.graphs, "NOT_SUPPORTED", "the stand-in has no allocation nodes")
+        return self._allocate(bytesize)
+
+    @entry()
+    def cuMemFreeAsync(self, dptr: real.CUdeviceptr, hStream: int):
+        self._outside_capture()
+        require(hStream not in self.graphs, "INVALID_VALUE")
+        self._destroy(dptr)
+
+    @entry(2)
+    def cuMemGetAddressRange(self, dptr: int):
+        found = [start for start, size in self.sizes.items() if start in self.objects and start <= dptr < start + size]
+        require(found, "NOT_FOUND")
+        return real.CUdeviceptr(found[0]), self.sizes[found[0]]
 
     @entry()
     def cuMemFree(self, dptr: real.CUdeviceptr):
@@ -310,6 +348,22 @@ class FakeDriver:
     @entry()
     def cuMemsetD8Async(self, dstDevice: int, uc: int, N: int, hStream: int):
         self._submit(hStream, lambda: ctypes.memset(dstDevice, uc, N))
+
+    @entry()
+    def cuMemsetD2D8Async(self, dstDevice: int, dstPitch: int, uc: int, Width: int, Height: int, hStream: int):
+        require(Width <= dstPitch, "INVALID_VALUE")
+        self._submit(hStream, lambda: [ctypes.memset(dstDevice + row * dstPitch, uc, Width) for row in range(Height)])
+
+    @entry()
+    def cuMemcpy2DAsync(self, pCopy: real.CUDA_MEMCPY2D, hStream: int):
+        require(pCopy.WidthInBytes <= min(pCopy.srcPitch, pCopy.dstPitch), "INVALID_VALUE")
+
+        def copy():
+            for row in range(pCopy.Height):
+                source = pCopy.srcHost + row * pCopy.srcPitch
+                ctypes.memmove(int(pCopy.dstDevice) + row * pCopy.dstPitch, source, pCopy.WidthInBytes)
+
+        self._submit(hStream, copy)
 
     @entry(1)
     def cuStreamCreate(self, Flags: int):
@@ -327,6 +381,62 @@ class FakeDriver:
     @entry(1)
     def cuStreamIsCapturing(self, hStream: int):
         return real.CUstreamCaptureStatus(int(hStream in self.graphs))
+
+    def _graph_of(self, stream):
+        """The handle of the capture's graph. A test may have begun the capture by putting a list in `graphs`."""
+        graph = self.objects.get(int(self.captures.get(stream, 0)))
+        if graph is None or graph.work is not self.graphs[stream]:
+            self.captures[stream] = self._create(real.CUgraph, Graph(self.graphs[stream]))
+        return self.captures[stream]
+
+    @entry()
+    def cuStreamBeginCapture(self, hStream: int, mode: real.CUstreamCaptureMode):
+        require(hStream and hStream not in self.graphs, "STREAM_CAPTURE_UNSUPPORTED")
+        self.graphs[hStream] = []
+
+    @entry(6)
+    def cuStreamGetCaptureInfo(self, hStream: int):
+        graph = self._graph_of(hStream) if hStream in self.graphs else real.CUgraph(0)
+        return real.CUstreamCaptureStatus(int(hStream in self.graphs)), real.cuuint64_t(int(graph)), graph, [], [], 0
+
+    @entry(1)
+    def cuStreamEndCapture(self, hStream: int):
+        require(hStream in self.graphs, "ILLEGAL_STATE")
+        graph = self._graph_of(hStream)
+        del self.graphs[hStream]
+        return graph
+
+    @entry(1)
+    def cuGraphInstantiate(self, hGraph: real.CUgraph, flags: int):
+        graph = self._find(hGraph)
+        return self._create(real.CUgraphExec, Graph(list(graph.work), list(graph.user_objects)))
+
+    @entry()
+    def cuGraphLaunch(self, hGraphExec: real.CUgraphExec, hStream: int):
+        for work in self._find(hGraphExec).work:
+            self._submit(hStream, work)
+
+    @entry()
+    def cuGraphDestroy(self, hGraph: real.CUgraph):
+        self._destroy(hGraph)
+
+    @entry()
+    def cuGraphExecDestroy(self, hGraphExec: real.CUgraphExec):
+        self._destroy(hGraphExec)
+
+    @entry(1)
+    def cuUserObjectCreate(self, ptr: int, destroy: int, initialRefcount: int, flags: int):
+        require(initialRefcount == flags == 1, "INVALID_VALUE")
+        destructor = functools.partial(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(destroy), ptr)
+        user_object = threading.Event()  # any object that can be referred to weakly
+        weakref.finalize(user_object, destructor)
+        return self._create(real.CUobject, user_object)
+
+    @entry()
+    def cuGraphRetainUserObject(self, graph: real.CUgraph, object: real.CUobject, count: int, flags: int):
+        require(count == flags == 1, "INVALID_VALUE", "the stand-in only moves the one reference")
+        self._find(graph).user_objects.append(self._find(object))
+        self._destroy(object)
 
     @entry()
     def cuStreamWaitEvent(self, hStream: int, hEvent: real.CUevent, Flags: int):

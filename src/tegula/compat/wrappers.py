@@ -4,6 +4,7 @@ Tegula must also know how far an array reaches and where it is, so it asks for `
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from tegula.driver.cuda import cuda_device
@@ -30,3 +31,8 @@ class WrapperAdapter(Adapter):
         from tegula.frameworks.torch import ADAPTER
 
         return ADAPTER.stream_reader(device)
+
+    def on_stream(self, view: ArrayView, stream: int) -> AbstractContextManager[Any]:
+        from tegula.frameworks.torch import ADAPTER
+
+        return ADAPTER.on_stream(view, stream)

@@ -2,10 +2,11 @@
 
 import copy
 import ctypes
+import itertools
 import math
 import operator
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -13,10 +14,13 @@ from numpy.typing import ArrayLike, DTypeLike
 from tegula.driver import dlpack
 from tegula.driver.cuda import CudaDevice
 from tegula.driver.device import Device
+from tegula.driver.graphs import keep_for_graph
 from tegula.driver.listing import chosen_device
 from tegula.driver.streams import current_stream
 from tegula.errors import DeviceError, DtypeError, ShapeError
 from tegula.ir.dtypes import dtype_named, name_of
+
+_LONGEST_PITCH = (1 << 31) - 1  # of the driver's copies in two dimensions
 
 
 def _integers(values: int | Iterable[int], what: str) -> tuple[int, ...]:
@@ -42,7 +46,8 @@ def _element_type(dtype: DTypeLike) -> np.dtype:
 class Buffer:
     """An uninitialised row-major array, or a view of one. Strides count elements.
 
-    Reads and writes join the selected stream and wait for it. The memory is freed with its last view.
+    Reads and writes join the selected stream and wait for it. The memory is freed with its last view, or, if it was
+    allocated during a graph capture, once that graph is gone too.
     """
 
     def __init__(self, shape: int | Iterable[int], dtype: DTypeLike, device: Device | None = None) -> None:
@@ -53,7 +58,25 @@ class Buffer:
         if self.nbytes >= 1 << 62:
             raise DeviceError(f"no device has memory for a buffer of shape {self.shape}")
         self.address, self._owner = self.device.allocate(self.nbytes)
-        self._end = self.address + self.nbytes
+        self.allocation = self.address, self.address + self.nbytes
+        if isinstance(self.device, CudaDevice):
+            keep_for_graph(self.device, self._stream(), self._owner)
+
+    @staticmethod
+    def at(address: int, shape: tuple[int, ...], dtype: np.dtype, device: Device, owner: Any = None) -> "Buffer":
+        """A row-major array in memory that is valid while `owner` is alive."""
+        buffer = Buffer.__new__(Buffer)
+        buffer._lie_at(address, shape, dtype, device, owner)
+        return buffer
+
+    def _lie_at(self, address: int, shape: tuple[int, ...], dtype: np.dtype, device: Device, owner: Any) -> None:
+        self.address = address
+        self.shape = shape
+        self.strides = dlpack.row_major_strides(shape)
+        self.dtype = dtype
+        self.device = device
+        self._owner = owner
+        self.allocation = address, address + self.nbytes
 
     @classmethod
     def from_numpy(cls, array: ArrayLike, device: Device | None = None) -> "Buffer":
@@ -65,6 +88,17 @@ class Buffer:
 
     def __repr__(self) -> str:
         return f"<Buffer {self.shape} of {self.dtype} on {self.device.name}>"
+
+    def __copy__(self) -> "Buffer":
+        view = object.__new__(type(self))
+        vars(view).update(vars(self))
+        return view
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Buffer":
+        return Buffer.from_numpy(self.numpy(), self.device)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Buffer cannot be pickled, since its address means nothing elsewhere. Pickle its numpy().")
 
     @property
     def ndim(self) -> int:
@@ -85,7 +119,7 @@ class Buffer:
         view.address += _integers(offset, "offset")[0] * self.dtype.itemsize
         if len(view.shape) != len(view.strides):
             raise ShapeError(f"the shape {view.shape} and the strides {view.strides} differ in length")
-        if view.size and view.address + view._span() * self.dtype.itemsize > self._end:
+        if view.size and view.address + view._span() * self.dtype.itemsize > self.allocation[1]:
             raise ShapeError(
                 f"a view of shape {view.shape}, strides {view.strides} and offset {offset} overruns {self}"
             )
@@ -107,36 +141,71 @@ class Buffer:
     def _stream(self) -> int:
         return current_stream(self.device) or 0
 
-    def _read_span(self) -> np.ndarray:
-        span = np.empty(self._span(), self.dtype)
-        self.device.copy(span.ctypes.data, self.address, span.nbytes, self._stream())
-        return span
+    def _stream_to_wait_for(self, action: str) -> int:
+        stream = self._stream()
+        if isinstance(self.device, CudaDevice) and self.device.is_capturing(stream):
+            raise DeviceError(f"{action} waits for the GPU, which a graph capture cannot. Do it outside the capture.")
+        return stream
+
+    def _rows(self) -> Iterator[tuple[int, int, int, int]]:
+        """The elements, and no gap between them, as sets of rows: an offset, a pitch and a width in bytes, a count."""
+        size = self.dtype.itemsize
+        pairs = zip(self.strides, self.shape, strict=True)
+        axes = sorted((stride * size, side) for stride, side in pairs if stride and side > 1)
+        width = size
+        while axes and axes[0][0] <= width:
+            step, side = axes.pop(0)
+            width += step * (side - 1)
+        pitch, count = axes.pop(0) if axes and axes[0][0] <= _LONGEST_PITCH else (width, 1)
+        for offsets in itertools.product(*(range(0, step * side, step) for step, side in axes)):
+            yield sum(offsets), pitch, width, count
 
     def _within(self, span: np.ndarray) -> np.ndarray:
         return np.ndarray(self.shape, self.dtype, span, 0, [stride * self.dtype.itemsize for stride in self.strides])
 
     def numpy(self) -> np.ndarray:
         """A row-major copy on the host."""
-        return np.asarray(self._within(self._read_span()), order="C")
+        span = np.empty(self._span(), self.dtype)
+        self.device.copy(span.ctypes.data, self.address, span.nbytes, self._stream_to_wait_for("reading a buffer"))
+        return np.asarray(self._within(span), order="C")
+
+    def _on_host(self) -> np.ndarray:
+        """The very elements of a buffer that is in the host's memory."""
+        memory = (ctypes.c_char * (self._span() * self.dtype.itemsize)).from_address(self.address)
+        return self._within(np.frombuffer(memory, self.dtype))
 
     def write(self, values: ArrayLike) -> None:
         """Copies host values in, converted and broadcast as in NumPy's `array[...] = values`."""
-        row_major = self.strides == dlpack.row_major_strides(self.shape)
-        span = np.empty(self.size, self.dtype) if row_major else self._read_span()  # the gaps must survive
+        span = np.empty(self._span(), self.dtype)
         try:
             self._within(span)[...] = values
         except (OverflowError, TypeError, ValueError) as error:
             raise ShapeError(f"cannot write these values to {self}: {error}") from None
-        self.device.copy(self.address, span.ctypes.data, span.nbytes, self._stream())
+        if not self.size:
+            return
+        if not isinstance(self.device, CudaDevice):
+            self._on_host()[...] = self._within(span)
+            return
+        stream = self._stream_to_wait_for("writing to a buffer")
+        for offset, pitch, width, count in self._rows():
+            if count == 1:
+                self.device.copy_async(self.address + offset, span.ctypes.data + offset, width, stream)
+            else:
+                self.device.upload_rows(self.address + offset, span.ctypes.data + offset, pitch, width, count, stream)
+        self.device.synchronize(stream)
 
     def zero(self) -> None:
-        """Sets every element to zero. Unless this is a strided view, the host does not wait."""
-        if self.strides != dlpack.row_major_strides(self.shape):
-            self.write(0)
-        elif isinstance(self.device, CudaDevice):
-            self.device.fill(self.address, 0, self.nbytes, self._stream())
-        else:
-            ctypes.memset(self.address, 0, self.nbytes)
+        """Sets every element to zero, in the stream's order. The host does not wait."""
+        if not self.size:
+            return
+        if not isinstance(self.device, CudaDevice):
+            self._on_host()[...] = 0
+            return
+        for offset, pitch, width, count in self._rows():
+            if count == 1:
+                self.device.fill(self.address + offset, 0, width, self._stream())
+            else:
+                self.device.zero_rows(self.address + offset, pitch, width, count, self._stream())
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:

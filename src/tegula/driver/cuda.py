@@ -1,5 +1,7 @@
 """An NVIDIA GPU as a `Device`: modules, memory, streams and events."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -124,6 +126,30 @@ class CudaDevice:
             pointer = self.context.call("cuMemAlloc", max(size, 1))
         return int(pointer), Handle(self.context, "cuMemFree", pointer)
 
+    @contextmanager
+    def scratch(self, size: int, stream: int) -> Iterator[int]:
+        """The address of memory for what the block puts in a stream that is not being captured. Nothing waits."""
+        with self.context.beside_capture():
+            pointer = self.context.call("cuMemAllocAsync", max(size, 1), stream)
+        try:
+            yield int(pointer)
+        finally:
+            with self.context.beside_capture():
+                self.context.call("cuMemFreeAsync", pointer, stream)
+
+    @cached_property
+    def has_scratch(self) -> bool:
+        """Whether the driver allocates in a stream's order, which it does not on some virtual GPUs."""
+        context = self.context
+        pools = context.driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED
+        return bool(context.call("cuDeviceGetAttribute", pools, context.call("cuDeviceGet", self.index)))
+
+    def allocation_at(self, address: int) -> tuple[int, int] | None:
+        """The start and the end of the driver's allocation that holds the address, if one does."""
+        with self.context.beside_capture():
+            status, start, size = self.context.driver.cuMemGetAddressRange(address)
+        return None if status else (int(start), int(start) + size)
+
     def copy_async(self, destination: int, source: int, size: int, stream: int) -> None:
         if size:
             self.context.run("cuMemcpyAsync", destination, source, size, stream)
@@ -137,6 +163,24 @@ class CudaDevice:
         if size:
             self.context.run("cuMemsetD8Async", address, byte, size, stream)
 
+    def zero_rows(self, address: int, pitch: int, width: int, count: int, stream: int) -> None:
+        """Zeroes `count` rows of `width` bytes that start `pitch` bytes apart. The host does not wait."""
+        self.context.run("cuMemsetD2D8Async", address, pitch, 0, width, count, stream)
+
+    def upload_rows(self, address: int, source: int, pitch: int, width: int, count: int, stream: int) -> None:
+        """Copies such rows from the host, where they lie as far apart. The host must wait for the stream."""
+        driver = self.context.driver
+        rows = driver.CUDA_MEMCPY2D()
+        rows.srcMemoryType = driver.CUmemorytype.CU_MEMORYTYPE_HOST
+        rows.srcHost = source
+        rows.srcPitch = pitch
+        rows.dstMemoryType = driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
+        rows.dstDevice = address
+        rows.dstPitch = pitch
+        rows.WidthInBytes = width
+        rows.Height = count
+        self.context.run("cuMemcpy2DAsync", rows, stream)
+
     def synchronize(self, stream: int) -> None:
         self.context.run("cuStreamSynchronize", stream)
 
@@ -148,6 +192,16 @@ class CudaDevice:
     def is_capturing(self, stream: int) -> bool:
         """Whether work on the stream goes into a CUDA graph, in which case nothing may be timed or waited for."""
         return bool(stream) and bool(self.context.run("cuStreamIsCapturing", stream))
+
+    def capture(self, stream: int) -> tuple[int, Any] | None:
+        """If the stream is being captured, a number that no other capture has, and the graph."""
+        if not self.is_capturing(stream):
+            return None
+        with self.context.current():
+            status, state, number, graph, *_ = self.context.driver.cuStreamGetCaptureInfo(stream)
+        # A capture that an error has spoilt will give no graph.
+        active = self.context.driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE
+        return (int(number), graph) if not status and state == active else None
 
     def event(self) -> Event:
         return Event(self.context)

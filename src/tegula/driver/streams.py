@@ -45,6 +45,14 @@ class Stream:
         self.device.synchronize(self.handle)
 
 
+class BorrowedStream(Stream):
+    """A stream that somebody else owns, to be selected like one of Tegula's."""
+
+    def __init__(self, device: Device, handle: int) -> None:
+        self.device = device
+        self.handle = handle
+
+
 def current_stream(device: Device) -> int | None:
     """The handle of the stream that this thread has selected for the device, if it has."""
     for stream in _selected.streams:

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, ClassVar
 
@@ -14,7 +15,7 @@ from tegula.errors import DtypeError, LaunchError
 from tegula.frameworks.torch_layers import REPLACEMENTS
 from tegula.frameworks.torch_library import DTYPES, ELEMENTS, PLAIN, apply, intercepted, needs_gradient
 from tegula.ir.types import Scalar, Shape
-from tegula.runtime.arrays import Adapter, ArrayView, elements_spanned
+from tegula.runtime.arrays import Adapter, ArrayView, elements_spanned, moved_buffer
 
 __all__ = ["convert"]
 
@@ -123,6 +124,28 @@ class TorchAdapter(Adapter):
         if hasattr(torch._C, "_cuda_getCurrentRawStream"):
             return partial(torch._C._cuda_getCurrentRawStream, index)
         return lambda: torch.cuda.current_stream(index).cuda_stream
+
+    def on_stream(self, view: ArrayView, stream: int) -> AbstractContextManager[Any]:
+        place = view.owner.device
+        if place.type != "cuda" or stream == torch.cuda.current_stream(place).cuda_stream:
+            return nullcontext()
+        if stream in (0, 1):  # both are CUDA's names for the default stream
+            return torch.cuda.stream(torch.cuda.default_stream(place))
+        return torch.cuda.stream(torch.cuda.ExternalStream(stream, place))
+
+    def hand_back(self, array: Any) -> None:
+        # The default stream is ordered with Tegula's anyway, and an event on it would spoil a capture of one of those.
+        if array.is_cuda and (current := torch.cuda.current_stream(array.device)).cuda_stream:
+            array.record_stream(current)
+
+    def storage(self, view: ArrayView) -> tuple[int, int]:
+        storage = view.owner.untyped_storage()
+        return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+    def moved(self, view: ArrayView, block: Any, offset: int) -> Any:
+        from tegula.driver.cpu import cpu_device
+
+        return torch.from_dlpack(moved_buffer(view, block, offset, view.device or cpu_device()))
 
     def empty(self, like: ArrayView, shape: Shape, element: Scalar) -> Any:
         return torch.empty(shape, dtype=DTYPES[element], device=like.owner.device)

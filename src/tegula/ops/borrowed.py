@@ -1,11 +1,11 @@
 """Memory and streams that belong to a framework, dressed as Tegula's own for the length of one call."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tegula.driver import Buffer, Stream, dlpack
+from tegula.driver import Buffer, dlpack
 from tegula.driver.device import Device
+from tegula.driver.streams import BorrowedStream
 from tegula.ir.types import Scalar, Shape
 from tegula.ops.calls import COPY, call
 from tegula.ops.copies import plan_copy
@@ -14,17 +14,11 @@ from tegula.ops.plans import Plan, Step
 from tegula.runtime.arrays import DTYPES, ArrayView, BufferAdapter, register_adapter
 
 
-class BorrowedStream(Stream):
-    def __init__(self, device: Device, handle: int) -> None:
-        self.device, self.handle = device, handle
-
-
 class Borrowed(Buffer):
     """A row-major array at an address. With `reshape` it has all that a gradient rule asks of an array."""
 
     def __init__(self, address: int, shape: Shape, dtype: Any, device: Device, owner: Any = None) -> None:
-        self.address, self.shape, self.dtype, self.device, self._owner = address, shape, dtype, device, owner
-        self.strides, self._end = dlpack.row_major_strides(shape), address + math.prod(shape) * dtype.itemsize
+        self._lie_at(address, shape, dtype, device, owner)
 
     def reshape(self, *shape: Any) -> "Borrowed":
         sides = shape[0] if shape and isinstance(shape[0], tuple) else shape

@@ -3,7 +3,8 @@
 import ctypes
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from tegula.driver import dlpack
 from tegula.driver.buffers import Buffer
-from tegula.driver.cuda import cuda_device
+from tegula.driver.cuda import CudaDevice, cuda_device
 from tegula.driver.device import Device
 from tegula.driver.streams import current_stream
 from tegula.errors import DtypeError, LaunchError
@@ -138,6 +139,26 @@ class Adapter:
         """A function that gives the library's current stream on a GPU, if it has such a thing."""
         return None
 
+    def on_stream(self, view: ArrayView, stream: int) -> AbstractContextManager[Any]:
+        """Inside it, the library works and allocates on this stream of the view's device."""
+        return nullcontext()
+
+    def hand_back(self, array: Any) -> None:
+        """Tells the library that an array which it allocated `on_stream` will be used on its current stream too."""
+
+    def storage(self, view: ArrayView) -> tuple[int, int]:
+        """The start and the end of all that a kernel may reach from the view's address."""
+        start, stop = view.span
+        allocation = view.device.allocation_at(start) if isinstance(view.device, CudaDevice) else None
+        return (allocation[0], max(allocation[1], stop)) if allocation else (start, stop)
+
+    def moved(self, view: ArrayView, block: Any, offset: int) -> Any:
+        """An array like the view's, `offset` bytes into a block of bytes from `empty`, or None if none can be made.
+
+        A block in the host's memory is a NumPy array.
+        """
+        return None
+
     def empty(self, like: ArrayView, shape: Shape, element: Scalar) -> Any:
         """An uninitialised row-major array on the device of `like`, and of its kind where that can be made."""
         return Buffer(shape, DTYPES[element], like.device) if like.device else NUMPY.empty(like, shape, element)
@@ -151,6 +172,19 @@ _WRITABLE, _ALIGNED, _CONTIGUOUS = 0x400, 0x100, 0x3
 def _numpy_span(array: np.ndarray) -> tuple[int, int]:
     start, stop = NUMPY.view(array).span
     return start, stop - start
+
+
+def _spans_behind(base: Any) -> Iterator[tuple[int, int]]:
+    """The memory of each object from which a NumPy array borrows its own."""
+    while base is not None:
+        if isinstance(base, np.ndarray):
+            yield np.lib.array_utils.byte_bounds(base)
+        elif adapter := adapter_for(type(base)):
+            yield adapter.storage(adapter.view(base))
+        else:
+            with suppress(TypeError, ValueError, BufferError):  # it is no plain run of bytes
+                yield np.lib.array_utils.byte_bounds(np.frombuffer(base, np.uint8))
+        base = base.obj if isinstance(base, memoryview) else getattr(base, "base", None)
 
 
 class _NumPy(Adapter):
@@ -174,6 +208,13 @@ class _NumPy(Adapter):
     def layout(self, array: np.ndarray) -> tuple[int, Any]:
         return _THIRD_WORDS[id(array) >> 3], (array.dtype, array.shape, array.strides, array.flags.num)
 
+    def storage(self, view: ArrayView) -> tuple[int, int]:
+        spans = [view.span, *_spans_behind(view.owner.base)]
+        return min(start for start, _ in spans), max(stop for _, stop in spans)
+
+    def moved(self, view: ArrayView, block: np.ndarray, offset: int) -> np.ndarray:
+        return np.ndarray(view.shape, view.owner.dtype, block, offset, view.owner.strides)
+
     def empty(self, like: ArrayView, shape: Shape, element: Scalar) -> np.ndarray:
         return np.empty(shape, DTYPES[element])
 
@@ -192,8 +233,22 @@ class BufferAdapter(Adapter):
     def layout(self, array: Buffer) -> tuple[int, Any]:
         return array.address, (array.dtype, array.shape, array.strides, array.device)
 
+    def storage(self, view: ArrayView) -> tuple[int, int]:
+        return view.owner.allocation
+
+    def moved(self, view: ArrayView, block: Any, offset: int) -> Buffer:
+        return moved_buffer(view, block, offset, view.owner.device)
+
     def empty(self, like: ArrayView, shape: Shape, element: Scalar) -> Buffer:
         return Buffer(shape, DTYPES[element], like.owner.device)
+
+
+def moved_buffer(view: ArrayView, block: Any, offset: int, device: Device) -> Buffer:
+    """`Adapter.moved`, as a buffer of the device that the block is on."""
+    room = view_of(block, "block")
+    count = (room.shape[0] - offset) // view.element.size
+    flat = Buffer.at(room.address + offset, (count,), DTYPES[view.element], device, block)
+    return flat.as_strided(view.shape, view.strides)
 
 
 _spans: dict[tuple[Any, Any], int] = {}

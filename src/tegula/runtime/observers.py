@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
+from tegula.locks import ProcessLock
+
 if TYPE_CHECKING:
     from tegula.driver.device import Device
     from tegula.runtime.arrays import ArrayView
@@ -15,6 +17,9 @@ class Observer:
     def launching(self, launch: "ReadyLaunch") -> AbstractContextManager[Any]:
         """Surrounds a launch. The tuner's trials are not reported."""
         return nullcontext()
+
+    def trying(self, launch: "ReadyLaunch") -> None:
+        """The tuner is about to run a trial for a timer that the user gave it."""
 
     def working(self, kind: str, name: str, details: dict[str, Any]) -> AbstractContextManager[Any]:
         """Surrounds a piece of compiling or tuning."""
@@ -42,7 +47,7 @@ class _State:
 
 OBSERVED = "observed"  # no launcher remembers anything in this mode, so every launch takes the path that reports it
 STATE = _State()
-_lock = threading.Lock()
+_lock = ProcessLock()
 
 
 def active() -> list[Observer]:
@@ -51,12 +56,12 @@ def active() -> list[Observer]:
 
 @contextmanager
 def observing(observer: Observer, *, all_threads: bool = False) -> Iterator[None]:
-    with _lock:
+    with _lock.held():
         STATE.change(observers=(*STATE.observers, (observer, None if all_threads else threading.get_ident())))
     try:
         yield
     finally:
-        with _lock:
+        with _lock.held():
             STATE.change(observers=tuple(entry for entry in STATE.observers if entry[0] is not observer))
 
 

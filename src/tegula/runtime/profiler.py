@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tegula.errors import TegulaError
+from tegula.locks import ProcessLock
 from tegula.runtime.launch import ReadyLaunch
 from tegula.runtime.observers import Observer, observing
 from tegula.runtime.timing import has_clock
@@ -21,13 +22,13 @@ class _Trace(Observer):
         self.tracks: dict[Any, int] = {}
         self.anchors: dict[Any, tuple[Any, float]] = {}  # for each GPU, an event and the host's time when it passed
         self.on_gpus: list[tuple[Any, int, str, dict[str, Any], Any, Any]] = []
-        self.lock = threading.Lock()
+        self.lock = ProcessLock()
 
     def now(self) -> float:
         return (time.perf_counter() - self.origin) * 1e6
 
     def add(self, track: str, kind: str, name: str, start: float, duration: float, details: dict[str, Any]) -> None:
-        with self.lock:
+        with self.lock.held():
             place = {"pid": os.getpid(), "tid": self.tracks.get(track, len(self.tracks))}
             if track not in self.tracks:
                 self.tracks[track] = place["tid"]
