@@ -430,10 +430,10 @@ class FakeDriver:
         destructor = functools.partial(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(destroy), ptr)
         user_object = threading.Event()  # any object that can be referred to weakly
         weakref.finalize(user_object, destructor)
-        return self._create(real.CUobject, user_object)
+        return self._create(real.CUuserObject, user_object)
 
     @entry()
-    def cuGraphRetainUserObject(self, graph: real.CUgraph, object: real.CUobject, count: int, flags: int):
+    def cuGraphRetainUserObject(self, graph: real.CUgraph, object: real.CUuserObject, count: int, flags: int):
         require(count == flags == 1, "INVALID_VALUE", "the stand-in only moves the one reference")
         self._find(graph).user_objects.append(self._find(object))
         self._destroy(object)
