@@ -184,6 +184,14 @@ def test_only_an_early_kernel_may_overlap_the_one_before(gpu, early):
     assert gpu.driver.early_launches == early
 
 
+def test_a_cooperative_grid_is_launched_as_such_unless_it_cannot_be_resident(gpu):
+    launch = gpu.load(artifact("i32", cooperative=True))
+    assert launch(4, 2, 1, 0, 7) and launch(8, 1, 1, 0, 7)
+    with pytest.raises(LaunchError, match=r"more than 8 programs.*holds at once"):
+        launch(3, 3, 1, 0, 7)
+    assert gpu.driver.cooperative_launches == len(gpu.launches) == 2
+
+
 def test_a_launch_attribute_is_laid_out_as_the_drivers():
     attributes, config = [real.CUlaunchAttribute(), real.CUlaunchAttribute()], real.CUlaunchConfig()
     for value, attribute in enumerate(attributes, 1):

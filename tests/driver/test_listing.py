@@ -34,6 +34,22 @@ def test_listing_gpus_does_not_start_the_driver_so_the_process_may_fork(tmp_path
     assert output.splitlines() == ["[('Mock 100', 'sm_90a', 16), ('Mock 101', 'sm_80', 16)]", "0"]
 
 
+def test_a_driver_that_shows_no_gpu_is_asked_by_one_child(tmp_path):
+    source = "int cuInit(int flags) { return 100; } int cuDeviceGetCount(int *count) { return 3; }"
+    subprocess.run(["cc", "-shared", "-xc", "-", "-o", tmp_path / "libcuda.so.1"], input=source.encode(), check=True)
+    program = """if True:
+        import sys
+        from tegula.compat.hardware import ACTIVE
+        from tegula.driver import devices
+
+        children = []
+        sys.addaudithook(lambda event, details: event == "subprocess.Popen" and children.append(details))
+        print({(ACTIVE.get_current_target().backend, len(devices())) for _ in range(5)}, len(children))
+    """
+    environment = {**os.environ, "LD_LIBRARY_PATH": str(tmp_path)}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True) == "{('cpu', 1)} 1\n"
+
+
 @pytest.mark.gpu
 def test_a_child_that_is_forked_after_the_listing_launches_on_the_gpu():
     program = """if True:

@@ -22,6 +22,7 @@ from tests.emulator.tensor_maps import encode_im2col
 Result = real.CUresult
 Pointers = ctypes.POINTER(ctypes.c_void_p)
 EARLY = real.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+COOPERATIVE = real.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
 
 
 class LaunchAttribute(ctypes.Structure):
@@ -112,6 +113,7 @@ class FakeDriver:
         self.sizes = {}  # of the allocations, by address
         self.latest = {}  # the arguments of each function's latest call
         self.latest_stream, self.encodings, self.early_launches = None, 0, 0
+        self.cooperative_launches = 0
         self.thread = ThreadState()
         self._handles = itertools.count(1 << 40, 16)  # too wide for a C int, as real handles are
         launch = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(LaunchConfig), ctypes.c_size_t, Pointers, Pointers)
@@ -177,8 +179,12 @@ class FakeDriver:
             require(self._current() == function.context, "INVALID_HANDLE")
             require(other_blocks == other_threads == [1, 1] and not extra, "INVALID_VALUE")
             given = [(each.id, each.value) for each in config.attributes[: config.attribute_count]]
-            require(given in ([], [(EARLY, 1)]), "INVALID_VALUE")
-            self.early_launches += len(given)
+            require(given in ([], [(EARLY, 1)], [(COOPERATIVE, 1)]), "INVALID_VALUE")
+            if (COOPERATIVE, 1) in given:
+                resident = self.processors * self._blocks_on_a_processor(threads, shared_bytes)
+                require(blocks <= resident, "COOPERATIVE_LAUNCH_TOO_LARGE")
+                self.cooperative_launches += 1
+            self.early_launches += (EARLY, 1) in given
             require(0 < blocks < 2**31 and 0 < threads <= 1024 and shared_bytes <= limit, "INVALID_VALUE")
             require(blocks % function.cluster == 0, "INVALID_CLUSTER_SIZE")
             parameters = [ctypes.string_at(pointers[i], size) for i, size in enumerate(function.parameter_sizes)]

@@ -58,6 +58,7 @@ class CudaLaunch:
     registers: int = 0
     spilled_bytes: int = 0
     early: bool = False  # it may start before the previous kernel of its stream has ended, and waits for that itself
+    cooperative: bool = False  # all its blocks must be resident at once
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,9 @@ nothing of CUDA_VISIBLE_DEVICES.
 
 import ctypes
 import json
+import os
 import sys
+from functools import cache
 from typing import NamedTuple
 
 LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
@@ -53,10 +55,12 @@ def gpus(*, start: bool) -> list[Properties]:
         driver.cuInit(0)
     if driver.cuDeviceGetCount(ctypes.byref(count)) == 0:
         return [_describe(driver, index) for index in range(count.value)]
-    return [] if start else _ask_a_child()
+    return [] if start else _ask_a_child(os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
-def _ask_a_child() -> list[Properties]:
+@cache
+def _ask_a_child(visible: str | None) -> list[Properties]:
+    """`visible` is CUDA_VISIBLE_DEVICES, which a program may still set while the driver has not started."""
     import subprocess
 
     try:

@@ -1,4 +1,7 @@
-"""The processor as a device. A launch runs its whole grid before it returns, with the GIL released."""
+"""The processor as a device. A launch runs its whole grid before it returns.
+
+Unless it is brief, it releases the GIL, and Python's signal handlers run meanwhile. One that raises stops it.
+"""
 
 import contextlib
 import ctypes
@@ -18,6 +21,7 @@ from tegula.ir.types import element_named
 
 _ALIGNMENT = 256
 _FASTCALL = 0x80
+_BRIEF_WORK = 1 << 12  # about a microsecond
 
 
 class CpuDevice:
@@ -43,14 +47,16 @@ class CpuDevice:
                 f"this kernel was compiled for {f'cpu:{machine.name}' if machine else artifact.target}, which this "
                 f"processor cannot run. Compile it for cpu:{host_machine().name}."
             )
-        function = link(artifact.code, [artifact.symbol])[artifact.symbol]
+        pool = THREADS.functions()
+        function = link(artifact.code, [artifact.symbol], {"tegula_poll": pool["tegula_poll"]})[artifact.symbol]
         floats = bytes(element_named(argument.type).is_float for argument in artifact.arguments)
         scratch, work = artifact.resources["scratch"], artifact.resources["work"]
-        described = struct.pack("4Q", function, scratch, work, len(floats)) + floats
+        brief_programs = _BRIEF_WORK // max(work, 1) if artifact.resources.get("bounded") else 0
+        described = struct.pack("2Qq2Q", function, scratch, work, len(floats), brief_programs) + floats
         make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
         report = partial(_fail, artifact.messages, len(floats), scratch)
         launch: Launch = make(("PyCFunction_NewEx", ctypes.pythonapi))(
-            _method(THREADS.launcher()), (report, described), None
+            _method(pool["tegula_launch"]), (report, described), None
         )
         return launch
 
@@ -98,9 +104,14 @@ def _method(function: int) -> Any:
 def _fail(messages: tuple[str, ...], count: int, scratch: int, header: bytes) -> NoReturn:
     if not header:
         raise LaunchError(f"this kernel takes a grid, a stream and {count} arguments")
-    x, y, _, failure, program = struct.unpack("4iq", header)
+    x, y, z, failure, program = struct.unpack("4iq", header)
     if failure == abi.NO_MEMORY:
         raise LaunchError(
             f"there is not enough memory for {scratch:,} bytes of tiles on each thread. Use smaller tiles."
+        )
+    if failure == abi.NOT_RESIDENT:
+        raise LaunchError(
+            f"the programs of the grid {(x, y, z)} must run at once, and there cannot be a thread for each. The limit "
+            f"is {abi.MOST_RESIDENT}, or less where the system allows fewer threads. Use a smaller grid."
         )
     raise LaunchError(f"{messages[failure - 1]}\nIn program ({program % x}, {program // x % y}, {program // x // y}).")

@@ -1,17 +1,19 @@
 ; launch(x, y, z, stream, *arguments) as a Python builtin. One function serves every kernel, which its `self` describes:
 ; a pair of a function that raises a failure, and bytes laid out as %kernel.
 
-%kernel = type { ptr, i64, i64, i64, [0 x i8] } ; function, scratch bytes, work, arguments, whether each is a float
+; Function, scratch bytes, work, arguments, the most programs of a brief launch, and whether each argument is a float.
+%kernel = type { ptr, i64, i64, i64, i64, [0 x i8] }
 
 define ptr @tegula_launch(ptr %self, ptr %objects, i64 %given) nounwind {
 entry:
   %described = call ptr @PyTuple_GetItem(ptr %self, i64 1)
   %kernel = call ptr @PyBytes_AsString(ptr %described)
-  %fields = load { ptr, i64, i64, i64 }, ptr %kernel, align 1
-  %function = extractvalue { ptr, i64, i64, i64 } %fields, 0
-  %scratch = extractvalue { ptr, i64, i64, i64 } %fields, 1
-  %work = extractvalue { ptr, i64, i64, i64 } %fields, 2
-  %count = extractvalue { ptr, i64, i64, i64 } %fields, 3
+  %fields = load { ptr, i64, i64, i64, i64 }, ptr %kernel, align 1
+  %function = extractvalue { ptr, i64, i64, i64, i64 } %fields, 0
+  %scratch = extractvalue { ptr, i64, i64, i64, i64 } %fields, 1
+  %work = extractvalue { ptr, i64, i64, i64, i64 } %fields, 2
+  %count = extractvalue { ptr, i64, i64, i64, i64 } %fields, 3
+  %most.brief = extractvalue { ptr, i64, i64, i64, i64 } %fields, 4
   %words = add i64 %count, 3
   %block = alloca i64, i64 %words, align 16
   %failure.at = getelementptr i32, ptr %block, i64 3
@@ -21,9 +23,11 @@ entry:
   br i1 %matches, label %side, label %raise
 side:
   %axis = phi i64 [ 0, %entry ], [ %next.axis, %side ]
+  %so.far = phi i64 [ 1, %entry ], [ %programs, %side ]
   %side.at = getelementptr ptr, ptr %objects, i64 %axis
   %side.object = load ptr, ptr %side.at
   %side.wide = call i64 @PyLong_AsUnsignedLongLongMask(ptr %side.object)
+  %programs = mul i64 %so.far, %side.wide
   %side.narrow = trunc i64 %side.wide to i32
   %grid.at = getelementptr i32, ptr %block, i64 %axis
   store i32 %side.narrow, ptr %grid.at
@@ -39,7 +43,7 @@ convert:
   %object.at = getelementptr [4 x ptr], ptr %objects, i64 1, i64 %index
   %object = load ptr, ptr %object.at
   %slot = getelementptr [3 x i64], ptr %block, i64 1, i64 %index
-  %kind.at = getelementptr %kernel, ptr %kernel, i64 0, i32 4, i64 %index
+  %kind.at = getelementptr %kernel, ptr %kernel, i64 0, i32 5, i64 %index
   %kind = load i8, ptr %kind.at
   %is.real = icmp ne i8 %kind, 0
   br i1 %is.real, label %real, label %integer
@@ -60,18 +64,31 @@ refuse:
 run:
   store i32 0, ptr %failure.at
   store i64 0, ptr %program.at
+  %is.brief = icmp ule i64 %programs, %most.brief
+  br i1 %is.brief, label %brief, label %long
+brief:
+  ; Releasing the GIL would take about as long as the grid does.
+  call void @tegula_run(ptr %function, ptr %block, i64 %scratch, i64 %work)
+  br label %ran
+long:
   %state = call ptr @PyEval_SaveThread()
   call void @tegula_run(ptr %function, ptr %block, i64 %scratch, i64 %work)
   call void @PyEval_RestoreThread(ptr %state)
+  br label %ran
+ran:
   %failure = load i32, ptr %failure.at
   %succeeded = icmp eq i32 %failure, 0
-  br i1 %succeeded, label %done, label %raise
+  br i1 %succeeded, label %done, label %failed
+failed:
+  %pending = call ptr @PyErr_Occurred()
+  %interrupted = icmp ne ptr %pending, null
+  br i1 %interrupted, label %refuse, label %raise
 done:
   %true = call ptr @PyBool_FromLong(i64 1)
   ret ptr %true
 raise:
   ; The function takes the block's first bytes, or none if the arguments were miscounted.
-  %length = phi i64 [ 0, %entry ], [ 24, %run ]
+  %length = phi i64 [ 0, %entry ], [ 24, %failed ]
   %report = call ptr @PyTuple_GetItem(ptr %self, i64 0)
   %header = call ptr @PyBytes_FromStringAndSize(ptr %block, i64 %length)
   %raised = call ptr @PyObject_CallOneArg(ptr %report, ptr %header)
@@ -79,13 +96,24 @@ raise:
   ret ptr %raised
 }
 
+; Runs Python's signal handlers, and tells whether one raised. Its exception stays set.
+define i32 @tegula_handle_signals() nounwind {
+  %state = call i32 @PyGILState_Ensure()
+  %raised = call i32 @PyErr_CheckSignals()
+  call void @PyGILState_Release(i32 %state)
+  ret i32 %raised
+}
+
 declare ptr @PyBool_FromLong(i64)
 declare ptr @PyBytes_AsString(ptr)
 declare ptr @PyBytes_FromStringAndSize(ptr, i64)
+declare i32 @PyErr_CheckSignals()
 declare ptr @PyErr_Occurred()
 declare void @PyEval_RestoreThread(ptr)
 declare ptr @PyEval_SaveThread()
 declare double @PyFloat_AsDouble(ptr)
+declare i32 @PyGILState_Ensure()
+declare void @PyGILState_Release(i32)
 declare i64 @PyLong_AsUnsignedLongLongMask(ptr)
 declare ptr @PyObject_CallOneArg(ptr, ptr)
 declare ptr @PyTuple_GetItem(ptr, i64)

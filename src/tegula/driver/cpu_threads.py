@@ -15,7 +15,9 @@ from tegula.backends.cpu.machine import host_machine
 from tegula.backends.cpu.native import link, object_code
 from tegula.errors import DeviceError
 
-_EXPORTS = ("tegula_launch", "tegula_threads", "tegula_openmp", "tegula_openmp_number", "tegula_openmp_threads")
+_FUNCTIONS = ("tegula_launch", "tegula_poll", "tegula_handle_signals")
+_OPENMP = ("tegula_openmp", "tegula_openmp_number", "tegula_openmp_threads")
+_EXPORTS = (*_FUNCTIONS, *_OPENMP, "tegula_threads", "tegula_interrupted", "tegula_interruptible_thread")
 _FORKED_WITHOUT_EXEC = 0x40  # among a Linux process's flags
 
 
@@ -64,14 +66,14 @@ class Threads:
         self._chosen = count
         self._configure()
 
-    def launcher(self) -> int:
-        """The address of the function in cpu_launcher.ll."""
+    def functions(self) -> dict[str, int]:
+        """The addresses of the launcher's and the pool's functions."""
         with self._lock:
             if not self._addresses:
                 text = pool_text() + resources.files(__package__).joinpath("cpu_launcher.ll").read_text()
                 self._addresses = link(object_code(text, host_machine()), _EXPORTS)
         self._configure()
-        return self._addresses["tegula_launch"]
+        return {name: self._addresses[name] for name in _FUNCTIONS}
 
     def _find_openmp(self) -> None:
         torch = sys.modules.get("torch._C")
@@ -89,6 +91,8 @@ class Threads:
             ("tegula_openmp_number", openmp and openmp.omp_get_thread_num),
             ("tegula_openmp", openmp and openmp.GOMP_parallel),
             ("tegula_openmp_threads", openmp.omp_get_max_threads if openmp and follows else None),
+            ("tegula_interrupted", self._addresses["tegula_handle_signals"]),
+            ("tegula_interruptible_thread", threading.main_thread().ident),  # Python handles signals on no other
         ):
             ctypes.c_void_p.from_address(self._addresses[name]).value = ctypes.cast(function, ctypes.c_void_p).value  # type: ignore[arg-type]
 

@@ -36,8 +36,7 @@ MAX_BLOCKS = 2**31 - 1
 # the stream; the address and the number of its attributes, which are constant too.
 _CONFIG = "=I28sQ16s"
 _FIXED = struct.Struct("=6I4x")
-# A CUlaunchAttribute that turns on PROGRAMMATIC_STREAM_SERIALIZATION.
-_EARLY = (ctypes.c_uint64 * 9)(6, 1)
+_Attribute = ctypes.c_uint64 * 9  # a CUlaunchAttribute: its number, then its value
 
 _LOOK_UP = """\
     key = ({key})
@@ -77,6 +76,10 @@ def _key_leaves(artifact: Artifact) -> list[tuple[str, int]]:
     return sorted(set().union(*map(recipes.inputs, read)))
 
 
+def _most_programs(resources: CudaLaunch, resident: int) -> int:
+    return resident if resources.cooperative else MAX_BLOCKS // resources.cluster
+
+
 def launcher_source(artifact: Artifact, resident: int, context: int) -> str:
     """Nothing but numbers goes from the artifact into the source, since it may have come from a file."""
     resources = artifact.cuda
@@ -104,7 +107,7 @@ def launcher_source(artifact: Artifact, resident: int, context: int) -> str:
     maps = "maps, " if resources.tensor_maps else ""
     programs = f"(programs if programs < {resident:d} else {resident:d})" if resources.persistent else "programs"
     return source + _LAUNCH.format(
-        limit=MAX_BLOCKS // resources.cluster,
+        limit=_most_programs(resources, resident),
         blocks=f"{programs} * {resources.cluster:d}" if resources.cluster > 1 else programs,
         packed=packed + maps,
         names=", ".join(names),
@@ -128,11 +131,17 @@ def _integers(*numbers: int) -> bytes:
 class _Launcher:
     """The state behind a generated function, and the paths that a warm launch does not take."""
 
-    def __init__(self, context: Context, artifact: Artifact, resources: CudaLaunch, function: int) -> None:
+    def __init__(
+        self, context: Context, artifact: Artifact, resources: CudaLaunch, function: int, resident: int
+    ) -> None:
         self.context, self.artifact, self.resources = context, artifact, resources
         self.handle, self.function = function, ctypes.c_void_p.from_param(function)
         self.fixed = _FIXED.pack(1, 1, resources.threads, 1, 1, resources.shared_bytes)
-        self.attributes = struct.pack("=QI4x", ctypes.addressof(_EARLY), 1) if resources.early else bytes(16)
+        self.limit = _most_programs(resources, resident)
+        turned_on = [_Attribute(attribute, 1) for attribute in parameters.launch_attributes(resources)]
+        self._attribute_list = (_Attribute * len(turned_on))(*turned_on)
+        first_attribute = ctypes.addressof(self._attribute_list) if turned_on else 0
+        self.attributes = struct.pack("=QI4x", first_attribute, len(turned_on))
         self.cache: dict[tuple[int, ...], bytes | bool] = {}
         self.local = threading.local()
         # A launch blocks when the GPU's queue is full, so it releases the GIL. The other calls never block.
@@ -147,7 +156,7 @@ class _Launcher:
         self.offsets = list(accumulate([struct.calcsize(_CONFIG), *sizes, 4, 4]))
 
     def native(self, generated: Launch, resident: int) -> tuple[Any, ...]:
-        artifact, resources, limit = self.artifact, self.resources, MAX_BLOCKS // self.resources.cluster
+        artifact, resources, limit = self.artifact, self.resources, self.limit
         calls = (ctypes.cast(each, ctypes.c_void_p).value or 0 for each in (self.launch_kernel, self.get_current))
         driver = *calls, self.context.handle, self.handle, limit, resident if resources.persistent else limit
         config = struct.pack(_CONFIG, 0, self.fixed, 0, self.attributes)
@@ -208,9 +217,14 @@ class _Launcher:
             return self.launch_kernel(config, self.function, pointers, None)
 
     def refuse_grid(self, *grid: int) -> None:
+        most = (
+            "the GPU holds at once, as launch_cooperative_grid asks"
+            if self.resources.cooperative
+            else "one launch can hold"
+        )
         raise LaunchError(
-            f"the grid {grid} of {self.artifact.symbol} has more than {MAX_BLOCKS // self.resources.cluster} programs, "
-            "the most that one launch can hold. Give each program more work."
+            f"the grid {grid} of {self.artifact.symbol} has more than {self.limit} programs, the most that {most}. "
+            "Give each program more work."
         )
 
     def fail(self, status: int) -> None:
@@ -224,7 +238,7 @@ def build_launcher(context: Context, artifact: Artifact, function: int, resident
     """
     resources = artifact.cuda
     assert resources is not None
-    state = _Launcher(context, artifact, resources, function)
+    state = _Launcher(context, artifact, resources, function, resident)
     shared = ["cache", "coerce", "fail", "function", "get_current", "launch_in_context", "launch_kernel", "local"]
     namespace = {
         **recipes.FUNCTIONS,

@@ -1,4 +1,4 @@
-"""A kernel's parameters as the CUDA driver takes them: the bytes of each scalar, and the modes of a tensor map."""
+"""A kernel's parameters as the CUDA driver takes them: each scalar's bytes, a tensor map's modes, launch attributes."""
 
 import operator
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tegula.backends.artifact import Argument, TensorMap
+from tegula.backends.artifact import Argument, CudaLaunch, TensorMap
 from tegula.errors import LaunchError
 from tegula.ir.dtypes import dtype_named
 from tegula.ir.types import SCALARS, Scalar, element_named
@@ -18,6 +18,13 @@ _MAP_TYPES = {"i32": 3, "i64": 5, "f16": 6, "f32": 7, "f64": 8, "bf16": 9, "tf32
 _MAP_TYPES_BY_SIZE = {1: 0, 2: 1, 4: 2, 8: 4}
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _L2_PROMOTION_128_BYTES = 2
+_COOPERATIVE, _PROGRAMMATIC_STREAM_SERIALIZATION = 2, 6  # CUlaunchAttributeID
+
+
+def launch_attributes(resources: CudaLaunch) -> list[int]:
+    """The driver's numbers for the attributes that a launch sets to 1."""
+    wanted = {_COOPERATIVE: resources.cooperative, _PROGRAMMATIC_STREAM_SERIALIZATION: resources.early}
+    return [attribute for attribute, is_set in wanted.items() if is_set]
 
 
 def tensor_map_modes(tensor_map: TensorMap) -> tuple[int, int, int, int]:

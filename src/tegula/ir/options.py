@@ -19,6 +19,7 @@ class Options:
     wide_offsets: bool = False  # an array spans 2^31 elements or more
     general: bool = False  # the variant that needs no guard
     launch_pdl: bool = False  # the launch and the set-up overlap the stream's previous kernel
+    launch_cooperative_grid: bool = False  # all programs run at once, so any may wait for any other
 
     def __post_init__(self) -> None:
         for option in fields(self):

@@ -19,10 +19,11 @@ from tegula.runtime.descriptors import TensorDescriptor
 
 WIDE = 1 << 31  # the number of elements from which offsets need 64 bits
 OPTIONS = frozenset(option.name for option in fields(Options)) - {"general"}
+_TRUTHS = ("launch_pdl", "launch_cooperative_grid", "enable_fp_fusion", "debug")  # Triton takes 0 and 1 for these
 # Triton's other launch keywords. None of them can change what a kernel computes here.
 _IGNORED = frozenset(
     """allowed_dot_input_precisions arch backend_name cluster_dims enable_reflect_ftz extern_libs instrumentation_mode
-    ir_override kpack launch_cooperative_grid matrix_instr_nonkdim max_num_imprecise_acc_default
+    ir_override kpack matrix_instr_nonkdim max_num_imprecise_acc_default
     num_buffers_warp_spec num_consumer_groups num_threads ptx_options ptx_version reg_dec_producer reg_inc_consumer
     sanitize_overflow stream warp_size waves_per_eu""".split()  # noqa: SIM905
 )
@@ -196,7 +197,7 @@ def options_of(kernel: str, keywords: Mapping[str, Any], **defaults: Any) -> Opt
         raise UnknownKeyword(f"{kernel} has no parameter {min(unknown)!r}, and that is not a launch option either")
     given = {name: value for name, value in keywords.items() if name in OPTIONS and value is not None}
     given = {name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()}
-    given |= {"launch_pdl": bool(given["launch_pdl"])} if "launch_pdl" in given else {}  # Triton takes any truth
+    given |= {name: bool(given[name]) for name in _TRUTHS if name in given}
     try:
         return Options(**defaults | given)
     except CompilationError as error:

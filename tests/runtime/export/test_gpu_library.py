@@ -19,6 +19,7 @@ from tegula.driver import Buffer
 from tegula.runtime import observers
 from tests.emulator.device import EmulatedDevice, emulated_device
 from tests.runtime.export.mock_driver import MockDriver
+from tests.runtime.kernels import increment
 
 BF16 = ml_dtypes.bfloat16
 SIDE, DEPTH = 128, 192
@@ -88,6 +89,21 @@ def test_the_library_is_right_with_tma_and_without(exported, shift):
     assert_array_equal(arrays[2], -(a @ b / 2 + 3 + np.arange(SIDE)))
     assert (driver.encodings > encodings) == (shift == 0)
     assert set(driver.objects) <= before
+
+
+@pytest.mark.parametrize("option", ["launch_cooperative_grid", "launch_pdl"])
+def test_a_library_launches_with_the_kernels_attributes(option, tmp_path, monkeypatch):
+    device = EmulatedDevice("sm_90a")
+    mock = MockDriver(device, tmp_path)
+    monkeypatch.setenv("CFLAGS", f"-Wall -Wno-unused-function -Werror '-DTEGULA_LIBCUDA=\"{mock.path}\"'")
+    kernel, x = tegula.jit(increment, do_not_specialize=["x"]), Buffer.from_numpy(np.zeros(64, np.int32), device)
+    tegula.export(lambda x: kernel[(4,)](x, 64, 16, **{option: True}) and None, [x], tmp_path, "step")
+    x.zero()
+    device.driver.cooperative_launches = device.driver.early_launches = 0
+    assert ctypes.CDLL(str(tmp_path / "libstep.so")).step(c_void_p(x.address), None) == 0
+    counts = {"launch_cooperative_grid": device.driver.cooperative_launches, "launch_pdl": device.driver.early_launches}
+    assert counts[option] == sum(counts.values()) == 1
+    assert (x.numpy() == 1).all()
 
 
 def test_the_drivers_failures_become_statuses(exported):

@@ -2,7 +2,7 @@
 
     struct block {
         int32_t grid[3];
-        int32_t failure;         // 0 at first. Then the number, from 1, of a failed assertion's message, or NO_MEMORY
+        int32_t failure;         // 0 at first. Then the number, from 1, of a failed assertion's message, or one below
         int64_t failed_program;  // counted with x fastest
         union { void *pointer; int64_t integer; double real; } arguments[];
     };
@@ -10,10 +10,13 @@
     // Runs programs first to last - 1, with resources["scratch"] bytes of its own that are aligned to 64.
     void kernel(struct block *, int64_t first, int64_t last, void *scratch);
 
-The thread pool, pool.ll, needs only the C library and its threads:
+The thread pool, pool.ll and waiting.ll, needs only the C library and its threads:
 
     // Runs the whole grid. `scratch` and `work` are the artifact's resources of those names.
     void tegula_run(void *kernel, struct block *, int64_t scratch, int64_t work);
+
+    // Long loops call this now and then, if it is linked in. They stop if it gives a failure.
+    int32_t tegula_poll(struct block *, int32_t may_be_waiting);
 
     int32_t tegula_threads;      // how many may run programs, the caller included. 1 at first
 """
@@ -25,11 +28,13 @@ from tegula.backends.cpu.machine import machine_for
 from tegula.backends.cpu.native import object_code
 
 FAILURE, FAILED_PROGRAM, ARGUMENTS = 12, 16, 24  # offsets in the block
-NO_MEMORY = -1
+NO_MEMORY, INTERRUPTED, NOT_RESIDENT = -1, -2, -3  # failures
+WAITING, COOPERATIVE = -1, -2  # in place of the work: programs may wait for each other, or must all run at once
+MOST_RESIDENT = 8192  # programs that run at once
 
 
 def pool_text() -> str:
-    return resources.files(__package__).joinpath("pool.ll").read_text()
+    return "".join(resources.files(__package__).joinpath(name).read_text() for name in ("pool.ll", "waiting.ll"))
 
 
 @cache

@@ -327,9 +327,10 @@ class Function:
     def jump(self, label: str) -> None:
         self.write(f"br label %{label}")
 
-    def leave_if(self, condition: Term, label: str) -> None:
+    def leave_if(self, condition: Term, label: str, likely: bool = False) -> None:
         onward = self.label()
-        self.write(f"br {condition}, label %{label}, label %{onward}")
+        weights = ', !prof !{!"branch_weights", i32 100000, i32 1}' if likely else ""
+        self.write(f"br {condition}, label %{label}, label %{onward}{weights}")
         self.place(onward)
 
     @contextmanager
@@ -343,10 +344,10 @@ class Function:
             self._known.popitem()
 
     @contextmanager
-    def when(self, condition: Term) -> Iterator[None]:
+    def when(self, condition: Term, unlikely: bool = False) -> Iterator[None]:
         skipped = ~condition
         with self.scope() as end:
-            self.leave_if(skipped, end)
+            self.leave_if(skipped, end, likely=unlikely)
             yield
 
     def branch(self, condition: Term, then: Callable[[], object], otherwise: Callable[[], object]) -> None:

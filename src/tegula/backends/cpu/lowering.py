@@ -6,7 +6,8 @@ from tegula.backends.artifact import Argument, Artifact
 from tegula.backends.cpu.code import Module
 from tegula.backends.cpu.machine import MACHINES, Machine, machine_for
 from tegula.backends.cpu.native import assembly_text, object_code
-from tegula.backends.cpu.program import Program, work_of
+from tegula.backends.cpu.program import Program
+from tegula.backends.cpu.work import resources_of
 from tegula.ir.builder import Builder
 from tegula.ir.location import Location
 from tegula.ir.nodes import Kernel, Op, Value
@@ -41,7 +42,7 @@ def lower(kernel: Kernel, target: str) -> Artifact:
         asm={"llvm": text},
         explanation=_explanation(program.tiles.notes, machine, scratch),
         messages=tuple(program.messages),
-        resources={"machine": MACHINES.index(machine), "scratch": scratch, "work": work_of(kernel.body)},
+        resources={"machine": MACHINES.index(machine), "scratch": scratch, **resources_of(kernel)},
     )
 
 

@@ -5,7 +5,9 @@
 ; that is left, so a program may wait for any earlier one.
 ; The caller works too, and waits only for workers that have joined, so a late or dead worker never blocks it.
 
-%job = type { ptr, ptr, i64, i64, i64, ptr } ; kernel, block, scratch bytes, programs, threads, a counter for each share
+; Kernel, block, scratch bytes, programs, threads, a counter for each share, a crew (waiting.ll) if programs may wait,
+; and how many of OpenMP's and the crew's threads are at work.
+%job = type { ptr, ptr, i64, i64, i64, ptr, ptr, i32 }
 
 @tegula_threads = global i32 1
 ; GOMP_parallel and omp_get_thread_num, to run on a framework's threads, and omp_get_max_threads, to follow its setting.
@@ -26,10 +28,19 @@
 
 define void @tegula_run(ptr %kernel, ptr %block, i64 %scratch, i64 %work) nounwind {
 entry:
-  %job = alloca %job, align 64
   %sides = load <3 x i32>, ptr %block, align 4
   %wide = zext <3 x i32> %sides to <3 x i64>
   %programs = call i64 @llvm.vector.reduce.mul.v3i64(<3 x i64> %wide)
+  %several = icmp ugt i64 %programs, 1
+  br i1 %several, label %classify, label %alone
+classify:
+  %waits = icmp slt i64 %work, 0
+  br i1 %waits, label %waiting, label %weigh
+waiting:
+  %cooperative = icmp eq i64 %work, -2
+  call void @run_waiting(ptr %kernel, ptr %block, i64 %scratch, i64 %programs, i1 %cooperative)
+  ret void
+weigh:
   %counted = call i64 @llvm.umin.i64(i64 %programs, i64 1048576)
   %total = mul i64 %counted, %work
   ; A thread is worth its start for some microseconds of work.
@@ -39,14 +50,24 @@ entry:
   br i1 %small, label %alone, label %ask
 ask:
   %allowed = call i32 @tegula_thread_count()
-  %allowed.wide = sext i32 %allowed to i64
-  %threads = call i64 @llvm.smin.i64(i64 %allowed.wide, i64 %useful)
-  %single = icmp slt i64 %threads, 2
+  %single = icmp slt i32 %allowed, 2
   br i1 %single, label %alone, label %share
 alone:
-  call void @run_range(ptr %kernel, ptr %block, i64 %scratch, i64 0, i64 %programs)
+  call void @run_range(ptr %kernel, ptr %block, i64 %scratch, i64 0, i64 %programs, ptr null)
   ret void
 share:
+  call void @run_shared(ptr %kernel, ptr %block, i64 %scratch, i64 %programs, i32 %allowed, i64 %useful, ptr null, i64 0)
+  ret void
+}
+
+; Runs the grid on as many threads as are allowed and useful, and on `hired` more of the crew's.
+define internal void @run_shared(
+    ptr %kernel, ptr %block, i64 %scratch, i64 %programs, i32 %allowed, i64 %useful, ptr %crew, i64 %hired) nounwind {
+entry:
+  %job = alloca %job, align 64
+  %allowed.wide = sext i32 %allowed to i64
+  %fewer = call i64 @llvm.smin.i64(i64 %allowed.wide, i64 %useful)
+  %threads = call i64 @llvm.smax.i64(i64 %fewer, i64 1)
   %with.kernel = insertvalue %job zeroinitializer, ptr %kernel, 0
   %with.block = insertvalue %job %with.kernel, ptr %block, 1
   %with.scratch = insertvalue %job %with.block, i64 %scratch, 2
@@ -55,18 +76,35 @@ share:
   %bytes = shl i64 %threads, 6
   %counters = alloca i8, i64 %bytes, align 64
   call void @llvm.memset.p0.i64(ptr %counters, i8 0, i64 %bytes, i1 false)
-  %whole = insertvalue %job %with.threads, ptr %counters, 5
+  %with.counters = insertvalue %job %with.threads, ptr %counters, 5
+  %whole = insertvalue %job %with.counters, ptr %crew, 6
   store %job %whole, ptr %job
+  %hires = icmp ne i64 %hired, 0
+  br i1 %hires, label %hire, label %choose
+hire:
+  call void @hire(ptr %job, ptr %crew, i64 %hired, i1 true)
+  br label %choose
+choose:
+  %single = icmp eq i64 %threads, 1
+  br i1 %single, label %alone, label %together
+alone:
+  call void @drain(ptr %job, i64 0)
+  br label %finish
+together:
   %openmp = load ptr, ptr @tegula_openmp
   %own = icmp eq ptr %openmp, null
   br i1 %own, label %pool, label %borrow
 borrow:
   ; Always the whole team: OpenMP would end the threads that a smaller one leaves out.
   call void %openmp(ptr @drain_for_openmp, ptr %job, i32 %allowed, i32 0)
-  ret void
+  br label %finish
 pool:
   %team = trunc i64 %threads to i32
   call void @run_on_workers(ptr %job, i32 %team)
+  br label %finish
+finish:
+  %active = getelementptr %job, ptr %job, i64 0, i32 7
+  call void @await(ptr %active, ptr %block)
   ret void
 }
 
@@ -83,8 +121,7 @@ follow:
   ret i32 %theirs
 }
 
-; Each thread keeps one scratch area, which grows and is freed with the thread. Its size is in its first bytes.
-define internal void @run_range(ptr %kernel, ptr %block, i64 %bytes, i64 %first, i64 %last) nounwind {
+define internal i64 @scratch_key() nounwind {
 entry:
   br label %check
 check:
@@ -101,6 +138,14 @@ create:
   br label %find
 find:
   %key = load i64, ptr @key
+  ret i64 %key
+}
+
+; Each thread keeps one scratch area, which grows and is freed with the thread. It starts with its size, and with the
+; job that the thread is running.
+define internal void @run_range(ptr %kernel, ptr %block, i64 %bytes, i64 %first, i64 %last, ptr %job) nounwind {
+entry:
+  %key = call i64 @scratch_key()
   %old = call ptr @pthread_getspecific(i64 %key)
   %absent = icmp eq ptr %old, null
   br i1 %absent, label %grow, label %measure
@@ -126,11 +171,14 @@ keep:
 run:
   %area = phi ptr [ %old, %measure ], [ %new, %keep ]
   %scratch = getelementptr i8, ptr %area, i64 64
+  %job.at = getelementptr ptr, ptr %area, i64 1
+  store ptr %job, ptr %job.at
   call void %kernel(ptr %block, i64 %first, i64 %last, ptr %scratch)
+  store ptr null, ptr %job.at
   ret void
 }
 
-; Takes runs from the thread's own share, and then from every share in order.
+; Takes runs from the thread's own share, and then from every share in order, until none is left or the launch fails.
 define internal void @drain(ptr %job, i64 %number) nounwind {
 entry:
   %fields = load %job, ptr %job
@@ -140,6 +188,8 @@ entry:
   %programs = extractvalue %job %fields, 3
   %threads = extractvalue %job %fields, 4
   %counters = extractvalue %job %fields, 5
+  %crew = extractvalue %job %fields, 6
+  %waits = icmp ne ptr %crew, null
   %home = urem i64 %number, %threads
   %even = udiv i64 %programs, %threads
   %odd = urem i64 %programs, %threads
@@ -161,19 +211,32 @@ take:
   %taken = load atomic i64, ptr %counter monotonic, align 8
   %left = sub i64 %size, %taken
   %drained = icmp eq i64 %left, 0
-  br i1 %drained, label %advance, label %claim
+  br i1 %drained, label %advance, label %poll
+poll:
+  %failure = call i32 @tegula_poll(ptr %block, i32 0)
+  %failed = icmp ne i32 %failure, 0
+  br i1 %failed, label %done, label %claim
 claim:
   %quarter = lshr i64 %left, 2
   %some = call i64 @llvm.umax.i64(i64 %quarter, i64 %least)
-  %count = call i64 @llvm.umin.i64(i64 %some, i64 %left)
+  %most = call i64 @llvm.umin.i64(i64 %some, i64 %left)
+  ; A program that waits must not hold up others that were taken with it.
+  %count = select i1 %waits, i64 1, i64 %most
   %more = add i64 %taken, %count
   %attempt = cmpxchg ptr %counter, i64 %taken, i64 %more monotonic monotonic
   %won = extractvalue { i64, i1 } %attempt, 1
-  br i1 %won, label %run, label %take
+  br i1 %won, label %claimed, label %take
+claimed:
+  br i1 %waits, label %report, label %run
+report:
+  atomicrmw add ptr %crew, i64 1 monotonic
+  %stalled.since = getelementptr i64, ptr %crew, i64 2
+  store atomic i64 0, ptr %stalled.since monotonic, align 8
+  br label %run
 run:
   %first = add i64 %start, %taken
   %last = add i64 %start, %more
-  call void @run_range(ptr %kernel, ptr %block, i64 %scratch, i64 %first, i64 %last)
+  call void @run_range(ptr %kernel, ptr %block, i64 %scratch, i64 %first, i64 %last, ptr %job)
   br label %take
 advance:
   %later = add i64 %following, 1
@@ -184,10 +247,24 @@ done:
 }
 
 define internal void @drain_for_openmp(ptr %job) nounwind {
+entry:
+  %active = getelementptr %job, ptr %job, i64 0, i32 7
   %ask = load ptr, ptr @tegula_openmp_number
   %number = call i32 %ask()
+  %calls = icmp eq i32 %number, 0
+  br i1 %calls, label %caller, label %helper
+caller:
+  call void @drain(ptr %job, i64 0)
+  ; It waits here, since nothing could interrupt it at OpenMP's barrier.
+  %block.at = getelementptr %job, ptr %job, i64 0, i32 1
+  %block = load ptr, ptr %block.at
+  call void @await(ptr %active, ptr %block)
+  ret void
+helper:
   %wide = zext i32 %number to i64
+  atomicrmw add ptr %active, i32 1 seq_cst
   call void @drain(ptr %job, i64 %wide)
+  atomicrmw sub ptr %active, i32 1 seq_cst
   ret void
 }
 
@@ -237,15 +314,9 @@ announce:
   call i32 @pthread_cond_broadcast(ptr @wake)
   call void @drain(ptr %job, i64 0)
   store atomic ptr null, ptr @current seq_cst, align 8
-  br label %wait
-wait:
-  %inside = load atomic i32, ptr @joined seq_cst, align 4
-  %finished = icmp eq i32 %inside, 0
-  br i1 %finished, label %release, label %yield
-yield:
-  call i32 @sched_yield()
-  br label %wait
-release:
+  %block.at = getelementptr %job, ptr %job, i64 0, i32 1
+  %block = load ptr, ptr %block.at
+  call void @await(ptr @joined, ptr %block)
   %free = sub i32 0, %process
   store atomic i32 %free, ptr @busy seq_cst, align 4
   ret void
@@ -314,6 +385,7 @@ declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_broadcast(ptr)
 declare i64 @llvm.vector.reduce.mul.v3i64(<3 x i64>)
 declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
+declare i64 @llvm.smax.i64(i64, i64)
 declare i64 @llvm.smin.i64(i64, i64)
 declare i64 @llvm.umin.i64(i64, i64)
 declare i64 @llvm.umax.i64(i64, i64)

@@ -4,10 +4,10 @@ This is also where stored tiles get their buffers. A result takes over the buffe
 and a value that a loop will carry is made in the loop's own buffer, so an accumulator is never copied.
 """
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
-from tegula.backends.cpu import abi, memory
+from tegula.backends.cpu import abi, memory, work
 from tegula.backends.cpu.code import Function, Module, Term, Variable
 from tegula.backends.cpu.conversions import kind_of, narrow
 from tegula.backends.cpu.dots import dot
@@ -22,7 +22,8 @@ from tegula.errors import CompilationError
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 
 Slot = Buffer | Variable  # where a loop or a branch keeps one of its results
-_MOST_WORK = 1 << 30
+_POLL = "tegula_poll"
+_LIGHT_TRIP = 1024  # the work up to which counting each trip would show
 
 
 class Program:
@@ -42,10 +43,12 @@ class Program:
             self.tiles.scalars[value] = narrow(slot, element) if element.is_float else slot.resize(kind_of(element))
         x, y, _ = (side.resize("i64") for side in self.grid)
         place = [Variable(each.resize("i32")) for each in (first % x, first // x % y, first // x // y)]
+        self.until_poll = Variable(code.constant(work.BETWEEN_POLLS))
         with code.loop(first, last) as self.number:
             self._stop_if_failed()
             self.place = [each.get() for each in place]
             self.region(kernel.body)
+            self._count_work(work.work_outside_long_loops(kernel.body))
             carry = self.tiles.true
             for variable, now, side in zip(place, self.place, self.grid, strict=True):
                 following = now + carry.resize("i32", signed=False)
@@ -191,6 +194,22 @@ class Program:
         if self.asserts:
             self.code.leave_if(self.code.load(self.failure, "i32", volatile=True).differs(0), self.exit)
 
+    def _count_work(self, amount: Term | int, waiting: bool = False) -> None:
+        """Polls once enough work is done, and stops if the launch has failed or was interrupted."""
+        code = self.code
+        code.module.globals[_POLL] = f"declare extern_weak i32 @{_POLL}(ptr, i32) cold"
+        left = self.until_poll.get() - amount
+        self.until_poll.set(left)
+        with code.when(left < 0, unlikely=True):
+            self.until_poll.set(work.BETWEEN_POLLS)
+            with code.when(code.effect("i1", 1, f"icmp ne ptr @{_POLL}, null")):
+                failure = code.call(_POLL, [self.block, code.constant(waiting, "i32")], "i32")
+                code.leave_if(failure.differs(0), self.exit)
+
+    def _count_trip(self, loop: Op) -> None:
+        if work.is_long(loop):
+            self._count_work(work.work_of_trip(loop), work.may_wait(loop))
+
     # Control flow
 
     def _control(self, op: Op, homes: Mapping[Value, Buffer], spare: Sequence[Value]) -> None:
@@ -213,12 +232,12 @@ class Program:
             self._for(op, slots, unzeroed)
         elif op.name == "while":
             with code.forever() as end:
-                self._stop_if_failed()  # the program that this one waits for may be the one that failed
                 self._bind(op.regions[0].arguments, slots, holding=False)
                 self.region(op.regions[0])
                 code.leave_if(~tiles.scalars[op.regions[0].results[0]], end)
                 self._bind(op.regions[1].arguments, slots)
                 self.region(op.regions[1], slots)
+                self._count_trip(op)
         else:
             then, otherwise = op.regions
             condition = tiles.scalars[op.operands[0]]
@@ -242,14 +261,36 @@ class Program:
         runs = start.compare("lt", stop, signed) & step.compare("gt", 0, signed)
         with code.when(~runs):
             self._deliver([op.operands[3 + number] for number in unzeroed], [slots[number] for number in unzeroed])
-        with code.when(runs), code.forever() as end:
+        with code.when(runs), self._stretches(op, counter, stop) as limit, code.forever() as end:
             self.tiles.scalars[body.arguments[0]] = now = counter.get()
             self.started |= {body.arguments[1 + number]: now.differs(start) for number in unzeroed}
             self._bind(body.arguments[1:], slots)
             self.region(body, slots)
-            counter.set(now + step)
-            code.leave_if((stop - now).compare("le", step, signed=False), end)  # unlike the sum, this cannot overflow
+            counter.set(following := now + step)
+            if limit is stop:
+                self._count_trip(op)
+                is_last = (stop - now).compare("le", step, signed=False)  # unlike the sum, this cannot overflow
+            else:
+                is_last = following.equals(limit)
+            code.leave_if(is_last, end)
         self.loop = outer
+
+    @contextmanager
+    def _stretches(self, loop: Op, counter: Variable, stop: Term) -> Iterator[Term]:
+        """Gives where the counter must stop next. A loop of light trips runs in stretches, and counts work between."""
+        trip_work = work.work_of_trip(loop) if work.is_long(loop) else None
+        steps_by_one = loop.operands[2].constant == 1 and loop.operands[0].element.bits >= 32
+        if trip_work is None or trip_work > _LIGHT_TRIP or not steps_by_one:
+            yield stop
+            return
+        with self.code.forever() as end:
+            first = counter.get()
+            left = stop - first
+            most = work.BETWEEN_POLLS // trip_work
+            trips = left.compare("lt", most, signed=False).select(left, most)
+            yield first + trips
+            self._count_work(trips.resize("i64") * trip_work)
+            self.code.leave_if(trips.equals(left), end)
 
 
 def _unzeroed(loop: Op) -> list[int]:
@@ -269,31 +310,3 @@ def _homes(results: Sequence[Value], slots: Sequence[Slot]) -> dict[Value, Buffe
             if op := value.made_by("dot", "for", "while"):
                 value = op.operands[op.results.index(value) - len(op.results)]
     return homes
-
-
-def _polls(op: Op) -> bool:
-    return op.name in ("atomic", "compare_exchange") or op.attributes.get("volatile", False)
-
-
-def _likely_trips(op: Op) -> int:
-    if op.name == "for":
-        start, stop, step = (value.constant for value in op.operands[:3])
-        if start is not None and stop is not None and step is not None and step > 0:
-            return int(max(stop - start, 0) // step) + 1
-    return 1 if op.name == "if" else 64
-
-
-def work_of(region: Region) -> int:
-    """Roughly how many operations on elements a program does, which says when threads are worth waking."""
-    total = 0
-    for op in region.ops:
-        elements = max((math.prod(value.shape) for value in (*op.operands, *op.results)), default=1)
-        if op.name == "while" and any(map(_polls, op.walk())):
-            return _MOST_WORK  # it may wait for a later program, which then needs a thread of its own
-        if op.name in ("for", "while", "if"):
-            total += _likely_trips(op) * sum(map(work_of, op.regions))
-        elif op.name == "dot":
-            total += math.prod(op.result.shape) * op.operands[0].shape[-1] // 2
-        elif op.name not in ("constant", "broadcast", "reshape"):
-            total += max(elements, 16) * {"math": 16, "atomic": 256, "load": 4, "store": 4}.get(op.name, 1)
-    return min(total, _MOST_WORK)

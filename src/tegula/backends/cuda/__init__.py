@@ -48,7 +48,8 @@ def schedule(kernel: Kernel, target: Target, notes: Notes, as_written: bool) -> 
     remove_dead_code(kernel)
     defer_stores(kernel)
     chain_products(kernel)
-    if kernel.options.launch_pdl and target.capability >= 90:
+    # A cooperative grid needs the room that the previous kernel still holds.
+    if kernel.options.launch_pdl and target.capability >= 90 and not kernel.options.launch_cooperative_grid:
         # Setting up barriers touches no global memory, so it overlaps the previous kernel.
         first = next((at for at, op in enumerate(kernel.body.ops) if op.name != "ring"), 0)
         kernel.body.ops.insert(first, Op("await_previous", [], []))
@@ -64,6 +65,7 @@ def generate(kernel: Kernel, target: Target, notes: Notes) -> Artifact:
     place_barriers(kernel, layouts, addresses)
     emitter = KernelEmitter(Tiles(kernel, target, notes, layouts, addresses))
     source, launch = emitter.emit()
+    launch = replace(launch, cooperative=kernel.options.launch_cooperative_grid)
     written = written_parameters(kernel)
     arguments = tuple(
         Argument(value.name, str(value.type), at in written) for at, value in enumerate(kernel.parameters)

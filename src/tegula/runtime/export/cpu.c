@@ -7,6 +7,8 @@
 #include <stdatomic.h>
 #include <unistd.h>
 
+enum { TEGULA_NOT_RESIDENT = -3 }; /* among a block's failures */
+
 struct tegula_block {
     int32_t grid[3];
     int32_t failure;
@@ -114,6 +116,8 @@ static tegula_status tegula_launch(const struct tegula_call *call, int number, i
     memcpy(block->arguments, arguments, bytes);
     tegula_run(kernel->code, block, kernel->scratch, kernel->work);
     if (!block->failure) return TEGULA_OK;
+    if (block->failure == TEGULA_NOT_RESIDENT)
+        return tegula_fail(TEGULA_UNSUPPORTED_DEVICE, "there cannot be a thread for each program that must run at once");
     if (block->failure < 0) return tegula_fail(TEGULA_OUT_OF_MEMORY, "there is not enough memory for a thread's tiles");
     long long program = block->failed_program;
     return tegula_fail(TEGULA_KERNEL_FAILED, "%s\nIn program (%lld, %lld, %lld).", kernel->messages[block->failure - 1],

@@ -6,11 +6,19 @@
 #define TEGULA_LIBCUDA "libcuda.so.1"
 #endif
 
+/* A CUlaunchAttribute. */
+struct tegula_attribute {
+    int64_t number;
+    int64_t value[8];
+};
+
 struct tegula_kernel {
     const char *name, *cubin;
     const char *ptx; /* for later GPUs, where the target allows it */
     int arguments, maps, threads, shared_bytes, cluster;
     bool persistent;
+    int attribute_count;
+    struct tegula_attribute attributes[2];
 };
 
 /* The arguments of cuTensorMapEncodeTiled and cuTensorMapEncodeIm2col that vary. */
@@ -36,6 +44,7 @@ enum {
     CUDA_ERROR_ILLEGAL_ADDRESS = 700,
     CUDA_ERROR_ASSERT = 710,
     CUDA_ERROR_LAUNCH_FAILED = 719,
+    CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE = 720,
     CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
     CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
     CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14,
@@ -111,7 +120,8 @@ static tegula_status tegula_checked(const char *function, int result) {
     tegula_status status = TEGULA_DRIVER_ERROR;
     if (result == CUDA_ERROR_OUT_OF_MEMORY) status = TEGULA_OUT_OF_MEMORY;
     if (result == CUDA_ERROR_NO_DEVICE || result == CUDA_ERROR_INVALID_DEVICE) status = TEGULA_NO_DEVICE;
-    if (result == CUDA_ERROR_NO_BINARY_FOR_GPU) status = TEGULA_UNSUPPORTED_DEVICE;
+    if (result == CUDA_ERROR_NO_BINARY_FOR_GPU || result == CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE)
+        status = TEGULA_UNSUPPORTED_DEVICE;
     if (result == CUDA_ERROR_ILLEGAL_ADDRESS || (result >= CUDA_ERROR_ASSERT && result <= CUDA_ERROR_LAUNCH_FAILED))
         status = TEGULA_KERNEL_FAILED;
     const char *text = NULL;
@@ -326,6 +336,7 @@ static tegula_status tegula_launch(const struct tegula_call *call, int number, i
     int64_t programs = (int64_t)grid[0] * grid[1] * grid[2];
     if (kernel->persistent) programs = recipe_min(programs, loaded->resident[number]);
     struct tegula_launch_config config = {
-        {programs * kernel->cluster, 1, 1}, {kernel->threads, 1, 1}, kernel->shared_bytes, call->stream};
+        {programs * kernel->cluster, 1, 1}, {kernel->threads, 1, 1}, kernel->shared_bytes, call->stream,
+        kernel->attribute_count ? (void *)kernel->attributes : NULL, kernel->attribute_count};
     return TEGULA_CALL(cuLaunchKernelEx, &config, loaded->functions[number], parameters, NULL);
 }

@@ -89,6 +89,8 @@ class _Cuda:
         code = [_literal(artifact.symbol), cubin, _literal(artifact.asm["ptx"]) if portable else "NULL"]
         counts = [len(artifact.arguments), len(launch.tensor_maps)]
         row = [*code, *counts, launch.threads, launch.shared_bytes, launch.cluster, launch.persistent]
+        attributes = cuda_parameters.launch_attributes(launch)
+        row += [len(attributes), _braces(_braces([attribute, "{1}"]) for attribute in attributes or [0])]
         return f"static _Alignas(64) const char {cubin}[] = {_literal(artifact.code)};", _braces(row)
 
     def scalar(self, argument: Argument, value: Any) -> int:
