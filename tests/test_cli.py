@@ -67,10 +67,10 @@ def test_the_cache_is_listed_and_cleared(command, monkeypatch, tmp_path):
     (tmp_path / "notes.txt").write_text("not the cache's")
     x = np.zeros(4, np.float32)
     tegula.jit(add_kernel.fn).compile(x, x, x.copy(), 4, BLOCK=4)
-    assert "2 entries" in command("cache")[1]
-    assert command("cache", "list")[1].splitlines()[1].split()[:4] == ["add_kernel", "1", "1", "0"]
+    assert "1 entries" in command("cache")[1]
+    assert command("cache", "list")[1].splitlines()[1].split()[:3] == ["add_kernel", "1", "0"]
     assert "Removed 0 entries" in command("cache", "trim", "100")[1]
-    assert "Removed 2 entries" in command("cache", "clear")[1]
+    assert "Removed 1 entries" in command("cache", "clear")[1]
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 

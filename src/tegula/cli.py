@@ -238,9 +238,9 @@ def list_cache() -> None:
     kernels: dict[str, list[cache.Entry]] = {}
     for entry in reversed(cache.entries()):
         kernels.setdefault(entry.kernel, []).append(entry)
-    table = Table("Kernel", "Programs", "Compiled", "Tuned", "Size", box=None, pad_edge=False)
+    table = Table("Kernel", "Compiled", "Tuned", "Size", box=None, pad_edge=False)
     for name, entries in kernels.items():
-        counts = (str(sum(entry.kind == kind for entry in entries)) for kind in ("program", "artifact", "tuning"))
+        counts = (str(sum(entry.kind == kind for entry in entries)) for kind in ("artifact", "tuning"))
         table.add_row(Text(name), *counts, decimal(sum(entry.size for entry in entries)))
     _console().print(table if kernels else "The cache is empty.")
 

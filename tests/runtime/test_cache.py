@@ -20,12 +20,12 @@ def launch_afresh():
 
 
 def test_an_entry_serves_only_its_own_options_and_compiler(work, monkeypatch):
-    for keywords, expected in ({}, 2), ({}, 2), ({"num_stages": 2}, 4):
+    for keywords, expected in ({}, 1), ({}, 1), ({"num_stages": 2}, 2):
         tegula.jit(put).compile(np.zeros(1), 7, **keywords)
-        assert len(work) == expected
+        assert work.count("compile") == expected
     monkeypatch.setattr(cache, "compiler_digest", lambda: "edited")
     tegula.jit(put).compile(np.zeros(1), 7)
-    assert work == ["translate", "compile"] * 3
+    assert work.count("compile") == 3
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_a_damaged_entry_is_a_miss_and_is_replaced(work, damage):
         entry.path.write_bytes(damage(entry.path.read_bytes()))
     launch_afresh()
     launch_afresh()
-    assert work == ["translate", "compile"] * 2
+    assert work == ["translate", "compile"] * 2 + ["translate"]
 
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
@@ -74,7 +74,7 @@ def test_sixteen_processes_share_an_empty_cache(run_script):
         print(*{os.waitstatus_to_exitcode(os.wait()[1]) for _ in range(16)})
         print(*sorted(name.rpartition(".")[2] for name in os.listdir(os.environ["TEGULA_CACHE_DIR"])))
     """)
-    assert printed.split() == ["16", "artifact", "artifact", "program", "program", "tuning"]
+    assert printed.split() == ["16", "artifact", "artifact", "tuning"]
 
 
 def test_the_least_recently_used_entries_go_first(monkeypatch):
@@ -93,10 +93,7 @@ def test_clearing_removes_entries_and_what_a_killed_writer_left_but_nothing_else
     (empty_cache / "notes.txt").write_text("mine")
     (abandoned := empty_cache / f".{'0' * 16}.partial").write_text("part")
     os.utime(abandoned, (0, 0))
-    assert {(each.kernel, each.kind) for each in cache.clear()} == {
-        ("put_constant", "program"),
-        ("put_constant", "artifact"),
-    }
+    assert {(each.kernel, each.kind) for each in cache.clear()} == {("put_constant", "artifact")}
     assert [path.name for path in empty_cache.iterdir()] == ["notes.txt"]
 
 

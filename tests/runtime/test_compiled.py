@@ -15,7 +15,7 @@ import tegula.language as tl
 from tegula.backends import cpu, recipes
 from tegula.backends.artifact import Guard
 from tegula.driver.cpu import CpuDevice
-from tegula.runtime import cache
+from tegula.runtime import cache, loading
 from tests.runtime.kernels import add, put, store_then_load
 
 SAMPLE = Path(__file__).with_name("samples") / "version1.kernel"
@@ -136,6 +136,7 @@ def guarded(monkeypatch, empty_cache):
 
     monkeypatch.setattr(cpu, "lower", lower_with_guard)
     monkeypatch.setattr(CpuDevice, "load", load_with_guard)
+    monkeypatch.setattr(loading, "_loaded", {})
     return launched
 
 

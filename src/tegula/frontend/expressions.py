@@ -4,7 +4,7 @@ import ast
 import builtins
 import difflib
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from functools import partial, reduce
 from itertools import pairwise
@@ -12,6 +12,8 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import tegula.language as tl
+from tegula.frontend.purity import is_ours
+from tegula.frontend.reads import ABSENT, Reads
 from tegula.frontend.structures import Mismatch, Unavailable, common_form, conform, read, rebuild
 from tegula.ir.location import Location
 from tegula.ir.nodes import Region
@@ -83,6 +85,10 @@ def _size_bound(operation: ast.AST, left: Any, right: Any) -> int:
     return sum(sizes)
 
 
+def _pairs(keywords: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:
+    return tuple({**keywords}.items())
+
+
 def _suggestion(name: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(name, [each for each in known if each[0].isalpha()], n=1)
     return f"Did you mean `{close[0]}`?" if close else ""
@@ -107,6 +113,7 @@ class Evaluator:
         self.function, self.scope, self.caller = function, scope, caller
         self.compilation = compilation()
         self.builder = self.compilation.builder
+        self.reads: Reads = self.compilation.reads
 
     def at(self, node: ast.expr | ast.stmt) -> None:
         """Makes the node the place of the ops and errors that follow."""
@@ -130,10 +137,13 @@ class Evaluator:
         value = self.evaluate(node)
         self.at(node)
         if not isinstance(value, tensor):
-            return bool(value)
+            return self.holds(value)
         if value.numel > 1:
             raise mistake(f"a condition must be a scalar, but this is {value}", "Choose by element with `tl.where`.")
         return truth(item(value))
+
+    def holds(self, constant: Any) -> bool:
+        return bool(self.reads.call(bool, constant))
 
     def bind(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
@@ -160,7 +170,7 @@ class Evaluator:
         self.at(node)
         if _size_bound(operation, values[0], values[-1]) > _MOST_CONSTANT_SIZE:
             raise mistake(f"this constant is too large: the limit is {_MOST_CONSTANT_SIZE:,} bits or items")
-        return _OPERATORS[type(operation)](*values)
+        return self.reads.call(_OPERATORS[type(operation)], *values)
 
     # Names
 
@@ -178,7 +188,7 @@ class Evaluator:
 
     def _global(self, node: ast.Name) -> Any:
         try:
-            value = self.function.resolve(node.id)
+            value = self.reads.name(self.function.fn, node.id)
         except KeyError:
             self.at(node)
             known = [*self.scope, *self.function.fn.__globals__]
@@ -190,8 +200,8 @@ class Evaluator:
                 return _BUILTINS[value]
             self.at(node)
             raise mistake(f"Python's `{node.id}` cannot be used in a kernel")
-        ours = str(getattr(value, "__module__", "")).partition(".")[0] == "tegula"
-        if ours or self.function.library or isinstance(value, type | Enum) or hasattr(value, "is_constexpr_function"):
+        is_marked = isinstance(value, type | Enum) or hasattr(value, "is_constexpr_function")
+        if is_marked or is_ours(value) or self.function.library:
             return unwrap(value)
         self.at(node)
         if isinstance(value, FunctionType):
@@ -202,25 +212,23 @@ class Evaluator:
 
     def _Attribute(self, node: ast.Attribute) -> Any:
         owner, name = self.evaluate(node.value), node.attr
-        if isinstance(owner, ModuleType) and hasattr(owner, name):
-            return unwrap(getattr(owner, name))
+        if isinstance(owner, ModuleType) and (value := self.reads.attribute(owner, name)) is not ABSENT:
+            return unwrap(value)
         self.at(node)
-        # In Triton, constants are wrapped, and `.value` unwraps them.
-        if name == "value" and (
-            not hasattr(owner, name) or (isinstance(owner, Enum) and isinstance(node.value, ast.Name))
-        ):
-            return owner
-        if isinstance(owner, NUMBERS) and not hasattr(owner, name):
+        if isinstance(owner, NUMBERS) and name != "value" and not hasattr(owner, name):
             owner = to_tensor(owner)
         if isinstance(owner, tensor | block_pointer) and name in METHODS:
             return partial(self.compilation.call, getattr(tl, name), owner)
         if isinstance(owner, tensor) and name == "item":
             return partial(item, owner)
-        try:
-            return unwrap(getattr(owner, name))
-        except AttributeError:
+        value = self.reads.attribute(owner, name)
+        # In Triton, constants are wrapped, and `.value` unwraps them.
+        if name == "value" and (value is ABSENT or (isinstance(owner, Enum) and isinstance(node.value, ast.Name))):
+            return owner
+        if value is ABSENT:
             what = owner.__name__ if isinstance(owner, ModuleType) else repr(owner)
-            raise mistake(f"{what} has no attribute `{name}`", _advice_for_attribute(owner, name)) from None
+            raise mistake(f"{what} has no attribute `{name}`", _advice_for_attribute(owner, name))
+        return unwrap(value)
 
     # Operators
 
@@ -244,7 +252,7 @@ class Evaluator:
         for value in values:
             if isinstance(value, tensor):
                 tensors.append(value)
-            elif bool(value) != conjunction:
+            elif self.holds(value) != conjunction:
                 return value
         self.at(node)
         return reduce(tensor.logical_and if conjunction else tensor.logical_or, tensors) if tensors else value
@@ -273,7 +281,10 @@ class Evaluator:
     def items(self, nodes: list[ast.expr]) -> list[Any]:
         values: list[Any] = []
         for node in nodes:
-            values.extend(self.evaluate(node.value) if isinstance(node, ast.Starred) else [self.evaluate(node)])
+            if isinstance(node, ast.Starred):
+                values.extend(self.reads.items(self.evaluate(node.value)))
+            else:
+                values.append(self.evaluate(node))
         return values
 
     def _Tuple(self, node: ast.Tuple | ast.List) -> tuple[Any, ...]:
@@ -284,7 +295,7 @@ class Evaluator:
             if not clauses:
                 yield self.evaluate(node.elt)
                 return
-            for value in self.evaluate(clauses[0].iter):
+            for value in self.reads.items(self.evaluate(clauses[0].iter)):
                 self.count_step()
                 self.bind(clauses[0].target, value)
                 if all(map(self.test, clauses[0].ifs)):
@@ -305,7 +316,9 @@ class Evaluator:
         self.at(node)
         if isinstance(owner, tuple) and isinstance(index, tensor):
             return self._choose(owner, index)
-        return unwrap((to_tensor(owner) if isinstance(owner, NUMBERS) else owner)[index])
+        return unwrap(
+            self.reads.call(operator.getitem, to_tensor(owner) if isinstance(owner, NUMBERS) else owner, index)
+        )
 
     def _choose(self, items: tuple[Any, ...], index: tensor) -> Any:
         """A tuple's item at a run-time index, by a chain of selects for each scalar in which the items differ."""
@@ -334,7 +347,7 @@ class Evaluator:
         keywords: dict[str, Any] = {}
         for keyword in node.keywords:
             value = self.evaluate(keyword.value)
-            keywords |= {keyword.arg: value} if keyword.arg else value
+            keywords |= {keyword.arg: value} if keyword.arg else dict(self.reads.call(_pairs, value))
         self.at(node)
         return self.compilation.call(callee, *arguments, **keywords)
 
@@ -346,5 +359,6 @@ class Evaluator:
         if isinstance(value, tensor):
             self.at(node.value)
             raise mistake(f"a string cannot hold {value}", 'Print it as an argument: `print("x", x)`.')
-        value = {ord("r"): repr, ord("s"): str, ord("a"): ascii}.get(node.conversion, unwrap)(value)
-        return format(value, self.evaluate(node.format_spec) if node.format_spec else "")
+        if conversion := {ord("r"): repr, ord("s"): str, ord("a"): ascii}.get(node.conversion):
+            value = self.reads.call(conversion, value)
+        return self.reads.call(format, unwrap(value), self.evaluate(node.format_spec) if node.format_spec else "")

@@ -1,4 +1,4 @@
-"""What the front end is told about a kernel's arguments. These are hashable, and key a kernel's variants.
+"""What the front end is told about a kernel's arguments.
 
 An argument flattens into IR parameters in this order, and a kernel's arguments do so in the order of its signature:
 
@@ -10,6 +10,8 @@ An argument flattens into IR parameters in this order, and a kernel's arguments 
 
 from dataclasses import dataclass
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from tegula.ir.nodes import Facts
 from tegula.ir.types import Element, Shape
@@ -28,17 +30,17 @@ class Constant:
     value: Any  # None, or whatever a `tl.constexpr` parameter was given
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Constant) and _identity(self.value) == _identity(other.value)
+        return isinstance(other, Constant) and identity(self.value) == identity(other.value)
 
     def __hash__(self) -> int:
-        return hash(_identity(self.value))
+        return hash(identity(self.value))
 
 
-def _identity(value: Any) -> Any:
+def identity(value: Any) -> Any:
     """Tells 1 from 1.0 and True, and 0.0 from -0.0, which Python holds to be equal."""
     if isinstance(value, tuple | list):
-        return type(value), tuple(map(_identity, value))
-    return type(value), repr(value) if isinstance(value, float) else value
+        return type(value), tuple(map(identity, value))
+    return type(value), repr(value) if isinstance(value, float | complex | np.inexact) else value
 
 
 @dataclass(frozen=True)

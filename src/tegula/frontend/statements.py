@@ -15,7 +15,7 @@ from tegula.ir.nodes import Region
 from tegula.ir.types import I1
 from tegula.language.blocks import block_pointer
 from tegula.language.constants import unwrap
-from tegula.language.context import builder, mistake
+from tegula.language.context import builder, compilation, mistake
 from tegula.language.source import SourceFunction
 from tegula.language.tensors import Structure, convert, tensor
 
@@ -29,7 +29,7 @@ def call(callee: Any, /, *arguments: Any, **keywords: Any) -> Any:
             raise mistake(f"cannot call {callee!r}")
         if hasattr(callee, "__triton_builtin__"):  # PyTorch's compile-time helpers expect constants to be wrapped
             arguments = tuple(each if isinstance(each, tensor) else tl.constexpr(each) for each in arguments)
-        return unwrap(callee(*arguments, **keywords))
+        return unwrap(compilation().reads.call(callee, *arguments, **keywords))
     site = builder().location
     depth, place = 0, site.caller
     while place:
@@ -156,7 +156,7 @@ class Translator(Evaluator):
             self.block(node.body)
             end_iteration(self.scope)
 
-        for value in values:
+        for value in self.reads.items(values):
             self._unless_left(partial(iterate, unwrap(value)))
         self.scope |= dict.fromkeys(FLAGS, self.scope[RETURNED])
 
@@ -227,7 +227,7 @@ class Translator(Evaluator):
         if self.compilation.options.debug:
             condition, message = self.evaluate(node.test), self.evaluate(node.msg) if node.msg else ""
             self.at(node)
-            tl.device_assert(condition if isinstance(condition, tensor) else bool(condition), message)
+            tl.device_assert(condition if isinstance(condition, tensor) else self.holds(condition), message)
 
     def _Raise(self, node: ast.Raise) -> None:
         arguments = self.items(node.exc.args) if isinstance(node.exc, ast.Call) else []

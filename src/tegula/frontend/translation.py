@@ -6,7 +6,8 @@ from functools import cache
 from typing import Any
 
 from tegula.errors import CompilationError, InternalError
-from tegula.frontend.signature import Constant, Descriptor, Dynamic, Specialised
+from tegula.frontend.reads import Reads
+from tegula.frontend.signature import Constant, Descriptor, Dynamic, Specialised, Tuple
 from tegula.frontend.statements import Translator, call
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Region, Value
@@ -20,13 +21,21 @@ from tegula.language.source import SourceFunction
 from tegula.language.tensors import tensor
 
 
-def translate(function: SourceFunction, arguments: Mapping[str, Specialised], options: Options) -> Kernel:
-    """Gives verified IR. `arguments` holds every parameter. Any mistake in the kernel is a CompilationError."""
+def translate(
+    function: SourceFunction, arguments: Mapping[str, Specialised], options: Options, reads: Reads | None = None
+) -> Kernel:
+    """Gives verified IR. `arguments` holds every parameter. Any mistake in the kernel is a CompilationError.
+
+    `reads` is told of all else that the IR depends on.
+    """
+    reads = reads or Reads()
     kernel = Kernel(function.__name__, Region(), [], options)
     builder = Builder(kernel.body, function.locate(function.tree))
-    token = CURRENT.set(Compilation(builder, options, call))
+    token = CURRENT.set(Compilation(builder, options, call, reads))
     failure: CompilationError | None = None
     try:
+        for index, name in enumerate(function.signature.parameters):
+            _note_constants(reads, (index,), arguments[name])
         scope = {name: _parameter(kernel, name, arguments[name]) for name in function.signature.parameters}
         Translator(function, scope, None).run()
     except InternalError:
@@ -46,6 +55,14 @@ def translate(function: SourceFunction, arguments: Mapping[str, Specialised], op
         raise failure  # here, and not above, so that it carries none of the compiler's frames
     verify(kernel)
     return kernel
+
+
+def _note_constants(reads: Reads, place: tuple[int, ...], argument: Specialised) -> None:
+    if isinstance(argument, Constant):
+        reads.argument(place, unwrap(argument.value))
+    elif isinstance(argument, Tuple):
+        for index, item in enumerate(argument.items):
+            _note_constants(reads, (*place, index), item)
 
 
 @cache

@@ -18,6 +18,7 @@ class Compilation:
     builder: Builder
     options: Options
     call: Callable[..., Any]  # call(function, *arguments), as a kernel would
+    reads: Any  # the front end's record of the Python values that the IR depends on
     steps: int = 0  # statements translated so far
 
 

@@ -12,6 +12,7 @@ import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, update_wrapper
+from types import CellType
 from typing import Any, Self, SupportsIndex
 
 from tegula.errors import CompilationError, TegulaError
@@ -48,6 +49,22 @@ class Parameter:
         return Parameter(parameter.name, parameter.default, "constexpr" in text, element)
 
 
+def cell_of(function: Callable[..., Any], name: str) -> CellType | None:
+    """Where a closure variable is kept."""
+    free = function.__code__.co_freevars
+    return function.__closure__[free.index(name)] if name in free and function.__closure__ else None
+
+
+def resolve(function: Callable[..., Any], name: str) -> Any:
+    """What a name that the function does not assign means now. Raises KeyError if it means nothing."""
+    if (cell := cell_of(function, name)) is not None:
+        try:
+            return cell.cell_contents
+        except ValueError:
+            raise KeyError(name) from None
+    return function.__globals__[name] if name in function.__globals__ else vars(builtins)[name]
+
+
 class SourceFunction:
     __name__: str
 
@@ -57,7 +74,7 @@ class SourceFunction:
         update_wrapper(self, fn, updated=())
         self.fn = fn
         self.library = library
-        self._defined = inspect.unwrap(fn, stop=lambda each: not inspect.isfunction(each.__wrapped__))
+        self._defined = inspect.unwrap(fn, stop=lambda each: not inspect.isfunction(vars(each)["__wrapped__"]))
         self._versions = files.capture(self._defined)
 
     @cached_property
@@ -102,16 +119,6 @@ class SourceFunction:
         file, line = self._defined.__code__.co_filename, first + node.lineno - 2
         return Location(file, line, start, end or len(text), self.__name__, text, caller, self.library)
 
-    def resolve(self, name: str) -> Any:
-        """What a name that the function does not assign means now. Raises KeyError if it means nothing."""
-        free = self.fn.__code__.co_freevars
-        if name in free and self.fn.__closure__:
-            try:
-                return self.fn.__closure__[free.index(name)].cell_contents
-            except ValueError:
-                raise KeyError(name) from None
-        return self.fn.__globals__[name] if name in self.fn.__globals__ else vars(builtins)[name]
-
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         advice = f" To launch it, give a grid: {self.__name__}[grid](...)." if hasattr(self, "run") else ""
         raise TegulaError(f"{self.__name__} can only be called from inside a kernel.{advice}")
@@ -122,7 +129,7 @@ class SourceFunction:
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out all that is worked out on demand."""
         derived = {name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)}
-        return {name: value for name, value in vars(self).items() if name not in derived | {"_dependencies"}}
+        return {name: value for name, value in vars(self).items() if name not in derived}
 
     def __copy__(self) -> Self:
         copy = object.__new__(type(self))

@@ -16,12 +16,14 @@ from typing import Any, TypeVar
 
 from tegula.errors import FormatError, TegulaError
 from tegula.runtime import storage
+from tegula.version import VERSION
 
 DEFAULT_MEGABYTES = 2048
 _ENTRY = re.compile(r"(\w*)-[0-9a-f]{32}\.(program|artifact|tuning)")
 _PARTIAL = re.compile(r"\.[0-9a-f]{16}\.partial")
 _ABANDONED_SECONDS = 3600
 _CHECKS_PER_FILL = 64
+_STARTED = time.time()
 T = TypeVar("T")
 
 
@@ -29,7 +31,7 @@ T = TypeVar("T")
 class Entry:
     path: Path
     kernel: str
-    kind: str  # "program" for a kernel's IR, "artifact" for its machine code, or "tuning"
+    kind: str  # "artifact" for machine code, "tuning", or "program" for IR that an earlier release left
     size: int
     used: float  # seconds since the epoch
 
@@ -52,13 +54,16 @@ def size_limit() -> int:
 @cache
 def compiler_digest() -> str:
     """Covers the compiler's own source, so that no edit to it can meet a stale entry."""
-    package, digest = Path(__file__).parents[1], hashlib.sha256()
-    for part in ("ir", "language", "frontend", "passes", "backends", "runtime", "ops", "compat", "bench/kernels"):
-        for parent, folders, names in os.walk(package / part):
-            folders[:] = sorted(set(folders) - {"__pycache__"})
-            for name in sorted(names):
-                with suppress(OSError), open(os.path.join(parent, name), "rb") as file:
-                    digest.update(file.read())
+    package = Path(__file__).parents[1]
+    digest = hashlib.sha256(VERSION.encode())
+    for parent, folders, names in os.walk(package):
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        for name in sorted(names):
+            with suppress(OSError), open(os.path.join(parent, name), "rb") as file:
+                digest.update(name.encode(errors="backslashreplace") + b"\0" + file.read())
+                if _STARTED < os.fstat(file.fileno()).st_ctime <= time.time():
+                    # An upgrade under a running process: what it compiles must not pass for the new compiler's work.
+                    digest.update(os.urandom(16))
     return digest.hexdigest()
 
 

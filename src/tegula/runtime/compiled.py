@@ -1,6 +1,8 @@
 """A compiled kernel: one artifact, the arguments that it accepts, and the more general variants behind it."""
 
+import json
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -14,11 +16,13 @@ from tegula.errors import LaunchError
 from tegula.frontend.signature import Constant, Descriptor, Dynamic, Specialised
 from tegula.ir.types import element_named
 from tegula.runtime.arguments import MISSING, Arguments, KernelParameter, options_of
+from tegula.runtime.descriptions import describe_constant
 from tegula.runtime.devices import device_of
 from tegula.runtime.dispatch import Dispatcher
 from tegula.runtime.interpreted import Interpreter
 from tegula.runtime.launch import Plan, stream_handle
-from tegula.runtime.program import Once, Program, Variation, describe, leaves
+from tegula.runtime.loading import load_once
+from tegula.runtime.program import Once, Program, Variation, leaves
 from tegula.runtime.tracers import untraced
 
 _OMITTED = type(MISSING)()  # a constexpr that was left out, and whose value is not kept
@@ -55,15 +59,15 @@ class Slot:
         return Slot(parameter.name, flat, outline_of(argument), parameter.is_constexpr, converts, default)
 
 
-def outline_of(argument: Specialised) -> str:
+def outline_of(argument: Specialised, attributes: bool = True) -> str:
     """All that is fixed about an argument, but for the types and facts of its leaves."""
     if isinstance(argument, Dynamic):
         return "_"
     if isinstance(argument, Constant):
-        return describe(argument)[1:-1]
+        return repr(describe_constant(argument.value, attributes=attributes))[1:-1]
     if isinstance(argument, Descriptor):
         return f"a descriptor of {argument.block_shape} blocks, padded with {argument.padding}"
-    return f"({', '.join(map(outline_of, argument.items))})"
+    return f"({', '.join(outline_of(item, attributes) for item in argument.items)})"
 
 
 class _Stages(Mapping[str, Any]):
@@ -182,7 +186,7 @@ class CompiledKernel:
             return self._launchers.values[device]
         if isinstance(device, Interpreter):
             return self._launchers.get(device, lambda: device.load_kernel(self.variation.applied(self.program.kernel)))
-        return self._launchers.get(device, lambda: device.load(self.artifact))
+        return self._launchers.get(device, lambda: load_once(self.artifact, device))
 
     def general_launcher(self, device: Device) -> Launch:
         """Runs what `launcher` turned away. Its code is compiled when it is first needed."""
@@ -230,7 +234,8 @@ class CompiledKernel:
         arguments = Arguments.of(parameters, values)
         numbers = iter(arguments.numbers)
         for slot, value in zip(slots, values, strict=True):
-            if value is not _OMITTED and (problem := _mismatch(slot, arguments.signature[slot.name], numbers)):
+            given = arguments.signature[slot.name]
+            if value is not _OMITTED and (problem := _mismatch(slot, given, numbers, self.program.listing.text)):
                 raise LaunchError(f"argument {slot.name!r} of {self.name} {problem}. Compile it for these arguments.")
         compiled_with = vars(self.program.listing.options)
         for option, value in vars(options_of(self.name, keywords, **compiled_with)).items():
@@ -245,6 +250,8 @@ class CompiledKernel:
         chosen = self._for_clashes(arguments)
         flat = [leaf for slot in slots for leaf in slot.leaves]
         repeatable = all(leaf.divisor in (1, 16) and leaf.equals in (None, 1) for leaf in flat)
+        # A launcher's key does not look inside objects, which may be changed.
+        repeatable &= all(outline_of(each) == outline_of(each, False) for each in arguments.signature.values())
         named = {slot.name: value for slot, value in zip(slots, values, strict=True)}
         stream = None if keywords.get("stream") is None else stream_handle(keywords["stream"])
         return Plan(arguments, self._device_for(arguments), lambda: chosen, named, stream, repeatable)
@@ -277,9 +284,16 @@ class CompiledKernel:
         return device
 
 
-def _mismatch(slot: Slot, given: Specialised, numbers: Any) -> str:
+def _names_same_functions(stored: str, outline: str, ir: str) -> bool:
+    """Older files hold a function as a digest that cannot be computed again. Their IR names what it inlined."""
+    pattern = r"function (\w+) \w+".join(map(re.escape, re.split(r"\b[0-9a-f]{64}\b", stored)))
+    match = re.fullmatch(pattern, outline)
+    return match is not None and all(f"function={json.dumps(name)}" in ir for name in match.groups())
+
+
+def _mismatch(slot: Slot, given: Specialised, numbers: Any, ir: str) -> str:
     """How the argument differs from what the slot was compiled for, if it does."""
-    if (outline := outline_of(given)) != slot.outline:
+    if (outline := outline_of(given)) != slot.outline and not _names_same_functions(slot.outline, outline, ir):
         compiled, found = ("a run-time value" if text == "_" else text[:200] for text in (slot.outline, outline))
         return f"was compiled as {compiled}, and is now {found}"
     for leaf, argument, number in zip(slot.leaves, leaves(given), numbers, strict=False):

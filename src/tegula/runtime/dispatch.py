@@ -11,7 +11,7 @@ from tegula.runtime.launch import Plan, ReadyLaunch
 from tegula.runtime.launchers import form_of, generate_launcher
 from tegula.runtime.machine_code import quickened
 from tegula.runtime.observers import OBSERVED, STATE
-from tegula.runtime.shortcuts import always, generate_shortcut
+from tegula.runtime.shortcuts import generate_shortcut
 from tegula.runtime.tracers import untraced
 
 if TYPE_CHECKING:
@@ -34,8 +34,7 @@ class _Form:
 class Dispatcher:
     """`current(grid, *args, **keywords)` launches, and so does `on_grid(grid)(*args, **keywords)`.
 
-    Both are the shortcut once there is one, and `launcher` is the latest form's. `watch` gives a test of whether
-    earlier decisions still hold.
+    Both are the shortcut once there is one, and `launcher` is the latest form's.
     """
 
     current: Callable[..., "CompiledKernel"]
@@ -46,11 +45,9 @@ class Dispatcher:
         name: str,
         parameters: Sequence[KernelParameter],
         plan: Callable[[Sequence[Any], dict[str, Any]], Plan],
-        watch: Callable[[], Callable[[], bool]] = lambda: always,
     ) -> None:
-        self.name, self.parameters, self._plan, self._watch = name, parameters, plan, watch
+        self.name, self.parameters, self._plan = name, parameters, plan
         self._forms: dict[Any, _Form] = {}
-        self._unchanged: Callable[[], bool] = lambda: False
         self._bind = generate_launcher(name, parameters, None, frozenset(), switch=self._bound)
         self._shortcut: tuple[Callable[..., Any], Callable[..., Any]] | None = None
         self._repeated = False  # whether a form has come again, which is when the shortcut is made
@@ -79,9 +76,6 @@ class Dispatcher:
         return self._plan(*self._bind(None, *arguments, **keywords))
 
     def _switch(self, grid: Any, values: Sequence[Any], extra: Sequence[Any], options: dict[str, Any]) -> Any:
-        if not self._unchanged():
-            self._forms, self._unchanged = {}, self._watch()
-            self._shortcut, self._repeated = None, False
         form = self._forms.get(tuple(map(type, values))) or self._forms.get(self._form_of(values))
         if form is None or extra:
             self._bound(grid, values, extra, options)
@@ -102,12 +96,12 @@ class Dispatcher:
     def _miss(self, form: _Form | None, grid: Any, values: Sequence[Any], options: dict[str, Any], key: Any) -> Any:
         if form and not self._repeated and STATE.mode is not OBSERVED:
             self._repeated, table = True, dict[Any, tuple[Any, ...]]()
-            learn = partial(self._learn, table, self._unchanged)
-            self._shortcut = generate_shortcut(self, self.parameters, table, learn, self._unchanged)
+            learn = partial(self._learn, table)
+            self._shortcut = generate_shortcut(self, self.parameters, table, learn)
             self._use(form.launcher)
             return self.current(grid, *values, **_given(options))
-        mode, forms, unchanged = STATE.mode, self._forms, self._unchanged
-        plan, launch, lasting = self._launch_in_full(grid, values, options, unchanged)
+        mode = STATE.mode
+        plan, launch, lasting = self._launch_in_full(grid, values, options)
         if not lasting:
             return launch.compiled
         written = launch.compiled.program.written
@@ -118,26 +112,27 @@ class Dispatcher:
                 "miss": partial(self._miss, form),
                 "look_up": form.table.get,
             }
-            form.launcher = generate_launcher(
-                self.name, self.parameters, values, form.written, unchanged=unchanged, **callbacks
-            )
-            forms[self._form_of(values)] = form
+            form.launcher = generate_launcher(self.name, self.parameters, values, form.written, **callbacks)
+            self._forms[self._form_of(values)] = form
             self._use(form.launcher)
         elif key is not None and key[-3] is mode:
             _remember(form.table, key, plan, launch)
         return launch.compiled
 
     @untraced
-    def _learn(self, table: Any, unchanged: Any, key: Any, grid: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    def _learn(self, table: Any, key: Any, grid: Any, /, *arguments: Any, **keywords: Any) -> Any:
         """The shortcut's miss."""
         mode, (values, options) = STATE.mode, self._bind(grid, *arguments, **keywords)
-        plan, launch, lasting = self._launch_in_full(grid, values, options, unchanged)
+        plan, launch, lasting = self._launch_in_full(grid, values, options)
         if lasting and key[2] is mode:
             _remember(table, key, plan, launch)
         return launch.compiled
 
     def _launch_in_full(
-        self, grid: Any, values: Sequence[Any], options: dict[str, Any], unchanged: Callable[[], bool]
+        self,
+        grid: Any,
+        values: Sequence[Any],
+        options: dict[str, Any],
     ) -> tuple[Plan, ReadyLaunch, bool]:
         """Also tells whether later launches may do the same without asking."""
         mode, plan = STATE.mode, self._plan(values, options)
@@ -145,7 +140,7 @@ class Dispatcher:
         launch = plan.ready()
         launch.run_observed()
         watched = mode is OBSERVED or getattr(plan.device, "needs_arrays", False)
-        return plan, launch, not watched and plan.repeatable and unchanged()
+        return plan, launch, not watched and plan.repeatable
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:
@@ -159,4 +154,6 @@ def _remember(table: dict[Any, tuple[Any, ...]], key: Any, plan: Plan, launch: R
     if len(table) >= MOST_KEYS:
         table.clear()
     compiled, device, (stream, inherited) = launch.compiled, launch.device, plan.stream_readers()
-    table[key] = quickened(compiled.launcher(device)), stream, compiled, compiled.general_launcher(device), inherited
+    quick, general = quickened(compiled.launcher(device)), compiled.general_launcher(device)
+    unchanged = plan.translate().unchanged if plan.translate else None
+    table[key] = quick, stream, compiled, general, inherited, unchanged

@@ -16,11 +16,12 @@ from tegula.language.source import SourceFunction
 from tegula.runtime import tracers
 from tegula.runtime.arguments import MISSING, OPTIONS, Arguments, KernelParameter, alias_groups, options_of
 from tegula.runtime.compiled import CompiledKernel, Slot
-from tegula.runtime.dependencies import dependencies_of
+from tegula.runtime.descriptions import digest_of
 from tegula.runtime.devices import device_of, interpreter, interpreting
 from tegula.runtime.dispatch import Dispatcher
 from tegula.runtime.launch import Plan, stream_handle
-from tegula.runtime.program import Once, Program, Variation, checked_target, describe
+from tegula.runtime.program import Once, Variation, checked_target
+from tegula.runtime.translations import Translation, Translations
 
 
 class _Request(threading.local):
@@ -112,12 +113,8 @@ class JITFunction(SourceFunction, KernelInterface):
         self.debug, self.noinline, self.launch_metadata = debug, noinline, launch_metadata
 
     @cached_property
-    def _programs(self) -> Once:
-        return Once()
-
-    @cached_property
-    def _compiled(self) -> Once:
-        return Once()
+    def _translations(self) -> Translations:
+        return Translations()
 
     @cached_property
     def arg_names(self) -> list[str]:
@@ -149,15 +146,15 @@ class JITFunction(SourceFunction, KernelInterface):
 
     @property
     def cache_key(self) -> str:
-        """A digest of the source, and of the helpers and constants that it reaches."""
-        return dependencies_of(self).digest
+        """A digest of the function's own source, for Triton's clients. Tegula's cache is keyed on IR."""
+        return digest_of(self)
 
     @cached_property
     def _dispatcher(self) -> Dispatcher:
         for parameter in self.signature.parameters.values():
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 raise CompilationError(f"{self.__name__} cannot be launched, since it takes {parameter}. Take a tuple.")
-        return Dispatcher(self.__name__, self.params, self._plan, lambda: dependencies_of(self).unchanged)
+        return Dispatcher(self.__name__, self.params, self._plan)
 
     @tracers.untraced
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
@@ -190,21 +187,20 @@ class JITFunction(SourceFunction, KernelInterface):
         keywords = keywords | {"wide_offsets": True} if arguments.wide else keywords
         options = options_of(self.__name__, keywords, **defaults)
         device = interpreter(None) if REQUEST.target else device_of(arguments.views)  # with a target, nothing runs
-        key = " ".join([self.cache_key, *map(describe, arguments.signature.values())])
-        build = partial(self._compile, key, arguments, options, REQUEST.target or device.target)
+        translate = partial(self._translations.get, self, arguments.signature, options, values)
+        translate = partial(Once().get, None, translate)  # the code and its test must come from one translation
+        build = partial(self._compile, translate, arguments, REQUEST.target or device.target)
         stream = None if keywords.get("stream") is None else stream_handle(keywords["stream"])
-        return Plan(arguments, device, build, dict(zip(self.arg_names, values, strict=True)), stream)
+        return Plan(
+            arguments, device, build, dict(zip(self.arg_names, values, strict=True)), stream, translate=translate
+        )
 
-    def _compile(self, key: str, arguments: Arguments, options: Options, target: str) -> CompiledKernel:
-        signature, disk_key = arguments.signature, None if target == "interpreter" else key
-        program = self._programs.get((key, options), lambda: Program.translate(self, signature, options, disk_key))
-        clashes = arguments.clashes(program.written)
+    def _compile(self, translate: Callable[[], Translation], arguments: Arguments, target: str) -> CompiledKernel:
+        translation = translate()
+        clashes = arguments.clashes(translation.program.written)
         variation = Variation(alias_groups(len(arguments.arrays), clashes) if clashes else ())
-
-        def build() -> CompiledKernel:
-            return CompiledKernel(program, tuple(map(Slot.of, self.params, signature.values())), target, variation)
-
-        return self._compiled.get((program, target, variation), build)
+        slots = tuple(map(Slot.of, self.params, arguments.signature.values()))
+        return translation.compiled(slots, target, variation)
 
 
 _RUN = JITFunction.run

@@ -15,6 +15,7 @@ from tegula.runtime.devices import stream_readers
 
 if TYPE_CHECKING:
     from tegula.runtime.compiled import CompiledKernel
+    from tegula.runtime.translations import Translation
 
 Sides = tuple[int, int, int]
 LONGEST_SIDE = (1 << 31) - 1
@@ -87,6 +88,7 @@ class Plan:
     stream: int | None = None  # if the caller chose one
     repeatable: bool = True  # whether every launch with the same launcher key may do the same
     grid: Any = None
+    translate: Callable[[], "Translation"] | None = None  # the first step of `compile`, for a kernel with a source
 
     def stream_readers(self) -> tuple[Callable[[], int], Callable[[], int]]:
         if self.stream is not None:

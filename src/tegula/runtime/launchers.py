@@ -5,12 +5,12 @@ It serves every call that the native function of `shortcuts.py` does not.
 For `scale(x, y, n, BLOCK: tl.constexpr)` on tensors, where `y` is written, it is in outline
 
     def scale(grid, /, x, y, n, BLOCK, **options):
-        if not (type(x) is Tensor and type(y) is Tensor and type(n) is int and ... and unchanged()):
+        if not (type(x) is Tensor and type(y) is Tensor and type(n) is int and ...):
             return switch(...)                     # to the launcher of another form
         p0 = x.data_ptr() ...
         key = (x.dtype, p0 & 15 == 0, ..., n == 1 or n & 15 == 0 and 2, BLOCK, s0 < e1 and s1 < e0)
         entry = table.get(key)
-        if entry is None:
+        if entry is None or not unchanged(...):    # if the kernel has read anything that can change
             return miss(...)                       # works the launch out, and fills the table
         launch(*sides, stream(), p0, p1, n)
 
@@ -29,7 +29,7 @@ from tegula.ir.types import I1, I32, I64, Element, Scalar
 from tegula.language.source import SourceFunction
 from tegula.runtime.arguments import MISSING, KernelParameter, integer_type
 from tegula.runtime.arrays import adapter_for
-from tegula.runtime.dependencies import describe_constant
+from tegula.runtime.descriptions import describe_constant
 from tegula.runtime.descriptors import TensorDescriptor
 from tegula.runtime.devices import ENVIRONMENT, INTERPRET
 from tegula.runtime.launch import LONGEST_SIDE, sides_of
@@ -51,7 +51,9 @@ def launcher(grid, /, {parameters}*extra, {common}**options):
         key = entry = None
     if entry is None:
         return miss(grid, ({parameters}), {options}, key)
-    launch, stream, compiled, past_guards, _ = entry
+    launch, stream, compiled, past_guards, _, unchanged = entry
+    if unchanged and not unchanged({parameters}):
+        return miss(grid, ({parameters}), {options}, key)
     if callable(grid):
         grid = grid({{{named}}})
     x = y = z = 1
@@ -214,7 +216,7 @@ def generate_launcher(
 ) -> Callable[..., Any]:
     """The launcher for arguments of the form of `values`. Without any, it only binds arguments and switches.
 
-    The callbacks are `switch`, `miss`, `look_up` and `unchanged`.
+    The callbacks are `switch`, `miss` and `look_up`.
     """
     writer, names = _Writer(), [parameter.name for parameter in parameters]
     if values is not None:
@@ -227,7 +229,7 @@ def generate_launcher(
         parameters="".join(f"a{index}, " for index in range(len(names))),
         common="".join(f"{option}=None, " for option in common),
         options=f"dict(options, {', '.join(f'{option}={option}' for option in common)})",
-        tests="False" if values is None else " and ".join([*writer.tests, "unchanged()"]),
+        tests="False" if values is None else " and ".join(writer.tests) or "True",
         probes="\n        ".join(writer.probes),
         key=", ".join(writer.key + common + context),
         named=", ".join(f"{writer.hold(each)}: a{index}" for index, each in enumerate(names)),

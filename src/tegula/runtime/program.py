@@ -1,13 +1,15 @@
 """A kernel's IR for one signature, and the artifacts that are made from it.
 
-Two steps are cached. The source and the signature give the IR; the IR, a variation and a target give an artifact.
+The disk cache is keyed on the IR itself, with a variation, a target and the compiler, so no change to a user's Python
+can meet a stale artifact.
 """
 
 import importlib
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -20,9 +22,7 @@ from tegula.ir.options import Options
 from tegula.ir.parser import parse
 from tegula.ir.printer import to_text
 from tegula.ir.types import Pointer
-from tegula.language.source import SourceFunction
 from tegula.runtime import cache, observers
-from tegula.runtime.dependencies import describe_constant
 
 _TARGET = re.compile(r"interpreter|cpu(:\w+)?|sm_[0-9]{2,3}[af]?", re.ASCII)
 
@@ -49,7 +49,7 @@ class Variation:
 
 @dataclass(frozen=True)
 class Listing:
-    """What a launch needs to know of the IR, so that a warm cache never parses it."""
+    """What a launch needs to know of the IR, so that a saved kernel never parses it."""
 
     name: str
     text: str
@@ -97,17 +97,6 @@ def _lower(kernel: Kernel, target: str) -> Artifact:
     return replace(artifact, asm={"ir": text, **artifact.asm})
 
 
-def describe(argument: Specialised) -> str:
-    """An argument's part of a key."""
-    if isinstance(argument, Dynamic):
-        return f"{argument.element}/{argument.facts.divisor}/{argument.facts.equals}"
-    if isinstance(argument, Constant):
-        return repr(describe_constant(argument.value))
-    if isinstance(argument, Descriptor):
-        return f"<{' '.join(map(describe, leaves(argument)))} {argument.block_shape} {argument.padding}>"
-    return f"({' '.join(map(describe, argument.items))} {argument.fields})"
-
-
 def leaves(argument: Specialised) -> Iterator[Dynamic]:
     if isinstance(argument, Dynamic):
         yield argument
@@ -118,20 +107,34 @@ def leaves(argument: Specialised) -> Iterator[Dynamic]:
             yield from leaves(item)
 
 
+class Locks:
+    """A lock for each key, which exists while it is in use."""
+
+    def __init__(self) -> None:
+        self._locks: dict[Any, threading.RLock] = {}
+
+    @contextmanager
+    def holding(self, key: Any) -> Iterator[None]:
+        held = key, os.getpid()  # after a fork, the thread that holds a lock is gone
+        with self._locks.setdefault(held, threading.RLock()):
+            try:
+                yield
+            finally:
+                self._locks.pop(held, None)
+
+
 class Once:
     """Values that are each computed by one thread, while other keys go ahead in parallel."""
 
     def __init__(self) -> None:
         self.values: dict[Any, Any] = {}
-        self._locks: dict[Any, threading.RLock] = {}
+        self._locks = Locks()
 
     def get(self, key: Any, compute: Callable[[], Any]) -> Any:
         if key not in self.values:
-            held = key, os.getpid()  # after a fork, the thread that holds a lock is gone
-            with self._locks.setdefault(held, threading.RLock()):
+            with self._locks.holding(key):
                 if key not in self.values:
                     self.values[key] = compute()
-                self._locks.pop(held, None)
         return self.values[key]
 
 
@@ -144,24 +147,6 @@ class Program:
         self.artifacts = Once()  # by target and variation
         if kernel:
             self.kernel = kernel
-
-    @staticmethod
-    def translate(
-        function: SourceFunction, signature: Mapping[str, Specialised], options: Options, key: str | None
-    ) -> "Program":
-        """`key` covers the function and the signature. Without one, the disk is left alone."""
-        context = f"{cache.compiler_digest()} {options} {os.environ.get('TRITON_F32_DEFAULT')}" if key else ""
-        path = cache.path_of("program", function.__name__, f"{key} {context}")
-        if key and (listing := cache.read(path, Listing)):
-            return Program(listing)
-        from tegula.frontend import translate
-
-        with observers.working("translate", function.__name__):
-            kernel = translate(function, signature, options)
-        listing = Listing.of(kernel)
-        if key:
-            cache.write(path, listing)
-        return Program(listing, kernel)
 
     @cached_property
     def kernel(self) -> Kernel:

@@ -28,13 +28,8 @@ from tegula.runtime.surveys import (
     read,
 )
 
-_DISPATCHER, _TABLE, _LATEST, _LEARN, _UNCHANGED, _NAMES, _PLACES, _DEFAULTS, _ROLES = range(9)  # the state
-_LAUNCH, _STREAM, _COMPILED, _PAST_GUARDS, _INHERITED = range(ITEMS, ITEMS + 5)  # an entry of the table
-
-
-def always() -> bool:
-    """The test for a kernel whose decisions cannot change."""
-    return True
+_DISPATCHER, _TABLE, _LATEST, _LEARN, _NAMES, _PLACES, _DEFAULTS, _ROLES = range(8)  # the state
+_LAUNCH, _STREAM, _COMPILED, _PAST_GUARDS, _INHERITED, _UNCHANGED = range(ITEMS, ITEMS + 6)  # an entry of the table
 
 
 def generate_shortcut(
@@ -42,7 +37,6 @@ def generate_shortcut(
     parameters: Sequence[KernelParameter],
     table: dict[Any, tuple[Any, ...]],
     learn: Callable[..., Any],
-    unchanged: Callable[[], bool],
 ) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
     """The builtins `launch` and `on_grid`, where this system can run them.
 
@@ -51,7 +45,7 @@ def generate_shortcut(
     names, defaults = tuple(each.name for each in parameters), tuple(each.default for each in parameters)
     places = {name: index for index, name in enumerate(names)}
     roles = struct.pack(f"{len(names)}q", *map(_role, parameters))
-    shortcut = builtin(launch, dispatcher, table, [None, None], learn, unchanged, names, places, defaults, roles)
+    shortcut = builtin(launch, dispatcher, table, [None, None], learn, names, places, defaults, roles)
     binder = shortcut and builtin(on_grid, dispatcher, shortcut)
     return (shortcut, binder) if shortcut and binder else None
 
@@ -76,13 +70,11 @@ def launch(state: Word, arguments: Word, count: Word, keywords: Word) -> Word:
     usual = begin(survey) and count and not _is_traced()
     for _ in range(4):
         push(survey + NUMBERS, 0)  # for the sides and the stream
-    if usual and state[_UNCHANGED] != id(always):
-        usual = _answer(python.PyObject_CallNoArgs(state[_UNCHANGED])) == id(True)
     usual = usual and _bind(state, survey, values, arguments + 8, count - 1, keywords)
-    key, entry = 0, usual and _latest(state[_LATEST], survey)
-    if usual and not entry:
+    key, entry = 0, usual and _if_unchanged(state, values, _latest(state[_LATEST], survey))
+    if usual and not entry and not python.PyErr_Occurred():
         key = key_of(survey)
-        entry = key and _look_up(state, key)
+        entry = key and _if_unchanged(state, values, _look_up(state, key))
     if entry:
         done = _sides(state, values, arguments[0], survey + NUMBERS + 8) and _run(entry, survey + NUMBERS)
         result = done and new_reference(entry[_COMPILED])
@@ -94,6 +86,16 @@ def launch(state: Word, arguments: Word, count: Word, keywords: Word) -> Word:
     python.Py_DecRef(key)
     end(survey)
     return result
+
+
+def _if_unchanged(state: Word, values: Word, entry: Word) -> Word:
+    """Passes a new reference to an entry on, or drops it if something that its kernel read has changed."""
+    if not entry or entry[_UNCHANGED] == id(None):
+        return entry
+    if _answer(python.PyObject_Vectorcall(entry[_UNCHANGED], values, state[_NAMES][LENGTH], 0)) == id(True):
+        return entry
+    python.Py_DecRef(entry)
+    return 0
 
 
 def _latest(latest: Word, survey: Word) -> Word:

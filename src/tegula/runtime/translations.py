@@ -1,0 +1,87 @@
+"""The IR that one function has been translated to in this process, and when each piece may be used again.
+
+Numbers, types and other fixed values select a translation by a key. For all else, such as globals and objects, a
+translation carries a test of what the front end read. No translation is kept on disk, where nothing could test that.
+"""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tegula.frontend import Reads, Test, translate
+from tegula.frontend.purity import is_fixed
+from tegula.frontend.signature import Constant, Specialised, Tuple
+from tegula.ir.options import Options
+from tegula.language.constants import unwrap
+from tegula.language.source import SourceFunction
+from tegula.runtime import observers
+from tegula.runtime.compiled import CompiledKernel, Slot
+from tegula.runtime.descriptions import describe_constant
+from tegula.runtime.program import Listing, Locks, Program, Variation
+
+_MOST_ALTERNATIVES = 256  # under one key, where they are tested one by one
+
+
+@dataclass
+class Translation:
+    program: Program
+    unchanged: Test | None
+    references: list[weakref.ref[Any]]  # what the test compares with
+    _compiled: dict[tuple[str, Variation], CompiledKernel] = field(default_factory=dict)
+
+    def serves(self, values: Sequence[Any]) -> bool:
+        return self.unchanged is None or self.unchanged(*values)
+
+    def is_reachable(self) -> bool:
+        return all(reference() is not None for reference in self.references)
+
+    def compiled(self, slots: tuple[Slot, ...], target: str, variation: Variation) -> CompiledKernel:
+        """Slots differ where objects do in parts that the kernel does not read. Only the latest are kept."""
+        key = target, variation
+        if key not in self._compiled:
+            self._compiled.setdefault(key, CompiledKernel(self.program, slots, target, variation))
+        compiled = self._compiled[key]
+        if compiled.slots != slots:
+            compiled = self._compiled[key] = CompiledKernel(self.program, slots, target, variation)
+        return compiled
+
+
+def _key_of(argument: Specialised) -> Any:
+    if isinstance(argument, Constant):
+        value = unwrap(argument.value)
+        return describe_constant(value) if is_fixed(value) else None
+    if isinstance(argument, Tuple):
+        return argument.fields, *map(_key_of, argument.items)
+    return argument
+
+
+class Translations:
+    def __init__(self) -> None:
+        self._by_key: dict[Any, list[Translation]] = {}  # the latest first
+        self._programs: weakref.WeakValueDictionary[str, Program] = weakref.WeakValueDictionary()  # by their IR
+        self._locks = Locks()
+
+    def get(
+        self, function: SourceFunction, signature: Mapping[str, Specialised], options: Options, values: Sequence[Any]
+    ) -> Translation:
+        """`values` are the launch's, one for each parameter."""
+        key = options, *map(_key_of, signature.values())
+        with self._locks.holding(key):
+            earlier = self._by_key.get(key, [])
+            for translation in earlier:
+                if translation.serves(values):
+                    return translation
+            translation = self._translate(function, signature, options)
+            self._by_key[key] = [translation, *filter(Translation.is_reachable, earlier)][:_MOST_ALTERNATIVES]
+            return translation
+
+    def _translate(
+        self, function: SourceFunction, signature: Mapping[str, Specialised], options: Options
+    ) -> Translation:
+        reads = Reads()
+        with observers.working("translate", function.__name__):
+            kernel = translate(function, signature, options, reads)
+        listing = Listing.of(kernel)
+        program = self._programs.setdefault(listing.text, Program(listing, kernel))
+        return Translation(program, reads.test(), reads.references)
