@@ -1,5 +1,6 @@
 """A test that takes `backend` runs once on each back end that `--backends` names."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -64,6 +65,14 @@ def _children_import_what_the_tests_do():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", os.pathsep.join([str(root / "src"), str(root), *given]))
         yield
+
+
+@pytest.fixture
+def without_collector():
+    """Whatever a reference cycle holds stays alive."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def _on(name):

@@ -5,18 +5,20 @@ import html
 import statistics
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tegula.driver import Stream
+from tegula.driver import Stream, graphs
 from tegula.driver.cuda import CudaDevice, cuda_device
 from tegula.driver.device import Device
+from tegula.driver.streams import BorrowedStream
 from tegula.errors import TegulaError
-from tegula.runtime.observers import recording
+from tegula.runtime.launch import ReadyLaunch
+from tegula.runtime.observers import Observer, observing
 from tegula.runtime.timing import Stopwatch
 
 __all__ = ["Benchmark", "assert_close", "do_bench", "do_bench_cudagraph", "perf_report"]
@@ -29,6 +31,7 @@ _SUMMARIES: dict[str, Callable[[list[float]], Any]] = {
     "all": list,
 }
 _REPLAYS = 10
+_DEFAULT_STREAMS = 0, 1  # CUDA's two names for the one stream that cannot be captured
 
 
 def _summary(quantiles: Sequence[float] | None, return_mode: str) -> Callable[[list[float]], Any]:
@@ -46,12 +49,26 @@ def _torch_on_gpu() -> Any:
     return torch if torch and torch.cuda.is_initialized() else None
 
 
+class _LatestPlace(Observer):
+    """The device and stream of the latest launch, or of a tuner's trial."""
+
+    def __init__(self) -> None:
+        self.place: tuple[Device, int] | None = None
+
+    def trying(self, launch: ReadyLaunch) -> None:
+        self.place = launch.device, launch.stream
+
+    def launching(self, launch: ReadyLaunch) -> AbstractContextManager[Any]:
+        self.trying(launch)
+        return nullcontext()
+
+
 def _run_once(fn: Callable[[], Any]) -> tuple[Device | None, int]:
     """The device and stream of the function's last kernel. If it launches none of ours, those that PyTorch is on."""
-    with recording() as record:
+    with observing(latest := _LatestPlace()):
         fn()
-    if record.launches:
-        return record.launches[-1].device, record.launches[-1].stream
+    if latest.place:
+        return latest.place
     if torch := _torch_on_gpu():
         return cuda_device(torch.cuda.current_device()), torch.cuda.current_stream().cuda_stream
     return None, 0
@@ -84,28 +101,23 @@ def do_bench(
 
 
 @contextmanager
-def _captured(device: CudaDevice, work: Callable[[], None]) -> Iterator[tuple[Callable[[], Any], int]]:
-    """A function that replays the work as a CUDA graph, and the stream that it does so on."""
+def _captured(device: CudaDevice, stream: int, work: Callable[[], None]) -> Iterator[tuple[Callable[[], Any], int]]:
+    """A function that replays the work as a CUDA graph, and the stream that it does so on.
+
+    The work's own stream is captured if it can be, since a launch may name it with `stream=`.
+    """
     if torch := _torch_on_gpu():  # its allocator must know of the capture
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            work()
-        yield graph.replay, torch.cuda.current_stream().cuda_stream
+        with torch.cuda.device(device.index):
+            side = torch.cuda.Stream() if stream in _DEFAULT_STREAMS else torch.cuda.ExternalStream(stream)
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, stream=side), BorrowedStream(device, side.cuda_stream):
+                work()
+            with torch.cuda.stream(side):
+                yield graph.replay, side.cuda_stream
         return
-    context = device.context
-    with Stream(device) as stream:
-        relaxed = context.driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        context.run("cuStreamBeginCapture", stream.handle, relaxed)
-        try:
-            work()
-        finally:
-            graph = context.run("cuStreamEndCapture", stream.handle)
-        executable = context.run("cuGraphInstantiate", graph, 0)
-        try:
-            yield lambda: context.run("cuGraphLaunch", executable, stream.handle), stream.handle
-        finally:
-            context.run("cuGraphExecDestroy", executable)
-            context.run("cuGraphDestroy", graph)
+    selected = Stream(device) if stream in _DEFAULT_STREAMS else BorrowedStream(device, stream)
+    with selected, graphs.captured(device, selected.handle, work) as replay:
+        yield replay, selected.handle
 
 
 def do_bench_cudagraph(
@@ -126,7 +138,7 @@ def do_bench_cudagraph(
             fn()
 
     if isinstance(device, CudaDevice):
-        with _captured(device, work) as (replay, stream):
+        with _captured(device, stream, work) as (replay, stream):
             times = Stopwatch(device, stream).runs(replay, _REPLAYS)
     else:
         times = Stopwatch(device, stream).runs(work, _REPLAYS)

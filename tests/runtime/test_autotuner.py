@@ -1,7 +1,11 @@
+import contextlib
+import copy
 import io
+import pickle
 import sys
 import threading
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -81,12 +85,22 @@ def test_a_choice_put_in_the_cache_by_hand_is_used():
     assert kernel.best_config.kwargs == {"BLOCK": 8}
 
 
-def test_configurations_that_disagree_are_named():
+def test_configurations_that_disagree_are_named_under_debug():
     configs = [Config({"VALUE": 1}), Config({"VALUE": 2})]
     kernel = tegula.autotune(configs, [], do_bench=Clock(1, 2))(tegula.jit(put_constant))
     with pytest.warns(RuntimeWarning, match=r"'out' differs between .*'VALUE': 1.* and .*'VALUE': 2") as caught:
-        kernel[(1,)](out := np.zeros(1))
+        kernel[(1,)](out := np.zeros(1), debug=True)
     assert (out[0], caught[0].filename) == (1, __file__)
+
+
+def test_partial_sums_that_differ_with_the_block_raise_no_alarm():
+    @tegula.autotune(blocks(64, 128), [], do_bench=Clock(2, 1))
+    @tegula.jit
+    def partial_sums(x, parts, n, BLOCK: tl.constexpr):
+        tl.store(parts + tl.program_id(0), tl.sum(tl.load(x + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))))
+
+    partial_sums[grid](np.ones(256, np.float32), parts := np.zeros(4, np.float32), 256)
+    assert parts.tolist() == [128, 128, 0, 0]
 
 
 def test_rounding_is_no_disagreement_and_untouched_memory_hides_none():
@@ -94,7 +108,7 @@ def test_rounding_is_no_disagreement_and_untouched_memory_hides_none():
         kernel = tegula.autotune([Config({"VALUE": 1.0}), Config({"VALUE": other})], [])(tegula.jit(put_constant))
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            kernel[(1,)](np.array([0, 1e30], np.float32))
+            kernel[(1,)](np.array([0, 1e30], np.float32), debug=True)
         assert len(caught) == warned
         tegula.runtime.cache.clear()
 
@@ -207,6 +221,61 @@ def test_pruning():
     assert kernel.configs_timings == {Config({"BLOCK": 32}): 1, Config({"BLOCK": 16}): 2}
     with pytest.raises(tegula.LaunchError, match="no configuration"):
         kernel[grid](np.zeros(4), 4)
+
+
+def test_a_fraction_counts_what_early_pruning_left():
+    pruning = {"early_config_prune": lambda configs, *_, **__: configs[:4], "perf_model": lambda BLOCK, **_: -BLOCK}
+    kernel = tuned(*range(1, 9), prune_configs_by=pruning | {"top_k": 0.5}, do_bench=Clock(1, 2))
+    kernel[grid](np.zeros(12), 12)
+    assert list(kernel.configs_timings) == blocks(4, 3)
+
+
+class Layer:
+    def __init__(self, kernel):
+        self.kernel = kernel
+
+
+@tegula.autotune(blocks(16, 32), ["n"], reset_to_zero=[], post_hook=lambda named, exception: None, rep=1)
+@tegula.jit
+def decorated(x, n, BLOCK: tl.constexpr):
+    plain(x, n, BLOCK)
+
+
+@tegula.jit
+def plain(x, n, BLOCK: tl.constexpr):
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(x + offsets, tl.load(x + offsets, offsets < n) + 1, offsets < n)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer))])
+@pytest.mark.parametrize("is_named", [True, False])
+def test_a_module_that_holds_a_tuner_can_be_copied_tuned_or_not(duplicate, is_named, work):
+    layer = Layer(decorated if is_named else tegula.autotune(blocks(16, 32), ["n"], rep=1)(plain))
+    layer.kernel.cache.clear()
+    layer.kernel.cache[5, "float64"] = Config({"BLOCK": 8})
+    x = np.zeros(64)
+    duplicate(layer).kernel[grid](x, 64)
+    layer.kernel[grid](x, 64)
+    twin = duplicate(layer)
+    twin.kernel[grid](x, 64)
+    assert_array_equal(x, 3)
+    assert (work.count("tune"), twin.kernel.best_config) == (1, layer.kernel.best_config)
+    assert twin.kernel.cache[5, "float64"] == Config({"BLOCK": 8})
+
+
+def test_tuning_keeps_no_argument_alive(without_collector):
+    @tegula.jit
+    def picky(x, BLOCK: tl.constexpr):
+        tl.static_assert(BLOCK > 16)
+        tl.store(x, tl.load(x) + 1)
+
+    for sizes, settings in ((16, 32, 64), {}), ((32, 64), {"reset_to_zero": ["x"]}), ((8, 16), {}):
+        alive = weakref.ref(x := np.zeros(1))
+        tegula.runtime.cache.clear()
+        with contextlib.suppress(tegula.CompilationError):
+            tegula.autotune(blocks(*sizes), [], rep=1, **settings)(picky)[(1,)](x)
+        del x
+        assert alive() is None
 
 
 def test_heuristics_stack_on_either_side_and_see_earlier_values():

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable
+from contextlib import closing, suppress
 from functools import wraps
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from tegula.language import constexpr_function
 from tegula.runtime import autotuner, cache, storage
 from tegula.runtime.arrays import DTYPES
 from tegula.runtime.config import Config
+from tegula.runtime.copies import Untimeable
 from tegula.runtime.trials import Trials
 from tegula.version import VERSION
 
@@ -25,7 +27,12 @@ class Autotuner(autotuner.Autotuner):
 
     def _bench(self, /, *args: Any, config: Config, grid: Any, warmup: bool = False, **kwargs: Any) -> list[float]:
         """One configuration's milliseconds, where Triton gives three quantiles."""
-        return [Trials(self, grid, args, kwargs).time([config], math.inf)[config]] * 3
+        with closing(Trials(self, grid, args, kwargs)) as trials:
+            if not trials.is_capturing:
+                with suppress(Untimeable):
+                    return [trials.time([config], math.inf)[config]] * 3
+            # A tie, so that the caller takes the first that builds.
+            return [0.0 if trials.builds(config, load=True) else math.inf] * 3
 
 
 @wraps(autotuner.autotune)

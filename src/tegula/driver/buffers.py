@@ -172,7 +172,7 @@ class Buffer:
     def _on_host(self) -> np.ndarray:
         """The very elements of a buffer that is in the host's memory."""
         memory = (ctypes.c_char * (self._span() * self.dtype.itemsize)).from_address(self.address)
-        return self._within(np.frombuffer(memory, self.dtype))
+        return self._within(np.frombuffer(memoryview(memory), self.dtype))
 
     def write(self, values: ArrayLike) -> None:
         """Copies host values in, converted and broadcast as in NumPy's `array[...] = values`."""

@@ -6,6 +6,7 @@ destructor is the C library's `sem_post`, and a later allocation sees the semaph
 """
 
 import ctypes
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -15,6 +16,7 @@ from tegula.driver.cuda import CudaDevice
 from tegula.locks import ProcessLock
 
 _SEMAPHORE_BYTES = 64  # sem_t takes 32
+_CHECKED_AT_ONCE = 8  # a server may hold hundreds of graphs
 
 
 @cache
@@ -59,7 +61,7 @@ class _Kept:
             context.call("cuGraphRetainUserObject", graph, user_object, 1, moved)
 
 
-_kept: dict[tuple[CudaDevice, int], _Kept] = {}  # by the number of the capture
+_kept: OrderedDict[tuple[CudaDevice, int], _Kept] = OrderedDict()  # by the number of the capture
 _releasing = ProcessLock()  # or one thread could read a semaphore that another has freed
 
 
@@ -78,10 +80,11 @@ def keep_for_graph(device: CudaDevice, stream: int, owner: Any) -> None:
 
 
 def release_finished() -> None:
-    """Drops what destroyed graphs kept."""
+    """Drops what destroyed graphs kept. Graphs take turns at being checked."""
     if not _kept:
         return
     with _releasing.held():
-        finished = [key for key, kept in list(_kept.items()) if _libc().sem_trywait(kept.semaphore) == 0]
-        for key in finished:
-            _libc().free(_kept.pop(key).semaphore)
+        for key in list(_kept)[:_CHECKED_AT_ONCE]:
+            _kept.move_to_end(key)
+            if _libc().sem_trywait(_kept[key].semaphore) == 0:
+                _libc().free(_kept.pop(key).semaphore)

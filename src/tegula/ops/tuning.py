@@ -1,24 +1,27 @@
 """`config="tune"`: times the cost model's best few plans, helper kernels included, and keeps the times on disk."""
 
 import statistics
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from tegula.locks import ProcessLock
 from tegula.ops.plans import Plan
 from tegula.runtime import cache, observers
+from tegula.runtime.arrays import view_of
 from tegula.runtime.autotuner import Timings
-from tegula.runtime.timing import Stopwatch, has_clock
+from tegula.runtime.copies import PrivateCopies, Untimeable
+from tegula.runtime.following import following
+from tegula.runtime.timing import Stopwatch, beside_captures, has_clock
 
 CANDIDATES = 6
 _ROUNDS, _ROUND_MILLISECONDS = 3, 10
-_lock = threading.Lock()  # trials that ran together would spoil each other's times
+_lock = ProcessLock()  # trials that ran together would spoil each other's times
 
 
-def trial(plan: Plan, arrays: Sequence[Any]) -> Callable[[], None]:
+def trial(plan: Plan, arrays: Sequence[Any], copies: PrivateCopies | None = None) -> Callable[[], None]:
     """Compiles the plan's kernels, and gives a function that launches them, unseen by observers."""
-    launches = plan.ready(arrays)
+    launches = [copies.moved(launch) if copies else launch for launch in plan.ready(arrays)]
 
     def run() -> None:
         for launch in launches:
@@ -40,25 +43,33 @@ def fastest(first: Plan, planned: Callable[[int], Plan], arrays: Sequence[Any]) 
     hardware = f"{device.name}, {device.target}, {device.processors} processors"
     problem = repr([(step.arrays, step.others, step.keywords) for step in first.steps])
     path = cache.path_of("tuning", first.op, f"{cache.compiler_digest()} {hardware} {problem}")
-    with _lock:
+    with _lock.held():
         times = entry.milliseconds if (entry := cache.read(path, Timings)) else {}
         if times.keys() != plans.keys():
             if has_clock(device) and device.is_capturing(first.stream()):
                 return None
-            with observers.working("tune", first.op, configurations=len(plans)):
-                times = dict(zip(plans, _time(list(plans.values()), arrays), strict=True))
+            try:
+                with observers.working("tune", first.op, configurations=len(plans)), beside_captures(device):
+                    times = dict(zip(plans, _time(list(plans.values()), arrays), strict=True))
+            except Untimeable:
+                return first
             cache.write(path, Timings(hardware, problem, times))
     return plans[min(times, key=times.__getitem__)]
 
 
 def _time(plans: list[Plan], arrays: Sequence[Any]) -> list[float]:
     """Median milliseconds. The plans take turns, so that a drifting clock favours none."""
+    first = plans[0]
+    outputs = [view_of(array, "out") for array in arrays[len(first.inputs) :]]
+    copies = PrivateCopies(reach=lambda view: view.span)  # an op's kernels keep within their arrays
+    with following(outputs, first.stream()):
+        copies.add(outputs)
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda plan: plan.ready(arrays), plans))  # compiles them side by side
-    watch, times = stopwatch(plans[0]), [list[float]() for _ in plans]
+    watch, times = stopwatch(first), [list[float]() for _ in plans]
     for _ in range(_ROUNDS):
         for plan, own in zip(plans, times, strict=True):
-            run = trial(plan, arrays)  # one plan's workspaces at a time
+            run = trial(plan, arrays, copies)  # one plan's workspaces at a time
             run()
             own += watch.during(run, _ROUND_MILLISECONDS)
     return list(map(statistics.median, times))

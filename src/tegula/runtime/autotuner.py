@@ -1,24 +1,28 @@
 """`@autotune` and `@heuristics`: wrappers that choose a kernel's constexprs and options."""
 
-import inspect
 import math
 import os
-import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
+from tegula.driver.streams import ENTERED
 from tegula.errors import LaunchError
+from tegula.language.pickling import layers
 from tegula.language.source import SourceFunction
+from tegula.locks import ProcessLock
 from tegula.runtime import cache, observers
 from tegula.runtime.arrays import adapter_for
 from tegula.runtime.config import Config
+from tegula.runtime.copies import Untimeable
 from tegula.runtime.dependencies import dependencies_of, describe_constant
 from tegula.runtime.descriptors import TensorDescriptor
 from tegula.runtime.devices import ENVIRONMENT, INTERPRET
 from tegula.runtime.dispatch import BadCall
 from tegula.runtime.jit import REQUEST, KernelInterface
+from tegula.runtime.rehearsals import arrays_in
 from tegula.runtime.tracers import untraced
 from tegula.runtime.trials import Trials
 
@@ -39,12 +43,13 @@ class Timings:
     milliseconds: dict[str, float]  # by configuration
 
 
-def _chain(kernel: Any) -> Iterable[Any]:
-    """The wrappers, outermost first, and the Python function inside them."""
-    while not inspect.isfunction(kernel):
-        yield kernel
-        kernel = kernel.fn
-    yield kernel
+def _do_nothing(named: dict[str, Any], exception: Exception | None) -> None:
+    """The default `post_hook`."""
+
+
+def _report(text: str) -> None:
+    if os.environ.get("TRITON_PRINT_AUTOTUNING") == "1":
+        print(text)
 
 
 def _kernel(fn: Any, decorator: str) -> Any:
@@ -77,14 +82,15 @@ class Autotuner(KernelInterface):
         cache_results: bool = False,
     ) -> None:
         self.fn, self.arg_names = fn, arg_names
-        *_, self.base_fn = _chain(fn)
+        *_, self.base_fn = layers(fn)
         self.configs = ([configs] if isinstance(configs, Config) else list(configs or ())) or [Config({})]
         for config in self.configs:
             if not hasattr(config, "all_kwargs"):
                 raise BadCall(f"@autotune takes a list of Config, such as Config({{'BLOCK': 128}}), not {config!r}")
         self.keys = [key] if isinstance(key, str) else list(key)
         self.reset_to_zero, self.restore_value = list(reset_to_zero or ()), list(restore_value or ())
-        self.pre_hook, self.post_hook = pre_hook or self._zero_arrays, post_hook or (lambda named, exception: None)
+        self.pre_hook = pre_hook or self._zero_arrays
+        self.post_hook = post_hook or _do_nothing
         self.user_defined_pre_hook, self.user_defined_post_hook = bool(pre_hook), bool(post_hook)
         self.restore_copies: dict[str, Any] = {}
         pruning = prune_configs_by or {}
@@ -95,16 +101,35 @@ class Autotuner(KernelInterface):
         self.cache: dict[tuple[Any, ...], Config] = {}
         self.nargs: dict[str, Any] | None = None
         self._by_place: dict[tuple[Any, ...], dict[Any, Config]] = {}  # `cache` cannot tell devices apart
-        self._lock = threading.RLock()
+        self._lock = ProcessLock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out what tuning chose, which belongs to this machine's devices. The disk cache has the times."""
+        tuned = {key for key, chosen in self._by_place.items() if chosen[None] is self.cache.get(key)}
+        by_hand = {key: config for key, config in self.cache.items() if key not in tuned}
+        state = vars(self) | {"cache": by_hand, "_by_place": {}, "nargs": None}
+        del state["base_fn"]  # its name leads to the kernel, and not to the function
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        *_, self.base_fn = layers(self.fn)
+
+    @property
+    def has_hooks(self) -> bool:
+        """Whether code of the user's runs around each trial."""
+        only_zeroes = getattr(self.pre_hook, "__func__", None) is Autotuner._zero_arrays
+        return not (only_zeroes and self.post_hook is _do_nothing)
 
     def _zero_arrays(self, named: dict[str, Any], reset_only: bool = False) -> None:
         for name in self.reset_to_zero:
-            if isinstance(array := named.get(name), int | float):
+            if isinstance(named.get(name), int | float):
                 raise BadCall(f"reset_to_zero names {name!r}, which is a number and not an array")
-            if zero := getattr(array, "zero_", getattr(array, "zero", None)):
-                zero()
-            elif array is not None:
-                array[...] = 0
+            for _, array in arrays_in(name, named.get(name)):
+                if zero := getattr(array, "zero_", getattr(array, "zero", None)):
+                    zero()
+                else:
+                    array[...] = 0
 
     def _key(self, named: dict[str, Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Triton's key, and what tells where the launch runs."""
@@ -140,13 +165,18 @@ class Autotuner(KernelInterface):
             key, place = self._key(dict(zip(self.arg_names, args, strict=False), **kwargs))
             config = None if warmup and REQUEST.target else self._known(key, place)
             if config is None:
-                with self._lock:
-                    config = self._choose(key, place, Trials(self, grid, args, kwargs), warmup)
+                with self._lock.held(), closing(Trials(self, grid, args, kwargs)) as trials:
+                    config = self._choose(key, place, trials, warmup)
         assert config is not None
         self.best_config = config
         keywords = self.keywords_with(config, kwargs)
         if config.pre_hook:
-            config.pre_hook(dict(zip(self.arg_names, args, strict=False), **keywords))
+            named = dict(zip(self.arg_names, args, strict=False), **keywords)
+            if ENTERED or "stream" in kwargs:  # the launch may leave the library's current stream
+                with Trials(self, grid, args, kwargs).on_stream():
+                    config.pre_hook(named)
+            else:
+                config.pre_hook(named)
         return self.fn.run(*args, grid=grid, warmup=warmup, **keywords)
 
     def keywords_with(self, config: Config, keywords: dict[str, Any]) -> dict[str, Any]:
@@ -162,11 +192,7 @@ class Autotuner(KernelInterface):
     def _choose(self, key: tuple[Any, ...], place: tuple[Any, ...], trials: Trials, warmup: bool) -> Config:
         if not REQUEST.target and (config := self._known(key, place)):
             return config  # another thread has tuned it meanwhile
-        self.nargs = dict(zip(self.arg_names, trials.arguments, strict=False))
-        try:
-            configs = self.prune_configs(trials.keywords | {"grid": trials.grid, "warmup": warmup})
-        finally:
-            self.nargs = None
+        configs = self._pruned(trials.arguments, trials.keywords | {"grid": trials.grid, "warmup": warmup})
         if REQUEST.target:
             return trials.first_that_builds(configs, load=False)
         if len(configs) == 1 or trials.is_simulated:
@@ -176,7 +202,8 @@ class Autotuner(KernelInterface):
             if not settled:
                 return config
         if not warmup:
-            self.pre_hook(trials.named | config.all_kwargs(), reset_only=True)
+            with trials.on_stream():
+                self.pre_hook(trials.named | config.all_kwargs(), reset_only=True)
         earlier = self._by_place.get(key, {}) if key in self.cache else {}
         self._by_place[key] = earlier | {None: self.cache.get(key, config), place: config}
         self.cache.setdefault(key, config)
@@ -185,9 +212,9 @@ class Autotuner(KernelInterface):
     def _fastest(
         self, key: tuple[Any, ...], place: tuple[Any, ...], configs: list[Config], trials: Trials
     ) -> tuple[Config, bool]:
-        """The best configuration, and whether all have been timed."""
+        """The best configuration, and whether later launches should keep to it."""
         device = f"{trials.device.name}, {trials.device.target}, {trials.device.processors} processors"
-        source = next(kernel for kernel in _chain(self.fn) if isinstance(kernel, SourceFunction))
+        source = next(kernel for kernel in layers(self.fn) if isinstance(kernel, SourceFunction))
         problem = f"{describe_constant(key)} {place[1]}"
         identity = f"{cache.compiler_digest()} {dependencies_of(source).digest} {device} {problem}"
         path = cache.path_of("tuning", trials.name, identity)
@@ -195,13 +222,17 @@ class Autotuner(KernelInterface):
         stored = entry.milliseconds if (entry := cache.read(path, Timings)) else {}
         times = {config: stored[name] for config, name in names.items() if name in stored}
         untimed = [config for config in names if config not in times]
+        ranked = sorted(configs, key=lambda config: times.get(config, math.inf))
         if untimed and (trials.grid is None or trials.is_capturing):
-            ranked = sorted(configs, key=lambda config: times.get(config, math.inf))
             return trials.first_that_builds(ranked, load=trials.grid is not None), False
         started = time.perf_counter()
         if untimed:
-            with observers.working("tune", trials.name, key=str(key), configurations=len(untimed)):
-                times |= trials.time(untimed, min(times.values(), default=math.inf))
+            try:
+                with observers.working("tune", trials.name, key=str(key), configurations=len(untimed)):
+                    times |= trials.time(untimed, min(times.values(), default=math.inf))
+            except Untimeable as reason:
+                _report(f"Did not tune {trials.name} for {key}, since {reason}")
+                return trials.first_that_builds(ranked, load=True), True
         config = min(names, key=times.__getitem__)
         if times[config] == math.inf:
             return trials.first_that_builds(configs, load=True), False
@@ -209,9 +240,15 @@ class Autotuner(KernelInterface):
             stored = entry.milliseconds if (entry := cache.read(path, Timings)) else {}  # others may have added some
             cache.write(path, Timings(device, problem, stored | {names[each]: times[each] for each in untimed}))
         self.bench_time, self.configs_timings = time.perf_counter() - started, times
-        if os.environ.get("TRITON_PRINT_AUTOTUNING") == "1":
-            print(f"Tuned {trials.name} for {key} in {self.bench_time:.2f} s: {config}")
+        _report(f"Tuned {trials.name} for {key} in {self.bench_time:.2f} s: {config}")
         return config, not trials.is_empty
+
+    def _pruned(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[Config]:
+        self.nargs = dict(zip(self.arg_names, arguments, strict=False))
+        try:
+            return self.prune_configs(keywords)
+        finally:
+            self.nargs = None
 
     def prune_configs(self, kwargs: dict[str, Any]) -> list[Config]:
         configs, named = list(self.configs), self.nargs or {}
@@ -220,16 +257,15 @@ class Autotuner(KernelInterface):
             if not configs:
                 raise LaunchError(f"early_config_prune has left {self.base_fn.__name__} with no configuration")
         top = self.configs_top_k
-        count = max(int(len(self.configs) * top if isinstance(top, float) and top <= 1 else top), 1)
+        count = max(int(len(configs) * top if isinstance(top, float) and top <= 1 else top), 1)
         if (model := self.perf_model) and len(configs) > count:
             configs = sorted(configs, key=lambda config: model(**named, **kwargs, **config.all_kwargs()))[:count]
         return configs
 
     def warmup(self, /, *args: Any, grid: Any = None, **kwargs: Any) -> list[Any]:
         """Compiles every configuration that pruning leaves."""
-        with self._lock:
-            self.nargs = dict(zip(self.arg_names, args, strict=False))
-            configs, self.nargs = self.prune_configs(kwargs), None
+        with self._lock.held():
+            configs = self._pruned(args, kwargs)
         return [self.fn.warmup(*args, grid=grid, **self.keywords_with(config, kwargs)) for config in configs]
 
 
@@ -277,7 +313,7 @@ def autotune(
 ) -> Callable[[Any], Autotuner]:
     """Launches the fastest configuration for each value of the arguments that `key` names.
 
-    Whatever the trials write is restored, and their times are always kept on disk.
+    Trials run on private copies of the arrays, and their times are always kept on disk.
     """
     hooks = reset_to_zero, restore_value, pre_hook, post_hook, prune_configs_by
     timing = warmup, rep, use_cuda_graph, do_bench, cache_results

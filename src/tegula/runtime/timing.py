@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
+from tegula.driver.cuda import CudaDevice
 from tegula.driver.device import Device
-from tegula.errors import DeviceError
+from tegula.errors import DeviceError, LaunchError
 
 # Filling this much evicts the L2 cache. It also keeps the GPU busy while the host queues the call.
 _FLUSH_BYTES = 256 << 20
@@ -18,6 +19,11 @@ def has_clock(device: Device | None) -> bool:
     return hasattr(device, "event") and not getattr(device, "needs_arrays", False)
 
 
+def beside_captures(device: Device | None) -> AbstractContextManager[Any]:
+    """Inside it, waiting for one stream does not spoil a graph that is being captured from another."""
+    return device.context.beside_capture() if isinstance(device, CudaDevice) else nullcontext()
+
+
 class Stopwatch:
     """`before` and `after` run around each call, outside the time."""
 
@@ -25,6 +31,8 @@ class Stopwatch:
         self.gpu: Any = device if has_clock(device) else None
         self.stream = stream
         self.flushed = None
+        if isinstance(device, CudaDevice) and device.is_capturing(stream):
+            raise LaunchError("nothing can be timed during a CUDA graph capture. Time it before or after.")
         if self.gpu:
             with suppress(DeviceError):  # times from a warm cache are better than none
                 self.flushed = self.gpu.allocate(_FLUSH_BYTES)

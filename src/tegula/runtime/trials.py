@@ -1,25 +1,30 @@
-"""One tuning run: compiles candidates in parallel, times each, compares their results, and leaves no trace."""
+"""One tuning run: compiles candidates in parallel, and times each where it can do no harm."""
 
 import math
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from tegula.errors import CompilationError, OutOfResources
 from tegula.language.directives import StaticAssertionError
-from tegula.runtime.arrays import ArrayView, adapter_for, view_of
+from tegula.runtime import observers
+from tegula.runtime.arrays import ArrayView, view_of
+from tegula.runtime.comparison import Comparison
 from tegula.runtime.config import Config
+from tegula.runtime.copies import Untimeable
 from tegula.runtime.descriptors import TensorDescriptor
-from tegula.runtime.devices import device_of, stream_reader
+from tegula.runtime.devices import device_of, stream_readers
+from tegula.runtime.following import following
+from tegula.runtime.footprints import Footprint, footprint_of
 from tegula.runtime.jit import plan_of
-from tegula.runtime.launch import Plan, ReadyLaunch
-from tegula.runtime.snapshots import Snapshot, disagree, sample
-from tegula.runtime.timing import Stopwatch, has_clock
+from tegula.runtime.launch import Plan, ReadyLaunch, stream_handle
+from tegula.runtime.rehearsals import Candidate, InPlace, OnCopies, arrays_in
+from tegula.runtime.timing import Stopwatch, beside_captures, has_clock
 
 if TYPE_CHECKING:
     from tegula.runtime.autotuner import Autotuner
@@ -29,30 +34,36 @@ _EXPECTED_FAILURES = OutOfResources, StaticAssertionError
 _HOPELESS = 4  # a candidate this many times slower than the best is not timed further
 
 
-def _arrays_in(name: str, value: Any) -> Iterator[tuple[str, ArrayView]]:
-    value = value.base if isinstance(value, TensorDescriptor) else value
-    if isinstance(value, tuple):
-        for index, item in enumerate(value):
-            yield from _arrays_in(f"{name}[{index}]", item)
-    elif adapter_for(type(value)):
-        yield name, view_of(value, name)
-
-
 def _show(text: str) -> None:
     if sys.stderr and sys.stderr.isatty():
         print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
 
 
+def _has_descriptor(value: Any) -> bool:
+    return any(map(_has_descriptor, value)) if isinstance(value, tuple) else isinstance(value, TensorDescriptor)
+
+
 class Trials:
+    """The trials of one launch. `close` lets go of compile errors, since one that is raised leads back here."""
+
     def __init__(self, tuner: "Autotuner", grid: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> None:
-        self.tuner, self.grid, self.arguments, self.keywords = tuner, grid, arguments, keywords
+        self.tuner = tuner
         self.name = tuner.base_fn.__name__
+        self.grid = grid
+        self.arguments = arguments
+        self.keywords = keywords
         self.named = dict(zip(tuner.arg_names, arguments, strict=False)) | keywords
-        self.views = dict(pair for item in self.named.items() for pair in _arrays_in(*item))
+        arrays = (pair for item in self.named.items() for pair in arrays_in(*item))
+        self.views = {name: view_of(array, name) for name, array in arrays}
         self.device = device_of(self.views)
-        self.stream = stream_reader(self.views.values())()
+        self.selected_stream, self.library_stream = stream_readers(self.views.values())
+        chosen = None if "stream" in tuner.arg_names else keywords.get("stream")
+        self.stream = self.selected_stream() if chosen is None else stream_handle(chosen)
         self.failures: dict[Config, CompilationError] = {}
         self.is_empty = False  # whether the grids have no programs, so that the times mean nothing
+
+    def close(self) -> None:
+        self.failures.clear()
 
     @property
     def is_simulated(self) -> bool:
@@ -63,10 +74,34 @@ class Trials:
     def is_capturing(self) -> bool:
         return getattr(self.device, "is_capturing", lambda _: False)(self.stream)
 
-    def _plan(self, config: Config) -> Plan:
-        if config.pre_hook:  # it may set a descriptor's blocks
-            config.pre_hook(self.named | config.all_kwargs())
-        return plan_of(self.tuner.fn, self.grid, self.arguments, self.tuner.keywords_with(config, self.keywords))
+    def on_stream(self) -> AbstractContextManager[None]:
+        """For hooks, whose work must be in the launch's stream."""
+        return following(self.views.values(), self.stream)
+
+    def builds(self, config: Config, *, load: bool) -> bool:
+        """Whether the configuration compiles, and with `load` whether the device takes it."""
+        # A hook may set a descriptor's blocks. It is not run otherwise, as it would run again before the launch.
+        if config.pre_hook and any(map(_has_descriptor, self.named.values())):
+            with self.on_stream():
+                config.pre_hook(self.named | config.all_kwargs())
+        return self._builds(config, self._plan(config, self.named), load=load)
+
+    def first_that_builds(self, configs: Sequence[Config], *, load: bool) -> Config:
+        for config in configs:
+            if self.builds(config, load=load):
+                return config
+        raise self._failure()
+
+    def _failure(self) -> CompilationError:
+        config, error = next(iter(self.failures.items()))
+        error.add_note(f"No configuration of {self.name} compiles. This is the error for {config!r}.")
+        return error
+
+    def _plan(self, config: Config, named: dict[str, Any]) -> Plan:
+        given = [named[name] for name in self.tuner.arg_names[: len(self.arguments)]]
+        arguments = [*given, *self.arguments[len(given) :]]  # the launch names any that are too many
+        keywords = self.tuner.keywords_with(config, {name: named[name] for name in self.keywords})
+        return plan_of(self.tuner.fn, self.grid, arguments, keywords)
 
     def _builds(self, config: Config, plan: Plan, *, load: bool) -> bool:
         try:
@@ -74,108 +109,159 @@ class Trials:
             if load:  # only the device knows all that does not fit it
                 compiled.launcher(plan.device)
         except CompilationError as error:
-            self.failures[config] = error
+            self.failures[config] = error.with_traceback(None)  # whose frames hold the arguments
         return config not in self.failures
 
-    def first_that_builds(self, configs: Sequence[Config], *, load: bool) -> Config:
-        for config in configs:
-            if self._builds(config, self._plan(config), load=load):
-                return config
-        raise self.failure()
-
-    def failure(self) -> CompilationError:
-        config, error = next(iter(self.failures.items()))
-        error.add_note(f"No configuration of {self.name} compiles. This is the error for {config!r}.")
-        return error
-
     def time(self, configs: Sequence[Config], best: float) -> dict[Config, float]:
-        """Milliseconds for each, or infinity if it does not compile. `best` is the least time known so far."""
-        hooked = self.tuner.user_defined_pre_hook or any(config.pre_hook for config in configs)
-        named = {*self.tuner.restore_value, *self.tuner.reset_to_zero}
-        kept = [view for name, view in self.views.items() if hooked or name.partition("[")[0] in named]
-        before_hooks = Snapshot(kept, self.stream)
-        try:
-            launches = self._prepare(configs)
-            self.is_empty = bool(launches) and not any(launch.grid[0] for launch in launches.values())
-            before_hooks.restore()
-            return dict.fromkeys(configs, math.inf) | self._run(launches, best)
-        finally:
-            before_hooks.restore()
-            _show("")
+        """Milliseconds for each, or infinity if it does not compile. `best` is the least time known so far.
 
-    def _prepare(self, configs: Sequence[Config]) -> dict[Config, ReadyLaunch]:
-        plans = {config: self._plan(config) for config in configs}
+        Raises Untimeable, with nothing run, where trials could harm the caller's arrays.
+        """
+        with beside_captures(self.device), self.on_stream():
+            try:
+                return dict.fromkeys(configs, math.inf) | self._time(configs, best)
+            finally:
+                _show("")
+
+    def _listed(self, names: Sequence[str]) -> list[ArrayView]:
+        return [view for name, view in self.views.items() if name.partition("[")[0] in names]
+
+    def _time(self, configs: Sequence[Config], best: float) -> dict[Config, float]:
+        tuner = self.tuner
+        views = list(self.views.values())
+        has_hooks = tuner.has_hooks or any(config.pre_hook for config in configs)
+        hooked = views if has_hooks else self._listed(tuner.reset_to_zero)
+        place: OnCopies | InPlace = OnCopies(hooked, views, self.stream)
+        named = {name: place.argument(value) for name, value in self.named.items()}
+        candidates = self._candidates(configs, named)
+        if any(footprint.writes_anywhere for _, footprint in candidates.values()):
+            place = InPlace(self._listed([*tuner.restore_value, *tuner.reset_to_zero]), tuner.has_hooks)
+            named = self.named
+            candidates = self._candidates(list(candidates), named)
+        if not candidates:
+            return {}
+        launches = dict(zip(candidates, place.launches(list(candidates.values())), strict=True))
+        self.is_empty = not any(launch.grid[0] for launch in launches.values())
+        try:
+            return self._run(launches, place, named, best)
+        finally:
+            place.close(self.stream)
+            self.device.synchronize(self.stream)  # before the copies are freed
+
+    def _candidates(self, configs: Sequence[Config], named: dict[str, Any]) -> dict[Config, Candidate]:
+        plans = {}
+        for config in configs:
+            if config.pre_hook:  # it may set a descriptor's blocks
+                config.pre_hook(named | config.all_kwargs())
+            plans[config] = self._plan(config, named)
+        candidates = {}
+        for config, footprint in self._compile(plans).items():
+            if config.pre_hook:  # a grid function may read what it sets
+                config.pre_hook(named | config.all_kwargs())
+            candidates[config] = plans[config].ready(), footprint
+        return candidates
+
+    def _compile(self, plans: dict[Config, Plan]) -> dict[Config, Footprint]:
+        """The footprints of those that build."""
+        tuner = self.tuner
+        can_undo = tuner.has_hooks or tuner.restore_value or tuner.reset_to_zero
+        footprints = {}
         with ThreadPoolExecutor(min(len(plans), os.cpu_count() or 1, 16)) as pool:
             try:
-                for done, _ in enumerate(pool.map(lambda item: self._builds(*item, load=True), plans.items()), 1):
+                outcomes = pool.map(partial(self._builds, load=True), plans, plans.values())
+                for done, (config, built) in enumerate(zip(plans, outcomes, strict=True), 1):
                     _show(f"Tuning {self.name}: compiled {done} of {len(plans)}")
+                    if not built:
+                        continue
+                    footprints[config] = footprint_of(plans[config].compile().program.kernel)
+                    if footprints[config].writes_anywhere and not can_undo:
+                        raise Untimeable("it writes through addresses that it loads")
             finally:
                 pool.shutdown(cancel_futures=True)
-        unusual = [item for item in self.failures.items() if not isinstance(item[1], _EXPECTED_FAILURES)]
-        if unusual and len(self.failures) < len(self.tuner.configs):
-            warnings.warn("{!r} is left out of tuning: {}".format(*unusual[0]), RuntimeWarning, stacklevel=6)
-        launches = {}
-        for config in (config for config in plans if config not in self.failures):
-            if config.pre_hook:  # a grid function may read what it sets
-                config.pre_hook(self.named | config.all_kwargs())
-            launches[config] = plans[config].ready()
-        return launches
+        failed = [config for config in plans if config not in footprints]
+        unusual = [config for config in failed if not isinstance(self.failures[config], _EXPECTED_FAILURES)]
+        if unusual and len(self.failures) < len(tuner.configs):
+            message = f"{unusual[0]!r} is left out of tuning: {self.failures[unusual[0]]}"
+            warnings.warn(message, RuntimeWarning, stacklevel=8)
+        return footprints
 
-    def _run(self, launches: dict[Config, ReadyLaunch], best: float) -> dict[Config, float]:
-        written = {array.name: array.view for launch in launches.values() for array in launch.written}
-        listed = [view for name, view in self.views.items() if name in self.tuner.restore_value]
-        snapshot = Snapshot([*written.values(), *listed], self.stream)
-        before = {name: sample(view, self.stream) for name, view in written.items()}
-        reference: tuple[Config, dict[str, np.ndarray]] | None = None
-        stopwatch, times, dissent = Stopwatch(self.device, self.stream), {}, []
-        try:
-            for done, (config, launch) in enumerate(launches.items()):
-                _show(f"Tuning {self.name}: timed {done} of {len(launches)}")
-                prepare, finish = self._hooks(config, snapshot)
-                try:
-                    stopwatch.runs(launch.run, 1, prepare)
-                except CompilationError as error:  # from the variant behind a guard
-                    self.failures[config] = error
-                    finish(error)
-                    continue
-                results = {name: sample(view, self.stream) for name, view in written.items()}
-                finish()
-                reference = reference or (config, results)
-                for name, view in written.items():
-                    if disagree(view, before[name], reference[1][name], results[name]):
-                        dissent.append(f"\n  {name!r} differs between {reference[0]!r} and {config!r}")
-                times[config] = self._measure(stopwatch, launch.run, prepare, finish, best)
-                best = min(best, times[config])
-        finally:
-            snapshot.restore()
-        if dissent:
+    def _run(
+        self, launches: dict[Config, ReadyLaunch], place: OnCopies | InPlace, named: dict[str, Any], best: float
+    ) -> dict[Config, float]:
+        stopwatch = Stopwatch(self.device, self.stream)
+        comparison = Comparison(self.stream)
+        times = {}
+        for done, (config, launch) in enumerate(launches.items()):
+            _show(f"Tuning {self.name}: timed {done} of {len(launches)}")
+            trial = _Trial(self, config, launch, place, named | config.all_kwargs())
+            try:
+                trial.run_first(comparison if launch.compiled.metadata.debug else None)
+            except CompilationError as error:  # from the variant behind a guard
+                self.failures[config] = error.with_traceback(None)
+                continue
+            times[config] = self._measure(stopwatch, trial, best)
+            best = min(best, times[config])
+        if comparison.dissent:
             message = f"configurations of {self.name} give different results, and the fastest alone will be used:"
-            warnings.warn(message + "".join(dissent[:8]), RuntimeWarning, stacklevel=6)
+            warnings.warn("\n  ".join([message, *comparison.dissent[:8]]), RuntimeWarning, stacklevel=7)
         return times
 
-    def _hooks(self, config: Config, snapshot: Snapshot) -> tuple[Callable[[], None], Callable[..., None]]:
-        named = self.named | config.all_kwargs()
-
-        def prepare() -> None:
-            snapshot.restore()  # every time: a counter that kept growing could lead a kernel out of bounds
-            if config.pre_hook:
-                config.pre_hook(named)
-            self.tuner.pre_hook(named)
-
-        return prepare, lambda error=None: self.tuner.post_hook(named, exception=error)
-
-    def _measure(
-        self,
-        stopwatch: Stopwatch,
-        run: Callable[[], None],
-        prepare: Callable[[], None],
-        finish: Callable[[], None],
-        best: float,
-    ) -> float:
+    def _measure(self, stopwatch: Stopwatch, trial: "_Trial", best: float) -> float:
         if self.tuner.do_bench:
-            result = self.tuner.do_bench(lambda: [step() for step in (prepare, run, finish)], quantiles=(0.5, 0.2, 0.8))
+            result = self.tuner.do_bench(trial.run_for_timer, quantiles=(0.5, 0.2, 0.8))
             return float(result[0] if isinstance(result, Sequence) else result)
-        times = stopwatch.runs(run, 2, prepare, finish)
+        times = stopwatch.runs(trial.launch.run, 2, trial.prepare, trial.finish)
         if min(times) < _HOPELESS * best:
-            times += stopwatch.during(run, (self.tuner.num_reps or _MILLISECONDS) - sum(times), prepare, finish)
+            remaining = (self.tuner.num_reps or _MILLISECONDS) - sum(times)
+            times += stopwatch.during(trial.launch.run, remaining, trial.prepare, trial.finish)
         return sorted(times)[len(times) // 4]  # whatever else the machine is doing only ever adds time
+
+
+class _Trial:
+    """One configuration's launch, with all that goes before and after it."""
+
+    def __init__(
+        self, trials: Trials, config: Config, launch: ReadyLaunch, place: OnCopies | InPlace, named: dict[str, Any]
+    ) -> None:
+        self.trials = trials
+        self.config = config
+        self.launch = launch
+        self.place = place
+        self.named = named
+        self.launch.stream = trials.stream
+        self._library_stream = trials.library_stream()
+
+    def prepare(self) -> None:
+        self.place.reset(self.launch.stream)
+        if self.config.pre_hook:
+            self.config.pre_hook(self.named)
+        self.trials.tuner.pre_hook(self.named)
+
+    def finish(self, error: Exception | None = None) -> None:
+        self.trials.tuner.post_hook(self.named, exception=error)
+
+    def run_first(self, comparison: Comparison | None) -> None:
+        """Runs it untimed, which loads whatever code the launch turns out to need."""
+        if comparison:
+            self.place.reset_all(self.launch.stream)
+        self.place.prepare_first(self.prepare, self.launch.stream)
+        if comparison:
+            comparison.before(self.launch)
+        try:
+            self.launch.run()
+        except Exception as error:
+            self.finish(error)
+            raise
+        if comparison:
+            comparison.after(self.launch, self.config)
+        self.finish()
+
+    def run_for_timer(self) -> None:
+        """Runs in the stream that the user's timer has selected, perhaps to capture it. So nothing here may wait."""
+        library = self.trials.library_stream()
+        self.launch.stream = library if library != self._library_stream else self.trials.selected_stream()
+        for observer in observers.active():
+            observer.trying(self.launch)
+        self.prepare()
+        self.launch.run()
+        self.finish()

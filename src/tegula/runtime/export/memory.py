@@ -9,9 +9,9 @@ import numpy as np
 from tegula.driver.dlpack import row_major_strides
 from tegula.errors import TegulaError
 from tegula.runtime.arrays import DTYPES, ArrayView, adapter_for, view_of
+from tegula.runtime.copies import copy_bytes
 from tegula.runtime.descriptors import TensorDescriptor
 from tegula.runtime.devices import stream_reader
-from tegula.runtime.snapshots import copy_bytes
 
 
 class ExportError(TegulaError):
