@@ -1,6 +1,7 @@
 """The `tegula` command. A mistake gives one message and the status 1; each command imports only what it uses."""
 
 import ast
+import codecs
 import contextlib
 import importlib
 import os
@@ -129,7 +130,7 @@ class _Launched(observers.Observer):
 def _kernels_in(path: Path, arguments: list[str], target: str | None) -> list[CompiledKernel]:
     if path.suffix != ".py":
         data = path.read_bytes()
-        if data.startswith(b"TEGULA"):
+        if data.removeprefix(codecs.BOM_UTF8).startswith(b"TEGULA"):
             return [tegula.load(path)]
         return [tegula.compile(data.decode(errors="replace"), target)]
     launched = _Launched()

@@ -28,7 +28,7 @@ def parse(text: str) -> Kernel:
 
 class _Parser:
     def __init__(self, text: str) -> None:
-        self.source = text.split("\n")
+        self.source = re.split(r"\r\n?|\n", text.removeprefix("\ufeff"))  # as any editor may have saved it
         lines = ([token for token in _TOKEN.findall(line) if token[0] != "#"] for line in self.source)
         self.lines = [(number, tokens) for number, tokens in enumerate(lines, 1) if tokens][::-1]
         self.number = 1

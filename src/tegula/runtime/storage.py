@@ -8,6 +8,7 @@
 Reading checks every field's type against the dataclass that it fills, and runs nothing.
 """
 
+import codecs
 import dataclasses
 import hashlib
 import json
@@ -23,7 +24,7 @@ from typing import Any, TypeVar
 from tegula.errors import FormatError, TegulaError
 
 FORMAT_VERSION = 1
-_HEAD = re.compile(rb"TEGULA ([a-z]{1,20}) ([0-9]{1,9})\n")
+_HEAD = re.compile(rb"TEGULA ([a-z]{1,20}) ([0-9]{1,9})(\r?\n)")
 T = TypeVar("T")
 
 
@@ -42,6 +43,7 @@ def pack(kind: str, record: Any) -> bytes:
 
 def unpack(kind: str, data: bytes, shape: type[T]) -> T:
     """Raises FormatError with a clause that says what is wrong with the data."""
+    data = data.removeprefix(codecs.BOM_UTF8)
     head = _HEAD.match(data)
     if not head:
         raise FormatError("it was not written by Tegula")
@@ -49,9 +51,11 @@ def unpack(kind: str, data: bytes, shape: type[T]) -> T:
         raise FormatError(f"it holds Tegula's {head[1].decode()} data, not {kind} data")
     if int(head[2]) != FORMAT_VERSION:
         raise FormatError(f"it has format version {int(head[2])}, and this release reads version {FORMAT_VERSION}")
-    checksum, _, body = data[head.end() :].partition(b"\n")
+    # A transfer in text mode changes every line ending. The checksum shows whether changing them back is enough.
+    checksum, _, body = data[head.end() :].replace(head[3], b"\n").partition(b"\n")
     if checksum != hashlib.sha256(body).hexdigest().encode():
-        raise FormatError("it is damaged or incomplete (the checksum differs)")
+        cause = "the checksum differs" if head[3] == b"\n" else "its line endings were converted, though it is binary"
+        raise FormatError(f"it is damaged or incomplete ({cause})")
     text, _, rest = body.partition(b"\n")
     try:
         return _fill(shape, json.loads(text), rest)

@@ -182,3 +182,14 @@ def test_other_mistakes_name_the_way_out(tmp_path, monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     with pytest.raises(tegula.TegulaError, match=r"no-such-compiler was not found\. Install gcc"):
         tegula.export(add, examples, tmp_path, "add")
+
+
+def test_names_that_mean_something_in_c_stay_the_users(tmp_path):
+    def function(TEGULA_OK, INT32_MAX, tegula_stream, größe):
+        for x in TEGULA_OK, INT32_MAX, tegula_stream:
+            add(x, größe)
+
+    arrays = [floats() for _ in range(4)]
+    library = Library(function, arrays, tmp_path / 'a"b\\*/ é$x')
+    assert library(*arrays) == 0
+    assert_array_equal(arrays[3], 4 * floats())

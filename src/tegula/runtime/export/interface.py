@@ -19,6 +19,8 @@ _RESERVED = frozenset(
     static_cast stderr stdin stdout struct switch template this thread_local throw true try typedef typeid typename
     typeof union unix unsigned using virtual void volatile wchar_t while xor xor_eq""".split()  # noqa: SIM905
 )
+# The last parameter, the names of types, and what looks like a macro, such as EOF or INT32_MAX.
+_TAKEN = re.compile(r"stream|tegula_stream|\w*_t|[A-Z]\w+[A-Z\d]")
 
 
 def checked_name(name: object) -> str:
@@ -38,7 +40,7 @@ def parameters(recording: Recording) -> dict[str, Region]:
     for region in recording.regions:
         if region.public:
             name = re.sub(r"\W", "_", region.name, flags=re.ASCII).lstrip("_0123456789") or "array"
-            while name in _RESERVED or name in named or name == "stream" or name.endswith("_t"):
+            while name in _RESERVED or name in named or _TAKEN.fullmatch(name):
                 name += "_"
             named[name] = region
     return named

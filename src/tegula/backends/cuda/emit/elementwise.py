@@ -81,6 +81,14 @@ def emit_gather(tiles: Tiles, op: Op) -> None:
         tiles.line(f"{result[register]} = {tiles.read_from(held, placed(point, axis, opaque(index, side)))};")
 
 
+_PLACEHOLDER = re.compile(r"%|\$\$|\$(\d+)|\$\{(\d+)(?::\w)?\}")
+
+
+def _in_cuda_syntax(match: re.Match[str]) -> str:
+    """Triton writes operands as LLVM does, as $0 or ${0}, and a dollar sign as $$. CUDA writes %0, and %% for %."""
+    return {"%": "%%", "$$": "$"}.get(match[0]) or f"%{match[1] or match[2]}"
+
+
 def emit_inline_asm(tiles: Tiles, op: Op) -> None:
     """As in Triton, `pack` elements of each operand fill as many registers as they need, in order."""
     sources, pack = [in_registers(tiles, value, op.results[0]) for value in op.operands], op["pack"]
@@ -110,7 +118,7 @@ def emit_inline_asm(tiles: Tiles, op: Op) -> None:
             raise CompilationError(
                 op.location.report(f"the operands need {len(slots)} constraints, not {len(letters)}")
             )
-        text = re.sub(r"\$\{?(\d+)\}?", r"%\1", op["text"].replace("%", "%%")).replace("$$", "$")
+        text = _PLACEHOLDER.sub(_in_cuda_syntax, op["text"])
         outputs, inputs = (", ".join(slot for slot in slots if slot.startswith('"=') == out) for out in (True, False))
         tiles.line(f"asm{' volatile' * (not op['pure'])}({quoted(text)} : {outputs} : {inputs});")
         for ending in endings:

@@ -88,7 +88,9 @@ class Source:
     def point_at(self, location: Location) -> None:
         """Makes the next statement appear to a profiler as the user's line."""
         place = location.for_user
-        self._directive = f"#line {place.line} {quoted(place.file)}" if place.line else ""
+        # NVRTC copies the name into PTX, where ptxas has no way to escape a quote.
+        file = re.sub(r'["\x00-\x1f]', "_", place.file)
+        self._directive = f"#line {place.line} {quoted(file)}" if place.line else ""
 
     def line(self, text: str) -> None:
         self._blocks[-1].lines += [*self._take_directive(), text]
