@@ -34,6 +34,13 @@ def test_what_a_capture_allocates_lives_as_long_as_the_graph(gpu):
     assert owners[0]() is None
 
 
+def test_a_consumer_that_is_being_captured_waits_for_nothing_outside():
+    gpu = Recorder()
+    buffer, consumer = Buffer(1, "int8", gpu), Stream(gpu)
+    with graphs.captured(gpu, consumer.handle, lambda: buffer.__dlpack__(stream=consumer.handle)):
+        assert "cuStreamWaitEvent" not in gpu.driver.latest
+
+
 def test_what_would_wait_is_refused_and_leaves_the_capture_whole(gpu):
     buffer = Buffer.from_numpy([1, 2, 3, 4], gpu)
 

@@ -69,6 +69,17 @@ def test_only_a_new_configuration_is_timed_after_a_restart():
         assert (kernel.best_config.kwargs, clock.times) == ({"BLOCK": best}, [])
 
 
+def test_a_stored_winner_that_does_not_fit_other_constexprs_is_passed_over():
+    @tegula.jit
+    def limited(out, LIMIT: tl.constexpr, BLOCK: tl.constexpr):
+        tl.static_assert(BLOCK <= LIMIT)
+        tl.store(out, BLOCK)
+
+    for limit, clock in (32, Clock(2, 1)), (16, Clock()):
+        tegula.autotune(blocks(16, 32), [], do_bench=clock)(limited)[(1,)](out := np.zeros(1), limit)
+        assert out[0] == limit
+
+
 def test_each_device_has_its_own_choice():
     kernel = tuned(16, 32, do_bench=Clock(2, 1))
     for interpret, best in [("1", 16), ("0", 32)] * 2:

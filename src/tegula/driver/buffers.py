@@ -43,6 +43,15 @@ def _element_type(dtype: DTypeLike) -> np.dtype:
     raise DtypeError(f"a buffer cannot hold {dtype!r}. It takes {', '.join(dlpack.CODES)}.")
 
 
+def _order(device: CudaDevice, producer: int, consumer: int) -> None:
+    # A graph cannot wait for work outside it. That must have finished before it is replayed.
+    if producer == consumer or (device.is_capturing(consumer) and not device.is_capturing(producer)):
+        return
+    filled = device.event()
+    filled.record(producer)
+    filled.delay(consumer)
+
+
 class Buffer:
     """An uninitialised row-major array, or a view of one. Strides count elements.
 
@@ -227,10 +236,7 @@ class Buffer:
         if copy or dl_device not in (None, place):
             raise BufferError("a Buffer is shared where it is, without a copy. Its numpy() method makes a host copy.")
         # The consumer's stream waits for ours. DLPack writes the default stream as 1, and "do not wait" as -1.
-        consumer = 0 if stream in (None, 1) else stream
-        if isinstance(self.device, CudaDevice) and consumer not in (-1, self._stream()):
-            filled = self.device.event()
-            filled.record(self._stream())
-            filled.delay(consumer or 0)
+        if isinstance(self.device, CudaDevice) and stream != -1:
+            _order(self.device, self._stream(), 0 if stream is None or stream == 1 else stream)
         tensor = dlpack.Tensor(self.address, self.dtype, self.shape, self.strides, *place, False, self._owner)
         return dlpack.make_capsule(tensor, versioned=max_version is not None and max_version[0] >= 1)

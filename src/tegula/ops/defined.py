@@ -1,5 +1,6 @@
 """`define`: makes an op of a user's function that launches kernels, so that every framework can call it."""
 
+import importlib
 import inspect
 import math
 import operator
@@ -12,7 +13,7 @@ import numpy as np
 from tegula.errors import LaunchError, ShapeError
 from tegula.ops.arithmetic import element_named
 from tegula.ops.borrowed import plan_function
-from tegula.ops.calls import Op, call
+from tegula.ops.calls import OPS, Op, call
 from tegula.ops.gradients import RULES, Backward, Rule
 from tegula.ops.plans import OptionError, Plan
 from tegula.ops.portable import plain, restored
@@ -58,6 +59,13 @@ class DefinedOp:
         results = call(self._op, inputs, named)
         return results[0] if len(results) == 1 else tuple(results)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By name, as a function is. A copy of the op would have no gradient rule."""
+        return _defined, (self._launch.__module__, self._op.name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DefinedOp":
+        return self
+
     def gradient(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Decorates `function(*inputs, *results, *their gradients, **options)`, which gives the inputs' gradients."""
         RULES[self._op] = Rule(partial(self._backward, function), lambda options: True, needs_sizes=False)
@@ -93,6 +101,15 @@ class DefinedOp:
         if len(found) != self._inputs:
             raise LaunchError(f"{self._op.name}: its gradient gave {len(found)} values for {self._inputs} inputs")
         return found
+
+
+def _defined(module: str, name: str) -> DefinedOp:
+    if name not in OPS:
+        importlib.import_module(module)
+    if name not in OPS:
+        raise OptionError(f"the op {name!r} is not defined in this process. Run its definition first.")
+    planner: Any = OPS[name].planner
+    return planner.__self__
 
 
 def _side(plan: Plan, side: Any) -> Any:

@@ -233,9 +233,10 @@ class Autotuner(KernelInterface):
             except Untimeable as reason:
                 _report(f"Did not tune {trials.name} for {key}, since {reason}")
                 return trials.first_that_builds(ranked, load=True), True
-        config = min(names, key=times.__getitem__)
+        # Stored times may come from constexprs outside the key, for which other configurations fitted.
+        config = trials.first_that_builds(sorted(configs, key=times.__getitem__), load=trials.grid is not None)
         if times[config] == math.inf:
-            return trials.first_that_builds(configs, load=True), False
+            return config, False
         if untimed and not trials.is_empty:
             stored = entry.milliseconds if (entry := cache.read(path, Timings)) else {}  # others may have added some
             cache.write(path, Timings(device, problem, stored | {names[each]: times[each] for each in untimed}))
