@@ -98,7 +98,7 @@ def test_floats_keep_nans_infinities_zeros_and_their_own_rounding(backend):
     with np.errstate(all="ignore"):
         for a, b in pairs:
             zero, (x, y) = np.zeros_like(a), (each.astype(np.float64) for each in (a, b))
-            expected = [a + b, a - b, a * b, zero - a, abs(a), *(compare(x, y) for compare in COMPARISONS)]
+            expected = [a + b, a - b, a * b, -a, abs(a), *(compare(x, y) for compare in COMPARISONS)]
             expected += [a + zero, a * zero, a - a, x != x, ~(x < y), np.where(x < y, a, b), a + b - b]
             expected += [abs(choose(x, y)) for choose in (np.fmin, np.fmax, np.minimum, np.maximum)]
             records.append(Record(expected, a.dtype))

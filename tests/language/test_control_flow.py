@@ -51,6 +51,64 @@ def test_ranges_count_as_python_does_even_at_the_end_of_the_type(backend, dtype)
 
 
 @tegula.jit
+def stepping(ends, steps, out, MOST: tl.constexpr):
+    row = tl.program_id(0)
+    start, stop, step = tl.load(ends + 2 * row), tl.load(ends + 2 * row + 1), tl.load(steps + row)
+    visited = out + row * 8
+    for i in range(start, stop, step):
+        tl.store(visited, i)
+        visited += 1
+        if MOST is not None and visited == out + row * 8 + MOST:
+            break
+
+
+def spans_of(dtype, step_type):
+    low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    least, most = int(np.iinfo(step_type).min), int(np.iinfo(step_type).max)
+    spans = [(20, 2, -3), (2, 20, -3), (2, 20, 3), (20, 2, 3), (20, 2, 0), (2, 20, 0), (5, 5, -1), (6, 5, least)]
+    spans += [(low + 7, low, -3), (high, high - 4, -1), (high - 7, high, 3), (high, low, least), (low, high, most)]
+    spans += [(high, high + least + more, least) for more in (-1, 0, 1)]
+    spans += [(low, high, least), (low, low, least), (high, high, least), (high, low, -most), (high, low, least // 2)]
+    spans = [span for span in spans if low <= span[1] <= high and least <= span[2]]
+    return [(start, stop, step) for start, stop, step in spans if not step or not range(start, stop, step)[8:]]
+
+
+@pytest.mark.parametrize("most", [None, 4])
+@pytest.mark.parametrize(
+    ("dtype", "step_type"),
+    [("i4", "i4"), ("i8", "i8"), ("u4", "i4"), ("u8", "i8"), ("u4", "u4"), ("i8", "i4"), ("u8", "i1"), ("i1", "i1")],
+)
+def test_a_step_may_have_either_sign_at_run_time(backend, dtype, step_type, most):
+    spans = spans_of(dtype, step_type)
+    expected = np.full((len(spans), 8), 99, dtype)
+    out = expected.copy()
+    for row, span in zip(expected, spans, strict=True):
+        visited = list(range(*span)[:most]) if span[2] else []
+        row[: len(visited)] = visited
+    ends = np.array([span[:2] for span in spans], dtype)
+    steps = np.array([span[2] for span in spans], step_type)
+    stepping[(len(spans),)](ends, steps, out, most)
+    np.testing.assert_array_equal(out, expected)
+
+
+@tegula.jit
+def summing(out, start, stop, step, STEP: tl.constexpr):
+    by_argument, by_constant = tl.zeros((), tl.int64), tl.zeros((), tl.int64)
+    for i in range(start, stop, step):
+        by_argument += i
+    for i in range(start, stop, STEP):
+        by_constant += i
+    record(out, (by_argument, by_constant))
+
+
+@pytest.mark.parametrize("span", [(20, 2, -3), (2**31 - 1, -(2**31), -(2**31)), (2**40, 0, -(2**39) + 5)], ids=str)
+def test_an_argument_steps_as_a_constant_does(backend, span):
+    out = np.zeros(2, np.int64)
+    summing[(1,)](out, *span, span[2])
+    assert out.tolist() == [sum(range(*span))] * 2
+
+
+@tegula.jit
 def leaving_loops(out):
     n = tl.program_id(0)
     until_four, odd, nested, steps, value = 0, 0, 0, 0, n + 1

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 from tegula.frontend.branches import BROKE, FLAGS, RESULT, RETURNED, end_iteration
 from tegula.frontend.structures import (
@@ -22,7 +22,7 @@ from tegula.ir.nodes import Op, Region, Value
 from tegula.ir.types import I1, I32, Type
 from tegula.language import directives
 from tegula.language.context import builder, mistake
-from tegula.language.promotion import promote
+from tegula.language.promotion import fits, integer_type, promote
 from tegula.language.tensors import convert, element_of, number_type, shape_of, tensor
 
 _LOCAL = Unavailable("exists only inside the loop that assigns it", "Give it a value before the loop.")
@@ -44,6 +44,21 @@ class _Carry:
     argument: Value
     following: Value
     result: Value
+
+
+class _Position(NamedTuple):
+    """The user's counter, where the loop carries it."""
+
+    argument: Value
+    start: Value
+    step: Value
+
+
+class Bounds(NamedTuple):
+    start: Value
+    stop: Value
+    step: Value
+    position: _Position | None = None
 
 
 class Loop:
@@ -120,12 +135,15 @@ class Loop:
         test.arguments = [each.argument for each in self.carries]
         self._emit("while", [], [test.copy({}), self.body])
 
-    def emit_for(self, bounds: list[Value], counter: Value, num_stages: int | None) -> None:
+    def emit_for(self, bounds: Bounds, counter: Value, num_stages: int | None) -> None:
         """A loop that may break becomes a `while`."""
+        if position := bounds.position:
+            with builder().inside(self.body):
+                self.carry(position.start, position.argument, builder().binary("add", position.argument, position.step))
         if not self.broke:
             self.body.arguments = [counter]
-            return self._emit("for", bounds, [self.body], num_stages=num_stages)
-        start, stop, step = map(tensor, bounds)
+            return self._emit("for", list(bounds[:3]), [self.body], num_stages=num_stages)
+        start, stop, step = map(tensor, bounds[:3])
         with builder().inside(self.body):
             following = tensor(counter) + step
             going = ~tensor(self.broke) & (following < stop) & (following > tensor(counter))  # it may have wrapped
@@ -150,7 +168,7 @@ def _cannot_carry(before: Any, after: Any) -> Unavailable | None:
     return Unavailable(f"is {before!r} before the loop, but {after!r} at the end of its body", advice)
 
 
-def counting(span: directives.range) -> tuple[list[Value], Value, Callable[[], tensor]]:
+def counting(span: directives.range) -> tuple[Bounds, Value, Callable[[], tensor]]:
     """The IR's bounds and counter, which go up, and a function that emits the user's counter inside the body."""
     bounds = (span.start, span.end, span.step)
     for bound in bounds:
@@ -160,6 +178,43 @@ def counting(span: directives.range) -> tuple[list[Value], Value, Callable[[], t
     start, stop = (convert(bound, element) for bound in bounds[:2])
     counter = Value(Type(element))
     step = span.step.handle.constant if isinstance(span.step, tensor) else span.step
-    if step is None or step >= 0:
-        return [start, stop, convert(span.step, element)], counter, lambda: tensor(counter)
-    return [stop, start, convert(-step, element)], counter, lambda: tensor(start) - (tensor(counter) - tensor(stop))
+    if _is_never_negative(span.step.handle) if step is None else step >= 0:
+        return Bounds(start, stop, convert(span.step, element)), counter, lambda: tensor(counter)
+    if step is not None and fits(-step, element):
+        downwards = Bounds(stop, start, convert(-step, element))
+        return downwards, counter, lambda: tensor(start) - (tensor(counter) - tensor(stop))
+    position = Value(Type(element))
+    signed_step = convert(span.step, integer_type(element.bits, signed=True))
+    return _either_way(start, stop, signed_step, position), counter, lambda: tensor(position)
+
+
+def _is_never_negative(value: Value) -> bool:
+    if value.constant is not None:
+        return value.constant >= 0
+    if not value.element.is_signed or value.made_by("program_id", "num_programs"):
+        return True
+    if cast := value.made_by("cast"):
+        source = cast.operands[0]
+        return source.element.is_integer and source.element.bits < value.element.bits and _is_never_negative(source)
+    op = value.made_by("div", "min", "max", "hint")
+    return op is not None and (any if op.name == "max" else all)(map(_is_never_negative, op.operands))
+
+
+def _either_way(start: Value, stop: Value, step: Value, position: Value) -> Bounds:
+    """For a step whose sign is not known. The bounds only count the trips, and the loop carries the user's counter, so
+    that it has the same closed form, `start + trip * step`, in both directions."""
+    emit = builder()
+    downwards = emit.compare("lt", step, 0)
+    low = emit.select(downwards, stop, start)
+    high = emit.select(downwards, start, stop)
+    least, most = step.scalar.limits
+    if start.element.is_signed:
+        # The least step has no negation. One less goes as many times into a distance that is one less.
+        is_longer = emit.compare("lt", emit.binary("add", low, 1), high)
+        is_shortened = emit.binary("and", emit.compare("eq", step, least), is_longer)
+        high = emit.select(is_shortened, emit.binary("sub", high, 1), high)
+        negatable = emit.binary("max", step, -most)
+        size = emit.binary("max", step, emit.binary("sub", emit.like(0, step), negatable))
+    else:
+        size = emit.cast(emit.math("abs", step), start.scalar)
+    return Bounds(low, high, size, _Position(position, start, emit.cast(step, start.scalar)))

@@ -9,6 +9,16 @@ Shape: TypeAlias = tuple[int, ...]
 Number: TypeAlias = int | float
 
 
+def _to_odd(exact: Number, nearest: float, code: str) -> float:
+    """Of the two floats around a number, the one whose last bit is set. It is no tie of a narrower type, and lies on
+    the number's side of each, so rounding it again gives what rounding the number would. `code` is `struct`'s."""
+    bits = int.from_bytes(struct.pack(f"<{code}", nearest), "little")
+    if nearest == exact or bits & 1 or not math.isfinite(nearest):
+        return nearest
+    bits += 1 if abs(exact) > abs(nearest) else -1
+    return float(struct.unpack(f"<{code}", bits.to_bytes(struct.calcsize(code), "little"))[0])
+
+
 @dataclass(frozen=True)
 class Scalar:
     name: str
@@ -46,10 +56,12 @@ class Scalar:
             return (int(number) - low) % (1 << self.bits) + low
         if self.bits == 64:
             return float(number)
+        double = _to_odd(number, float(number), "d")
         try:
-            return float(struct.unpack("=f", struct.pack("=f", number))[0])
+            single = float(struct.unpack("=f", struct.pack("=f", double))[0])
         except OverflowError:
             return math.copysign(math.inf, number)
+        return single if self.bits == 32 else _to_odd(double, single, "f")
 
     def __str__(self) -> str:
         return self.name

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tegula.ir.nodes import Value
-from tegula.ir.types import F32, I1, I32, I64, MOST_ELEMENTS, SCALARS, U64, Element, Pointer, Scalar, Shape
+from tegula.ir.types import F32, I1, I32, I64, MOST_ELEMENTS, SCALARS, U8, U64, Element, Pointer, Scalar, Shape
 from tegula.language import dtypes
 from tegula.language.constants import as_tuple
 from tegula.language.context import builder, choice, mistake
@@ -93,7 +93,14 @@ class tensor:
         return self
 
     def __neg__(self) -> "tensor":
-        return tensor(builder().binary("sub", filled(0, number_type(self), self.shape), self.handle))
+        element = number_type(self)
+        if element.is_float and element.bits == 8:  # arithmetic would saturate an infinity
+            bits = tensor(builder().bitcast(self.handle, U8))
+            return tensor(builder().bitcast((bits ^ 0x80).handle, element))
+        # 0.0 - 0.0 is 0.0, so a float is taken from -0.0.
+        return tensor(
+            builder().binary("sub", filled(-0.0 if element.is_float else 0, element, self.shape), self.handle)
+        )
 
     def __invert__(self) -> "tensor":
         return self ^ tensor(filled(-1, number_type(self), self.shape))
@@ -195,7 +202,7 @@ def filled(number: float, element: Element, shape: Shape = ()) -> Value:
     elif element.is_integer and isinstance(number, float) and not fits(number, element):
         number = 0 if math.isnan(number) else element.limits[number > 0]
     elif element.is_float and element.bits == 8 and number:
-        return builder().cast(builder().constant(number, F32, shape), element)
+        return builder().cast(builder().constant(element.wrap(number), F32, shape), element)
     return builder().constant(number, element, shape)
 
 
@@ -231,7 +238,8 @@ def convert(value: Any, element: Element, shape: Shape | None = None) -> Value:
     """A number or a tensor as IR of the given element type and shape."""
     old, emit = element_of(value), builder()
     if not isinstance(value, tensor):
-        return filled(number_type(value).wrap(value), element, shape or ())
+        is_rounded_further = element.is_float and element.bits < 32
+        return filled(value if is_rounded_further else number_type(value).wrap(value), element, shape or ())
     result = value.handle
     if isinstance(old, Scalar) and isinstance(element, Scalar):
         result = emit.cast(result, element)

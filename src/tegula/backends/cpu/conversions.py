@@ -1,7 +1,8 @@
 """How each element type is held in LLVM, and every cast between them.
 
 Pointers are i64. Floats under 32 bits are held as their bits and converted with integer code, since LLVM would call
-library routines that a process need not have. They are reached by way of float32, as in ml_dtypes.
+library routines that a process need not have. They are reached by way of a float32 that is rounded to odd: its last bit
+is set if any below it were lost. That puts it on the right side of every tie, so the two roundings amount to one.
 """
 
 from typing import NamedTuple
@@ -74,8 +75,11 @@ def narrow(term: Term, element: Element, rounding: str = "nearest") -> Term:
         return term
     if term.kind == "double":
         single = term.resize("float")
-        if rounding == "zero":
-            single = (single.bits - (abs(single.resize("double")) > abs(term)).resize("i32", False)).view("float")
+        to_odd = rounding == "nearest" and element != F32
+        if rounding == "zero" or to_odd:
+            back = single.resize("double")
+            truncated = single.bits - (abs(back) > abs(term)).resize("i32", signed=False)
+            single = (truncated | back.differs(term).resize("i32", signed=False) if to_odd else truncated).view("float")
         return narrow(single, element, rounding)
     if element == F16 and rounding == "nearest" and term.code.machine.converts_halves:
         return term.resize("half").bits
@@ -118,9 +122,25 @@ def cast(term: Term, source: Scalar, target: Scalar, rounding: str = "nearest") 
     if target.is_integer:
         return _truncate(term, target)
     if source.is_integer:
-        instruction = "sitofp" if source.is_signed else "uitofp"
-        return narrow(term.convert(instruction, "double" if target == F64 else "float"), target)
+        return _from_integer(term, source, target)
     return term.resize("double") if target == F64 else narrow(term, target, rounding)
+
+
+def _from_integer(term: Term, source: Scalar, target: Scalar) -> Term:
+    kind = "double" if target == F64 else "float"
+    # Of the narrow floats, only bfloat16 reaches the integers that float32 cannot hold.
+    if target == BF16 and source.bits >= 32:
+        kind, precision = ("double", 53) if source.bits == 64 else ("float", 24)
+        term = _to_odd(term, source, precision)
+    return narrow(term.convert("sitofp" if source.is_signed else "uitofp", kind), target)
+
+
+def _to_odd(term: Term, source: Scalar, precision: int) -> Term:
+    """Rounds an integer that is too long for a float of that precision, so that it converts exactly."""
+    spare = (1 << source.bits - precision) - 1
+    odd = (term | (term & spare) + spare) & ~spare
+    size = abs(term) if source.is_signed else term
+    return size.compare("lt", 1 << precision, signed=False).select(term, odd)
 
 
 def _truncate(term: Term, target: Scalar) -> Term:

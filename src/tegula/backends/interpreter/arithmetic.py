@@ -62,18 +62,31 @@ def widened(tile: Array, element: Scalar) -> Array:
 
 
 def convert(tile: Array, source: Scalar, target: Scalar, rounding: str = "nearest") -> Array:
-    """The `cast` op. Floats under 32 bits are reached by way of float32, as in Triton."""
+    """The `cast` op, which rounds once."""
     tile = widened(tile, source)
     if target == I1:
         return tile != 0
     if target.is_integer:
         return _truncate(tile, target) if source.is_float else tile.astype(dtype_of(target))
-    nearest = _narrow(tile.astype(np.float32), target) if target.bits < 32 else tile.astype(dtype_of(target))
+    nearest = _narrow(_as_odd_float32(tile), target) if target.bits < 32 else tile.astype(dtype_of(target))
     if rounding == "nearest" or source.is_integer:
         return nearest
     # Floats of one sign are ordered as their bits are, up to and including infinity.
     too_far = np.abs(widened(nearest, target)) > np.abs(tile)
     return np.asarray(bits_of(nearest) - too_far).view(nearest.dtype)
+
+
+def _as_odd_float32(tile: Array) -> Array:
+    """Rounds towards zero, and sets the last bit if any was lost. To round that further is to round once."""
+    if tile.dtype == np.float32:
+        return tile
+    if tile.dtype.kind in "iu" and tile.dtype.itemsize == 8:
+        sticky = np.where(tile & 0x7FF, tile >> 11 << 11 | 0x800, tile)
+        tile = np.where(np.abs(tile.astype(np.float64)) < 2.0**53, tile, sticky)
+    double = tile.astype(np.float64)
+    nearest = double.astype(np.float32)
+    truncated = bits_of(nearest) - (np.abs(nearest) > np.abs(double))
+    return np.asarray(truncated | (nearest != double)).view(np.float32)
 
 
 def _narrow(tile: Array, target: Scalar) -> Array:

@@ -63,6 +63,16 @@ def _short_float_bits(number: Number, element: Scalar) -> int:
         )
 
 
+def _on_the_way_down(value: str, source: Scalar, result: Scalar) -> str:
+    """A float32 that rounds to the short float as the value itself would."""
+    if source == F32:
+        return value
+    # Of the short floats, only bfloat16 reaches the integers that float32 cannot hold.
+    if source == F64 or (result == BF16 and source.bits >= 32):
+        return f"odd_float_from_{source}({value})"
+    return f"(float){tight(value)}"
+
+
 class Arithmetic:
     def __init__(self, source: Source, target: Target) -> None:
         self.source, self.target = source, target
@@ -146,10 +156,10 @@ class Arithmetic:
             value, source = f"widen_{source}({value})", F32
         if result == I1:
             return f"{tight(value)} != 0"
-        if source == F64 and result.is_float and result != F64:
+        if source == F64 and result.is_float and result != F64 and (result == F32 or mode == "rz"):
             value, source = self.instruction(f"cvt.{mode}.f32.f64", "f", ("d", value)), F32
         if is_short_float(result):
-            value = value if source == F32 else f"(float){tight(value)}"
+            value = _on_the_way_down(value, source, result)
             if result.size == 2:
                 return self.instruction(f"cvt.{mode}.{result}.f32", "h", ("f", value))
             if mode == "rn" and self.narrows_pairs(result):

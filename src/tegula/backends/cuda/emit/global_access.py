@@ -114,8 +114,8 @@ def emit_store(tiles: Tiles, op: Op) -> None:
         tiles.line(f"{store}({packed}, {tiles.read(pointer, point)}, {liveness(tiles, op, point, owning(layout))});")
 
 
-def _atomic(tiles: Tiles, op: Op, returns: bool) -> str:
-    element, kind = op.result.scalar, op.attributes.get("kind", "cas")
+def _atomic(tiles: Tiles, op: Op, kind: str, returns: bool) -> str:
+    element = op.result.scalar
     if kind == "add" and element.is_float:
         operation = f"add{'.noftz' * (element.bits == 16)}.{element}"
     elif kind in ("add", "min", "max"):
@@ -132,7 +132,7 @@ def _atomic(tiles: Tiles, op: Op, returns: bool) -> str:
     inputs = ", ".join(['"l"(address)', *(f'"{letter}"({value})' for value in values), '"r"((int)live)'])
     body = f'asm volatile({text}\n               : "+{letter}"(old) : {inputs} : "memory");'
     if element == BF16 and kind == "add" and tiles.target.capability < 90:
-        body = "if (live) old = atomic_add_bf16(address, value);"
+        body = f"if (live) old = atomic_add_bf16<{_atomic(tiles, op, 'cas', returns=True)}>(address, value);"
     parameters = ", ".join([f"{type}* address", *(f"{type} {value}" for value in values), "bool live"])
     return tiles.source.define(
         name, f"DEVICE {type} {name}({parameters}) {{\n  {type} old = 0;\n  {body}\n  return old;\n}}"
@@ -141,7 +141,8 @@ def _atomic(tiles: Tiles, op: Op, returns: bool) -> str:
 
 def emit_atomic(tiles: Tiles, op: Op) -> None:
     layout, used = tiles.layouts[op], op.result in tiles.users
-    call, result = _atomic(tiles, op, used), tiles.allocate(op.result, layout) if used else None
+    call = _atomic(tiles, op, op.attributes.get("kind", "cas"), used)
+    result = tiles.allocate(op.result, layout) if used else None
     operands = op.operands if op.name == "compare_exchange" else op.operands[::2]
     with tiles.each(layout.registers) as register:
         point = layout.point(register)

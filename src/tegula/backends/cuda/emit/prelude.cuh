@@ -84,6 +84,24 @@ DEVICE float widen_f8e4(f8e4 x) {
   return (x & 127) == 127 ? __uint_as_float(0x7FC00000) : widen_f16((f16)((x & 128) << 8 | (x & 127) << 7)) * 256.0f;
 }
 
+// Sets the last bit if any below it were lost. That puts the float on the right side of every tie of a narrower type.
+template <class T> DEVICE float rounded_to_odd(T exact, float truncated) {
+  return __uint_as_float(__float_as_uint(truncated) | ((T)truncated != exact));
+}
+
+DEVICE float odd_float_from_f64(double x) { float r; asm("cvt.rz.f32.f64 %0, %1;" : "=f"(r) : "d"(x)); return rounded_to_odd(x, r); }
+
+DEVICE float odd_float_from_i64(i64 x) { float r; asm("cvt.rz.f32.s64 %0, %1;" : "=f"(r) : "l"(x)); return rounded_to_odd(x, r); }
+
+DEVICE float odd_float_from_u64(u64 x) { float r; asm("cvt.rz.f32.u64 %0, %1;" : "=f"(r) : "l"(x)); return rounded_to_odd(x, r); }
+
+// The same in plain C++, which folds away where the integer is seen to be small, as an unpacked weight is.
+DEVICE u32 odd_multiple_of_256(u32 x) { return (x | ((x & 255) + 255)) & ~255u; }
+
+DEVICE float odd_float_from_i32(int x) { return (float)((u32)x + (1u << 24) < 1u << 25 ? x : (int)odd_multiple_of_256(x)); }
+
+DEVICE float odd_float_from_u32(u32 x) { return (float)(x < 1u << 24 ? x : odd_multiple_of_256(x)); }
+
 // Saturates, and rounds to nearest even or towards zero.
 template <int Fraction, int Bias, int Largest, bool Nearest> DEVICE u8 narrow_to_8_bits(float x) {
   const u32 bits = __float_as_uint(x) & 0x7FFFFFFF, sign = __float_as_uint(x) >> 24 & 128;
@@ -217,16 +235,14 @@ template <class T, int N> DEVICE void pin(T (&tile)[N]) { EACH(i, N) asm volatil
 // Keeps the compiler from putting off a computation until its first use.
 DEVICE void compute_by_now(int value) { asm volatile("" :: "r"(value)); }
 
-// sm_80 has no atomic addition of bf16.
-DEVICE bf16 atomic_add_bf16(bf16* address, bf16 value) {
+// sm_80 has no atomic addition of bf16. `Swap` is a compare-and-swap, with the addition's order and scope.
+template <bf16 (*Swap)(bf16*, bf16, bf16, bool)> DEVICE bf16 atomic_add_bf16(bf16* address, bf16 value) {
   bf16 seen = 0, expected;
-  __threadfence();
   do {
     expected = seen;
     bf16 sum;
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(sum) : "f"(widen_bf16(expected) + widen_bf16(value)));
-    asm volatile("atom.global.cas.b16 %0, [%1], %2, %3;" : "=h"(seen) : "l"(address), "h"(expected), "h"(sum) : "memory");
+    seen = Swap(address, expected, sum, true);
   } while (seen != expected);
-  __threadfence();
   return seen;
 }
