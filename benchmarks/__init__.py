@@ -1,0 +1,1 @@
+"""Benchmarks that need other people's packages. `tegula bench` has those that need none."""
