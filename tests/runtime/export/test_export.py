@@ -193,3 +193,37 @@ def test_names_that_mean_something_in_c_stay_the_users(tmp_path):
     library = Library(function, arrays, tmp_path / 'a"b\\*/ é$x')
     assert library(*arrays) == 0
     assert_array_equal(arrays[3], 4 * floats())
+
+
+@tegula.jit
+def pick(indices, x, y):
+    at = tl.arange(0, 4)
+    tl.store(y + at, tl.load(x + tl.load(indices + at)))
+
+
+def pick_checked(indices, x):
+    assert (indices % 2 == 0).all()
+    pick[(1,)](indices, x, y := np.empty(4, np.float32))
+    return y
+
+
+@pytest.mark.parametrize("example", [[0, 0, 0, 0], [4, 2, 6, 8]])
+@pytest.mark.parametrize(
+    "function, message",
+    [
+        (lambda indices, y: pick[(1,)](indices + 1, floats(), y), "indices of pick is computed or changed outside"),
+        (lambda indices, y: add(floats(), y, float(indices[0])), "changed between two calls"),
+        (lambda indices, y: add(y[:4], indices.astype(np.float32)), "result is computed or changed outside"),
+    ],
+)
+def test_what_is_computed_from_integers_outside_kernels_is_refused(function, message, example, tmp_path):
+    with pytest.raises(tegula.TegulaError, match=message):
+        tegula.export(function, [np.array(example), floats()], tmp_path, "refused")
+
+
+@pytest.mark.parametrize("function", [pick_checked, lambda indices, x: pick[(1,)](indices, floats(), x)])
+def test_integers_that_only_kernels_use_may_change(function, tmp_path):
+    library = Library(function, [np.array([4, 2, 6, 8]), floats()], tmp_path)
+    arrays = [np.array([1, 3, 5, 47]), floats(), floats(4)][: 3 if function is pick_checked else 2]
+    assert library(*arrays) == 0
+    assert arrays[-1][:4].tolist() == [1, 3, 5, 47]

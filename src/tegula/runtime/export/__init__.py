@@ -16,7 +16,7 @@ from typing import Any
 from tegula.runtime.export.interface import checked_name, header
 from tegula.runtime.export.linking import find_compiler, link_library
 from tegula.runtime.export.memory import ExportError
-from tegula.runtime.export.recording import record
+from tegula.runtime.export.recording import record, rehearsals
 from tegula.runtime.export.sources import library_files
 from tegula.runtime.export.verification import verified
 
@@ -34,7 +34,9 @@ def export(
     if not isinstance(example_args, list | tuple):
         raise ExportError(f"example_args must be a list or a tuple of arguments, not a {type(example_args).__name__}")
     name, compiler = checked_name(name), find_compiler()
-    recording = verified(record(function, example_args), record(function, example_args, scrambled=True))
+    first = record(function, example_args)
+    second = record(function, example_args, scrambled=True)
+    recording = verified(first, second, list(rehearsals(function, example_args)))
     link_library(
         compiler, name, {f"{name}.h": header(name, recording).encode(), **library_files(name, recording)}, Path(folder)
     )

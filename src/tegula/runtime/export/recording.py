@@ -22,6 +22,9 @@ from tegula.runtime.export.memory import ExportError, Region, arrays_in, duplica
 from tegula.runtime.interpreted import merged
 from tegula.runtime.launch import ReadyLaunch
 
+Change = Callable[[np.ndarray], np.ndarray]
+_CHANGES: tuple[Change, ...] = (lambda values: values ^ 1, lambda values: values >> 1, np.flip)
+
 
 @dataclass
 class Step:
@@ -44,9 +47,10 @@ def _inside(span: tuple[int, int], start: int, stop: int) -> bool:
 class _Watcher(observers.Recording):
     """Also keeps the contents of each array of unknown origin, as its first launch finds them."""
 
-    def __init__(self, examples: list[ArrayView]) -> None:
+    def __init__(self, examples: list[ArrayView], runs: bool) -> None:
         super().__init__()
         self.examples = examples
+        self.runs = runs
         self.snapshots: dict[tuple[int, int], bytes] = {}
 
     def knows(self, span: tuple[int, int]) -> bool:
@@ -55,10 +59,14 @@ class _Watcher(observers.Recording):
     @contextmanager
     def launching(self, launch: ReadyLaunch) -> Iterator[None]:
         self.launches.append(launch)
+        grid = launch.grid
+        if not self.runs:
+            launch.grid = (0, 0, 0)
         for array in launch.arrays:
             if array.view.span not in self.snapshots and not self.knows(array.view.span):
                 self.snapshots[array.view.span] = read(array.view, *array.view.span)
         yield
+        launch.grid = grid
         launch.device.synchronize(launch.stream)
 
     def first_contents(self, region: Region) -> bytes:
@@ -92,17 +100,42 @@ def _scramble(view: ArrayView, random: np.random.Generator) -> None:
         write(view, start, values.astype(DTYPES[view.element]).tobytes())
 
 
-def record(function: Callable[..., Any], example_args: Sequence[Any], *, scrambled: bool = False) -> Recording:
-    """With `scrambled`, arrays of floats hold random values in place of the examples'."""
+def _change_integers(view: ArrayView, change: Change) -> None:
+    if view.element.is_integer:
+        values = np.frombuffer(read(view, *view.span), np.uint8 if view.element.bits == 1 else DTYPES[view.element])
+        write(view, view.span[0], change(values).tobytes())
+
+
+def rehearsals(function: Callable[..., Any], example_args: Sequence[Any]) -> Iterator[Recording]:
+    """Calls with other values in the arrays of integers. Those may be invalid indices, so no kernel runs."""
+    if any(view.element.is_integer for _, view in arrays_in(example_args, "")):
+        for change in _CHANGES:
+            try:
+                yield record(function, example_args, integers=change)
+            except Exception:  # the function checks its arguments or its results
+                continue
+
+
+def record(
+    function: Callable[..., Any],
+    example_args: Sequence[Any],
+    *,
+    scrambled: bool = False,
+    integers: Change | None = None,
+) -> Recording:
+    """With `scrambled`, arrays of floats hold random values. With `integers`, it is one of the `rehearsals`."""
     names = _argument_names(function, len(example_args))
     arguments = list(map(duplicate, example_args, names))
     examples = [pair for value, name in zip(arguments, names, strict=True) for pair in arrays_in(value, name)]
     random = np.random.default_rng(0)
-    for _, view in examples if scrambled else ():
-        _scramble(view, random)
+    for _, view in examples:
+        if scrambled:
+            _scramble(view, random)
+        if integers:
+            _change_integers(view, integers)
     regions = [Region(name, view, *view.span, public=True) for name, view in examples]
     inputs = [region.read() for region in regions]
-    with observers.observing(watcher := _Watcher([view for _, view in examples])):
+    with observers.observing(watcher := _Watcher([view for _, view in examples], runs=not integers)):
         returned = function(*arguments)
     device = _only_device(watcher.launches)
 

@@ -2,7 +2,8 @@
 
 Only launches are recorded, so `kernel[grid](x * 2, y)` would turn the example's `x * 2` into a constant. The function
 is therefore recorded twice, on different values. Both recordings must agree, and the first one's launches, run on the
-second one's inputs, must give the second one's results.
+second one's inputs, must give the second one's results. Integers cannot be changed under running kernels, since they
+may be indices. They are changed in rehearsals, which must prepare the same launches and constants.
 """
 
 from typing import Any, NoReturn
@@ -46,7 +47,24 @@ def _agree(region: Region, found: bytes, expected: bytes, *, exactly: bool) -> b
     return np.allclose(ours.astype(float), theirs.astype(float), 0.05, 1e-3, equal_nan=True)
 
 
-def verified(first: Recording, second: Recording) -> Recording:
+def _replay(first: Recording, second: Recording, expected: dict[int, bytes], *, exactly: bool) -> Region | None:
+    """Runs the first recording's launches on the second's inputs, and gives a result that is not as expected."""
+    for region, contents in zip(first.regions, second.inputs, strict=False):
+        region.write(contents)
+    for region in first.regions:
+        if region.written and region.initial is not None:
+            region.write(region.initial)
+    for step in first.steps:
+        step.launch.run()
+        first.device.synchronize(step.launch.stream)
+    for number, contents in expected.items():
+        region = first.regions[number]
+        if not _agree(region, region.read(), contents, exactly=exactly):
+            return region
+    return None
+
+
+def verified(first: Recording, second: Recording, rehearsals: list[Recording]) -> Recording:
     """The first recording, without those initial contents that were merely what the allocator left."""
     atomics = False
     for step in first.steps:
@@ -57,7 +75,7 @@ def verified(first: Recording, second: Recording) -> Recording:
                     f"{step.launch.compiled.name} makes a pointer from an integer, which would be an address in this "
                     "process. Pass the arrays themselves; a tuple of them may be indexed at run time."
                 )
-    if _outline(first) != _outline(second):
+    if any(_outline(first) != _outline(other) for other in (second, *rehearsals)):
         raise ExportError(
             "the function's launches, grids or numbers changed between two calls, and a library repeats one fixed "
             "sequence. They must follow from the arguments' shapes alone, not from values or a random generator."
@@ -73,19 +91,17 @@ def verified(first: Recording, second: Recording) -> Recording:
             _refuse(region)
 
     expected = {number: other.read() for number, (_, other) in enumerate(pairs) if other.public}
-    for region, contents in zip(first.regions, second.inputs, strict=False):
-        region.write(contents)
-    for region in first.regions:
-        if region.written and region.initial is not None:
-            region.write(region.initial)
-    for step in first.steps:
-        step.launch.run()
-        first.device.synchronize(step.launch.stream)
-    for number, contents in expected.items():
-        if not _agree(region := first.regions[number], region.read(), contents, exactly=not atomics):
-            _refuse(region)
+    if wrong := _replay(first, second, expected, exactly=not atomics):
+        _refuse(wrong)
 
-    for region, other in pairs:
+    for number, (region, other) in enumerate(pairs):
+        others = {rehearsal.regions[number].initial for rehearsal in rehearsals} - {region.initial}
         if region.initial != other.initial:
+            region.initial = None
+        elif region.initial is not None and others:
+            # It is computed from the integers, unless it is what the allocator left, which no kernel reads.
+            region.initial = bytes(region.size) if any(region.initial) else others.pop()
+            if not region.written or _replay(first, second, expected, exactly=not atomics):
+                _refuse(region)
             region.initial = None
     return first
