@@ -367,3 +367,21 @@ def test_a_kernel_that_is_defined_again_is_loaded_once_and_is_not_kept():
     gc.collect()
     assert reference() is None
     assert launcher is again
+
+
+def test_tritons_variable_turns_fusion_off_by_default(monkeypatch):
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
+    arguments = np.zeros(1), Box(1), 0
+    assert not read_box.compile(*arguments).metadata.enable_fp_fusion
+    assert read_box.compile(*arguments, enable_fp_fusion=True).metadata.enable_fp_fusion
+
+
+def test_the_key_for_clients_follows_helpers_and_their_constants(monkeypatch):
+    @tegula.jit
+    def kernel(out):
+        tl.store(out, scaled(3))
+
+    before = kernel.cache_key
+    assert tegula.jit(kernel.fn).cache_key == before
+    monkeypatch.setattr(sys.modules[__name__], "SCALE", tl.constexpr(3))
+    assert kernel.cache_key != before

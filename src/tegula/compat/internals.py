@@ -109,16 +109,18 @@ class FileCacheManager:
 
 
 def _variable(name: str, default: Any = None) -> property:
-    """A knob that is an environment variable, and a flag if its default is False."""
+    """A knob that is an environment variable, and a flag if its default is a bool."""
 
     def read(knobs: Any) -> Any:
         text = os.environ.get(name, "")
-        return text.lower() not in ("", "0", "false", "no", "off") if default is False else text or default
+        if text and isinstance(default, bool):
+            return text.lower() not in ("0", "false", "no", "off")
+        return text or default
 
     def write(knobs: Any, value: Any) -> None:
         os.environ.pop(name, None)
-        if value:
-            os.environ[name] = "1" if value is True else str(value)
+        if value not in (None, "", default):
+            os.environ[name] = str(int(value) if isinstance(value, bool) else value)
 
     return property(read, write)
 
@@ -128,11 +130,13 @@ class _CacheKnobs:
 
 
 class _RuntimeKnobs:
+    debug = _variable("TRITON_DEBUG", False)
     interpret = _variable("TEGULA_INTERPRET", False)
     launch_enter_hook = launch_exit_hook = jit_post_compile_hook = None
 
 
 class _LanguageKnobs:
+    default_fp_fusion = _variable("TRITON_DEFAULT_FP_FUSION", True)
     fp32_default = _variable("TRITON_F32_DEFAULT")
 
 

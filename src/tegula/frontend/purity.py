@@ -2,7 +2,7 @@
 
 import builtins
 import dis
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial, reduce
 from types import BuiltinFunctionType, EllipsisType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 from tegula.language.constants import constexpr
 from tegula.language.files import nested_code
 from tegula.language.source import SourceFunction, resolve
+from tegula.language.tensors import tensor
 
 PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, EllipsisType})
 _PURE_MODULES = frozenset({"math", "operator", "_operator", "_functools", "tegula", "triton"})
@@ -30,13 +31,13 @@ def is_ours(value: Any) -> bool:
 def is_fixed(value: Any) -> bool:
     """Whether all that can be read from the value is the same for as long as it lives."""
     kind = type(value)
-    if kind in PLAIN:
+    if kind is tensor or kind in PLAIN:
         return True
     if isinstance(value, tuple):
         return (kind is tuple or is_ours(kind)) and all(map(is_fixed, value))
     if isinstance(value, ModuleType):
         return value.__name__ in _PURE_MODULES or value.__name__.startswith(_LANGUAGE)
-    if isinstance(value, FunctionType | SourceFunction | type):
+    if isinstance(value, (FunctionType, SourceFunction, type)):
         return is_ours(value) or value is vars(builtins).get(value.__name__)
     if kind is BuiltinFunctionType:
         if value.__self__ is builtins:
@@ -48,12 +49,12 @@ def is_fixed(value: Any) -> bool:
         return is_fixed((value.func, *value.args, *value.keywords.values()))
     if kind is slice:
         return is_fixed((value.start, value.stop, value.step))
-    if isinstance(value, np.number | np.bool | np.dtype):
+    if isinstance(value, (np.number, np.bool, np.dtype)):
         return True
     return kind.__module__.startswith(_LANGUAGE) and not isinstance(value, constexpr)
 
 
-def chains(function: FunctionType) -> Iterator[Chain]:
+def chains(function: Callable[..., Any]) -> Iterator[Chain]:
     """The globals and closure variables that the function reads, with the attributes that it takes from modules."""
     for code in nested_code(function.__code__):
         chain: list[str] = []
@@ -61,7 +62,7 @@ def chains(function: FunctionType) -> Iterator[Chain]:
             action, name = instruction.opname, instruction.argval
             if action == "EXTENDED_ARG":
                 continue
-            if chain and action in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(_meaning(function, chain), ModuleType):
+            if chain and action in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(meaning(function, chain), ModuleType):
                 chain.append(name)
                 continue
             if chain:
@@ -70,7 +71,8 @@ def chains(function: FunctionType) -> Iterator[Chain]:
             chain = [name] if is_outer else []
 
 
-def _meaning(function: FunctionType, chain: Chain | list[str]) -> Any:
+def meaning(function: Callable[..., Any], chain: Chain | list[str]) -> Any:
+    """What the chain leads to now, or None."""
     try:
         return reduce(getattr, chain[1:], resolve(function, chain[0]))
     except (AttributeError, KeyError):
@@ -97,7 +99,7 @@ def is_pure(function: Any, callers: tuple[Any, ...] = ()) -> bool:
     if not is_fixed(defaults) or has_side_effects(function):
         return False
     for chain in chains(function):
-        value = _meaning(function, chain)
+        value = meaning(function, chain)
         value = value.value if isinstance(value, constexpr) else value
         if not is_fixed(value) and not is_pure(value, (*callers, function)):
             return False

@@ -11,7 +11,7 @@ import re
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, update_wrapper
+from functools import cached_property, lru_cache, update_wrapper
 from types import CellType
 from typing import Any, Self, SupportsIndex
 
@@ -47,6 +47,16 @@ class Parameter:
             if element and (text.startswith("*") or "pointer_type" in words):
                 element = Pointer(element)
         return Parameter(parameter.name, parameter.default, "constexpr" in text, element)
+
+
+@lru_cache(256)  # a kernel inside a function is defined again by every call
+def _first_statement(text: str) -> ast.stmt | None:
+    indented = text[:1].isspace()
+    try:
+        node = ast.parse(("if True:\n" if indented else "\n") + text).body[0]
+    except (IndexError, SyntaxError):
+        return None
+    return node.body[0] if isinstance(node, ast.If) else node
 
 
 def cell_of(function: Callable[..., Any], name: str) -> CellType | None:
@@ -94,12 +104,7 @@ class SourceFunction:
     def tree(self) -> ast.FunctionDef:
         """The definition, with its columns as they are in the file. Line 2 is the first of the source."""
         lines, _ = self._source
-        indented = bool(lines) and lines[0][0].isspace()
-        try:
-            node = ast.parse(("if True:\n" if indented else "\n") + "".join(lines)).body[0]
-        except (IndexError, SyntaxError):
-            node = ast.Pass()
-        node = node.body[0] if isinstance(node, ast.If) else node
+        node = _first_statement("".join(lines))
         if not isinstance(node, ast.FunctionDef):
             raise CompilationError(f"cannot find the `def` of {self.__name__} in {self.fn.__code__.co_filename}")
         return node

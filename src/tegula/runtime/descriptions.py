@@ -19,7 +19,7 @@ import numpy as np
 
 from tegula import language
 from tegula.errors import CompilationError
-from tegula.frontend.purity import PLAIN, is_ours
+from tegula.frontend.purity import PLAIN, chains, is_ours, meaning
 from tegula.language.source import SourceFunction, resolve
 
 _DEEPEST = 50
@@ -28,27 +28,29 @@ _MEMBERS = (*_DATA, tuple, enum.Enum, types.FunctionType, SourceFunction, langua
 _PROCESS = os.urandom(8).hex()
 _counter = itertools.count()
 _serials: dict[int, int] = {}  # by id, while the object lives
-_digests: weakref.WeakKeyDictionary[SourceFunction, str] = weakref.WeakKeyDictionary()
+_descriptions: weakref.WeakKeyDictionary[SourceFunction, str] = weakref.WeakKeyDictionary()
 
 
 def describe_constant(value: Any, *, attributes: bool = False) -> str:
     """With `attributes`, any object is described by what it holds now, however much that is."""
     if type(value) is tuple:
         return f"({', '.join(describe_constant(item, attributes=attributes) for item in value)})"
+    if isinstance(value, SourceFunction) and (known := _descriptions.get(value)):
+        return known
     return _Describer(attributes).describe(value)
 
 
-def digest_of(function: SourceFunction) -> str:
-    """Covers the function's own text and its closure."""
-    if function not in _digests:
-        _digests[function] = ""  # its closure may lead back to it
-        try:
-            closure = tuple(resolve(function.fn, name) for name in function.fn.__code__.co_freevars)
-            text = f"{function.src} {describe_constant(closure)}"
-        except (CompilationError, KeyError):  # the front end reports this if the function is needed
-            text = _serial(function)
-        _digests[function] = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]
-    return _digests[function]
+def source_digest(function: SourceFunction) -> str:
+    """Covers the function's text, and the helpers and constexprs that it names, directly or through helpers."""
+    functions, parts = [function], [describe_constant(function)]
+    for each in functions:
+        for chain in chains(each.fn):
+            value = meaning(each.fn, chain)
+            if isinstance(value, SourceFunction | language.constexpr):
+                parts.append(describe_constant(value))
+            if isinstance(value, SourceFunction) and not value.library and value not in functions:
+                functions.append(value)
+    return hashlib.sha256(" ".join(parts).encode(errors="backslashreplace")).hexdigest()
 
 
 def _serial(value: Any) -> str:
@@ -63,8 +65,9 @@ def _serial(value: Any) -> str:
 
 
 class _Describer:
-    def __init__(self, attributes: bool) -> None:
+    def __init__(self, attributes: bool, callers: tuple[SourceFunction, ...] = ()) -> None:
         self.attributes = attributes
+        self.callers = callers  # the functions whose closures led here
         self.opened: set[int] = set()
         self.depth = 0
 
@@ -107,7 +110,7 @@ class _Describer:
         if is_ours(value) and "<locals>" not in value.__qualname__ and not inspect.ismethod(value):
             return f"{module}.{value.__qualname__}"
         if isinstance(value, SourceFunction):
-            return f"function {value.__name__} {digest_of(value)}"
+            return self._function(value)
         is_compiled = inspect.isbuiltin(value) and inspect.ismodule(value.__self__)
         if is_compiled or isinstance(value, np.ufunc) or module == "builtins":
             return f"{module}.{value.__name__}"
@@ -118,6 +121,24 @@ class _Describer:
         if inspect.ismethod(value) or inspect.isbuiltin(value):  # each look-up makes a new one
             return f"{self.describe(value.__self__)}.{value.__name__}"
         return f"{value.__qualname__} {_serial(value)}"
+
+    def _function(self, function: SourceFunction) -> str:
+        """Its name, and a digest of its own text and its closure."""
+        if function in self.callers:
+            return function.__name__
+        if function not in _descriptions or self.callers:
+            inner = _Describer(attributes=False, callers=(*self.callers, function))
+            try:
+                closure = [resolve(function.fn, name) for name in function.fn.__code__.co_freevars]
+                text = f"{function.src} {inner.describe(closure)}"
+            except (CompilationError, KeyError):  # the front end reports this if the function is needed
+                text = _serial(function)
+            digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+            description = f"function {function.__name__} {digest[:32]}"
+            if self.callers:
+                return description
+            _descriptions[function] = description
+        return _descriptions[function]
 
     def _object(self, value: Any) -> str:
         kind = type(value)

@@ -16,7 +16,7 @@ from tegula.language.source import SourceFunction
 from tegula.runtime import tracers
 from tegula.runtime.arguments import MISSING, OPTIONS, Arguments, KernelParameter, alias_groups, options_of
 from tegula.runtime.compiled import CompiledKernel, Slot
-from tegula.runtime.descriptions import digest_of
+from tegula.runtime.descriptions import source_digest
 from tegula.runtime.devices import device_of, interpreter, interpreting
 from tegula.runtime.dispatch import Dispatcher
 from tegula.runtime.launch import Plan, stream_handle
@@ -42,6 +42,11 @@ def _requesting(target: str | None, plans: list[Plan] | None) -> Iterator[None]:
         yield
     finally:
         REQUEST.target, REQUEST.plans = previous
+
+
+def _is_set(variable: str, default: str) -> bool:
+    """Reads one of Triton's flags as Triton does."""
+    return os.environ.get(variable, default).lower() in ("1", "true", "on", "yes", "y")
 
 
 def plan_of(kernel: Any, grid: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Plan:
@@ -146,8 +151,8 @@ class JITFunction(SourceFunction, KernelInterface):
 
     @property
     def cache_key(self) -> str:
-        """A digest of the function's own source, for Triton's clients. Tegula's cache is keyed on IR."""
-        return digest_of(self)
+        """For Triton's clients, which key their own caches on it. Tegula's is keyed on IR."""
+        return source_digest(self)
 
     @cached_property
     def _dispatcher(self) -> Dispatcher:
@@ -178,8 +183,8 @@ class JITFunction(SourceFunction, KernelInterface):
 
     def _plan(self, values: Sequence[Any], keywords: dict[str, Any]) -> Plan:
         arguments = Arguments.of(self.params, values)
-        checked = self.debug or os.environ.get("TRITON_DEBUG") == "1" or (interpreting() and not REQUEST.target)
-        defaults = {"debug": bool(checked)}
+        checked = self.debug or _is_set("TRITON_DEBUG", "0") or (interpreting() and not REQUEST.target)
+        defaults = {"debug": bool(checked), "enable_fp_fusion": _is_set("TRITON_DEFAULT_FP_FUSION", "1")}
         for name in OPTIONS.intersection(self.arg_names):  # a constexpr called num_warps is the option too
             if isinstance(given := arguments.signature[name], Constant) and name.startswith("num_"):
                 with suppress(CompilationError):
