@@ -13,6 +13,10 @@ def put(out, value):
     tl.store(out, value)
 
 
+def put_at(address, value):
+    tl.store(address.to(tl.pointer_type(tl.int32)), value)
+
+
 def put_constant(out, VALUE: tl.constexpr):
     tl.store(out, VALUE)
 

@@ -41,6 +41,22 @@ def test_arguments_bind_by_position_name_and_default(backend):
             assert_array_equal(out, 2 * x)
 
 
+@pytest.mark.usefixtures("route")
+def test_further_sides_of_one_mean_nothing():
+    kernel, x = tegula.jit(add), np.ones(64, np.float32)
+    for grid in [(4, 1, 1, 1), [4, 1, 1, 1, 1], lambda meta: (4, 1, 1, 1)] * 3:
+        kernel[grid](x, x, out := np.zeros_like(x), 64)
+        assert (out == 2).all()
+
+
+def test_an_override_of_the_code_is_refused():
+    kernel, x = tegula.jit(add), np.ones(16, np.float32)
+    kernel[(1,)](x, x, x, 16, ir_override=None)
+    with pytest.raises(tegula.LaunchError, match="ir_override"):
+        kernel[(1,)](x, x, x, 16, ir_override="other.ptx")
+    assert (x == 2).all()
+
+
 def test_an_empty_grid_does_nothing(backend):
     kernel, out = tegula.jit(put), np.zeros(1, np.int32)
     for _ in range(3):
@@ -60,7 +76,9 @@ def test_every_program_of_a_long_second_axis_runs(backend):
     assert_array_equal(out, count)
 
 
-@pytest.mark.parametrize("grid", [(), (1, 1, 1, 1), 4, (1.0,), (-1,), (2**31,), None, "1", lambda meta: 3])
+@pytest.mark.parametrize(
+    "grid", [(), (1, 1, 1, 2), (1, 1, 1, 0), 4, (1.0,), (-1,), (2**31,), None, "1", lambda meta: 3]
+)
 @pytest.mark.usefixtures("route")
 def test_a_bad_grid_is_refused_cold_and_warm(grid):
     kernel, out = tegula.jit(put), np.zeros(1, np.int32)
@@ -142,7 +160,7 @@ def test_constexprs_that_python_holds_equal_are_told_apart():
 def test_overlapping_arguments_see_each_others_stores(backend):
     kernel = tegula.jit(store_then_load)
     for _ in range(3):
-        first, second, seen = np.zeros((3, 4), np.int32)
+        first, second, seen = (np.zeros(4, np.int32) for _ in range(3))
         kernel[(1,)](first, second, seen)
         assert seen[0] == 0
         kernel[(1,)](second, second, seen)
@@ -153,7 +171,8 @@ def test_only_written_overlaps_join_alias_groups():
     kernel, x, y = tegula.jit(add).for_target("interpreter"), aligned(16), aligned(16)
     assert kernel.compile(x, x, y, 16).groups == (0, 1, 2)
     assert kernel.compile(x, y, y, 16).groups == (0, 1, 1)
-    assert kernel.compile(x[:8], y, x[8:], 8).groups == (0, 1, 2)
+    assert kernel.compile(x[:8], y, x[8:], 8).groups == (0, 1, 0)
+    assert kernel.compile(x[:8], x[8:], y, 8).groups == (0, 1, 2)
 
 
 @pytest.mark.usefixtures("route")
@@ -166,7 +185,7 @@ def test_overlaps_are_found_among_many_arrays():
         tl.store(arrays[13], tl.load(arrays[12]))
 
     for _ in range(3):
-        rows = list(np.zeros((14, 4), np.int32))
+        rows = [np.zeros(4, np.int32) for _ in range(14)]
         chain[(1,)](tuple(rows))
         assert rows[13][0] == 0
         rows[12][0], rows[5] = 4, rows[12]
@@ -183,7 +202,7 @@ def test_offsets_widen_when_an_array_spans_two_billion_elements():
     for _ in range(3):
         assert not poke[(1,)](np.zeros(16, np.int8), 0, 2**30).metadata.wide_offsets
     huge = np.zeros(2**31 + 1, np.int8)  # only the page that is touched is ever mapped
-    assert poke[(1,)](huge[:1], 0, 2**30).metadata.wide_offsets is False
+    assert poke[(1,)](huge[:1].copy(), 0, 2**30).metadata.wide_offsets is False
     assert poke[(1,)](huge[:: 2**31], 0, 2**30).metadata.wide_offsets
     poke[(1,)](huge, 2, 2**30)
     assert huge[-1] == 7

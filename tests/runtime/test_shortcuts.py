@@ -35,7 +35,7 @@ def python_calls(launch):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_warm_launch_runs_no_launcher_in_python(device):
-    x, out = torch.ones(2, 64, 64, dtype=torch.float16, device=device)
+    x, out = (torch.ones(64, 64, dtype=torch.float16, device=device) for _ in range(2))
     kernel, copy = tegula.jit(add), tegula.jit(copy_block)
     source, target = (TensorDescriptor.from_tensor(each, [64, 64]) for each in (x, out))
     compiled = kernel.compile(x, x, out, 16)
@@ -49,6 +49,7 @@ def test_tensors_always_run_the_variant_that_reflection_would_choose():
     random, kernel, block = np.random.default_rng(0), tegula.jit(store_then_load), torch.zeros(64, dtype=torch.int32)
     views = [block[:4], block[2:6], block[4:8], block[8:24:4], block[9:10].expand(3, 5), block[:32].view(4, 8).T[1:]]
     views += [block[:4].view(torch.float32), torch.nn.Parameter(block[4:8], requires_grad=False)]
+    views += [torch.zeros(8, dtype=torch.int32)[start:] for start in (0, 4)]
     for _ in range(600):
         arrays = [views[index] for index in random.integers(len(views), size=2)]
         assert kernel[(1,)](*arrays, block[32:]) is kernel.compile(*arrays, block[32:])

@@ -4,7 +4,10 @@ import torch
 
 import tegula
 import tegula.language as tl
-from tests.runtime.kernels import add, increment, store_then_load
+from tegula.ops import calls
+from tests.runtime.kernels import add, copy_block, increment, put_at
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
@@ -14,15 +17,6 @@ def test_tensors_parameters_and_arrays_mix(host_backend, dtype):
     for y in [x, torch.nn.Parameter(x, requires_grad=False), np.arange(16, dtype=np.int16)] * 3:
         kernel[(1,)](x, y, out := torch.zeros_like(x), 16)
         assert torch.equal(out, 2 * x)
-
-
-@pytest.mark.usefixtures("route")
-def test_a_strided_tensor_overlaps_what_lies_between_its_elements():
-    kernel = tegula.jit(store_then_load)
-    for _ in range(3):
-        block, seen = torch.zeros(64), torch.zeros(1)
-        assert kernel[(1,)](block[16:20], block[:8:4], seen).groups == (0, 1, 2)
-        assert kernel[(1,)](block[16:20], block[::32], seen).groups == (0, 0, 2)
 
 
 @pytest.mark.parametrize("kind", ["plain", "tuned", "compiled"])
@@ -69,12 +63,100 @@ def test_tensors_without_plain_memory_are_refused_cold_and_warm(make, message):
             kernel[(1,)](ones, y, torch.empty(16), 16)
 
 
-@pytest.mark.parametrize("kept_bytes", [0, 124])
-def test_a_view_past_the_end_of_its_storage_is_refused(kept_bytes):
-    view = torch.ones(32)[16:]
-    view.untyped_storage().resize_(kept_bytes)
-    with pytest.raises(tegula.LaunchError, match=r"'y'.*freed or shrunk"):
-        tegula.jit(add)[(1,)](torch.ones(16), view, torch.empty(16), 16)
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kept_bytes", [0, 2044])
+@pytest.mark.parametrize("is_op", [False, True])
+def test_a_view_past_the_end_of_its_storage_is_refused_cold_and_warm(route, monkeypatch, is_op, kept_bytes, device):
+    def call():
+        if is_op:
+            return tegula.ops.matmul(view, view) / 16
+        kernel[(16,)](view, view, out := torch.empty_like(view), 256)
+        return out / 2
+
+    monkeypatch.setattr(calls, "_survey", None)  # so that ops follow the route too
+    kernel, flat = tegula.jit(add), torch.ones(1024, device=device)
+    view = flat[256:512].view(16, 16)
+    for value in 1, 2, 3:
+        flat.untyped_storage().resize_(kept_bytes)
+        with pytest.raises(tegula.LaunchError, match="freed or shrunk"):
+            call()
+        flat.untyped_storage().resize_(4096)  # elsewhere, as when FSDP gathers a parameter again
+        flat.fill_(value)
+        for _ in range(4):
+            assert (call() == (value**2 if is_op else value)).all()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.usefixtures("route")
+def test_autograd_refuses_a_saved_tensor_that_a_kernel_overwrote(device):
+    kernel, weight = tegula.jit(add), torch.ones(16, requires_grad=True, device=device)
+    for _ in range(5):
+        read, written = torch.full((16,), 3.0, device=device), torch.ones(32, device=device)
+        kept, spoilt = (weight * read).sum(), (weight * written[16:]).sum()
+        kernel[(0,)](read, read, read, 16)
+        kernel[(1,)](read, read, written[16:], 16)
+        assert (read._version, written._version) == (0, 1)
+        assert (torch.autograd.grad(kept, weight)[0] == 3).all()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            spoilt.backward()
+
+
+@pytest.mark.usefixtures("route")
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_each_launch_counts_one_write_also_through_a_descriptor(mode):
+    kernel, tensors = tegula.jit(copy_block), [torch.ones(4, 4), torch.nn.Parameter(torch.ones(4, 4))]
+    with mode():
+        for _ in range(5):
+            kernel[(1,)](*(tegula.TensorDescriptor.from_tensor(each, [4, 4]) for each in tensors))
+    assert [each._version for each in tensors] == [0, 5]
+
+
+@pytest.mark.usefixtures("route")
+def test_versions_are_left_alone_inside_an_autograd_function():
+    kernel = tegula.jit(increment)
+
+    class InPlace(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            kernel[(1,)](x, 16, 16)
+            context.save_for_backward(x)
+            return x.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            kernel[(1,)](saved := context.saved_tensors[0], 16, 16)
+            return gradient * saved
+
+    for _ in range(5):
+        kernel[(1,)](outside := torch.zeros(16), 16, 16)
+        x = torch.zeros(16, requires_grad=True)
+        InPlace.apply(x).sum().backward()
+        assert (outside._version, x._version) == (1, 0) and (x.grad == 2).all()
+
+
+@pytest.mark.usefixtures("route")
+def test_tensors_without_a_version_can_be_written():
+    kernel = tegula.jit(increment)
+    with torch.inference_mode():
+        inferred, refilled = torch.zeros(16), torch.zeros(16)
+    refilled.data = torch.zeros(16)
+    for mode in [torch.enable_grad, torch.inference_mode] * 4:
+        with mode():
+            for tensor in inferred, refilled:
+                kernel[(1,)](tensor, 16, 16)
+    assert (inferred == 8).all() and (refilled == 8).all()
+
+
+@pytest.mark.gpu
+def test_a_launch_that_is_given_only_an_address_joins_pytorchs_stream():
+    kernel, x = tegula.jit(put_at), torch.zeros(1, dtype=torch.int32, device="cuda")
+    for value in range(2, 6):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(20_000_000)
+            x.zero_()
+            kernel[(1,)](x.data_ptr(), value)
+            assert x.item() == value
 
 
 @pytest.mark.gpu

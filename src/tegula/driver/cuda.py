@@ -221,6 +221,11 @@ def cuda_devices() -> list[CudaDevice]:
     return list(_devices.values())
 
 
+def devices_in_use() -> list[CudaDevice]:
+    """The GPUs on which this process has made a context. Asking starts nothing."""
+    return [device for device in _devices.values() if "context" in vars(device)]
+
+
 def cuda_device(index: int = 0) -> CudaDevice:
     """The one object for the GPU of that number."""
     if index not in _devices:

@@ -11,6 +11,7 @@ from tegula.errors import DtypeError, LaunchError
 from tegula.ir.dtypes import dtype_named, name_of
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
+NO_WAIT = -1  # in place of a stream
 
 # By DLPack's type code and width in bits.
 _NAMES = {

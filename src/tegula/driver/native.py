@@ -87,10 +87,12 @@ class Translation:
         self._globals, self._variables = function.__globals__, code.co_varnames
         parameters = self._variables[: code.co_argcount]
         listed = "".join(f", i64 %given.{name}" for name in parameters)
-        self._lines.append(f'define internal i64 @"{_symbol(function)}"(ptr %.table{listed}) #0 {{')
+        body = _definitions(inspect.getmodule(function))[function.__name__].body
+        inline = "alwaysinline " if _is_tiny(body) else ""
+        self._lines.append(f'define internal i64 @"{_symbol(function)}"(ptr %.table{listed}) {inline}#0 {{')
         self._lines += [f"%{name} = alloca i64" for name in self._variables]
         self._lines += [f"store i64 %given.{name}, ptr %{name}" for name in parameters]
-        self._block(_definitions(inspect.getmodule(function))[function.__name__].body)
+        self._block(body)
         self._lines += ["ret i64 0", "}"]
 
     def _block(self, statements: list[ast.stmt]) -> None:
@@ -216,6 +218,11 @@ class Translation:
         name = f"%.{next(self._serial)}"
         self._lines.append(f"{name} = {instruction}")
         return name
+
+
+def _is_tiny(body: list[ast.stmt]) -> bool:
+    """Whether calling a function would cost about as much as its statements do."""
+    return len(body) <= 3 and not any(isinstance(statement, ast.If | ast.For) for statement in body)
 
 
 def _symbol(function: Native) -> str:

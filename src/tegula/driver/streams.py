@@ -40,6 +40,10 @@ class Stream:
             ENTERED.remove(_selected.streams[0])
         _selected.streams = _selected.streams[1:]
 
+    def __cuda_stream__(self) -> tuple[int, int]:
+        """The protocol's version and the handle, for CuPy, cuda.core and others."""
+        return 0, self.handle
+
     def synchronize(self) -> None:
         """Waits until everything in the stream has finished."""
         self.device.synchronize(self.handle)

@@ -14,8 +14,9 @@ from tegula.driver.device import Device
 from tegula.errors import DtypeError, LaunchError
 from tegula.frameworks.torch_layers import REPLACEMENTS
 from tegula.frameworks.torch_library import DTYPES, ELEMENTS, PLAIN, apply, intercepted, needs_gradient
+from tegula.frameworks.torch_versions import c_functions, count_write
 from tegula.ir.types import Scalar, Shape
-from tegula.runtime.arrays import Adapter, ArrayView, elements_spanned, moved_buffer
+from tegula.runtime.arrays import Adapter, ArrayView, Exchange, elements_spanned, moved_buffer
 
 __all__ = ["convert"]
 
@@ -32,6 +33,13 @@ def _word(address: int, index: int) -> int:
     return ctypes.c_uint64.from_address(address + 8 * index).value
 
 
+def _check_storage(tensor: Any) -> None:
+    """FSDP and others free or shrink a storage, and keep its views."""
+    spanned = elements_spanned(tensor.shape, tensor.stride())
+    if spanned and tensor.untyped_storage().nbytes() < (tensor.storage_offset() + spanned) * tensor.itemsize:
+        raise LaunchError("it has no memory behind some elements, since its storage was freed or shrunk.")
+
+
 def convert(model: torch.nn.Module) -> torch.nn.Module:
     """Makes the model's linear and convolution layers run on Tegula's ops, in place, and returns it.
 
@@ -46,12 +54,16 @@ def convert(model: torch.nn.Module) -> torch.nn.Module:
 
 class TorchAdapter(Adapter):
     framework = "PyTorch"
+    is_told_stream = False
     probe = (
-        "{start} = {address} = {array}.data_ptr()\n"
-        "{size} = {array}.nbytes if {array}.is_contiguous() else "
-        "torch_span({array}.shape, {array}.stride()) * {array}.itemsize"
+        "{address} = {array}.data_ptr()\n"
+        "{span} = {array}.nbytes if {array}.is_contiguous() else "
+        "torch_span({array}.shape, {array}.stride()) * {array}.itemsize\n"
+        "{view} = {array}.untyped_storage()\n"
+        "{start} = {view}.data_ptr()\n"
+        "{size} = {view}.nbytes()"
     )
-    key = "{array}.dtype, {array}.get_device(), {array}.is_neg()"
+    key = "{array}.dtype, {array}.get_device(), {array}.is_neg(), {address} + {span} <= {start} + {size}"
     names: ClassVar[dict[str, Any]] = {"torch_span": elements_spanned}
     address: Any = staticmethod(torch.Tensor.data_ptr)
 
@@ -71,9 +83,7 @@ class TorchAdapter(Adapter):
             raise LaunchError("it has no strided memory of its own. Pass a plain, dense tensor.") from None
         if not address and 0 not in shape:
             raise LaunchError("it has no memory behind it. Pass a plain, dense tensor.")
-        needed = (array.storage_offset() + elements_spanned(shape, strides)) * array.itemsize
-        if 0 not in shape and array.untyped_storage().nbytes() < needed:
-            raise LaunchError("it has no memory behind some elements, since its storage was freed or shrunk.")
+        _check_storage(array)
         device = cuda_device(array.get_device()) if array.is_cuda else None
         return ArrayView(address, ELEMENTS[array.dtype], shape, strides, device, True, array, self)
 
@@ -81,6 +91,7 @@ class TorchAdapter(Adapter):
         if type(array) is not torch.Tensor and type(array).__torch_dispatch__ is not PLAIN:
             raise LaunchError("it may have no address")
         address = array.data_ptr()  # a wrapper of torch.func has no address, and raises
+        _check_storage(array)
         memory = array.dtype, array.shape, array.stride(), array.device, array.is_neg(), not address
         return address, (memory, self.circumstances((array,)))
 
@@ -92,7 +103,7 @@ class TorchAdapter(Adapter):
                 floats = floats or (array.dtype is _FLOAT32 and array.is_cuda)
         return (tracked, _precision("cuda", "matmul"), _precision("cuda", "conv")) if floats else tracked
 
-    def exchange(self, array: Any) -> tuple[int, int] | None:
+    def exchange(self, array: Any) -> Exchange | None:
         """DLPack does not tell that a tensor is negated. Its dispatch keys do, and asking for them takes too long."""
         capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
         if type(array) not in (torch.Tensor, torch.nn.Parameter) or capsule is None:
@@ -101,7 +112,9 @@ class TorchAdapter(Adapter):
         if _word(api, 0) & 0xFFFFFFFF != 1 or not _word(api, 5) or _word(id(array), 2) != array._cdata:
             return None
         keys = torch._C._dispatch_keys(array).raw_repr()  # a TensorImpl's last field, whose place varies by release
-        return next(((_word(api, 5), index) for index in range(32) if _word(array._cdata, index) == keys), None)
+        place = next((index for index in range(32) if _word(array._cdata, index) == keys), None)
+        storage = c_functions("aoti_torch_get_storage_size", "aoti_torch_get_storage_offset")  # of its stable ABI
+        return Exchange(_word(api, 5), place, *storage) if place is not None and storage else None
 
     def permits_tf32(self, array: Any) -> bool:
         return array.is_cuda and _precision("cuda", "matmul") == "tf32"
@@ -117,6 +130,9 @@ class TorchAdapter(Adapter):
 
     def overwritten(self, array: Any) -> None:
         _increment_version((array,))  # so that autograd refuses a value that it saved earlier
+
+    def write_notice(self) -> Callable[[Any], None]:
+        return count_write
 
     def stream_reader(self, device: Device) -> Callable[[], int]:
         # The public way makes a Stream object, which costs more than the rest of a launch.

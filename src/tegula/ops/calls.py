@@ -13,6 +13,7 @@ from tegula.ops.plans import Plan
 from tegula.runtime import tracers
 from tegula.runtime.arrays import ArrayView, adapter_for, empty, view_of
 from tegula.runtime.devices import ENVIRONMENT, INTERPRET
+from tegula.runtime.launch import handing_over
 from tegula.runtime.machine_code import builtin
 from tegula.runtime.observers import OBSERVED, STATE
 from tegula.runtime.surveys import operands
@@ -74,7 +75,8 @@ def run(op: Op, inputs: Sequence[Any], options: tuple[Any, ...], outputs: Sequen
             for out in outputs:
                 adapter.overwritten(out)
             return [*outputs] if outputs else results
-    return _run_by_layouts(op, inputs, options, outputs, hands_over, surveyed)
+    with handing_over(arrays):
+        return _run_by_layouts(op, inputs, options, outputs, hands_over, surveyed)
 
 
 def _run_by_layouts(

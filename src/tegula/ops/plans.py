@@ -46,7 +46,9 @@ class Step:
 
     def arguments(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
         def fill(part: Any) -> Any:
-            return arrays[part.slot] if isinstance(part, Operand) else part and tuple(map(fill, part))
+            if isinstance(part, Operand):  # as a view, so that the rest of its storage does not count
+                return adapters.view_of(arrays[part.slot], part.name)
+            return part and tuple(map(fill, part))
 
         return *fill(self.arrays), *self.others
 

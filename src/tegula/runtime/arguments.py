@@ -14,7 +14,7 @@ from tegula.ir.nodes import Facts
 from tegula.ir.options import Options
 from tegula.ir.types import F32, I1, I32, I64, U64, Element, Pointer, Scalar
 from tegula.language.source import SourceFunction
-from tegula.runtime.arrays import ArrayView, adapter_for, view_of
+from tegula.runtime.arrays import ArrayView, adapter_for, view_at, view_of
 from tegula.runtime.descriptors import TensorDescriptor
 
 WIDE = 1 << 31  # the number of elements from which offsets need 64 bits
@@ -23,7 +23,7 @@ _TRUTHS = ("launch_pdl", "launch_cooperative_grid", "enable_fp_fusion", "debug")
 # Triton's other launch keywords. None of them can change what a kernel computes here.
 _IGNORED = frozenset(
     """allowed_dot_input_precisions arch backend_name cluster_dims enable_reflect_ftz extern_libs instrumentation_mode
-    ir_override kpack matrix_instr_nonkdim max_num_imprecise_acc_default
+    deprecated_fp8_dot_operand_dtypes supported_fp8_dtypes kpack matrix_instr_nonkdim max_num_imprecise_acc_default
     num_buffers_warp_spec num_consumer_groups num_threads ptx_options ptx_version reg_dec_producer reg_inc_consumer
     sanitize_overflow stream warp_size waves_per_eu""".split()  # noqa: SIM905
 )
@@ -68,8 +68,10 @@ class ArrayArgument(NamedTuple):
     index: int  # type: ignore[assignment]  # among the flat numbers
     name: str
     view: ArrayView
-    start: int
+    start: int  # of the view's span
     stop: int
+    storage: tuple[int, int]  # the start and the end of all that the kernel may reach
+    given: Any
 
 
 def is_constant(value: Any) -> bool:
@@ -85,7 +87,10 @@ def integer_type(number: int) -> Scalar | None:
 
 @dataclass
 class Arguments:
-    """A launch's arguments, flattened as `frontend.signature` says. Each array is in an alias group of its own."""
+    """A launch's arguments, flattened as `frontend.signature` says. Each array is in an alias group of its own.
+
+    An array is a pointer into its whole storage, as in C. The ops pass an `ArrayView`, whose span they keep within.
+    """
 
     signature: dict[str, Specialised] = field(default_factory=dict)
     numbers: list[Any] = field(default_factory=list)
@@ -100,15 +105,27 @@ class Arguments:
 
     @property
     def views(self) -> dict[str, ArrayView]:
-        return {array.name: array.view for array in self.arrays}
+        """What says where the launch runs: the arrays, or without any, an integer that is an address on a GPU."""
+        if self.arrays:
+            return {array.name: array.view for array in self.arrays}
+        found = next(filter(None, map(view_at, self.possible_addresses)), None)
+        return {"address": found} if found else {}
+
+    @property
+    def possible_addresses(self) -> list[int]:
+        """The integers that may decide where a launch without arrays runs."""
+        return [] if self.arrays else [each for each in self.numbers if type(each) is int and each >= 1 << 32]
 
     @property
     def wide(self) -> bool:
-        return any(array.stop - array.start >= WIDE * array.view.element.size for array in self.arrays)
+        """Whether an array's storage has so many elements that offsets into it need 64 bits."""
+        return any(array.storage[1] - array.storage[0] >= WIDE * array.view.element.size for array in self.arrays)
 
     def _add(self, parameter: KernelParameter, name: str, value: Any) -> Specialised:
         if parameter.is_constexpr or is_constant(value):
             return self._constant(name, value)
+        if isinstance(value, ArrayView):
+            return self._array(parameter, name, value)
         if isinstance(value, tuple):
             items = tuple(self._add(parameter, f"{name}[{index}]", item) for index, item in enumerate(value))
             return Tuple(items, getattr(value, "_fields", ()))
@@ -133,10 +150,11 @@ class Arguments:
         return Constant(value.item() if isinstance(value, np.number | np.bool_) else value)
 
     def _array(self, parameter: KernelParameter, name: str, value: Any) -> Dynamic:
-        view = view_of(value, name)
+        view = value if isinstance(value, ArrayView) else view_of(value, name)
+        storage = view.span if view is value else view.adapter.storage(view)
         hinted = not (parameter.do_not_specialize or parameter.do_not_specialize_on_alignment)
         facts = Facts(16 if hinted and view.address % 16 == 0 else 1, group=len(self.arrays))
-        self.arrays.append(ArrayArgument(len(self.numbers), name, view, *view.span))
+        self.arrays.append(ArrayArgument(len(self.numbers), name, view, *view.span, storage, value))
         self.numbers.append(view.address)
         return Dynamic(Pointer(view.element), facts)
 
@@ -173,9 +191,9 @@ class Arguments:
         return Descriptor(base, sides, steps, block, value.padding)
 
     def overlaps(self) -> list[tuple[int, int]]:
-        """The pairs of places in `arrays` whose spans share bytes."""
-        pairs = itertools.combinations(enumerate(self.arrays), 2)
-        return [(i, j) for (i, a), (j, b) in pairs if a.start < b.stop and b.start < a.stop]
+        """The pairs of places in `arrays` whose storages share bytes."""
+        pairs = itertools.combinations(enumerate(array.storage for array in self.arrays), 2)
+        return [(i, j) for (i, (start, stop)), (j, (first, end)) in pairs if start < end and first < stop]
 
     def clashes(self, written: frozenset[int]) -> list[tuple[int, int]]:
         """The overlaps in which at least one array is written."""
@@ -193,7 +211,12 @@ def alias_groups(count: int, clashes: Iterable[tuple[int, int]]) -> tuple[int, .
 
 def options_of(kernel: str, keywords: Mapping[str, Any], **defaults: Any) -> Options:
     """The options among a launch's keywords. None stands for the default."""
-    if unknown := keywords.keys() - OPTIONS - _IGNORED:
+    if keywords.get("ir_override") is not None:
+        raise LaunchError(
+            f"{kernel}: ir_override names Triton's IR or PTX to run in place of the kernel, which Tegula cannot do. "
+            "Leave it out, or give Tegula's own IR to tegula.compile."
+        )
+    if unknown := keywords.keys() - OPTIONS - _IGNORED - {"ir_override"}:
         raise UnknownKeyword(f"{kernel} has no parameter {min(unknown)!r}, and that is not a launch option either")
     given = {name: value for name, value in keywords.items() if name in OPTIONS and value is not None}
     given = {name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()}

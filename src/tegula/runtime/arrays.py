@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
@@ -12,13 +13,12 @@ import numpy as np
 
 from tegula.driver import dlpack
 from tegula.driver.buffers import Buffer
-from tegula.driver.cuda import CudaDevice, cuda_device
+from tegula.driver.cuda import CudaDevice, cuda_device, devices_in_use
 from tegula.driver.device import Device
-from tegula.driver.streams import current_stream
-from tegula.errors import DtypeError, LaunchError
+from tegula.errors import DtypeError, LaunchError, TegulaError
 from tegula.ir.dtypes import dtype_named, name_of
 from tegula.ir.types import SCALARS, Scalar, Shape
-from tegula.runtime import observers
+from tegula.runtime import handover, observers
 
 
 class _Dtypes(dict[Scalar, np.dtype]):
@@ -58,6 +58,13 @@ class ArrayView(NamedTuple):
         return self.address + low * size, self.address + (high + 1) * size
 
 
+class _Lent(NamedTuple):
+    """The owner of what was read through DLPack."""
+
+    array: Any
+    capsule: Any
+
+
 def element_of(dtype: np.dtype) -> Scalar:
     if element := BY_NUMPY_NAME.get(name_of(dtype)):
         return element
@@ -66,15 +73,31 @@ def element_of(dtype: np.dtype) -> Scalar:
     raise DtypeError(f"kernels have no type for {dtype} elements")
 
 
+class Exchange(NamedTuple):
+    """Addresses of C functions. The last two take that of the array object's third word, and one for their result."""
+
+    read: int  # DLPack's `dltensor_from_py_object_no_sync`
+    keys: int  # the index of a word that tells the rest, in the structure that the third word points to
+    storage_bytes: int
+    storage_offset: int  # in elements
+
+
 class Adapter:
     """How to reach one library's arrays. This base serves whatever speaks DLPack."""
 
     framework = ""  # an op refuses arrays of two that have names
 
-    # What a generated launcher runs for each array. `probe` sets its address, the start of its span and the span's
-    # size. `key` lists whatever else `view` could answer or refuse differently. Both may use `names`.
+    is_told_stream = True  # whether `view` must run inside a `Handover`
+
+    # What a generated launcher runs for each array. `probe` sets its address, the bytes of its span, and the start and
+    # the size of its storage. `key` lists whatever else `view` could answer or refuse differently. Both use `names`.
     probe = (
-        "{view} = {adapter}.view({array})\n{address} = {view}.address\n{start}, {size} = {view}.span\n{size} -= {start}"
+        "{view} = {adapter}.view({array})\n"
+        "{address} = {view}.address\n"
+        "{start}, {span} = {view}.span\n"
+        "{span} -= {start}\n"
+        "{start}, {size} = {adapter}.storage({view})\n"
+        "{size} -= {start}"
     )
     key = "{view}.element.name, {view}.device, {view}.writable"
     names: ClassVar[dict[str, Any]] = {}
@@ -84,9 +107,13 @@ class Adapter:
         if kind not in (dlpack.CPU, dlpack.CUDA_HOST, dlpack.CUDA, dlpack.CUDA_MANAGED):
             raise LaunchError(f"it is on a device of DLPack type {int(kind)}, which is neither a CPU nor an NVIDIA GPU")
         device = cuda_device(index) if kind in (dlpack.CUDA, dlpack.CUDA_MANAGED) else None
-        tensor = dlpack.read_array(array, (current_stream(device) or 0) if device else None)
+        if device:
+            tensor = handover.borrow(array, device, has_private_streams=bool(self.framework))
+        else:
+            tensor = dlpack.read_array(array)
         element, writable = element_of(tensor.dtype), not tensor.read_only
-        return ArrayView(tensor.address, element, tensor.shape, tensor.strides, device, writable, tensor.owner, self)
+        owner = _Lent(array, tensor.owner)
+        return ArrayView(tensor.address, element, tensor.shape, tensor.strides, device, writable, owner, self)
 
     def layout(self, array: Any) -> tuple[int, Any]:
         """The address, and a key for all else that an op's plan depends on. Ops call it every time, so it is quick."""
@@ -96,12 +123,8 @@ class Adapter:
     def address(self, array: Any) -> int:
         return self.layout(array)[0]
 
-    def exchange(self, array: Any) -> tuple[int, int] | None:
-        """How native code reads arrays of this one's class, if it can.
-
-        That is by the address of DLPack's `dltensor_from_py_object_no_sync`, and by the index of a word that tells
-        the rest, in the structure that the object's third word points to.
-        """
+    def exchange(self, array: Any) -> "Exchange | None":
+        """How native code reads arrays of this one's class, if it can."""
         return None
 
     def circumstances(self, arrays: Sequence[Any]) -> Any:
@@ -135,6 +158,10 @@ class Adapter:
     def overwritten(self, array: Any) -> None:
         """Tells the library that an op has written into the array."""
 
+    def write_notice(self) -> Callable[[Any], None] | None:
+        """If the library must hear that a kernel's launch writes into an array, the function that tells it."""
+        return None
+
     def stream_reader(self, device: Device) -> Callable[[], int] | None:
         """A function that gives the library's current stream on a GPU, if it has such a thing."""
         return None
@@ -149,6 +176,11 @@ class Adapter:
     def storage(self, view: ArrayView) -> tuple[int, int]:
         """The start and the end of all that a kernel may reach from the view's address."""
         start, stop = view.span
+        array = view.owner.array if isinstance(view.owner, _Lent) else view.owner
+        if hasattr(array, "base"):  # CuPy names what a view was taken from, as NumPy does
+            return _around((start, stop), *_spans_behind(array.base))
+        if self.framework:  # JAX and TensorFlow have no views, and keep all their arrays in one allocation
+            return start, stop
         allocation = view.device.allocation_at(start) if isinstance(view.device, CudaDevice) else None
         return (allocation[0], max(allocation[1], stop)) if allocation else (start, stop)
 
@@ -166,36 +198,68 @@ class Adapter:
 
 # An array object's third word is its address. Every documented way to read that costs over a microsecond.
 _THIRD_WORDS = ctypes.cast(16, ctypes.POINTER(ctypes.c_uint64))
-_WRITABLE, _ALIGNED, _CONTIGUOUS = 0x400, 0x100, 0x3
+_WRITABLE, _ALIGNED, _OWNS_DATA, _CONTIGUOUS = 0x400, 0x100, 0x4, 0x3
 
 
-def _numpy_span(array: np.ndarray) -> tuple[int, int]:
-    start, stop = NUMPY.view(array).span
-    return start, stop - start
+def _numpy_bounds(array: np.ndarray) -> tuple[int, int]:
+    if array.flags.num & _CONTIGUOUS:
+        address = _THIRD_WORDS[id(array) >> 3]
+        return address, address + array.nbytes
+    return np.lib.array_utils.byte_bounds(array)
+
+
+def _numpy_span(array: np.ndarray) -> int:
+    start, stop = _numpy_bounds(array)
+    return stop - start
+
+
+def _around(*spans: tuple[int, int]) -> tuple[int, int]:
+    return min(start for start, _ in spans), max(stop for _, stop in spans)
 
 
 def _spans_behind(base: Any) -> Iterator[tuple[int, int]]:
-    """The memory of each object from which a NumPy array borrows its own."""
+    """The memory of each object from which an array borrows its own."""
     while base is not None:
-        if isinstance(base, np.ndarray):
-            yield np.lib.array_utils.byte_bounds(base)
-        elif adapter := adapter_for(type(base)):
-            yield adapter.storage(adapter.view(base))
-        else:
-            with suppress(TypeError, ValueError, BufferError):  # it is no plain run of bytes
-                yield np.lib.array_utils.byte_bounds(np.frombuffer(base, np.uint8))
+        if adapter := adapter_for(type(base)):
+            with suppress(TegulaError):  # kernels have no type for its elements
+                yield numpy_storage(base) if adapter is NUMPY else adapter.storage(adapter.view(base))
+            return
+        with suppress(TypeError, ValueError, BufferError):  # it is no plain run of bytes
+            yield _numpy_bounds(np.frombuffer(base, np.uint8))
         base = base.obj if isinstance(base, memoryview) else getattr(base, "base", None)
+
+
+_borrowed_storages: dict[int, tuple[int, int]] = {}  # by the identity of a live array, since each takes long to find
+
+
+def numpy_storage(array: np.ndarray) -> tuple[int, int]:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    if array.base is None:
+        return _numpy_bounds(array)
+    if id(array) not in _borrowed_storages:
+        _borrowed_storages[id(array)] = _around(_numpy_bounds(array), *_spans_behind(array.base))
+        weakref.finalize(array, _borrowed_storages.pop, id(array), None)
+    return _borrowed_storages[id(array)]
 
 
 class _NumPy(Adapter):
     framework = "NumPy"
+    is_told_stream = False
     probe = (
         "{address} = third_words[id({array}) >> 3]\n"
         "{view} = {array}.flags.num\n"
-        f"{{start}}, {{size}} = ({{address}}, {{array}}.nbytes) if {{view}} & {_CONTIGUOUS} else numpy_span({{array}})"
+        f"{{span}} = {{array}}.nbytes if {{view}} & {_CONTIGUOUS} else numpy_span({{array}})\n"
+        f"owns = {{view}} & {_OWNS_DATA}\n"
+        "{start}, {size} = ({address}, {address} + {span}) if owns else numpy_storage({array})\n"
+        "{size} -= {start}"
     )
     key = f"{{array}}.dtype, {{view}} & {_WRITABLE | _ALIGNED}"
-    names: ClassVar[dict[str, Any]] = {"third_words": _THIRD_WORDS, "numpy_span": _numpy_span}
+    names: ClassVar[dict[str, Any]] = {
+        "third_words": _THIRD_WORDS,
+        "numpy_span": _numpy_span,
+        "numpy_storage": numpy_storage,
+    }
 
     def view(self, array: np.ndarray) -> ArrayView:
         element, size, flags = element_of(array.dtype), array.itemsize, array.flags.num
@@ -209,8 +273,7 @@ class _NumPy(Adapter):
         return _THIRD_WORDS[id(array) >> 3], (array.dtype, array.shape, array.strides, array.flags.num)
 
     def storage(self, view: ArrayView) -> tuple[int, int]:
-        spans = [view.span, *_spans_behind(view.owner.base)]
-        return min(start for start, _ in spans), max(stop for _, stop in spans)
+        return numpy_storage(view.owner)
 
     def moved(self, view: ArrayView, block: np.ndarray, offset: int) -> np.ndarray:
         return np.ndarray(view.shape, view.owner.dtype, block, offset, view.owner.strides)
@@ -220,9 +283,12 @@ class _NumPy(Adapter):
 
 
 class BufferAdapter(Adapter):
+    is_told_stream = False
     probe = (
-        "{start} = {address} = {array}.address\n"
-        "{size} = buffer_span({array}.shape, {array}.strides) * {array}.dtype.itemsize"
+        "{address} = {array}.address\n"
+        "{span} = buffer_span({array}.shape, {array}.strides) * {array}.dtype.itemsize\n"
+        "{start}, {size} = {array}.allocation\n"
+        "{size} -= {start}"
     )
     key = "{array}.dtype, {array}.device"
 
@@ -307,6 +373,17 @@ def view_of(array: Any, name: str) -> ArrayView:
         return adapter.view(array)
     except (DtypeError, LaunchError) as error:
         raise type(error)(f"argument {name!r}: {error}") from None
+
+
+def view_at(address: int) -> ArrayView | None:
+    """An empty view, if the address is on a GPU that PyTorch or Tegula is using."""
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        gpus, adapter = [cuda_device(torch.cuda.current_device())], adapter_for(torch.Tensor)
+    else:
+        gpus, adapter = devices_in_use(), _DLPACK
+    gpu = next((each for each in gpus if each.allocation_at(address)), None)
+    return ArrayView(address, SCALARS["u8"], (0,), (1,), gpu, True, None, adapter) if gpu and adapter else None
 
 
 def empty(like: ArrayView, shape: Sequence[int], element: Scalar) -> Any:

@@ -15,7 +15,7 @@ from tegula.driver.device import Device, Launch
 from tegula.errors import LaunchError
 from tegula.frontend.signature import Constant, Descriptor, Dynamic, Specialised
 from tegula.ir.types import element_named
-from tegula.runtime.arguments import MISSING, Arguments, KernelParameter, options_of
+from tegula.runtime.arguments import MISSING, WIDE, Arguments, KernelParameter, options_of
 from tegula.runtime.descriptions import describe_constant
 from tegula.runtime.devices import device_of
 from tegula.runtime.dispatch import Dispatcher
@@ -241,13 +241,20 @@ class CompiledKernel:
         for option, value in vars(options_of(self.name, keywords, **compiled_with)).items():
             if value != compiled_with[option] and option != "launch_pdl":  # which is only a permission
                 raise LaunchError(f"{self.name} was compiled with {option}={compiled_with[option]}, not {value}")
-        if arguments.wide and not compiled_with["wide_offsets"]:
-            largest = max(arguments.arrays, key=lambda array: (array.stop - array.start) // array.view.element.size)
+        too_wide = [each for each in arguments.arrays if each.stop - each.start >= WIDE * each.view.element.size]
+        if too_wide and not compiled_with["wide_offsets"]:
             raise LaunchError(
-                f"argument {largest.name!r} spans 2^31 elements or more, and {self.name} was compiled for 32-bit "
+                f"argument {too_wide[0].name!r} spans 2^31 elements or more, and {self.name} was compiled for 32-bit "
                 "offsets. Compile it with wide_offsets=True."
             )
         chosen = self._for_clashes(arguments)
+        if (
+            arguments.wide
+            and not compiled_with["wide_offsets"]
+            and chosen.artifact.guards
+            and not self.program.is_scheduled
+        ):
+            chosen = chosen.variant(general=True)  # a small view of a wide storage. Pointers reach further than TMA
         flat = [leaf for slot in slots for leaf in slot.leaves]
         repeatable = all(leaf.divisor in (1, 16) and leaf.equals in (None, 1) for leaf in flat)
         # A launcher's key does not look inside objects, which may be changed.
@@ -257,15 +264,16 @@ class CompiledKernel:
         return Plan(arguments, self._device_for(arguments), lambda: chosen, named, stream, repeatable)
 
     def _for_clashes(self, arguments: Arguments) -> "CompiledKernel":
-        for first, second in arguments.clashes(self.program.written):
-            if self.groups[first] != self.groups[second]:
-                if not self.from_text:
-                    return self.for_overlaps()
+        clashes = arguments.clashes(self.program.written)
+        broken = [pair for pair in clashes if self.groups[pair[0]] != self.groups[pair[1]]]
+        for pair in broken if self.from_text else ():
+            first, second = (arguments.arrays[place] for place in pair)
+            if first.start < second.stop and second.start < first.stop:
                 raise LaunchError(
-                    f"arguments {arguments.arrays[first].name!r} and {arguments.arrays[second].name!r} overlap, but "
-                    f"the IR of {self.name} puts them in different groups. Pass separate arrays."
+                    f"arguments {first.name!r} and {second.name!r} overlap, but the IR of {self.name} puts them in "
+                    "different groups. Pass separate arrays."
                 )
-        return self
+        return self.for_overlaps() if broken and not self.program.is_scheduled else self
 
     def _device_for(self, arguments: Arguments) -> Device:
         device = device_of(arguments.views)

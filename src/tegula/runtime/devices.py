@@ -3,11 +3,12 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 from tegula.driver.device import Device
 from tegula.driver.streams import ENTERED, current_stream
 from tegula.errors import LaunchError
-from tegula.runtime.arrays import ArrayView
+from tegula.runtime.arrays import Adapter, ArrayView
 from tegula.runtime.interpreted import Interpreter
 from tegula.runtime.observers import STATE
 
@@ -74,12 +75,15 @@ def stream_readers(views: Iterable[ArrayView]) -> tuple[Callable[[], int], Calla
 
     The two differ only inside `with Stream():`.
     """
-    device, found = None, None
-    for view in views:
-        if view.device:
-            device, found = view.device, found or view.adapter.stream_reader(view.device)
-    if device is None:
+    on_gpu = [view for view in views if view.device]
+    if not on_gpu:
         return int, int
+    return readers_on(on_gpu[0].device, (view.adapter for view in on_gpu))
+
+
+def readers_on(device: Any, adapters: Iterable[Adapter]) -> tuple[Callable[[], int], Callable[[], int]]:
+    """`stream_readers` for arrays of these libraries on a GPU."""
+    found = next(filter(None, (adapter.stream_reader(device) for adapter in adapters)), None)
     inherited = found or int
     return lambda: (current_stream(device) if ENTERED else 0) or inherited(), inherited
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tegula.errors import LaunchError
 from tegula.runtime.arguments import MISSING, KernelParameter
-from tegula.runtime.launch import Plan, ReadyLaunch
+from tegula.runtime.launch import Plan, ReadyLaunch, handing_over
 from tegula.runtime.launchers import form_of, generate_launcher
 from tegula.runtime.machine_code import quickened
 from tegula.runtime.observers import OBSERVED, STATE
@@ -73,7 +73,9 @@ class Dispatcher:
                     f"{self.name} is given {parameter.name!r} by position and also by a keyword, a configuration or a "
                     "heuristic. Leave one out."
                 )
-        return self._plan(*self._bind(None, *arguments, **keywords))
+        values, options = self._bind(None, *arguments, **keywords)
+        with handing_over(values, options.get("stream")):
+            return self._plan(values, options)
 
     def _switch(self, grid: Any, values: Sequence[Any], extra: Sequence[Any], options: dict[str, Any]) -> Any:
         form = self._forms.get(tuple(map(type, values))) or self._forms.get(self._form_of(values))
@@ -116,7 +118,7 @@ class Dispatcher:
             self._forms[self._form_of(values)] = form
             self._use(form.launcher)
         elif key is not None and key[-3] is mode:
-            _remember(form.table, key, plan, launch)
+            _remember(form.table, key, plan, launch, native=False)
         return launch.compiled
 
     @untraced
@@ -125,7 +127,7 @@ class Dispatcher:
         mode, (values, options) = STATE.mode, self._bind(grid, *arguments, **keywords)
         plan, launch, lasting = self._launch_in_full(grid, values, options)
         if lasting and key[2] is mode:
-            _remember(table, key, plan, launch)
+            _remember(table, key, plan, launch, native=True)
         return launch.compiled
 
     def _launch_in_full(
@@ -135,20 +137,25 @@ class Dispatcher:
         options: dict[str, Any],
     ) -> tuple[Plan, ReadyLaunch, bool]:
         """Also tells whether later launches may do the same without asking."""
-        mode, plan = STATE.mode, self._plan(values, options)
-        plan.grid = grid
-        launch = plan.ready()
-        launch.run_observed()
+        mode = STATE.mode
+        with handing_over(values, options.get("stream")):
+            plan = self._plan(values, options)
+            plan.grid = grid
+            launch = plan.ready()
+            for notice, place in launch.write_notices if launch.grid[0] else ():
+                notice(launch.arrays[place].given)
+            launch.run_observed()
         watched = mode is OBSERVED or getattr(plan.device, "needs_arrays", False)
-        return plan, launch, not watched and plan.repeatable
+        # No key tells an address on a GPU from any other integer.
+        return plan, launch, not watched and plan.repeatable and not plan.arguments.possible_addresses
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def _remember(table: dict[Any, tuple[Any, ...]], key: Any, plan: Plan, launch: ReadyLaunch) -> None:
-    """An entry must hold nothing that keeps an array alive."""
+def _remember(table: dict[Any, tuple[Any, ...]], key: Any, plan: Plan, launch: ReadyLaunch, *, native: bool) -> None:
+    """An entry must hold nothing that keeps an array alive. `native` says that native code can read the arrays."""
     if not launch.grid[0]:
         return
     if len(table) >= MOST_KEYS:
@@ -156,4 +163,5 @@ def _remember(table: dict[Any, tuple[Any, ...]], key: Any, plan: Plan, launch: R
     compiled, device, (stream, inherited) = launch.compiled, launch.device, plan.stream_readers()
     quick, general = quickened(compiled.launcher(device)), compiled.general_launcher(device)
     unchanged = plan.translate().unchanged if plan.translate else None
-    table[key] = quick, stream, compiled, general, inherited, unchanged
+    notices = tuple((quickened(notice) if native else notice, place) for notice, place in launch.write_notices)
+    table[key] = quick, stream, compiled, general, inherited, unchanged, notices

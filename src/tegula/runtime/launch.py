@@ -1,9 +1,11 @@
 """A launch, worked out in full by reflection. Generated launchers only remember what this path decided."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from tegula.backends.artifact import Artifact
@@ -11,7 +13,10 @@ from tegula.driver.device import Device
 from tegula.errors import LaunchError
 from tegula.runtime import observers
 from tegula.runtime.arguments import Arguments, ArrayArgument
-from tegula.runtime.devices import stream_readers
+from tegula.runtime.arrays import Adapter, ArrayView, adapter_for
+from tegula.runtime.descriptors import TensorDescriptor
+from tegula.runtime.devices import readers_on, stream_readers
+from tegula.runtime.handover import Handover
 
 if TYPE_CHECKING:
     from tegula.runtime.compiled import CompiledKernel
@@ -19,6 +24,7 @@ if TYPE_CHECKING:
 
 Sides = tuple[int, int, int]
 LONGEST_SIDE = (1 << 31) - 1
+_HANDLE_NAMES = ("cuda_stream", "ptr", "handle")  # of streams without __cuda_stream__
 
 
 def sides_of(grid: Any) -> Sides:
@@ -27,8 +33,10 @@ def sides_of(grid: Any) -> Sides:
         sides = [operator.index(side) for side in grid]
     except TypeError:
         sides = []
-    if not 1 <= len(sides) <= 3:
+    if not sides:
         raise LaunchError(f"a grid is a tuple of one to three integers, or a function that returns one, not {grid!r}")
+    if any(side != 1 for side in sides[3:]):
+        raise LaunchError(f"a grid has three axes, so any further sides must be 1, unlike those of {tuple(sides)}")
     if min(sides) < 0 or max(sides) > LONGEST_SIDE:
         raise LaunchError(f"each side of a grid must be from 0 to {LONGEST_SIDE}, unlike those of {tuple(sides)}")
     x, y, z, *_ = *sides, 1, 1
@@ -36,10 +44,39 @@ def sides_of(grid: Any) -> Sides:
 
 
 def stream_handle(stream: Any) -> int:
-    handle = getattr(stream, "cuda_stream", getattr(stream, "handle", stream))
-    if type(handle) is not int or not 0 <= handle < 1 << 64:
+    """The `CUstream` of any library's stream."""
+    if hasattr(stream, "__cuda_stream__"):
+        described = stream.__cuda_stream__  # early releases of cuda.core have a property
+        described = described() if callable(described) else described
+        is_known = isinstance(described, tuple | list) and len(described) == 2 and described[0] == 0
+        handle = described[1] if is_known else None
+    else:
+        handle = next((getattr(stream, name) for name in _HANDLE_NAMES if hasattr(stream, name)), stream)
+    if isinstance(handle, bool) or not isinstance(handle, Integral) or not 0 <= int(handle) < 1 << 64:
         raise LaunchError(f"stream must be a stream or its handle, not {stream!r}")
-    return handle
+    return int(handle)
+
+
+def handing_over(values: Iterable[Any], stream: Any = None) -> Handover:
+    """For a launch with these arguments, and with this value for the keyword `stream`."""
+    return Handover(partial(_stream_on, values, stream))
+
+
+def _stream_on(values: Iterable[Any], chosen: Any, device: Device) -> int:
+    if chosen is not None:
+        return stream_handle(chosen)
+    current, _ = readers_on(device, _adapters_of(values))
+    return current()
+
+
+def _adapters_of(values: Iterable[Any]) -> Iterator[Adapter]:
+    for value in values:
+        if isinstance(value, ArrayView):
+            yield value.adapter
+        elif isinstance(value, tuple):
+            yield from _adapters_of(value)
+        elif adapter := adapter_for(type(value.base if isinstance(value, TensorDescriptor) else value)):
+            yield adapter
 
 
 @dataclass
@@ -60,6 +97,13 @@ class ReadyLaunch:
     @property
     def written(self) -> list[ArrayArgument]:
         return [array for array in self.arrays if array.index in self.compiled.program.written]
+
+    @property
+    def write_notices(self) -> tuple[tuple[Callable[[Any], None], int], ...]:
+        """For each written array whose library must hear of that, the function to call and its place in `arrays`."""
+        written = self.compiled.program.written
+        found = ((array.view.adapter.write_notice(), place) for place, array in enumerate(self.arrays))
+        return tuple((notice, place) for notice, place in found if notice and self.arrays[place].index in written)
 
     def run(self) -> None:
         """Launches, unseen by observers."""
@@ -93,7 +137,7 @@ class Plan:
     def stream_readers(self) -> tuple[Callable[[], int], Callable[[], int]]:
         if self.stream is not None:
             return self.stream.__index__, self.stream.__index__
-        return stream_readers(array.view for array in self.arguments.arrays)
+        return stream_readers(self.arguments.views.values())
 
     def ready(self) -> ReadyLaunch:
         compiled, arrays = self.compile(), self.arguments.arrays

@@ -32,7 +32,7 @@ from tegula.runtime.arrays import adapter_for
 from tegula.runtime.descriptions import describe_constant
 from tegula.runtime.descriptors import TensorDescriptor
 from tegula.runtime.devices import ENVIRONMENT, INTERPRET
-from tegula.runtime.launch import LONGEST_SIDE, sides_of
+from tegula.runtime.launch import LONGEST_SIDE, handing_over, sides_of, stream_handle
 from tegula.runtime.observers import STATE
 from tegula.runtime.tracers import untraced
 
@@ -51,7 +51,7 @@ def launcher(grid, /, {parameters}*extra, {common}**options):
         key = entry = None
     if entry is None:
         return miss(grid, ({parameters}), {options}, key)
-    launch, stream, compiled, past_guards, _, unchanged = entry
+    launch, stream, compiled, past_guards, _, unchanged, notices = entry
     if unchanged and not unchanged({parameters}):
         return miss(grid, ({parameters}), {options}, key)
     if callable(grid):
@@ -73,6 +73,8 @@ def launcher(grid, /, {parameters}*extra, {common}**options):
         x, y, z = sides_of(grid)
         if not x:
             return compiled
+    for notice, place in notices:
+        notice([{arrays}][place])
     if not launch(x, y, z, stream(), {numbers}):
         past_guards(x, y, z, stream(), {numbers})
     return compiled
@@ -91,6 +93,13 @@ def form_of(value: Any) -> Any:
 
 def _wide_class(number: int) -> tuple[str, bool]:
     return f"{integer_type(number)} {number < 0}", number % 16 == 0
+
+
+def _options_key(options: dict[str, Any]) -> tuple[Any, ...]:
+    """A stream counts by its handle, which one object may change and many may share."""
+    if options.get("stream") is not None:
+        options = options | {"stream": stream_handle(options["stream"])}
+    return tuple(options.items())
 
 
 def _overlaps(*spans: tuple[int, int, int]) -> tuple[tuple[int, int], ...]:
@@ -112,7 +121,8 @@ class _Writer:
         self.probes: list[str] = []
         self.key: list[str] = []
         self.numbers: list[str] = []
-        self.arrays: list[int] = []  # their places among the numbers
+        self.arrays: dict[int, str] = {}  # their variables, by their places among the numbers
+        self.tells_stream = False
 
     def hold(self, value: Any) -> str:
         name = f"held{len(self.namespace)}"
@@ -162,11 +172,12 @@ class _Writer:
         adapter, index = adapter_for(type(value)), len(self.numbers)
         assert adapter
         names = {"address": f"p{index}", "start": f"s{index}", "size": f"n{index}", "view": f"w{index}"}
-        names |= {"array": name, "adapter": self.hold(adapter)}
+        names |= {"span": f"b{index}", "array": name, "adapter": self.hold(adapter)}
         self.namespace |= adapter.names
         self.probes += adapter.probe.format_map(names).split("\n")
-        self.key += [adapter.key.format_map(names), f"(p{index} & 15 == 0 if p{index} else n{index} + 2)"]
-        self.arrays.append(index)
+        self.key += [adapter.key.format_map(names), f"(p{index} & 15 == 0 if p{index} else b{index} + 2)"]
+        self.arrays[index] = name
+        self.tells_stream |= adapter.is_told_stream
         self.numbers.append(f"p{index}")
 
     def number(self, parameter: KernelParameter, name: str, value: Any) -> None:
@@ -193,11 +204,12 @@ class _Writer:
         self.numbers.append(name)
 
     def spans(self, written: frozenset[int]) -> None:
-        """Adds to the key whether offsets are wide, and which arrays overlap a written one."""
+        """Adds to the key whether offsets are wide, and which storages overlap a written one."""
         if not self.arrays:
             return
         sizes = [f"n{index}" for index in self.arrays]
-        self.key.append(f"({' | '.join(sizes)}) >> 31 and ({''.join(f'{size} >> 31, ' for size in sizes)})")
+        halves = "".join(f"n{index} >> 31, b{index} >> 31, " for index in self.arrays)
+        self.key.append(f"({' | '.join(sizes)}) >> 31 and ({halves})")
         pairs = [pair for pair in itertools.combinations(self.arrays, 2) if written.intersection(pair)]
         if len(pairs) > _MOST_INLINE_PAIRS:
             self.key.append(f"overlaps({', '.join(f'(s{i}, s{i} + n{i}, {i})' for i in self.arrays)})")
@@ -224,7 +236,7 @@ def generate_launcher(
             writer.argument(parameter, f"a{index}", value, parameter.is_constexpr)
         writer.spans(written)
     common = [option for option in _COMMON_OPTIONS if option not in names]
-    context = ["state.mode", "environment(interpret)", "(*options.items(),) if options else None"]
+    context = ["state.mode", "environment(interpret)", "options_key(options) if options else None"]
     source = _SOURCE.format(
         parameters="".join(f"a{index}, " for index in range(len(names))),
         common="".join(f"{option}=None, " for option in common),
@@ -234,11 +246,13 @@ def generate_launcher(
         key=", ".join(writer.key + common + context),
         named=", ".join(f"{writer.hold(each)}: a{index}" for index, each in enumerate(names)),
         numbers=", ".join(writer.numbers),
+        arrays="".join(f"{array}, " for array in writer.arrays.values()),
         longest=LONGEST_SIDE,
     )
     namespace = writer.namespace | callbacks
     namespace |= {"state": STATE, "environment": ENVIRONMENT.get, "interpret": INTERPRET, "sides_of": sides_of}
     namespace |= {"describe_constant": describe_constant, "wide_class": _wide_class, "overlaps": _overlaps}
+    namespace["options_key"] = _options_key
     exec(compile(source, "<launcher>", "exec"), namespace)
     launcher = namespace["launcher"]
     variables = [each if each in common else f"<{each}>" for each in launcher.__code__.co_varnames]
@@ -246,4 +260,16 @@ def generate_launcher(
     launcher.__code__ = launcher.__code__.replace(co_varnames=tuple(variables))
     launcher.__defaults__ = tuple(parameter.default for parameter in parameters)
     launcher.__name__ = launcher.__qualname__ = name
-    return untraced(launcher)
+    untraced(launcher)
+    return _telling_stream(launcher, "stream" not in names) if writer.tells_stream else launcher
+
+
+def _telling_stream(launcher: Callable[..., Any], has_option: bool) -> Callable[..., Any]:
+    """`has_option` is false where `stream` is a parameter of the kernel."""
+
+    @untraced
+    def launch(grid: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        with handing_over((*arguments, *keywords.values()), keywords.get("stream") if has_option else None):
+            return launcher(grid, *arguments, **keywords)
+
+    return launch

@@ -7,14 +7,14 @@ import struct
 import sys
 from collections.abc import Callable
 from functools import cache as once
-from typing import Any
+from typing import Any, TypeVar
 
 from tegula.backends.artifact import Artifact
-from tegula.driver.device import Launch
 from tegula.driver.native import Native, Translation
 from tegula.errors import DeviceError
 from tegula.runtime import cache
 
+T = TypeVar("T")
 _FASTCALL_WITH_KEYWORDS = 0x82
 _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
 
@@ -27,9 +27,9 @@ def builtin(function: Native, *state: Any) -> Callable[..., Any] | None:
     return _new_builtin(("PyCFunction_NewEx", ctypes.pythonapi))(method, (table, *state), None)
 
 
-def quickened(launch: Launch) -> Launch:
-    """A launcher's native form, if it has one."""
-    return (hasattr(launch, "native") and builtin(*launch.native())) or launch
+def quickened(function: Callable[..., T]) -> Callable[..., T]:
+    """The native form of a launcher or another function, if it has one."""
+    return (hasattr(function, "native") and builtin(*function.native())) or function
 
 
 @once

@@ -16,6 +16,7 @@ from tegula.runtime.launch import LONGEST_SIDE, sides_of
 from tegula.runtime.machine_code import builtin
 from tegula.runtime.surveys import (
     ARGUMENT,
+    ARRAYS,
     CONSTANT,
     NARROW,
     NUMBERS,
@@ -29,7 +30,7 @@ from tegula.runtime.surveys import (
 )
 
 _DISPATCHER, _TABLE, _LATEST, _LEARN, _NAMES, _PLACES, _DEFAULTS, _ROLES = range(8)  # the state
-_LAUNCH, _STREAM, _COMPILED, _PAST_GUARDS, _INHERITED, _UNCHANGED = range(ITEMS, ITEMS + 6)  # an entry of the table
+_LAUNCH, _STREAM, _COMPILED, _PAST_GUARDS, _INHERITED, _UNCHANGED, _NOTICES = range(ITEMS, ITEMS + 7)  # a table's entry
 
 
 def generate_shortcut(
@@ -76,7 +77,9 @@ def launch(state: Word, arguments: Word, count: Word, keywords: Word) -> Word:
         key = key_of(survey)
         entry = key and _if_unchanged(state, values, _look_up(state, key))
     if entry:
-        done = _sides(state, values, arguments[0], survey + NUMBERS + 8) and _run(entry, survey + NUMBERS)
+        done = _sides(state, values, arguments[0], survey + NUMBERS + 8) and _run(
+            entry, survey + NUMBERS, survey + ARRAYS
+        )
         result = done and new_reference(entry[_COMPILED])
     elif key and not python.PyErr_Occurred():
         result = _call_with(state[_LEARN], key, arguments, count, keywords)
@@ -183,10 +186,15 @@ def _is_plain(grid: Word) -> Word:
     return True
 
 
-def _run(entry: Word, numbers: Word) -> Word:
+def _run(entry: Word, numbers: Word, arrays: Word) -> Word:
     """Whether it has launched, or the grid is empty. If not, an error is set."""
     if not python.PyLong_AsLongLong(numbers[1]):
         return True
+    for index in range(entry[_NOTICES][LENGTH]):
+        notice = entry[_NOTICES][ITEMS + index]
+        place = python.PyLong_AsLongLong(notice[ITEMS + 1])
+        if not _answer(python.PyObject_Vectorcall(notice[ITEMS], arrays + 8 * (1 + place), 1, 0)):
+            return False
     numbers[4] = python.PyObject_CallNoArgs(entry[_STREAM if python.PyList_Size(id(ENTERED)) else _INHERITED])
     launched = numbers[4] and _answer(python.PyObject_Vectorcall(entry[_LAUNCH], numbers + 8, numbers[0], 0))
     if launched == id(False):

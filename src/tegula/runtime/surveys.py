@@ -17,7 +17,7 @@ import numpy as np
 from tegula import language
 from tegula.driver.native import CONTENTS, ITEMS, LENGTH, TYPE, Word, int32, new_reference, python, room
 from tegula.runtime.arguments import MISSING, WIDE
-from tegula.runtime.arrays import NUMPY, adapter_for
+from tegula.runtime.arrays import NUMPY, adapter_for, numpy_storage
 from tegula.runtime.descriptors import TensorDescriptor
 from tegula.runtime.devices import ENVIRONMENT, INTERPRET
 from tegula.runtime.observers import STATE
@@ -26,14 +26,16 @@ from tegula.runtime.observers import STATE
 # whole layout counts.
 ARGUMENT, CONSTANT, NARROW, OPERAND = range(4)
 
-# A survey is four stacks, each a count and then its items: the key's words, the key's objects, the numbers, and the
-# arrays' spans. No value adds more to another stack than to the first, nor more than _SLACK.
+# A survey is five stacks, each a count and then its items: the key's words, the key's objects, the numbers, the start
+# and the end of each array's storage, and the arrays. No value adds more to another stack than to the first, nor more
+# than _SLACK.
 _MOST_WORDS, _SLACK, _MOST_ARRAYS, _MOST_AXES = 448, 64, 63, 16
-SURVEY_WORDS = 4 * (_MOST_WORDS + _SLACK)
-_OBJECTS, NUMBERS, _SPANS = (2 * SURVEY_WORDS * place for place in (1, 2, 3))  # in bytes
+SURVEY_WORDS = 5 * (_MOST_WORDS + _SLACK)
+_OBJECTS, NUMBERS, _SPANS, ARRAYS = (8 * (_MOST_WORDS + _SLACK) * place for place in (1, 2, 3, 4))  # in bytes
 
 _OPAQUE, _SYMBOL, _SEQUENCE, _DESCRIPTOR, _CONSTEXPR, _NDARRAY, _TENSOR = range(7)
 _READINGS: dict[type, bytes] = {}  # one of the above for each class, which thus stays alive while keys hold its address
+_READ, _KEYS, _STORAGE_BYTES, _STORAGE_OFFSET = range(1, 5)  # a tensor's reading goes on with its Exchange
 _NUMPY_FLAGS = 0x500  # writable and aligned
 
 
@@ -42,13 +44,14 @@ def _classify(value: Any) -> None:
     adapter = adapter_for(kind)
     families: dict[int, Any] = {_SEQUENCE: tuple | list, _DESCRIPTOR: TensorDescriptor, _CONSTEXPR: language.constexpr}
     families[_SYMBOL] = str | language.dtype | type(MISSING)
+    reading: tuple[int, ...]
     if adapter and (exchange := adapter.exchange(value)):
         reading = _TENSOR, *exchange
     elif adapter:
-        reading = _NDARRAY if adapter is NUMPY and kind is np.ndarray else _OPAQUE, 0, 0
+        reading = (_NDARRAY if adapter is NUMPY and kind is np.ndarray else _OPAQUE,)
     else:
-        reading = next((each for each, family in families.items() if issubclass(kind, family)), _OPAQUE), 0, 0
-    _READINGS[kind] = struct.pack("3q", *reading)
+        reading = (next((each for each, family in families.items() if issubclass(kind, family)), _OPAQUE),)
+    _READINGS[kind] = struct.pack(f"{len(reading)}q", *reading)
 
 
 def push(stack: Word, item: Word) -> Word:
@@ -60,15 +63,20 @@ def push(stack: Word, item: Word) -> Word:
 def begin(survey: Word) -> Word:
     """Starts with what a launch depends on besides its values. `end` must follow, whatever the result."""
     survey[0], (survey + _OBJECTS)[0], (survey + NUMBERS)[0], (survey + _SPANS)[0] = 0, 0, 0, 0
+    (survey + ARRAYS)[0] = 0
     push(survey + _OBJECTS, new_reference(python.PyDict_GetItemWithError(id(ENVIRONMENT), id(INTERPRET)) or id(None)))
     return push(survey + _OBJECTS, python.PyObject_GetAttr(id(STATE), id("mode")))
 
 
 def end(survey: Word) -> None:
-    for index in range((survey + _OBJECTS)[0]):
-        python.Py_DecRef((survey + _OBJECTS)[1 + index])
-    for index in range((survey + NUMBERS)[0]):
-        python.Py_DecRef((survey + NUMBERS)[1 + index])
+    _drop(survey + _OBJECTS)
+    _drop(survey + NUMBERS)
+    _drop(survey + ARRAYS)
+
+
+def _drop(stack: Word) -> None:
+    for index in range(stack[0]):
+        python.Py_DecRef(stack[1 + index])
 
 
 def key_of(survey: Word) -> Word:
@@ -114,7 +122,7 @@ def read(survey: Word, value: Word, role: Word) -> Word:
         reading = answer and python.PyDict_GetItemWithError(id(_READINGS), kind)
     family = reading and (reading + CONTENTS)[0]
     if family == _TENSOR:
-        return role != CONSTANT and _tensor(survey, value, role, (reading + CONTENTS)[1], (reading + CONTENTS)[2])
+        return role != CONSTANT and _tensor(survey, value, role, reading + CONTENTS)
     if family == _NDARRAY:
         return role != CONSTANT and _ndarray(survey, value, role)
     if family == _SYMBOL:
@@ -162,48 +170,96 @@ def _number(survey: Word, value: Word, role: Word) -> Word:
     return role == CONSTANT or push(survey + NUMBERS, new_reference(value))
 
 
-def _tensor(survey: Word, value: Word, role: Word, fill: Word, keys: Word) -> Word:
+def _tensor(survey: Word, value: Word, role: Word, reading: Word) -> Word:
     tensor = room(6)  # a DLTensor: data, device, rank and element type, shape, strides, byte offset
-    if int32(fill(value, tensor)) or not tensor[0]:
+    if int32(reading[_READ](value, tensor)) or not tensor[0]:
         return False
     push(survey, tensor[1])
     bits = push(survey, tensor[2] >> 32) >> 8 & 255
-    push(survey, value[2][keys])
+    push(survey, value[2][reading[_KEYS]])
     # DLPack calls PyTorch's integers of under 8 bits bytes.
     if bits <= 8 and not push(survey + _OBJECTS, python.PyObject_GetAttr(value, id("dtype"))):
         return False
-    return _memory(survey, role, tensor[0] + tensor[5], int32(tensor[2]), tensor[3], tensor[4], bits >> 3, bits >> 3)
+    address = tensor[0] + tensor[5]
+    rank = int32(tensor[2])
+    size = bits >> 3
+    span, storage = room(2), room(2)
+    if not (
+        _layout(survey, role, rank, tensor[3], tensor[4])
+        and _span(span, address, rank, tensor[3], tensor[4], size, size)
+    ):
+        return False
+    if int32(reading[_STORAGE_OFFSET](value + 16, storage)) or int32(reading[_STORAGE_BYTES](value + 16, storage + 8)):
+        return False
+    storage[0] = address - storage[0] * size
+    storage[1] += storage[0]
+    return span[1] <= storage[1] and _memory(survey, value, role, address, size, span, storage)
 
 
 def _ndarray(survey: Word, value: Word, role: Word) -> Word:
     # After an object's two words come data, rank, shape, strides, base, dtype and flags. A dtype's sixth is its size.
     push(survey, value[8] & _NUMPY_FLAGS)
     push(survey + _OBJECTS, new_reference(value[7]))
-    return _memory(survey, role, value[2], int32(value[3]), value[4], value[5], 1, value[7][5])
-
-
-def _memory(
-    survey: Word, role: Word, address: Word, rank: Word, shape: Word, strides: Word, unit: Word, size: Word
-) -> Word:
-    """Adds an array whose strides count `unit` bytes, and whose elements have `size`."""
-    spans, start, stop, overlaps = survey + _SPANS, address, address + size, 0
-    if rank > _MOST_AXES or spans[0] == 2 * _MOST_ARRAYS:
+    span, storage = room(2), room(2)
+    if not (_layout(survey, role, int32(value[3]), value[4], value[5]) and _ndarray_span(span, value)):
         return False
-    push(survey, rank if role == OPERAND else 0)
+    if role == OPERAND or not value[6]:
+        storage = span
+    elif not _ndarray_storage(storage, value):
+        return False
+    return _memory(survey, value, role, value[2], value[7][5], span, storage)
+
+
+def _ndarray_span(span: Word, value: Word) -> Word:
+    return _span(span, value[2], int32(value[3]), value[4], value[5], 1, value[7][5])
+
+
+def _ndarray_storage(storage: Word, view: Word) -> Word:
+    base = view[6]
+    if base[TYPE] == id(np.ndarray) and not base[6]:
+        return _ndarray_span(storage, base)
+    found = python.PyObject_CallOneArg(id(numpy_storage), view)
+    for index in range(found and 2):
+        storage[index] = python.PyLong_AsLongLong(found[ITEMS + index])
+    python.Py_DecRef(found)
+    return found
+
+
+def _layout(survey: Word, role: Word, rank: Word, shape: Word, strides: Word) -> Word:
+    """Whether it has added the sides and the strides, if they count."""
+    if rank > _MOST_AXES:
+        return False
+    for axis in range(push(survey, rank if role == OPERAND else 0)):
+        push(survey, shape[axis])
+        push(survey, strides[axis])
+    return True
+
+
+def _span(span: Word, address: Word, rank: Word, shape: Word, strides: Word, unit: Word, size: Word) -> Word:
+    """Whether there are elements, of `size` bytes, and so a start and an end to store. Strides count `unit` bytes."""
+    span[0] = address
+    span[1] = address + size
     for axis in range(rank):
         if not shape[axis]:
             return False
-        if role == OPERAND:
-            push(survey, shape[axis])
-            push(survey, strides[axis])
         reach = (shape[axis] - 1) * strides[axis] * unit
-        start, stop = start + reach if reach < 0 else start, stop if reach < 0 else stop + reach
+        span[reach > 0] += reach
+    return True
+
+
+def _memory(survey: Word, value: Word, role: Word, address: Word, size: Word, span: Word, storage: Word) -> Word:
+    """Adds an array whose elements have `size` bytes. A kernel may reach all its storage, and an op only its span."""
+    spans, reach, overlaps = survey + _SPANS, span if role == OPERAND else storage, 0
+    if spans[0] == 2 * _MOST_ARRAYS:
+        return False
     for other in range(spans[0] >> 1):
-        overlaps |= (spans[1 + 2 * other] < stop and start < spans[2 + 2 * other]) << other
-    push(spans, start)
-    push(spans, stop)
+        overlaps |= (spans[1 + 2 * other] < reach[1] and reach[0] < spans[2 + 2 * other]) << other
+    push(spans, reach[0])
+    push(spans, reach[1])
     push(survey, overlaps)
-    push(survey, (address & 15 if role == OPERAND else address & 15 == 0) | (stop - start >= WIDE * size) << 4)
+    wide = (span[1] - span[0] >= WIDE * size) | (reach[1] - reach[0] >= WIDE * size) << 1
+    push(survey, (address & 15 if role == OPERAND else address & 15 == 0) | wide << 4)
+    push(survey + ARRAYS, new_reference(value))
     return push(survey + NUMBERS, python.PyLong_FromUnsignedLongLong(address))
 
 

@@ -43,6 +43,7 @@ def _optimized(text: str, machine: Machine) -> Any:
         raise InternalError(f"the CPU back end wrote invalid LLVM IR: {error}") from None
     # The text is already vectorised and its values numbered. The full pipeline takes twice as long and gains nothing.
     passes = llvm.create_new_module_pass_manager()
+    passes.add_always_inliner_pass()
     passes.add_sroa_pass()
     passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
