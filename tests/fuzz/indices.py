@@ -37,7 +37,7 @@ def mask(writer: Writer, shape: Shape) -> str:
 
 def bounded(writer: Writer, value: Integer) -> Integer:
     dtype = value.dtype
-    size = writer.pick([16, 32, 64, 64, 10, 48, 127])
+    size = writer.pick([16, 32, 32, 64, 48] if writer.aligned else [16, 32, 64, 10, 48, 127])
     if limits_of(dtype)[0] < 0 and writer.chance(0.2):
         size = -size
     match writer.pick(["%", "%", "%", "%", "floored", "undivided", "&", "narrowed", "clamped", "high bits"]):
@@ -85,7 +85,7 @@ def offsets(writer: Writer, shape: Shape, plain: list[str]) -> tuple[str, list[s
     """Offsets from an input's centre, and the masks that they need. `plain` has a coordinate for each axis."""
     terms = []
     masks = []
-    hard_axis = writer.rng.randrange(-1, len(shape))
+    hard_axis = writer.pick([*range(-1, len(shape)), len(shape) - 1])
     if hard_axis < 0 or writer.chance(0.15):
         row = bounded(writer, scalar(writer, any_type(writer)))
         terms.append(scaled(writer, row, writer.pick([1, 16, 64, "stride"])))

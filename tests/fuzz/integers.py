@@ -103,7 +103,27 @@ def _assumed(writer: Writer, argument: Integer) -> Integer:
     return argument
 
 
+def _negative_in_disguise(writer: Writer, dtype: str) -> Integer:
+    """It is made of sizes and positions, which makes it look positive."""
+    count = cast(writer.pick([writer.integers[0], *writer.integers[-2:]]), dtype)
+    most = limits_of(dtype)[1]
+    large = wrap(writer.pick(_MULTIPLIERS), dtype) & most & writer.pick([-1, -16, -16])
+    match writer.pick(["product", "product", "hash", "quotient", "quotient", "sum", "narrowed"]):
+        case "product":
+            return apply(count, "*", given(writer, large, dtype))
+        case "hash":
+            seeded = apply(count, "+", given(writer, 42, dtype))
+            return apply(apply(seeded, "*", given(writer, large, dtype)), "+", literal(12345, dtype))
+        case "quotient":
+            return apply(count, "//", writer.argument(wrap(writer.pick([-1, -1, -2]), dtype), dtype))
+        case "sum":
+            return apply(apply(count, "*", literal(16, dtype)), "+", given(writer, most - 15, dtype))
+    return cast(apply(cast(count, "int64"), "*", writer.argument(large & limits_of("int32")[1], "int32")), dtype)
+
+
 def scalar(writer: Writer, dtype: str, steps: int | None = None) -> Integer:
+    if steps is None and writer.chance(0.35):
+        return _negative_in_disguise(writer, dtype)
     steps = writer.pick([0, 1, 1, 1, 2, 2, 3]) if steps is None else steps
     if not steps:
         return _leaf(writer, dtype)
@@ -143,8 +163,8 @@ def _choice(writer: Writer, a: Integer, b: Integer) -> Integer:
 def consecutive(writer: Writer, shape: Shape, axis: int, dtype: str) -> Integer:
     """A scalar plus the coordinate, so no two elements along the axis are equal."""
     start = scalar(writer, dtype)
-    if writer.chance(0.4):
-        start = apply(start, "*", literal(writer.pick([16, 64, shape[axis]]), dtype))
+    if writer.chance(0.6 if writer.aligned else 0.3):
+        start = apply(start, "*", literal(writer.pick([16, 16, 64, shape[axis]]), dtype))
     return apply(start, "+", cast(Integer(coordinate(shape, axis), "int32", 0), dtype))
 
 

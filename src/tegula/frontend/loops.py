@@ -23,7 +23,7 @@ from tegula.ir.types import I1, I32, Type
 from tegula.language import directives
 from tegula.language.context import builder, mistake
 from tegula.language.promotion import fits, integer_type, promote
-from tegula.language.tensors import convert, element_of, number_type, shape_of, tensor
+from tegula.language.tensors import convert, element_of, number_type, shape_of, tensor, to_tensor
 
 _LOCAL = Unavailable("exists only inside the loop that assigns it", "Give it a value before the loop.")
 _COUNTER = Unavailable("is the counter of a loop that has ended", "Copy it to a variable defined before the loop.")
@@ -178,7 +178,7 @@ def counting(span: directives.range) -> tuple[Bounds, Value, Callable[[], tensor
     start, stop = (convert(bound, element) for bound in bounds[:2])
     counter = Value(Type(element))
     step = span.step.handle.constant if isinstance(span.step, tensor) else span.step
-    if _is_never_negative(span.step.handle) if step is None else step >= 0:
+    if _is_never_negative(to_tensor(span.step).handle) if step is None else step >= 0:
         return Bounds(start, stop, convert(span.step, element)), counter, lambda: tensor(counter)
     if step is not None and fits(-step, element):
         downwards = Bounds(stop, start, convert(-step, element))
