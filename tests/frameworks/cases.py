@@ -47,8 +47,15 @@ class Case(NamedTuple):
         result = self.reference(*tensors)
         return [each.detach().numpy() for each in (result, *torch.autograd.grad(result.square().sum(), tensors))]
 
-    def check(self, found):
-        for array, expected in zip(found, self.expected(), strict=True):
+    def expected_tangents(self):
+        """Those of the result and of the gradients, where each operand is its own tangent."""
+        tensors = tuple(torch.tensor(array, dtype=torch.float64) for array in self.arrays())
+        gradients = torch.func.grad(lambda *each: self.reference(*each).square().sum(), tuple(range(len(tensors))))
+        _, tangents = torch.func.jvp(lambda *each: (self.reference(*each), *gradients(*each)), tensors, tensors)
+        return [each.numpy() for each in tangents]
+
+    def check(self, found, wanted=None):
+        for array, expected in zip(found, wanted or self.expected(), strict=True):
             assert tuple(array.shape) == expected.shape
             np.testing.assert_allclose(np.asarray(array), expected, rtol=1e-4, atol=1e-5 * np.abs(expected).max())
 

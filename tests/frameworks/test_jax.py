@@ -41,6 +41,49 @@ def test_every_op_under_jit_and_grad(platform, name):
     case.check([result, *gradients(*arrays)])
 
 
+@pytest.mark.parametrize("name", CASES)
+def test_every_op_under_jvp(name):
+    case = CASES[name]
+    arrays = [jnp.asarray(array) for array in case.arrays()]
+    gradients = jax.grad(lambda *arrays: (case.function(*arrays) ** 2).sum(), range(len(arrays)))
+    tangent = jax.jvp(case.function, arrays, arrays)[1]
+    case.check([tangent, *jax.jvp(jax.jit(gradients), arrays, arrays)[1]], case.expected_tangents())
+
+
+def scanned(function):
+    return jax.grad(lambda x: jax.lax.scan(lambda x, _: (jax.checkpoint(function)(x) / 9, None), x, length=2)[0].sum())
+
+
+TRANSFORMS = {
+    "jacfwd": jax.jacfwd,
+    "hessian": jax.hessian,
+    "forward twice": lambda function: jax.jit(jax.jacfwd(jax.jacfwd(function))),
+    "reverse over forward": lambda function: jax.jacrev(jax.jacfwd(function)),
+    "linearize": lambda function: lambda x: jax.linearize(function, x)[1](x),
+    "forward over a loop's gradient": lambda function: jax.jacfwd(scanned(function)),
+    "reverse over a loop's gradient": lambda function: jax.jacrev(scanned(function)),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_jacobians_and_hessians(name):
+    def ours(x):
+        return power(ops.matmul(x, x, bias=x[0], activation="silu"), exponent=3)
+
+    def theirs(x):
+        return jax.nn.silu(jnp.matmul(x, x, precision="highest") + x[0]) ** 3
+
+    x = jnp.array([[0.5, -1], [0.25, 1]])
+    assert_allclose(TRANSFORMS[name](ours)(x), TRANSFORMS[name](theirs)(x), rtol=1e-4, atol=1e-6)
+
+
+def test_integers_have_no_tangents():
+    a, bias = jnp.ones((3, 3), jnp.int8), jnp.ones(3)
+    tangent = jax.jvp(lambda bias: ops.matmul(a, a, bias=bias, out_dtype=jnp.float16), [bias], [bias])[1]
+    assert tangent.dtype == jnp.float16
+    assert_array_equal(tangent, np.ones((3, 3)))
+
+
 @pytest.mark.parametrize("shapes", [((2, 3, 5), (5, 7), (7,)), ((5,), (2, 5, 7), (2, 1)), ((3, 5), (5,), (3,))])
 def test_a_mapped_product_is_one_call(shapes):
     for axes in (0, None, None), (None, 0, 0), (None, None, 0):
@@ -113,6 +156,7 @@ def test_a_failure_as_it_runs_reaches_the_caller():
         (lambda x: ops.matmul(x, x * 1j), DtypeError, "matmul: kernels have no type for complex64"),
         (lambda x: ops.matmul(x, x, out_dtype="float64"), DtypeError, "jax_enable_x64"),
         (lambda x: jax.jit(lambda x: ops.dot(x, x, bench=1))(x), LaunchError, "JAX is tracing it"),
+        (lambda x: jax.jvp(ops.define("tests.idle", lambda x: x)(lambda x, y: None), [x], [x]), LaunchError, "no grad"),
         (lambda x: _power[(1,)](x, x, 9, 2, 16), LaunchError, "read-only"),
     ],
 )
@@ -146,3 +190,21 @@ def test_two_devices_are_refused_and_a_program_may_end_with_work_queued():
         print({"torch", "tensorflow"} & set(sys.modules))
     """
     assert python("-c", program).lower() == "dot: a is on cpu:0, but b is on cpu:1. move them to one device.\nset()\n"
+
+
+@only_on_cpu
+def test_derivatives_under_shard_map():
+    program = """if True:
+        import jax, numpy, tegula.ops
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", 2)
+        rows, whole = jax.P("rows"), jax.P()
+        mesh = jax.sharding.Mesh(numpy.array(jax.devices()), ["rows"])
+        x, w = numpy.arange(8.0).reshape(4, 2), numpy.arange(4.0).reshape(2, 2)
+        for product in tegula.ops.matmul, jax.numpy.matmul:
+            local = lambda w, x: jax.lax.psum((product(x, w) ** 2).sum(), "rows")
+            loss = jax.shard_map(local, mesh=mesh, in_specs=(whole, rows), out_specs=whole)
+            print([jax.jit(each)(w, x).tolist() for each in (loss, jax.grad(loss), jax.jacfwd(loss))])
+    """
+    ours, theirs = python("-c", program).splitlines()
+    assert ours == theirs

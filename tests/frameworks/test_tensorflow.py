@@ -75,6 +75,15 @@ def test_second_derivatives():
     assert_array_equal(second(ops.matmul), second(tf.matmul))
 
 
+@pytest.mark.parametrize("name", CASES)
+def test_a_forward_accumulator_gives_the_tangent(name):
+    case = CASES[name]
+    tensors = [tf.constant(array) for array in case.arrays()]
+    with tf.autodiff.ForwardAccumulator(tensors, tensors) as accumulator:
+        result = case.function(*tensors)
+    case.check([accumulator.jvp(result)], case.expected_tangents()[:1])
+
+
 def test_types():
     a, b = (tf.cast(integers(*shape), tf.bfloat16) for shape in ((3, 5), (5, 7)))
     found = with_gradients(lambda a, b: ops.matmul(a, b, out_dtype=tf.float32), a, b)

@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import tegula
 import tegula.language as tl
@@ -11,6 +13,7 @@ from tegula import ops
 from tegula.ops import blocksparse
 from tegula.runtime.devices import host_arrays_on, interpreter
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.(script|trace):DeprecationWarning")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 LAYOUT = np.array([[[1, 0], [1, 1]]])
 SAMPLED, SOFTMAX = blocksparse.matmul(LAYOUT, 16, "sdd"), blocksparse.softmax(LAYOUT, 16)
@@ -137,6 +140,92 @@ def test_an_exported_program_has_second_derivatives():
 
     a, b = leaves((3, 5), (5, 7))
     assert_same(penalty(torch.export.export(Product(), (a, b)).module()), penalty(torch.matmul), (a, b))
+
+
+def layer(x, w):
+    return ops.matmul(x, w, activation="gelu")
+
+
+class Layer(torch.nn.Module):
+    def forward(self, x, w):
+        return layer(x, w)
+
+
+def counted(x, w):
+    with FlopCounterMode(display=False):
+        return layer(x, w)
+
+
+ROUTES = {
+    "eager": lambda *examples: Layer(),
+    "exported": lambda *examples: torch.export.export(Layer(), examples).module(),
+    "traced": lambda *examples: torch.jit.trace(Layer(), examples),
+    "make_fx": lambda *examples: make_fx(Layer())(*examples),
+    "dispatch mode": lambda *examples: counted,
+}
+
+
+def with_dual_tensors(function, x, w):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x + 1), w)).tangent
+
+
+def batched_gradients(function, x, w):
+    x = x.clone().requires_grad_()
+    result = function(x, w)
+    return torch.autograd.grad(result, x, torch.stack([result, result + 1]), is_grads_batched=True)
+
+
+def with_autocast(function, x, w):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        return function(x.float(), w.float())
+
+
+TRANSFORMS = {
+    "jvp": lambda function, x, w: torch.func.jvp(function, (x, w), (x + 1, w - 1)),
+    "dual tensors": with_dual_tensors,
+    "grad": lambda function, x, w: torch.func.grad(lambda x: function(x, w).sum())(x),
+    "vmap": lambda function, x, w: torch.vmap(function, (0, None))(torch.stack([x, -x]), w),
+    "functionalize": lambda function, x, w: torch.func.functionalize(function)(x, w),
+    "batched gradients": batched_gradients,
+    "autocast": with_autocast,
+}
+
+
+def assert_transforms_alike(transform, function, x, w):
+    assert_close(transform(function, x, w), transform(lambda x, w: functional.gelu(x @ w), x, w))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("route", ROUTES)
+def test_every_transform_by_every_route(route, device):
+    x, w = (each.detach() for each in leaves((3, 5), (5, 7), device=device))
+    function = ROUTES[route](x, w)
+    for transform in TRANSFORMS.values():
+        assert_transforms_alike(transform, function, x, w)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("name", ["jvp", "dual tensors", "grad", "vmap"])
+def test_a_transform_compiles_whole(name, backend):
+    x, w = (each.detach() for each in leaves((3, 5), (5, 7)))
+    found = torch.compile(TRANSFORMS[name], fullgraph=True, backend=backend)(layer, x, w)
+    assert_close(found, TRANSFORMS[name](lambda x, w: functional.gelu(x @ w), x, w))
+
+
+def test_out_in_a_graph_refuses_derivatives():
+    a, out = torch.ones(3, 3), torch.zeros(3, 3)
+    graph = make_fx(lambda a, out: ops.matmul(a, a, out=out))(a, out)
+    for transform in with_dual_tensors, TRANSFORMS["grad"], batched_gradients:
+        with pytest.raises(tegula.LaunchError, match="cannot pass through `out`"):
+            transform(graph, a, out)
+
+
+def test_a_pullback_works_after_its_transform_has_ended():
+    a, b = torch.ones(3, 5), torch.ones(5, 7)
+    result, pull_back = torch.func.vjp(lambda a, b: ops.tiled_matmul([[a]], [[b]])[0][0], a, b)
+    with torch.no_grad():
+        assert_close(pull_back(result), (35 * a, 15 * b))
 
 
 def test_a_tracer_sees_a_call_that_already_has_a_plan():

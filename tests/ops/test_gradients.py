@@ -116,11 +116,12 @@ def test_a_gradient_is_never_lost_in_silence():
         ops.matmul(a, b, out=out)
     with pytest.raises(tegula.LaunchError, match="a is an array of NumPy, but b is an array of PyTorch"):
         ops.matmul(np.ones((3, 5)), b)
-    with forward_ad.dual_level(), pytest.raises(tegula.LaunchError, match="no forward-mode derivative"):
-        ops.matmul(forward_ad.make_dual(a.detach(), a.detach()), b.detach())
+    with forward_ad.dual_level(), pytest.raises(tegula.LaunchError, match="cannot pass through `out`"):
+        ops.matmul(forward_ad.make_dual(a.detach(), a.detach()), b.detach(), out=out)
     [slopes] = torch.autograd.grad(ops.matmul(a, b, activation="silu").sum(), a, create_graph=True)
+    [curvatures] = torch.autograd.grad(slopes.sum(), a, create_graph=True)
     with pytest.raises(tegula.LaunchError, match="has no gradient rule, so it cannot be differentiated"):
-        slopes.sum().backward()
+        curvatures.sum().backward()
 
 
 def test_autograd_notices_that_a_saved_tensor_was_overwritten():

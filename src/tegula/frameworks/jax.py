@@ -1,14 +1,18 @@
-"""Every op as a call through JAX's foreign function interface, with its gradient rule, under jit, grad and vmap."""
+"""Every op as a call through JAX's foreign function interface, under jit, grad, jvp and vmap."""
 
 import atexit
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from itertools import compress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from tegula.errors import DtypeError, LaunchError
+from tegula.frameworks.jax_derivatives import leading, placed, tangents_of
 from tegula.frameworks.jax_handler import HANDLERS
 from tegula.ops.calls import Op
 from tegula.ops.outlines import Outline, outline
@@ -18,14 +22,6 @@ from tegula.runtime.arrays import DTYPES, Adapter, ArrayView, element_of
 
 for _platform, _handler in HANDLERS.items():
     jax.ffi.register_ffi_target("tegula", jax.ffi.pycapsule(_handler), _platform)
-
-
-class _Jax:
-    def ones(self, shape: Sequence[int], like: Any) -> Any:
-        return jnp.ones(shape, like.dtype)
-
-    def convert(self, array: Any, dtype: str) -> Any:
-        return array.astype(dtype)
 
 
 def _results(called: Call, arrays: Sequence[Any]) -> list[Any]:
@@ -40,8 +36,9 @@ def _results(called: Call, arrays: Sequence[Any]) -> list[Any]:
     return results
 
 
-def _mapped_product(function: Any, called: Call, size: int, mapped: Sequence[bool], *arrays: Any) -> Any:
+def _mapped_product(function: Any, called: Call, mapped: Sequence[bool], arrays: Sequence[Any]) -> list[Any]:
     """vmap's axis becomes a batch axis of the product, which broadcasts its operands, so one launch does it all."""
+    size = len(arrays[mapped.index(True)])
     stacks = [array if flag else array[None] for array, flag in zip(arrays, mapped, strict=True)]
     [result] = _results(called, [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in stacks])
     a, b, *bias = stacks
@@ -55,33 +52,63 @@ def _mapped_product(function: Any, called: Call, size: int, mapped: Sequence[boo
         a = jnp.broadcast_to(a, (size, *a.shape[1:]))
     rank = max(a.ndim, b.ndim)
     [whole] = function(*(jnp.expand_dims(x, range(1, 1 + rank - x.ndim)) for x in (a, b, *bias)))
-    return [whole.reshape(size, *result.shape)], [True]
+    return [whole.reshape(size, *result.shape)]
+
+
+def _varying_like(sources: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
+    """Tells `shard_map` that the arrays differ between devices if any source does, so that it sums gradients rightly.
+
+    The function for that changes its name between releases. A choice has the same effect, and XLA removes it.
+    """
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return list(arrays)
+    never = jnp.stack([jnp.zeros_like(source, bool, ()) for source in sources]).any()
+    return [jnp.where(never, array, array) for array in arrays]
+
+
+def _launch(*arrays: Any, op: Op, text: str) -> list[Any]:
+    results = jax.ffi.ffi_call("tegula", _results(decode(text), arrays))(*arrays, call=text)
+    return _varying_like(arrays, results)
+
+
+def _run(*arrays: Any, op: Op, text: str) -> list[Any]:
+    with jax.disable_jit(False):  # or the call would come back here
+        return _function(op, text)(*arrays)
+
+
+def _differentiate(arrays: Sequence[Any], tangents: Sequence[Any], *, op: Op, text: str) -> tuple[Any, Any]:
+    results = _function(op, text)(*arrays)
+    return results, tangents_of(decode(text), arrays, results, tangents)
+
+
+def _map(arrays: Sequence[Any], axes: Sequence[int | None], *, op: Op, text: str) -> tuple[Any, Any]:
+    function = _function(op, text)
+    arrays = leading(arrays, axes)
+    mapped = [axis is not None for axis in axes]
+    if op in (MATMUL, DOT):
+        return _mapped_product(function, decode(text), mapped, arrays), [0]
+    results = jax.lax.map(lambda slices: function(*placed(mapped, slices, arrays)), list(compress(arrays, mapped)))
+    return results, [0] * len(results)
+
+
+# A primitive, since JAX drops a `custom_jvp` when it splits a loop's body, and a second derivative then fails.
+_CALL = Primitive("tegula")
+_CALL.multiple_results = True
+_CALL.def_impl(_run)
+_CALL.def_abstract_eval(lambda *arrays, **call: jax.make_jaxpr(partial(_launch, **call))(*arrays).out_avals)
+mlir.register_lowering(_CALL, mlir.lower_fun(_launch, multiple_results=True))
+ad.primitive_jvps[_CALL] = _differentiate
+batching.primitive_batchers[_CALL] = _map
 
 
 @lru_cache(1024)
 def _function(op: Op, text: str) -> Callable[..., Any]:
-    """`op` is in the key because a name may be defined again."""
-    called = decode(text)
+    """`op` is in the key, here and in JAX's caches, because a name may be defined again."""
 
-    def launch(*arrays: Any) -> list[Any]:
-        return list(jax.ffi.ffi_call("tegula", _results(called, arrays), vmap_method="sequential")(*arrays, call=text))
+    def tegula_op(*arrays: Any) -> list[Any]:
+        return _CALL.bind(*_varying_like(arrays, arrays), op=op, text=text)
 
-    def forward(*arrays: Any) -> tuple[Any, Any]:
-        results = function(*arrays)
-        return results, (arrays, results if called.needs_results else ())
-
-    def backward(saved: Any, gradients: Any) -> tuple[Any, ...]:
-        arrays, results = saved
-        wanted = [jnp.issubdtype(array.dtype, jnp.floating) for array in arrays]  # XLA drops those that nothing reads
-        return tuple(called.backward(_Jax(), arrays, results, gradients, wanted))
-
-    mappable: Any = launch
-    if op in (MATMUL, DOT):
-        mappable = jax.custom_batching.custom_vmap(launch)
-        mappable.def_vmap(partial(_mapped_product, mappable, called))
-    function = jax.custom_vjp(lambda *arrays: mappable(*arrays))
-    function.defvjp(forward, backward)
-    return jax.jit(function)
+    return jax.jit(tegula_op)
 
 
 def _home(array: Any) -> str | None:

@@ -1,68 +1,131 @@
-"""Gives the ops' gradient rules to PyTorch's autograd. The same two functions serve every op, eager or in a graph."""
+"""Gives the ops' gradient and tangent rules to PyTorch's autograd. One Function serves all ops, eager or in a graph."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch._functorch.eager_transforms import enable_inplace_requires_grad
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
 
 from tegula.errors import LaunchError
 from tegula.ops.portable import Call
+
+Compute = Callable[[Sequence[Any]], list[Any]]
 
 
 class _Torch:
     def ones(self, shape: Sequence[int], like: Any) -> Any:
         return like.new_ones(shape)
 
+    def zeros(self, shape: Sequence[int], like: Any) -> Any:
+        return like.new_zeros(shape)
+
     def convert(self, array: Any, dtype: str) -> Any:
         wanted = getattr(torch, dtype)
         return array if array.dtype is wanted else array.to(wanted)
 
+    def transpose(self, linear: Callable[..., Sequence[Any]], at: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
+        floats = {place: array for place, array in enumerate(at) if array.is_floating_point()}
 
-def save(context: Any, called: Call, arrays: Sequence[Any], results: Sequence[Any]) -> None:
-    context.called = called
-    context.save_for_backward(*arrays, *(results if called.needs_results else ()))
+        def of_floats(varied: dict[int, Any]) -> dict[int, Any]:
+            found = linear(*[varied.get(place, array) for place, array in enumerate(at)])
+            kept = {place: array for place, array in enumerate(found) if array is not None}
+            if not all(array.requires_grad for array in kept.values()):
+                raise LaunchError("autograd cannot follow it back to the results' gradients. Write it with ops.")
+            return kept
+
+        given, pull_back = _vjp(of_floats, floats)
+        if not given:
+            return [None] * len(at)
+        [found] = pull_back({place: arrays[place].to(like.dtype) for place, like in given.items()})
+        return [found.get(place) for place in range(len(at))]
 
 
-def backward(context: Any, gradients: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
-    saved, gradients = context.saved_tensors, [gradient.resolve_neg() for gradient in gradients]
-    with torch._C._DisableAutocast():  # a rule chooses its own types
-        return context.called.backward(_Torch(), saved[: len(wanted)], saved[len(wanted) :], gradients, wanted)
+def _vjp(function: Callable[[Any], Any], at: dict[int, Any]) -> tuple[Any, Callable[[Any], Any]]:
+    """`torch.func.vjp`, whose tensors have no memory, so that a bare kernel fails and does not lose a derivative.
+
+    It cannot start inside another transform's operator. There tensors have no memory already, and autograd serves.
+    """
+    if not torch._C._are_functorch_transforms_active():
+        return torch.func.vjp(function, at)
+    with torch.enable_grad(), enable_inplace_requires_grad(True):
+        results = function({place: array.requires_grad_() for place, array in at.items()})
+
+    def pull_back(gradients: dict[int, Any]) -> list[Any]:
+        arguments = (list(each.values()) for each in (results, at, gradients))
+        found = torch.autograd.grad(*arguments, create_graph=torch.is_grad_enabled(), allow_unused=True)
+        return [dict(zip(at, found, strict=True))]
+
+    return results, pull_back
+
+
+class _Outline(NamedTuple):
+    """A result, for rules that do not read its values."""
+
+    shape: Any
+    dtype: Any
+
+
+def _stored(derivative: Any) -> Any:
+    """A gradient or tangent whose memory holds its values, or None for zero."""
+    return None if derivative is None or derivative._is_zerotensor() else derivative.resolve_neg()
 
 
 class TegulaOp(torch.autograd.Function):
-    """The call comes in a closure, since torch.func would take a tuple apart."""
-
     @staticmethod
-    def forward(context: Any, call_of: Any, *arrays: Any) -> tuple[Any, ...]:
-        results = tuple(call_of().run(arrays))
-        save(context, call_of(), arrays, results)
+    def forward(context: Any, called: Call, compute: Compute, *arrays: Any) -> tuple[Any, ...]:
+        results = tuple(compute(arrays))
+        saved = arrays + results if called.needs_results else arrays
+        context.called = called
+        context.outlines = [(result.shape, result.dtype) for result in results]
+        context.save_for_backward(*saved)
+        context.saved_for_forward = saved  # `save_for_forward`, without its checks
+        context.set_materialize_grads(False)  # a tangent of zeros would cost a product
         return results
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
-        return None, *backward(context, gradients, context.needs_input_grad[1:])
+        saved = context.saved_tensors
+        wanted = context.needs_input_grad[2:]
+        filled = _filled(context, list(map(_stored, gradients)), saved[0])
+        with torch._C._DisableAutocast():  # a rule chooses its own types
+            found = context.called.backward(_Torch(), saved[: len(wanted)], saved[len(wanted) :], filled, wanted)
+        return None, None, *found
 
     @staticmethod
-    def jvp(context: Any, *tangents: Any) -> None:
-        raise LaunchError(f"{context.called.op.name} has no forward-mode derivative. Use reverse mode.")
+    def jvp(context: Any, _called: None, _compute: None, *tangents: Any) -> tuple[Any, ...]:
+        count = len(tangents)
+        # PyTorch turns forward mode off here, which would drop the outer tangents of jacfwd(jacfwd(f)).
+        with forward_ad._set_fwd_grad_enabled(True), torch._C._DisableAutocast():
+            saved = [forward_ad.unpack_dual(array, level=0).primal for array in context.saved_tensors]
+            results = saved[count:] or [_Outline(*each) for each in context.outlines]
+            found = context.called.forward(_Torch(), saved[:count], results, list(map(_stored, tangents)))
+            return tuple(each if each.is_floating_point() else None for each in _filled(context, found, saved[0]))
 
 
-class TransformedOp(TegulaOp):
-    """The form that torch.func asks for. It is slower, since PyTorch inspects its signature on every call."""
+def _filled(context: Any, derivatives: Sequence[Any], like: Any) -> list[Any]:
+    """The results' gradients or tangents, with zeros for None."""
+    pairs = zip(derivatives, context.outlines, strict=True)
+    return [like.new_zeros(shape, dtype=dtype) if each is None else each for each, (shape, dtype) in pairs]
 
-    @staticmethod
-    def forward(call_of: Any, *arrays: Any) -> tuple[Any, ...]:  # type: ignore[override]
-        return tuple(call_of().run(arrays))
 
-    @staticmethod
-    def setup_context(context: Any, arguments: Sequence[Any], results: Sequence[Any]) -> None:
-        save(context, arguments[0](), arguments[1:], results)
+def record(called: Call, compute: Compute, arrays: Sequence[Any]) -> list[Any]:
+    """The results of `compute`, with the call's derivatives."""
+    return list(TegulaOp.apply(called, compute, *arrays))
 
-    @staticmethod
-    def vmap(batch: Any, axes: Sequence[int | None], call_of: Any, *arrays: Any) -> tuple[Any, ...]:
-        if not batch.batch_size:
-            raise LaunchError(f"{call_of().op.name} cannot be mapped over an axis of size 0")
-        pairs = zip(arrays, axes[1:], strict=True)
-        slices = ([x] * batch.batch_size if axis is None else x.unbind(axis) for x, axis in pairs)
-        results = tuple(map(torch.stack, zip(*map(call_of().run, zip(*slices, strict=True)), strict=True)))
-        return results, (0,) * len(results)
+
+def record_in_operator(called: Call, compute: Compute, arrays: Sequence[Any]) -> list[Any]:
+    """`record` for an operator's autograd kernel, which torch.func calls once for each transform that is active."""
+    if not torch._C._are_functorch_transforms_active():
+        return record(called, compute, arrays)
+    reverse = torch.is_grad_enabled()
+    forward = torch._C._is_fwd_grad_enabled()
+
+    def for_outer_transforms(given: Sequence[Any]) -> list[Any]:
+        with torch.set_grad_enabled(reverse), forward_ad._set_fwd_grad_enabled(forward):  # a Function turns both off
+            return compute(given)
+
+    # Function.apply would go through all the transforms again. Its base records only the present one.
+    with enable_single_level_autograd_function():
+        return list(super(torch.autograd.Function, TegulaOp).apply(called, for_outer_transforms, *arrays))

@@ -22,24 +22,35 @@ DTYPES = {scalar: getattr(torch, scalar.numpy) for scalar in SCALARS.values()}
 ELEMENTS = {dtype: scalar for scalar, dtype in DTYPES.items()}
 PLAIN = torch.Tensor.__torch_dispatch__
 _SIZE = "<symbolic size>"  # stands in the text for a number that a graph computes as it runs
+_AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
+_LEGACY_LEVELS = 64
 _AUTOCAST_TYPES = torch.float32, torch.float16, torch.bfloat16
 _AUTOCAST_OPS = {"matmul", "dot", "tiled_matmul", "blocksparse.matmul"}
 _AUTOCAST_OPS |= {"conv", "conv_transpose", "conv_bprop", "conv_wgrad"}
+
+
+def _has_tangent(array: Any) -> bool:
+    """Where autograd has no part, as inside a dispatch mode, tangents mean nothing and PyTorch fails if asked."""
+    if torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD) or array.is_inference():
+        return False
+    # The operator takes the older vmap's batches apart before it looks for tangents.
+    return not torch._C._functorch.is_legacy_batchedtensor(array) and torch._unpack_dual(array, 0)[1] is not None
 
 
 def needs_gradient(array: Any) -> bool:
     # Neither a tangent of forward mode nor a wrapper of torch.func need show in requires_grad.
     return bool(
         (array.requires_grad and torch.is_grad_enabled())
-        or (forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None)
         or torch._C._are_functorch_transforms_active()
+        or (forward_ad._current_level >= 0 and _has_tangent(array))
     )
 
 
 def intercepted(array: Any) -> bool:
     """Whether a tracer or a subclass must see every operator that touches the tensor, or it has no values."""
     traced = torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
-    return bool(traced or array.is_meta or type(array).__torch_dispatch__ is not PLAIN)
+    wrapped = type(array).__torch_dispatch__ is not PLAIN or not torch._C._has_storage(array)
+    return bool(traced or wrapped or array.is_meta)
 
 
 def _is_distributed(array: Any) -> bool:
@@ -95,23 +106,85 @@ def _empty_results(arrays: Sequence[Any], text: str, sizes: Sequence[Any]) -> li
     return [first.new_empty_strided(each.shape, each.strides, dtype=DTYPES[each.element]) for each in results]
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:  # PyTorch passes these by name
-    arrays, text, sizes = inputs
-    torch_autograd.save(ctx, _call_of(text, sizes), arrays, output)
+def _may_have_derivatives(arrays: Sequence[Any]) -> bool:
+    """A compiled graph enters forward mode without telling `forward_ad`, and a tracer would record the question."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+        return True
+    for array in arrays:
+        if type(array).__torch_dispatch__ is not PLAIN or (array.requires_grad and torch.is_grad_enabled()):
+            return True
+    return torch._C._is_fwd_grad_enabled() and any(map(_has_tangent, arrays))
 
 
-def _backward(context: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
-    wanted, _, sizes = context.needs_input_grad
-    return torch_autograd.backward(context, gradients, wanted), None, [] if sizes == [] else None
+def _below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
 
-torch.library.define("tegula::call", "(Tensor[] arrays, str text, SymInt[] sizes) -> Tensor[]")
-torch.library.define("tegula::call_out", "(Tensor[] arrays, Tensor(a!)[] outputs, str text, SymInt[] sizes) -> ()")
-torch.library.impl("tegula::call", "default", _run)
-torch.library.impl("tegula::call_out", "default", _run_into)
-torch.library.register_fake("tegula::call", _empty_results)
-torch.library.register_fake("tegula::call_out", lambda *arguments: None)
-torch.library.register_autograd("tegula::call", _backward, setup_context=_save)
+def _differentiate(keys: Any, arrays: Sequence[Any], text: str, sizes: Sequence[Any]) -> list[Any]:
+    """PyTorch's own `register_autograd` would drop tangents, and refuses torch.func."""
+    if not _may_have_derivatives(arrays):
+        return _below_autograd(CALL, keys, arrays, text, sizes)
+    called = _call_of(text, sizes)
+    if any(map(_is_distributed, arrays)):
+        return _run_sharded(called, arrays)
+    return torch_autograd.record_in_operator(
+        called, lambda given: _below_autograd(CALL, keys, given, text, sizes), arrays
+    )
+
+
+def _refuse_derivatives(keys: Any, arrays: Sequence[Any], outputs: Sequence[Any], text: str, sizes: Any) -> None:
+    called = _call_of(text, sizes)
+    _check(called, called.inputs(arrays), outputs)
+    _below_autograd(_CALL_OUT, keys, arrays, outputs, text, sizes)
+
+
+def _run_autocast(arrays: Sequence[Any], text: str, sizes: Sequence[Any]) -> list[Any]:
+    arrays = _autocast(decode(text).op, arrays)
+    with torch._C._DisableAutocast():
+        return CALL(arrays, text, sizes)
+
+
+def _run_each(count: int, arrays: Sequence[Any], axes: Sequence[int | None], text: str, sizes: Any) -> list[Any]:
+    """Runs the op for each index of the mapped axes, and stacks the results."""
+    if not count:
+        raise LaunchError(f"{decode(text).op.name} cannot be mapped over an axis of size 0")
+    slices = [[array] * count if axis is None else array.unbind(axis) for array, axis in zip(arrays, axes, strict=True)]
+    results = [CALL(each, text, sizes) for each in zip(*slices, strict=True)]
+    return [torch.stack(each) for each in zip(*results, strict=True)]
+
+
+def _vmap(batch: Any, axes: Sequence[Any], arrays: Sequence[Any], text: str, sizes: Sequence[Any]) -> tuple[Any, Any]:
+    results = _run_each(batch.batch_size, arrays, axes[0], text, sizes)
+    return results, [0] * len(results)
+
+
+def _legacy_vmap(arrays: Sequence[Any], text: str, sizes: Sequence[Any]) -> list[Any]:
+    """The older vmap, behind `is_grads_batched` and `vectorize`. Its tensors do not tell their levels."""
+    for level in range(_LEGACY_LEVELS):
+        stacks = [torch._remove_batch_dim(array, level, 0, 0) for array in arrays]  # empty if it lacks the level
+        if count := max(map(len, stacks)):
+            break
+    axes = [0 if len(stack) else None for stack in stacks]
+    arrays = [stack if len(stack) else array for stack, array in zip(stacks, arrays, strict=True)]
+    return [torch._add_batch_dim(result, 0, level) for result in _run_each(count, arrays, axes, text, sizes)]
+
+
+_LIBRARY = torch.library.Library("tegula", "DEF")
+_LIBRARY.define("call(Tensor[] arrays, str text, SymInt[] sizes) -> Tensor[]")
+_LIBRARY.define("call_out(Tensor[] arrays, Tensor(a!)[] outputs, str text, SymInt[] sizes) -> ()")
+CALL = torch.ops.tegula.call.default
+_CALL_OUT = torch.ops.tegula.call_out.default
+_LIBRARY.impl(CALL, _run, "CompositeExplicitAutograd")
+_LIBRARY.impl(CALL, _differentiate, "Autograd", with_keyset=True)
+_LIBRARY.impl(CALL, _run_autocast, "AutocastCPU")
+_LIBRARY.impl(CALL, _run_autocast, "AutocastCUDA")
+_LIBRARY.impl(CALL, _legacy_vmap, "Batched")
+_LIBRARY.impl(_CALL_OUT, _run_into, "CompositeExplicitAutograd")
+_LIBRARY.impl(_CALL_OUT, _refuse_derivatives, "Autograd", with_keyset=True)
+torch.library.register_vmap(CALL, _vmap, lib=_LIBRARY)
+torch.library.register_fake(CALL, _empty_results, lib=_LIBRARY)
+torch.library.register_fake(_CALL_OUT, lambda *arguments: None, lib=_LIBRARY)
 
 
 def apply(op: Op, inputs: Sequence[Any], options: tuple[Any, ...], outputs: Sequence[Any] = ()) -> list[Any]:
@@ -121,27 +194,33 @@ def apply(op: Op, inputs: Sequence[Any], options: tuple[Any, ...], outputs: Sequ
     if outputs or not all(isinstance(array, torch.Tensor) for array in arrays):
         _check(called, inputs, outputs)
     if outputs:
-        torch.ops.tegula.call_out(arrays, list(outputs), *_spelled(called, arrays))
+        _CALL_OUT(arrays, list(outputs), *_spelled(called, arrays))
         return list(outputs)
     if torch._C._is_any_autocast_enabled():
-        arrays = [_autocast(array) for array in arrays] if op.name in _AUTOCAST_OPS else arrays
+        arrays = _autocast(op, arrays)
         with torch._C._DisableAutocast():
             return called.run(arrays)
-    if torch._C._are_functorch_transforms_active():
-        return list(torch_autograd.TransformedOp.apply(lambda: called, *arrays))
-    if not any(map(intercepted, arrays)):
-        return list(torch_autograd.TegulaOp.apply(lambda: called, *arrays))
-    if any(map(_is_distributed, arrays)):
-        from tegula.frameworks.torch_sharding import run_sharded
-
-        return run_sharded(called, arrays)
-    return torch.ops.tegula.call(arrays, *_spelled(called, arrays))
+    transformed = torch._C._are_functorch_transforms_active()
+    if not transformed and not any(map(intercepted, arrays)):
+        return torch_autograd.record(called, called.run, arrays)
+    if not transformed and any(map(_is_distributed, arrays)):
+        return _run_sharded(called, arrays)
+    return CALL(arrays, *_spelled(called, arrays))
 
 
-def _autocast(array: Any) -> Any:
-    device = array.device.type
-    cast = array.dtype in _AUTOCAST_TYPES and device != "meta" and torch.is_autocast_enabled(device)
-    return array.to(torch.get_autocast_dtype(device)) if cast else array
+def _run_sharded(called: Call, arrays: Sequence[Any]) -> list[Any]:
+    from tegula.frameworks.torch_sharding import run_sharded
+
+    return run_sharded(called, arrays)
+
+
+def _autocast(op: Op, arrays: Sequence[Any]) -> list[Any]:
+    def cast(array: Any) -> Any:
+        device = array.device.type
+        wanted = array.dtype in _AUTOCAST_TYPES and device != "meta" and torch.is_autocast_enabled(device)
+        return array.to(torch.get_autocast_dtype(device)) if wanted else array
+
+    return list(map(cast, arrays) if op.name in _AUTOCAST_OPS else arrays)
 
 
 def _check(called: Call, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:

@@ -1,6 +1,7 @@
 """The gradient rules, written once for every framework. They are made of ops, so they have gradients in turn.
 
 A rule touches arrays only through `shape`, `dtype` and `reshape`, which all frameworks spell alike, and `Framework`.
+One that does not need sizes gets the framework's own arrays, and may use Python's operators on them.
 A transpose is a flag of the next product: nothing is transposed in memory.
 """
 
@@ -9,17 +10,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-import tegula.language as tl
-from tegula.ir.types import F64
-from tegula.ops import kernels
 from tegula.ops.blocksparse.products import SPARSE_MATMUL
-from tegula.ops.blocksparse.softmaxes import SOFTMAX_GRADIENT, SPARSE_SOFTMAX
-from tegula.ops.calls import Op, call
+from tegula.ops.blocksparse.softmaxes import ROW_SUMS, SOFTMAX_GRADIENT, SPARSE_SOFTMAX
+from tegula.ops.calls import call
 from tegula.ops.convolution import CONV, CONV_BPROP, CONV_TRANSPOSE, CONV_WGRAD
 from tegula.ops.convolution.geometry import ConvolutionOptions
-from tegula.ops.copies import as_matrices, launch_by_tiles
-from tegula.ops.plans import Plan
 from tegula.ops.products import DOT, MATMUL, ProductOptions
+from tegula.ops.slopes import CURVATURE, SLOPE
 from tegula.ops.tiled import TILED_MATMUL, TiledOptions
 
 
@@ -47,17 +44,17 @@ class Rule(NamedTuple):
     needs_sizes: bool = True  # whether it computes with them, so that a graph which lacks some must put it off
 
 
-def _name(dtype: Any) -> str:
-    return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
+def type_name(array: Any) -> str:
+    return str(getattr(array.dtype, "name", array.dtype)).removeprefix("torch.")
 
 
 def _working_type(operand: Any) -> str:
     """The type in which gradients are multiplied. fp8 is too coarse for them, and bf16 holds all its values."""
-    return "bfloat16" if "float8" in _name(operand.dtype) else _name(operand.dtype)
+    return "bfloat16" if "float8" in type_name(operand) else type_name(operand)
 
 
-def _wide_type(operand: Any) -> str:
-    return "float64" if _name(operand.dtype) == "float64" else "float32"
+def wide_type(*arrays: Any) -> str:
+    return "float64" if "float64" in map(type_name, arrays) else "float32"
 
 
 def _sum_to(framework: Framework, array: Any, like: Any) -> Any:
@@ -68,35 +65,26 @@ def _sum_to(framework: Framework, array: Any, like: Any) -> Any:
         while stop < len(shape) and kept[stop] == 1:
             stop += 1
         stack = array.reshape(math.prod(shape[:start]), math.prod(shape[start:stop]), math.prod(shape[stop:]))
-        options = ProductOptions(out_dtype=_wide_type(array), precision="highest")
+        options = ProductOptions(out_dtype=wide_type(array), precision="highest")
         [array] = call(MATMUL, (framework.ones((1, stack.shape[1]), array), stack, None), options)
         shape[start:stop] = kept[start:stop]
-    return framework.convert(array.reshape(tuple(like.shape)), _name(like.dtype))
+    return framework.convert(array.reshape(tuple(like.shape)), type_name(like))
 
 
-def _plan_slope(plan: Plan, activation: str) -> None:
-    gradient, at = plan.inputs
-    gradient, at, result = map(as_matrices, (gradient, at, plan.result(gradient.shape, gradient.element)))
-    arrays, wide = (gradient, at, result), tl.float64 if F64 in (gradient.element, at.element) else tl.float32
-    layouts = (each.layout for each in arrays)
-    launch_by_tiles(
-        plan, kernels.scale_by_slope, result.shape, (8, 256), arrays, *layouts, SUM=wide, ACTIVATION=activation
-    )
-
-
-# It has no rule of its own, so a second derivative through an activation is an error.
-SLOPE = Op("the activation's gradient", _plan_slope, lambda _: ("the gradient", "the activation's input"))
+def activation_input(inputs: Sequence[Any], options: ProductOptions, results: Sequence[Any]) -> Any:
+    """Computing it again costs a product, but no memory between the two passes. relu's result serves as well."""
+    if options.activation == "relu":
+        return results[0]
+    return call(MATMUL, inputs, options._replace(activation=None, out_dtype=wide_type(inputs[0])))[0]
 
 
 def _product_backward(given: Backward) -> Sequence[Any]:
     framework, (a, b, bias), [gradient] = given.framework, given.inputs, given.gradients
     options, working = ProductOptions(*given.options), _working_type(a)
-    if "float8" in _name(gradient.dtype):
+    if "float8" in type_name(gradient):
         gradient = framework.convert(gradient, "bfloat16")
     if options.activation:
-        # Computing the activation's input again costs a product, but no memory between the two passes.
-        plain = options._replace(activation=None, out_dtype=_wide_type(a))
-        [at] = given.results or call(MATMUL, (a, b, bias), plain)
+        at = activation_input(given.inputs, options, given.results)
         [gradient] = call(SLOPE, (gradient, at), (options.activation,))
     bias_gradient = _sum_to(framework, gradient, bias) if given.wanted[2] else None
     if not any(given.wanted[:2]):
@@ -112,19 +100,28 @@ def _product_backward(given: Backward) -> Sequence[Any]:
 
     def product(like: Any, original: Any, *factors: Any) -> Any:
         summed = math.prod(gradient.shape[:-2]) != math.prod(like.shape[:-2])
-        result = _wide_type(like) if summed else working
+        result = wide_type(like) if summed else working
         config = "tune" if options.config == "tune" else None  # a given one was chosen for another shape
         flags = ProductOptions(factors[2], factors[3], None, result, options.precision, None, config)
         summands = call(MATMUL, (factors[0], factors[1], None), flags)[0]
-        return framework.convert(
-            _sum_to(framework, summands, like).reshape(tuple(original.shape)), _name(original.dtype)
-        )
+        return framework.convert(_sum_to(framework, summands, like).reshape(tuple(original.shape)), type_name(original))
 
     turn_a, turn_b = options.transpose_a, options.transpose_b
     for_a = (y, gradient, turn_b, True) if turn_a else (gradient, y, False, not turn_b)
     for_b = (gradient, x, True, turn_a) if turn_b else (x, gradient, not turn_a, False)
     a_gradient = product(x, a, *for_a) if given.wanted[0] else None
     return a_gradient, product(y, b, *for_b) if given.wanted[1] else None, bias_gradient
+
+
+def _slope_backward(given: Backward) -> Sequence[Any]:
+    factor, at = given.inputs
+    [gradient] = given.gradients
+    factor_gradient = call(SLOPE, (gradient, at), given.options)[0] if given.wanted[0] else None
+    if not given.wanted[1] or given.options[0] == "relu":
+        return factor_gradient, None
+    wide = given.framework.convert(gradient, wide_type(gradient, at))
+    [at_gradient] = call(CURVATURE, (wide, factor, at), given.options)
+    return factor_gradient, given.framework.convert(at_gradient, type_name(at))
 
 
 def _tiled_backward(given: Backward) -> Sequence[Any]:
@@ -150,7 +147,7 @@ def _tiled_backward(given: Backward) -> Sequence[Any]:
         needed = any(given.wanted[len(found) : len(found) + count])
         found += call(TILED_MATMUL, tiles, TiledOptions(*grid, options.precision, config)) if needed else [None] * count
     return [
-        given.framework.convert(gradient, _name(tile.dtype)) if wanted else None
+        given.framework.convert(gradient, type_name(tile)) if wanted else None
         for gradient, tile, wanted in zip(found, given.inputs, given.wanted, strict=True)
     ]
 
@@ -173,6 +170,19 @@ def _sparse_softmax_backward(given: Backward) -> Sequence[Any]:
     return call(SOFTMAX_GRADIENT, (*given.results, *given.gradients), given.options)
 
 
+def _softmax_gradient_backward(given: Backward) -> Sequence[Any]:
+    """Of scale y (g - the row's sum of y g), which is linear and symmetric in g."""
+    weights = given.inputs[0]
+    g_gradient = call(SOFTMAX_GRADIENT, (weights, *given.gradients), given.options)[0] if given.wanted[1] else None
+    if not given.wanted[0]:
+        return None, g_gradient
+    y, g, gradient = (given.framework.convert(each, wide_type(each)) for each in (*given.inputs, *given.gradients))
+    [mean] = call(ROW_SUMS, (y * g,), given.options)
+    [mean_gradient] = call(ROW_SUMS, (y * gradient,), given.options)
+    y_gradient = gradient * (given.options[1] * g - mean) - g * mean_gradient
+    return given.framework.convert(y_gradient, type_name(weights)), g_gradient
+
+
 def _convolution_backward(roles: Sequence[str], given: Backward) -> Sequence[Any]:
     """`roles` are those of the two factors and of the result. An op gives each array from the other two."""
     framework, [gradient], working = given.framework, given.gradients, _working_type(given.inputs[0])
@@ -188,7 +198,7 @@ def _convolution_backward(roles: Sequence[str], given: Backward) -> Sequence[Any
             (batch, channels, *sides), summed = gradient.shape, arrays[roles[2]]
             plain = ConvolutionOptions(precision="highest", shape=(channels, 1, *[1] * len(sides)))
             found = call(CONV_WGRAD, (framework.ones((batch, 1, *sides), summed), summed), plain)[0].reshape(channels)
-        return framework.convert(found, _name(like.dtype))
+        return framework.convert(found, type_name(like))
 
     inputs = zip(given.inputs, (*roles[:2], "bias"), given.wanted, strict=False)
     return [gradient_of(like, role) if wanted else None for like, role, wanted in inputs]
@@ -196,8 +206,11 @@ def _convolution_backward(roles: Sequence[str], given: Backward) -> Sequence[Any
 
 _PRODUCT = Rule(_product_backward, lambda options: ProductOptions(*options).activation == "relu")
 RULES = {MATMUL: _PRODUCT, DOT: _PRODUCT, TILED_MATMUL: Rule(_tiled_backward, needs_sizes=False)}
+RULES[SLOPE] = Rule(_slope_backward, needs_sizes=False)
 RULES[SPARSE_MATMUL] = Rule(_sparse_product_backward, needs_sizes=False)
 RULES[SPARSE_SOFTMAX] = Rule(_sparse_softmax_backward, needs_results=lambda options: True, needs_sizes=False)
+RULES[SOFTMAX_GRADIENT] = Rule(_softmax_gradient_backward, needs_sizes=False)
+RULES[ROW_SUMS] = Rule(lambda given: call(ROW_SUMS, given.gradients, given.options), needs_sizes=False)
 RULES[CONV] = Rule(partial(_convolution_backward, ("image", "filter", "features")))
 RULES[CONV_BPROP] = RULES[CONV_TRANSPOSE] = Rule(partial(_convolution_backward, ("features", "filter", "image")))
 RULES[CONV_WGRAD] = Rule(partial(_convolution_backward, ("image", "features", "filter")))

@@ -18,8 +18,9 @@ from tegula.errors import FormatError, LaunchError
 from tegula.ir.types import Scalar
 from tegula.ops.blocksparse.layouts import Layout
 from tegula.ops.calls import OPS, Op, call
-from tegula.ops.gradients import RULES, Backward, Framework
+from tegula.ops.gradients import RULES, Backward, Framework, type_name
 from tegula.ops.plans import OptionError
+from tegula.ops.tangents import TANGENTS, Forward, ForwardFramework
 from tegula.runtime.arrays import Adapter, adapter_for
 from tegula.runtime.config import Config
 
@@ -28,11 +29,12 @@ VERSION = 1
 
 def plain(value: Any) -> Any:
     """An option as JSON's values. A type of element becomes its name."""
-    if value is None or isinstance(value, bool | str):
+    # torch.compile traces this, and that of PyTorch 2.9 cannot follow a union of types.
+    if value is None or isinstance(value, (bool, str)):
         return value
     if isinstance(value, Layout):
         return {"layout": list(value)}
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return list(map(plain, value))
     if isinstance(value, Config) and not (value.pre_hook or value.ir_override):
         launch = value.num_warps, value.num_stages, value.num_ctas, value.maxnreg, value.persistent
@@ -66,6 +68,12 @@ def restored(value: Any) -> Any:
     return value
 
 
+def _typed_like(framework: Framework, tangents: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
+    """An array of integers has no tangent."""
+    pairs = zip(tangents, map(type_name, arrays), strict=True)
+    return [framework.convert(x, dtype) if x is not None and "float" in dtype else None for x, dtype in pairs]
+
+
 class Call(NamedTuple):
     op: Op
     options: tuple[Any, ...]
@@ -88,12 +96,44 @@ class Call(NamedTuple):
         self, framework: Framework, arrays: Sequence[Any], results: Any, gradients: Any, wanted: Sequence[bool]
     ) -> list[Any]:
         """A gradient for each of the arrays that is wanted, and None for the others."""
-        if self.op not in RULES:
-            raise LaunchError(f"{self.op.name} has no gradient rule, so it cannot be differentiated")
+        self._require_rule()
         results, asked = results if self.needs_results else (), self.inputs(wanted, False)
         given = Backward(framework, self.inputs(arrays), self.options, results, gradients, asked)
         found = enumerate(zip(RULES[self.op].backward(given), asked, strict=True))
         return [gradient if kept else None for place, (gradient, kept) in found if place not in self.absent]
+
+    def forward(
+        self, framework: ForwardFramework, arrays: Sequence[Any], results: Sequence[Any], tangents: Sequence[Any]
+    ) -> list[Any]:
+        """Each result's tangent, given each array's. None stands for zero."""
+        if all(tangent is None for tangent in tangents):
+            return [None] * len(results)
+        tangents = _typed_like(framework, tangents, arrays)
+        if self.op in TANGENTS:
+            given = Forward(framework, self.op, self.inputs(arrays), self.options, results, self.inputs(tangents))
+            found = TANGENTS[self.op](given)
+        else:
+            found = self._transposed_gradient(framework, arrays, results, tangents)
+        return _typed_like(framework, found, results)
+
+    def _transposed_gradient(
+        self, framework: ForwardFramework, arrays: Sequence[Any], results: Sequence[Any], tangents: Sequence[Any]
+    ) -> list[Any]:
+        self._require_rule()
+        wanted = [tangent is not None for tangent in tangents]
+        zeros = [framework.convert(framework.zeros(each.shape, arrays[0]), type_name(each)) for each in results]
+
+        def linear(*gradients: Any) -> list[Any]:
+            return self.backward(framework, arrays, results, gradients, wanted)
+
+        try:
+            return framework.transpose(linear, zeros, tangents)
+        except LaunchError as error:
+            raise LaunchError(f"forward mode differentiates the gradient of {self.op.name}, but {error}") from None
+
+    def _require_rule(self) -> None:
+        if self.op not in RULES:
+            raise LaunchError(f"{self.op.name} has no gradient rule, so it cannot be differentiated")
 
 
 def encode(op: Op, inputs: Sequence[Any], options: tuple[Any, ...]) -> str:

@@ -119,6 +119,21 @@ def softmax_gradient(
 
 
 @jit
+def row_sums(
+    x, sums, lines, x_strides, sums_strides, scale: tl.float64,
+    BLOCK: tl.constexpr, ROWS: tl.constexpr, CHUNK: tl.constexpr, SUM: tl.constexpr,
+):  # fmt: skip
+    """Each element becomes scale times the sum of its row."""
+    _, first, last, rows = own_rows(lines, BLOCK, ROWS)
+    total = tl.zeros((CHUNK, ROWS, BLOCK), SUM)
+    for start in range(first, last, CHUNK):
+        total += load_chunk(x, x_strides, start, last, rows, BLOCK, CHUNK).to(SUM)
+    total = tl.broadcast_to(scale.to(SUM) * row_sum(total), total.shape)
+    for start in range(first, last, CHUNK):
+        store_chunk(sums, sums_strides, start, last, rows, total)
+
+
+@jit
 def own_rows(lines, BLOCK: tl.constexpr, ROWS: tl.constexpr):
     parts: tl.constexpr = BLOCK // ROWS
     rows = tl.program_id(0) % parts * ROWS + tl.arange(0, ROWS)[None, :, None]

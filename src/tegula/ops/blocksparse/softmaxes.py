@@ -84,5 +84,10 @@ def _plan_gradient(plan: Plan, *given: Any) -> None:
     _launch(plan, kernels.softmax_gradient, SoftmaxOptions(*given), (Layout.lines,))
 
 
+def _plan_row_sums(plan: Plan, *given: Any) -> None:
+    _launch(plan, kernels.row_sums, SoftmaxOptions(*given), (Layout.lines,))
+
+
 SPARSE_SOFTMAX = Op("blocksparse.softmax", _plan_softmax, lambda _: ("a",))
 SOFTMAX_GRADIENT = Op("blocksparse.softmax's gradient", _plan_gradient, lambda _: ("the result", "the gradient"))
+ROW_SUMS = Op("blocksparse.softmax's row sums", _plan_row_sums, lambda _: ("a",))  # for second derivatives
