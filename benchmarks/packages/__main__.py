@@ -5,11 +5,12 @@ import re
 import tempfile
 import time
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 from typer import Option
 
+from benchmarks import options
 from benchmarks.kernels import archive
 from benchmarks.machine import describe_machine
 from benchmarks.packages import report
@@ -58,18 +59,16 @@ def _measure(names: list[str], settings: Settings, baseline: Path | None, dump: 
 def main(
     only: Annotated[str, Option(help="A regular expression for the workloads' names.")] = "",
     held_out: Annotated[bool, Option("--held-out", help="Run the workloads that no optimisation was led by.")] = False,
-    out: Annotated[Path, Option(help="The folder for the results.")] = Path("scratch/results"),
+    out: options.Out = options.OUT,
     packages: Annotated[Path, Option(help="The folder that benchmarks.packages.fetch filled.")] = FOLDER,
     baseline: Annotated[Path | None, Option(exists=True, help="An earlier run's triton.npz, to reuse.")] = None,
-    dump: Annotated[bool, Option("--dump", help="Archive each launched kernel's IR, code and explain().")] = False,
-    only_compile: Annotated[
-        bool, Option("--compile-only", help="With no GPU, compile each launch for an H100, into OUT/WORKLOAD.")
-    ] = False,
-    compiler: Annotated[Literal["tegula", "triton"], Option(help="The one that --compile-only uses.")] = "tegula",
+    dump: options.Dump = False,
+    only_compile: options.CompileOnly = False,
+    compiler: options.Compiler = "tegula",
     candidates: Annotated[int, Option(min=1, help="Configurations that each autotuner tries.")] = 3,
     repeats: Annotated[int, Option(min=1, help="Calls in each median.")] = 7,
     jobs: Annotated[int, Option(min=1, help="Processes that fill the caches.")] = os.cpu_count() or 1,
-    seconds: Annotated[float, Option(help="When to stop measuring, and report what there is.")] = 540,
+    seconds: options.Seconds = 540,
 ) -> None:
     """Times other people's kernels under Triton and under Tegula on one GPU. A ratio above 1 means Tegula is faster."""
     if not (packages / "fla").is_dir():

@@ -23,6 +23,7 @@ REAL_MODULES = (
     "vllm.model_executor.layers.quantization.awq_triton",
     "vllm.model_executor.layers.quantization.compressed_tensors.triton_scaled_mm",
     "vllm.model_executor.layers.quantization.utils.fp8_utils",
+    "vllm.model_executor.layers.quantization.utils.int8_utils",
 )
 _STUBBED = ("mamba_ssm", "vllm")
 

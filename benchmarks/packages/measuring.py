@@ -13,6 +13,7 @@ import torch
 
 import tegula.compat
 from benchmarks.kernels import Code, launched
+from benchmarks.machine import FLUSH_BYTES, cpu_seconds
 from benchmarks.packages.loading import make_importable
 from benchmarks.packages.results import Measurement, Samples
 from benchmarks.packages.tuning import limit_tuning
@@ -20,10 +21,9 @@ from benchmarks.packages.workloads import WORKLOADS
 from benchmarks.packages.workloads.inputs import Call, randn
 from benchmarks.rehearsal import hardware
 from benchmarks.rehearsal.hollow import Hollow
-from benchmarks.rehearsal.launches import cpu_seconds, intercept
+from benchmarks.rehearsal.launches import intercept
 
 _SAMPLE_ELEMENTS = 50_000
-_FLUSH_BYTES = 1 << 27  # evicts the L2 cache
 
 
 def _choose(compiler: str, packages: Path) -> None:
@@ -61,7 +61,7 @@ def _samples(outputs: Any) -> Samples:
 
 def _device_times(call: Call, repeats: int) -> dict[str, float]:
     """The median microseconds that each kernel takes of one call, by its symbol, from CUPTI."""
-    flush = torch.empty(_FLUSH_BYTES, dtype=torch.int8, device="cuda")
+    flush = torch.empty(FLUSH_BYTES, dtype=torch.int8, device="cuda")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in range(repeats):
             flush.zero_()

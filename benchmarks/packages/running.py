@@ -10,13 +10,14 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks.kernels import COMPILERS, write_code
 from benchmarks.packages.report import status
 from benchmarks.packages.results import Baseline, Row, Samples, difference, thinned, write_results
-from benchmarks.tables import resources
+from benchmarks.rehearsal.listing import list_kernels
 from benchmarks.workers import Failure, Timeout, Worker
 
 _COLD_SHARE = 0.55  # of the time allowed
@@ -52,19 +53,12 @@ def _start(settings: Settings, service: str, compiler: str, *arguments: Any) -> 
 def compile_only(names: list[str], compiler: str, settings: Settings) -> bool:
     """Prints each kernel's resources, and tells whether all of them compile."""
     worker = _start(settings, "WithoutGpu", compiler)
-    passed = True
+    passed = []
     for name in names:
-        try:
-            codes = worker.call("compile", name, seconds=settings.seconds)
-        except Failure as failure:
-            print(f"{name} FAILS: {failure.reason}\n{failure.trace}", flush=True)
-            passed = False
-            continue
-        write_code(settings.code / name, compiler, codes)
-        print(resources(name, [code.kernel for code in codes]), end="\n\n", flush=True)
-        passed = passed and not any(code.kernel.error for code in codes)
+        rehearse = partial(worker.call, "compile", name, seconds=settings.seconds)
+        passed.append(list_kernels(rehearse, compiler, settings.code / name))
     worker.stop()
-    return passed
+    return all(passed)
 
 
 class Run:
@@ -111,11 +105,12 @@ class Run:
 
         def work(job: int) -> None:
             for compiler in COMPILERS if job % 2 else COMPILERS[::-1]:  # then it helps with the other's queue
-                if len(queues[compiler]) > 0 and self._left(_COLD_SHARE) > 0:
+                if queues[compiler] and self._left(_COLD_SHARE) > 0:
                     self._drain(compiler, queues[compiler])
 
-        with ThreadPoolExecutor(self.settings.jobs) as pool:
-            list(pool.map(work, range(self.settings.jobs)))
+        jobs = min(self.settings.jobs, sum(map(len, queues.values())))
+        with ThreadPoolExecutor(jobs) as pool:
+            list(pool.map(work, range(jobs)))
         for path in (self.settings.scratch / "tegula").glob("*.tuning"):  # the cold phase timed no candidate
             path.unlink()
 

@@ -1,6 +1,5 @@
 """Turns launches into compilations for an H100."""
 
-import os
 import re
 import subprocess
 import tempfile
@@ -8,16 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from benchmarks.kernels import Code, tegula_code, triton_code
+from benchmarks.machine import cpu_seconds
 from benchmarks.workers import summary
 from tegula.errors import CompilationError
 
 TARGET = "sm_90a"
-
-
-def cpu_seconds() -> float:
-    """Of all threads, and of finished children such as ptxas."""
-    times = os.times()
-    return times.user + times.system + times.children_user + times.children_system
 
 
 def compile_under_tegula(
@@ -38,7 +32,7 @@ def compile_under_tegula(
     return compiled, code
 
 
-def read_resources(compiled: Any) -> None:
+def _read_resources(compiled: Any) -> None:
     """Sets what Triton learns from the driver when it loads a kernel."""
     from triton import knobs
 
@@ -51,13 +45,13 @@ def read_resources(compiled: Any) -> None:
     compiled.n_spills = int(stack_bytes) // 4
 
 
-def _compile_under_triton(
+def compile_under_triton(
     kernel: Any, arguments: Sequence[Any], keywords: Mapping[str, Any], grid: Sequence[int]
 ) -> tuple[Any, Code]:
     start = cpu_seconds()
     compiled = kernel.run(*arguments, grid=grid, warmup=True, **keywords)
     seconds = cpu_seconds() - start
-    read_resources(compiled)
+    _read_resources(compiled)
     code = triton_code(compiled, grid)
     code.kernel.compile_seconds = seconds
     return compiled, code
@@ -70,7 +64,7 @@ def intercept(compiler: str) -> dict[Any, Code]:
 
     codes: dict[Any, Code] = {}
     original = JITFunction.run
-    compile_launch = _compile_under_triton if compiler == "triton" else compile_under_tegula
+    compile_launch = compile_under_triton if compiler == "triton" else compile_under_tegula
 
     def run(kernel: Any, /, *arguments: Any, grid: Any, warmup: bool = False, **keywords: Any) -> Any:
         if warmup:

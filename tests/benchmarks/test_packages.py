@@ -78,3 +78,4 @@ def test_there_are_46_workloads_besides_those_held_out():
     from benchmarks.packages.workloads import HELD_OUT, WORKLOADS
 
     assert len(WORKLOADS.keys() - HELD_OUT.keys()) == 46
+    assert len(HELD_OUT) == 10

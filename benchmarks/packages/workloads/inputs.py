@@ -49,6 +49,12 @@ def shuffled(count: int) -> Tensor:
     return torch.randperm(count, device="cuda").int()
 
 
+def awq_weights(k: int = 4096, n: int = 14336) -> tuple[Tensor, Tensor, Tensor]:
+    """Eight weights to a word, with a scale and an offset for each 128 rows."""
+    packed, offsets = (integers(-(2**31), 2**31, rows, n // 8, dtype=torch.int32) for rows in (k, k // 128))
+    return packed, rand(k // 128, n).half() / 64, offsets
+
+
 def trained(forward: Callable[..., Any], *inputs: Tensor) -> Call:
     """Runs forward and backward, and returns the outputs and the gradients of all `inputs`."""
     leaves = [each.detach().requires_grad_() for each in inputs]

@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from benchmarks.packages.workloads.inputs import (
     Call,
+    awq_weights,
     bounds,
     filled,
     fp8,
@@ -83,11 +84,8 @@ def vllm_scaled_mm_int8() -> Call:
 
 def vllm_awq_dequantize() -> Call:
     op = imported(f"{QUANTIZATION}.awq_triton.awq_dequantize_triton")
-    k = 4096
-    n = 14336
-    packed, offsets = (integers(-(2**31), 2**31, rows, n // 8, dtype=torch.int32) for rows in (k, k // 128))
-    scales = rand(k // 128, n).half() / 64
-    return lambda: op(packed, scales, offsets)
+    weights = awq_weights()
+    return lambda: op(*weights)
 
 
 def _unified(batch: int, new: int, length: int) -> Call:
