@@ -385,3 +385,55 @@ def test_the_key_for_clients_follows_helpers_and_their_constants(monkeypatch):
     assert tegula.jit(kernel.fn).cache_key == before
     monkeypatch.setattr(sys.modules[__name__], "SCALE", tl.constexpr(3))
     assert kernel.cache_key != before
+
+
+def test_objects_that_stand_for_numbers_are_told_apart():
+    class Size(int):
+        pass
+
+    @tegula.jit
+    def kernel(out, C: tl.constexpr):
+        number = C.number
+        tl.store(out, tl.sum(tl.full((C.side,), 10, tl.int32)) + number + C.table[1])
+
+    constant = types.SimpleNamespace(number=Size(1), side=np.array(1), table=np.zeros(2, int))
+    assert results(kernel, constant) == {11}
+    constant.number = Size(2)
+    assert results(kernel, constant) == {12}
+    constant.side[...] = 2
+    assert results(kernel, constant) == {22}
+    constant.table[1] = 100
+    assert results(kernel, constant) == {122}
+
+
+def test_objects_behind_globals_defaults_and_classes_are_followed():
+    box = Box(1)
+    wrapped = tl.constexpr(box)
+
+    class Settings:
+        scale = 1
+
+    class Slotted:
+        __slots__ = ("scale",)
+
+        def times(self, x):
+            return x * self.scale
+
+    slotted = Slotted()
+    slotted.scale = 1
+
+    @tegula.jit
+    def helper(x, BY: tl.constexpr = slotted):
+        return BY.times(x)
+
+    @tegula.jit
+    def kernel(out):
+        tl.store(out, helper(tl.program_id(0) + 100) + wrapped.number * 10 + Settings.scale)
+
+    assert results(kernel) == {111}
+    box.set(2)
+    assert results(kernel) == {121}
+    Settings.scale = 2
+    assert results(kernel) == {122}
+    slotted.scale = 2
+    assert results(kernel) == {222}

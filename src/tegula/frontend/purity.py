@@ -37,7 +37,9 @@ def is_fixed(value: Any) -> bool:
         return (kind is tuple or is_ours(kind)) and all(map(is_fixed, value))
     if isinstance(value, ModuleType):
         return value.__name__ in _PURE_MODULES or value.__name__.startswith(_LANGUAGE)
-    if isinstance(value, (FunctionType, SourceFunction, type)):
+    if isinstance(value, SourceFunction):  # a closure may hold a user's function
+        return is_ours(value) and "<locals>" not in value.fn.__qualname__
+    if isinstance(value, (FunctionType, type)):
         return is_ours(value) or value is vars(builtins).get(value.__name__)
     if kind is BuiltinFunctionType:
         if value.__self__ is builtins:

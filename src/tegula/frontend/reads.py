@@ -23,20 +23,21 @@ from collections.abc import Callable, Iterable, Mapping
 from contextvars import Context
 from enum import Enum
 from functools import partial
-from types import FunctionType, GeneratorType, MethodType, ModuleType
+from types import FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from tegula.frontend.purity import PLAIN, chains, has_side_effects, is_fixed, is_ours, is_pure
 from tegula.frontend.signature import identity
 from tegula.frontend.structures import leaves
-from tegula.language.constants import constexpr, unwrap
+from tegula.language.constants import as_tuple, constexpr, unwrap
 from tegula.language.source import SourceFunction, cell_of, resolve
 
 Test = Callable[..., bool]  # it takes a launch's value for each parameter
 
 _DEFINITIONS = (SourceFunction, FunctionType, ModuleType, type, Enum)  # these are told apart by identity
 _ITERATORS = (zip, enumerate, reversed, map, filter, GeneratorType)
-_DEEPEST_SNAPSHOT = 3
+_SCALARS = (int, float, complex, str, bytes)  # the front end uses their subclasses without asking
+_DEEPEST_SNAPSHOT = 8
 _DEEPEST_NESTING = 50
 
 _SOURCE = """\
@@ -70,7 +71,7 @@ def _agree(first: Any, second: Any) -> bool:
         return len(first) == len(second) and all(map(_agree, first, second))
     if isinstance(first, constexpr):
         return _agree(first.value, second.value)
-    if is_fixed(first):
+    if is_fixed(first) or isinstance(first, _SCALARS):
         return _same(first, second)
     return first is second or not isinstance(first, _DEFINITIONS)
 
@@ -86,6 +87,14 @@ def _drained(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) 
     return tuple(function(*arguments, **keywords))
 
 
+def _index_of(value: Any) -> int | None:
+    """The integer that a function of the language takes the value for."""
+    try:
+        return operator.index(value)
+    except TypeError:
+        return None
+
+
 def _state_of(value: Any) -> tuple[Any, ...] | None:
     """What an object holds, where that can be seen."""
     if isinstance(value, MethodType):
@@ -99,9 +108,11 @@ def _state_of(value: Any) -> tuple[Any, ...] | None:
     if isinstance(value, type):
         members = ((name, getattr(value, name, None)) for name in dir(value) if not name.startswith("_"))
         return tuple(pair for pair in members if not isinstance(pair[1], MethodType))
-    if slots := getattr(type(value), "__slots__", ()):
-        return tuple(getattr(value, name, None) for name in slots if name != "__weakref__")
-    return (type(value), *vars(value).items()) if hasattr(value, "__dict__") else None
+    if type(value).__new__ is not object.__new__ and type(value) is not SimpleNamespace:
+        return None  # a compiled base class may hold more than its attributes
+    state: Any = object.__getstate__(value)  # its dictionary, perhaps with one of its slots
+    parts = filter(None, as_tuple(state))
+    return (type(value), *(pair for part in parts for pair in part.items()))
 
 
 class Reads:
@@ -222,6 +233,8 @@ class Reads:
             pass
         elif isinstance(value, FunctionType):
             self._watch_names(value)
+        elif hasattr(type(value), "__index__") and (number := _index_of(value)) is not None:
+            self._observe(f"{self._hold(_index_of)}({self._expression(value)})", number)
         elif depth and (state := _state_of(value)) is not None:
             self._visited.add(id(value))
             self._observe(f"{self._hold(_state_of)}({self._expression(value)})", state)
@@ -292,3 +305,5 @@ class Reads:
                 self._observe(f"{variable}[{index}]", item, depth)
         else:
             self._places[id(value)] = variable, value
+            if isinstance(value, _SCALARS):
+                self._require(f"same({variable}, {self._hold(value)})")

@@ -6,6 +6,7 @@ serial number. No description keeps its value alive.
 
 import dataclasses
 import enum
+import functools
 import hashlib
 import inspect
 import itertools
@@ -98,6 +99,8 @@ class _Describer:
             return f"dict{self.describe(tuple(value.items()))}"
         if inspect.ismodule(value):
             return f"module:{value.__name__}"
+        if isinstance(value, functools.partial):
+            return self._record(value, ("func", "args", "keywords"))
         if isinstance(value, types.SimpleNamespace):
             return self._record(value, sorted(vars(value)))
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
