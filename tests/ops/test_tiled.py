@@ -114,3 +114,12 @@ def test_bad_outputs_are_named():
         ops.tiled_matmul_out(a, b, grid([2], [5, 6]))
     with pytest.raises(tegula.LaunchError, match=r"out\[0\]\[0\] and out\[0\]\[1\] are the same memory"):
         ops.tiled_matmul_out(a, b, [list(itertools.repeat(small_integers(2, 5), 2))])
+
+
+def test_outputs_may_interleave_but_not_share_an_element():
+    a, whole = np.ones((4, 4), np.float32), np.zeros((4, 8), np.float32)
+    for _ in range(3):
+        ops.tiled_matmul_out([[a]], [[a, 2 * a]], [[whole[:, :4], whole[:, 4:]]])
+    with pytest.raises(tegula.LaunchError, match="overlap"):
+        ops.tiled_matmul_out([[a]], [[3 * a, 3 * a]], [[whole[:, :4], whole[:, 3:7]]])
+    assert whole.tolist() == [[4] * 4 + [8] * 4] * 4

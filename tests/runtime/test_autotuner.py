@@ -324,6 +324,16 @@ def test_mistakes_are_named():
         tegula.autotune(blocks(16), [])(increment)
 
 
+@pytest.mark.parametrize("others", [(), (32,)])
+def test_a_configuration_with_ir_override_is_refused(others):
+    config, x = Config({"BLOCK": 16}, ir_override="absent.ptx"), np.zeros((4, 4), np.float32)
+    with pytest.raises(tegula.LaunchError, match="ir_override"):
+        tegula.autotune([*blocks(*others), config], [])(tegula.jit(increment))[grid](x, 16)
+    with pytest.raises(tegula.LaunchError, match="ir_override"):
+        tegula.ops.matmul(x + 1, x + 1, out=x, config=Config({}, ir_override="absent.ptx"))
+    assert not x.any()
+
+
 def test_progress_shows_only_on_a_terminal(monkeypatch):
     for terminal in False, True:
         monkeypatch.setattr(sys, "stderr", screen := io.StringIO())

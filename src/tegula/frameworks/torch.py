@@ -16,7 +16,7 @@ from tegula.frameworks.torch_layers import REPLACEMENTS
 from tegula.frameworks.torch_library import DTYPES, ELEMENTS, PLAIN, apply, intercepted, needs_gradient
 from tegula.frameworks.torch_versions import c_functions, count_write
 from tegula.ir.types import Scalar, Shape
-from tegula.runtime.arrays import Adapter, ArrayView, Exchange, elements_spanned, moved_buffer
+from tegula.runtime.arrays import Adapter, ArrayView, Exchange, elements_spanned
 
 __all__ = ["convert"]
 
@@ -159,9 +159,9 @@ class TorchAdapter(Adapter):
         return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
 
     def moved(self, view: ArrayView, block: Any, offset: int) -> Any:
-        from tegula.driver.cpu import cpu_device
-
-        return torch.from_dlpack(moved_buffer(view, block, offset, view.device or cpu_device()))
+        whole = block if isinstance(block, torch.Tensor) else torch.from_dlpack(block)
+        moved = torch.empty(0, dtype=view.owner.dtype, device=whole.device)
+        return moved.set_(whole.untyped_storage(), offset // view.element.size, view.shape, view.strides)
 
     def empty(self, like: ArrayView, shape: Shape, element: Scalar) -> Any:
         return torch.empty(shape, dtype=DTYPES[element], device=like.owner.device)

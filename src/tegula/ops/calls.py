@@ -4,15 +4,17 @@ import statistics
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tegula.errors import LaunchError
 from tegula.ops import tuning
 from tegula.ops.copies import plan_copy
 from tegula.ops.plans import Plan
+from tegula.ops.workspaces import result_in
 from tegula.runtime import tracers
 from tegula.runtime.arrays import ArrayView, adapter_for, empty, view_of
-from tegula.runtime.devices import ENVIRONMENT, INTERPRET
+from tegula.runtime.devices import ENVIRONMENT, INTERPRET, stream_reader
 from tegula.runtime.launch import handing_over
 from tegula.runtime.machine_code import builtin
 from tegula.runtime.observers import OBSERVED, STATE
@@ -68,7 +70,7 @@ def run(op: Op, inputs: Sequence[Any], options: tuple[Any, ...], outputs: Sequen
         known = None
     if known:
         plan, adapter, circumstances = known
-        # The key tells which arrays overlap, but not whether two outputs that do are the very same memory.
+        # The key tells which arrays overlap, but not whether two outputs that do share an element.
         apart = len(outputs) < 2 or not _overlap(plan, addresses)
         if apart and plan.processors == plan.device.processors and adapter.circumstances(arrays) == circumstances:
             results = plan.run(arrays, addresses)
@@ -179,23 +181,26 @@ def seconds(op: Op, inputs: Sequence[Any], options: tuple[Any, ...], count: int)
 
 
 def _overlap(plan: Plan, addresses: list[int]) -> bool:
-    """Whether an output's span meets an input's."""
+    """Whether an output's span meets an input's. Outputs that share an element are an error."""
     first, extents = len(plan.inputs), plan.extents
+    meets_input = False
     for slot in range(first, len(addresses)):
         if slot in extents:
             low, high = extents[slot]
             start, stop = addresses[slot] + low, addresses[slot] + high
             for other, (low, high) in extents.items():
-                if other < first and addresses[other] + low < stop and start < addresses[other] + high:
-                    return True
-                if first <= other < slot and addresses[other] == addresses[slot]:
-                    one, two = (plan.outputs[each - first].name for each in (other, slot))
-                    raise LaunchError(f"{plan.op}: {one} and {two} are the same memory. Pass separate arrays.")
-    return False
+                if other < slot and addresses[other] + low < stop and start < addresses[other] + high:
+                    if other < first:
+                        meets_input = True
+                    else:
+                        plan.check_apart(other, slot, addresses[slot] - addresses[other])
+    return meets_input
 
 
 def _run_apart(op: Op, inputs: Sequence[Any], options: Any, outputs: Sequence[Any]) -> None:
     views = [view_of(out, "out") for out in outputs]
-    results = call(op, inputs, options, [empty(view, view.shape, view.element) for view in views])
+    stream = stream_reader(view_of(array, "operand") for array in (*inputs, *outputs) if array is not None)()
+    temporaries = [result_in(stream, view, partial(empty, view, view.shape, view.element)) for view in views]
+    results = call(op, inputs, options, temporaries)
     for result, out in zip(results, outputs, strict=True):
         call(COPY, [result], (), [out])

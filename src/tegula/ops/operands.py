@@ -1,9 +1,14 @@
 """An array as a plan sees it: everything but its address. Transposing or broadcasting one moves no data."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import NamedTuple
 
+import numpy as np
+
 from tegula.ir.types import Scalar, Shape
+
+_ANY_ADDRESS = 1 << 60
 
 
 class Operand(NamedTuple):
@@ -70,6 +75,17 @@ class Operand(NamedTuple):
                 return 0 not in self.shape
             covered += stride * (side - 1)
         return False
+
+    def shares_bytes(self, other: "Operand", distance: int) -> bool:
+        """Whether it has a byte in common with an array that starts `distance` bytes after it."""
+        return bool(np.shares_memory(self._pretended_at(_ANY_ADDRESS), other._pretended_at(_ANY_ADDRESS + distance)))
+
+    def _pretended_at(self, address: int) -> np.ndarray:
+        """An array for NumPy to reason about. It must not be read."""
+        size = self.element.size
+        strides = tuple(stride * size for stride in self.strides)
+        interface = {"version": 3, "data": (address, True), "typestr": f"V{size}", "shape": self.shape}
+        return np.asarray(SimpleNamespace(__array_interface__=interface | {"strides": strides}))
 
 
 def round_up(number: int, multiple: int) -> int:

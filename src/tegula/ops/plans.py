@@ -5,21 +5,26 @@ An op's planner checks its operands and fills a plan, once. Running the plan aga
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tegula.driver import Buffer, dlpack
+from tegula.driver.cuda import CudaDevice
+from tegula.driver.graphs import keep_for_graph
+from tegula.driver.streams import ENTERED
 from tegula.errors import DtypeError, LaunchError, ShapeError, TegulaError
 from tegula.ir.types import I32, Scalar, Shape
 from tegula.ops import configurations
 from tegula.ops.operands import Operand
 from tegula.ops.problems import Choice, Problem
+from tegula.ops.workspaces import result_in, workspace_in
 from tegula.runtime import arrays as adapters
 from tegula.runtime.arrays import ArrayView
 from tegula.runtime.config import Config
-from tegula.runtime.devices import device_of, stream_reader
+from tegula.runtime.devices import device_of, stream_readers
 from tegula.runtime.jit import plan_of
 from tegula.runtime.launch import ReadyLaunch
 from tegula.runtime.machine_code import quickened
@@ -31,6 +36,12 @@ _TILE = ("BLOCK_M", "BLOCK_N", "BLOCK_K")
 
 class OptionError(TegulaError, ValueError):
     """An op does not know an option's value."""
+
+
+def _filled(part: Any, arrays: Sequence[Any]) -> Any:
+    if isinstance(part, Operand):  # as a view, so that the rest of its storage does not count
+        return adapters.view_of(arrays[part.slot], part.name)
+    return part and tuple(_filled(each, arrays) for each in part)
 
 
 @dataclass
@@ -45,12 +56,7 @@ class Step:
     repeat: Callable[[int, list[int]], None] | None = None  # takes the stream and every slot's address
 
     def arguments(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
-        def fill(part: Any) -> Any:
-            if isinstance(part, Operand):  # as a view, so that the rest of its storage does not count
-                return adapters.view_of(arrays[part.slot], part.name)
-            return part and tuple(map(fill, part))
-
-        return *fill(self.arrays), *self.others
+        return *_filled(self.arrays, arrays), *self.others
 
     def ready(self, arrays: Sequence[Any], stream: int) -> ReadyLaunch:
         return plan_of(self.kernel, self.grid, self.arguments(arrays), self.keywords | {"stream": stream}).ready()
@@ -102,18 +108,23 @@ class Plan:
         self.steps: list[Step] = []
         self.candidates: list[Choice] = []  # those worth timing, if the caller asked for tuning
         self._rank = rank
+        self._apart: dict[tuple[int, int], int] = {}  # the latest distance at which two outputs were found to be
         self._orders: dict[int, tuple[int, ...]] = {}  # for results whose axes are stored in another order
         self._allocations: list[Callable[[], Any]] = []
+        self._allocated: list[Operand] = []  # what each allocation gives
         self._tables: list[Any] = []
         self._stores: list[dict[Any, Any]] = []
-        self.stream = stream_reader(present.values())
+        self.stream, self._library_stream = stream_readers(present.values())
         self._like = adapters.view_of(first.adapter.empty(first, (0,), first.element), "result")
+        self._address_of = self._like.adapter.address
+        self._on_gpu_buffers = isinstance(self.home, CudaDevice) and isinstance(self._like.owner, Buffer)
         self._repeatable = STATE.mode is not OBSERVED and not getattr(self.device, "needs_arrays", False)
 
     def allocate(self, name: str, shape: Sequence[int], element: Scalar) -> Operand:
         slot = len(self.inputs) + len(self.outputs) + len(self._allocations)
         self._allocations.append(self._like.adapter.allocator(self._like, tuple(shape), element))
-        return Operand(slot, name, element, tuple(shape), dlpack.row_major_strides(tuple(shape)))
+        self._allocated.append(Operand(slot, name, element, tuple(shape), dlpack.row_major_strides(tuple(shape))))
+        return self._allocated[-1]
 
     def table(self, name: str, make: Callable[[], np.ndarray], store: dict[Any, Any]) -> Operand:
         """Constant integers in the operands' memory. Plans that share a store share its tables, by name."""
@@ -147,6 +158,16 @@ class Plan:
         self.results.append(out.slot)
         return out
 
+    def check_apart(self, slot: int, other: int, distance: int) -> None:
+        """Refuses two outputs that share an element, when the other starts `distance` bytes after the first."""
+        if self._apart.get((slot, other)) == distance:
+            return
+        one, two = (self.outputs[each - len(self.inputs)] for each in (slot, other))
+        if one.shares_bytes(two, distance):
+            how = "overlap" if distance else "are the same memory"
+            raise LaunchError(f"{self.op}: {one.name} and {two.name} {how}. Pass separate arrays.")
+        self._apart[slot, other] = distance
+
     def choose(self, problem: Problem, config: Any, slices: int | None) -> Choice:
         """The tile and the slices of K, as the op's `config` asks."""
         choice = self.pick(configurations.ranked(problem, self.device, slices), config, (*_TILE, "GROUP_M", "SPLIT_K"))
@@ -179,22 +200,28 @@ class Plan:
 
     def ready(self, arrays: Sequence[Any]) -> list[ReadyLaunch]:
         """The launches, compiled and with workspaces of their own, to be timed."""
-        arrays = [*arrays, *(allocate() for allocate in self._allocations), *self._tables]
-        return [step.ready(arrays, self.stream()) for step in self.steps]
+        stream = self.stream()
+        arrays = [*arrays, *(result_in(stream, self._like, allocate) for allocate in self._allocations), *self._tables]
+        return [step.ready(arrays, stream) for step in self.steps]
 
-    def run(self, arrays: Sequence[Any], addresses: list[int]) -> list[Any]:
+    def run(self, arrays: Sequence[Any], addresses: list[int], is_allocated: bool = False) -> list[Any]:
         """Launches on arrays like those that were planned for, and gives the results."""
-        if self._allocations:
-            address_of, arrays, addresses = self._like.adapter.address, [*arrays], [*addresses]
+        stream = self.stream()
+        if self._allocations and not is_allocated:
+            if self._on_gpu_buffers or (ENTERED and stream != self._library_stream()):
+                return self._run_beside_library(arrays, addresses, stream)
+            arrays = [*arrays]
+            addresses = [*addresses]
             for allocate in self._allocations:
                 arrays.append(array := allocate())
-                addresses.append(address_of(array))
+                addresses.append(self._address_of(array))
                 if STATE.mode is OBSERVED:
                     adapters.announce(array)
         if self._tables:
             arrays = [*arrays, *self._tables]
             addresses = [*addresses, *(x.address if isinstance(x, Buffer) else x.ctypes.data for x in self._tables)]
-        stream = self.stream()
+            if stream and isinstance(self.home, CudaDevice) and self.home.is_capturing(stream):
+                keep_for_graph(self.home, stream, self._tables)
         for step in self.steps:
             if step.repeat:
                 step.repeat(stream, addresses)
@@ -207,3 +234,21 @@ class Plan:
             permuted = self._like.adapter.permuted
             return [permuted(arrays[slot], orders[slot]) if slot in orders else arrays[slot] for slot in self.results]
         return [arrays[slot] for slot in self.results]
+
+    def _run_beside_library(self, arrays: Sequence[Any], addresses: list[int], stream: int) -> list[Any]:
+        """`run`, where no library's allocator follows the stream."""
+        assert isinstance(self.home, CudaDevice)
+        arrays = [*arrays]
+        addresses = [*addresses]
+        with ExitStack() as stack:
+            for operand, allocate in zip(self._allocated, self._allocations, strict=True):
+                if operand.slot in self.results:
+                    array = result_in(stream, self._like, allocate)
+                    addresses.append(self._address_of(array))
+                else:
+                    array = stack.enter_context(workspace_in(stream, self.home, operand.shape, operand.element))
+                    addresses.append(array.address)
+                arrays.append(array)
+                if STATE.mode is OBSERVED:
+                    adapters.announce(array)
+            return self.run(arrays, addresses, is_allocated=True)

@@ -233,8 +233,11 @@ class Autotuner(KernelInterface):
             except Untimeable as reason:
                 _report(f"Did not tune {trials.name} for {key}, since {reason}")
                 return trials.first_that_builds(ranked, load=True), True
-        # Stored times may come from constexprs outside the key, for which other configurations fitted.
-        config = trials.first_that_builds(sorted(configs, key=times.__getitem__), load=trials.grid is not None)
+        ranked = sorted(configs, key=times.__getitem__)
+        config = ranked[0]
+        # A stored time may come from constexprs outside the key, for which other configurations fitted.
+        if config not in untimed or times[config] == math.inf:
+            config = trials.first_that_builds(ranked, load=trials.grid is not None)
         if times[config] == math.inf:
             return config, False
         if untimed and not trials.is_empty:
