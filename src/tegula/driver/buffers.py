@@ -152,7 +152,7 @@ class Buffer:
 
     def _stream_to_wait_for(self, action: str) -> int:
         stream = self._stream()
-        if isinstance(self.device, CudaDevice) and self.device.is_capturing(stream):
+        if isinstance(self.device, CudaDevice) and self.device.capture(stream):
             raise DeviceError(f"{action} waits for the GPU, which a graph capture cannot. Do it outside the capture.")
         return stream
 
