@@ -51,6 +51,13 @@ def test_a_grid_that_stalls_gets_more_threads():
     assert exchanged(exchange, 48)
 
 
+def test_the_same_code_with_and_without_the_option_is_launched_each_way():
+    x = np.zeros(1, np.int32)
+    short[(MOST_RESIDENT + 1,)](x, 0)
+    with pytest.raises(LaunchError, match="must run at once"):
+        short[(MOST_RESIDENT + 1,)](x, 0, launch_cooperative_grid=True)
+
+
 def test_a_cooperative_grid_that_cannot_be_resident_is_refused_before_it_runs():
     arrays = [np.zeros(MOST_RESIDENT + 1, np.int32) for _ in range(3)]
     with pytest.raises(LaunchError, match=f"must run at once.*{MOST_RESIDENT}"):
@@ -117,9 +124,16 @@ def short(x, n):
     tl.store(x, tl.load(x, volatile=True) + 1)
 
 
+@tegula.jit
+def short_with_a_lock(x, n):
+    while tl.atomic_add(x, 0) > n:
+        pass
+
+
 ENDLESS = [
     (spin, (1,)),
     (spin, (40,)),
+    (short_with_a_lock, (1 << 30, 1 << 20)),
     (count_for_ever, (2,)),
     (nested_constant_loops, (3,)),
     (short, (1 << 30, 1 << 20)),

@@ -211,9 +211,16 @@ take:
   %taken = load atomic i64, ptr %counter monotonic, align 8
   %left = sub i64 %size, %taken
   %drained = icmp eq i64 %left, 0
-  br i1 %drained, label %advance, label %poll
+  br i1 %drained, label %advance, label %proceed
+proceed:
+  br i1 %waits, label %poll, label %check
 poll:
-  %failure = call i32 @tegula_poll(ptr %block, i32 0)
+  ; The kernel counts its work afresh in each run, so runs of one short program would never come to a poll.
+  call i32 @tegula_poll(ptr %block, i32 0)
+  br label %check
+check:
+  %failure.at = getelementptr i32, ptr %block, i64 3
+  %failure = load atomic i32, ptr %failure.at monotonic, align 4
   %failed = icmp ne i32 %failure, 0
   br i1 %failed, label %done, label %claim
 claim:
