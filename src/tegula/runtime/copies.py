@@ -143,5 +143,8 @@ class PrivateCopies:
             shift = self._shift(array.view.address)
             numbers[array.index] += shift
             view = array.view._replace(address=array.view.address + shift)
-            arrays.append(array._replace(view=view, start=array.start + shift, stop=array.stop + shift))
+            storage = array.storage[0] + shift, array.storage[1] + shift
+            arrays.append(
+                array._replace(view=view, start=array.start + shift, stop=array.stop + shift, storage=storage)
+            )
         return replace(launch, numbers=numbers, arrays=arrays)

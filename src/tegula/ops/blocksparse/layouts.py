@@ -137,7 +137,7 @@ def table(plan: Plan, layout: Layout, make: Callable[..., np.ndarray], *argument
 
 
 class BoundOp:
-    """An op with its layout. Plans come and go, so it keeps the tables alive for any CUDA graph that reads them."""
+    """An op with its layout. Plans come and go, so it keeps the tables, which a graph capture could not upload."""
 
     def __init__(self, *options: Any) -> None:
         self.options, self._tables = options, _store_of(options[0])
