@@ -437,3 +437,21 @@ def test_objects_behind_globals_defaults_and_classes_are_followed():
     assert results(kernel) == {122}
     slotted.scale = 2
     assert results(kernel) == {222}
+
+
+@pytest.mark.usefixtures("empty_cache")
+def test_stored_times_serve_only_the_ir_that_they_were_taken_for(work):
+    box = Box(1)
+    scale = tl.constexpr_function(lambda: box.number)
+
+    def kernel(out, WIDE: tl.constexpr):
+        tl.store(out, scale() if WIDE else 1)
+
+    def tunings():
+        configs = [tegula.Config({"WIDE": wide}) for wide in (False, True)]
+        tegula.autotune(configs, [], rep=1)(tegula.jit(kernel))[(1,)](np.zeros(1))
+        return work.count("tune")
+
+    assert (tunings(), tunings()) == (1, 1)
+    box.set(2)
+    assert (tunings(), tunings()) == (2, 2)

@@ -52,7 +52,10 @@ def translate(
     finally:
         CURRENT.reset(token)
     if failure:
-        raise failure  # here, and not above, so that it carries none of the compiler's frames
+        try:
+            raise failure  # here, and not above, so that it carries none of the compiler's frames
+        finally:
+            del failure  # its traceback leads back to this frame, and the cycle would keep the caller's arrays alive
     verify(kernel)
     return kernel
 

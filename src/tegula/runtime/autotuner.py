@@ -11,13 +11,12 @@ from typing import Any
 from tegula.driver.streams import ENTERED
 from tegula.errors import LaunchError
 from tegula.language.pickling import layers
-from tegula.language.source import SourceFunction
 from tegula.locks import ProcessLock
 from tegula.runtime import cache, observers
 from tegula.runtime.arrays import adapter_for
 from tegula.runtime.config import Config
 from tegula.runtime.copies import Untimeable
-from tegula.runtime.dependencies import dependencies_of, describe_constant
+from tegula.runtime.descriptions import describe_constant
 from tegula.runtime.descriptors import TensorDescriptor
 from tegula.runtime.devices import ENVIRONMENT, INTERPRET
 from tegula.runtime.dispatch import BadCall
@@ -40,7 +39,7 @@ class Timings:
 
     device: str
     key: str
-    milliseconds: dict[str, float]  # by configuration
+    milliseconds: dict[str, float]  # by configuration and IR
 
 
 def _do_nothing(named: dict[str, Any], exception: Exception | None) -> None:
@@ -214,14 +213,14 @@ class Autotuner(KernelInterface):
     ) -> tuple[Config, bool]:
         """The best configuration, and whether later launches should keep to it."""
         device = f"{trials.device.name}, {trials.device.target}, {trials.device.processors} processors"
-        source = next(kernel for kernel in layers(self.fn) if isinstance(kernel, SourceFunction))
         problem = f"{describe_constant(key)} {place[1]}"
-        identity = f"{cache.compiler_digest()} {dependencies_of(source).digest} {device} {problem}"
+        identity = f"{cache.compiler_digest()} {self.base_fn.__code__.co_filename} {device} {problem}"
         path = cache.path_of("tuning", trials.name, identity)
-        names = {config: describe_constant(sorted(config.all_kwargs().items())) for config in configs}
+        digests = trials.code_digests(configs)
+        names = {each: f"{describe_constant(sorted(each.all_kwargs().items()))} {digests[each]}" for each in digests}
         stored = entry.milliseconds if (entry := cache.read(path, Timings)) else {}
         times = {config: stored[name] for config, name in names.items() if name in stored}
-        untimed = [config for config in names if config not in times]
+        untimed = [config for config in dict.fromkeys(configs) if config not in times]
         ranked = sorted(configs, key=lambda config: times.get(config, math.inf))
         if untimed and (trials.grid is None or trials.is_capturing):
             return trials.first_that_builds(ranked, load=trials.grid is not None), False
@@ -242,7 +241,7 @@ class Autotuner(KernelInterface):
             return config, False
         if untimed and not trials.is_empty:
             stored = entry.milliseconds if (entry := cache.read(path, Timings)) else {}  # others may have added some
-            cache.write(path, Timings(device, problem, stored | {names[each]: times[each] for each in untimed}))
+            cache.write(path, Timings(device, problem, stored | {name: times[each] for each, name in names.items()}))
         self.bench_time, self.configs_timings = time.perf_counter() - started, times
         _report(f"Tuned {trials.name} for {key} in {self.bench_time:.2f} s: {config}")
         return config, not trials.is_empty

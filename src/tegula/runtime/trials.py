@@ -1,12 +1,13 @@
 """One tuning run: compiles candidates in parallel, and times each where it can do no harm."""
 
+import hashlib
 import math
 import os
 import sys
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -81,10 +82,45 @@ class Trials:
     def builds(self, config: Config, *, load: bool) -> bool:
         """Whether the configuration compiles, and with `load` whether the device takes it."""
         # A hook may set a descriptor's blocks. It is not run otherwise, as it would run again before the launch.
-        if config.pre_hook and any(map(_has_descriptor, self.named.values())):
+        if config.pre_hook and self._has_descriptors:
             with self.on_stream():
                 config.pre_hook(self.named | config.all_kwargs())
         return self._builds(config, self._plan(config, self.named), load=load)
+
+    @property
+    def _has_descriptors(self) -> bool:
+        return any(map(_has_descriptor, self.named.values()))
+
+    def code_digests(self, configs: Sequence[Config]) -> dict[Config, str]:
+        """Names the IR that each configuration runs, since a time that was stored for other IR says nothing about it.
+
+        It is empty where that takes hooks, and they cannot be given copies of the arrays.
+        """
+        if not (self._has_descriptors and any(config.pre_hook for config in configs)):
+            return {config: self._code_digest(config, self.named) for config in configs}
+        if self.is_capturing:
+            return {}
+        views = list(self.views.values())
+        digests = {}
+        with suppress(Untimeable), beside_captures(self.device), self.on_stream():
+            place = OnCopies(views, views, self.stream)
+            try:
+                named = {name: place.argument(value) for name, value in self.named.items()}
+                for config in configs:
+                    if config.pre_hook:
+                        config.pre_hook(named | config.all_kwargs())
+                    digests[config] = self._code_digest(config, named)
+            finally:
+                self.device.synchronize(self.stream)  # before the copies are freed
+        return digests
+
+    def _code_digest(self, config: Config, named: dict[str, Any]) -> str:
+        plan = self._plan(config, named)
+        try:
+            program = plan.translate().program if plan.translate else plan.compile().program
+        except CompilationError:  # it is reported if no other configuration builds
+            return "no IR"
+        return hashlib.sha256(program.listing.text.encode()).hexdigest()[:32]
 
     def first_that_builds(self, configs: Sequence[Config], *, load: bool) -> Config:
         for config in configs:
