@@ -1,14 +1,17 @@
 """Masks and offsets made of integers that wrap. Each offset comes back into its array by `%`, `&`, a cast or a mask."""
 
+from collections.abc import Sequence
+
 from tests.fuzz.case import bits_of, limits_of
-from tests.fuzz.integers import any_number, any_type, apply, cast, given, literal, named, scalar, varying
+from tests.fuzz.integers import any_number, any_type, apply, cast, given, literal, loaded_scalar, named, scalar, varying
 from tests.fuzz.writer import Integer, Shape, Writer
 
 REACH = 256  # no bounded index is further from zero
+_OTHERS = ("near", "near", "zero", "zero", "any", "scalar")  # what a value is compared with
 
 
-def comparison(writer: Writer, value: Integer) -> str:
-    match writer.pick(["near", "near", "zero", "zero", "any", "scalar"]):
+def comparison(writer: Writer, value: Integer, others: Sequence[str] = _OTHERS) -> str:
+    match writer.pick(others):
         case "near":
             other = given(writer, value.sample + writer.pick([0, 1, 5, 16, 32, -3, -16]), value.dtype)
         case "zero":
@@ -22,6 +25,8 @@ def comparison(writer: Writer, value: Integer) -> str:
 
 
 def condition(writer: Writer) -> str:
+    if writer.chance(0.25):  # nothing wraps here, unless the compiler subtracts the two
+        return comparison(writer, loaded_scalar(writer, writer.pick(["int64", "int64", "int32"])), ["any", "scalar"])
     return comparison(writer, scalar(writer, any_type(writer)))
 
 

@@ -172,13 +172,16 @@ def varying(writer: Writer, shape: Shape, axis: int) -> Integer:
     """An integer that changes along one axis."""
     dtype = any_type(writer)
     position = Integer(coordinate(shape, axis), "int32", 0)
-    match writer.pick([*["consecutive"] * 6, "scaled", "scaled", "reversed", "loaded"]):
+    match writer.pick([*["consecutive"] * 6, "scaled", "scaled", "reversed", "narrowed", "loaded"]):
         case "consecutive":
             value = consecutive(writer, shape, axis, dtype)
         case "scaled":
             position = apply(Integer(f"pid * {shape[axis]}", "int32", 0), "+", position)
             value = apply(cast(position, dtype), "*", given(writer, any_number(writer, dtype), dtype))
             value = apply(value, "+", scalar(writer, dtype, 0))
+        case "narrowed":
+            start = apply(cast(writer.integers[0], "int64"), "*", cast(scalar(writer, "int32", 0), "int64"))
+            value = cast(apply(start, "+", cast(position, "int64")), "int32")
         case "reversed":
             value = apply(scalar(writer, dtype), "-", cast(position, dtype))
         case _:

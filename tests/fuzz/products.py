@@ -74,7 +74,7 @@ def chained_product(writer: Writer) -> Tile:
 
 
 def _loop(writer: Writer, dtype: str) -> _Loop:
-    return _Loop(writer.name("k"), dtype, writer.pick([0, 0, 0.5, 1]), writer.pick([0, 0.3, 0.5]))
+    return _Loop(writer.name("k"), dtype, writer.pick([0, 0, 0.5, 1]), writer.pick([0, 0.15, 0.15, 0.4]))
 
 
 def _header(writer: Writer, loop: _Loop) -> str:
@@ -103,6 +103,14 @@ def _length(writer: Writer, k: int) -> str:
     return writer.pick(["n * 3", f"steps * {k}", f"{4 * k - 16}"])
 
 
+def _size(writer: Writer) -> str:
+    """One that may be huge or negative, but that the host knows. It is for an axis whose coordinates are small."""
+    if writer.chance(0.7):
+        return "m + 32"
+    dtype = writer.pick(["int32", "int32", "int64"])
+    return str(writer.argument(integers.any_number(writer, dtype), dtype))
+
+
 def _base(writer: Writer, loop: _Loop) -> str:
     base = f"in_{loop.dtype} + {CENTRE}"
     if not writer.chance(loop.wrapping):
@@ -116,9 +124,13 @@ def _base(writer: Writer, loop: _Loop) -> str:
 
 def _by_descriptor(writer: Writer, loop: _Loop, shape: Shape, k_axis: int) -> _Operand:
     k = shape[k_axis]
-    sizes = ["m + 32"] * 2
+    if writer.chance(loop.wrapping):
+        sizes = ["m + 32"] * 2
+        starts = [loads.block_start(writer)] * 2
+    else:
+        sizes = [_size(writer)] * 2
+        starts = [writer.pick(["0", "pid * 16"])] * 2
     sizes[k_axis] = _length(writer, k)
-    starts = [loads.block_start(writer) if writer.chance(loop.wrapping) else writer.pick(["0", "pid * 16"])] * 2
     starts[k_axis] = f"{loop.counter} * {k}"
     if writer.chance(loop.wrapping / 2):
         starts[k_axis] += f" + {loads.block_start(writer)}"
@@ -158,7 +170,7 @@ def _outer_index(writer: Writer, loop: _Loop, shape: Shape, axis: int) -> tuple[
     """The rows of A or the columns of B, and their masks."""
     if not writer.chance(loop.wrapping):
         index = f"(pid * 16 + {coordinate(shape, axis)})"
-        return writer.pick([(index, []), (index, [f"({index} < m + 32)"]), (f"({index} % (m + 32))", [])])
+        return writer.pick([(index, []), (index, [f"({index} < {_size(writer)})"]), (f"({index} % (m + 32))", [])])
     index = integers.consecutive(writer, shape, axis, writer.pick(["int32", "int32", "int64"]))
     match writer.pick(["masked", "masked", "remainder", "only compared", "loaded"]):
         case "masked":
