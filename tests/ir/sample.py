@@ -70,6 +70,7 @@ yield
 %13 = atomic %lock, %true, %zero {kind="exchange", scope="sys"} : i32
 %14 = inline_asm %row {text="mov.b32 $0, $1; # \\", constraints="=r,r", pack=1} : i32[24]
 assume %true
+%trips = trips %n, %zero, %n, %n : i32
 assert %mask {message="caf\u00e9 {}"}
 print %total, %tiny {hex=true, text="%d, # "}
 location 0 {file="a b.py", line=7, column=4, end_column=9, function="f", text="    g(\"x\")"}

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tegula.backends import recipes
+from tegula.ir import recipes
 from tegula.ops import blocksparse
 from tegula.ops.plans import Plan
 from tegula.runtime.jit import plan_of

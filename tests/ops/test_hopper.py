@@ -9,7 +9,7 @@ import pytest
 
 import tegula
 from tegula import ops
-from tegula.backends import recipes
+from tegula.ir import recipes
 from tegula.ir.types import BF16
 from tegula.ops import hopper
 from tegula.ops.plans import Plan

@@ -9,6 +9,7 @@ import tegula.language as tl
 from tegula.frontend.signature import Dynamic
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Facts, Kernel, Region, Value
+from tegula.ir.recipes import evaluate
 from tegula.ir.types import F16, I32, Pointer, Type
 from tegula.passes.addresses import Addresses
 from tegula.passes.pipeline import optimize
@@ -23,51 +24,79 @@ NUMPY |= {"div": lambda a, b: (a - np.fmod(a, b)) // b}
 PREDICATES = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal, "eq": np.equal}
 
 
+EXTREMES = [2**31 - 16, -(2**31), 2**30, 1103515248, -48, 65536]
+
+
 def random_tiles(seed):
-    """A kernel of random integer tiles, and the value of each for random arguments."""
+    """A kernel of random integer tiles, the value of each for random arguments, and those."""
     chance, builder = random.Random(seed), Builder(Region([Value(Type(I32)), Value(Type(I32))]))
     arguments = [16 * chance.randint(-3, 6), chance.randint(-9, 40)]
-    values = {builder.coordinates(SHAPE, axis): np.indices(SHAPE)[axis] for axis in (0, 1)}
+    if seed % 2:
+        arguments = [chance.choice(EXTREMES), chance.choice(EXTREMES) + chance.randint(0, 15)]
+    values = {builder.coordinates(SHAPE, axis): np.indices(SHAPE, np.int32)[axis] for axis in (0, 1)}
     for parameter, number in zip(builder.region.arguments, arguments, strict=True):
-        values[builder.broadcast(parameter, SHAPE)] = np.full(SHAPE, number)
+        values[builder.broadcast(parameter, SHAPE)] = np.full(SHAPE, number, np.int32)
     masks = {}
     for _ in range(12):
         name, (a, b) = chance.choice([*NUMPY, "add", "add", "select"]), chance.choices(list(values), k=2)
-        if name in ("mul", "div", "rem", "and", "shr", "shl") or chance.random() < 0.3:
-            number = chance.choice([1, 2, 3] if name.startswith("sh") else [1, 3, 4, 7, 8, 15, 16, 32])
-            values[b := builder.constant(number, I32, SHAPE)] = np.full(SHAPE, number)
+        varies = name in ("mul", "div", "rem") and values[b].all() and (values[b] != -1).all() and chance.random() < 0.4
+        if not varies and (name in ("mul", "div", "rem", "and", "shr", "shl") or chance.random() < 0.3):
+            number = chance.choice([1, 2, 3] if name.startswith("sh") else [1, 3, 4, 7, 8, 15, 16, 32, -4, 3 << 28])
+            values[b := builder.constant(number, I32, SHAPE)] = np.full(SHAPE, number, np.int32)
         if name == "select":
             predicate, c = chance.choice(list(PREDICATES)), chance.choice(list(values))
             masks[mask := builder.compare(predicate, a, b)] = PREDICATES[predicate](values[a], values[b])
             values[builder.select(mask, a, c)] = np.where(masks[mask], values[a], values[c])
         else:
             values[builder.binary(name, a, b)] = NUMPY[name](values[a], values[b])
-    return Kernel("random", builder.region, [Facts(16), Facts()]), values | masks
+    return Kernel("random", builder.region, [Facts(16), Facts()]), values | masks, arguments
 
 
 def runs(array, axis, length):
     return np.moveaxis(array.astype(np.int64), axis, -1).reshape(-1, length)
 
 
-def test_every_claim_about_random_tiles_is_true():
-    useful = 0
-    for seed in range(400):
-        kernel, values = random_tiles(seed)
+def false_claims(addresses, value, array, arguments):
+    """Yields the name of each claim about the value that its elements belie."""
+    for axis in (0, 1):
+        contiguity, constancy = addresses.contiguity(value, axis), addresses.constancy(value, axis)
+        if (np.diff(runs(array, axis, contiguity)) != 1).any():
+            yield "contiguity"
+        if np.diff(runs(array, axis, constancy)).any():
+            yield "constancy"
+        for length in (1, 2, 4, contiguity):
+            divisor, firsts = addresses.divisor(value, axis, length), runs(array, axis, length)[:, 0]
+            if (firsts % divisor if divisor else firsts).any():
+                yield "divisor"
+    if addresses.is_nonnegative(addresses.form(value)) and array.min() < 0:
+        yield "sign"
+    low, high = (evaluate(end.recipe, arguments, ()) for end in addresses.range_of(value))
+    if not low <= array.min() <= array.max() <= high:
+        yield "range"
+
+
+@pytest.mark.parametrize("guarded", [False, True])
+def test_every_claim_about_random_tiles_is_true_where_its_guards_hold(guarded):
+    useful = refused = 0
+    for seed in range(600):
+        kernel, values, arguments = random_tiles(seed)
+        kernel.guards = {} if guarded else None
         addresses = Addresses(kernel)
-        for (value, array), axis in ((pair, axis) for pair in values.items() for axis in (0, 1)):
-            contiguity, constancy = addresses.contiguity(value, axis), addresses.constancy(value, axis)
-            assert (np.diff(runs(array, axis, contiguity)) == 1).all(), seed
-            assert (np.diff(runs(array, axis, constancy)) == 0).all(), seed
-            for length in (1, 2, 4, contiguity):
-                divisor, firsts = addresses.divisor(value, axis, length), runs(array, axis, length)[:, 0]
-                assert not (firsts % divisor if divisor else firsts).any(), seed
-            assert not addresses.is_nonnegative(addresses.form(value)) or array.min() >= 0, seed
-            useful += 1 < contiguity < SHAPE[axis] or 1 < constancy < SHAPE[axis]
-    assert useful > 300
+        for value, array in values.items():
+            wrong = list(false_claims(addresses, value, array, arguments))
+            if not all(evaluate(condition, arguments, ()) for condition in kernel.guards or ()):
+                refused += 1
+                break
+            assert not wrong, seed
+            useful += any(1 < addresses.constancy(value, axis) < SHAPE[axis] for axis in (0, 1))
+            useful += any(1 < addresses.contiguity(value, axis) < SHAPE[axis] for axis in (0, 1))
+    assert useful > 200
+    assert (50 < refused < 450) if guarded else not refused
 
 
 def only_load(function, **arguments):
     kernel = optimize(kernel_of(function, **(ALIGNED | arguments)))
+    kernel.guards = {}
     (load,) = ops_of(kernel, "load")
     return kernel, Addresses(kernel), *load.operands[:2]
 

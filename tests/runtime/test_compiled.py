@@ -12,9 +12,10 @@ from numpy.testing import assert_array_equal
 
 import tegula
 import tegula.language as tl
-from tegula.backends import cpu, recipes
+from tegula.backends import cpu
 from tegula.backends.artifact import Guard
 from tegula.driver.cpu import CpuDevice
+from tegula.ir import recipes
 from tegula.runtime import cache, loading
 from tests.runtime.kernels import add, put, store_then_load
 

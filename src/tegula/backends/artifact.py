@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from tegula.backends.recipes import Recipe
+from tegula.ir.nodes import Kernel
+from tegula.ir.recipes import Recipe
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,10 @@ class Guard:
 
     condition: Recipe
     meaning: str
+
+
+def guards_of(kernel: Kernel) -> tuple[Guard, ...]:
+    return tuple(Guard(condition, meaning) for condition, meaning in (kernel.guards or {}).items())
 
 
 @dataclass(frozen=True)

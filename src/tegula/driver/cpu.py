@@ -8,7 +8,7 @@ import ctypes
 import platform
 import struct
 from functools import cache, partial
-from typing import Any, NoReturn
+from typing import Any
 
 from tegula.backends.artifact import Artifact
 from tegula.backends.cpu import abi
@@ -101,10 +101,13 @@ def _method(function: int) -> Any:
     return method
 
 
-def _fail(messages: tuple[str, ...], count: int, scratch: int, header: bytes) -> NoReturn:
+def _fail(messages: tuple[str, ...], count: int, scratch: int, header: bytes) -> bool:
+    """Raises the failure, unless it is only that the general variant must run."""
     if not header:
         raise LaunchError(f"this kernel takes a grid, a stream and {count} arguments")
     x, y, z, failure, program = struct.unpack("4iq", header)
+    if failure == abi.GUARD_BROKEN:
+        return False
     if failure == abi.NO_MEMORY:
         raise LaunchError(
             f"there is not enough memory for {scratch:,} bytes of tiles on each thread. Use smaller tiles."

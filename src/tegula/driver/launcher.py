@@ -22,12 +22,12 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from tegula.backends import recipes
 from tegula.backends.artifact import Artifact, CudaLaunch, TensorMap
 from tegula.driver import native_launcher, parameters
 from tegula.driver.context import Context, describe_failure
 from tegula.driver.device import Launch
 from tegula.errors import DeviceError, LaunchError
+from tegula.ir import recipes
 
 CACHE_ENTRIES = 1024
 MAX_BLOCKS = 2**31 - 1

@@ -205,16 +205,17 @@ def _either_way(start: Value, stop: Value, step: Value, position: Value) -> Boun
     that it has the same closed form, `start + trip * step`, in both directions."""
     emit = builder()
     downwards = emit.compare("lt", step, 0)
-    low = emit.select(downwards, stop, start)
-    high = emit.select(downwards, start, stop)
     least, most = step.scalar.limits
+    top = start
     if start.element.is_signed:
         # The least step has no negation. One less goes as many times into a distance that is one less.
-        is_longer = emit.compare("lt", emit.binary("add", low, 1), high)
+        is_longer = emit.compare("lt", emit.binary("add", stop, 1), start)
         is_shortened = emit.binary("and", emit.compare("eq", step, least), is_longer)
-        high = emit.select(is_shortened, emit.binary("sub", high, 1), high)
-        negatable = emit.binary("max", step, -most)
-        size = emit.binary("max", step, emit.binary("sub", emit.like(0, step), negatable))
+        top = emit.select(is_shortened, emit.binary("sub", start, 1), start)
+        fall = emit.binary("sub", emit.like(0, step), emit.binary("max", step, -most))
     else:
-        size = emit.cast(emit.math("abs", step), start.scalar)
+        fall = emit.cast(emit.math("abs", step), start.scalar)
+    low = emit.select(downwards, stop, start)
+    high = emit.select(downwards, top, stop)
+    size = emit.select(downwards, fall, emit.cast(step, start.scalar))
     return Bounds(low, high, size, _Position(position, start, emit.cast(step, start.scalar)))

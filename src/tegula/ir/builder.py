@@ -111,8 +111,10 @@ class Builder:
         types = [Type(source.element, without(source.shape, axis)) for source in sources]
         return self.emit("reduce", sources, types, [combine], axis=axis).results
 
-    def dot(self, a: Value, b: Value, accumulator: Value, precision: str = "ieee") -> Value:
-        return self.value("dot", [a, b, accumulator], accumulator.type, precision=precision)
+    def dot(
+        self, a: Value, b: Value, accumulator: Value, precision: str = "ieee", narrow_depth: int | None = None
+    ) -> Value:
+        return self.value("dot", [a, b, accumulator], accumulator.type, precision=precision, narrow_depth=narrow_depth)
 
     def load(self, pointer: Value, mask: Value | None = None, other: Value | None = None, **attributes: Any) -> Value:
         operands = [pointer, mask or self.constant(1, I1, pointer.shape), other or self.like(0, pointer)]

@@ -9,6 +9,7 @@ from typing import Any
 
 from tegula.ir.location import UNKNOWN, Location
 from tegula.ir.options import Options
+from tegula.ir.recipes import Recipe
 from tegula.ir.types import Element, Number, Pointer, Scalar, Shape, Type
 
 
@@ -134,6 +135,9 @@ class Kernel:
     facts: list[Facts]
     options: Options = field(default_factory=Options)
     stage: str = "tile"  # or "scheduled"
+    # The conditions on a launch that its analysis has relied on so far, each with its meaning. Copies of the kernel add
+    # to the same ones. With None, nothing may be relied on.
+    guards: dict[Recipe, str] | None = None
 
     @property
     def parameters(self) -> list[Value]:

@@ -280,14 +280,31 @@ def _gather(op: Op) -> None:
     require(indices.element.is_integer and op.result.type == Type(source.element, indices.shape), "wrong types")
 
 
-@declare("dot", "a b accumulator", precision=("ieee", "tf32", "tf32x3", "bf16x3", "bf16x6"))
+NARROW_DEPTHS = (None, *range(32, 1025, 32))
+
+
+def is_fp8(value: Value) -> bool:
+    return value.element.is_float and value.element.bits == 8
+
+
+def narrow_depth_within(most: int) -> int:
+    """The deepest narrow sum up to `most`. One instruction's is the least that there is."""
+    return max((depth for depth in NARROW_DEPTHS if depth and depth <= most), default=32)
+
+
+@declare("dot", "a b accumulator", precision=("ieee", "tf32", "tf32x3", "bf16x3", "bf16x6"), narrow_depth=NARROW_DEPTHS)
 def _dot(op: Op) -> None:
-    """accumulator + a b, with at most one leading batch axis. `precision` is a permission that concerns float32."""
+    """accumulator + a b, with at most one leading batch axis. `precision` is a permission that concerns float32.
+
+    Hopper's tensor cores keep only 14 bits of a sum of fp8 products. `narrow_depth` is how much of K they may sum
+    before that is added to the accumulator in full. With None they may hold the accumulator itself.
+    """
     a, b, accumulator = op.operands
     _alike(accumulator, op.result)
     require(len(a.shape) == len(b.shape) in (2, 3) and a.shape[:-2] == b.shape[:-2], "the batch sides must match")
     require(a.shape[-1] == b.shape[-2] and op.result.shape == (*a.shape[:-1], b.shape[-1]), "the sides must match")
-    both_fp8 = all(value.element.is_float and value.element.bits == 8 for value in (a, b))
+    both_fp8 = is_fp8(a) and is_fp8(b)
+    require(both_fp8 or op["narrow_depth"] is None, "only fp8 has narrow sums")
     sums = {I8: (I32,), F16: (F32, F16), BF16: (F32,), F32: (F32,), F64: (F64,)}
     allowed = (F32, F16) if both_fp8 else sums.get(a.scalar, ()) if a.element == b.element == a.scalar else ()
     require(op.result.element in allowed, f"cannot add {a.element} times {b.element} to {op.result.element}")
@@ -445,6 +462,13 @@ def _hint(op: Op) -> None:
     _alike(op.operands[0], op.result)
     require(len(op["values"]) == max(len(op.result.shape), 1), "it needs a value for each axis")
     require(min(op["values"]) >= 1, "the values must be positive")
+
+
+@declare("trips", "count start stop step")
+def _trips(op: Op) -> None:
+    """Gives `count` back, with the promise that it is how often a `for` with those bounds would run."""
+    _alike(*op.operands, op.result)
+    require(op.result.element.is_integer and not op.result.shape, "it takes scalar integers")
 
 
 @declare("assume", "condition", results=0, effects="other")

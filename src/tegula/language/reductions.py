@@ -6,7 +6,7 @@ from typing import Any
 
 from tegula.ir.builder import region_taking
 from tegula.ir.nodes import Region
-from tegula.ir.ops import effects_of, without
+from tegula.ir.ops import effects_of, is_fp8, narrow_depth_within, without
 from tegula.ir.types import BF16, F16, F32, F64, I8, I32, Scalar, Type
 from tegula.language.constants import as_tuple
 from tegula.language.context import builder, choice, compilation, mistake
@@ -15,6 +15,7 @@ from tegula.language.shapes import reshape
 from tegula.language.tensors import axis_from, convert, element_from, filled, number_type, sides, tensor, to_tensor
 
 _PRECISIONS = ("tf32", "ieee", "tf32x3", "bf16x3", "bf16x6")
+_UNLIMITED = 1 << 30  # Triton's default for max_num_imprecise_acc on Hopper
 
 
 def _sources(input: Any) -> list[tensor]:
@@ -118,5 +119,16 @@ def dot(
         raise mistake(message, "They must match. For float16 sums, pass `out_dtype=tl.float16`.")
     if len(shape) > 3:
         a, b, acc = (reshape(each, math.prod(shape[:-2]), *each.shape[-2:]) for each in (a, b, acc))
-    product = builder().dot(a.handle, b.handle, convert(acc, element), precision if a.element == F32 else "ieee")
+    precision = precision if a.element == F32 else "ieee"
+    narrow_depth = _narrow_depth(a, max_num_imprecise_acc)
+    product = builder().dot(a.handle, b.handle, convert(acc, element), precision, narrow_depth)
     return reshape(tensor(product), shape)
+
+
+def _narrow_depth(a: tensor, most: Any) -> int | None:
+    if most is None:
+        return None
+    if not hasattr(most, "__index__") or isinstance(most, tensor) or most < 0:
+        raise mistake(f"max_num_imprecise_acc must be None or a constant integer that is not negative, not {most}")
+    is_limited = is_fp8(a.handle) and most < _UNLIMITED
+    return narrow_depth_within(min(most, a.shape[-1])) if is_limited else None

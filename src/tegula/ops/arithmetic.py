@@ -20,10 +20,12 @@ class Arithmetic(NamedTuple):
     sum: Scalar
     result: Scalar
     tf32: bool
+    narrow: bool = False  # whether fp8 may be summed in the tensor cores throughout
 
     @property
     def keywords(self) -> dict[str, Any]:
-        return {"SUM": tl.dtype.of(self.sum), "PRECISION": "tf32" if self.tf32 else "ieee"}
+        precision = "tf32" if self.tf32 else "fast" if self.narrow else "ieee"
+        return {"SUM": tl.dtype.of(self.sum), "PRECISION": precision}
 
 
 def element_named(op: str, dtype: Any) -> Scalar:
@@ -50,9 +52,10 @@ def arithmetic_of(plan: Plan, factors: Sequence[Operand], out_dtype: Any, precis
             raise DtypeError(
                 f"{plan.op}: {first} is {element.numpy}, but {factor} is {factor.element.numpy}. Convert one of them."
             )
-    if precision is not None and not (isinstance(precision, str) and precision in ("highest", "tf32")):
-        raise OptionError(f"{plan.op}: precision must be None, 'highest' or 'tf32', not {precision!r}")
-    tf32 = element == F32 and (plan.permits_tf32 if precision is None else precision == "tf32")
+    if precision is not None and not (isinstance(precision, str) and precision in ("highest", "tf32", "fast")):
+        raise OptionError(f"{plan.op}: precision must be None, 'highest', 'tf32' or 'fast', not {precision!r}")
+    tf32 = element == F32 and (plan.permits_tf32 if precision in (None, "fast") else precision == "tf32")
+    narrow = element in (F8E4, F8E5) and precision == "fast"
 
     if out_dtype is not None:
         result = element_named(plan.op, out_dtype)
@@ -61,4 +64,4 @@ def arithmetic_of(plan: Plan, factors: Sequence[Operand], out_dtype: Any, precis
     results = (I32, *_FLOATS) if element == I8 else _FLOATS
     if result not in results:
         raise DtypeError(f"{plan.op}: a product of {element.numpy} gives {_listed(results)}, not {result.numpy}")
-    return Arithmetic(element, {I8: I32, F64: F64}.get(element, F32), result, tf32)
+    return Arithmetic(element, {I8: I32, F64: F64}.get(element, F32), result, tf32, narrow)

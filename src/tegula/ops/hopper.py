@@ -27,6 +27,7 @@ _FAMILIES = (
 )
 _CLUSTERS = (1, 1), (2, 1), (1, 2), (4, 1), (1, 4)  # blocks down and across
 _RANKED = 16
+_NARROWEST = 96  # columns of a narrow sum. Under that, shared memory cannot keep up with the tensor cores
 _ROOM, _MOST_STAGES = 226 << 10, 12  # bytes of shared memory for the ring and the result's staging
 
 
@@ -63,9 +64,9 @@ RATES = Rates()
 
 
 @cache
-def tiles_for(element: Scalar, a_along_k: bool, b_along_k: bool) -> Any:
+def tiles_for(element: Scalar, a_along_k: bool, b_along_k: bool, has_two_sums: bool = False) -> Any:
     """A block's rows and columns, the bytes of K in a step, warps, the cluster's sides, and a warpgroup's columns."""
-    from tegula.backends.cuda.warpgroups import Factors
+    from tegula.backends.cuda.warpgroups import Factors, narrow_columns
 
     tiles = []
     for (n, warps, heights), (down, across) in itertools.product(_FAMILIES, _CLUSTERS):
@@ -76,6 +77,10 @@ def tiles_for(element: Scalar, a_along_k: bool, b_along_k: bool) -> Any:
             divides = blocks == 1 or (axis == (-2 if down > 1 else -1) and m % (8 * across) == 0)
             if divides and (arrangement := factors.arrange((m, n))):
                 width = arrangement.columns // cdiv(arrangement.columns, 256)
+                if has_two_sums:
+                    width = narrow_columns(arrangement.columns, m * n, warps)
+                    if width < min(arrangement.columns, _NARROWEST):
+                        continue
                 tiles += [(m, n, depth, warps, down, across, width) for depth in (128, 256)[: 1 + (max(m, n) <= 64)]]
     return np.array(tiles)
 
@@ -136,7 +141,7 @@ def clocks(tiles: Any, slices: Any, problem: Problem, processors: int, rates: Ra
 
 def candidates(problem: Problem, processors: int, slices: int | None) -> tuple[Any, Any]:
     """Tiles and their slices of K: one, and as many as just fill the multiprocessors."""
-    tiles = tiles_for(problem.element, problem.a.along_k, problem.b.along_k)
+    tiles = tiles_for(problem.element, problem.a.along_k, problem.b.along_k, problem.has_two_sums)
     tiles = tiles[tiles[:, 4] == 1] if problem.windowed else tiles  # sharing a filter saves less than it costs
     if slices:
         return tiles, np.full(len(tiles), slices)

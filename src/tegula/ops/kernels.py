@@ -39,7 +39,7 @@ def product(
         if IN_PARTS:
             total += dot_of_parts(a_tiles, a_corner, b_tiles, b_corner)
         else:
-            total = tl.dot(read(a_tiles, a_corner), read(b_tiles, b_corner), total, PRECISION, out_dtype=SUM)
+            total = multiply(read(a_tiles, a_corner), read(b_tiles, b_corner), total, PRECISION)
 
     total = finish(total, c, bias, bias_layout, batch + (top, left), ACTIVATION)
     write(tiles(c, c_layout, BLOCK_M, BLOCK_N), place + (top, left), total)
@@ -65,8 +65,16 @@ def tiled_product(
         for step in range(tl.cdiv(ks[k], BLOCK_K)):
             a_tile = a_tiles[i * len(ks) + k].load((top, step * BLOCK_K))
             b_tile = b_tiles[k * columns + j].load((step * BLOCK_K, left))
-            total = tl.dot(a_tile, b_tile, total, input_precision=PRECISION, out_dtype=SUM)
+            total = multiply(a_tile, b_tile, total, PRECISION)
     write(c_tiles[i * columns + j], (top, left), total)
+
+
+@jit
+def multiply(a, b, total, PRECISION: tl.constexpr):
+    """total + a b. Unless it may be "fast", fp8 reaches the float32 total after every 128 of K, as in cuBLAS."""
+    if PRECISION == "fast":
+        return tl.dot(a, b, total)
+    return tl.dot(a, b, total, PRECISION, max_num_imprecise_acc=128, out_dtype=total.dtype)
 
 
 @jit

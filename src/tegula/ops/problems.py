@@ -35,6 +35,12 @@ class Problem(NamedTuple):
     in_parts: bool = False  # whether float32 is multiplied as bf16 parts
     scattered: bool = False  # whether threads store the result, which takes registers that TMA does not
     windowed: bool = False  # whether A is read through a sliding window
+    narrow: bool = False  # whether fp8 may be summed in the tensor cores throughout
+
+    @property
+    def has_two_sums(self) -> bool:
+        """Whether Hopper needs registers for a narrow sum beside the float32 one."""
+        return self.element.is_float and self.element.size == 1 and not self.narrow
 
 
 class Choice(NamedTuple):

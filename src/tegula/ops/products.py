@@ -50,8 +50,9 @@ def matmul(
     """activation(a b + bias), with `numpy.matmul`'s shapes and broadcasting, for arrays of any strides.
 
     The result is of the kind of `a` and on its device. `bias` broadcasts to it, and `activation` is "relu", "gelu" or
-    "silu". `precision` is "highest" or "tf32", for float32. `split_k` cuts K into that many slices at most, whose sums
-    are added in a fixed order. `config` is None for the cost model's choice, "tune", or a `tegula.Config`.
+    "silu". `precision` is "highest" or "tf32" for float32, and "fast" lets fp8 be summed in the tensor cores alone.
+    `split_k` cuts K into that many slices at most, whose sums are added in a fixed order. `config` is None for the cost
+    model's choice, "tune", or a `tegula.Config`.
     """
     options = False, False, activation, out_dtype, precision, split_k, config
     return call(MATMUL, (a, b, bias), options, () if out is None else (out,))[0]
@@ -89,6 +90,7 @@ def _plan_product(plan: Plan, *given: Any) -> None:
     a, b, c, bias = _simplified(*_shaped(plan, a, b, bias, options, arithmetic))
     *batch, m, n = c.shape
     problem = Problem([m], [n], a.shape[-1], math.prod(batch), arithmetic.element, arithmetic.result, arithmetic.tf32)
+    problem = problem._replace(narrow=arithmetic.narrow)
     work = problem.batches * m * n * problem.k
     repacks = plan.device.target.startswith("sm_") and work >= WORTH_REPACKING
     if _gains_from_parts(plan, problem, work, options.config):

@@ -128,6 +128,7 @@ def _plan_tiled(plan: Plan, *given: Any) -> None:
         written = [x if storable(x) else padded(plan, f"the padded {x.name}", x.shape, x.element) for x in results]
     storages = storage_of(*lefts, is_first=True), storage_of(*rights, is_first=False)
     problem = Problem(ms, ns, sum(ks), 1, arithmetic.element, arithmetic.result, arithmetic.tf32, *storages)
+    problem = problem._replace(narrow=arithmetic.narrow)
     keywords = plan.choose(problem, config, slices=1).keywords
 
     # Along M and along N: the number of blocks before each array, and then their total.

@@ -10,8 +10,9 @@ from collections.abc import Callable, Hashable, Iterable
 from tegula.ir.nodes import Kernel, Op, Value
 from tegula.ir.ops import OPS
 from tegula.ir.types import I32, I64, Pointer
-from tegula.passes.forms import DEEPEST, Forms, materialize
+from tegula.passes.forms import DEEPEST, materialize
 from tegula.passes.polynomials import Atom, Polynomial
+from tegula.passes.ranges import Ranges
 
 __all__ = ["Addresses", "materialize"]
 
@@ -22,11 +23,13 @@ def _divisors(number: int) -> list[int]:
     return sorted({*small, *(number // each for each in small)}, reverse=True)
 
 
-class Addresses(Forms):
+class Addresses(Ranges):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self._promised = {value: facts.divisor for value, facts in zip(kernel.parameters, kernel.facts, strict=True)}
         self._known: dict[Hashable, int] = {}
+        self._supposed: dict[Hashable, int] | None = None  # of carried values, while a nest is being settled
+        self._weakened = False
         for op in kernel.body.ops:
             if op.name == "assume":
                 self._note_assumption(op.operands[0])
@@ -43,9 +46,13 @@ class Addresses(Forms):
         """The length of the runs in which each element is one more than the last."""
         return self._contiguity(self.form(value), axis, value.shape[axis])
 
+    def usual_contiguity(self, value: Value, axis: int) -> int:
+        """The same, if nothing wrapped."""
+        return self._contiguity(self.usual_form(value), axis, value.shape[axis])
+
     def constancy(self, value: Value, axis: int) -> int:
         """The length of the runs in which all elements are equal."""
-        return self._constancy(self.form(value).atoms(), axis, value.shape[axis])
+        return self._constancy(self.congruent(value).atoms(), axis, value.shape[axis])
 
     def divisor(self, value: Value, axis: int = -1, run: int = 1) -> int:
         """What divides the first element of each run, or with no axis every element. 0 stands for everything."""
@@ -98,32 +105,61 @@ class Addresses(Forms):
         return self._known[key]
 
     def _merged(self, rule: Callable[..., int], key: Hashable, value: Value, where: tuple[int, ...]) -> int:
-        """Supposes that a carried value keeps what its initial one has, and weakens that until the loop agrees."""
+        """Supposes that each carried value keeps what its initial one has, and weakens that until all loops agree.
+
+        The loops of a nest are weakened together. To settle each inner one anew would take exponential time.
+        """
+        if self._supposed is not None:
+            return self._suppose(self._supposed, rule, key, value, where)
+        supposed: dict[Hashable, int] = {}
+        self._supposed = supposed
+        settled = len(self._known)
+        while True:
+            self._weakened = False
+            found = self._suppose(supposed, rule, key, value, where)
+            if not self._weakened:
+                self._supposed = None
+                return found
+            while len(self._known) > settled:
+                self._known.popitem()
+
+    def _suppose(
+        self,
+        supposed: dict[Hashable, int],
+        rule: Callable[..., int],
+        key: Hashable,
+        value: Value,
+        where: tuple[int, ...],
+    ) -> int:
         ask = getattr(self, rule.__name__.removeprefix("_opaque_"))
         first, second = self.merges[value]
-        supposed = ask(first, *where)
-        while True:
-            before = dict(self._known)
-            self._known[key] = supposed
-            if (found := math.gcd(supposed, ask(second, *where))) == supposed:
-                return found
-            self._known, supposed = before, found
+        self._known[key] = guess = math.gcd(supposed.get(key, 0), ask(first, *where))
+        supposed[key] = found = math.gcd(guess, ask(second, *where))
+        self._weakened |= found != guess
+        return found
 
     def _division(self, op: Op, axis: int) -> int:
         """The runs of a dividend that lie between two multiples of the divisor."""
         dividend, other = op.operands
         if op.name in ("div", "rem"):
-            period = self.divisor(other) if self.is_nonnegative(self.form(dividend)) else 1
+            period = self.divisor(other)
         elif (bits := other.constant) is None or not 0 <= bits < 1 << 31:
             period = 1
         else:
             period = 1 << min(int(bits), 30) if op.name == "shr" else (int(bits) + 1) & -(int(bits) + 1)
         run = self._aligned_run(self.form(dividend), axis, dividend.shape[axis])
-        return math.gcd(run, period, self.constancy(other, axis))
+        run = math.gcd(run, period, self.constancy(other, axis))
+        # Division rounds towards 0, so below 0 the runs start one past a multiple.
+        if run > 1 and op.name in ("div", "rem") and not self.is_nonnegative(self.form(dividend)):
+            return 1
+        return run
 
     def _opaque_contiguity(self, value: Value, axis: int) -> int:
         if not (op := value.op) or value.element.is_float:
             return 1
+        if self.is_arithmetic(value):
+            # A value wraps only at a multiple of a power of two, which an aligned run never straddles.
+            return _power_of_two(self._aligned_run(self.congruent(value), axis, value.shape[axis]))
         if op.name in ("rem", "and") and value.element in (I32, I64):
             return self._division(op, axis)
         if op.name == "select":
@@ -132,7 +168,7 @@ class Addresses(Forms):
         if op.name == "hint":
             said = math.gcd(op["values"][axis], value.shape[axis]) if op["kind"] == "max_contiguous" else 1
             return max(said, self.contiguity(op.operands[0], axis))
-        if _narrows(op) or (_retypes_pointer(op) and op.operands[0].scalar.size == value.scalar.size):
+        if _retypes_pointer(op) and op.operands[0].scalar.size == value.scalar.size:
             return self.contiguity(op.operands[0], axis)
         return 1
 
@@ -140,6 +176,8 @@ class Addresses(Forms):
         op, side = value.op, value.shape[axis]
         if op and op.name == "constant":
             return side
+        if self.is_arithmetic(value):
+            return self.constancy(value, axis)
         if op and op.name == "broadcast":
             return self.constancy(op.operands[0], axis) if op.operands[0].shape[axis : axis + 1] == (side,) else side
         if not op or not (OPS[op.name].elementwise or op.name == "load"):
@@ -163,10 +201,12 @@ class Addresses(Forms):
             return math.gcd(self.divisor(loop.operands[0]), self.divisor(loop.operands[2]))
         if not (op := value.op) or value.element.is_float:
             return 1
+        if self.is_arithmetic(value):
+            return _power_of_two(self.form_divisor(self.congruent(value), axis, run))
         if op.name in ("rem", "min", "max", "select"):
             return math.gcd(*(self.divisor(operand, axis, run) for operand in op.operands[-2:]))
-        if op.name == "and" or _narrows(op):
-            return max(divisor & -divisor for divisor in (self.divisor(each, axis, run) for each in op.operands))
+        if op.name == "and":
+            return max(_power_of_two(self.divisor(each, axis, run)) for each in op.operands)
         if op.name == "div" and (by := int(op.operands[1].constant or 0)) > 0:
             whole = self.divisor(op.operands[0], axis, run)
             return whole // by if whole % by == 0 else 1
@@ -197,8 +237,9 @@ class Addresses(Forms):
         return all(self.divisor(source, axis, run) * size % hint["values"][axis] == 0 for axis, run in runs)
 
 
-def _narrows(op: Op) -> bool:
-    return op.name == "cast" and (op.operands[0].element, op.result.element) == (I64, I32)
+def _power_of_two(number: int) -> int:
+    """The greatest that divides it."""
+    return number & -number
 
 
 def _retypes_pointer(op: Op) -> bool:

@@ -26,6 +26,7 @@ def _close(builder: Builder, loop: Op) -> list[Value] | None:
     trip, trips, inside = counter, stop, {}
     if (start.constant, step.constant) != (0, 1):
         trip, trips = Value(counter.type, "trip"), _trip_count(builder, start, stop, step)
+        trips = builder.value("trips", [trips, start, stop, step], trips.type)
         inside[counter] = prologue.binary("add", start, prologue.binary("mul", trip, step))
     loop.operands[:3] = [builder.like(0, trip), trips, builder.like(1, trip)]
     advancing = {}

@@ -3,9 +3,12 @@
         a + (pid * 64 + arange(64))[:, None] * stride + arange(32)[None, :]
     is  a + 64 pid stride + stride axis0 + axis1
 
-Pointers count in elements. Signed arithmetic of 32 bits or more is taken not to overflow on the way to an address,
-and what a coordinate is divided by is taken to be positive. Whatever is not a polynomial, such as a remainder or a
-loaded index, is an opaque atom, of which addresses.py works out what it can.
+Pointers count in elements. Whatever is not a polynomial, such as a remainder or a loaded index, is an opaque atom, of
+which addresses.py works out what it can.
+
+Integers wrap, so a value and its polynomial may differ by a multiple of 2^32 or 2^64. That is harmless within sums and
+products, but not where the value is widened, compared or divided. There it is its polynomial only if ranges.py shows
+that nothing wraps, and otherwise an atom of its own.
 """
 
 import math
@@ -20,7 +23,7 @@ from tegula.passes.polynomials import Atom, Polynomial, coordinate
 from tegula.passes.recompute import REARRANGING
 from tegula.passes.rewriting import defined_in
 
-DEEPEST = 60  # of opaque values within each other; past it, nothing is known
+DEEPEST = 48  # of opaque values within each other; past it, nothing is known
 _Answer = TypeVar("_Answer")
 _MOST_TERMS = 32
 _SEEN_THROUGH = ("constant", "arange", *REARRANGING, "add", "offset", "sub", "mul", "shl", "cast", "hint")
@@ -48,11 +51,21 @@ class Forms:
         self.merges = merges(kernel.body)
         self.counters = {op.regions[0].arguments[0]: op for op in kernel.body.walk() if op.name == "for"}
         self._forms: dict[Value, Polynomial] = {}
-        self._numbers: dict[Value, int] = {}
+        self._atoms: dict[Value, Polynomial] = {}
         self._answers: dict[tuple[str, Value], Any] = {}
         self._depth = 0
 
     def form(self, value: Value) -> Polynomial:
+        """What the value equals. For a pointer, that is modulo 2^64, as addresses are."""
+        if isinstance(value.element, Pointer) or self.is_exact(value):
+            return self.congruent(value)
+        view = value.made_by("broadcast", "reshape", "transpose")
+        if view and (axes := source_axes(view)) is not None:
+            return self.form(view.operands[0]).renamed(axes)
+        return self.opaque(value)
+
+    def congruent(self, value: Value) -> Polynomial:
+        """What the value equals before it is wrapped into its type."""
         pending = [value]  # not recursive, since an unrolled loop makes chains of any length
         while pending:
             top = pending[-1]
@@ -61,16 +74,46 @@ class Forms:
                 pending += missing
             elif pending.pop() not in self._forms:
                 form = self._algebra(top.op) if top.op and linear else None
-                self._forms[top] = form if form is not None and len(form.terms) <= _MOST_TERMS else self.opaque(top)
+                form = form if form is not None and len(form.terms) <= _MOST_TERMS else self.opaque(top)
+                self._forms.setdefault(top, form)
         return self._forms[value]
 
+    def is_arithmetic(self, value: Value) -> bool:
+        """Whether it is made by arithmetic that polynomials follow. If such a value is an atom, it may wrap."""
+        return self.congruent(value) is not self.opaque(value)
+
+    def before_wrapping(self, atom: Atom) -> Polynomial | None:
+        """The polynomial behind an atom that is one only because its arithmetic may wrap."""
+        return self.congruent(atom.value).renamed(atom.axes) if atom.value and self.is_arithmetic(atom.value) else None
+
+    def usual_form(self, value: Value) -> Polynomial:
+        """What the value would be if nothing wrapped. It may guide a choice between ways that are all right."""
+        return self.answer(self._usual_form, value, self.congruent(value))
+
+    def _usual_form(self, value: Value) -> Polynomial:
+        def unwrapped(atom: Atom) -> Polynomial | Atom:
+            return (
+                self.usual_form(atom.value).renamed(atom.axes)
+                if atom.value and self.is_arithmetic(atom.value)
+                else atom
+            )
+
+        form = self.congruent(value)
+        return form.replace(unwrapped) if any(a.value and self.is_arithmetic(a.value) for a in form.atoms()) else form
+
+    def is_exact(self, value: Value) -> bool:
+        """Whether the value equals its congruent polynomial."""
+        raise NotImplementedError
+
     def opaque(self, value: Value) -> Polynomial:
-        axes = tuple(axis if side > 1 else -1 for axis, side in enumerate(value.shape))
-        return Polynomial.of(Atom(self._numbers.setdefault(value, len(self._numbers)), axes, value))
+        if value not in self._atoms:
+            axes = tuple(axis if side > 1 else -1 for axis, side in enumerate(value.shape))
+            self._atoms[value] = Polynomial.of(Atom(len(self._atoms), axes, value))
+        return self._atoms[value]
 
     def adds_nothing(self, hint: Op) -> bool:
         """Whether a hint can be seen through. One that says something new must stay an atom, to carry it."""
-        return True
+        raise NotImplementedError
 
     def _algebra(self, op: Op) -> Polynomial | None:
         parts, element = [self._forms[value] for value in op.operands], op.result.element
@@ -83,8 +126,10 @@ class Forms:
         match op.name:
             case "arange":
                 return Polynomial.of(coordinate(0) if op.result.shape != (1,) else 0)
-            case "add" | "offset":
+            case "add":
                 return parts[0] + parts[1]
+            case "offset":
+                return parts[0] + self._widened(op.operands[1])
             case "sub":
                 return parts[0] - parts[1]
             case "mul":
@@ -92,7 +137,7 @@ class Forms:
             case "shl" if (count := parts[1].constant) is not None and 0 <= count < 31:
                 return parts[0] * (1 << count)
             case "cast" if op.operands[0].element in (I32, I64):
-                return parts[0] if element == I64 or self._is_narrow(parts[0]) else None
+                return self._widened(op.operands[0]) if element == I64 else parts[0]
             case "hint" if self.adds_nothing(op):
                 return parts[0]
             case "slice" if not any(atom.value and atom.varies for atom in parts[0].atoms()):
@@ -101,10 +146,9 @@ class Forms:
                 return parts[0].replace(lambda atom: atom if atom.value else moved[atom.axes[0]])
         return None
 
-    def _is_narrow(self, form: Polynomial) -> bool:
-        """Whether it is made of 32-bit values and counters. A hash, or two numbers packed in one, has bits to lose."""
-        values = (atom.value for atom in form.atoms() if atom.value and atom.value not in self.counters)
-        return all(value.element.bits <= 32 for value in values) and all(abs(c) < 1 << 24 for c in form.terms.values())
+    def _widened(self, value: Value) -> Polynomial:
+        """Congruent modulo 2^64."""
+        return self.congruent(value) if value.element.bits == 64 else self.form(value)
 
     def _rearranged(self, op: Op, source: Polynomial) -> Polynomial | None:
         if (axes := source_axes(op)) is not None:
@@ -118,19 +162,21 @@ class Forms:
         return source - varying + new * scale if linear else None
 
     def stride(self, value: Value, axis: int) -> Polynomial | None:
-        return self.form(value).slope(axis)
+        """How much the value grows along the axis, except where it wraps."""
+        return self.usual_form(value).slope(axis)
 
     def advance(self, value: Value, loop: Op) -> Polynomial | None:
-        """How much the value grows with each iteration of a `for`, if that is the same for all of them."""
-        slope, rest = self.form(value).divide(self.form(loop.regions[0].arguments[0]))
+        """How much the value grows with each iteration of a `for`, if that is the same except where it wraps."""
+        slope, rest = self.usual_form(value).divide(self.form(loop.regions[0].arguments[0]))
         inside = defined_in(loop)
         if any(atom.value in inside for part in (slope, rest) for atom in part.atoms()):
             return None
         return slope * self.form(loop.operands[2])
 
-    def _answer(self, rule: Callable[[Value], _Answer], value: Value, unknown: _Answer) -> _Answer:
+    def answer(self, rule: Callable[[Value], _Answer], value: Value, unknown: _Answer) -> _Answer:
         """Applies a recursive rule once for each value, since an unrolled loop makes long chains that fork and meet."""
         if (key := (rule.__name__, value)) not in self._answers and self._depth <= DEEPEST:
+            self._answers[key] = unknown  # what a rule gets that comes back to its own question
             self._depth += 1
             self._answers[key] = rule(value)
             self._depth -= 1
@@ -139,7 +185,7 @@ class Forms:
 
     def bounds(self, mask: Value) -> list[Polynomial] | None:
         """Polynomials that are all at least 0 exactly where the mask is true."""
-        return self._answer(self._bounds, mask, None)
+        return self.answer(self._bounds, mask, None)
 
     def _bounds(self, mask: Value) -> list[Polynomial] | None:
         op = mask.op
@@ -154,30 +200,9 @@ class Forms:
             return None if inner is None or None in moved else [bound for bound in moved if bound is not None]
         if op and op.name == "compare" and op.operands[0].element in (I32, I64) and op["predicate"] != "ne":
             excess = self.form(op.operands[0]) - self.form(op.operands[1])
-            if any(atoms and abs(c) >> (op.operands[0].element.bits - 8) for atoms, c in excess.terms.items()):
-                return None if mask.shape else [self.opaque(mask) - 1]  # a hash, which is meant to wrap
             by_predicate = {"ge": [excess], "gt": [excess - 1], "le": [-excess], "lt": [-excess - 1]}
             return by_predicate.get(op["predicate"], [excess, -excess])
         return None if mask.shape else [self.opaque(mask) - 1]
-
-    def is_nonnegative(self, form: Polynomial) -> bool:
-        return all(count > 0 and all(map(self._nonnegative_atom, atoms)) for atoms, count in form.terms.items())
-
-    def _nonnegative_atom(self, atom: Atom) -> bool:
-        return not atom.value or self._answer(self._nonnegative_value, atom.value, False)
-
-    def _nonnegative_value(self, value: Value) -> bool:
-        if not (value.element.is_signed or isinstance(value.element, Pointer)):
-            return True
-        if loop := self.counters.get(value):
-            return self.is_nonnegative(self.form(loop.operands[0]))
-        if (cast := value.made_by("cast")) and (narrow := cast.operands[0].scalar).kind == "unsigned":
-            return narrow.bits < value.element.bits
-        op = value.made_by("program_id", "num_programs", "div", "rem", "shr", "hint", "min", "max", "and")
-        if not op or (op.name == "div" and (op.operands[1].constant or 0) < 0):
-            return False
-        known = (self.is_nonnegative(self.form(each)) for each in op.operands)
-        return any(known) if op.name in ("max", "and") else all(known) if op.name == "min" else next(known, True)
 
 
 def _along(axis: int, side: int) -> Polynomial:

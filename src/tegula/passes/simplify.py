@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Value, users_of
-from tegula.ir.ops import OPS
-from tegula.ir.types import F32, F64, I1, Type
+from tegula.ir.ops import OPS, is_fp8, narrow_depth_within
+from tegula.ir.recipes import truncated_quotient
+from tegula.ir.types import F16, F32, F64, I1, Type
 from tegula.passes.recompute import REARRANGING
 from tegula.passes.rewriting import rewrite
 
@@ -14,16 +15,12 @@ _RIGHT_IDENTITY = {"add": 0, "sub": 0, "or": 0, "xor": 0, "shl": 0, "shr": 0, "o
 _COMMUTATIVE = ("add", "mul", "and", "or", "xor")
 
 
-def _truncated(a: int, b: int) -> int:
-    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
-
-
 _FOLDS: dict[str, Callable[[int, int], int]] = {
     **{name: getattr(operator, f"__{name}__") for name in (*_COMMUTATIVE, "sub", "eq", "ne", "lt", "le", "gt", "ge")},
     "min": min,
     "max": max,
-    "div": _truncated,
-    "rem": lambda a, b: a - _truncated(a, b) * b,
+    "div": truncated_quotient,
+    "rem": lambda a, b: a - truncated_quotient(a, b) * b,
 }
 
 
@@ -45,6 +42,8 @@ def _simpler(builder: Builder, op: Op) -> Value | Sequence[Value] | None:
         return arm.results
     if op.name in REARRANGING:
         return _simpler_shape(builder, op)
+    if op.name == "trips" and op.operands[0].constant is not None:
+        return op.operands[0]
     if op.name == "arange" and op.result.shape == (1,):
         return builder.like(0, op.result)
     if not OPS[op.name].elementwise or op.name == "hint":
@@ -135,15 +134,20 @@ def _on_scalars(builder: Builder, op: Op) -> Value | None:
 
 
 def fuse_accumulation(kernel: Kernel) -> None:
-    """Turns `total + dot(a, b)` into `dot(a, b, total)`, which lets tensor cores add in place."""
+    """Turns `total + dot(a, b)` into `dot(a, b, total)`, which lets tensor cores add in place.
+
+    An fp8 product still starts from zero in the tensor cores, whose sums are too narrow to hold the total.
+    """
     users = users_of(kernel.body)
 
     def fused(builder: Builder, op: Op) -> Value | None:
-        for product, total in (op.operands[::-1], op.operands) if op.name == "add" else ():
+        for product, total in (op.operands[::-1], op.operands) if op.name == "add" and op.result.element != F16 else ():
             dot = product.made_by("dot")
             if dot and dot.operands[2].constant == 0 and users.get(product) == [op] and dot in builder.region.ops:
+                a, b, _ = dot.operands
                 builder.location = dot.location
-                return builder.dot(dot.operands[0], dot.operands[1], total, dot["precision"])
+                narrow_depth = dot["narrow_depth"] or (narrow_depth_within(a.shape[-1]) if is_fp8(a) else None)
+                return builder.dot(a, b, total, dot["precision"], narrow_depth)
         return None
 
     rewrite(kernel.body, fused)

@@ -1,7 +1,7 @@
 """Computes addresses and their masks in 64 bits, for kernels that are given an array of 2^31 elements or more.
 
 Each value on the way to an address gets a wide twin, so other uses of the same value keep their type. The way ends
-at bitwise operations, narrowing casts and loads: a hash that wraps still wraps.
+at bitwise operations, narrowing casts, loads, and what hashes.py takes for a hash: that still wraps, as in Triton.
 """
 
 from collections import defaultdict
@@ -12,6 +12,8 @@ from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region, Value
 from tegula.ir.types import I1, I32, I64, Type
 from tegula.passes.flow import merges
+from tegula.passes.hashes import find_hashes
+from tegula.passes.sharing import merge_repeats
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "rem", "min", "max", "compare", "select", "hint")
 _SHAPES = ("constant", "arange", "broadcast", "reshape", "transpose", "slice", "concat")
@@ -20,14 +22,22 @@ _SHAPES = ("constant", "arange", "broadcast", "reshape", "transpose", "slice", "
 def widen_offsets(kernel: Kernel) -> None:
     if not kernel.options.wide_offsets:
         return
-    twins = _Twins(kernel.body)
-    for op in list(kernel.body.walk()):
-        if op.name in ("offset", "load", "store", "atomic"):
-            op.operands[1] = twins.wide(op.operands[1])
-        elif op.name in ("block_load", "block_store", "window_load", "window_store"):
-            end = len(op.operands) - (not op.results)
-            op.operands[1:end] = map(twins.wide, op.operands[1:end])
+    merge_repeats(kernel)  # a hash that is written twice is a hash both times
+    places = {op: place for op in kernel.body.walk() if (place := _indices_of(op))}
+    indices = [value for op, place in places.items() for value in op.operands[place]]
+    twins = _Twins(kernel.body, find_hashes(kernel, indices))
+    for op, place in places.items():
+        op.operands[place] = map(twins.wide, op.operands[place])
     twins.insert(kernel.body)
+
+
+def _indices_of(op: Op) -> slice | None:
+    """The operands that say which elements it reaches."""
+    if op.name in ("offset", "load", "store", "atomic"):
+        return slice(1, 2)
+    if op.name in ("block_load", "block_store", "window_load", "window_store"):
+        return slice(1, len(op.operands) - (not op.results))
+    return None
 
 
 def _is_repeated(op: Op) -> bool:
@@ -41,7 +51,8 @@ def _is_repeated(op: Op) -> bool:
 
 
 class _Twins:
-    def __init__(self, body: Region) -> None:
+    def __init__(self, body: Region, hashes: set[Value]) -> None:
+        self.hashes = hashes
         self.merges = merges(body)
         self.owners = {value: (op, region) for op in body.walk() for region in op.regions for value in region.arguments}
         self.body = body
@@ -59,22 +70,27 @@ class _Twins:
         pending = [value]  # not recursive, since an unrolled loop makes chains of any length
         while pending:
             top = pending[-1]
-            sources = top.op.operands if top.op and top not in self.twins and _is_repeated(top.op) else []
+            sources = top.op.operands if top.op and top not in self.twins and self._repeats(top) else []
             if missing := [each for each in sources if each not in self.twins]:
                 pending += missing[::-1]
             elif pending.pop() not in self.twins:
                 self.twins[top] = self._make(top) if top.element in (I1, I32, I64) else top
         return self.twins[value]
 
+    def _repeats(self, value: Value) -> bool:
+        return bool(value.op and value not in self.hashes and _is_repeated(value.op))
+
     def _make(self, value: Value) -> Value:
         owner, region = self.owners.get(value, (None, self.body))
         op, type = value.op, Type(I1 if value.element == I1 else I64, value.shape)
         builder = Builder(self.added[op or region], *([place.location] if (place := op or owner) else []))
+        if value in self.hashes:
+            return builder.cast(value, I64)
         if value in self.merges and place:
             return self._carry(place, value, type)
         if owner and owner.name == "for":
             return self._count_wide(owner, builder)
-        if op and _is_repeated(op):
+        if op and self._repeats(value):
             if op.name == "cast":
                 return self.wide(op.operands[0])
             twin = builder.value(op.name, [self.wide(operand) for operand in op.operands], type, **op.attributes)

@@ -9,11 +9,11 @@ from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any
 
-from tegula.backends import recipes
 from tegula.backends.artifact import Artifact
 from tegula.driver.device import Device, Launch
 from tegula.errors import LaunchError
 from tegula.frontend.signature import Constant, Descriptor, Dynamic, Specialised
+from tegula.ir import recipes
 from tegula.ir.types import element_named
 from tegula.runtime.arguments import MISSING, WIDE, Arguments, KernelParameter, options_of
 from tegula.runtime.descriptions import describe_constant

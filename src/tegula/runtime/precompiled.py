@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tegula.backends import recipes
 from tegula.backends.artifact import Artifact
 from tegula.errors import CompilationError, FormatError, TegulaError
+from tegula.ir import recipes
 from tegula.ir.types import SCALARS
 from tegula.runtime import storage
 from tegula.runtime.compiled import CompiledKernel, Leaf, Slot
@@ -132,14 +132,4 @@ def _check_artifact(artifact: Artifact) -> None:
             _require((len(each.shape), len(each.box)) == (rank, 2 if each.window else rank), "a tensor map's rank")
             _require(len(each.window) in (0, 3 * (rank - 2)), "a tensor map's window")
             used += each.recipes
-    _require(all(_is_recipe(recipe, len(artifact.arguments)) for recipe in used), "a recipe")
-
-
-def _is_recipe(recipe: Any, arguments: int, depth: int = 0) -> bool:
-    if not isinstance(recipe, tuple) or not recipe or not isinstance(recipe[0], str) or depth > 90:
-        return isinstance(recipe, int)
-    head, *rest = recipe
-    if head in ("argument", "grid"):
-        return len(rest) == 1 and type(rest[0]) is int and 0 <= rest[0] < (3 if head == "grid" else arguments)
-    fits = head in recipes.OPERATIONS and len(rest) == (3 if head == "select" else 2)
-    return fits and all(_is_recipe(part, arguments, depth + 1) for part in rest)
+    _require(all(recipes.is_recipe(recipe, len(artifact.arguments)) for recipe in used), "a recipe")

@@ -28,7 +28,7 @@ from tegula.backends.cpu.machine import machine_for
 from tegula.backends.cpu.native import object_code
 
 FAILURE, FAILED_PROGRAM, ARGUMENTS = 12, 16, 24  # offsets in the block
-NO_MEMORY, INTERRUPTED, NOT_RESIDENT = -1, -2, -3  # failures
+NO_MEMORY, INTERRUPTED, NOT_RESIDENT, GUARD_BROKEN = -1, -2, -3, -4  # failures
 WAITING, COOPERATIVE = -1, -2  # in place of the work: programs may wait for each other, or must all run at once
 MOST_RESIDENT = 8192  # programs that run at once
 

@@ -20,7 +20,7 @@ def elementwise(op: Op, terms: Sequence[Term], fuse: bool) -> Term:
     """`fuse` lets a product and a sum share one rounding."""
     first, element = terms[0], op.operands[0].scalar
     match op.name:
-        case "hint":
+        case "hint" | "trips":
             return first
         case "select":
             return first.select(terms[1], terms[2])
@@ -36,7 +36,7 @@ def elementwise(op: Op, terms: Sequence[Term], fuse: bool) -> Term:
             return _function(op["function"], terms, element)
     if element.is_float:
         return narrow(_real(op, widen(first, element), widen(terms[1], element), fuse), element)
-    return _integer(op.name, first, terms[1], element.is_signed)
+    return integer_arithmetic(op.name, first, terms[1], element.is_signed)
 
 
 def _real(op: Op, left: Term, right: Term, fuse: bool) -> Term:
@@ -49,7 +49,7 @@ def _real(op: Op, left: Term, right: Term, fuse: bool) -> Term:
     return left.apply(f"f{op.name}{' contract' * fuse}", right)
 
 
-def _integer(name: str, left: Term, right: Term, signed: bool) -> Term:
+def integer_arithmetic(name: str, left: Term, right: Term, signed: bool) -> Term:
     width = BITS[left.kind]
     if name in ("min", "max"):
         return left.intrinsic("us"[signed] + name, right)

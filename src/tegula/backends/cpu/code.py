@@ -8,6 +8,7 @@ and vector code, and what is the same in every lane stays scalar:
 """
 
 import itertools
+import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -236,6 +237,8 @@ class Function:
         self._lines: list[str] = []
         self._numbers = itertools.count()
         self._known: dict[str, Term] = {}  # the pure instructions that dominate this place
+        self._terms = {term.text: term for term in self.parameters}
+        self.name = name
         self.block = "entry"
         module.functions[name] = self
 
@@ -249,6 +252,7 @@ class Function:
 
     def effect(self, kind: str, lanes: int, instruction: str) -> Term:
         term = Term(self, kind, lanes, f"%v{next(self._numbers)}")
+        self._terms[term.text] = term
         self.write(f"{term.text} = {instruction}")
         return term
 
@@ -297,6 +301,7 @@ class Function:
 
     def stack(self, type: str) -> Term:
         term = Term(self, "ptr", 1, f"%v{next(self._numbers)}")
+        self._terms[term.text] = term
         self._head.append(f"  {term.text} = alloca {type}")
         return term
 
@@ -392,6 +397,20 @@ class Function:
             following = index.apply("add nsw", step)
             counter.set(following)
             self.leave_if(following.equals(stop), end)
+
+    @contextmanager
+    def outlined(self) -> Iterator[None]:
+        """Code that becomes a function of its own. It cannot jump out, and only `Variable`s carry its results."""
+        outer = self._head, self._lines, self._known, self._terms, self.block
+        self._head, self._lines, self._known, self._terms, self.block = [], [], {}, {}, "entry"
+        yield
+        body = "\n".join(["entry:", *self._head, *self._lines, "  ret void"])
+        self._head, self._lines, self._known, self._terms, self.block = outer
+        used = dict.fromkeys(re.findall(r"%[pv]\d+", body))
+        listed = ", ".join(str(self._terms[text]) for text in used if text in self._terms)
+        name = f"{self.name}.part{next(self._numbers)}"
+        self.module.globals[name] = f"define internal void @{name}({listed}) #0 {{\n{body}\n}}"
+        self.write(f"call void @{name}({listed})")
 
     def each_lane(
         self,

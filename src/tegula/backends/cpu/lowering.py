@@ -2,7 +2,7 @@
 
 import re
 
-from tegula.backends.artifact import Argument, Artifact
+from tegula.backends.artifact import Argument, Artifact, guards_of
 from tegula.backends.cpu.code import Module
 from tegula.backends.cpu.machine import MACHINES, Machine, machine_for
 from tegula.backends.cpu.native import assembly_text, object_code
@@ -29,6 +29,7 @@ def lower(kernel: Kernel, target: str) -> Artifact:
     expand_blocks(kernel)
     rewrite(kernel.body, _accumulate_in_float32)
     remove_dead_code(kernel)
+    kernel.guards = None if kernel.options.general else {}
     module, symbol = Module(machine), "tegula_kernel_" + re.sub(r"\W", "_", kernel.name, flags=re.ASCII)
     program = Program(kernel, module, symbol)
     text, scratch = module.text(), program.tiles.arena.extent
@@ -41,6 +42,7 @@ def lower(kernel: Kernel, target: str) -> Artifact:
         ),
         asm={"llvm": text},
         explanation=_explanation(program.tiles.notes, machine, scratch),
+        guards=guards_of(kernel),
         messages=tuple(program.messages),
         resources={"machine": MACHINES.index(machine), "scratch": scratch, **resources_of(kernel)},
     )

@@ -11,6 +11,7 @@ from tegula.backends.cpu import abi, memory, work
 from tegula.backends.cpu.code import Function, Module, Term, Variable
 from tegula.backends.cpu.conversions import kind_of, narrow
 from tegula.backends.cpu.dots import dot
+from tegula.backends.cpu.guards import write_guards
 from tegula.backends.cpu.nests import Nest, scan
 from tegula.backends.cpu.printing import print_values
 from tegula.backends.cpu.schedule import Step
@@ -23,6 +24,7 @@ from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 
 Slot = Buffer | Variable  # where a loop or a branch keeps one of its results
 _POLL = "tegula_poll"
+_MOST_NESTS = 48  # in one function. LLVM's time grows with the square of a function's loops
 _LIGHT_TRIP = 1024  # the work up to which counting each trip would show
 
 
@@ -32,6 +34,7 @@ class Program:
         self.block, first, last, scratch = code.parameters
         self.tiles = Tiles(kernel, code, scratch)
         self.messages: list[str] = []
+        self.nests = 0
         self.asserts = any(op.name == "assert" for op in kernel.body.walk())
         self.loop: Op | None = None  # the innermost `for`
         self.started: dict[Value, Term] = {}  # for an accumulator that is not zeroed: whether it holds anything yet
@@ -41,6 +44,8 @@ class Program:
             element = value.element
             slot = code.load(self.block.at(abi.ARGUMENTS + 8 * number), "double" if element.is_float else "i64")
             self.tiles.scalars[value] = narrow(slot, element) if element.is_float else slot.resize(kind_of(element))
+        guards = Function(module, f"{symbol}_guards", ["ptr"], "i1")
+        self._leave_unless(code.call(f"{symbol}_guards", [self.block], "i1"))
         x, y, _ = (side.resize("i64") for side in self.grid)
         place = [Variable(each.resize("i32")) for each in (first % x, first // x % y, first // x // y)]
         self.until_poll = Variable(code.constant(work.BETWEEN_POLLS))
@@ -57,6 +62,13 @@ class Program:
         code.jump(self.exit)
         code.place(self.exit)
         code.write("ret void")
+        write_guards(guards, kernel)  # only now are they all known
+
+    def _leave_unless(self, admitted: Term) -> None:
+        """Every thread comes to the same verdict before it runs a program, so a refused launch has done nothing."""
+        with self.code.when(~admitted):
+            self.code.store(self.code.constant(abi.GUARD_BROKEN, "i32"), self.failure)
+            self.code.leave_if(self.tiles.true, self.exit)
 
     # Regions and buffers
 
@@ -131,7 +143,7 @@ class Program:
                 if value.shape and not (step.shape and in_order and value in dying):
                     outputs[value] = self._claim(value, homes.get(value), spare if in_order else [])
         if step.shape:
-            Nest(tiles, step, outputs, self._combine).emit(self._execute, streams)
+            self._nest(step, outputs, streams)
         elif op.name == "dot":
             dot(tiles, op, outputs[op.result], self.loop, self.started.get(op.operands[2], tiles.true))
         elif op.name == "scan":
@@ -141,6 +153,21 @@ class Program:
                 copy(tiles, part, outputs[op.result], op.result.shape, op["axis"], start)
         else:
             self._execute(op, tiles.point())
+
+    def _nest(self, step: Step, outputs: Mapping[Value, Buffer], streams: Streams) -> None:
+        tiles = self.tiles
+        self.nests += 1
+        may_leave = any(inner.name in ("assert", "for") for op in step.ops for inner in op.walk())
+        if self.nests <= _MOST_NESTS or may_leave:
+            Nest(tiles, step, outputs, self._combine).emit(self._execute, streams)
+            return
+        scalars = [value for op in step.ops for value in op.results if not value.shape]
+        totals = {value: Variable(self.code.constant(0, kind_of(value.element))) for value in scalars}
+        with self.code.outlined():
+            Nest(tiles, step, outputs, self._combine).emit(self._execute, streams)
+            for value, total in totals.items():
+                total.set(tiles.scalars[value])
+        tiles.scalars |= {value: total.get() for value, total in totals.items()}
 
     # Ops on one vector, or on scalars
 

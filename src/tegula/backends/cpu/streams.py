@@ -55,4 +55,6 @@ def _moves(tiles: Tiles, op: Op) -> bool:
     pointer = op.operands[0]
     if tiles.addresses.stride(pointer, pointer.shape.index(max(pointer.shape))) != 1:
         return False
-    return any(atom.value and atom.value not in tiles.parameters for atom in tiles.addresses.form(pointer).atoms())
+    return any(
+        atom.value and atom.value not in tiles.parameters for atom in tiles.addresses.usual_form(pointer).atoms()
+    )

@@ -160,7 +160,7 @@ class Tiles:
                 follows = self.true
                 if self.is_lazy(pointer):
                     first = self.get(pointer, point, tuple(Coordinate(each.first) for each in index))
-            elif stride is None or stride.constant is None:
+            elif stride is None or stride.constant in (None, 1):
                 follows = memory.is_run(addresses, mask, pointer.scalar.size)
         return first.view("ptr"), follows, addresses.view("ptr")
 

@@ -1,16 +1,20 @@
 """Turns what the address analysis knows about an access into scalar code: where it starts, and where it is plain.
 
 An access is *plain* where its mask is true and its addresses are linear. Both are bounds on coordinates, since
-`rows % M` is `rows` wherever 0 <= rows < M. A test of those bounds at run time picks the loop that needs no mask.
+`rows % M` is `rows` wherever 0 <= rows < M, and a sum of loaded values is its polynomial wherever its type holds that.
+A test of those bounds at run time picks the loop that needs no mask.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 
 from tegula.backends.cpu.code import Term
 from tegula.backends.cpu.tiles import Coordinate, Tiles
 from tegula.ir.nodes import Op, Value
-from tegula.ir.types import I32, I64, Pointer, Shape
+from tegula.ir.types import I32, I64, MOST_ELEMENTS, Pointer, Shape
 from tegula.passes.polynomials import Atom, Polynomial
+
+_MOST_BITS = 128
 
 
 class Window:
@@ -24,11 +28,17 @@ class Window:
         pointer, mask = op.operands[:2]
         self.axes = range(len(pointer.shape)) if axes is None else axes
         self.wraps: list[Polynomial] = []  # the bounds within which `address` is right
-        address = tiles.addresses.form(pointer).renamed(self.axes).replace(self._unwrapped)
-        self.address = address if self._usable(address, pointer) else None
-        found = tiles.addresses.bounds(mask)
-        bounds = [bound.renamed(self.axes) for bound in found or ()]
-        self.bounds = bounds if found is not None and all(self._usable(each, mask) for each in bounds) else None
+        address = self._linear(tiles.addresses.form(pointer).renamed(self.axes), self.wraps)
+        self.address = address if all(self._usable(each, pointer) for each in (address, *self.wraps)) else None
+        self.bounds = self._bounds_of(mask)
+
+    def _bounds_of(self, mask: Value) -> list[Polynomial] | None:
+        """Within these, the mask is true."""
+        if (found := self.tiles.addresses.bounds(mask)) is None:
+            return None
+        wraps: list[Polynomial] = []
+        bounds = [self._linear(bound.renamed(self.axes), wraps) for bound in found] + wraps
+        return bounds if all(self._usable(each, mask) and _bits_for(each) <= _MOST_BITS for each in bounds) else None
 
     def _usable(self, form: Polynomial, source: Value) -> bool:
         # The tiles that a lazy tile is made from are kept for as long as it is. Any other may be gone.
@@ -37,18 +47,29 @@ class Window:
         present = all(value in scheduler.leaves.get(source, ()) for value in needed if value.shape)
         return present and all(form.slope(axis) is not None for axis in self.along)
 
-    def _unwrapped(self, atom: Atom) -> Polynomial | Atom:
-        op = atom.value.made_by("rem", "hint") if atom.value else None
-        if not op or op.result.element not in (I32, I64) or not set(atom.axes) & set(self.along):
+    def _linear(self, form: Polynomial, wraps: list[Polynomial]) -> Polynomial:
+        """The same without what wraps along the window. It adds the bounds within which the two are equal."""
+        return form.replace(lambda atom: self._unwrapped(atom, wraps))
+
+    def _unwrapped(self, atom: Atom, wraps: list[Polynomial]) -> Polynomial | Atom:
+        if not (atom.value and atom.value.element in (I32, I64) and set(atom.axes) & set(self.along)):
             return atom
-        forms = (self.tiles.addresses.form(value).renamed(atom.axes) for value in op.operands)
-        source, *divisor = (form.replace(self._unwrapped) for form in forms)
-        if any(each.value and each.value.shape for form in (source, *divisor) for each in form.atoms()):
+        addresses = self.tiles.addresses
+        added: list[Polynomial] = []
+        if (ideal := addresses.before_wrapping(atom)) is not None:
+            source = self._linear(ideal, added)
+            least, most = atom.value.scalar.limits
+            added += [source - least, -source + most]
+        elif op := atom.value.made_by("rem", "hint"):
+            source, *divisor = (self._linear(addresses.form(each).renamed(atom.axes), added) for each in op.operands)
+            if any(each.value and each.value.shape for form in (source, *divisor) for each in form.atoms()):
+                return atom
+            added += [source, divisor[0] - 1 - source] if divisor else []
+        else:
             return atom
-        wraps = [source, divisor[0] - 1 - source] if divisor else []
-        if any(wrap.slope(axis) is None for wrap in wraps for axis in self.along):
+        if any(bound.slope(axis) is None or _bits_for(bound) > _MOST_BITS for bound in added for axis in self.along):
             return atom
-        self.wraps += wraps
+        wraps += added
         return source
 
     def stride(self, axis: int) -> Polynomial | None:
@@ -68,32 +89,45 @@ class Window:
         return evaluate(self.tiles, base, index).view("ptr").at(offset)
 
 
-def evaluate(tiles: Tiles, form: Polynomial, index: Sequence[Term] = ()) -> Term:
-    point, total = tiles.point(), tiles.code.constant(0)
+def evaluate(tiles: Tiles, form: Polynomial, index: Sequence[Term] = (), kind: str = "i64") -> Term:
+    point, total = tiles.point(), tiles.code.constant(0, kind)
     # What does not change from row to row comes first, so that it can leave the loops.
     for monomial, coefficient in sorted(form.terms.items(), key=lambda term: any(atom.varies for atom in term[0])):
-        product = tiles.code.constant(coefficient)
+        product = tiles.code.constant(coefficient, kind)
         for atom in reversed(monomial):
             if atom.value is None:
-                product *= index[atom.axes[0]]
+                product *= index[atom.axes[0]].resize(kind)
             else:
                 own = tuple(Coordinate(index[axis]) if axis >= 0 else tiles.zero for axis in atom.axes)
-                product *= tiles.get(atom.value, point, own).resize("i64", atom.value.element.is_signed)
+                product *= tiles.get(atom.value, point, own).resize(kind, atom.value.element.is_signed)
         total += product
     return total
 
 
-def _least(tiles: Tiles, bound: Polynomial, index: Sequence[Term], shape: Shape, axes: Sequence[int]) -> Iterator[Term]:
-    yield evaluate(tiles, bound, index)
-    for axis in axes:
-        yield (evaluate(tiles, bound.slope(axis) or Polynomial()) * (shape[axis] - 1)).at_most(0)
+def _bits_for(bound: Polynomial) -> int:
+    """That hold it, whatever its atoms are. An address may wrap as the machine's does, but a bound's sign must not."""
+
+    def magnitude(atom: Atom) -> int:
+        return 1 << atom.value.element.bits - atom.value.element.is_signed if atom.value else MOST_ELEMENTS
+
+    largest = sum(abs(count) * math.prod(map(magnitude, atoms)) for atoms, count in bound.terms.items())
+    return largest.bit_length() + 1
+
+
+def _kind_for(bound: Polynomial) -> str:
+    return "i64" if _bits_for(bound) <= 64 else "i128"
 
 
 def holds(tiles: Tiles, bounds: Sequence[Polynomial], index: Sequence[Term], shape: Shape, axes: Sequence[int]) -> Term:
     """Whether the bounds hold all along the axes, from `index` on."""
     result = tiles.true
-    for bound in bounds:
-        result &= sum(_least(tiles, bound, index, shape, axes), tiles.code.constant(0)) >= 0
+    for bound in dict.fromkeys(bounds):
+        kind = _kind_for(bound)
+        least = evaluate(tiles, bound, index, kind)
+        for axis in axes:
+            growth = evaluate(tiles, bound.slope(axis) or Polynomial(), kind=kind) * (shape[axis] - 1)
+            least += growth.at_most(0)
+        result &= least >= 0
     return result
 
 
@@ -102,8 +136,10 @@ def leading(tiles: Tiles, bounds: Sequence[Polynomial], index: Sequence[Term], s
     count = tiles.code.constant(shape[axis])
     for bound in dict.fromkeys(bounds):
         fall = -((bound.slope(axis) or Polynomial()).constant or 0)
-        if fall > 0:
-            count = count.at_most((evaluate(tiles, bound, index) + fall).at_least(0) // fall)
+        if 0 < fall <= I32.limits[1]:
+            room = evaluate(tiles, bound, index, _kind_for(bound))
+            room = room.at_least(-1).at_most(shape[axis] * fall).resize("i64")
+            count = count.at_most((room + fall) // fall)
         else:
             count = holds(tiles, [bound], index, shape, [axis]).select(count, 0)
     return count

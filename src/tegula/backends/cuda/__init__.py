@@ -3,12 +3,13 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from tegula.backends.artifact import Argument, Artifact
+from tegula.backends.artifact import Argument, Artifact, guards_of
 from tegula.backends.cuda.assign_layouts import assign_layouts
 from tegula.backends.cuda.barriers import place_barriers
 from tegula.backends.cuda.clusters import split_over_cluster
 from tegula.backends.cuda.emit.kernel import KernelEmitter
 from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.guards import read_guards, write_guards
 from tegula.backends.cuda.late_stores import defer_stores
 from tegula.backends.cuda.legalize import legalize
 from tegula.backends.cuda.lookahead import shallower
@@ -33,7 +34,7 @@ from tegula.passes.pipeline import tidy
 
 def schedule(kernel: Kernel, target: Target, notes: Notes, as_written: bool) -> Kernel:
     """With `as_written`, no product is exchanged for a wider instruction, and a cluster tries the rows first."""
-    kernel = replace(kernel.copy(), stage="scheduled")
+    kernel = replace(kernel.copy(), stage="scheduled", guards=None if kernel.options.general else {})
     legalize(kernel)
     if target.is_hopper:
         split_over_cluster(kernel, notes, as_written)
@@ -53,6 +54,7 @@ def schedule(kernel: Kernel, target: Target, notes: Notes, as_written: bool) -> 
         # Setting up barriers touches no global memory, so it overlaps the previous kernel.
         first = next((at for at, op in enumerate(kernel.body.ops) if op.name != "ring"), 0)
         kernel.body.ops.insert(first, Op("await_previous", [], []))
+    write_guards(kernel)
     verify(kernel)
     return kernel
 
@@ -60,6 +62,7 @@ def schedule(kernel: Kernel, target: Target, notes: Notes, as_written: bool) -> 
 def generate(kernel: Kernel, target: Target, notes: Notes) -> Artifact:
     """Everything but the machine code, from scheduled IR."""
     text, kernel = to_text(kernel), kernel.copy()
+    read_guards(kernel)
     addresses = Addresses(kernel)
     layouts = assign_layouts(kernel, addresses)
     place_barriers(kernel, layouts, addresses)
@@ -70,7 +73,8 @@ def generate(kernel: Kernel, target: Target, notes: Notes) -> Artifact:
     arguments = tuple(
         Argument(value.name, str(value.type), at in written) for at, value in enumerate(kernel.parameters)
     )
-    asm, guards = {"scheduled": text, "cuda": source}, emitter.transfers.maps.all_guards()
+    asm = {"scheduled": text, "cuda": source}
+    guards = guards_of(kernel) + emitter.transfers.maps.all_guards()
     return Artifact(target.name, emitter.symbol, b"", arguments, asm, str(notes), guards, launch)
 
 

@@ -50,7 +50,7 @@ def best_vector(access: Op, addresses: Addresses) -> tuple[int, int]:
 def _promise(pointer: Value, axis: int, addresses: Addresses) -> tuple[int, int, bool]:
     """How likely neighbours along the axis are to share a sector. An irregular axis may, and a strided one will not."""
     irregular = addresses.stride(pointer, axis) is None
-    return addresses.contiguity(pointer, axis), -addresses.constancy(pointer, axis), irregular
+    return addresses.usual_contiguity(pointer, axis), -addresses.constancy(pointer, axis), irregular
 
 
 def _same(layout: Layout) -> Layout:
@@ -191,5 +191,5 @@ class _Assigner:
         pointer = store.operands[0]
         small = math.prod(pointer.shape) <= self.threads
         promises = {_promise(pointer, each, self.addresses) for each, side in enumerate(pointer.shape) if side > 1}
-        regular = len(promises) > 1 or self.addresses.contiguity(pointer, axis) > 1
+        regular = len(promises) > 1 or self.addresses.usual_contiguity(pointer, axis) > 1
         return own if own and (small or not regular or span(own) >= span(best)) else best

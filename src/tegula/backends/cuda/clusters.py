@@ -70,9 +70,9 @@ def _slides(kernel: Kernel, store: Op, dimension: Dimension, side: int) -> bool:
     """Whether a loop is seen to move the store along the dimension by other than whole tiles."""
     addresses, (_, axis) = Addresses(kernel), dimension.uses[store][0]
     if store.name == "block_store":
-        start = addresses.form(Block.of(store.operands).starts[axis])
+        start = addresses.usual_form(Block.of(store.operands).starts[axis])
     elif (stride := addresses.stride(store.operands[0], axis)) and len(stride.terms) == 1:
-        start, _ = addresses.form(store.operands[0]).divide(stride)
+        start, _ = addresses.usual_form(store.operands[0]).divide(stride)
     else:
         return False
     loops = [op for op in kernel.body.walk() if op.name == "for" and store in op.walk()]
@@ -123,7 +123,8 @@ class _Splitter:
         return Type(type.element, (*type.shape[:axis], type.shape[axis] // self.blocks, *type.shape[axis + 1 :]))
 
     def _first(self, builder: Builder, model: Value, side: int) -> Value:
-        return builder.binary("mul", builder.cast(self.rank.result, model.scalar), side)
+        rank = builder.binary("and", self.rank.result, self.blocks - 1)  # the same number, with a range that shows
+        return builder.binary("mul", builder.cast(rank, model.scalar), side)
 
     def _part(
         self, builder: Builder, value: Value, axis: int, made: dict[tuple[Value, int], Value] | None = None

@@ -29,7 +29,7 @@ def _legal(builder: Builder, op: Op) -> Value | list[Value] | None:
         return [_flipped(builder, value, op["axis"]) for value in scan.results]
     if op.name == "dot" and op.result.element == F16:
         a, b, accumulator = op.operands
-        return builder.cast(builder.dot(a, b, builder.cast(accumulator, F32)), F16)
+        return builder.cast(builder.dot(a, b, builder.cast(accumulator, F32), **op.attributes), F16)
     if op.name == "dot" and op.operands[0].element == F32 and op["precision"] in _PIECES:
         return _in_pieces(builder, op)
     if op.name == "compare" and op["predicate"] == "eq" and op.result.shape:

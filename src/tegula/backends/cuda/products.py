@@ -60,7 +60,9 @@ class _Chooser:
             self.notes.add(dot, "dot: wgmma" + ", with A from registers" * gathered)
         a = a if gathered else self._staged(builder, a, 1 if picky else None, tf32)
         b = self._staged(builder, b, 0 if picky or (warps[1] > 1 and columns % SLAB) else None, tf32)
-        product = self._product(builder, a, b, total, "wgmma", warps, across and tf32)
+        if depth := dot["narrow_depth"]:
+            self.notes.add(dot, f"dot: added in float32 after every {depth} of K")
+        product = self._product(builder, a, b, total, "wgmma", warps, interleaved=across and tf32, narrow_depth=depth)
         return builder.transpose(product, _TRANSPOSED) if exchanged else product
 
     def _needs_fma(self, dot: Op) -> str:
@@ -100,11 +102,9 @@ class _Chooser:
         total: Value,
         instruction: str,
         warps: tuple[int, int],
-        mixed: bool = False,
+        **how: object,
     ) -> Value:
-        return builder.value(
-            "product", [a, b, total], total.type, instruction=instruction, warps=warps, interleaved=mixed
-        )
+        return builder.value("product", [a, b, total], total.type, instruction=instruction, warps=warps, **how)
 
 
 def _carry_transposed(builder: Builder, loop: Op) -> list[Value] | None:
@@ -127,7 +127,7 @@ def _carry_transposed(builder: Builder, loop: Op) -> list[Value] | None:
 
 def may_follow(first: Op, second: Op) -> bool:
     """Whether one `wgmma` can add to the other's sum without a wait, which takes instructions of one shape."""
-    if any(op.attributes.get("instruction") != "wgmma" for op in (first, second)):
+    if any(op.attributes.get("instruction") != "wgmma" or op["narrow_depth"] for op in (first, second)):
         return False
     return len({(op["warps"], op["interleaved"], op.operands[0].element.size) for op in (first, second)}) == 1
 

@@ -12,7 +12,7 @@ from tegula.backends.cuda.dimensions import follow
 from tegula.backends.cuda.tensor_maps import LONGEST_AXIS, MOST_AXES, NotOnHost, on_host
 from tegula.ir.nodes import Kernel, Op, Value
 from tegula.ir.ops import Block
-from tegula.ir.types import Pointer, Shape
+from tegula.ir.types import I32, I64, Pointer, Scalar, Shape
 from tegula.passes.addresses import Addresses
 from tegula.passes.polynomials import Atom, Polynomial, coordinate
 from tegula.passes.rewriting import defined_in
@@ -27,6 +27,7 @@ class Axis:
     size: Polynomial | None  # None for an axis without end
     stride: Polynomial
     start: Polynomial
+    coordinate: Scalar = I32  # the type that holds the start
 
 
 @dataclass
@@ -49,7 +50,10 @@ class Raiser:
         form = self.addresses.form
         if access.name.startswith("block"):
             block = Block.of(access.operands)
-            base, axes = form(block.base), [Axis(*map(form, parts)) for parts in zip(*block[1:], strict=True)]
+            base, axes = (
+                form(block.base),
+                [Axis(form(size), form(stride), form(start)) for size, stride, start in zip(*block[1:], strict=True)],
+            )
         else:
             base, axes = self._raise(access, shape)
         base = self._absorb(base, axes)
@@ -59,7 +63,39 @@ class Raiser:
         parts = [base, *array.sizes, *(axis.stride for axis in axes)]
         if not self._known_to_host(*(atom for part in parts for atom in part.atoms())):
             raise NotABlock("its base, sizes or strides are not functions of the arguments")
+        if not all(map(self.wraps_nowhere, parts)):
+            raise NotABlock("its base, sizes or strides may wrap around")
+        for axis, side in zip(array.axes, array.tile, strict=True):
+            axis.coordinate = self._coordinate_type(axis, side)
         return array
+
+    def _coordinate_type(self, axis: Axis, side: int) -> Scalar:
+        if axis.size is None:
+            # Only the 32 bits of TMA's coordinates end such an axis, and an array of 2^31 elements may go on.
+            if self.addresses.fits(axis.start + side * self.kernel.options.wide_offsets, I32):
+                return I32
+        else:
+            is_narrow = all(atom.value and atom.value.element.bits <= 32 for atom in axis.start.atoms())
+            if is_narrow and self.addresses.fits(axis.start, I32):
+                return I32
+            if self.addresses.fits(axis.start, I64):
+                return I64
+        raise NotABlock("a coordinate may not fit in 32 bits")
+
+    def wraps_nowhere(self, form: Polynomial) -> bool:
+        """Whether the host, whose arithmetic does not wrap, works out the same as the kernel would."""
+        pending, seen = [atom.value for atom in form.atoms() if atom.value], set()
+        while pending:
+            if (value := pending.pop()) in seen or not (op := value.op):
+                continue
+            seen.add(value)
+            if op.name in ("add", "sub", "mul"):
+                return False
+            # The host gives a map for each outcome of a condition that it cannot know.
+            chosen_later = op.name == "select" and self._on_device(*self.addresses.opaque(op.operands[0]).atoms())
+            for operand in op.operands[chosen_later:]:
+                pending += [atom.value for atom in self.addresses.form(operand).atoms() if atom.value]
+        return True
 
     def _known_to_host(self, *atoms: Atom) -> bool:
         try:
@@ -89,8 +125,6 @@ class Raiser:
             home.start += term.divide(home.stride)[0]
         if not all(self.addresses.is_nonnegative(axis.start) for axis in endless):
             raise NotABlock("a coordinate may be negative")
-        if self.kernel.options.wide_offsets and any(axis.size is None for axis in axes):
-            raise NotABlock("a coordinate may not fit in 32 bits")
         return base - moving
 
     def _raise(self, access: Op, shape: Shape) -> tuple[Polynomial, list[Axis]]:
@@ -99,6 +133,9 @@ class Raiser:
             raise NotABlock("masked elements are not zero")
         if (given := self.addresses.bounds(mask)) is None:
             raise NotABlock("its mask is not a set of bounds")
+        for form in (self.addresses.form(pointer), *given):
+            if any(atom.varies and self.addresses.before_wrapping(atom) for atom in form.atoms()):
+                raise NotABlock("its indices may wrap around, for all that the arguments and the grid show")
         bounds = list(given)
         address = self.addresses.form(pointer).replace(lambda atom: self._unwrapped(atom, access, bounds))
         axes = []

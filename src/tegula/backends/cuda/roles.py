@@ -4,39 +4,52 @@ import math
 
 from tegula.backends.cuda.layouts import WARP
 from tegula.backends.cuda.lookahead import orders_memory
-from tegula.backends.cuda.warpgroups import most_registers, wgmma_registers
+from tegula.backends.cuda.warpgroups import (
+    BESIDE_ACCUMULATORS,
+    CONSUMER_REGISTERS,
+    consumer_registers,
+    most_registers,
+    narrow_columns,
+    wgmma_registers,
+)
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region
 from tegula.ir.ops import effects_of
 from tegula.passes.aliasing import Aliasing, is_access, writes
 from tegula.passes.dead_code import keep_only
 
-# What a consumer thread may have once a producer's group of 4 warps has given up its own, by the number of warps.
-CONSUMER_REGISTERS = {8: 232, 12: 160}
 PRODUCER_REGISTERS = {8: 40, 12: 32}
-_BESIDE_ACCUMULATORS, _IN_A_LOOP, _MODEST_SUMS = 40, 30, 64  # registers
+_IN_A_LOOP, _MODEST_SUMS = 30, 64  # registers
+
+
+def narrow_width(product: Op, warps: int) -> int:
+    return narrow_columns(product.result.shape[1] // product["warps"][1], math.prod(product.result.shape), warps)
 
 
 def _accumulator_registers(kernel: Kernel) -> int:
+    warps = kernel.options.num_warps
+
     def held(loop: Op) -> int:
-        """A product that adds to another's result does so in the same registers."""
-        products = (op for op in loop.walk() if op.name == "product" and not op.operands[2].made_by("product"))
-        return sum(math.prod(op.result.shape) for op in products)
+        products = [op for op in loop.walk() if op.name == "product"]
+        # A product that adds to another's result does so in the same registers.
+        sums = sum(math.prod(op.result.shape) for op in products if not op.operands[2].made_by("product"))
+        narrow = [narrow_width(op, warps) // 2 for op in products if op["narrow_depth"]]
+        return sums // (warps * WARP) + max(narrow, default=0)
 
     loops = [
         op for op in kernel.body.walk() if op.name == "for" and any(o.name == "product" for o in op.regions[0].ops)
     ]
-    return max(map(held, loops), default=0) // (kernel.options.num_warps * WARP)
-
-
-def _consumer_registers(kernel: Kernel) -> int:
-    return 255 if kernel.options.num_warps == 4 else CONSUMER_REGISTERS.get(kernel.options.num_warps, 0)
+    return max(map(held, loops), default=0)
 
 
 def spare_registers(kernel: Kernel) -> int:
     """What a consumer has left beside its sums, and the few that a loop over products needs."""
     sums = _accumulator_registers(kernel)
-    return (_consumer_registers(kernel) if sums > _MODEST_SUMS else most_registers(kernel, 4)) - sums - _IN_A_LOOP
+    return (
+        (consumer_registers(kernel.options.num_warps) if sums > _MODEST_SUMS else most_registers(kernel, 4))
+        - sums
+        - _IN_A_LOOP
+    )
 
 
 def producer_obstacle(kernel: Kernel, loads: list[Op]) -> str:
@@ -44,9 +57,9 @@ def producer_obstacle(kernel: Kernel, loads: list[Op]) -> str:
     products = [op for op in kernel.body.walk() if op.attributes.get("instruction") == "wgmma"]
     if not products:
         return "no dot uses wgmma"
-    budget = _consumer_registers(kernel)
+    budget = consumer_registers(kernel.options.num_warps)
     fits = all(wgmma_registers(op.result.shape[1] // op["warps"][1]) <= most_registers(kernel, 4) for op in products)
-    if kernel.options.maxnreg or not fits or _accumulator_registers(kernel) + _BESIDE_ACCUMULATORS > budget:
+    if kernel.options.maxnreg or not fits or _accumulator_registers(kernel) + BESIDE_ACCUMULATORS > budget:
         return "there are no registers to spare"
     trial = kernel.copy()
     copies = dict(zip(kernel.body.walk(), trial.body.walk(), strict=True))

@@ -10,7 +10,7 @@ A `block_store` that is still there goes through TMA.
 """
 
 from tegula.ir.nodes import Op, Value
-from tegula.ir.ops import OPS, check_block, check_region, check_window, declare, require, types_of
+from tegula.ir.ops import NARROW_DEPTHS, OPS, check_block, check_region, check_window, declare, require, types_of
 from tegula.ir.types import I1, I32, U16, Pointer, Type
 
 INSTRUCTIONS = ("fma", "mma", "wgmma")
@@ -24,6 +24,11 @@ def in_shared_memory(value: Value) -> bool:
 def _cluster_rank(op: Op) -> None:
     """Which of the blocks that share a program this is."""
     require(op.result.type == Type(U16), "the result must be a u16")
+
+
+@declare("guard", results=0, effects="other", condition=str, meaning=str)
+def _guard(op: Op) -> None:
+    """A condition on the launch that the schedule relies on, as a recipe in JSON."""
 
 
 @declare("await_previous", results=0, effects="other")
@@ -71,6 +76,7 @@ def _fetch(op: Op) -> None:
     warps=tuple,
     interleaved=(False, True),
     in_flight=(False, True),
+    narrow_depth=NARROW_DEPTHS,
 )
 def _product(op: Op) -> None:
     """A dot with its instruction, and its warps down and across. One in flight is not readable before `settle`.
@@ -86,7 +92,9 @@ def _product(op: Op) -> None:
         (down, across), shape = op["warps"], op.result.shape
         fits = len(shape) == 2 and down % 4 == 0 and shape[0] % (16 * down) == 0 and shape[1] % (8 * across) == 0
         require(fits, "each group of 4 warps needs a multiple of 64 rows and of 8 columns")
-    require(op["instruction"] == "wgmma" or not (op["in_flight"] or op["interleaved"]), "only wgmma can do that")
+    special = op["in_flight"] or op["interleaved"] or op["narrow_depth"]
+    require(op["instruction"] == "wgmma" or not special, "only wgmma can do that")
+    require(not (op["in_flight"] and op["narrow_depth"]), "a narrow sum must be waited for, to be added")
 
 
 @declare("settle", "*accumulators", results=None, effects="other", pending=int)

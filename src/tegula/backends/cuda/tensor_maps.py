@@ -10,9 +10,9 @@ from typing import TypeAlias
 
 from tegula.backends.artifact import Guard, TensorMap
 from tegula.backends.cuda.shared_tiles import SharedTile
-from tegula.backends.recipes import OPERATIONS, Recipe, evaluate, inputs
 from tegula.ir.nodes import Kernel, Value
 from tegula.ir.ops import Block, Window
+from tegula.ir.recipes import OPERATIONS, Recipe, evaluate, inputs
 from tegula.ir.types import I1, I32, I64, Pointer
 
 MOST_AXES = 5
@@ -56,7 +56,7 @@ def _recipe(value: Value, kernel: Kernel, known: Mapping[Value, bool], steps: It
         return part(2 - condition) if isinstance(condition, int) else ("select", condition, part(1), part(2))
     if op.name == "cast" and (op.operands[0].element, value.element) == (I64, I32):
         return "sub", ("and", part(0), (1 << 31) - 1), ("and", part(0), 1 << 31)  # the low half, with its sign
-    if op.name in ("hint", "bitcast") or (op.name == "cast" and value.element != I1):
+    if op.name in ("hint", "trips", "bitcast") or (op.name == "cast" and value.element != I1):
         return part(0)
     if op.name == "offset":
         return "add", part(0), ("mul", part(1), value.scalar.size)

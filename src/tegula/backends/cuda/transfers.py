@@ -15,7 +15,7 @@ from tegula.backends.cuda.views import beneath
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Value
 from tegula.ir.ops import Block, Window
-from tegula.ir.types import I32, I64
+from tegula.ir.types import I32, I64, Scalar
 from tegula.passes.addresses import Addresses, materialize
 from tegula.passes.aliasing import Aliasing, is_access, writes
 from tegula.passes.blocks import expand_blocks
@@ -27,7 +27,8 @@ _SMALLEST_STORE = 4096  # bytes; under that, staging costs more than it saves
 
 
 def choose_transfers(kernel: Kernel, target: Target, notes: Notes) -> None:
-    arrays = _Chooser(kernel, notes).choose() if target.is_hopper and not kernel.options.general else {}
+    addresses = Addresses(kernel)
+    arrays = _Chooser(kernel, addresses, notes).choose() if target.is_hopper and not kernel.options.general else {}
     kept: set[Op] = set()
 
     def as_block(builder: Builder, op: Op) -> list[Value] | None:
@@ -36,8 +37,10 @@ def choose_transfers(kernel: Kernel, target: Target, notes: Notes) -> None:
         if isinstance(array, Window):
             kept.add(op)
             return None
-        parts = (array.sizes, [axis.stride for axis in array.axes], [axis.start for axis in array.axes])
-        sizes, strides, starts = ([_scalar(builder, form) for form in forms] for forms in parts)
+        # Only the host computes the sizes and the strides.
+        sizes = [materialize(builder, size, _element_for(size)) for size in array.sizes]
+        strides = [materialize(builder, axis.stride, _element_for(axis.stride)) for axis in array.axes]
+        starts = [materialize(builder, axis.start, axis.coordinate) for axis in array.axes]
         block = Block(materialize(builder, array.base), sizes, strides, starts)
         if not op.results:
             builder.block_store(block, builder.reshape(op.operands[-1], array.tile))
@@ -52,15 +55,16 @@ def choose_transfers(kernel: Kernel, target: Target, notes: Notes) -> None:
     expand_windows(kernel, keep=kept.__contains__)
 
 
-def _scalar(builder: Builder, form: Polynomial) -> Value:
+def _element_for(form: Polynomial) -> Scalar:
     wide = any(atom.value and atom.value.element.bits == 64 for atom in form.atoms())
-    return materialize(builder, form, I64 if wide or any(abs(c) >> 31 for c in form.terms.values()) else I32)
+    return I64 if wide or any(abs(coefficient) >> 31 for coefficient in form.terms.values()) else I32
 
 
 class _Chooser:
-    def __init__(self, kernel: Kernel, notes: Notes) -> None:
-        self.kernel, self.notes = kernel, notes
-        self.addresses, self.aliasing = Addresses(kernel), Aliasing(kernel)
+    def __init__(self, kernel: Kernel, addresses: Addresses, notes: Notes) -> None:
+        self.kernel, self.addresses, self.notes = kernel, addresses, notes
+        self.aliasing = Aliasing(kernel)
+        self.raiser = Raiser(kernel, addresses)
         self.ops = list(kernel.body.walk())
 
     def choose(self) -> dict[Op, Array | Window]:
@@ -89,7 +93,7 @@ class _Chooser:
             self._check_order(access)
             if access.name == "window_load":
                 return self._window(access)
-            array = Raiser(self.kernel, self.addresses).array_of(access)
+            array = self.raiser.array_of(access)
             self._check_tile(access, array)
         except NotABlock as reason:
             self.notes.add(access, f"{access.name.rpartition('_')[2]}: no TMA, because {reason}")
@@ -112,6 +116,8 @@ class _Chooser:
             on_host(window.geometry, self.kernel)
         except NotOnHost:
             raise NotABlock("its image or its window is not a function of the arguments") from None
+        if not all(self.raiser.wraps_nowhere(self.addresses.form(value)) for value in window.geometry):
+            raise NotABlock("its image or its window may wrap around")
         return window
 
     def _check_order(self, access: Op) -> None:

@@ -16,6 +16,9 @@ from tegula.passes.addresses import Addresses
 from tegula.passes.flow import merges
 
 SLAB = 64  # 16-bit elements
+# What a consumer thread may have once a producer's group of 4 warps has given up its own, by the number of warps.
+CONSUMER_REGISTERS = {8: 232, 12: 160}
+BESIDE_ACCUMULATORS = 40  # registers
 _BESIDE_WGMMA = 30  # registers
 _FEWEST_REGISTERS = 32  # that any instruction can do with
 
@@ -37,6 +40,21 @@ def wgmma_registers(columns: int) -> int:
     return min(columns, WIDEST) // 2 + _BESIDE_WGMMA
 
 
+def consumer_registers(warps: int) -> int:
+    """What each thread may have beside a producer, or 0 where there are too many for one."""
+    return 255 if warps == 4 else CONSUMER_REGISTERS.get(warps, 0)
+
+
+def narrow_columns(columns: int, elements: int, warps: int) -> int:
+    """How many of a group's columns a narrow sum covers at a time, in the registers that the whole sum leaves.
+
+    `elements` counts the whole sum. Wider instructions read less shared memory for their arithmetic.
+    """
+    spare = consumer_registers(warps) - elements // (warps * WARP) - BESIDE_ACCUMULATORS
+    widths = [width for width in range(8, min(columns, WIDEST) + 1, 8) if columns % width == 0]
+    return max(width for width in widths if width // 2 <= max(spare, _FEWEST_REGISTERS))
+
+
 def contiguous_axis(load: Op, addresses: Addresses) -> int:
     """The axis along which an access's elements are neighbours in memory, or -1."""
     if load.name == "window_load":
@@ -45,7 +63,7 @@ def contiguous_axis(load: Op, addresses: Addresses) -> int:
         strides, shape = Block.of(load.operands).strides, (load.results or load.operands)[-1].shape
         runs = [side if stride.constant == 1 else 1 for side, stride in zip(shape, strides, strict=True)]
     else:
-        runs = [addresses.contiguity(load.operands[0], axis) for axis in range(len(load.result.shape))]
+        runs = [addresses.usual_contiguity(load.operands[0], axis) for axis in range(len(load.result.shape))]
     return max(range(len(runs)), key=lambda axis: (runs[axis], axis)) if max(runs, default=1) > 1 else -1
 
 

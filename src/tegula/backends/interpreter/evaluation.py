@@ -38,6 +38,8 @@ def _on_arrays(op: Op) -> Function:
     if op.name == "hint" or (op.name in MOVERS and len(op.operands) == 1 and not shape + op.operands[0].shape):
         return lambda tile: tile
     match op.name:
+        case "trips":
+            return lambda count, *bounds: count
         case "constant":
             number = np.float64(op["value"]) if element.is_float else np.array(op["value"], dtype)
             return lambda: np.broadcast_to(convert(number, F64, element) if element.is_float else number, shape)

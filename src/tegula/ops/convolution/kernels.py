@@ -7,7 +7,7 @@ is a stack of matrices [groups, taps, depth, columns]. DEPTHWISE kernels have on
 """
 
 import tegula.language as tl
-from tegula.ops.kernels import finish, own_corner, read, tiles, unravel, write
+from tegula.ops.kernels import finish, multiply, own_corner, read, tiles, unravel, write
 from tegula.runtime.jit import jit
 
 
@@ -42,7 +42,7 @@ def window_product(
         if DEPTHWISE:
             total += x_tiles.load((top, left), at).to(SUM) * w_tile.to(SUM)
         else:
-            total = tl.dot(x_tiles.load((top, first + channel), at), w_tile, total, PRECISION, out_dtype=SUM)
+            total = multiply(x_tiles.load((top, first + channel), at), w_tile, total, PRECISION)
 
     total = finish(total, y, bias, bias_layout, (top, group * columns + left), None)
     if writes is None:
@@ -80,7 +80,7 @@ def filter_product(
             if DEPTHWISE:
                 added += (totals[each] + dy_tile.to(SUM) * x_tile.to(SUM),)
             else:
-                added += (tl.dot(dy_tile.T, x_tile, totals[each], PRECISION, out_dtype=SUM),)
+                added += (multiply(dy_tile.T, x_tile, totals[each], PRECISION),)
         totals = added
 
     for each in tl.static_range(TAPS):

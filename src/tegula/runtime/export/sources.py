@@ -16,12 +16,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 from typing import Any
 
-from tegula.backends import recipes
 from tegula.backends.artifact import Argument, Artifact, TensorMap
 from tegula.backends.cpu.abi import pool_text
 from tegula.backends.cpu.machine import MACHINES
 from tegula.backends.cpu.native import object_code
 from tegula.driver import parameters as cuda_parameters
+from tegula.ir import recipes
 from tegula.ir.types import element_named
 from tegula.runtime.export import interface
 from tegula.runtime.export.recording import Recording, Step

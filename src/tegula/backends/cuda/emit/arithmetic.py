@@ -88,7 +88,7 @@ class Arithmetic:
         return f"{name}({', '.join(expression for _, expression in operands)})"
 
     def expression(self, op: Op, operands: list[str], may_wrap: bool) -> str:
-        """`may_wrap` is false on the way to an address, where knowing that lets the compiler fold offsets."""
+        """`may_wrap` is false where the arithmetic is known not to, so that C++'s signed operators can do it."""
         source, result = op.operands[-1].element, op.result.element
         match op.name:
             case "hint":

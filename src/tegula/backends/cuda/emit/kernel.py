@@ -144,6 +144,8 @@ class KernelEmitter:
                 tiles.name_scalar(op.result, f"program.id[{op['axis']}]")
             case "num_programs":
                 tiles.name_scalar(op.result, _GRID[op["axis"]])
+            case "trips":
+                tiles.name_scalar(op.result, tiles.bind("trips", op.result.element, tiles.read(op.operands[0])))
             case "cluster_rank":
                 tiles.name_scalar(op.result, "(u16)cluster_rank")
             case "broadcast" | "reshape" | "transpose" | "slice":

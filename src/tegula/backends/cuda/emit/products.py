@@ -10,6 +10,7 @@ from tegula.backends.cuda.emit.writer import Registers
 from tegula.backends.cuda.fragments import STEP_BYTES, WIDEST, Fragments, fragments_of
 from tegula.backends.cuda.indices import ZERO, Index, Point, Variable, placed
 from tegula.backends.cuda.layouts import WARP, Layout
+from tegula.backends.cuda.roles import narrow_width
 from tegula.backends.cuda.shared_memory import Allocation
 from tegula.backends.cuda.shared_tiles import SharedTile
 from tegula.backends.cuda.views import beneath, viewed
@@ -44,7 +45,7 @@ def emit_product(tiles: Tiles, op: Op, in_place: bool) -> None:
     fragments, previous = fragments_of(op, tiles.threads), op.operands[2]
     total, overwrites = (
         tiles.homes.get(previous),
-        op["instruction"] == "wgmma" and repr(previous.constant) in ("0", "0.0"),
+        op["instruction"] == "wgmma" and repr(previous.constant) in ("0", "0.0") and not op["narrow_depth"],
     )
     if not (in_place and isinstance(total, Registers) and total.layout == fragments.accumulator):
         total = tiles.declare(op.result.name, op.result.type, fragments.accumulator)
@@ -120,40 +121,92 @@ _A_WORDS = '"r"(a_upper[0]), "r"(a_lower[0]), "r"(a_upper[1]), "r"(a_lower[1])'
 
 
 def _emit_wgmma(tiles: Tiles, op: Op, fragments: Fragments, total: Registers, overwrites: bool) -> None:
-    (a, b, _), (down, across), (m, n) = op.operands, op["warps"], op.result.shape
-    depth, step_depth, columns = a.shape[1], STEP_BYTES // a.element.size, n // across
-    a_tile, b_tile = (tiles.homes.get(beneath(value)[0]) for value in (a, b))
-    if not (isinstance(b_tile, SharedTile) and tiles.target.is_hopper and down * across * WARP <= tiles.threads):
-        raise CompilationError(op.location.report("wgmma needs sm_90a, its warps, and B in shared memory"))
-    b_across = b_tile.axis != beneath(b)[1][0]
-    a_across = isinstance(a_tile, SharedTile) and a_tile.axis != beneath(a)[1][1]
-    unit = b_tile.width // 2 if b_across and columns > WIDEST else 16 if a.element.is_integer else 8
-    width = next((each for each in range(WIDEST, 0, -unit) if columns % each == 0), 8)
-    words = None if isinstance(a_tile, SharedTile) else _words(tiles, a, fragments.a(depth), 1)
-    call, warp = (
-        _wgmma(tiles, op, width, bool(words), a_across, b_across),
-        Index.of(Variable("warp", tiles.threads // WARP)),
-    )
-    for array in (words, None if overwrites else total.name):
-        if array:
-            tiles.line(f"pin({array});")
-    tiles.line("wgmma_fence();")
-    with (
-        tiles.each(depth // step_depth) as step,
-        tiles.each(m // (16 * down)) as band,
-        tiles.each(columns // width) as part,
-    ):
-        sums = [f"{total.name} + {(band * 2 + half) * (columns // 4) + part * (width // 4)}" for half in (0, 1)]
-        if words:
-            left = [f"{words} + {(band * 2 + half) * (2 * depth // step_depth) + step * 2}" for half in (0, 1)]
-        else:
-            left = [_descriptor(tiles, a, (band * (16 * down) + warp % down // 4 * 64, step * step_depth), a_across)]
-        right = _descriptor(tiles, b, (step * step_depth, warp // down % across * columns + part * width), b_across)
-        tiles.line(f"{call}({', '.join([*sums, *left, right, f'{step} > 0' if overwrites else 'true'])});")
+    issuer = _Wgmma(tiles, op, fragments)
+    if op["narrow_depth"]:
+        _add_narrow_sums(tiles, issuer, total, op["narrow_depth"])
+        return
+    issuer.fence(None if overwrites else total.name)
+    with tiles.each(issuer.steps) as step, tiles.each(issuer.bands) as band, tiles.each(issuer.parts) as part:
+        sums = [f"{total.name} + {issuer.first_register(band, half, part)}" for half in (0, 1)]
+        issuer.issue(sums, step, band, part, f"{step} > 0" if overwrites else "true")
     tiles.line("wgmma_commit();")
     if not op["in_flight"]:
         tiles.line("wgmma_wait<0>();")
         tiles.line(f"pin({total.name});")
+
+
+def _add_narrow_sums(tiles: Tiles, issuer: "_Wgmma", total: Registers, narrow_depth: int) -> None:
+    """One instruction's tile at a time. While this group adds, the tensor cores serve another."""
+    together = max(count for count in range(1, narrow_depth // STEP_BYTES + 1) if issuer.steps % count == 0)
+    row = issuer.width // 4  # registers
+    with (
+        tiles.steps(issuer.steps // together) as run,
+        tiles.steps(issuer.bands) as band,
+        tiles.steps(issuer.parts) as part,
+    ):
+        narrow = tiles.source.name("narrow")
+        tiles.line(f"float {narrow}[{2 * row}];")
+        issuer.fence(None)
+        with tiles.each(together) as step:
+            issuer.issue([narrow, f"{narrow} + {row}"], run * together + step, band, part, f"{step} > 0")
+        tiles.line("wgmma_commit();")
+        tiles.line("wgmma_wait<0>();")
+        tiles.line(f"pin({narrow});")
+        with tiles.each(2) as half, tiles.each(row) as column:
+            register = issuer.first_register(band, half, part) + column
+            tiles.line(f"{total[register]} += {narrow}[{half * row + column}];")
+        # Left alone, the compiler would put the additions off, and need new registers for the next narrow sum.
+        tiles.line(f"pin({total.name});")
+
+
+class _Wgmma:
+    """A product as instructions: `steps` along K, for each of `bands` of 64 rows and `parts` of `width` columns."""
+
+    def __init__(self, tiles: Tiles, op: Op, fragments: Fragments) -> None:
+        self.tiles = tiles
+        a, b, _ = op.operands
+        self.a, self.b = a, b
+        self.down, self.across = op["warps"]
+        a_tile, b_tile = (tiles.homes.get(beneath(value)[0]) for value in (a, b))
+        has_warps = self.down * self.across * WARP <= tiles.threads
+        if not (isinstance(b_tile, SharedTile) and tiles.target.is_hopper and has_warps):
+            raise CompilationError(op.location.report("wgmma needs sm_90a, its warps, and B in shared memory"))
+        self.b_across = b_tile.axis != beneath(b)[1][0]
+        self.a_across = isinstance(a_tile, SharedTile) and a_tile.axis != beneath(a)[1][1]
+        self.columns = op.result.shape[1] // self.across
+        if op["narrow_depth"]:
+            self.width = narrow_width(op, tiles.threads // WARP)
+        else:
+            unit = b_tile.width // 2 if self.b_across and self.columns > WIDEST else 16 if a.element.is_integer else 8
+            self.width = next((each for each in range(WIDEST, 0, -unit) if self.columns % each == 0), 8)
+        self.step_depth = STEP_BYTES // a.element.size
+        self.steps = a.shape[1] // self.step_depth
+        self.bands = op.result.shape[0] // (16 * self.down)
+        self.parts = self.columns // self.width
+        self.words = None if isinstance(a_tile, SharedTile) else _words(tiles, a, fragments.a(a.shape[1]), 1)
+        self.call = _wgmma(tiles, op, self.width, bool(self.words), self.a_across, self.b_across)
+
+    def first_register(self, band: Index, half: Index | int, part: Index) -> Index:
+        """Of the sum, in a thread's upper or lower row."""
+        return (band * 2 + half) * (self.columns // 4) + part * (self.width // 4)
+
+    def fence(self, sums: str | None) -> None:
+        for array in filter(None, (self.words, sums)):
+            self.tiles.line(f"pin({array});")
+        self.tiles.line("wgmma_fence();")
+
+    def issue(self, sums: list[str], step: Index, band: Index, part: Index, adds: str) -> None:
+        tiles = self.tiles
+        warp = Index.of(Variable("warp", tiles.threads // WARP))
+        depth = step * self.step_depth
+        if self.words:
+            left = [f"{self.words} + {(band * 2 + half) * (2 * self.steps) + step * 2}" for half in (0, 1)]
+        else:
+            row = band * (16 * self.down) + warp % self.down // 4 * 64
+            left = [_descriptor(tiles, self.a, (row, depth), self.a_across)]
+        column = warp // self.down % self.across * self.columns + part * self.width
+        right = _descriptor(tiles, self.b, (depth, column), self.b_across)
+        tiles.line(f"{self.call}({', '.join([*sums, *left, right, adds])});")
 
 
 def _descriptor(tiles: Tiles, operand: Value, corner: Point, across: bool) -> str:

@@ -18,12 +18,11 @@ from tegula.backends.cuda.shared_tiles import SharedTile, round_up
 from tegula.backends.cuda.targets import Target
 from tegula.backends.cuda.views import source_point
 from tegula.errors import InternalError
-from tegula.ir.nodes import Kernel, Value, users_of
-from tegula.ir.types import I32, Type
+from tegula.ir.nodes import Kernel, Op, Value, users_of
+from tegula.ir.types import I32, I64, Pointer, Type
 from tegula.passes.addresses import Addresses
 from tegula.passes.recompute import REARRANGING
 
-_TOWARDS_ADDRESS = ("offset", "add", "sub", "mul", "hint")
 _LARGEST_EXCHANGE = 48 * 1024  # bytes at a time, since more would cost the kernel a block on each multiprocessor
 
 
@@ -81,10 +80,26 @@ class Tiles(Writer):
         """The element of an elementwise op's result, from its operands'."""
         op = value.op
         assert op
-        widens = op.name == "cast" and op.operands[0].element == I32 and value.element.bits == 64
-        addressing = op.name == "offset" or (not may_wrap and (widens or op.name in _TOWARDS_ADDRESS))
-        operands = [self.read(operand, point, not addressing) for operand in op.operands]
+        operands = [self.read(operand, point, self._may_wrap(operand, op, may_wrap)) for operand in op.operands]
         return self.arithmetic.expression(op, operands, may_wrap)
+
+    def _may_wrap(self, operand: Value, user: Op, user_may_wrap: bool) -> bool:
+        """False for the parts of an address that are shown not to, which lets NVRTC fold offsets into instructions."""
+        addresses = self.addresses
+        if user.name != "offset" and user_may_wrap:
+            return True
+        if operand.element not in (I32, I64):
+            return not isinstance(operand.element, Pointer)
+        if user.name in ("offset", "cast"):
+            return not addresses.fits(addresses.congruent(operand), operand.scalar, operand.shape)
+        if user.name == "mul":
+            return not any(factor.constant for factor in user.operands)  # a stride may be 0, and hide an overflow
+        if user.name in ("add", "sub", "hint"):
+            # Some of the terms of a sum that fits also fit, but terms that cancel need not.
+            whole = addresses.congruent(user.result).terms
+            parts = addresses.congruent(operand).terms.items()
+            return any(abs(coefficient) > abs(whole.get(atoms, 0)) for atoms, coefficient in parts)
+        return True
 
     def read_from(self, home: Registers | SharedTile, point: Point) -> str:
         if isinstance(home, Registers):

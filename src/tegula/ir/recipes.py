@@ -16,17 +16,18 @@ Recipe: TypeAlias = int | tuple[Any, ...]
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _CALLED = ("div", "rem", "min", "max")
 OPERATIONS = frozenset({*_INFIX, *_CALLED, "select"})
+DEEPEST = 90  # operations within each other. Python's parser takes 200 parentheses
 
 
-def _divide(a: int, b: int) -> int:
+def truncated_quotient(a: int, b: int) -> int:
     if b == 0:
         return 0
     return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
 
 
 FUNCTIONS: dict[str, Callable[[int, int], int]] = {
-    "recipe_div": _divide,
-    "recipe_rem": lambda a, b: a - _divide(a, b) * b,
+    "recipe_div": truncated_quotient,
+    "recipe_rem": lambda a, b: a - truncated_quotient(a, b) * b,
     "recipe_min": min,
     "recipe_max": max,
 }
@@ -71,3 +72,14 @@ def evaluate(recipe: Recipe, arguments: Sequence[Any], grid: Sequence[int]) -> i
     if head in ("argument", "grid"):
         return int((arguments if head == "argument" else grid)[rest[0]])
     return int(_operation(head)(*(evaluate(part, arguments, grid) for part in rest)))
+
+
+def is_recipe(data: Any, arguments: int, depth: int = 0) -> bool:
+    """Whether data from a file is a recipe over that many arguments."""
+    if not isinstance(data, tuple) or not data or not isinstance(data[0], str) or depth > DEEPEST:
+        return isinstance(data, int)
+    head, *rest = data
+    if head in ("argument", "grid"):
+        return len(rest) == 1 and type(rest[0]) is int and 0 <= rest[0] < (3 if head == "grid" else arguments)
+    fits = head in OPERATIONS and len(rest) == (3 if head == "select" else 2)
+    return fits and all(is_recipe(part, arguments, depth + 1) for part in rest)
