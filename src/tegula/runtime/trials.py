@@ -23,7 +23,7 @@ from tegula.runtime.devices import device_of, stream_readers
 from tegula.runtime.following import following
 from tegula.runtime.footprints import Footprint, footprint_of
 from tegula.runtime.jit import plan_of
-from tegula.runtime.launch import Plan, ReadyLaunch, stream_handle
+from tegula.runtime.launch import Plan, ReadyLaunch, handing_over, stream_handle
 from tegula.runtime.rehearsals import Candidate, InPlace, OnCopies, arrays_in
 from tegula.runtime.timing import Stopwatch, beside_captures, has_clock
 
@@ -55,10 +55,11 @@ class Trials:
         self.keywords = keywords
         self.named = dict(zip(tuner.arg_names, arguments, strict=False)) | keywords
         arrays = (pair for item in self.named.items() for pair in arrays_in(*item))
-        self.views = {name: view_of(array, name) for name, array in arrays}
+        chosen = None if "stream" in tuner.arg_names else keywords.get("stream")
+        with handing_over(self.named.values(), chosen):
+            self.views = {name: view_of(array, name) for name, array in arrays}
         self.device = device_of(self.views)
         self.selected_stream, self.library_stream = stream_readers(self.views.values())
-        chosen = None if "stream" in tuner.arg_names else keywords.get("stream")
         self.stream = self.selected_stream() if chosen is None else stream_handle(chosen)
         self.failures: dict[Config, CompilationError] = {}
         self.is_empty = False  # whether the grids have no programs, so that the times mean nothing
