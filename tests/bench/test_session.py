@@ -69,6 +69,24 @@ def test_a_single_regression_fails_and_ratios_decide(bench):
     assert bench({"new": (1, 1)}, compare="base", fail_on_regression=True)[0]
 
 
+@pytest.mark.parametrize("entrants", [("Tegula", "torch.mm", "NumPy"), ("16 threads", "8 threads", "1 thread")])
+@pytest.mark.parametrize(
+    "rewrite",
+    [
+        lambda text: json.dumps(json.loads(text), sort_keys=True),
+        lambda text: "\ufeff" + text,
+        lambda text: text.replace("\n", "\r\n"),
+    ],
+    ids=["sorted keys", "byte-order mark", "CRLF"],
+)
+def test_reformatted_results_compare_alike(tmp_path, entrants, rewrite):
+    standings = {who: results.Standing("timed", seconds) for who, seconds in zip(entrants, (1, 2, 8), strict=True)}
+    run = results.Results("suite", "a CPU", {}, "today", [results.Outcome("first", standings)])
+    path = results.save(run, tmp_path, "base")
+    path.write_bytes(rewrite(path.read_text()).encode())
+    assert results.compare(results.load(tmp_path, "base", "suite"), run) == [results.Change("first", entrants[1], 2, 2)]
+
+
 def test_a_subject_that_fails_is_always_a_fault(bench):
     assert bench({"first": (0, 1)})[0] == ["suite, first: ZeroDivisionError: division by zero"]
 

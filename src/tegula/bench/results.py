@@ -73,8 +73,16 @@ def save(results: Results, folder: Path, label: str) -> Path:
     return draft.replace(path)
 
 
+def _precedence(entrant: str) -> float:
+    """The subject is Tegula, or Tegula with the most threads. JSON's keys have no order that could tell."""
+    if threads := re.fullmatch(r"(\d+) threads?", entrant):
+        return int(threads[1])
+    return math.inf if entrant == "Tegula" else 0
+
+
 def _read_outcome(fields: dict[str, Any]) -> Outcome:
-    standings = {who: Standing(**standing) for who, standing in fields["standings"].items()}
+    entrants = sorted(fields["standings"], key=_precedence, reverse=True)
+    standings = {who: Standing(**fields["standings"][who]) for who in entrants}
     outcome = Outcome(**{**fields, "standings": standings})
     _require(isinstance(outcome.row, str) and standings, "a row")
     _require(all(each.seconds is None or _is_amount(each.seconds) for each in standings.values()), "a time")
@@ -90,7 +98,7 @@ def load(folder: Path, label: str, suite: str) -> Results:
             f"Save them with: tegula bench {suite} --save {label}"
         )
     try:
-        fields = json.loads(path.read_text(encoding="utf-8"))
+        fields = json.loads(path.read_bytes())
         if (version := fields.pop("format")) != FORMAT_VERSION:
             raise FormatError(f"{path} is of format {version!r}, and this release reads {FORMAT_VERSION}.")
         return Results(**{**fields, "outcomes": [_read_outcome(outcome) for outcome in fields["outcomes"]]})
