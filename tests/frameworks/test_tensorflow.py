@@ -2,13 +2,16 @@ import gc
 import re
 import runpy
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from cuda.bindings import driver as bindings
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tegula
 from tegula import ops
+from tegula.driver import dlpack
 from tegula.errors import DtypeError, LaunchError, ShapeError
 from tests.compat.processes import ROOT, python
 from tests.frameworks.cases import CASES, _power, power
@@ -133,6 +136,27 @@ def traced(function, shape):
 def test_mistakes_are_named(call, kind, message):
     with pytest.raises(kind, match=message):
         call(integers(3, 3))
+
+
+@pytest.mark.parametrize("size", [0, 3])
+def test_a_tensor_is_on_the_gpu_that_holds_it_whatever_tensorflow_calls_that(monkeypatch, size):
+    """As after `set_visible_devices(gpus[1])`, when TensorFlow's GPU 0 is the driver's GPU 1."""
+    from tegula.frameworks import tensorflow, tensorflow_kernel
+
+    def on_logical_gpu_0(capsule):
+        found = read_capsule(capsule)
+        return found._replace(device_type=dlpack.CUDA, device_index=0, address=found.address * all(found.shape))
+
+    def pointer_attribute(attribute, address):
+        assert attribute == bindings.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        return (0, 1) if address else (bindings.CUresult.CUDA_ERROR_INVALID_VALUE, None)
+
+    read_capsule = dlpack.read_capsule
+    driver = SimpleNamespace(CUpointer_attribute=bindings.CUpointer_attribute, cuPointerGetAttribute=pointer_attribute)
+    monkeypatch.setattr(dlpack, "read_capsule", on_logical_gpu_0)
+    monkeypatch.setattr(tensorflow_kernel, "start_driver", lambda: driver)
+    monkeypatch.setattr(tensorflow_kernel, "cuda_device", lambda index: f"the driver's GPU {index}")
+    assert tensorflow.ADAPTER.view(tf.ones(size)).device == "the driver's GPU 1"
 
 
 def test_the_manuals_sample(tmp_path, monkeypatch):

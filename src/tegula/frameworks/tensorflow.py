@@ -12,7 +12,7 @@ from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_def_library
 
 from tegula.driver import dlpack
-from tegula.driver.cuda import cuda_device
+from tegula.driver.device import Device
 from tegula.errors import DtypeError, LaunchError, ShapeError
 from tegula.frameworks import tensorflow_kernel as kernel
 from tegula.ops.calls import Op, call
@@ -99,6 +99,18 @@ def _gradient(node: Any, *incoming: Any) -> list[Any]:
     return [next(found) if kept else None for kept in wanted]
 
 
+def _shared(tensor: Any) -> dlpack.Tensor:
+    return dlpack.read_capsule(tf.experimental.dlpack.to_dlpack(tensor))
+
+
+def _gpu_of(found: dlpack.Tensor) -> Device:
+    """TensorFlow tells its logical number, which `set_visible_devices` and logical devices part from the driver's."""
+    if not found.address:  # an empty tensor has no memory to ask about
+        with tf.device(f"GPU:{found.device_index}"):
+            found = _shared(tf.fill([1], 0.0))
+    return kernel.gpu_holding(found.address)
+
+
 class TensorFlowAdapter(Adapter):
     framework = "TensorFlow"
 
@@ -106,8 +118,9 @@ class TensorFlowAdapter(Adapter):
         if tf.is_symbolic_tensor(tensor := tf.convert_to_tensor(array)):
             raise LaunchError("it is part of a graph, so it has no memory yet. Launch kernels in a tegula.ops.define.")
         kernel.element_of(tensor.dtype.as_datatype_enum)
-        found = dlpack.read_capsule(tf.experimental.dlpack.to_dlpack(tensor))
-        kernel.settle(device := cuda_device(found.device_index) if found.device_type == dlpack.CUDA else None)
+        found = _shared(tensor)
+        device = _gpu_of(found) if found.device_type == dlpack.CUDA else None
+        kernel.settle(device)
         return ArrayView(found.address, element_of(found.dtype), found.shape, found.strides, device, False, found, self)
 
     def layout(self, array: Any) -> tuple[int, Any]:

@@ -14,7 +14,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tegula.driver.context import start_driver
+from tegula.driver.context import describe_failure, start_driver
 from tegula.driver.cpu import cpu_device
 from tegula.driver.cuda import CudaDevice, cuda_device
 from tegula.driver.device import Device
@@ -63,6 +63,19 @@ def element_of(code: int) -> Scalar:
     if code not in ELEMENTS:
         raise DtypeError(f"kernels have no type for {tf.as_dtype(code).name} elements")
     return ELEMENTS[code]
+
+
+def _gpu(question: str, *arguments: Any) -> CudaDevice:
+    driver = start_driver()
+    status, index = getattr(driver, question)(*arguments)
+    if status:
+        raise DeviceError(describe_failure(driver, "finding TensorFlow's GPU", status))
+    return cuda_device(int(index))
+
+
+def gpu_holding(address: int) -> CudaDevice:
+    ordinal = start_driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return _gpu("cuPointerGetAttribute", ordinal, address)
 
 
 def settle(device: Device | None) -> None:
@@ -128,7 +141,7 @@ def _compute(on_gpu: bool) -> Any:
         status = _new_status()
         try:
             # TensorFlow has made the GPU's context current. Its own numbers for GPUs need not be the driver's.
-            device = cuda_device(int(start_driver().cuCtxGetDevice()[1])) if on_gpu else cpu_device()
+            device = _gpu("cuCtxGetDevice") if on_gpu else cpu_device()
             with ExitStack() as stack:
                 _run(*_kernels[number], context, device, status, stack)
         except BaseException as error:  # ctypes would print it and go on, leaving the outputs unwritten
