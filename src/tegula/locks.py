@@ -1,5 +1,6 @@
 """Locks across a fork. The child has only the thread that forked, so a lock that another held would never open."""
 
+import ast
 import importlib
 import os
 import sys
@@ -22,6 +23,15 @@ class ProcessLock:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ProcessLock, ()
+
+
+_parsing = ProcessLock()
+
+
+def parse_python(text: str) -> ast.Module:
+    """`ast.parse` of Python 3.11 fails if a collection lets another thread parse meanwhile, as JAX's callback does."""
+    with _parsing.held():
+        return ast.parse(text)
 
 
 def _finish_imports() -> None:

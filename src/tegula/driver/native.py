@@ -23,6 +23,7 @@ from functools import cache
 from typing import Any, TypeAlias
 
 from tegula.errors import InternalError
+from tegula.locks import parse_python
 
 Word: TypeAlias = Any
 Native: TypeAlias = Callable[..., Word]
@@ -231,4 +232,5 @@ def _symbol(function: Native) -> str:
 
 @cache
 def _definitions(module: Any) -> dict[str, ast.FunctionDef]:
-    return {each.name: each for each in ast.parse(inspect.getsource(module)).body if isinstance(each, ast.FunctionDef)}
+    statements = parse_python(inspect.getsource(module)).body
+    return {each.name: each for each in statements if isinstance(each, ast.FunctionDef)}

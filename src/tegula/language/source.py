@@ -20,6 +20,7 @@ from tegula.ir.location import Location
 from tegula.ir.types import F8E4, F8E5, F32, I1, I32, SCALARS, Element, Pointer, Scalar
 from tegula.language import files
 from tegula.language.pickling import reference_to
+from tegula.locks import parse_python
 
 _ANNOTATIONS = {
     **SCALARS,
@@ -53,7 +54,7 @@ class Parameter:
 def _first_statement(text: str) -> ast.stmt | None:
     indented = text[:1].isspace()
     try:
-        node = ast.parse(("if True:\n" if indented else "\n") + text).body[0]
+        node = parse_python(("if True:\n" if indented else "\n") + text).body[0]
     except (IndexError, SyntaxError):
         return None
     return node.body[0] if isinstance(node, ast.If) else node
