@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test check
+.PHONY: demo test check lowest
 
 demo: .venv/demo.installed
 	$(BIN)/tegula bench matmul --quick
@@ -15,6 +15,16 @@ check: .venv/test.installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The oldest version of each dependency that pyproject.toml allows, on the tests that touch them and need no PyTorch.
+LOWEST ?= build/lowest
+lowest:
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet --disable-pip-version-check uv
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct -r pyproject.toml \
+		--extra cuda12 --extra plot --extra lowest
+	$(LOWEST)/bin/pytest --backends cpu tests/test_requirements.py tests/test_cli.py tests/bench/test_session.py \
+		tests/driver/test_cuda.py tests/driver/test_nvrtc.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

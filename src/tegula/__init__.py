@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+from tegula import requirements  # noqa: F401  (first, since it refuses a Python on which the rest would crash)
 from tegula.errors import (
     CompilationError,
     DeviceError,
@@ -13,6 +14,7 @@ from tegula.errors import (
     OutOfResources,
     ShapeError,
     TegulaError,
+    VersionError,
 )
 from tegula.runtime.arithmetic import cdiv, next_power_of_2
 from tegula.runtime.autotuner import autotune, heuristics
@@ -38,6 +40,7 @@ __all__ = [
     "ShapeError",
     "TegulaError",
     "TensorDescriptor",
+    "VersionError",
     "autotune",
     "bench_registry",
     "cdiv",

@@ -22,6 +22,7 @@ from typer import Argument, Option
 
 import tegula
 from tegula.errors import CompilationError, DeviceError, TegulaError
+from tegula.requirements import require
 from tegula.runtime import cache, observers
 from tegula.runtime.compiled import CompiledKernel
 
@@ -290,6 +291,7 @@ def run(
 
 def main(arguments: list[str] | None = None) -> None:
     try:
+        require("typer", typer.__version__)
         app(arguments, prog_name="tegula")
     except (TegulaError, OSError, MemoryError) as error:
         message = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error

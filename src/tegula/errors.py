@@ -21,6 +21,10 @@ class DeviceError(TegulaError):
     """A device, its driver or its compiler is missing, or reported a failure."""
 
 
+class VersionError(TegulaError, ImportError):
+    """Tegula does not run on this system or Python, or with this version of a package."""
+
+
 class FormatError(TegulaError):
     """A stored file is damaged, foreign, or of a format version that this release does not know."""
 

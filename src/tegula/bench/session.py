@@ -2,6 +2,7 @@
 
 import datetime
 import os
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,9 +38,8 @@ def _run(machine: Machine, name: str, rows: list[Row], settings: Settings) -> re
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     terminal, outcomes = Console(stderr=True), []
     # Redrawn only between rows: a thread that animates the bar would take time from the entrants.
-    with Progress(
-        *columns, console=terminal, auto_refresh=False, transient=True, disable=not terminal.is_terminal
-    ) as bar:
+    bar = Progress(*columns, console=terminal, auto_refresh=False, transient=True)
+    with bar if terminal.is_terminal else nullcontext():  # older releases of rich print a line even if it is disabled
         task = bar.add_task(name, total=len(rows))
         for done, row in enumerate(rows):
             bar.update(task, description=f"{name}: {row.name}", completed=done, refresh=True)

@@ -11,7 +11,10 @@ from typing import Any
 
 from tegula.errors import DeviceError, TegulaError
 
-_NEWER_DRIVER = "Install an NVIDIA driver for CUDA 13 (release 580 or later), no older than the NVRTC package."
+_NEWER_DRIVER = (
+    "Install an NVIDIA driver no older than the NVRTC package: release 580 or later for CUDA 13. "
+    "For a driver of CUDA 12, install tegula[cuda12]."
+)
 _AFTER_FORK = (
     "A process that was forked after its parent used a GPU cannot use one. Fork before that, or use the spawn method."
 )

@@ -32,6 +32,7 @@ _TENSOR = struct.Struct("=QiiiBBHQQQ")
 # What precedes it in a versioned capsule: major and minor version, context, deleter, flags.
 _HEADER = struct.Struct("=IIQQQ")
 _READ_ONLY, _COPIED = 1, 2
+_NUMPY_HAS_VERSIONS = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
 
 # Prototypes of our own, since those of ctypes.pythonapi are shared with every other library in the process.
 _is_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
@@ -124,6 +125,7 @@ def make_capsule(tensor: Tensor, *, versioned: bool) -> Any:
     from any thread and while the interpreter shuts down; a ctypes callback would crash there.
     """
     lent: Any = np.asarray(_Lender(tensor))
+    versioned = versioned and _NUMPY_HAS_VERSIONS  # a consumer must accept the older kind of capsule too
     capsule = lent.__dlpack__(max_version=(1, 0)) if versioned else lent.__dlpack__()
     start, _ = _locate(capsule)
     fields = list(_TENSOR.unpack(ctypes.string_at(start, _TENSOR.size)))

@@ -18,8 +18,10 @@ from tegula.ops.calls import Op
 from tegula.ops.outlines import Outline, outline
 from tegula.ops.portable import Call, check_immutable, decode, encode
 from tegula.ops.products import DOT, MATMUL
+from tegula.requirements import require
 from tegula.runtime.arrays import DTYPES, Adapter, ArrayView, element_of
 
+require("JAX", jax.__version__)
 for _platform, _handler in HANDLERS.items():
     jax.ffi.register_ffi_target("tegula", jax.ffi.pycapsule(_handler), _platform)
 
