@@ -77,6 +77,13 @@ def test_jacobians_and_hessians(name):
     assert_allclose(TRANSFORMS[name](ours)(x), TRANSFORMS[name](theirs)(x), rtol=1e-4, atol=1e-6)
 
 
+def test_a_users_gradient_must_fit_its_input():
+    idle = ops.define("tests.misfit", lambda x: x)(lambda x, y: None)
+    idle.gradient(lambda x, y, dy: dy[:1])
+    with pytest.raises(ShapeError, match=r"its gradient has the shape \(1,\) for an input of \(3,\)"):
+        jax.grad(lambda x: idle(x).sum())(jnp.ones(3))
+
+
 def test_integers_have_no_tangents():
     a, bias = jnp.ones((3, 3), jnp.int8), jnp.ones(3)
     tangent = jax.jvp(lambda bias: ops.matmul(a, a, bias=bias, out_dtype=jnp.float16), [bias], [bias])[1]

@@ -68,6 +68,36 @@ def test_a_converted_model_compiles_whole():
         assert_close(torch.compile(convert(model), fullgraph=True, backend="aot_eager")(x), wanted)
 
 
+LAYERS = [lambda: nn.Linear(4, 4), lambda: nn.Conv1d(4, 4, 1), lambda: nn.ConvTranspose1d(4, 4, 1)]
+
+
+@pytest.mark.parametrize("make", LAYERS)
+def test_a_layer_keeps_a_subclass_and_can_be_traced_symbolically(make):
+    class Tagged(torch.Tensor):
+        pass
+
+    model, x = nn.Sequential(make()), torch.randn(4, 4)
+    wanted = model(x)
+    with host_arrays_on(interpreter(None)), recording() as record:
+        assert_close(torch.fx.symbolic_trace(convert(model))(x), wanted)
+        assert record.launches
+        tagged = model(x.as_subclass(Tagged))
+    assert type(tagged) is Tagged
+    assert_close(tagged.as_subclass(torch.Tensor), wanted)
+
+
+@pytest.mark.parametrize("make", LAYERS)
+def test_a_frozen_layer_does_not_keep_its_input(make):
+    layer, x = make().requires_grad_(False), torch.randn(3, 4, 4, requires_grad=True)
+    wanted, saved = torch.autograd.grad(layer(x).sum(), x), []
+    with host_arrays_on(interpreter(None)):
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.shape) or each, lambda each: each):
+            result = convert(layer)(x)
+        assert_close(torch.autograd.grad(result.sum(), x), wanted)
+    assert layer.weight.shape in saved
+    assert x.shape not in saved
+
+
 def test_only_the_classes_change():
     class Own(nn.Linear):
         pass

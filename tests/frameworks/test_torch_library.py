@@ -213,6 +213,13 @@ def test_a_transform_compiles_whole(name, backend):
     assert_close(found, TRANSFORMS[name](lambda x, w: functional.gelu(x @ w), x, w))
 
 
+def test_a_call_as_graphs_of_version_1_hold_it():
+    text = '{"version": 1, "op": "dot", "absent": [2], "options": [false, true, null, null, null, null, null]}'
+    a = torch.ones(3, 5)
+    result, tangent = torch.func.jvp(lambda a: torch.ops.tegula.call([a, a], text, [])[0], (a,), (a,))
+    assert result.eq(5).all() and tangent.eq(10).all()
+
+
 def test_out_in_a_graph_refuses_derivatives():
     a, out = torch.ones(3, 3), torch.zeros(3, 3)
     graph = make_fx(lambda a, out: ops.matmul(a, a, out=out))(a, out)

@@ -5,6 +5,7 @@ tangent rule, and whose transpose is the gradient rule.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from tegula.errors import ShapeError
 from tegula.ops.portable import Call
 
 
@@ -110,6 +112,13 @@ ad.primitive_jvps[_TANGENTS] = _differentiate
 batching.primitive_batchers[_TANGENTS] = _map
 
 
+def _fitted(called: Call, gradient: Any, array: Any) -> Any:
+    """JAX does not check what a primitive's transpose gives, and a user's rule may give anything."""
+    if gradient.shape != array.shape:
+        raise ShapeError(f"{called.op.name}: its gradient has the shape {gradient.shape} for an input of {array.shape}")
+    return gradient.astype(array.dtype)
+
+
 def tangents_of(called: Call, arrays: Sequence[Any], results: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
     """The results' tangents, as a primitive's rule gives them."""
     count = len(arrays)
@@ -125,7 +134,8 @@ def tangents_of(called: Call, arrays: Sequence[Any], results: Sequence[Any], tan
     def backward(coefficients: Sequence[Any], given: Sequence[Any]) -> list[Any]:
         spread = placed(floats, given, [jnp.zeros(each.shape, each.dtype) for each in outlines])
         found = called.backward(_Jax(), coefficients[:count], coefficients[count:], spread, moving)
-        return _filled(found, coefficients[:count], moving)
+        gradients = _filled(found, coefficients[:count], moving)
+        return list(map(partial(_fitted, called), gradients, compress(coefficients[:count], moving)))
 
     zeros = [ad.Zero(each.to_tangent_aval()) for each in outlines]
     if not (any(moving) and any(floats)):

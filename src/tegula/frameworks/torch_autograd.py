@@ -10,6 +10,9 @@ from torch.autograd import forward_ad
 
 from tegula.errors import LaunchError
 from tegula.ops.portable import Call
+from tegula.requirements import require
+
+require("PyTorch", torch.__version__)  # here, since every way into PyTorch imports this before it uses anything new
 
 Compute = Callable[[Sequence[Any]], list[Any]]
 
@@ -78,17 +81,25 @@ class TegulaOp(torch.autograd.Function):
         results = tuple(compute(arrays))
         saved = arrays + results if called.needs_results else arrays
         context.called = called
+        context.device = arrays[0].device
         context.outlines = [(result.shape, result.dtype) for result in results]
-        context.save_for_backward(*saved)
         context.saved_for_forward = saved  # `save_for_forward`, without its checks
         context.set_materialize_grads(False)  # a tangent of zeros would cost a product
+        context.unread = {}
+        kept = list(saved)
+        for place in called.unread(context.needs_input_grad[2:]):
+            context.unread[place] = arrays[place].shape, arrays[place].dtype
+            kept[place] = None
+        context.save_for_backward(*kept)
         return results
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
-        saved = context.saved_tensors
+        saved = list(context.saved_tensors)
+        for place, (shape, dtype) in context.unread.items():
+            saved[place] = torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=context.device)
         wanted = context.needs_input_grad[2:]
-        filled = _filled(context, list(map(_stored, gradients)), saved[0])
+        filled = _filled(context, list(map(_stored, gradients)))
         with torch._C._DisableAutocast():  # a rule chooses its own types
             found = context.called.backward(_Torch(), saved[: len(wanted)], saved[len(wanted) :], filled, wanted)
         return None, None, *found
@@ -101,18 +112,22 @@ class TegulaOp(torch.autograd.Function):
             saved = [forward_ad.unpack_dual(array, level=0).primal for array in context.saved_tensors]
             results = saved[count:] or [_Outline(*each) for each in context.outlines]
             found = context.called.forward(_Torch(), saved[:count], results, list(map(_stored, tangents)))
-            return tuple(each if each.is_floating_point() else None for each in _filled(context, found, saved[0]))
+            return tuple(each if each.is_floating_point() else None for each in _filled(context, found))
 
 
-def _filled(context: Any, derivatives: Sequence[Any], like: Any) -> list[Any]:
+def _filled(context: Any, derivatives: Sequence[Any]) -> list[Any]:
     """The results' gradients or tangents, with zeros for None."""
     pairs = zip(derivatives, context.outlines, strict=True)
-    return [like.new_zeros(shape, dtype=dtype) if each is None else each for each, (shape, dtype) in pairs]
+    return [torch.zeros(shape, dtype=dtype, device=context.device) if x is None else x for x, (shape, dtype) in pairs]
+
+
+# Function.apply would go through all of torch.func's transforms again, and is slower. Its base records one.
+_apply = super(torch.autograd.Function, TegulaOp).apply
 
 
 def record(called: Call, compute: Compute, arrays: Sequence[Any]) -> list[Any]:
     """The results of `compute`, with the call's derivatives."""
-    return list(TegulaOp.apply(called, compute, *arrays))
+    return list(_apply(called, compute, *arrays))
 
 
 def record_in_operator(called: Call, compute: Compute, arrays: Sequence[Any]) -> list[Any]:
@@ -126,6 +141,5 @@ def record_in_operator(called: Call, compute: Compute, arrays: Sequence[Any]) ->
         with torch.set_grad_enabled(reverse), forward_ad._set_fwd_grad_enabled(forward):  # a Function turns both off
             return compute(given)
 
-    # Function.apply would go through all the transforms again. Its base records only the present one.
     with enable_single_level_autograd_function():
-        return list(super(torch.autograd.Function, TegulaOp).apply(called, for_outer_transforms, *arrays))
+        return record(called, for_outer_transforms, arrays)

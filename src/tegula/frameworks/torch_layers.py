@@ -1,8 +1,12 @@
 """PyTorch's linear and convolution layers, with Tegula's ops in `forward` and nothing else changed."""
 
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
+import torch
 from torch import nn
+from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from tegula.ops import conv, conv_transpose
 from tegula.ops.calls import call
@@ -12,27 +16,56 @@ from tegula.ops.products import MATMUL, ProductOptions
 _BY_TRANSPOSE = tuple(ProductOptions(transpose_b=True))
 
 
+def _overridable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets `__torch_function__` see the call, so that a subclass keeps its type and `torch.fx` records one node."""
+
+    @wraps(function)
+    def dispatch(input: Any, weight: Any, bias: Any, *options: Any) -> Any:
+        if has_torch_function_variadic(input, weight, bias) and not torch.compiler.is_compiling():
+            return handle_torch_function(dispatch, (input, weight, bias), input, weight, bias, *options)
+        return function(input, weight, bias, *options)
+
+    return dispatch
+
+
+@_overridable
+def linear(input: Any, weight: Any, bias: Any) -> Any:
+    return call(MATMUL, (input, weight, bias), _BY_TRANSPOSE)[0]
+
+
+def _with_batch(op: Callable[..., Any], input: Any, weight: Any, *rest: Any) -> Any:
+    return op(input[None], weight, *rest)[0] if input.ndim == weight.ndim - 1 else op(input, weight, *rest)
+
+
+@_overridable
+def convolution(input: Any, weight: Any, bias: Any, *options: Any) -> Any:
+    return _with_batch(conv, input, weight, bias, *options)
+
+
+@_overridable
+def transposed_convolution(input: Any, weight: Any, bias: Any, *options: Any) -> Any:
+    return _with_batch(conv_transpose, input, weight, bias, *options)
+
+
 class Linear(nn.Linear):
     def forward(self, input: Any) -> Any:
-        return call(MATMUL, (input, self.weight, self.bias), _BY_TRANSPOSE)[0]
+        return linear(input, self.weight, self.bias)
 
 
 class _Convolution:
     def forward(self: Any, input: Any) -> Any:
-        if input.ndim == len(self.kernel_size) + 1:
-            return _Convolution.forward(self, input[None])[0]
         padding = self.padding
         if self.padding_mode != "zeros":
-            input, padding = nn.functional.pad(input, self._reversed_padding_repeated_twice, self.padding_mode), 0
-        return conv(input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+            input = nn.functional.pad(input, self._reversed_padding_repeated_twice, self.padding_mode)
+            padding = 0
+        return convolution(input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
 
 class _Transposed:
     def forward(self: Any, input: Any, output_size: Any = None) -> Any:
-        rank, steps = len(self.kernel_size), (self.stride, self.padding)
-        extra = self._output_padding(input, output_size, *steps, self.kernel_size, rank, self.dilation)
-        rest = self.weight, self.bias, *steps, extra, self.groups, self.dilation
-        return conv_transpose(input[None], *rest)[0] if input.ndim == rank + 1 else conv_transpose(input, *rest)
+        steps = self.stride, self.padding
+        extra = self._output_padding(input, output_size, *steps, self.kernel_size, len(self.kernel_size), self.dilation)
+        return transposed_convolution(input, self.weight, self.bias, *steps, extra, self.groups, self.dilation)
 
 
 class Conv1d(_Convolution, nn.Conv1d): ...

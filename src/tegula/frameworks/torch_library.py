@@ -23,6 +23,7 @@ ELEMENTS = {dtype: scalar for scalar, dtype in DTYPES.items()}
 PLAIN = torch.Tensor.__torch_dispatch__
 _SIZE = "<symbolic size>"  # stands in the text for a number that a graph computes as it runs
 _AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
+_DEVICES = torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA
 _LEGACY_LEVELS = 64
 _AUTOCAST_TYPES = torch.float32, torch.float16, torch.bfloat16
 _AUTOCAST_OPS = {"matmul", "dot", "tiled_matmul", "blocksparse.matmul"}
@@ -124,6 +125,8 @@ def _below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
 def _differentiate(keys: Any, arrays: Sequence[Any], text: str, sizes: Sequence[Any]) -> list[Any]:
     """PyTorch's own `register_autograd` would drop tangents, and refuses torch.func."""
     if not _may_have_derivatives(arrays):
+        if (keys & torch._C._after_autograd_keyset).highestPriorityTypeId() in _DEVICES:
+            return _run(arrays, text, sizes)  # which is all that a second trip through the dispatcher would do
         return _below_autograd(CALL, keys, arrays, text, sizes)
     called = _call_of(text, sizes)
     if any(map(_is_distributed, arrays)):

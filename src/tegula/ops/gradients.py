@@ -42,6 +42,8 @@ class Rule(NamedTuple):
     backward: Callable[[Backward], Sequence[Any]]
     needs_results: Callable[[tuple[Any, ...]], bool] = lambda options: False
     needs_sizes: bool = True  # whether it computes with them, so that a graph which lacks some must put it off
+    # Whether each of the first two inputs is read only for the other's gradient, and any further one never.
+    bilinear: Callable[[tuple[Any, ...]], bool] = lambda options: False
 
 
 def type_name(array: Any) -> str:
@@ -204,13 +206,30 @@ def _convolution_backward(roles: Sequence[str], given: Backward) -> Sequence[Any
     return [gradient_of(like, role) if wanted else None for like, role, wanted in inputs]
 
 
-_PRODUCT = Rule(_product_backward, lambda options: ProductOptions(*options).activation == "relu")
-RULES = {MATMUL: _PRODUCT, DOT: _PRODUCT, TILED_MATMUL: Rule(_tiled_backward, needs_sizes=False)}
-RULES[SLOPE] = Rule(_slope_backward, needs_sizes=False)
-RULES[SPARSE_MATMUL] = Rule(_sparse_product_backward, needs_sizes=False)
-RULES[SPARSE_SOFTMAX] = Rule(_sparse_softmax_backward, needs_results=lambda options: True, needs_sizes=False)
-RULES[SOFTMAX_GRADIENT] = Rule(_softmax_gradient_backward, needs_sizes=False)
-RULES[ROW_SUMS] = Rule(lambda given: call(ROW_SUMS, given.gradients, given.options), needs_sizes=False)
-RULES[CONV] = Rule(partial(_convolution_backward, ("image", "filter", "features")))
-RULES[CONV_BPROP] = RULES[CONV_TRANSPOSE] = Rule(partial(_convolution_backward, ("features", "filter", "image")))
-RULES[CONV_WGRAD] = Rule(partial(_convolution_backward, ("image", "features", "filter")))
+def _always(options: tuple[Any, ...]) -> bool:
+    return True
+
+
+def _convolution_rule(*roles: str) -> Rule:
+    return Rule(partial(_convolution_backward, roles), bilinear=_always)
+
+
+_PRODUCT = Rule(
+    _product_backward,
+    needs_results=lambda options: ProductOptions(*options).activation == "relu",
+    bilinear=lambda options: ProductOptions(*options).activation in (None, "relu"),
+)
+RULES = {
+    MATMUL: _PRODUCT,
+    DOT: _PRODUCT,
+    SLOPE: Rule(_slope_backward, needs_sizes=False),
+    TILED_MATMUL: Rule(_tiled_backward, needs_sizes=False),
+    SPARSE_MATMUL: Rule(_sparse_product_backward, needs_sizes=False, bilinear=_always),
+    SPARSE_SOFTMAX: Rule(_sparse_softmax_backward, needs_results=_always, needs_sizes=False),
+    SOFTMAX_GRADIENT: Rule(_softmax_gradient_backward, needs_sizes=False),
+    ROW_SUMS: Rule(lambda given: call(ROW_SUMS, given.gradients, given.options), needs_sizes=False),
+    CONV: _convolution_rule("image", "filter", "features"),
+    CONV_BPROP: _convolution_rule("features", "filter", "image"),
+    CONV_TRANSPOSE: _convolution_rule("features", "filter", "image"),
+    CONV_WGRAD: _convolution_rule("image", "features", "filter"),
+}

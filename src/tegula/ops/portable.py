@@ -92,6 +92,12 @@ class Call(NamedTuple):
     def needs_results(self) -> bool:
         return self.op in RULES and RULES[self.op].needs_results(self.options)
 
+    def unread(self, wanted: Sequence[bool]) -> list[int]:
+        """The places of the factors of which `backward` uses only the shape and type, as a frozen layer's input."""
+        if all(wanted[:2]) or not (self.op in RULES and RULES[self.op].bilinear(self.options)):
+            return []
+        return [place for place in (0, 1) if not wanted[1 - place]]
+
     def backward(
         self, framework: Framework, arrays: Sequence[Any], results: Any, gradients: Any, wanted: Sequence[bool]
     ) -> list[Any]:
