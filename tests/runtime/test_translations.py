@@ -455,3 +455,15 @@ def test_stored_times_serve_only_the_ir_that_they_were_taken_for(work):
     assert (tunings(), tunings()) == (1, 1)
     box.set(2)
     assert (tunings(), tunings()) == (2, 2)
+
+
+def test_the_default_precision_may_change_between_launches(monkeypatch):
+    @tegula.jit
+    def kernel(out):
+        ones = tl.full((16, 16), 1, tl.float32)
+        tl.store(out, tl.sum(tl.dot(ones, ones)))
+
+    for precision in "tf32x3", "bf16x3":
+        monkeypatch.setenv("TRITON_F32_DEFAULT", precision)
+        for _ in range(3):
+            assert precision in kernel[(1,)](np.zeros(1)).asm["ir"]

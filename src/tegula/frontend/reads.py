@@ -18,6 +18,7 @@ time is run again, unless it is pure, and then the names that it reads are watch
 
 import builtins
 import operator
+import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import Context
@@ -152,6 +153,12 @@ class Reads:
         else:
             self._observe(f"{self._hold(function.__globals__)}[{self._hold(name)}]", value)
         return value
+
+    def variable(self, name: str) -> str | None:
+        """An environment variable. The test reads the dictionary behind `os.environ`, which is ten times faster."""
+        table, key = vars(os.environ)["_data"], os.environ.encodekey(name)
+        self._observe(f"{self._hold(table)}.get({self._hold(key)})", table.get(key))
+        return os.environ.get(name)
 
     def attribute(self, owner: Any, name: str) -> Any:
         """The attribute, or ABSENT."""

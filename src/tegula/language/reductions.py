@@ -1,7 +1,6 @@
 """Builtins that combine elements of a tile: reductions, scans, gathers and matrix products."""
 
 import math
-import os
 from typing import Any
 
 from tegula.ir.builder import region_taking
@@ -107,7 +106,8 @@ def dot(
         raise mistake(cannot, f"The {'batch' if a.shape[-1] == b.shape[-2] else 'inner'} sizes must match.")
     if input_precision is None:
         permitted = "tf32" if allow_tf32 or allow_tf32 is None else "ieee"
-        input_precision = os.environ.get("TRITON_F32_DEFAULT") or permitted
+        chosen = compilation().reads.variable("TRITON_F32_DEFAULT") if a.element == F32 else None
+        input_precision = chosen or permitted
     elif allow_tf32 is not None:
         raise mistake("give input_precision or allow_tf32, not both")
     precision = choice("input_precision", str(input_precision).lower(), _PRECISIONS)

@@ -20,7 +20,7 @@ def elementwise(op: Op, terms: Sequence[Term], fuse: bool) -> Term:
     """`fuse` lets a product and a sum share one rounding."""
     first, element = terms[0], op.operands[0].scalar
     match op.name:
-        case "hint" | "trips":
+        case "trips":
             return first
         case "select":
             return first.select(terms[1], terms[2])

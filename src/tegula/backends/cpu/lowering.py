@@ -28,6 +28,7 @@ def lower(kernel: Kernel, target: str) -> Artifact:
         tidy(kernel)  # the divisions that find a row's pixel are the same for every tap
     expand_blocks(kernel)
     rewrite(kernel.body, _accumulate_in_float32)
+    rewrite(kernel.body, _drop_hint)
     remove_dead_code(kernel)
     kernel.guards = None if kernel.options.general else {}
     module, symbol = Module(machine), "tegula_kernel_" + re.sub(r"\W", "_", kernel.name, flags=re.ASCII)
@@ -51,6 +52,14 @@ def lower(kernel: Kernel, target: str) -> Artifact:
 def assembly(artifact: Artifact) -> str:
     """The machine code as text. It takes as long as compiling did, so it is made only on request."""
     return assembly_text(artifact.asm["llvm"], MACHINES[artifact.resources["machine"]])
+
+
+def _drop_hint(builder: Builder, op: Op) -> Value | None:
+    """Kernels promise more than is true, as in `max_contiguous(rows % M, BLOCK)` for any M.
+
+    A GPU relies on that for 16 bytes at most, but vectors here are longer. A test at run time finds their runs instead.
+    """
+    return op.operands[0] if op.name == "hint" else None
 
 
 def _accumulate_in_float32(builder: Builder, op: Op) -> Value | None:

@@ -59,7 +59,7 @@ class Scheduler:
                 exact = not any(value.element.is_float for value in (*op.operands, op.result))
                 if is_view(op) or op.name in ("constant", "arange") or op in deferred:
                     depths[op.result] = depths.get(op.operands[0], 0) + 1 if op.operands else 0
-                elif op.name in (*_CHEAP, "offset", "hint") and exact and depth < _DEEPEST:
+                elif op.name in (*_CHEAP, "offset") and exact and depth < _DEEPEST:
                     depths[op.result] = depth
                 if op.result in depths:
                     self.leaves[op.result] = tuple(dict.fromkeys(self.sources(op.operands)))

@@ -60,11 +60,11 @@ class Window:
             source = self._linear(ideal, added)
             least, most = atom.value.scalar.limits
             added += [source - least, -source + most]
-        elif op := atom.value.made_by("rem", "hint"):
-            source, *divisor = (self._linear(addresses.form(each).renamed(atom.axes), added) for each in op.operands)
-            if any(each.value and each.value.shape for form in (source, *divisor) for each in form.atoms()):
+        elif op := atom.value.made_by("rem"):
+            source, divisor = (self._linear(addresses.form(each).renamed(atom.axes), added) for each in op.operands)
+            if any(each.value and each.value.shape for form in (source, divisor) for each in form.atoms()):
                 return atom
-            added += [source, divisor[0] - 1 - source] if divisor else []
+            added += [source, divisor - 1 - source]
         else:
             return atom
         if any(bound.slope(axis) is None or _bits_for(bound) > _MOST_BITS for bound in added for axis in self.along):
