@@ -7,7 +7,7 @@ import numpy as np
 
 import tegula.language as tl
 from tegula.errors import DtypeError
-from tegula.ir.types import BF16, F8E4, F8E5, F16, F32, F64, I8, I32, Scalar
+from tegula.ir.types import BF16, F8E4, F8E5, F16, F32, F64, I8, I32, I64, Scalar
 from tegula.ops.operands import Operand
 from tegula.ops.plans import OptionError, Plan
 from tegula.runtime.arrays import BY_NUMPY_NAME
@@ -42,7 +42,16 @@ def _listed(elements: Sequence[Scalar]) -> str:
     return ", ".join(element.numpy for element in elements[:-1]) + f" or {elements[-1].numpy}"
 
 
-def arithmetic_of(plan: Plan, factors: Sequence[Operand], out_dtype: Any, precision: Any) -> Arithmetic:
+def _integer_results(bias: Operand | None) -> tuple[Scalar, ...]:
+    """The integer types that hold every value of the bias, narrowest first."""
+    if bias is None or bias.element.is_float:
+        return I32, I64
+    return tuple(each for each in (I32, I64) if bias.element.limits[1] <= each.limits[1])
+
+
+def arithmetic_of(
+    plan: Plan, factors: Sequence[Operand], out_dtype: Any, precision: Any, bias: Operand | None = None
+) -> Arithmetic:
     first, element = factors[0], factors[0].element
     for factor in factors:
         if factor.element not in (*_FLOATS, I8):
@@ -57,11 +66,18 @@ def arithmetic_of(plan: Plan, factors: Sequence[Operand], out_dtype: Any, precis
     tf32 = element == F32 and (plan.permits_tf32 if precision in (None, "fast") else precision == "tf32")
     narrow = element in (F8E4, F8E5) and precision == "fast"
 
+    integers = _integer_results(bias)
     if out_dtype is not None:
         result = element_named(plan.op, out_dtype)
     else:  # the sum of a few 8-bit products would already overflow their own type
-        result = plan.outputs[0].element if plan.outputs else {I8: I32, F8E4: F16, F8E5: F16}.get(element, element)
-    results = (I32, *_FLOATS) if element == I8 else _FLOATS
+        defaults = {I8: I32 if I32 in integers else I64, F8E4: F16, F8E5: F16}
+        result = plan.outputs[0].element if plan.outputs else defaults.get(element, element)
+    results = (I32, I64, *_FLOATS) if element == I8 else _FLOATS
     if result not in results:
         raise DtypeError(f"{plan.op}: a product of {element.numpy} gives {_listed(results)}, not {result.numpy}")
+    if bias and result.is_integer and result not in integers:
+        raise DtypeError(
+            f"{plan.op}: the bias is {bias.element.numpy}, whose values may not fit a result of {result.numpy}. "
+            "Convert the bias, or ask for a wider result."
+        )
     return Arithmetic(element, {I8: I32, F64: F64}.get(element, F32), result, tf32, narrow)

@@ -139,7 +139,9 @@ def write(descriptor, corner, tile):
 @jit
 def finish(total, result, bias, bias_layout, corner, ACTIVATION: tl.constexpr):
     """Adds the bias and applies the activation. A bias with one axis is the same in every row."""
-    if total.dtype.is_int() and result.dtype.element_ty.is_floating():
+    if result.dtype.element_ty.primitive_bitwidth == 64:  # or a wide bias, or an integer sum, would lose bits
+        total = total.to(result.dtype.element_ty)
+    elif total.dtype.is_int() and result.dtype.element_ty.is_floating():
         total = total.to(tl.float32)
     if bias is not None:
         shape, strides = bias_layout
@@ -213,24 +215,6 @@ def copy(source, destination, source_layout, layout, ROWS: tl.constexpr, COLUMNS
     """Fills the destination, with zeros where it is larger than the source."""
     corner = own_corner(layout[0], ROWS, COLUMNS)
     scatter(destination, layout, corner, gather(source, source_layout, corner, ROWS, COLUMNS))
-
-
-@jit
-def scale_by_slope(
-    gradient, at, result, gradient_layout, at_layout, layout,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, SUM: tl.constexpr, ACTIVATION: tl.constexpr,
-):  # fmt: skip
-    """result = gradient * the activation's derivative at `at`."""
-    corner = own_corner(layout[0], ROWS, COLUMNS)
-    x = gather(at, at_layout, corner, ROWS, COLUMNS).to(SUM)
-    scaled = gather(gradient, gradient_layout, corner, ROWS, COLUMNS).to(SUM)
-    if ACTIVATION == "relu":
-        scaled = tl.where(x <= 0, 0, scaled)
-    elif ACTIVATION == "gelu":
-        scaled *= normal_distribution(x) + x * tl.exp(-0.5 * x * x) * 0.3989422804014327
-    else:
-        scaled *= tl.sigmoid(x) * (1 + x * tl.sigmoid(-x))
-    scatter(result, layout, corner, scaled)
 
 
 # float32 on tensor cores

@@ -85,7 +85,7 @@ def dot(
 
 def _plan_product(plan: Plan, *given: Any) -> None:
     options, (a, b, bias) = ProductOptions(*given), plan.inputs
-    arithmetic = arithmetic_of(plan, (a, b), options.out_dtype, options.precision)
+    arithmetic = arithmetic_of(plan, (a, b), options.out_dtype, options.precision, bias)
     _check_finish(plan, bias, options.activation, arithmetic)
     a, b, c, bias = _simplified(*_shaped(plan, a, b, bias, options, arithmetic))
     *batch, m, n = c.shape
@@ -159,10 +159,11 @@ def _check_finish(plan: Plan, bias: Operand | None, activation: Any, arithmetic:
     if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
         raise OptionError(f"{plan.op}: activation must be None, 'relu', 'gelu' or 'silu', not {activation!r}")
     if arithmetic.result.is_integer:
+        integer = arithmetic.result.numpy
         if bias and bias.element.is_float:
-            raise DtypeError(f"{plan.op}: a {bias.element.numpy} bias needs a floating out_dtype, not int32")
+            raise DtypeError(f"{plan.op}: a {bias.element.numpy} bias needs a floating out_dtype, not {integer}")
         if activation not in (None, "relu"):
-            raise DtypeError(f"{plan.op}: {activation} needs a floating out_dtype, not int32")
+            raise DtypeError(f"{plan.op}: {activation} needs a floating out_dtype, not {integer}")
 
 
 def _shaped(

@@ -55,7 +55,7 @@ def tiled_matmul_out(
 
 
 def _sides(name: str, grid: Any) -> tuple[int, int]:
-    if not (isinstance(grid, list | tuple) and grid and all(isinstance(row, list | tuple) and row for row in grid)):
+    if not (isinstance(grid, (list, tuple)) and grid and all(isinstance(row, (list, tuple)) and row for row in grid)):
         raise ShapeError(f"tiled_matmul: {name} must be a list of lists of matrices, and none of the lists empty")
     for index, row in enumerate(grid):
         if len(row) != len(grid[0]):

@@ -144,7 +144,7 @@ def _begin(
     """Checks the types and the bias, and allocates the result, with its channels where the first input has them."""
     precision = options.precision
     precision = ("tf32" if plan.convolves_in_tf32 else "highest") if precision is None else precision
-    arithmetic = arithmetic_of(plan, plan.inputs[:2], None, precision)
+    arithmetic = arithmetic_of(plan, plan.inputs[:2], None, precision, bias)
     if bias and bias.shape != (shape[1],):
         raise ShapeError(f"{plan.op}: {bias} needs one value for each of the result's {shape[1]} channels")
     if bias and bias.element.is_float and arithmetic.result.is_integer:
