@@ -59,6 +59,7 @@ DELAYS = {
     "tuning an op": ("timing.Stopwatch.runs = slow(timing.Stopwatch.runs)", "multiply"),
     "observing": ("observers._State.change = slow(observers._State.change)", "launch"),
     "a cached property": ("JITFunction.params.func = slow(JITFunction.params.func)", "launch"),
+    "compiling": ("from tegula.backends.cpu import native; native._optimized = slow(native._optimized)", "launch"),
     "importing": ("sys.meta_path.insert(0, Finder())", "launch"),
 }
 
@@ -70,3 +71,4 @@ def test_a_child_forked_at_any_moment_runs(moment, tmp_path):
     settings = os.environ | {"TEGULA_CACHE_DIR": str(tmp_path / "cache")}
     done = subprocess.run([sys.executable, tmp_path / "forks.py"], env=settings, capture_output=True, timeout=200)
     assert done.returncode == 0, done.stderr.decode()
+    assert b"Exception ignored" not in done.stderr  # which is all that a failing handler of forks says

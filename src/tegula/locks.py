@@ -5,11 +5,14 @@ import importlib
 import os
 import sys
 import threading
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
 _IMPORTED_LATE = ("tegula", "llvmlite", "cuda", "ml_dtypes")  # packages that a first launch imports
+_gate = threading.Condition()  # held during a fork
+_inside: list[int] = []  # the threads that are in `without_forks`
 
 
 class ProcessLock:
@@ -34,11 +37,30 @@ def parse_python(text: str) -> ast.Module:
         return ast.parse(text)
 
 
-def _finish_imports() -> None:
-    """Waits for other threads' imports. The child would inherit each as half a module, with its lock held."""
+@contextmanager
+def without_forks() -> Iterator[None]:
+    """For calls into LLVM and NVRTC, whose own locks nothing can open. A fork waits until no thread is inside."""
+    with _gate:
+        _inside.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        with _gate:
+            _inside.remove(threading.get_ident())
+            _gate.notify_all()
+
+
+def _close_gate() -> None:
+    """Also waits for other threads' imports. The child would inherit each as half a module, with its lock held."""
     underway = getattr(sys.modules["_frozen_importlib"], "_module_locks", {})
     awaited: set[str] = set()
-    while names := {name for name in list(underway) if name.partition(".")[0] in _IMPORTED_LATE} - awaited:
+    while True:
+        _gate.acquire()
+        _gate.wait_for(lambda: set(_inside) <= {threading.get_ident()})
+        names = {name for name in list(underway) if name.partition(".")[0] in _IMPORTED_LATE} - awaited
+        if not names:
+            return
+        _gate.release()  # an import may need to pass
         awaited |= names
         for name in names:
             with suppress(ImportError):
@@ -55,6 +77,8 @@ def _open_cached_properties() -> None:
                 vars(attribute)["lock"] = threading.RLock()
 
 
-os.register_at_fork(before=_finish_imports)
+# Earlier handlers run later. That of `logging` must, since it holds a lock that the awaited imports may need.
+importlib.import_module("logging")
+os.register_at_fork(before=_close_gate, after_in_parent=_gate.release, after_in_child=_gate.release)
 if sys.version_info < (3, 12):
     os.register_at_fork(after_in_child=_open_cached_properties)

@@ -11,8 +11,9 @@ from typing import Any
 from tegula.driver.cpu import cpu_device
 from tegula.driver.cuda import cuda_device
 from tegula.driver.device import Device
+from tegula.driver.streams import BorrowedStream
 from tegula.ir.dtypes import dtype_named
-from tegula.ops.borrowed import Borrowed, BorrowedStream
+from tegula.ops.borrowed import Borrowed
 from tegula.ops.portable import decode
 
 _TYPES = {1: "bool", 10: "float16", 11: "float32", 12: "float64", 16: "bfloat16", 19: "float8_e5m2"}

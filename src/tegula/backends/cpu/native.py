@@ -1,7 +1,6 @@
 """The only module that calls LLVM: text to object code, and object code into this process."""
 
 import itertools
-import os
 import threading
 from collections.abc import Iterable, Mapping
 from functools import cache
@@ -9,10 +8,9 @@ from typing import Any
 
 from tegula.backends.cpu.machine import Machine, host_machine
 from tegula.errors import FormatError, InternalError
+from tegula.locks import without_forks
 
-# A target machine serves one thread at a time, and a fork must not catch another thread inside LLVM.
-_lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lock = threading.RLock()  # a target machine serves one thread at a time
 _libraries = itertools.count()
 
 
@@ -53,12 +51,12 @@ def _optimized(text: str, machine: Machine) -> Any:
 
 def object_code(text: str, machine: Machine) -> bytes:
     """Position-independent code, which the system's linker takes as well as `link` does."""
-    with _lock:
+    with without_forks(), _lock:
         return bytes(_target_machine(machine).emit_object(_optimized(text, machine)))
 
 
 def assembly_text(text: str, machine: Machine) -> str:
-    with _lock:
+    with without_forks(), _lock:
         return str(_target_machine(machine).emit_assembly(_optimized(text, machine)))
 
 
@@ -74,7 +72,7 @@ def _engine() -> Any:
 
 def link(code: bytes, exports: Iterable[str], imports: Mapping[str, int] = {}) -> dict[str, int]:
     """Loads object code for the rest of the process's life. The result maps each export to its address."""
-    with _lock:
+    with without_forks(), _lock:
         builder = _llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
         names = list(exports)
         for name in names:

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from tegula.errors import CompilationError, DeviceError
+from tegula.locks import without_forks
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ def read_log(log: str) -> tuple[int, int, tuple[str, ...]]:
     return registers, spilled, tuple(dict.fromkeys(warnings))
 
 
+@without_forks()
 def compile_source(source: str, name: str, target: str, *, fuse: bool = True) -> Binary:
     """Compiles for a target such as "sm_90a". With `fuse`, a product and a sum may become one FMA."""
     nvrtc = _library()
