@@ -32,6 +32,7 @@ Native: TypeAlias = Callable[..., Word]
 TYPE, LENGTH, ITEMS = 1, 2, tuple.__basicsize__ // 8
 CONTENTS = bytes.__basicsize__ - 1  # where those of a bytes object start, in bytes
 
+_MOST_INLINED_STATEMENTS = 5
 _ARITHMETIC = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.BitAnd: "and", ast.BitOr: "or"}
 _ARITHMETIC |= {ast.LShift: "shl", ast.RShift: "ashr"}
 _COMPARISONS = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "slt", ast.LtE: "sle", ast.Gt: "sgt", ast.GtE: "sge"}
@@ -223,7 +224,8 @@ class Translation:
 
 def _is_tiny(body: list[ast.stmt]) -> bool:
     """Whether calling a function would cost about as much as its statements do."""
-    return len(body) <= 3 and not any(isinstance(statement, ast.If | ast.For) for statement in body)
+    reserves = any(isinstance(node, ast.Name) and node.id == "room" for each in body for node in ast.walk(each))
+    return len(body) <= _MOST_INLINED_STATEMENTS and not reserves
 
 
 def _symbol(function: Native) -> str:
