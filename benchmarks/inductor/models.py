@@ -10,7 +10,7 @@ Step = Callable[[], None]
 Compiler = Callable[..., Any]
 
 
-def llama(compiled: Compiler) -> Step:
+def llama(compiled: Compiler, device: str) -> Step:
     """Two layers, in bfloat16."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -24,9 +24,9 @@ def llama(compiled: Compiler) -> Step:
         max_position_embeddings=2048,
         use_cache=False,
     )
-    with torch.device("cuda"):
+    with torch.device(device):
         model = compiled(LlamaForCausalLM(config).to(torch.bfloat16).train())
-    tokens = torch.randint(32000, (2, 2048), device="cuda")
+    tokens = torch.randint(32000, (2, 2048), device=device)
     return lambda: model(input_ids=tokens, labels=tokens).loss.backward()
 
 
@@ -46,31 +46,31 @@ class _Bottleneck(nn.Module):
         return torch.relu(self.body(x) + self.skip(x))
 
 
-def resnet(compiled: Compiler) -> Step:
+def resnet(compiled: Compiler, device: str) -> Step:
     """ResNet-50's stem, two of its bottlenecks and its head, channels last under autocast."""
-    with torch.device("cuda"):
+    with torch.device(device):
         stem = _convolution(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
         head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(256, 1000)
         model = nn.Sequential(*stem, _Bottleneck(64), _Bottleneck(256), *head).to(memory_format=torch.channels_last)
-    images = torch.randn(64, 3, 224, 224, device="cuda").contiguous(memory_format=torch.channels_last)
-    labels = torch.randint(1000, (64,), device="cuda")
+    images = torch.randn(64, 3, 224, 224, device=device).contiguous(memory_format=torch.channels_last)
+    labels = torch.randint(1000, (64,), device=device)
     loss_of = compiled(lambda images, labels: nn.functional.cross_entropy(model(images), labels))
 
     def step() -> None:
-        with torch.autocast("cuda", torch.bfloat16):
+        with torch.autocast(device, torch.bfloat16):
             loss = loss_of(images, labels)
         loss.backward()
 
     return step
 
 
-def flex(compiled: Compiler) -> Step:
+def flex(compiled: Compiler, device: str) -> Step:
     """FlexAttention: causal with heads of 128, then a sliding window with ALiBi and heads of 64."""
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     length = 4096
     attend = compiled(flex_attention, dynamic=False)
-    slopes = torch.rand(16, device="cuda") / 16
+    slopes = torch.rand(16, device=device) / 16
 
     def causal(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return query >= key
@@ -83,9 +83,9 @@ def flex(compiled: Compiler) -> Step:
 
     def step() -> None:
         for features, modify, keep in ((128, None, causal), (64, alibi, window)):
-            mask = create_block_mask(keep, None, None, length, length, device="cuda")
+            mask = create_block_mask(keep, None, None, length, length, device=device)
             shape = 4, 16, length, features
-            q, k, v = (torch.randn(shape, device="cuda", dtype=torch.bfloat16, requires_grad=True) for _ in range(3))
+            q, k, v = (torch.randn(shape, device=device, dtype=torch.bfloat16, requires_grad=True) for _ in range(3))
             out = attend(q, k, v, score_mod=modify, block_mask=mask)
             out.backward(torch.randn_like(out))
 

@@ -75,7 +75,7 @@ class Replay:
         self.compile(0, 0)
         self.kernels.clear()
         torch.manual_seed(0)
-        step = MODELS[model](torch.compile)
+        step = MODELS[model](torch.compile, "cuda")
         with capturing(lock) as launches:
             step()
         self.launches = list(launches.values())

@@ -25,6 +25,7 @@ _PROPERTIES = SimpleNamespace(
     L2_cache_size=50 << 20,
 )
 _FACTORIES = "arange empty empty_like empty_strided full ones rand randint randn randperm tensor zeros zeros_like"
+_CLIENTS_IN_TORCH = ("torch.sparse", "torch._dynamo.device_interface")  # the first asks the second for a GPU
 _METHODS = "new_empty new_full new_ones new_zeros to"
 
 
@@ -90,7 +91,7 @@ def _making_on_host(function: Callable[..., Any]) -> Callable[..., Any]:
 def _asker_is_client() -> bool:
     """PyTorch and the compilers handle the memory, so they must be told the truth."""
     module = sys._getframe(2).f_globals.get("__name__", "")
-    return module.startswith("torch.sparse") or module.partition(".")[0] not in ("torch", "tegula", "triton")
+    return module.startswith(_CLIENTS_IN_TORCH) or module.partition(".")[0] not in ("torch", "tegula", "triton")
 
 
 def pretend_tensors() -> None:
