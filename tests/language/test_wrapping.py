@@ -117,6 +117,20 @@ def test_a_count_of_elements_does_not_wrap_in_an_array_of_two_to_the_31(host_bac
     assert x[-2048:].tolist() == [1] * 2024 + [0] * 24
 
 
+@pytest.mark.parametrize("step", [2**18, -(2**18)])
+def test_a_loop_with_a_run_time_step_may_cross_two_to_the_31(host_backend, step):
+    @tegula.jit
+    def mark(x, first_row, last_row, width, step):
+        for at in range(first_row * width, last_row * width, step):
+            tl.store(x + at, 1)
+
+    x = np.zeros(2**31 + 2**21, np.int8)
+    first_row, last_row = (2047, 2049) if step > 0 else (2049, 2047)
+    mark[(1,)](x, first_row, last_row, 2**20, step)
+    start = 2**31 - 2**21
+    assert (start + np.flatnonzero(x[start:])).tolist() == sorted(range(first_row << 20, last_row << 20, step))
+
+
 @tegula.jit
 def offset_product(a, b, c, skip, times, k):
     """The offset of `a` is `skip * times`, which may wrap."""

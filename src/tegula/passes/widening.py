@@ -107,6 +107,8 @@ class _Twins:
 
     def _carry(self, op: Op, value: Value, type: Type) -> Value:
         """Adds one more result to a loop or a branch. What it yields is widened later, as that may lead back here."""
+        if op.name == "for" and op.regions[0].arguments[0].element == I32:
+            self.wide(op.regions[0].arguments[0])  # a carried offset is right only if the number of trips is
         holders = [op.results] if op.name == "if" else [op.results, *(region.arguments for region in op.regions)]
         from_end = next(values.index(value) - len(values) for values in holders if value in values)
         for values in holders:
