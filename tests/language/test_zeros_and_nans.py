@@ -63,10 +63,13 @@ def extremes(left, right, out):
 
 
 @pytest.mark.parametrize("dtype", FLOATS[3:], ids=named)
-def test_extremes_ignore_nan_or_keep_it(backend, dtype):
-    """Of 0.0 and -0.0 either may be chosen, as in Triton, so no pair holds both."""
-    pairs = [(a, a if a == b else b) for a, b in itertools.product(SPECIAL, repeat=2)]
-    ignoring = [function(*np.transpose(pairs)) for function in (np.fmin, np.fmax)]
+def test_extremes_take_negative_zero_for_the_lesser(backend, dtype):
+    def choose(function, pair):
+        numbers = [x for x in pair if x == x] or pair
+        return function(numbers, key=lambda x: (x, np.copysign(1, x)))
+
+    pairs = list(itertools.product(SPECIAL, repeat=2))
+    ignoring = [[choose(function, pair) for pair in pairs] for function in (min, max)]
     propagating = [np.where(np.isnan(pairs).any(1), np.nan, each) for each in ignoring]
     expected = Record(ignoring + propagating, np.float64)
     extremes[(1,)](*np.array(pairs, dtype).T.copy(), expected.out)

@@ -41,12 +41,20 @@ def elementwise(op: Op, terms: Sequence[Term], fuse: bool) -> Term:
 
 def _real(op: Op, left: Term, right: Term, fuse: bool) -> Term:
     if op.name in ("min", "max"):
-        if not op["propagate_nan"]:
-            return left.intrinsic(f"{op.name}num", right)
-        return right.differs(right).select(right, left.at_most(right) if op.name == "min" else left.at_least(right))
+        return _extreme(op.name, left, right, op["propagate_nan"])
     if op.name == "rem":
         return vector_math.fmod(left, right)
     return left.apply(f"f{op.name}{' contract' * fuse}", right)
+
+
+def _extreme(name: str, left: Term, right: Term, propagate_nan: bool) -> Term:
+    if propagate_nan:
+        chosen = right.differs(right).select(right, left.at_most(right) if name == "min" else left.at_least(right))
+    else:
+        chosen = left.intrinsic(f"{name}num", right)
+    # Of the two zeros LLVM gives either, where a GPU takes -0.0 for the lesser.
+    tied = left.bits | right.bits if name == "min" else left.bits & right.bits
+    return left.equals(right).select(tied.view(left.kind), chosen)
 
 
 def integer_arithmetic(name: str, left: Term, right: Term, signed: bool) -> Term:
