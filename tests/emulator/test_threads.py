@@ -76,6 +76,8 @@ FAULTS = {
     "if (t < 16) x[t] = __shfl_sync(~0u, t, 0); __syncthreads();": "divergent",
     'asm volatile("bar.sync 1, 96;");': "threads 0-63: waits at barrier 1 at model.py:25",
     "while (t == 0 && !*(volatile int*)x);": "every resident block spins",
+    "x[t] = (x[t] + 65536) * 65536;": "signed product overflows",
+    "x[t] = (int)t + 2147483647;": "signed sum overflows",
 }
 
 

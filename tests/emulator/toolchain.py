@@ -17,10 +17,10 @@ from tests.emulator.errors import EmulatorError
 RUNTIME = Path(__file__).with_name("runtime")
 FLAGS = (
     *("-std=c++17", "-pipe", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-exceptions"),
-    *("-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off"),
+    *("-fno-strict-aliasing", "-ffp-contract=off"),
 )
 RUNTIME_FLAGS = (
-    *(*FLAGS, "-O2", "-fno-semantic-interposition", "-Wl,-Bsymbolic"),
+    *(*FLAGS, "-O2", "-fwrapv", "-fno-semantic-interposition", "-Wl,-Bsymbolic"),
     "-U_FORTIFY_SOURCE",  # a finding jumps from one stack to another
     *("-fno-omit-frame-pointer", "-fno-optimize-sibling-calls"),  # positions are read from the chain of frames
 )
@@ -29,6 +29,7 @@ KERNEL_FLAGS = (
     *("-fno-asynchronous-unwind-tables", "-fno-stack-protector"),
     "-O0",  # every access of the source is made, and so checked
     *("-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0", "--param=tsan-distinguish-volatile=1"),
+    "-fsanitize=signed-integer-overflow",  # the host would wrap, where NVRTC assumes that nothing does
     "-fno-elide-constructors",  # or a vector is stored by its elements, and its alignment goes unchecked
 )
 DEBUG_FLAGS = ("-gdwarf-4", "-g1")  # addr2line misnames files under DWARF 5

@@ -18,7 +18,7 @@ def test_a_random_kernel_gives_the_interpreters_result(backend, theme, seed):
     check(generate(seed, theme), backend.name)
 
 
-@pytest.mark.parametrize("seed", range(5, 70))
+@pytest.mark.parametrize("seed", range(5, 130))
 def test_more_random_kernels(host_backend, seed):
     check(generate(seed), host_backend.name)
 

@@ -160,4 +160,13 @@ extern "C" const char* emu_launch(const emu::Launch* request) {
   fflush(stdout);
   return finding.empty() ? nullptr : finding.c_str();
 }
+
+// What -fsanitize=signed-integer-overflow calls.
+extern "C" {
+void __ubsan_handle_add_overflow() { emu::fail("a signed sum overflows, which C++ leaves undefined"); }
+void __ubsan_handle_sub_overflow() { emu::fail("a signed difference overflows, which C++ leaves undefined"); }
+void __ubsan_handle_mul_overflow() { emu::fail("a signed product overflows, which C++ leaves undefined"); }
+void __ubsan_handle_negate_overflow() { emu::fail("a signed negation overflows, which C++ leaves undefined"); }
+void __ubsan_handle_divrem_overflow() { emu::fail("a signed quotient overflows, which C++ leaves undefined"); }
+}
 #pragma GCC visibility pop
