@@ -107,6 +107,7 @@ def _captured(device: CudaDevice, stream: int, work: Callable[[], None]) -> Iter
     The work's own stream is captured if it can be, since a launch may name it with `stream=`.
     """
     if torch := _torch_on_gpu():  # its allocator must know of the capture
+        device.lend_stream(stream)
         with torch.cuda.device(device.index):
             side = torch.cuda.Stream() if stream in _DEFAULT_STREAMS else torch.cuda.ExternalStream(stream)
             graph = torch.cuda.CUDAGraph()

@@ -124,6 +124,16 @@ def test_a_stream_is_selected_for_one_device_and_one_thread():
     assert current_stream(gpu) is None
 
 
+def test_a_stream_that_a_library_has_allocated_in_is_reused_and_never_destroyed():
+    gpu = Recorder()
+    lent, own = Stream(gpu), Stream(gpu)
+    handles = lent.handle, own.handle
+    gpu.lend_stream(lent.handle)
+    del lent, own
+    assert [handle in gpu.driver.objects for handle in handles] == [True, False]
+    assert Stream(gpu).handle == handles[0]
+
+
 def test_work_on_a_stream_is_visible_after_it(device):
     buffer = Buffer.from_numpy([1, 2], device)
     with Stream(device) as stream:

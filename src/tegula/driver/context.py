@@ -119,9 +119,9 @@ class Context:
 
     def release_with(self, owner: object, function: str, handle: Any) -> None:
         """Calls `function(handle)` when `owner` is dropped. At exit the driver releases everything itself."""
-        weakref.finalize(owner, self._release, function, handle).atexit = False
+        weakref.finalize(owner, self.release, function, handle).atexit = False
 
-    def _release(self, function: str, handle: Any) -> None:
+    def release(self, function: str, handle: Any) -> None:
         # After a kernel's fault or a fork every call fails, and a finaliser has nobody to tell.
         with suppress(TegulaError), self.beside_capture():
             self.call(function, handle)

@@ -1,5 +1,6 @@
 """An NVIDIA GPU as a `Device`: modules, memory, streams and events."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -43,6 +44,10 @@ class Handle:
         context.release_with(self, release, handle)
 
 
+class _StreamOwner:
+    """A stream is in use while this is alive."""
+
+
 class CudaDevice:
     """The driver is started on first use: reading the attributes leaves the process free to fork."""
 
@@ -54,6 +59,8 @@ class CudaDevice:
         self.processors = properties.processors
         self.shared_bytes = properties.shared_bytes  # the most that one block may use
         self.l2_bytes = properties.l2_bytes
+        self._lent_streams: set[int] = set()
+        self._spare_streams: list[Any] = []
 
     def __repr__(self) -> str:
         return f"<GPU {self.index}: {self.name}, {self.target}>"
@@ -185,9 +192,24 @@ class CudaDevice:
         self.context.run("cuStreamSynchronize", stream)
 
     def create_stream(self) -> tuple[int, Any]:
-        """A stream's handle, and an object that destroys it when dropped. It is ordered with the default stream."""
-        stream = self.context.run("cuStreamCreate", 0)
-        return int(stream), Handle(self.context, "cuStreamDestroy", stream)
+        """A stream's handle, and an object that gives it up when dropped. It is ordered with the default stream."""
+        try:
+            stream = self._spare_streams.pop()
+        except IndexError:
+            stream = self.context.run("cuStreamCreate", 0)
+        owner = _StreamOwner()
+        weakref.finalize(owner, self._retire_stream, stream).atexit = False
+        return int(stream), owner
+
+    def lend_stream(self, stream: int) -> None:
+        """Has the stream reused and never destroyed, since a library's allocator may use its handle at any time."""
+        self._lent_streams.add(stream)
+
+    def _retire_stream(self, stream: Any) -> None:
+        if int(stream) in self._lent_streams:
+            self._spare_streams.append(stream)
+        else:
+            self.context.release("cuStreamDestroy", stream)
 
     def is_capturing(self, stream: int) -> bool:
         """Whether work on the stream goes into a CUDA graph, in which case nothing may be timed or waited for."""

@@ -147,6 +147,7 @@ class TorchAdapter(Adapter):
             return nullcontext()
         if stream in (0, 1):  # both are CUDA's names for the default stream
             return torch.cuda.stream(torch.cuda.default_stream(place))
+        cuda_device(place.index).lend_stream(stream)
         return torch.cuda.stream(torch.cuda.ExternalStream(stream, place))
 
     def hand_back(self, array: Any) -> None:
