@@ -49,7 +49,11 @@ _adapters: dict[type, Any] = {}
 @tracers.unconverted
 def call(op: Op, inputs: Sequence[Any], options: tuple[Any, ...], outputs: Sequence[Any] = ()) -> list[Any]:
     """The op's results, which are `outputs` if those are given."""
-    if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+    try:
+        compiling = (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling()
+    except AttributeError:  # a PyTorch so old that its adapter refuses it
+        compiling = False
+    if compiling:
         from tegula.frameworks.torch_compile import traced
 
         return traced(op, inputs, options, outputs)
@@ -77,6 +81,10 @@ def run(op: Op, inputs: Sequence[Any], options: tuple[Any, ...], outputs: Sequen
             for out in outputs:
                 adapter.overwritten(out)
             return [*outputs] if outputs else results
+        # The plan shows that the arrays are of one kind, so a call that needs gradients can skip the slow checks.
+        for array in arrays if hands_over else ():
+            if array is not None and (apply := adapter.autodiff(array)):
+                return apply(op, inputs, options, outputs)
     with handing_over(arrays):
         return _run_by_layouts(op, inputs, options, outputs, hands_over, surveyed)
 
