@@ -10,6 +10,7 @@ from tegula.backends.cuda.clusters import split_over_cluster
 from tegula.backends.cuda.emit.kernel import KernelEmitter
 from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.guards import read_guards, write_guards
+from tegula.backends.cuda.hoisting import hoist_terms
 from tegula.backends.cuda.late_stores import defer_stores
 from tegula.backends.cuda.legalize import legalize
 from tegula.backends.cuda.lookahead import shallower
@@ -65,6 +66,7 @@ def generate(kernel: Kernel, target: Target, notes: Notes) -> Artifact:
     read_guards(kernel)
     addresses = Addresses(kernel)
     layouts = assign_layouts(kernel, addresses)
+    hoist_terms(kernel, layouts)
     place_barriers(kernel, layouts, addresses)
     emitter = KernelEmitter(Tiles(kernel, target, notes, layouts, addresses))
     source, launch = emitter.emit()

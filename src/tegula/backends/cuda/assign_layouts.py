@@ -21,7 +21,7 @@ from tegula.ir.ops import OPS
 from tegula.passes.addresses import Addresses
 from tegula.passes.flow import merges
 from tegula.passes.forms import source_axes
-from tegula.passes.recompute import REARRANGING, recomputable
+from tegula.passes.recompute import REARRANGING, factored, recomputable
 
 Layouts: TypeAlias = dict[Value | Op, Layout]
 _Step: TypeAlias = Callable[[Layout], Layout | None]
@@ -113,8 +113,11 @@ class _Assigner:
         links = [link for op in self.ops for link in _links(op)]
         for value, sources in merges(kernel.body).items():
             links += [link for source in sources for link in ((value, source, _same), (source, value, _same))]
+        unstored = factored(kernel)
         for source, target, step in links:
-            self.links.setdefault(source, []).append((target, step))
+            # A factored tile only passes its first user's layout on to its terms. It ties no two users together.
+            if source not in unstored or (source.op and target in source.op.operands):
+                self.links.setdefault(source, []).append((target, step))
 
     def assign(self) -> Layouts:
         products = [(op, fragments_of(op, self.threads)) for op in self.ops if op.name == "product"]

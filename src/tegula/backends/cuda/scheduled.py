@@ -63,6 +63,12 @@ def _stage(op: Op) -> None:
     require(-1 <= op["axis"] < len(op.result.shape), "there is no such axis")
 
 
+@declare("keep", "source", results=0, effects="other")
+def _keep(op: Op) -> None:
+    """Holds a copy of a tile in registers, in the layout of the op, for the loop that follows."""
+    require(op.operands[0].shape, "it takes a tile")
+
+
 @declare("fetch", "source", effects="read")
 def _fetch(op: Op) -> None:
     """Takes a tile from shared memory into registers."""

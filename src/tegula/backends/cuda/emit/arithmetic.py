@@ -87,8 +87,7 @@ class Arithmetic:
         self.source.define(name, f"DEVICE {type} {name}({parameters}) {{ {type} r; {statement} return r; }}")
         return f"{name}({', '.join(expression for _, expression in operands)})"
 
-    def expression(self, op: Op, operands: list[str], may_wrap: bool) -> str:
-        """`may_wrap` is false where the arithmetic is known not to, so that C++'s signed operators can do it."""
+    def expression(self, op: Op, operands: list[str]) -> str:
         source, result = op.operands[-1].element, op.result.element
         match op.name:
             case "hint":
@@ -105,12 +104,14 @@ class Arithmetic:
                 return self.cast(operands[0], op.operands[0].scalar, op.result.scalar, op["rounding"])
             case "math" if op["function"] == "abs" and is_short_float(result):
                 return f"({result})({tight(operands[0])} & {(1 << result.bits - 1) - 1:#x})"
+        if self.is_native_in_16_bits(op):
+            return self.instruction(f"{op.name}.rn.{result}", "h", *(("h", operand) for operand in operands))
         if is_short_float(source):
-            wide = self._computed(op, [f"widen_{source}({operand})" for operand in operands], F32, may_wrap)
+            wide = self._computed(op, [f"widen_{source}({operand})" for operand in operands], F32)
             return wide if op.name == "compare" else self.cast(wide, F32, op.result.scalar)
-        return self._computed(op, operands, op.operands[0].scalar, may_wrap)
+        return self._computed(op, operands, op.operands[0].scalar)
 
-    def _computed(self, op: Op, operands: list[str], element: Scalar, may_wrap: bool) -> str:
+    def _computed(self, op: Op, operands: list[str], element: Scalar) -> str:
         listed, suffix = ", ".join(operands), "f" * (element == F32)
         if op.name == "math":
             return self._function(op["function"], operands, element)
@@ -126,7 +127,7 @@ class Arithmetic:
             return f"fmod{suffix}({listed})" if op.name == "rem" else infix
         right = op.operands[1].constant
         plain = op.name in ("and", "or", "xor") or (op.name in ("div", "rem") and right is not None and right > 0)
-        plain |= op.name in ("add", "sub", "mul") and element.bits >= 32 and not (may_wrap and element.is_signed)
+        plain |= op.name in ("add", "sub", "mul") and element.bits >= 32 and not element.is_signed
         if op.name == "shr" or (op.name == "shl" and not element.is_signed):
             plain = right is not None and 0 <= right < element.bits
         if plain:
@@ -177,6 +178,11 @@ class Arithmetic:
             whole = f"{tight(value)} != {tight(value)} ? 0 : {whole}"  # only the 32-bit conversion gives 0 for a NaN
         low, high = result.limits
         return whole if wide == result else f"({result})greatest<int>(least<int>({whole}, {high}), {low})"
+
+    def is_native_in_16_bits(self, op: Op) -> bool:
+        """Rounding once gives the same as going through float32, which has more than twice the bits."""
+        has_instruction = op.result.element == F16 or (op.result.element == BF16 and self.target.capability >= 90)
+        return op.name in ("add", "sub", "mul") and has_instruction
 
     def narrows_pairs(self, result: Element) -> bool:
         return result in (F16, BF16) or (is_short_float(result) and self.target.capability >= 89)

@@ -25,11 +25,11 @@ def in_registers(tiles: Tiles, value: Value, model: Value | None = None) -> Regi
     return copy
 
 
-def narrows_in_pairs(tiles: Tiles, op: Op) -> bool:
+def works_in_pairs(tiles: Tiles, op: Op) -> bool:
+    """Whether one instruction makes two elements of the op's tile."""
     narrows = op.name == "cast" and op.operands[0].element == F32 and op["rounding"] == "nearest"
-    return (
-        narrows and tiles.arithmetic.narrows_pairs(op.result.element) and tiles.layout_of(op.result).registers % 2 == 0
-    )
+    narrows = narrows and tiles.arithmetic.narrows_pairs(op.result.element)
+    return (narrows or tiles.arithmetic.is_native_in_16_bits(op)) and tiles.layout_of(op.result).registers % 2 == 0
 
 
 def emit_elementwise(tiles: Tiles, op: Op) -> None:
@@ -38,21 +38,30 @@ def emit_elementwise(tiles: Tiles, op: Op) -> None:
         tiles.name_scalar(value, tiles.bind(value.name, value.element, tiles.compute(value, ())))
         return
     result = tiles.declare(value.name, value.type, tiles.layout_of(value))
-    if narrows_in_pairs(tiles, op):
-        source = in_registers(tiles, op.operands[0], value)
-        # Neighbours stay together, since they will be stored or multiplied as one word.
-        axes = [axis for axis in range(len(value.shape)) if result.layout.run(axis) % 2 == 0]
-        with tiles.each(result.layout.registers // 2) as pair:
-            low, high = pair * 2, pair * 2 + 1
-            if axes:
-                point = result.layout.point(pair, vector=(axes[-1], 2))
-                low, high = (result.layout.locate(moved(point, axes[-1], at))[0] for at in (0, 1))
-            both = tiles.bind("pair", "u32", tiles.arithmetic.narrow_pair(source[low], source[high], value.scalar))
-            tiles.line(f"split({both}, {result[low]}, {result[high]});")
+    if works_in_pairs(tiles, op):
+        _emit_pairs(tiles, op, result)
     else:
         with tiles.each(result.layout.registers) as register:
             tiles.line(f"{result[register]} = {tiles.compute(value, result.layout.point(register))};")
     tiles.homes[value] = result
+
+
+def _emit_pairs(tiles: Tiles, op: Op, result: Registers) -> None:
+    value, layout = op.result, result.layout
+    sources = [in_registers(tiles, operand, value) for operand in op.operands]
+    # Neighbours stay together, since they will be stored or multiplied as one word.
+    axes = [axis for axis in range(len(value.shape)) if layout.run(axis) % 2 == 0]
+    with tiles.each(layout.registers // 2) as pair:
+        low, high = pair * 2, pair * 2 + 1
+        if axes:
+            point = layout.point(pair, vector=(axes[-1], 2))
+            low, high = (layout.locate(moved(point, axes[-1], at))[0] for at in (0, 1))
+        if op.name == "cast":
+            both = tiles.arithmetic.narrow_pair(sources[0][low], sources[0][high], value.scalar)
+        else:
+            words = [("r", f"join({source[low]}, {source[high]})") for source in sources]
+            both = tiles.arithmetic.instruction(f"{op.name}.rn.{value.element}x2", "r", *words)
+        tiles.line(f"split({tiles.bind('pair', 'u32', both)}, {result[low]}, {result[high]});")
 
 
 def emit_fetch(tiles: Tiles, op: Op) -> None:

@@ -5,11 +5,12 @@ from functools import partial
 
 from tegula.backends.cuda.assign_layouts import best_vector
 from tegula.backends.cuda.emit.arithmetic import c_type, constraint
+from tegula.backends.cuda.emit.indexing import run_start
 from tegula.backends.cuda.emit.shared_access import pack, pack_type, unpack
 from tegula.backends.cuda.emit.source import tight
 from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.emit.writer import all_of, inside, owning
-from tegula.backends.cuda.indices import Point
+from tegula.backends.cuda.indices import ZERO, Point, placed
 from tegula.backends.cuda.layouts import Layout
 from tegula.ir.nodes import Op
 from tegula.ir.types import BF16
@@ -55,6 +56,8 @@ def _mover(tiles: Tiles, op: Op, size: int) -> str:
     """Defines the function that loads or stores `size` bytes with the op's hints."""
     loads, cache, eviction = op.name == "load", op["cache"], op["eviction"]
     hints = cache if cache in (_LOAD_CACHES if loads else _STORE_CACHES) else f".L1::{eviction}" if eviction else ""
+    if op in tiles.unchanging:
+        hints = f"{hints}.nc" if hints in _LOAD_CACHES else f".nc{hints}"
     count, bits = max(size // 4, 1), min(size, 4) * 8
     instruction = (
         f"{'ld' if loads else 'st'}{'.volatile.global' if op.attributes.get('volatile') else '.global' + hints}"
@@ -91,8 +94,13 @@ def emit_load(tiles: Tiles, op: Op) -> None:
             liveness(tiles, op, point, owning(layout) if op["volatile"] else "true"),
         )
         if width == 1:
-            tiles.line(f"{result.at(point)} = {tiles.read(other, point)};")
-            tiles.line(f"{load}({result.at(point)}, {address}, {live});")
+            filler = tiles.read(other, point)
+            first, is_first = _first_alike(tiles, op, point)
+            with tiles.only_if(is_first):
+                tiles.line(f"{result.at(point)} = {filler};")
+                tiles.line(f"{load}({result.at(point)}, {address}, {live});")
+            if first != point:
+                tiles.line(f"else {result.at(point)} = {result.at(first)};")
         else:
             if repr(other.constant) in ("0", "0.0"):
                 tiles.line(f"{pack_type(element, width)} {(packed := tiles.source.name('pack'))} = {{}};")
@@ -102,6 +110,17 @@ def emit_load(tiles: Tiles, op: Op) -> None:
             unpack(tiles, packed, result, point, axis, width)
     if op["volatile"]:
         tiles.publish(result)
+
+
+def _first_alike(tiles: Tiles, load: Op, point: Point) -> tuple[Point, str]:
+    """The first of this thread's elements that loads the same, as in a block's scale, and whether this is it."""
+    conditions = []
+    for axis, index in enumerate(point if not load["volatile"] else ()):
+        first, step = run_start(index, tiles.addresses.constancy(load.result, axis))
+        if step != ZERO:
+            point = placed(point, axis, first)
+            conditions.append(f"{step} == 0")
+    return point, all_of(*conditions)
 
 
 def emit_store(tiles: Tiles, op: Op) -> None:

@@ -21,7 +21,7 @@ from tegula.errors import CompilationError
 from tegula.ir.nodes import Op, Region, Value
 from tegula.ir.ops import OPS
 from tegula.passes.aliasing import is_access
-from tegula.passes.recompute import REARRANGING, recomputable
+from tegula.passes.recompute import REARRANGING
 
 _SIMPLE: dict[str, Callable[[Tiles, Op], None]] = {
     "load": global_access.emit_load,
@@ -29,6 +29,7 @@ _SIMPLE: dict[str, Callable[[Tiles, Op], None]] = {
     "atomic": global_access.emit_atomic,
     "compare_exchange": global_access.emit_atomic,
     "fetch": elementwise.emit_fetch,
+    "keep": Tiles.keep,
     "concat": elementwise.emit_concat,
     "gather": elementwise.emit_gather,
     "inline_asm": elementwise.emit_inline_asm,
@@ -46,7 +47,6 @@ class KernelEmitter:
         self.tiles, self.kernel = tiles, tiles.kernel
         self.transfers = Transfers(tiles, TensorMaps(self.kernel))
         self.stores = Stores(tiles, self.transfers)
-        self.free = recomputable(self.kernel)
         self.rings: dict[Value, Ring] = {}
         self.blocks = cluster_size(self.kernel.body)
         self.persistent = any(op.name == "each_program" for op in self.kernel.body.walk())
@@ -116,7 +116,7 @@ class KernelEmitter:
     def _is_computed_where_used(self, op: Op, region: Region) -> bool:
         if op.name in ("constant", "assume") or (op.name in REARRANGING and op.result.shape):
             return True
-        if len(op.results) != 1 or op.result in self.free:
+        if len(op.results) != 1 or op.result in self.tiles.unstored:
             return len(op.results) == 1
         # A nameless step of an expression stays part of that expression, as it was in the user's source.
         value, (user, *others) = op.result, self.tiles.users.get(op.result, [region])
@@ -128,7 +128,7 @@ class KernelEmitter:
         if user.name != "store" and not OPS[user.name].elementwise:
             return False
         wanted = self.tiles.layouts.get(user if user.name == "store" else user.result)
-        return wanted == self.tiles.layouts[value] and not elementwise.narrows_in_pairs(self.tiles, op)
+        return wanted == self.tiles.layouts[value] and not elementwise.works_in_pairs(self.tiles, op)
 
     def _emit(self, op: Op, local: set[Value]) -> Allocation | None:
         """Returns the shared memory that the op's result occupies, if that can be used again."""

@@ -73,6 +73,8 @@ template <class T> DEVICE void swap_if(bool condition, T& a, T& b) {
 DEVICE void split(u32 pair, u16& low, u16& high) { asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair)); }
 DEVICE void split(u32 pair, u8& low, u8& high) { low = pair, high = pair >> 8; }
 
+DEVICE u32 join(u16 low, u16 high) { u32 pair; asm("mov.b32 %0, {%1, %2};" : "=r"(pair) : "h"(low), "h"(high)); return pair; }
+
 DEVICE float widen_bf16(bf16 x) { return __uint_as_float((u32)x << 16); }
 
 DEVICE float widen_f16(f16 x) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(x)); return r; }

@@ -9,19 +9,21 @@ from dataclasses import replace
 
 from tegula.backends.cuda.assign_layouts import Layouts
 from tegula.backends.cuda.emit.arithmetic import c_type, literal
+from tegula.backends.cuda.emit.indexing import cheaper_index
 from tegula.backends.cuda.emit.shared_access import load_tile, shifted, store_tile
 from tegula.backends.cuda.emit.writer import LOOP_VARIABLES, Registers, Writer, owning
 from tegula.backends.cuda.indices import ZERO, Index, Point, placed
 from tegula.backends.cuda.layouts import WARP, Layout
 from tegula.backends.cuda.notes import Notes
+from tegula.backends.cuda.read_only import unchanging_loads
 from tegula.backends.cuda.shared_tiles import SharedTile, round_up
 from tegula.backends.cuda.targets import Target
 from tegula.backends.cuda.views import source_point
 from tegula.errors import InternalError
 from tegula.ir.nodes import Kernel, Op, Value, users_of
-from tegula.ir.types import I32, I64, Pointer, Type
+from tegula.ir.types import I32, Type
 from tegula.passes.addresses import Addresses
-from tegula.passes.recompute import REARRANGING
+from tegula.passes.recompute import REARRANGING, factored
 
 _LARGEST_EXCHANGE = 48 * 1024  # bytes at a time, since more would cost the kernel a block on each multiprocessor
 
@@ -31,6 +33,8 @@ class Tiles(Writer):
         super().__init__(kernel, target, notes)
         self.layouts, self.addresses = layouts, addresses
         self.users = users_of(kernel.body)
+        self.unstored = factored(kernel)
+        self.unchanging = unchanging_loads(kernel)
         self.homes: dict[Value, Registers | SharedTile] = {}
         self.converted: dict[Value, Registers] = {}  # copies for the current op
         self.spilled: dict[Registers, SharedTile] = {}  # copies that the current op reads element by element
@@ -56,7 +60,21 @@ class Tiles(Writer):
             self.assign(copy := self.declare(value.name, value.type, layout), value)
             self.converted[value] = copy
 
-    def read(self, value: Value, point: Point = (), may_wrap: bool = True) -> str:
+    def keep(self, op: Op) -> None:
+        """Makes a copy that later reads in this block take, wherever it holds their elements."""
+        value, layout = op.operands[0], self.layouts[op]
+        copies = self.source.recall(("kept", value)) or ()
+        if all(copy.layout != layout for copy in copies):
+            copy = self.declare(value.name, value.type, layout)
+            self.assign(copy, value)
+            self.source.remember(("kept", value), (*copies, copy))
+
+    def read(self, value: Value, point: Point = ()) -> str:
+        for copy in (point and self.source.recall(("kept", value))) or ():
+            register, owner = copy.layout.locate(point)
+            is_inside = all(index.limit <= extent for index, extent in zip(point, copy.layout.extents, strict=True))
+            if register.static and owner == copy.layout.owner and is_inside:
+                return str(copy[register])
         if home := self.converted.get(value) or self.homes.get(value):
             return self.read_from(home, point)
         if not (op := value.op):
@@ -66,40 +84,22 @@ class Tiles(Writer):
         if op.name == "arange":
             return str(point[0]) if value.element == I32 else f"(i64)({point[0]})"
         if op.name in REARRANGING:
-            return self.read(op.operands[0], source_point(op, point), may_wrap)
-        key = (value, point, may_wrap)
-        if known := self.source.recall(key):
+            return self.read(op.operands[0], source_point(op, point))
+        if known := self.source.recall((value, point)):
             return str(known)
-        expression = self.compute(value, point, may_wrap)
+        expression = self.compute(value, point)
         if not value.name and len(self.users.get(value, ())) < 2:
             return expression
-        self.source.remember(key, name := self.bind(value.name, value.element, expression))
+        self.source.remember((value, point), name := self.bind(value.name, value.element, expression))
         return name
 
-    def compute(self, value: Value, point: Point, may_wrap: bool = True) -> str:
+    def compute(self, value: Value, point: Point) -> str:
         """The element of an elementwise op's result, from its operands'."""
         op = value.op
         assert op
-        operands = [self.read(operand, point, self._may_wrap(operand, op, may_wrap)) for operand in op.operands]
-        return self.arithmetic.expression(op, operands, may_wrap)
-
-    def _may_wrap(self, operand: Value, user: Op, user_may_wrap: bool) -> bool:
-        """False for the parts of an address that are shown not to, which lets NVRTC fold offsets into instructions."""
-        addresses = self.addresses
-        if user.name != "offset" and user_may_wrap:
-            return True
-        if operand.element not in (I32, I64):
-            return not isinstance(operand.element, Pointer)
-        if user.name in ("offset", "cast"):
-            return not addresses.fits(addresses.congruent(operand), operand.scalar, operand.shape)
-        if user.name == "mul":
-            return not any(factor.constant for factor in user.operands)  # a stride may be 0, and hide an overflow
-        if user.name in ("add", "sub", "hint"):
-            # Some of the terms of a sum that fits also fit, but terms that cancel need not.
-            whole = addresses.congruent(user.result).terms
-            parts = addresses.congruent(operand).terms.items()
-            return any(abs(coefficient) > abs(whole.get(atoms, 0)) for atoms, coefficient in parts)
-        return True
+        if (value in self.unstored or not value.shape) and (cheaper := cheaper_index(self, op, point)):
+            return cheaper
+        return self.arithmetic.expression(op, [self.read(operand, point) for operand in op.operands])
 
     def read_from(self, home: Registers | SharedTile, point: Point) -> str:
         if isinstance(home, Registers):

@@ -1,0 +1,25 @@
+"""Finds the loads of memory that stays as it is while the kernel runs.
+
+They go through the read-only path, `ld.global.nc`, which lets ptxas start them ahead of earlier stores.
+"""
+
+from tegula.ir.nodes import Kernel, Op, Value, users_of
+from tegula.passes.aliasing import Aliasing, writes
+
+
+def unchanging_loads(kernel: Kernel) -> set[Op]:
+    ops = list(kernel.body.walk())
+    used = set(users_of(kernel.body))
+    if any(_sees_other_writers(op, used) for op in ops):
+        return set()
+    aliasing = Aliasing(kernel)
+    written = {aliasing.origins(op.operands[0]): op.operands[0] for op in ops if writes(op)}.values()
+    loads = (op for op in ops if op.name == "load" and op["cache"] != ".cv")
+    return {load for load in loads if not any(aliasing.may_alias(load.operands[0], pointer) for pointer in written)}
+
+
+def _sees_other_writers(op: Op, used: set[Value]) -> bool:
+    """Whether the op may wait for another kernel, another device or the host, whose writes the loads must then see."""
+    if op.name in ("atomic", "compare_exchange"):
+        return op.result in used
+    return op.name == "await_previous" or op.attributes.get("volatile", False) or op.attributes.get("pure") is False
