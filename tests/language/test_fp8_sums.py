@@ -74,3 +74,8 @@ def test_a_tiled_product_sums_in_float32(backend):
     a, b = uniform(64, 2048), uniform(32, 2048).T
     [[c]] = ops.tiled_matmul([[a, a]], [[b], [b]])
     assert error(c / 2, a, b) < 1e-3
+
+
+def test_a_convolution_sums_in_float32(backend):
+    x, w = uniform(1, 64, 4096).swapaxes(1, 2), uniform(32, 4096, 1)
+    assert error(ops.conv(x, w)[0], w[:, :, 0], x[0]) < 1e-3

@@ -148,3 +148,17 @@ def test_a_product_whose_offset_wraps_reads_what_pointers_would(backend, skip):
     c = np.zeros((64, 64), np.float32)
     offset_product[(1,)](a, b, c, skip, 16, 128)
     assert_equal(c, a[4:].astype(np.float32) @ b)
+
+
+@tegula.jit
+def last_of(out, start, stop):
+    last = 0
+    for counter in range(start, stop):
+        last = counter
+    tl.store(out, last)
+
+
+def test_an_int32_loop_may_make_two_to_the_31_trips():
+    out = np.zeros(1, np.int32)
+    last_of[(1,)](out, -(2**30) - 8, 2**30)
+    assert out[0] == 2**30 - 1

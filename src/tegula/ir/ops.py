@@ -467,8 +467,9 @@ def _hint(op: Op) -> None:
 @declare("trips", "count start stop step")
 def _trips(op: Op) -> None:
     """Gives `count` back, with the promise that it is how often a `for` with those bounds would run."""
-    _alike(*op.operands, op.result)
-    require(op.result.element.is_integer and not op.result.shape, "it takes scalar integers")
+    _alike(op.operands[0], op.result)
+    _alike(*op.operands[1:])
+    require(all(value.element.is_integer and not value.shape for value in op.operands), "it takes scalar integers")
 
 
 @declare("assume", "condition", results=0, effects="other")

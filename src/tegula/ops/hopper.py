@@ -37,6 +37,7 @@ class Rates(NamedTuple):
     launch: float = 10200
     cluster: float = 85.1  # more, for each further block of a cluster
     fetch_columns: float = 3.84  # an instruction takes as long as if it had this many more
+    narrow_columns: float = 24  # and one that starts a narrow sum, this many
     crowded: float = 0.083  # more, for a sum that leaves few registers to hide its store in
     step: float = 200  # the least that a stage takes
     latency: float = 1300  # of a load, which the stages ahead must cover
@@ -115,6 +116,8 @@ def clocks(tiles: Any, slices: Any, problem: Problem, processors: int, rates: Ra
     (rows, columns), size, blocks = map(sum, (problem.ms, problem.ns)), problem.element.size, down * across
     high, wide = (np.maximum(each, 1.0) for each in _programs(tiles, problem))
     arithmetic = m * n * depth / 4096 * (1 + rates.fetch_columns / width) * (1 + rates.crowded * (m * n > 128 * 288))
+    if problem.has_two_sums:  # each narrow sum is waited for
+        arithmetic *= 1 + rates.narrow_columns / width
     loads = rows / high * depth * _toll(problem.a, m, size, rates) * (1 + rates.multicast * (across - 1))
     loads += columns / wide * depth * _toll(problem.b, n, size, rates) * (1 + rates.multicast * (down - 1))
     steps, resident = cdiv(cdiv(problem.k * size, depth), slices), _resident(processors, blocks)

@@ -9,7 +9,7 @@ Addresses then depend on coordinates and scalars alone, and any iteration's can 
 
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region, Value
-from tegula.ir.types import I64, U32, U64, Pointer
+from tegula.ir.types import I32, I64, U32, U64, Pointer
 from tegula.passes.rewriting import defined_in, rewrite
 
 
@@ -25,9 +25,10 @@ def _close(builder: Builder, loop: Op) -> list[Value] | None:
     prologue = Builder(Region(), loop.location)
     trip, trips, inside = counter, stop, {}
     if (start.constant, step.constant) != (0, 1):
-        trip, trips = Value(counter.type, "trip"), _trip_count(builder, start, stop, step)
-        trips = builder.value("trips", [trips, start, stop, step], trips.type)
-        inside[counter] = prologue.binary("add", start, prologue.binary("mul", trip, step))
+        count = _trip_count(builder, start, stop, step)
+        trip, trips = Value(count.type, "trip"), builder.value("trips", [count, start, stop, step], count.type)
+        advance = prologue.binary("mul", prologue.cast(trip, start.scalar), step)
+        inside[counter] = prologue.binary("add", start, advance)
     loop.operands[:3] = [builder.like(0, trip), trips, builder.like(1, trip)]
     advancing = {}
     for initial, carried, advanced, result in zip(
@@ -50,9 +51,16 @@ def _trip_count(builder: Builder, start: Value, stop: Value, step: Value) -> Val
     # The distance always fits the unsigned type, so a loop that ends near its type's limit still ends.
     unsigned = U64 if start.element.bits == 64 else U32
     distance = builder.cast(builder.binary("sub", builder.binary("sub", stop, start), 1), unsigned)
-    later = builder.cast(builder.binary("div", distance, builder.cast(step, unsigned)), start.scalar)
+    later = builder.binary("div", distance, builder.cast(step, unsigned))
+    later = builder.cast(later, U32 if _may_pass_int32(start, step) else start.scalar)
     runs = builder.binary("and", builder.compare("lt", start, stop), builder.compare("gt", step, 0))
-    return builder.select(runs, builder.binary("add", later, 1), builder.like(0, start))
+    return builder.select(runs, builder.binary("add", later, 1), builder.like(0, later))
+
+
+def _may_pass_int32(start: Value, step: Value) -> bool:
+    """Whether an int32 loop could make 2^31 trips, which takes a negative start and a step under 3."""
+    starts_from_zero = start.made_by("program_id") or (start.constant is not None and start.constant >= 0)
+    return start.element == I32 and not starts_from_zero and (step.constant or 1) < 3
 
 
 def _steps(carried: Value, advanced: Value, varying: set[Value]) -> list[tuple[str, Value]] | None:

@@ -136,7 +136,7 @@ class Forms:
                 return parts[0] * parts[1]
             case "shl" if (count := parts[1].constant) is not None and 0 <= count < 31:
                 return parts[0] * (1 << count)
-            case "cast" if op.operands[0].element in (I32, I64):
+            case "cast" if op.operands[0].element in (I32, I64) or op.operands[0] in self.counters:
                 return self._widened(op.operands[0]) if element == I64 else parts[0]
             case "hint" if self.adds_nothing(op):
                 return parts[0]

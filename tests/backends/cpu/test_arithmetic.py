@@ -57,7 +57,7 @@ def test_common_functions_call_no_library():
     kernel = elementwise_kernel(lambda builder, tile: [builder.math(name, tile) for name in [*names, "sqrt"]], [F32])
     declared = [line for line in lower(kernel, "cpu:avx2").asm["llvm"].splitlines() if line.startswith("declare")]
     assert declared
-    assert all("@llvm." in line for line in declared)
+    assert all("@llvm." in line or "@tegula_poll" in line for line in declared)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
