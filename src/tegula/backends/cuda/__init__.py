@@ -16,8 +16,10 @@ from tegula.backends.cuda.legalize import legalize
 from tegula.backends.cuda.lookahead import shallower
 from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.nvrtc import compile_source
+from tegula.backends.cuda.orders import weaken_orders
 from tegula.backends.cuda.persistence import make_persistent
 from tegula.backends.cuda.products import chain_products, choose_products
+from tegula.backends.cuda.reductions import bring_together, widen_sums
 from tegula.backends.cuda.rings import build_rings
 from tegula.backends.cuda.roles import split_roles
 from tegula.backends.cuda.shared_memory import SharedMemoryFull
@@ -37,6 +39,8 @@ def schedule(kernel: Kernel, target: Target, notes: Notes, as_written: bool) -> 
     """With `as_written`, no product is exchanged for a wider instruction, and a cluster tries the rows first."""
     kernel = replace(kernel.copy(), stage="scheduled", guards=None if kernel.options.general else {})
     legalize(kernel)
+    widen_sums(kernel)
+    weaken_orders(kernel)
     if target.is_hopper:
         split_over_cluster(kernel, notes, as_written)
     tidy(kernel)
@@ -65,7 +69,8 @@ def generate(kernel: Kernel, target: Target, notes: Notes) -> Artifact:
     text, kernel = to_text(kernel), kernel.copy()
     read_guards(kernel)
     addresses = Addresses(kernel)
-    layouts = assign_layouts(kernel, addresses)
+    layouts = assign_layouts(kernel, addresses, target)
+    bring_together(kernel, layouts)
     hoist_terms(kernel, layouts)
     place_barriers(kernel, layouts, addresses)
     emitter = KernelEmitter(Tiles(kernel, target, notes, layouts, addresses))

@@ -11,12 +11,15 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TypeAlias
 
+from tegula.backends.cuda.atomics import widest_access
 from tegula.backends.cuda.fragments import fragments_of
 from tegula.backends.cuda.indices import ZERO
 from tegula.backends.cuda.layouts import WARP, Layout, blocked
+from tegula.backends.cuda.reductions import is_spread_again, shared_out, with_registers_innermost
 from tegula.backends.cuda.scheduled import in_shared_memory
+from tegula.backends.cuda.targets import Target
 from tegula.backends.cuda.views import beneath, reshaped, source_point
-from tegula.ir.nodes import Kernel, Op, Value
+from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 from tegula.ir.ops import OPS
 from tegula.passes.addresses import Addresses
 from tegula.passes.flow import merges
@@ -31,15 +34,15 @@ _IN_STEP = (*_ACCESSES, "scan", "inline_asm")
 _SECTOR = 32  # bytes; memory moves in these
 
 
-def assign_layouts(kernel: Kernel, addresses: Addresses) -> Layouts:
-    return _Assigner(kernel, addresses).assign()
+def assign_layouts(kernel: Kernel, addresses: Addresses, target: Target) -> Layouts:
+    return _Assigner(kernel, addresses, target).assign()
 
 
-def best_vector(access: Op, addresses: Addresses) -> tuple[int, int]:
+def best_vector(access: Op, addresses: Addresses, target: Target) -> tuple[int, int]:
     """The axis along which an access should run, and how many elements it can take at once."""
     pointer = access.operands[0]
     masks = access.operands[1:2] if access.name != "compare_exchange" else []
-    most = 16 // pointer.scalar.size if access.name in ("load", "store", "copy") else 1
+    most = widest_access(access, target)
     long = [axis for axis, side in enumerate(pointer.shape) if side > 1]
     if not long:
         return 0, 1
@@ -79,7 +82,7 @@ def _resized(tile: Value, layout: Layout | None) -> Layout | None:
     return layout
 
 
-def _links(op: Op) -> Iterator[tuple[Value, Value, _Step]]:
+def _links(op: Op, users: dict[Value, list[Op | Region]]) -> Iterator[tuple[Value, Value, _Step]]:
     """From which tile a layout may spread to which, and how it changes on the way."""
     tiles = [value for value in op.operands + op.results if value.shape]
     if op.name in REARRANGING and len(tiles) == 2:
@@ -92,7 +95,8 @@ def _links(op: Op) -> Iterator[tuple[Value, Value, _Step]]:
             yield op.result, part, partial(_resized, part)
     elif op.name == "reduce":
         yield from ((a, b, _same) for a in op.operands for b in op.operands)
-        yield from ((op.operands[0], result, lambda layout: layout.with_axis(op["axis"])) for result in op.results)
+        reduced = Layout.with_axis if is_spread_again(op, users) else shared_out
+        yield from ((op.operands[0], result, lambda layout: reduced(layout, op["axis"])) for result in op.results)
     else:
         if op.name == "settle":
             groups = [list(pair) for pair in zip(op.operands, op.results, strict=True)]
@@ -104,20 +108,23 @@ def _links(op: Op) -> Iterator[tuple[Value, Value, _Step]]:
 
 
 class _Assigner:
-    def __init__(self, kernel: Kernel, addresses: Addresses) -> None:
+    def __init__(self, kernel: Kernel, addresses: Addresses, target: Target) -> None:
+        self.target = target
+        self.users = users_of(kernel.body)
         self.addresses, self.threads = addresses, kernel.options.num_warps * WARP
         self.body, self.ops = kernel.body, list(kernel.body.walk())
         self.free = recomputable(kernel)
+        self.scanned = {op.results[0].shape: op["axis"] for op in self.ops if op.name == "scan"}
         self.layouts: Layouts = {}
         self.links: dict[Value, list[tuple[Value, _Step]]] = {}
-        links = [link for op in self.ops for link in _links(op)]
+        links = [link for op in self.ops for link in _links(op, self.users)]
         for value, sources in merges(kernel.body).items():
             links += [link for source in sources for link in ((value, source, _same), (source, value, _same))]
         unstored = factored(kernel)
-        for source, target, step in links:
+        for source, reached, step in links:
             # A factored tile only passes its first user's layout on to its terms. It ties no two users together.
-            if source not in unstored or (source.op and target in source.op.operands):
-                self.links.setdefault(source, []).append((target, step))
+            if source not in unstored or (source.op and reached in source.op.operands):
+                self.links.setdefault(source, []).append((reached, step))
 
     def assign(self) -> Layouts:
         products = [(op, fragments_of(op, self.threads)) for op in self.ops if op.name == "product"]
@@ -135,7 +142,8 @@ class _Assigner:
             if tile not in self.layouts:
                 self._spread((tile, self._plain(tile)))
         for op in self.ops:
-            if op.name in ("store", "copy") and op.operands[0].shape:
+            only_writes = op.name in ("store", "copy") or (op.name == "atomic" and op.result not in self.users)
+            if only_writes and op.operands[0].shape:
                 self.layouts[op] = self._for_store(op)
             elif op.name in ("load", "store", "atomic", "compare_exchange", "reduce", "stage", "block_store", "assert"):
                 tile = op.operands[0] if op.name in ("reduce", "stage") else (op.results or op.operands)[-1]
@@ -143,7 +151,7 @@ class _Assigner:
         return self.layouts
 
     def _urgency(self, access: Op) -> tuple[int, int]:
-        return -math.prod(access.operands[0].shape), -best_vector(access, self.addresses)[1]
+        return -math.prod(access.operands[0].shape), -best_vector(access, self.addresses, self.target)[1]
 
     def _spread(self, *seeds: tuple[Value, Layout]) -> None:
         pending = deque(seeds)
@@ -174,12 +182,16 @@ class _Assigner:
     def _coalesced(self, access: Op) -> Layout:
         pointer = access.operands[0]
         least = 16 // pointer.scalar.size if access.name == "copy" else 1
-        return self._blocked(pointer, *best_vector(access, self.addresses), least)
+        axis, width = best_vector(access, self.addresses, self.target)
+        layout = self._blocked(pointer, axis, width, least)
+        # Across the contiguous axis, any order of rows makes the same accesses.
+        scanned = self.scanned.get(pointer.shape, axis)
+        return layout if scanned == axis else with_registers_innermost(layout, scanned)
 
     def _for_store(self, store: Op) -> Layout:
         """The value's own layout, unless it would write parts of sectors where another writes whole ones."""
-        best, own = self._coalesced(store), self.layouts.get(store.operands[2]) if store.name == "store" else None
-        (axis, width), size = best_vector(store, self.addresses), store.operands[0].scalar.size
+        best, own = self._coalesced(store), self.layouts.get(store.operands[2]) if store.name != "copy" else None
+        (axis, width), size = best_vector(store, self.addresses, self.target), store.operands[0].scalar.size
 
         def span(layout: Layout) -> int:
             """The neighbouring bytes that a warp writes at once."""

@@ -1,10 +1,10 @@
-"""Loads, stores and atomics through pointers. Each is one predicated instruction, so that none needs a branch."""
+"""Loads and stores through pointers. Each is one predicated instruction, so that none needs a branch."""
 
 import math
 from functools import partial
 
 from tegula.backends.cuda.assign_layouts import best_vector
-from tegula.backends.cuda.emit.arithmetic import c_type, constraint
+from tegula.backends.cuda.atomics import widest_access
 from tegula.backends.cuda.emit.indexing import run_start
 from tegula.backends.cuda.emit.shared_access import pack, pack_type, unpack
 from tegula.backends.cuda.emit.source import tight
@@ -13,16 +13,15 @@ from tegula.backends.cuda.emit.writer import all_of, inside, owning
 from tegula.backends.cuda.indices import ZERO, Point, placed
 from tegula.backends.cuda.layouts import Layout
 from tegula.ir.nodes import Op
-from tegula.ir.types import BF16
 
 _LOAD_CACHES, _STORE_CACHES = (".ca", ".cg", ".cs", ".cv"), (".wb", ".cg", ".cs", ".wt")
-_PREDICATED = '"{{\\n.reg .pred p;\\nsetp.ne.b32 p, %{}, 0;\\n@p {};\\n}}"'
+PREDICATED = '"{{\\n.reg .pred p;\\nsetp.ne.b32 p, %{}, 0;\\n@p {};\\n}}"'
 
 
 def vector_of(tiles: Tiles, op: Op, layout: Layout) -> tuple[int, int]:
     """The axis and the width of the access's vectors in a layout."""
     pointer, mask = op.operands[:2]
-    most = 16 // pointer.scalar.size
+    most = widest_access(op, tiles.target)
     widths = [
         tiles.addresses.vector_width(pointer, a, math.gcd(most, layout.run(a)), mask) for a in range(len(layout.axes))
     ]
@@ -35,9 +34,11 @@ def vector_of(tiles: Tiles, op: Op, layout: Layout) -> tuple[int, int]:
 
 
 def _why_not_wider(tiles: Tiles, op: Op, width: int) -> str:
-    (pointer, mask), (axis, possible) = op.operands[:2], best_vector(op, tiles.addresses)
+    (pointer, mask), (axis, possible) = op.operands[:2], best_vector(op, tiles.addresses, tiles.target)
     if width * pointer.scalar.size == 16:
         return ""
+    if width == widest_access(op, tiles.target):
+        return f", because {tiles.target.name} has no wider atomic of this kind"
     if possible > width or math.prod(pointer.shape) <= tiles.threads:
         return ", because a thread holds no more neighbours"
     if tiles.addresses.contiguity(pointer, axis) % (2 * width):
@@ -66,7 +67,7 @@ def _mover(tiles: Tiles, op: Op, size: int) -> str:
     name = "ptx_" + instruction.replace(".L1::", "_").replace(".", "_")
     slots = ", ".join(f"%{at}" for at in range(count))
     slots, address = f"{{{slots}}}" if count > 1 else slots, f"[%{count}]"
-    text = _PREDICATED.format(
+    text = PREDICATED.format(
         count + 1, f"{instruction} {slots}, {address}" if loads else f"{instruction} {address}, {slots}"
     )
     words = ", ".join(f'"{"+" * loads}{"r" if bits == 32 else "h"}"(words.at[{at}])' for at in range(count))
@@ -131,41 +132,3 @@ def emit_store(tiles: Tiles, op: Op) -> None:
         point = layout.point(vector, vector=(axis, width))
         packed = pack(tiles, value.element, partial(tiles.read, value), point, axis, width)
         tiles.line(f"{store}({packed}, {tiles.read(pointer, point)}, {liveness(tiles, op, point, owning(layout))});")
-
-
-def _atomic(tiles: Tiles, op: Op, kind: str, returns: bool) -> str:
-    element = op.result.scalar
-    if kind == "add" and element.is_float:
-        operation = f"add{'.noftz' * (element.bits == 16)}.{element}"
-    elif kind in ("add", "min", "max"):
-        operation = f"{kind}.{'s' if element.is_signed and kind != 'add' else 'u'}{element.bits}"
-    else:
-        operation = f"{kind[:4]}.b{element.bits}"
-    # `red` does not wait for an answer, but neither can it acquire.
-    waits = returns or kind in ("cas", "exchange") or op["order"] not in ("relaxed", "release")
-    instruction = f"{'atom' if waits else 'red'}.{op['order']}.{op['scope']}.global.{operation}"
-    name, type, letter = f"ptx_{instruction.replace('.', '_')}_{element}", c_type(element), constraint(element)
-    values = ["expected", "value"] if kind == "cas" else ["value"]
-    slots = ", ".join(["%0"] * waits + ["[%1]"] + [f"%{at + 2}" for at in range(len(values))])
-    text = _PREDICATED.format(len(values) + 2, f"{instruction} {slots}")
-    inputs = ", ".join(['"l"(address)', *(f'"{letter}"({value})' for value in values), '"r"((int)live)'])
-    body = f'asm volatile({text}\n               : "+{letter}"(old) : {inputs} : "memory");'
-    if element == BF16 and kind == "add" and tiles.target.capability < 90:
-        body = f"if (live) old = atomic_add_bf16<{_atomic(tiles, op, 'cas', returns=True)}>(address, value);"
-    parameters = ", ".join([f"{type}* address", *(f"{type} {value}" for value in values), "bool live"])
-    return tiles.source.define(
-        name, f"DEVICE {type} {name}({parameters}) {{\n  {type} old = 0;\n  {body}\n  return old;\n}}"
-    )
-
-
-def emit_atomic(tiles: Tiles, op: Op) -> None:
-    layout, used = tiles.layouts[op], op.result in tiles.users
-    call = _atomic(tiles, op, op.attributes.get("kind", "cas"), used)
-    result = tiles.allocate(op.result, layout) if used else None
-    operands = op.operands if op.name == "compare_exchange" else op.operands[::2]
-    with tiles.each(layout.registers) as register:
-        point = layout.point(register)
-        arguments = [*(tiles.read(value, point) for value in operands), liveness(tiles, op, point, owning(layout))]
-        tiles.line(f"{f'{result[register]} = ' if result else ''}{call}({', '.join(arguments)});")
-    if result:
-        tiles.publish(result)

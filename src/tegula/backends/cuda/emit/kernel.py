@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from tegula.backends.artifact import CudaLaunch
 from tegula.backends.cuda.clusters import cluster_size
-from tegula.backends.cuda.emit import elementwise, global_access, products, reductions
+from tegula.backends.cuda.emit import atomics, elementwise, global_access, products, reductions, scans
 from tegula.backends.cuda.emit.arithmetic import c_type
 from tegula.backends.cuda.emit.rings import Ring
 from tegula.backends.cuda.emit.source import identifier, tight
@@ -26,8 +26,8 @@ from tegula.passes.recompute import REARRANGING
 _SIMPLE: dict[str, Callable[[Tiles, Op], None]] = {
     "load": global_access.emit_load,
     "store": global_access.emit_store,
-    "atomic": global_access.emit_atomic,
-    "compare_exchange": global_access.emit_atomic,
+    "atomic": atomics.emit_atomic,
+    "compare_exchange": atomics.emit_atomic,
     "fetch": elementwise.emit_fetch,
     "keep": Tiles.keep,
     "concat": elementwise.emit_concat,
@@ -151,7 +151,7 @@ class KernelEmitter:
             case "broadcast" | "reshape" | "transpose" | "slice":
                 tiles.name_scalar(op.result, tiles.bind(op.result.name, op.result.element, tiles.read(op.result)))
             case "reduce" | "scan":
-                (reductions.emit_reduce if op.name == "reduce" else reductions.emit_scan)(tiles, op, self.region)
+                (reductions.emit_reduce if op.name == "reduce" else scans.emit_scan)(tiles, op, self.region)
             case "stage":
                 return products.emit_stage(tiles, op)
             case "product":

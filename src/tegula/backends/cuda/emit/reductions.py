@@ -1,184 +1,269 @@
-"""Reductions and scans, one factor of the axis at a time: in registers, by shuffles, and through shared memory."""
+"""Reductions: in each thread's registers, then across lanes, then across warps through shared memory.
+
+A thread with several rows need not shuffle each at every step. It can hand half of them to its partner and take the
+partner's other half, so that 8 rows across 32 lanes take 4 + 2 + 1 + 1 + 1 shuffles in place of 40.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from tegula.backends.cuda.emit.arithmetic import c_type
-from tegula.backends.cuda.emit.elementwise import in_registers
-from tegula.backends.cuda.emit.shared_access import Reader
+from tegula.backends.cuda.emit.arithmetic import c_type, literal
+from tegula.backends.cuda.emit.combiners import Combiner, EmitRegion
+from tegula.backends.cuda.emit.shared_access import Reader, store_tile
+from tegula.backends.cuda.emit.source import tight
 from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.emit.writer import Registers
 from tegula.backends.cuda.indices import ZERO, Index, Point, placed
-from tegula.backends.cuda.layouts import WARP, Factor, Layout
-from tegula.ir.nodes import Op, Region
-from tegula.ir.types import I1, Element, Type
+from tegula.backends.cuda.layouts import WARP, Layout
+from tegula.backends.cuda.reductions import apart, crosses_warps, distances, halved, shared_out, sole_operation
+from tegula.backends.cuda.shared_tiles import SharedTile, round_up
+from tegula.ir.nodes import Op
+from tegula.ir.types import F32, I32, U8, U32, Scalar
 
-EmitRegion = Callable[[Region], None]
-
-
-def _apart(factors: Sequence[Factor]) -> list[Factor]:
-    """The same factors, none of which spans both lanes and warps."""
-    result = []
-    for size, stride in factors:
-        lanes = WARP // stride if 0 < stride < WARP < size * stride else 1
-        result += [Factor(size // lanes, WARP), Factor(lanes, stride)] if lanes > 1 else [Factor(size, stride)]
-    return result
-
-
-class _Combiner:
-    """The op's region as a C++ lambda, and tiles of partial results, one for each operand."""
-
-    def __init__(self, tiles: Tiles, op: Op, emit_region: EmitRegion, padded: bool = False) -> None:
-        self.tiles, self.op, self.axis = tiles, op, op["axis"]
-        # A last operand says whether a partial result holds anything yet, since the region has no neutral element.
-        self.elements: list[Element] = [value.element for value in op.operands] + [I1] * padded
-        self.name, region, count = tiles.source.name("combine"), op.regions[0], len(op.operands)
-        outs, lefts, rights = ([tiles.source.name(stem) for _ in self.elements] for stem in ("out", "left", "right"))
-        for value, name in zip(region.arguments, lefts[:count] + rights[:count], strict=True):
-            tiles.name_scalar(value, name)
-        groups = ((outs, "&"), (lefts, ""), (rights, ""))
-        listed = ", ".join(
-            f"{c_type(e)}{mark} {n}" for names, mark in groups for e, n in zip(self.elements, names, strict=True)
-        )
-        with tiles.block(f"const auto {self.name} = [&]({listed})", "};"):
-            emit_region(region)
-            for at, value in enumerate(region.results):
-                both = tiles.read(value)
-                chosen = f"!{lefts[-1]} ? {rights[at]} : !{rights[-1]} ? {lefts[at]} : ({both})" if padded else both
-                tiles.line(f"{outs[at]} = {chosen};")
-            if padded:
-                tiles.line(f"{outs[-1]} = {lefts[-1]} || {rights[-1]};")
-
-    def combine(self, outs: Sequence[str], lefts: Sequence[str], rights: Sequence[str], condition: str = "") -> None:
-        self.tiles.line(f"{condition}{self.name}({', '.join([*outs, *lefts, *rights])});")
-
-    def declare(self, hint: str, layout: Layout) -> list[Registers]:
-        shape = list(self.op.operands[0].shape)
-        shape[self.axis] = layout.extents[self.axis]
-        return [self.tiles.declare(hint, Type(element, tuple(shape)), layout) for element in self.elements]
-
-    def bind(self, expressions: Sequence[str]) -> list[str]:
-        names = [self.tiles.source.name("other") for _ in expressions]
-        for name, element, expression in zip(names, self.elements, expressions, strict=True):
-            self.tiles.line(f"{c_type(element)} {name} = {expression};")
-        return names
-
-    def accumulate(self, totals: Sequence[str], values: Sequence[str], step: Index) -> None:
-        self.tiles.line(f"if ({step} == 0) {', '.join(map('{} = {}'.format, totals, values))};")
-        self.combine(totals, totals, values, "else ")
-
-    def across_lanes(self, totals: Sequence[Registers], factor: Factor) -> None:
-        tiles = self.tiles
-        with tiles.each(factor.size.bit_length() - 1) as bit, tiles.each(totals[0].layout.registers) as register:
-            mine, distance = [total[register] for total in totals], f"{factor.stride} << {bit}"
-            others = self.bind([f"shuffle_xor({each}, {distance})" for each in mine])
-            # Both lanes must get the same bits, which one commutative op gives whichever comes first.
-            if [inner.name for inner in self.op.regions[0].ops] not in (["add"], ["mul"], ["min"], ["max"]):
-                for pair in zip(mine, others, strict=True):
-                    tiles.line(f"swap_if(thread & ({distance}), {', '.join(pair)});")
-            self.combine(mine, mine, others)
-
-    def fold(
-        self, readers: Sequence[Reader], kept: Layout, count: int, place: Callable[[Index, Index], Index]
-    ) -> list[Registers]:
-        """Combines `count` elements for each one of `kept`. `place` gives their coordinates from its own and a step."""
-        totals = self.declare("partial", kept)
-        with self.tiles.each(kept.registers) as register, self.tiles.each(count) as step:
-            point = kept.point(register)
-            point = placed(point, self.axis, place(point[self.axis], step))
-            self.accumulate([total[register] for total in totals], self.bind([read(point) for read in readers]), step)
-        return totals
-
-
-def _crosses_warps(tiles: Tiles, op: Op) -> bool:
-    return op.name == "reduce" and any(size * stride > WARP for size, stride in tiles.layouts[op].axes[op["axis"]])
+_LANE_BITS = 5
+_FLIPPED = "{0} ^ ({0} >> 31 & 0x7FFFFFFF)"
+_SHUFFLE = 3  # what one costs, in instructions of arithmetic
+_LARGEST_BUFFER = 16 * 1024  # bytes of partial results. More go through the general exchange, in rounds
 
 
 def emit_reduce(tiles: Tiles, op: Op, emit_region: EmitRegion) -> None:
-    layout, axis, side = tiles.layouts[op], op["axis"], op.operands[0].shape[op["axis"]]
-    factors, padded = _apart(layout.axes[axis]), layout.extents[axis] > side
-    warps = [factor for factor in factors if factor.stride >= WARP]
-    lanes = [factor for factor in factors if 0 < factor.stride < WARP]
-    combiner, along = _Combiner(tiles, op, emit_region, padded), Layout((layout.axes[axis],), tiles.threads)
-    readers: list[Reader] = [partial(tiles.read, value) for value in op.operands]
-    readers += [lambda point: f"{point[axis]} < {side}"] * padded
-    totals = combiner.fold(
-        readers, layout.with_axis(axis, warps), along.registers, lambda _, step: along.point(step)[0]
-    )
-    for factor in lanes:
-        combiner.across_lanes(totals, factor)
-    if warps:
-        # Where another reduction's barrier always comes between two runs of this one, its buffer needs no second one.
-        tiles.separated = any(other is not op and _crosses_warps(tiles, other) for other in tiles.region.ops)
-        readers, count = (
-            [partial(tiles.read_from, total) for total in totals],
-            math.prod(factor.size for factor in warps),
-        )
-        # Lanes that now hold the same share out the results of many warps, which saves registers and a long chain.
-        size, stride = max(lanes, default=Factor(1, 1))
-        size = math.gcd(size, count // 4) if count >= 16 and count % 4 == 0 else 1
-        first = layout.thread // stride % size * (count // size)
-        totals = combiner.fold(readers, layout.with_axis(axis, []), count // size, lambda _, step: first + step)
-        if size > 1:
-            combiner.across_lanes(totals, Factor(size, stride))
-        tiles.separated = False
-    for value, total in zip(op.results, totals, strict=False):
-        tiles.homes[value] = Registers(total.name if value.shape else total[ZERO], value.type, layout.with_axis(axis))
-    if lanes or warps:
-        tiles.notes.add(
-            op, "reduction: " + ", then ".join(["shuffles"] * bool(lanes) + ["shared memory"] * bool(warps))
-        )
+    """Emits the independent reductions across warps that follow the op too, with one barrier for all."""
+    if op.results[0] in tiles.homes:
+        return
+    reductions = [_Reduction(tiles, each, emit_region) for each in _sharing_a_barrier(tiles, op)]
+    for reduction in reductions:
+        reduction.within_warps()
+    if crosses_warps(op, tiles.layouts[op]):
+        readers = _exchanged(tiles, reductions)
+        with tiles.block(""):  # so that nothing read from the buffer is recalled when it holds something else
+            for reduction in reductions:
+                reduction.across_warps([readers[total] for total in reduction.totals])
+    for reduction in reductions:
+        reduction.finish()
 
 
-def emit_scan(tiles: Tiles, op: Op, emit_region: EmitRegion) -> None:
-    """From the innermost factor outwards, each block's elements take in the total of the blocks before theirs."""
-    layout, axis = tiles.layout_of(op.results[0]), op["axis"]
-    combiner, factors, weight = _Combiner(tiles, op, emit_region), _apart(layout.axes[axis]), 1
-    # Copies that cross threads are remembered, so none is made of the results, which go on changing.
-    totals = [in_registers(tiles, source, op.results[0]) for source in op.operands]
-    results = [tiles.allocate(value, layout) for value in op.results]
-    for result, source in zip(results, op.operands, strict=True):
-        tiles.assign(result, source)
-    while factors:
-        factor = factors.pop()
-        scan = _scan_lanes if 0 < factor.stride < WARP else _scan_in_turn
-        before = combiner.declare("before", totals[0].layout)
-        totals = scan(combiner, totals, before, factor, layout.with_axis(axis, factors))
+def _sharing_a_barrier(tiles: Tiles, first: Op) -> list[Op]:
+    group: list[Op] = []
+    ops = tiles.region.ops
+    for op in ops[ops.index(first) :]:
+        if op.name != "reduce" or not crosses_warps(op, tiles.layouts[op]):
+            break
+        if any(operand.op in group for operand in op.operands):
+            break
+        group.append(op)
+    return group or [first]
+
+
+def _exchanged(tiles: Tiles, reductions: Sequence["_Reduction"]) -> dict[Registers, Reader]:
+    """Lets every thread read the partial results of all warps."""
+    forms = {total: _shared_form(total, each.axis) for each in reductions for total in each.totals}
+    size = sum(round_up(tile.size, 16) for tile in forms.values())
+    if size > min(_LARGEST_BUFFER, tiles.memory.room):
+        return {total: partial(tiles.read_from, total) for total in forms}
+    # Where another reduction's barrier always comes between two runs of these, their buffer needs no second one.
+    mine = [each.op for each in reductions]
+    others = (op for op in tiles.region.ops if op.name == "reduce" and op not in mine)
+    tiles.separated = any(crosses_warps(op, tiles.layouts[op]) for op in others)
+    start = int(tiles.scratch_buffer(SharedTile(U8, (size,), 0, swizzled=False)).start)
+    tiles.separated = False
+    readers: dict[Registers, Reader] = {}
+    for total, tile in forms.items():
+        store_tile(tiles, tile.at(start), total.layout, total.at)
+        readers[total] = partial(tiles.read_from, tile.at(start))
+        start += round_up(tile.size, 16)
+    tiles.barrier()
+    return readers
+
+
+def _shared_form(partials: Registers, reduced: int) -> SharedTile:
+    """Contiguous where threads hold runs or many lanes lie, and otherwise so that a thread reads all warps' at once."""
+    layout = partials.layout
+
+    def merit(axis: int) -> tuple[bool, int, bool]:
+        lanes = math.prod(size for size, stride in apart(layout.axes[axis]) if 0 < stride < WARP)
+        return layout.run(axis) > 1, lanes // 16, axis == reduced
+
+    axis = max(range(len(layout.axes)), key=merit)
+    return SharedTile(partials.type.element, layout.extents, axis, swizzled=False)
+
+
+def _neutral(operation: Op) -> str:
+    """The value that changes nothing that it is combined with."""
+    element = operation.result.scalar
+    if element.is_float:
+        unbeaten = math.inf if operation.attributes.get("propagate_nan") else math.nan
+        return literal({"add": -0.0, "mul": 1.0, "min": unbeaten, "max": -unbeaten}[operation.name], element)
+    low, high = element.limits
+    return literal({"mul": 1, "min": high, "max": low, "and": element.wrap(-1)}.get(operation.name, 0), element)
+
+
+class _Reduction:
+    def __init__(self, tiles: Tiles, op: Op, emit_region: EmitRegion) -> None:
+        self.tiles = tiles
+        self.op = op
+        self.axis: int = op["axis"]
+        self.layout = tiles.layouts[op]
+        self.operation = sole_operation(op)
+        self.padded = self.layout.extents[self.axis] > op.operands[0].shape[self.axis]
+        self.combiner = Combiner(tiles, op, emit_region, self.padded and not self.operation)
+        factors = apart(self.layout.axes[self.axis])
+        self.warps = [factor for factor in factors if factor.stride >= WARP]
+        self.lanes = distances([factor for factor in factors if factor.stride < WARP])
+        self.copies = self.lanes  # the distances between lanes that end up with the same results
+        self.totals: list[Registers] = []
+        self.wanted = self.layout.with_axis(self.axis)
+        if tiles.layouts.get(op.results[0]) == (spread := shared_out(self.layout, self.axis)):
+            self.wanted = spread
+        self.steps: list[str] = []  # for `explain()`
+
+    def within_warps(self) -> None:
+        along = Layout((self.layout.axes[self.axis],), self.tiles.threads)
+        kept = self.layout.with_axis(self.axis, self.warps)
+        self._fold(self._readers(), kept, along.registers, lambda step: along.point(step)[0])
+        halvings = self._halvings()
+        for distance in self.lanes[:halvings]:
+            self._halve(distance)
+        self.copies = self.lanes[halvings:]
+        if self._has_redux(self.copies):
+            self._redux()
+            self.steps.append("redux")
+        elif self.lanes:
+            self._butterfly(self.copies)
+            self.steps.append("shuffles")
+        if halvings:
+            self.tiles.notes.add(self.op, "reduction: lanes share out a thread's rows as they shuffle")
+
+    def across_warps(self, readers: Sequence[Reader]) -> None:
+        count = math.prod(factor.size for factor in self.warps)
+        kept = self.totals[0].layout.with_axis(self.axis, [])
+        if self.wanted.registers < kept.registers:
+            kept = Layout((*self.wanted.axes[: self.axis], (), *self.wanted.axes[self.axis :]), kept.threads)
+        self.steps.append("shared memory")
+        if self._has_redux(self.copies) and self._is_idempotent and count in (8, 16, 32):
+            self._fold(readers, kept, 1, lambda _: kept.thread % count)
+            self._redux()
+            return
+        # Lanes that hold the same share out the results of many warps, which saves registers and a long chain.
+        sharers = math.gcd(1 << len(self.copies), count // 4) if count >= 16 and count % 4 == 0 else 1
+        sharing = sorted(self.copies)[: sharers.bit_length() - 1]
+        share = count // sharers
+        first = sum((kept.thread // distance % 2 * (share << bit) for bit, distance in enumerate(sharing)), ZERO)
+        self._fold(readers, kept, share, lambda step: first + step)
+        self._butterfly(sharing)
+
+    def finish(self) -> None:
+        tiles = self.tiles
+        for value, total in zip(self.op.results, self.totals, strict=False):
+            name = total.name if value.shape else total[ZERO]
+            layout = total.layout.with_axis(self.axis)
+            tiles.homes[value] = Registers(name, value.type, layout)
+            if value.shape and layout != self.wanted:
+                # Fetched once here, since each use would shuffle again.
+                whole = tiles.declare(value.name, value.type, self.wanted)
+                tiles.assign(whole, value)
+                tiles.homes[value] = whole
+        if self.steps:
+            tiles.notes.add(self.op, "reduction: " + ", then ".join(self.steps))
+
+    def _readers(self) -> list[Reader]:
+        readers: list[Reader] = [partial(self.tiles.read, value) for value in self.op.operands]
+        if not self.padded:
+            return readers
+
+        def is_inside(point: Point) -> str:
+            return f"{point[self.axis]} < {self.op.operands[0].shape[self.axis]}"
+
+        if not self.operation:
+            return [*readers, is_inside]
+        neutral = _neutral(self.operation)
+        return [lambda point: f"{is_inside(point)} ? {tight(readers[0](point))} : {neutral}"]
+
+    def _fold(self, readers: Sequence[Reader], kept: Layout, count: int, place: Callable[[Index], Index]) -> None:
+        """Combines `count` elements for each one of `kept`. `place` gives each step's coordinate on the axis."""
+        self.totals = self.combiner.declare("partial", kept)
+        with self.tiles.each(kept.registers) as register, self.tiles.each(count) as step:
+            point = placed(kept.point(register), self.axis, place(step))
+            values = self.combiner.bind([read(point) for read in readers])
+            self.combiner.accumulate([total[register] for total in self.totals], values, step)
+
+    def _halvings(self) -> int:
+        """How many of the steps across lanes should halve the registers."""
+        layout = self.totals[0].layout
+        rows = layout.registers
+        possible = 0
+        while possible < len(self.lanes) and (half := halved(layout, self.lanes[possible])):
+            layout = half
+            possible += 1
+        if self.wanted.registers < rows:
+            return possible
+        # Every lane needs every result, so they must be fetched back. Halving also selects twice for each shuffle.
+        step = _SHUFFLE + len(self.op.regions[0].ops) / len(self.op.operands)
+        left = layout.registers
+        halving = (rows - left) * (step + 2) + left * (len(self.lanes) - possible) * step + rows * _SHUFFLE
+        plain = rows * step * (1 if self._has_redux(self.lanes) else len(self.lanes))
+        return possible if halving < 0.75 * plain else 0
+
+    def _halve(self, distance: int) -> None:
+        tiles = self.tiles
+        layout = halved(self.totals[0].layout, distance)
+        assert layout
+        halves = self.combiner.declare("partial", layout)
+        is_upper = f"thread & {distance}"
         with tiles.each(layout.registers) as register:
-            point = layout.point(register)
-            block, mine = placed(point, axis, point[axis] // weight), [result[register] for result in results]
-            combiner.combine(mine, [each.at(block) for each in before], mine, f"if ({block[axis] % factor.size} > 0) ")
-        weight *= factor.size
+            pairs = [(total[register], total[register + layout.registers]) for total in self.totals]
+            mine = self.combiner.bind([f"{is_upper} ? {high} : {low}" for low, high in pairs])
+            others = self.combiner.bind(
+                [f"shuffle_xor({is_upper} ? {low} : {high}, {distance})" for low, high in pairs]
+            )
+            self._combine_in_order([half[register] for half in halves], mine, others, distance)
+        self.totals = halves
+
+    def _butterfly(self, lanes: Sequence[int]) -> None:
+        for distance in lanes:
+            with self.tiles.each(self.totals[0].layout.registers) as register:
+                mine = [total[register] for total in self.totals]
+                others = self.combiner.bind([f"shuffle_xor({each}, {distance})" for each in mine])
+                self._combine_in_order(mine, mine, others, distance)
+
+    def _combine_in_order(self, outs: list[str], mine: list[str], others: list[str], distance: int) -> None:
+        """A row must get the same bits in whichever lane it is. One commutative op gives them in either order."""
+        if not self.operation:
+            for own, other in zip(mine, others, strict=True):
+                self.tiles.line(f"swap_if(thread & {distance}, {own}, {other});")
+        self.combiner.combine(outs, mine, others)
+
+    @property
+    def _is_idempotent(self) -> bool:
+        return self.operation is not None and self.operation.name in ("min", "max", "and", "or")
+
+    def _has_redux(self, lanes: Sequence[int]) -> bool:
+        """Whether one instruction combines these lanes. It would take the parts of a warp one after another."""
+        operation = self.operation
+        if not operation or len(lanes) < _LANE_BITS:
+            return False
+        if operation.result.element == F32:
+            return operation.name in ("min", "max") and not operation["propagate_nan"]
+        return operation.result.element in (I32, U32) and operation.name != "mul"
+
+    def _redux(self) -> None:
+        assert self.operation
+        (total,) = self.totals
+        with self.tiles.each(total.layout.registers) as register:
+            combined = _across_a_warp(self.tiles, self.operation.name, self.operation.result.scalar, total[register])
+            self.tiles.line(f"{total[register]} = {combined};")
 
 
-def _scan_in_turn(
-    combiner: _Combiner, parts: list[Registers], before: list[Registers], factor: Factor, coarser: Layout
-) -> list[Registers]:
-    tiles, axis, totals = combiner.tiles, combiner.axis, combiner.declare("total", coarser)
-    with tiles.each(coarser.registers) as register, tiles.each(factor.size) as step:
-        point: Point = coarser.point(register)
-        point, running = placed(point, axis, point[axis] * factor.size + step), [total[register] for total in totals]
-        values = combiner.bind([tiles.read_from(part, point) for part in parts])
-        mine = f" && {step} == {coarser.thread // factor.stride % factor.size}" if factor.stride else ""
-        tiles.line(
-            f"if ({step} > 0{mine}) {', '.join(map('{} = {}'.format, (each.at(point) for each in before), running))};"
-        )
-        combiner.accumulate(running, values, step)
-    return totals
-
-
-def _scan_lanes(
-    combiner: _Combiner, parts: list[Registers], before: list[Registers], factor: Factor, coarser: Layout
-) -> list[Registers]:
-    tiles, totals, (size, stride) = combiner.tiles, combiner.declare("total", coarser), factor
-    position = coarser.thread // stride % size
-    with tiles.each(coarser.registers) as register:
-        running = combiner.bind([part[register] for part in parts])
-        for distance in (1 << bit for bit in range(size.bit_length() - 1)):
-            earlier = combiner.bind([f"shuffle({each}, (thread - {distance * stride}) & 31)" for each in running])
-            combiner.combine(running, earlier, running, f"if ({position} >= {distance}) ")
-        for each, previous, total in zip(running, before, totals, strict=True):
-            tiles.line(f"{previous[register]} = shuffle({each}, (thread - {stride}) & 31);")
-            tiles.line(f"{total[register]} = shuffle({each}, thread % 32 | {(size - 1) * stride});")
-    return totals
+def _across_a_warp(tiles: Tiles, operation: str, element: Scalar, value: str) -> str:
+    if element == F32:
+        # With the other bits of negative floats flipped, floats order as integers do. Both ends stand for a NaN.
+        bits = tiles.bind("bits", I32, f"bit_cast<int>({value})")
+        losing = literal(I32.limits[operation == "min"], I32)
+        key = f"{value} != {value} ? {losing} : {_FLIPPED.format(bits)}"
+        winner = tiles.bind("winner", I32, _across_a_warp(tiles, operation, I32, key))
+        return f"bit_cast<float>({_FLIPPED.format(winner)})"
+    kind = "b32" if operation in ("and", "or", "xor") else "s32" if element.is_signed else "u32"
+    name = f"ptx_redux_{operation}_{kind}"
+    statement = f'asm volatile("redux.sync.{operation}.{kind} %0, %1, 0xffffffff;" : "=r"(all) : "r"(mine));'
+    tiles.source.define(name, f"DEVICE u32 {name}(u32 mine) {{ u32 all; {statement} return all; }}")
+    return f"({c_type(element)}){name}({value})"

@@ -1,0 +1,121 @@
+"""What makes reductions and scans fast, and that those ways give the right results."""
+
+import numpy as np
+import pytest
+
+import tegula
+import tegula.language as tl
+from tests.language.tiles import Record, assert_equal, bf16, named, positions, record, small_integers
+
+
+def counts(kernel, *arguments, **options):
+    """The shuffles, `redux` and barriers of a kernel with no loop."""
+    ptx = kernel.for_target("sm_90a").compile(*arguments, **options).asm["ptx"]
+    return tuple(ptx.count(instruction) for instruction in ("shfl.sync", "redux.sync", "bar.sync"))
+
+
+def aligned(*shape, dtype=np.float32):
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + 16, np.uint8)
+    return memory[-memory.ctypes.data % 16 :][:size].view(dtype).reshape(shape)
+
+
+@tegula.jit
+def both(total, product, other_total, other_product):
+    return total + other_total, product * other_product
+
+
+@tegula.jit
+def statistics(source, out):
+    x = tl.load(source + tl.arange(0, 1024))
+    mean = tl.sum(x) / 1024
+    squares = tl.sum(x * x) / 1024
+    total, product = tl.reduce((x, tl.where(x < 0, -1.0, 1.0)), 0, both)
+    tl.store(out + tl.arange(0, 1024), (x - mean) * product + squares + total)
+
+
+def test_independent_reductions_and_the_parts_of_a_tuple_share_one_barrier():
+    assert counts(statistics, aligned(1024), aligned(1024))[2] == 1
+
+
+def test_reductions_that_share_a_barrier_keep_their_own_results(backend):
+    x, out = small_integers(1024), np.zeros(1024, np.float32)
+    statistics[(1,)](x, out)
+    assert_equal(out, (x - x.mean()) * (-1) ** (x < 0).sum() + (x * x).mean() + x.sum())
+
+
+@tegula.jit
+def row_sums(source, out, SHAPE: tl.constexpr, AGAIN: tl.constexpr):
+    x = tl.load(source + positions(SHAPE))
+    if AGAIN:
+        tl.store(out + positions(SHAPE), x - tl.sum(x, 1, keep_dims=True))
+    else:
+        tl.store(out + tl.arange(0, SHAPE[0]), tl.sum(x, 1))
+
+
+@pytest.mark.parametrize(("again", "shuffles"), [(False, 4 + 2 + 1 + 1 + 1), (True, 4 + 2 + 1 + 1 + 1 + 8)])
+def test_a_thread_with_many_rows_halves_them_as_it_shuffles(again, shuffles):
+    assert counts(row_sums, aligned(32, 128), aligned(32, 128), (32, 128), again) == (shuffles, 0, 0)
+
+
+@tegula.jit
+def of_floats(source, out, SHAPE: tl.constexpr):
+    x = tl.load(source + positions(SHAPE))
+    for axis in tl.static_range(2):
+        total, product = tl.reduce((x, tl.where(x < 0, -1.0, 1.0)), axis, both)
+        record(out, (tl.sum(x, axis), total, product, x - tl.sum(x, axis, keep_dims=True), tl.max(x - 9, axis)))
+        out += 4 * total.numel + x.numel
+
+
+@pytest.mark.parametrize("case", [((32, 128), 4), ((24, 512), 4), ((64, 16), 2), ((4, 2048), 16)], ids=named)
+def test_halving_keeps_each_row_apart(backend, case):
+    shape, warps = case
+    x, expected = aligned(*shape), []
+    x[...] = small_integers(*shape)
+    for axis in range(2):
+        signs = np.where(x < 0, -1, 1).prod(axis).astype(np.float32)
+        expected += [x.sum(axis), x.sum(axis), signs, x - x.sum(axis, keepdims=True), x.max(axis) - 9]
+    expected = Record(expected)
+    of_floats[(1,)](x, expected.out, shape, num_warps=warps)
+    expected.check()
+
+
+@tegula.jit
+def extremes(source, out, N: tl.constexpr):
+    x = tl.load(source + tl.program_id(0) * N + tl.arange(0, N))
+    tl.store(out + tl.program_id(0) * 2, tl.max(x))
+    tl.store(out + tl.program_id(0) * 2 + 1, tl.min(x))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32, np.uint32])
+def test_extremes_across_a_warp_take_one_instruction(dtype):
+    assert counts(extremes, aligned(512, dtype=dtype), aligned(2, dtype=dtype), 512)[:2] == (0, 2)
+
+
+@pytest.mark.parametrize("side", [512, 500])
+def test_extremes_of_floats_ignore_nan_and_order_negative_numbers(backend, side):
+    x = np.random.default_rng(0).standard_normal((6, side)).astype(np.float32)
+    x[1] = -np.abs(x[1])
+    x[2, ::2], x[2, 1::4] = np.nan, -np.nan
+    x[3] = np.nan
+    x[4, :-1], x[4, -1] = np.nan, -np.inf
+    x[5, :-1], x[5, -1] = np.nan, np.inf
+    out = np.zeros((6, 2), np.float32)
+    extremes[(6,)](x, out, side, num_warps=8)
+    assert_equal(out, np.stack([np.fmax.reduce(x, 1), np.fmin.reduce(x, 1)], 1))
+
+
+def test_a_sum_of_short_floats_is_rounded_once():
+    ptx = row_sums.for_target("sm_90a").compile(aligned(4, 256, dtype=bf16), aligned(4, dtype=bf16), (4, 256), False)
+    assert ptx.asm["ptx"].count("cvt.rn.bf16") == 1
+
+
+@tegula.jit
+def column_sums(source, out):
+    tl.store(out + positions((64, 32)), tl.cumsum(tl.load(source + positions((64, 32))), 0))
+
+
+def test_a_scan_down_columns_finds_its_rows_in_registers():
+    # Each of a thread's 4 columns takes 2 steps across 4 lanes, and two to pass on its sums.
+    shuffles, _, barriers = counts(column_sums, aligned(64, 32), aligned(64, 32))
+    assert (shuffles, barriers) == (4 * 4, 1)
