@@ -62,6 +62,7 @@ class KernelEmitter:
         tiles.line("extern __shared__ __align__(1024) char shared[];")
         tiles.line("const u32 shared_base = shared_address(shared);")
         tiles.line("const int thread = threadIdx.x;")
+        tiles.line("__builtin_assume(thread >= 0 && thread < 1024);  // so that it divides by shifts")
         if products.uses_wgmma(tiles):
             tiles.line("const int warp = shuffle(thread / 32, 0);  // so that ptxas knows it to be uniform")
         if self.blocks > 1:

@@ -75,7 +75,8 @@ DEVICE void split(u32 pair, u8& low, u8& high) { low = pair, high = pair >> 8; }
 
 DEVICE u32 join(u16 low, u16 high) { u32 pair; asm("mov.b32 %0, {%1, %2};" : "=r"(pair) : "h"(low), "h"(high)); return pair; }
 
-DEVICE float widen_bf16(bf16 x) { return __uint_as_float((u32)x << 16); }
+// Joining takes one instruction from either half of a word, and a shift would take two from the upper.
+DEVICE float widen_bf16(bf16 x) { return __uint_as_float(join(0, x)); }
 
 DEVICE float widen_f16(f16 x) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(x)); return r; }
 
