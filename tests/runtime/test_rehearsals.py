@@ -187,7 +187,9 @@ def through_number(table, x, BLOCK: tl.constexpr):
         ({"reset_to_zero": ["x"]}, slice(16), 2),
         ({"restore_value": ["x"]}, slice(16, 32), 0),  # another array than the one that is written
         ({"restore_value": ["x"]}, slice(0, 32, 2), 0),
-        ({"pre_hook": lambda named, reset_only=False: named["x"].fill(0)}, slice(16), 2),
+        ({"pre_hook": lambda named, reset_only=False: None}, slice(16), 0),  # as a hook that only logs
+        ({"post_hook": lambda named, exception: None}, slice(16), 0),
+        ({"post_hook": lambda named, exception: None, "restore_value": ["x"]}, slice(16), 2),
     ],
 )
 def test_writes_through_a_loaded_address_are_timed_only_if_they_can_be_undone(kernel, settings, passed, timed):

@@ -1,7 +1,8 @@
 """Where a tuner's trials run, so that the caller's arrays end as they began.
 
 As a rule they run on private copies, which hooks are given too. A kernel that writes through addresses that it loads
-would miss the copies. It runs in place, and only if the user has said how to undo its writes.
+would miss the copies. It runs in place, and only if the user has named the arrays at those addresses. A hook is no
+substitute, since nothing shows whether it undoes the writes or only looks at them.
 """
 
 import copy
@@ -96,18 +97,17 @@ class OnCopies:
 
 
 class InPlace:
-    """`listed` are the arrays that the user has named to be restored. `has_hooks` is a promise to undo all else."""
+    """`listed` are the arrays that the user has named to be restored."""
 
-    def __init__(self, listed: Sequence[ArrayView], has_hooks: bool) -> None:
+    def __init__(self, listed: Sequence[ArrayView]) -> None:
         self._listed = [view for view in listed if view.writable]
-        self._has_hooks = has_hooks
         self._saved: list[Copy] = []
 
     def argument(self, value: Any) -> Any:
         return value
 
     def launches(self, candidates: Sequence[Candidate]) -> list[ReadyLaunch]:
-        if not self._has_hooks and not all(self._covers(*candidate) for candidate in candidates):
+        if not all(self._covers(*candidate) for candidate in candidates):
             raise Untimeable("it writes through addresses that it loads, to arrays that restore_value does not name")
         named = {view.span for view in self._listed}
         unlisted = [view for view in _written(candidates) if view.span not in named]

@@ -172,7 +172,7 @@ class Trials:
         named = {name: place.argument(value) for name, value in self.named.items()}
         candidates = self._candidates(configs, named)
         if any(footprint.writes_anywhere for _, footprint in candidates.values()):
-            place = InPlace(self._listed([*tuner.restore_value, *tuner.reset_to_zero]), tuner.has_hooks)
+            place = InPlace(self._listed([*tuner.restore_value, *tuner.reset_to_zero]))
             named = self.named
             candidates = self._candidates(list(candidates), named)
         if not candidates:
@@ -201,7 +201,7 @@ class Trials:
     def _compile(self, plans: dict[Config, Plan]) -> dict[Config, Footprint]:
         """The footprints of those that build."""
         tuner = self.tuner
-        can_undo = tuner.has_hooks or tuner.restore_value or tuner.reset_to_zero
+        can_undo = tuner.restore_value or tuner.reset_to_zero
         footprints = {}
         with ThreadPoolExecutor(min(len(plans), os.cpu_count() or 1, 16)) as pool:
             try:
