@@ -340,3 +340,22 @@ def test_progress_shows_only_on_a_terminal(monkeypatch):
         screen.isatty = lambda answer=terminal: answer
         tuned(16, 32)[grid](np.zeros(64), 32 + 32 * terminal)
         assert ("Tuning increment: timed 1 of 2" in screen.getvalue()) == terminal
+
+
+def test_a_key_tells_objects_apart_and_keeps_none_alive(without_collector):
+    class Settings:
+        step = 1
+
+    @tegula.autotune(blocks(1, 2), ["settings", "TYPE"], do_bench=Clock(1, 2, 2, 1))
+    @tegula.jit
+    def fill(x, settings: tl.constexpr, TYPE: tl.constexpr, BLOCK: tl.constexpr):
+        tl.store(x, tl.full((), settings.step * BLOCK, TYPE))
+
+    x, first, second = np.zeros(1), Settings(), Settings()
+    for settings, block in (first, 1), (second, 2), (first, 1):
+        fill[(1,)](x, settings, tl.float32)
+        assert x[0] == block
+    alive = [weakref.ref(first), weakref.ref(second)]
+    del first, second, settings
+    assert [each() for each in alive] == [None, None]
+    assert all(tl.float32 in key for key in fill.cache)

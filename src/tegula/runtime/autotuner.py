@@ -1,5 +1,6 @@
 """`@autotune` and `@heuristics`: wrappers that choose a kernel's constexprs and options."""
 
+import enum
 import math
 import os
 import time
@@ -8,6 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
+from tegula import language
 from tegula.driver.streams import ENTERED
 from tegula.errors import LaunchError
 from tegula.language.pickling import layers
@@ -26,6 +28,7 @@ from tegula.runtime.tracers import untraced
 from tegula.runtime.trials import Trials
 
 _NUMBERS = frozenset({int, float, bool, str, type(None)})
+_PLAIN = enum.Enum, type, language.dtype, language.constexpr
 _dtype_names: dict[Any, str] = {}  # NumPy takes microseconds to name one
 
 
@@ -273,11 +276,17 @@ class Autotuner(KernelInterface):
 
 
 def _hashable(value: Any) -> Any:
-    """An array counts by its shape: by identity, each new one would be tuned afresh and then kept alive."""
+    """What stands for an argument in a key, which must keep neither an array alive nor an object that may hold one.
+
+    An array counts by its shape: by identity, each new one would be tuned afresh.
+    """
     value = value.base if isinstance(value, TensorDescriptor) else value
     if adapter_for(type(value)):
         return tuple(value.shape)
-    return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        return tuple(map(_hashable, value))
+    is_plain = isinstance(value, _PLAIN) or not (hasattr(value, "__dict__") or hasattr(value, "__slots__"))
+    return value if is_plain else describe_constant(value)
 
 
 class Heuristics(KernelInterface):
