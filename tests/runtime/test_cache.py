@@ -74,7 +74,22 @@ def test_sixteen_processes_share_an_empty_cache(run_script):
         print(*{os.waitstatus_to_exitcode(os.wait()[1]) for _ in range(16)})
         print(*sorted(name.rpartition(".")[2] for name in os.listdir(os.environ["TEGULA_CACHE_DIR"])))
     """)
-    assert printed.split() == ["16", "artifact", "artifact", "tuning"]
+    assert printed.split() == ["16", "artifact", "artifact", "artifact", "tuning"]  # one is the pool's
+
+
+def test_a_second_process_generates_no_machine_code(run_script):
+    script = """
+        import numpy as np
+        import tegula
+        from tegula.backends.cpu import native
+        from tests.runtime.kernels import put
+
+        optimized, modules = native._optimized, []
+        native._optimized = lambda *given: modules.append(given) or optimized(*given)
+        tegula.jit(put)[(1,)](out := np.zeros(1, np.int32), 7)
+        print(out[0], len(modules))
+    """
+    assert [run_script(script) for _ in range(2)] == ["7 2", "7 0"]
 
 
 def test_the_least_recently_used_entries_go_first(monkeypatch):

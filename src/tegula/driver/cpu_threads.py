@@ -8,10 +8,11 @@ import ctypes
 import os
 import sys
 import threading
+from collections.abc import Callable
 from importlib import resources
 
 from tegula.backends.cpu.abi import pool_text
-from tegula.backends.cpu.machine import host_machine
+from tegula.backends.cpu.machine import Machine, host_machine
 from tegula.backends.cpu.native import link, object_code
 from tegula.errors import DeviceError
 
@@ -66,12 +67,12 @@ class Threads:
         self._chosen = count
         self._configure()
 
-    def functions(self) -> dict[str, int]:
-        """The addresses of the launcher's and the pool's functions."""
+    def functions(self, compile: Callable[[str, Machine], bytes] = object_code) -> dict[str, int]:
+        """The addresses of the launcher's and the pool's functions, which the first call compiles."""
         with self._lock:
             if not self._addresses:
                 text = pool_text() + resources.files(__package__).joinpath("cpu_launcher.ll").read_text()
-                self._addresses = link(object_code(text, host_machine()), _EXPORTS)
+                self._addresses = link(compile(text, host_machine()), _EXPORTS)
         self._configure()
         return {name: self._addresses[name] for name in _FUNCTIONS}
 
