@@ -301,3 +301,9 @@ def test_a_training_step_replays_in_a_cuda_graph(warm):
     graph.replay()
     wanted = step(functional.conv2d, torch.matmul, *(each.cpu().double() for each in inputs))
     assert_close([each.cpu().double() for each in captured], wanted)  # small integers are exact in tf32
+
+
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+def test_tracing_an_op_gives_no_warning():
+    a = torch.ones(4, 4)
+    assert (torch.jit.trace(lambda a, b: ops.matmul(a, b), (a, a))(a * 2, a) == 8).all()

@@ -90,6 +90,8 @@ class TorchAdapter(Adapter):
     def layout(self, array: Any) -> tuple[int, Any]:
         if type(array) is not torch.Tensor and type(array).__torch_dispatch__ is not PLAIN:
             raise LaunchError("it may have no address")
+        if _recording():
+            raise LaunchError("its sides are tensors, which torch.jit.trace is following")
         address = array.data_ptr()  # a wrapper of torch.func has no address, and raises
         _check_storage(array)
         memory = array.dtype, array.shape, array.stride(), array.device, array.is_neg(), not address
