@@ -125,6 +125,13 @@ def test_pytorch_allocates_only_the_result_under_another_stream_and_in_that_stre
         assert posing.pop() == stand_in.driver.latest["cuMemAllocAsync"][1] == stream.handle
 
 
+def test_autocast_casts_in_the_launchs_stream(stand_in, posing):
+    a, b = torch.ones(16, 32), torch.ones(32, 16)
+    with Stream(stand_in) as stream, torch.autocast("cpu", torch.float16):
+        assert (product(a, b) == 32).all()
+    assert posing == [stream.handle] * 3  # for two casts and the result
+
+
 def test_a_graph_that_pytorch_does_not_know_keeps_its_tensors(stand_in, posing):
     a, b = torch.ones(16, 32).half(), torch.ones(32, 16).half()
     results = []
@@ -194,6 +201,20 @@ def test_memory_that_pytorchs_stream_has_just_freed_is_not_given_to_another():
         with ours:
             result = sliced(a, b)
         assert torch.cuda.current_stream() == side
+    torch.cuda.synchronize()
+    assert (result == 16384).all()
+
+
+@pytest.mark.gpu
+def test_autocast_does_not_wait_in_pytorchs_stream_while_the_launch_goes_ahead():
+    a, b = (array.float() for array in large_operands(1))
+    with torch.autocast("cuda", torch.float16):
+        sliced(a * 3, b)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(200_000_000)
+            with Stream(cuda_device(0)):
+                result = sliced(a, b)
     torch.cuda.synchronize()
     assert (result == 16384).all()
 

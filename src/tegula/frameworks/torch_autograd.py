@@ -9,6 +9,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
 from tegula.errors import LaunchError
+from tegula.frameworks.torch_streams import converted, in_selected_stream
 from tegula.ops.portable import Call
 from tegula.requirements import require
 
@@ -19,14 +20,13 @@ Compute = Callable[[Sequence[Any]], list[Any]]
 
 class _Torch:
     def ones(self, shape: Sequence[int], like: Any) -> Any:
-        return like.new_ones(shape)
+        return in_selected_stream(like, lambda: like.new_ones(shape))
 
     def zeros(self, shape: Sequence[int], like: Any) -> Any:
-        return like.new_zeros(shape)
+        return in_selected_stream(like, lambda: like.new_zeros(shape))
 
     def convert(self, array: Any, dtype: str) -> Any:
-        wanted = getattr(torch, dtype)
-        return array if array.dtype is wanted else array.to(wanted)
+        return converted(array, getattr(torch, dtype))
 
     def transpose(self, linear: Callable[..., Sequence[Any]], at: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
         floats = {place: array for place, array in enumerate(at) if array.is_floating_point()}

@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 
 from tegula.errors import DtypeError, LaunchError
 from tegula.frameworks import torch_autograd
+from tegula.frameworks.torch_streams import converted
 from tegula.ir.types import SCALARS
 from tegula.ops.calls import Op, run
 from tegula.ops.outlines import Outline, outline
@@ -221,7 +222,7 @@ def _autocast(op: Op, arrays: Sequence[Any]) -> list[Any]:
     def cast(array: Any) -> Any:
         device = array.device.type
         wanted = array.dtype in _AUTOCAST_TYPES and device != "meta" and torch.is_autocast_enabled(device)
-        return array.to(torch.get_autocast_dtype(device)) if wanted else array
+        return converted(array, torch.get_autocast_dtype(device)) if wanted else array
 
     return list(map(cast, arrays) if op.name in _AUTOCAST_OPS else arrays)
 
