@@ -24,6 +24,7 @@ from tegula.ir.ops import OPS
 from tegula.ir.options import Options
 
 FORMAT_VERSION = 1
+_NO_LOCATION = asdict(UNKNOWN)
 
 
 def to_text(kernel: Kernel) -> str:
@@ -57,7 +58,7 @@ class _Printer:
         for location, number in self.locations.items():
             parts = {part.name: getattr(location, part.name) for part in fields(location)}
             parts["caller"] = location.caller and self.locations[location.caller]
-            yield f"location {number}{_attributes(parts, asdict(UNKNOWN))}"
+            yield f"location {number}{_attributes(parts, _NO_LOCATION)}"
 
     def name(self, value: Value) -> str:
         if value not in self.names:
@@ -71,9 +72,11 @@ class _Printer:
         return ", ".join(map(self.name, values))
 
     def place(self, location: Location) -> int:
-        if location.caller:
-            self.place(location.caller)
-        return self.locations.setdefault(location, len(self.locations))
+        if (number := self.locations.get(location)) is None:
+            if location.caller:
+                self.place(location.caller)
+            number = self.locations[location] = len(self.locations)
+        return number
 
     def op(self, op: Op, indent: str) -> Iterator[str]:
         line = f"{self.listed(op.results)} = {op.name}" if op.results else op.name

@@ -55,7 +55,8 @@ class Polynomial:
         return self * -1
 
     def __sub__(self, other: "Polynomial | Atom | int") -> "Polynomial":
-        return self + -Polynomial.of(other)
+        negated = ((atoms, -count) for atoms, count in Polynomial.of(other).terms.items())
+        return Polynomial([*self.terms.items(), *negated])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Polynomial | int) and self.terms == Polynomial.of(other).terms
@@ -80,10 +81,11 @@ class Polynomial:
     def replace(self, image: Callable[[Atom], "Polynomial | Atom | int"]) -> "Polynomial":
         terms: list[tuple[Monomial, int]] = []
         for monomial, coefficient in self.terms.items():
-            product = Polynomial.of(coefficient)
+            products: list[tuple[Monomial, int]] = [((), coefficient)]
             for atom in monomial:
-                product *= image(atom)
-            terms += product.terms.items()
+                factor = Polynomial.of(image(atom)).terms.items()
+                products = [(a + b, x * y) for a, x in products for b, y in factor]
+            terms += [(tuple(sorted(atoms)), count) for atoms, count in products]
         return Polynomial(terms)
 
     def renamed(self, axes: Sequence[int]) -> "Polynomial":
@@ -100,10 +102,13 @@ class Polynomial:
         """The terms that a one-term divisor goes into, divided by it, and the rest."""
         ((factors, scale),) = divisor.terms.items()
         quotient = []
+        remainder = []
         for monomial, coefficient in self.terms.items():
             if coefficient % scale == 0 and all(monomial.count(atom) >= factors.count(atom) for atom in factors):
                 rest = list(monomial)
                 for atom in factors:
                     rest.remove(atom)
                 quotient.append((tuple(rest), coefficient // scale))
-        return Polynomial(quotient), self - Polynomial(quotient) * divisor
+            else:
+                remainder.append((monomial, coefficient))
+        return Polynomial(quotient), Polynomial(remainder)

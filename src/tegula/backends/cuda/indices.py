@@ -9,7 +9,11 @@ Where digits do not line up with the divisor, the expression becomes an opaque v
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
+
+# Emission asks for the same few thousand results over and over.
+_remembered = lru_cache(maxsize=4096)
 
 
 class Variable(NamedTuple):
@@ -40,6 +44,7 @@ class Index:
     constant: int = 0
 
     @staticmethod
+    @_remembered
     def of(variable: Variable) -> "Index":
         return Index.sum([Digit(1, variable, 1, variable.extent)])
 
@@ -69,11 +74,13 @@ class Index:
             return Index(self.digits, self.constant + other)
         return Index.sum(self.digits + other.digits, self.constant + other.constant)
 
+    @_remembered
     def __mul__(self, factor: int) -> "Index":
         return Index.sum(
             (digit._replace(weight=digit.weight * factor) for digit in self.digits), self.constant * factor
         )
 
+    @_remembered
     def __divmod__(self, radix: int) -> "tuple[Index, Index]":
         high, low = [], []
         for digit in self.digits:

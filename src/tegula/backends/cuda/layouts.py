@@ -12,6 +12,7 @@ Threads that differ only in digits which no factor uses hold copies, and the fir
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from tegula.backends.cuda.indices import ZERO, Index, Point, Variable
@@ -71,11 +72,11 @@ class Layout:
     def thread(self) -> Index:
         return Index.of(Variable("thread", self.threads))
 
-    @property
+    @cached_property
     def extents(self) -> Shape:
         return tuple(math.prod(factor.size for factor in axis) for axis in self.axes)
 
-    @property
+    @cached_property
     def registers(self) -> int:
         return math.prod(factor.size for axis in self.axes for factor in axis if not factor.stride)
 
@@ -119,7 +120,7 @@ class Layout:
                 register, stride = register + digit * stride, stride * factor.size
         return register, owner
 
-    @property
+    @cached_property
     def owner(self) -> Index:
         """The first thread that holds what this one does."""
         return self.locate(self.point(ZERO))[1]

@@ -81,6 +81,7 @@ def compile_source(source: str, name: str, target: str, *, fuse: bool = True) ->
         f"--gpu-architecture={target}",
         "--std=c++17",
         "--generate-line-info",
+        "--minimal",  # declares no textures and no device runtime, which saves parsing them
         f"--fmad={str(fuse).lower()}",
         "--ptxas-options=-v",
     ]

@@ -55,7 +55,10 @@ def literal(number: Number, element: Scalar) -> str:
 
 def _short_float_bits(number: Number, element: Scalar) -> int:
     if repr(number) == "0.0":
-        return 0  # the common case, which need not wait for ml_dtypes to be imported
+        return 0
+    if element == BF16:  # without ml_dtypes, which takes longer to import than a kernel to compile
+        bits = int(np.float32(number).view(np.uint32))
+        return bits >> 16 | 0x40 if math.isnan(number) else (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
     largest = {"f8e4": 448.0, "f8e5": 57344.0}.get(element.name, math.inf)
     with np.errstate(over="ignore"):
         return int(
