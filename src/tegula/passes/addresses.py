@@ -6,6 +6,7 @@ multiple of 16, the contiguity is 16 and each run of 16 starts at a multiple of 
 
 import math
 from collections.abc import Callable, Hashable, Iterable
+from functools import cached_property
 
 from tegula.ir.nodes import Kernel, Op, Value
 from tegula.ir.ops import OPS
@@ -26,6 +27,7 @@ def _divisors(number: int) -> list[int]:
 class Addresses(Ranges):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
+        self._kernel = kernel
         self._promised = {value: facts.divisor for value, facts in zip(kernel.parameters, kernel.facts, strict=True)}
         self._known: dict[Hashable, int] = {}
         self._supposed: dict[Hashable, int] | None = None  # of carried values, while a nest is being settled
@@ -33,6 +35,15 @@ class Addresses(Ranges):
         for op in kernel.body.ops:
             if op.name == "assume":
                 self._note_assumption(op.operands[0])
+
+    @cached_property
+    def proven(self) -> "Addresses":
+        """The same analysis without the kernel's hints, for whatever reaches further than one vector.
+
+        Triton relies on a hint for 16 bytes at most, so working kernels promise a block what holds only for those.
+        """
+        relies = any(op.name == "hint" and not self.is_arithmetic(op.result) for op in self._kernel.body.walk())
+        return _WithoutHints(self._kernel) if relies else self
 
     def _note_assumption(self, condition: Value) -> None:
         """Takes in `x % n == 0`."""
@@ -235,6 +246,11 @@ class Addresses(Ranges):
         size = source.scalar.size if isinstance(source.element, Pointer) else 1
         runs = [(axis, self.contiguity(source, axis)) for axis in range(len(source.shape))] or [(-1, 1)]
         return all(self.divisor(source, axis, run) * size % hint["values"][axis] == 0 for axis, run in runs)
+
+
+class _WithoutHints(Addresses):
+    def adds_nothing(self, hint: Op) -> bool:
+        return True
 
 
 def _power_of_two(number: int) -> int:

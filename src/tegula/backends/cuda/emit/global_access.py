@@ -117,7 +117,7 @@ def _first_alike(tiles: Tiles, load: Op, point: Point) -> tuple[Point, str]:
     """The first of this thread's elements that loads the same, as in a block's scale, and whether this is it."""
     conditions = []
     for axis, index in enumerate(point if not load["volatile"] else ()):
-        first, step = run_start(index, tiles.addresses.constancy(load.result, axis))
+        first, step = run_start(index, tiles.addresses.proven.constancy(load.result, axis))
         if step != ZERO:
             point = placed(point, axis, first)
             conditions.append(f"{step} == 0")

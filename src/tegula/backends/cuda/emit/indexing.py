@@ -122,8 +122,8 @@ def _within_run(tiles: Reader, value: Value, point: Point) -> str | None:
     for axis, index in enumerate(point):
         if _split(index)[1] == ZERO:
             continue
-        contiguity = tiles.addresses.contiguity(value, axis)
-        first, step = run_start(index, max(contiguity, tiles.addresses.constancy(value, axis)))
+        contiguity = tiles.addresses.proven.contiguity(value, axis)
+        first, step = run_start(index, max(contiguity, tiles.addresses.proven.constancy(value, axis)))
         if step != ZERO:
             start = tiles.read(value, placed(point, axis, first))
             return f"{tight(start)} + {tight(str(step))}" if contiguity > 1 else start
