@@ -119,3 +119,21 @@ def test_a_scan_down_columns_finds_its_rows_in_registers():
     # Each of a thread's 4 columns takes 2 steps across 4 lanes, and two to pass on its sums.
     shuffles, _, barriers = counts(column_sums, aligned(64, 32), aligned(64, 32))
     assert (shuffles, barriers) == (4 * 4, 1)
+
+
+@tegula.jit
+def product_then_maximum(a, b, out, depth, AXIS: tl.constexpr):
+    m, n, k = tl.arange(0, 256), tl.arange(0, 128), tl.arange(0, 32)
+    total = tl.zeros((256, 128), tl.float32)
+    for done in range(0, depth, 32):
+        x = tl.load(a + m[:, None] * depth + done + k[None, :])
+        total = tl.dot(x, tl.load(b + n[None, :] * depth + done + k[:, None]), total)
+    tl.store(out + tl.arange(0, total.shape[1 - AXIS]), tl.max(total, AXIS))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_products_operands_are_exchanged_only_if_its_reduction_stays_within_warps(axis):
+    arrays = aligned(256, 64, dtype=bf16), aligned(128, 64, dtype=bf16), aligned(256)
+    explanation = product_then_maximum.for_target("sm_90a").compile(*arrays, 64, axis, num_warps=8).explain()
+    assert ("exchanged" in explanation) == (axis == 0)
+    assert "reduction: shuffles\n" in explanation

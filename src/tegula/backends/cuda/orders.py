@@ -3,14 +3,13 @@
 Atomics acquire and release by default, and most only add up results. Each half costs a fence and a barrier.
 
 - Acquiring matters only to a program that can learn how far others have come, and then touches memory again.
-- Releasing matters only if an access may still be under way. A load that the atomic is computed from is not, and if no
-  program writes its array there is nothing to order it against.
+- Releasing matters only if an access may still be under way. A load that the atomic is computed from is not. Only
+  other threads' parts of it may be, which matters if a program that acquires may then write its array.
 """
 
 from collections.abc import Iterator
 
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
-from tegula.ir.ops import OPS
 from tegula.passes.aliasing import Aliasing, is_access, writes
 from tegula.passes.flow import merges
 
@@ -31,11 +30,15 @@ def weaken_orders(kernel: Kernel) -> None:
     if not any(acquires(op) or releases(op) for op in kernel.body.walk()):
         return
     accesses = _Accesses(kernel)
-    for op in accesses.around:
-        if op.name in ATOMICS and op["scope"] != "sys":
-            must_acquire = acquires(op) and accesses.observe_others and accesses.follow(op)
-            must_release = releases(op) and accesses.may_be_under_way(op)
-            op.attributes["order"] = _ORDERS[must_acquire, must_release]
+    atomics = [op for op in accesses.around if op.name in ATOMICS and op["scope"] != "sys"]
+    for op in atomics:
+        must_acquire = acquires(op) and accesses.observe_others and accesses.follow(op)
+        op.attributes["order"] = _ORDERS[must_acquire, releases(op)]
+    is_acquired = any(acquires(op) or _is_opaque(op) or op.attributes.get("volatile") for op in accesses.around)
+    harmless = accesses.unchanging if is_acquired else accesses.loads
+    for op in atomics:
+        must_release = releases(op) and accesses.may_be_under_way(op, harmless)
+        op.attributes["order"] = _ORDERS[acquires(op), must_release]
 
 
 def _is_opaque(op: Op) -> bool:
@@ -58,7 +61,7 @@ class _Accesses:
         users = users_of(kernel.body)
         written = [op.operands[0] for op in self.around if writes(op)]
         flags = [op.operands[0] for op in self.around if op.name in ATOMICS]
-        loads = [op for op in self.around if is_access(op) and "write" not in OPS[op.name].effects]
+        self.loads = loads = {op for op in self.around if is_access(op) and not writes(op)}
         self.unchanging = {op for op in loads if not any(aliasing.may_alias(op.operands[0], each) for each in written)}
         self.observe_others = (
             any(_is_opaque(op) or op.attributes.get("volatile") for op in self.around)
@@ -73,10 +76,10 @@ class _Accesses:
     def follow(self, atomic: Op) -> bool:
         return atomic is not next(reversed(self.around)) or bool(self._sharing_a_loop(atomic))
 
-    def may_be_under_way(self, atomic: Op) -> bool:
+    def may_be_under_way(self, atomic: Op, harmless: set[Op]) -> bool:
         ordered = list(self.around)
         earlier = {*ordered[: ordered.index(atomic)], *self._sharing_a_loop(atomic)}
-        return not (earlier <= self.unchanging and earlier <= self._computed_from(atomic))
+        return not (earlier <= harmless and earlier <= self._computed_from(atomic))
 
     def _computed_from(self, atomic: Op) -> set[Op | None]:
         """The ops that decide whether the atomic runs, and on what."""

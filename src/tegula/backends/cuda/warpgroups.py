@@ -74,6 +74,8 @@ class Arranger:
         dots = [op for op in kernel.body.walk() if op.name == "dot"]
         self.chained = {source for dot in dots for source in self.dots_behind(dot.operands[0])}  # they make an A
         self.may_exchange = not (as_written or self.chained or any(self.dots_behind(dot.operands[1]) for dot in dots))
+        folds = [op for op in kernel.body.walk() if op.name in ("reduce", "scan") and op["axis"] == 1]
+        self.with_rows_reduced = {dot for op in folds for tile in op.operands for dot in self.dots_behind(tile)}
 
     def dots_behind(self, value: Value) -> list[Op]:
         """The dots whose accumulators reach the value element by element."""
@@ -98,7 +100,8 @@ class Arranger:
     def factors(self, dot: Op) -> "Factors":
         a, b, _ = dot.operands
         across = self.lies_across(a, -1), self.lies_across(b, -2)
-        return Factors(a.scalar, *across, self.warps, self.registers, self.may_exchange)
+        wants_rows = dot in self.with_rows_reduced
+        return Factors(a.scalar, *across, self.warps, self.registers, self.may_exchange, wants_rows)
 
 
 class Factors(NamedTuple):
@@ -110,6 +113,7 @@ class Factors(NamedTuple):
     warps: int
     registers: int = 255
     may_exchange: bool = True  # one dot's sum feeds another in registers only as it lies
+    wants_rows: bool = False  # whole in a warp, as a reduction along them does. Exchanged, each crosses all warps
 
     def arrange(self, shape: Shape) -> Arrangement | None:
         """None where `wgmma` cannot make such a result."""
@@ -120,7 +124,8 @@ class Factors(NamedTuple):
         if self.element.size != 2 and (self.a_across or self.b_across):
             return direct if self.a_across else exchanged or direct
         wider = exchanged and (not direct or exchanged.columns > direct.columns < WIDEST)
-        return exchanged if wider and self.may_exchange else direct
+        keeps_rows = self.wants_rows and direct and direct.warps[1] == 1
+        return exchanged if wider and self.may_exchange and not keeps_rows else direct
 
     def cluster_axes(self, shape: Shape, blocks: int) -> list[int]:
         """The axes that a cluster could divide, the better first.
