@@ -196,7 +196,7 @@ class Ranges(Forms):
             interval = self._range_of_form(form, value.shape, known)
         return _in_type(interval.computable(), value.scalar)
 
-    def _range_at(self, operand: Value, user: Op) -> Interval:
+    def range_at(self, operand: Value, user: Op) -> Interval:
         """The user may lie in a branch that says more than is known where the operand is made."""
         if self._conditions.get(user.result) == self._conditions.get(operand):
             return self.range_of(operand)
@@ -278,7 +278,7 @@ class Ranges(Forms):
             return self.range_of(op.operands[0])
         if op.name not in ("add", "sub", "mul", "div", "rem", "shr", "min", "max", "and", "or", "xor"):
             return None
-        a, b = (self._range_at(operand, op) for operand in op.operands)
+        a, b = (self.range_at(operand, op) for operand in op.operands)
         match op.name:
             case "add":
                 return self._sum([a, b])

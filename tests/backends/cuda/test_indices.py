@@ -111,3 +111,16 @@ def test_16_bit_arithmetic_works_in_pairs_and_rounds_each_op(backend, dtype):
     with np.errstate(all="ignore"):
         assert_same(out, x * y - (x + y))
     assert re.search(r"mul\.rn\.b?f16x2", compiled(rotate, x, y, out).asm["ptx"])
+
+
+def test_a_divisor_that_a_branch_has_tested_needs_no_guard():
+    @tegula.jit
+    def scales_of(scales, out, group):
+        at = tl.arange(0, 256)
+        if group > 0:
+            at //= group
+        tl.store(out + tl.arange(0, 256), tl.load(scales + at))
+
+    kernel = compiled(scales_of, np.ones(256, np.float32), np.ones(256, np.float32), -1)
+    assert not kernel.artifact.guards
+    assert "greatest<u32>(" in kernel.asm["cuda"]

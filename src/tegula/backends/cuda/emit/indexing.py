@@ -99,7 +99,8 @@ def _unsigned_division(tiles: Reader, division: Op, point: Point) -> str | None:
     # A guard on a divisor's sign nearly always holds. One on a dividend's might not, and is not worth the risk.
     if not addresses.range_of(division.operands[0]).is_nonnegative or division.operands[1].constant == 0:
         return None
-    if not addresses.is_nonnegative(forms[1]):
+    # A branch may have tested the divisor, since -1 often stands for none. Then no guard should.
+    if not (addresses.range_at(division.operands[1], division).is_nonnegative or addresses.is_nonnegative(forms[1])):
         return None
     is_narrow = value.element == I32 or all(_fits_32_bits(tiles, form, value) for form in forms)
     unsigned = "u32" if is_narrow else "u64"
