@@ -109,12 +109,13 @@ def test_sm_80_gets_cp_async_ldmatrix_and_mma():
         assert instruction in artifact.asm["ptx"]
 
 
-def test_attention_passes_its_probabilities_in_registers_and_its_two_loops_share_a_ring():
+def test_attention_passes_its_probabilities_in_registers_and_its_two_loops_share_their_rings():
     arrays = *(array(1, 2, SIDE, 128) for _ in range(4)), floats(1, 2, SIDE)
     artifact = compiled(attention.attention, *arrays, attention.CONFIGS[0], causal=True)
-    assert_fed_by_a_producer(artifact, 2)
-    assert "wgmma, with A from registers" in artifact.explanation
-    assert artifact.asm["scheduled"].count("= ring") == 1
+    assert_fed_by_a_producer(artifact, 3)
+    for remark in ("wgmma, with A from registers", "take turns", "held in registers"):
+        assert remark in artifact.explanation
+    assert artifact.asm["scheduled"].count("= ring") == 3  # for Q, K and V
 
 
 def test_linear_attention_carries_its_state_without_conversions():

@@ -11,20 +11,21 @@ from tegula.backends.cuda.emit.kernel import KernelEmitter
 from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.guards import read_guards, write_guards
 from tegula.backends.cuda.hoisting import hoist_terms
-from tegula.backends.cuda.late_stores import defer_stores
 from tegula.backends.cuda.legalize import legalize
-from tegula.backends.cuda.lookahead import shallower
 from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.nvrtc import compile_source
 from tegula.backends.cuda.orders import weaken_orders
 from tegula.backends.cuda.persistence import make_persistent
 from tegula.backends.cuda.products import chain_products, choose_products
 from tegula.backends.cuda.reductions import bring_together, widen_sums
-from tegula.backends.cuda.rings import build_rings
-from tegula.backends.cuda.roles import split_roles
+from tegula.backends.cuda.schedule.inductions import simplify_loops
+from tegula.backends.cuda.schedule.late_stores import defer_stores
+from tegula.backends.cuda.schedule.lookahead import shallower
+from tegula.backends.cuda.schedule.loops import schedule_loops
+from tegula.backends.cuda.schedule.roles import split_roles
+from tegula.backends.cuda.schedule.transfers import choose_transfers
 from tegula.backends.cuda.shared_memory import SharedMemoryFull
 from tegula.backends.cuda.targets import Target
-from tegula.backends.cuda.transfers import choose_transfers
 from tegula.errors import CompilationError, InternalError
 from tegula.ir.nodes import Kernel, Op
 from tegula.ir.printer import to_text
@@ -35,10 +36,11 @@ from tegula.passes.dead_code import remove_dead_code
 from tegula.passes.pipeline import tidy
 
 
-def schedule(kernel: Kernel, target: Target, notes: Notes, as_written: bool) -> Kernel:
+def schedule_kernel(kernel: Kernel, target: Target, notes: Notes, as_written: bool) -> Kernel:
     """With `as_written`, no product is exchanged for a wider instruction, and a cluster tries the rows first."""
     kernel = replace(kernel.copy(), stage="scheduled", guards=None if kernel.options.general else {})
     legalize(kernel)
+    simplify_loops(kernel)
     widen_sums(kernel)
     weaken_orders(kernel)
     if target.is_hopper:
@@ -48,7 +50,7 @@ def schedule(kernel: Kernel, target: Target, notes: Notes, as_written: bool) -> 
     tidy(kernel)
     choose_products(kernel, target, notes, as_written)
     tidy(kernel)
-    build_rings(kernel, notes)
+    schedule_loops(kernel, notes)
     make_persistent(kernel)
     split_roles(kernel)
     remove_dead_code(kernel)
@@ -104,7 +106,7 @@ def _with_deepest_rings(kernel: Kernel, target: Target, as_written: bool) -> Art
     while True:
         notes = Notes()
         try:
-            return generate(schedule(kernel, target, notes, as_written), target, notes)
+            return generate(schedule_kernel(kernel, target, notes, as_written), target, notes)
         except SharedMemoryFull:
             if not (smaller := shallower(kernel)):
                 raise

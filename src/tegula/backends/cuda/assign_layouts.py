@@ -131,8 +131,10 @@ class _Assigner:
         sums = [(op.result, fragments.accumulator) for op, fragments in products]
         # What is in flight cannot be copied, so the loop must carry it as it lies.
         sums += [(op.operands[2], fragments.accumulator) for op, fragments in products if op["in_flight"]]
-        self._spread(*sums)
-        self._spread(*((op.operands[0], fragments.a(op.operands[0].shape[-1])) for op, fragments in products))
+        factors = {op: (op.operands[0], fragments.a(op.operands[0].shape[-1])) for op, fragments in products}
+        # Nor can a factor change threads while the groups of warps take turns.
+        self._spread(*sums, *(factor for op, factor in factors.items() if op["in_flight"]))
+        self._spread(*factors.values())
         accesses = [op for op in self.ops if op.name in _ACCESSES and op.operands[0].shape]
         for op in sorted(accesses, key=self._urgency):
             self._spread(*((tile, self._coalesced(op)) for tile in op.results + op.operands if tile.shape))

@@ -1,6 +1,6 @@
 """Lets each block run one program after another, so that a producer loads for the next while this one is stored."""
 
-from tegula.backends.cuda.lookahead import orders_memory
+from tegula.backends.cuda.schedule.ordering import orders_memory
 from tegula.ir.nodes import Kernel, Op, Region
 
 

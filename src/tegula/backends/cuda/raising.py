@@ -104,6 +104,9 @@ class Raiser:
             return False
         return not any(atom.varies for atom in atoms)
 
+    def is_for_host(self, form: Polynomial) -> bool:
+        return self._known_to_host(*form.atoms()) and self.wraps_nowhere(form)
+
     def _on_device(self, atom: Atom) -> bool:
         return not self._known_to_host(atom)
 
@@ -137,7 +140,7 @@ class Raiser:
             if any(atom.varies and self.addresses.before_wrapping(atom) for atom in form.atoms()):
                 raise NotABlock("its indices may wrap around, for all that the arguments and the grid show")
         bounds = list(given)
-        address = self.addresses.form(pointer).replace(lambda atom: self._unwrapped(atom, access, bounds))
+        address = self.addresses.form(pointer).replace(lambda atom: self.unwrapped(atom, access, bounds))
         axes = []
         for number in range(len(shape)):
             along = Polynomial.of(coordinate(number))
@@ -162,7 +165,7 @@ class Raiser:
             raise NotABlock("its addresses are not evenly spaced")
         return address, axes
 
-    def _unwrapped(self, atom: Atom, load: Op, bounds: list[Polynomial]) -> Polynomial | Atom:
+    def unwrapped(self, atom: Atom, load: Op, bounds: list[Polynomial]) -> Polynomial | Atom:
         """Takes `index % size` for `index`, with a bound, where nothing is ever stored from the rows that wrap."""
         value = atom.value
         while value and (hint := value.made_by("hint")):

@@ -109,9 +109,26 @@ def _settle(op: Op) -> None:
     require(types_of(op.results) == types_of(op.operands) and 0 <= op["pending"] < 64, "it keeps its operands' types")
 
 
+@declare("keep_packed", "tile", results=0, effects="other")
+def _keep_packed(op: Op) -> None:
+    """Has a loop carry 16-bit elements in pairs. NVRTC would give each a register, and pack them in every trip."""
+    require(op.operands[0].shape and op.operands[0].element.size == 2, "it takes a tile of 16-bit elements")
+
+
+@declare("take_turn", results=0, effects="other")
+def _take_turn(op: Op) -> None:
+    """Each group of 4 warps waits for the one before it to pass the turn. No barrier may come within a turn."""
+
+
+@declare("pass_turn", results=0, effects="other", first=(False, True))
+def _pass_turn(op: Op) -> None:
+    """The `first` one gives the turn to the first group."""
+
+
 @declare("ring", effects="other", stages=int, filled_by=("cp.async", "tma", "producer"))
 def _ring(op: Op) -> None:
-    require(op.result.type == Type(I32) and 2 <= op["stages"] <= 64, "a ring is an i32, of 2 to 64 stages")
+    least = 2 if op["filled_by"] == "cp.async" else 1
+    require(op.result.type == Type(I32) and least <= op["stages"] <= 64, f"a ring is an i32, of {least} to 64 stages")
 
 
 @declare("acquire commit release drain", "ring", results=0, effects="other")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from tegula.backends.artifact import CudaLaunch
 from tegula.backends.cuda.clusters import cluster_size
-from tegula.backends.cuda.emit import atomics, elementwise, global_access, products, reductions, scans
+from tegula.backends.cuda.emit import atomics, elementwise, global_access, products, reductions, scans, turns
 from tegula.backends.cuda.emit.arithmetic import c_type
 from tegula.backends.cuda.emit.rings import Ring
 from tegula.backends.cuda.emit.source import identifier, tight
@@ -13,7 +13,7 @@ from tegula.backends.cuda.emit.tma import Transfers
 from tegula.backends.cuda.emit.tma_stores import Stores
 from tegula.backends.cuda.emit.writer import Registers
 from tegula.backends.cuda.layouts import WARP
-from tegula.backends.cuda.roles import CONSUMER_REGISTERS, PRODUCER_REGISTERS
+from tegula.backends.cuda.schedule.roles import CONSUMER_REGISTERS, PRODUCER_REGISTERS
 from tegula.backends.cuda.shared_memory import Allocation
 from tegula.backends.cuda.tensor_maps import TensorMaps
 from tegula.backends.cuda.warpgroups import most_registers
@@ -36,6 +36,9 @@ _SIMPLE: dict[str, Callable[[Tiles, Op], None]] = {
     "print": elementwise.emit_print,
     "assert": elementwise.emit_assert,
     "settle": products.emit_settle,
+    "keep_packed": turns.emit_keep_packed,
+    "take_turn": turns.emit_take_turn,
+    "pass_turn": turns.emit_pass_turn,
 }
 _RING_OPS = ("acquire", "copy", "copy_block", "copy_window", "commit", "wait", "release", "drain")
 _MOST_PREFETCHED = 16  # tensor maps
@@ -98,7 +101,7 @@ class KernelEmitter:
         # A product may overwrite these. The arguments of a `while` loop's test are still needed by its body.
         is_test = bool(tiles.loops) and tiles.loops[-1].name == "while" and region is tiles.loops[-1].regions[0]
         local = {*([] if is_test else region.arguments), *(value for op in region.ops for value in op.results)}
-        holding: dict[int, list[Allocation]] = {}
+        holding = self._rings_ending_in(region)
         for position, op in enumerate(region.ops):
             if self._is_computed_where_used(op, region):
                 continue
@@ -113,6 +116,14 @@ class KernelEmitter:
             if any(value.shape for value in op.operands) or op.regions or is_access(op) or op.name == "settle":
                 tiles.just_synchronized &= op.name == "stage"
         tiles.op, tiles.region = outer
+
+    def _rings_ending_in(self, region: Region) -> dict[int, list[Allocation]]:
+        """By position. The consumers have waited for all that a producer copied, so its rings can be used again."""
+        ending: dict[int, list[Allocation]] = {}
+        is_consumers = any(op.name == "roles" and op.regions[1] is region for op in self.kernel.body.ops)
+        for value, ring in self.rings.items() if is_consumers and not self.persistent else ():
+            ending.setdefault(_last_use(value, region, 0), []).append(ring.allocation)
+        return ending
 
     def _is_computed_where_used(self, op: Op, region: Region) -> bool:
         if op.name in ("constant", "assume") or (op.name in REARRANGING and op.result.shape):
@@ -159,7 +170,7 @@ class KernelEmitter:
                 products.emit_product(tiles, op, op.operands[2] in local and len(tiles.users[op.operands[2]]) == 1)
             case "ring":
                 self.rings[op.result] = ring = Ring(tiles, self.transfers, op)
-                return ring.allocation if op["filled_by"] == "cp.async" else None
+                return ring.allocation if op["filled_by"] == "cp.async" or not tiles.has_producer else None
             case "block_store":
                 self.stores.store(op)
             case "resume_store":

@@ -10,7 +10,7 @@ from tegula.backends.cuda.emit.writer import Registers
 from tegula.backends.cuda.fragments import STEP_BYTES, WIDEST, Fragments, fragments_of
 from tegula.backends.cuda.indices import ZERO, Index, Point, Variable, placed
 from tegula.backends.cuda.layouts import WARP, Layout
-from tegula.backends.cuda.roles import narrow_width
+from tegula.backends.cuda.schedule.registers import narrow_width
 from tegula.backends.cuda.shared_memory import Allocation
 from tegula.backends.cuda.shared_tiles import SharedTile
 from tegula.backends.cuda.views import beneath, viewed

@@ -8,6 +8,7 @@ producer     the stage's `empty` mbarrier   the stage's `full` mbarrier   each w
 
 import math
 from dataclasses import dataclass
+from itertools import takewhile
 
 from tegula.backends.cuda.clusters import cluster_size
 from tegula.backends.cuda.emit.global_access import vector_of
@@ -38,10 +39,16 @@ class Ring:
         if len({(*(tile.type for tile in wait.results), wait["axes"]) for wait in waits}) != 1:
             raise CompilationError(op.location.report("a ring needs waits that agree on its tiles"))
         self.blocks = cluster_size(tiles.kernel.body) if any(user.attributes.get("multicast") for user in users) else 1
-        self.members, self.stage_bytes = [], 0
+        self.members: list[_Member] = []
+        self.stage_bytes = 0
         for value, axis in zip(waits[0].results, waits[0]["axes"], strict=True):
-            self.members.append(_Member(tile := SharedTile(value.element, value.shape, axis), self.stage_bytes))
-            self.stage_bytes += round_up(tile.size, 1024)
+            # A swizzle would pad a single row to eight.
+            is_row = math.prod(value.shape) == value.shape[axis] and value.shape[axis] * value.element.size % 16 == 0
+            tile = SharedTile(value.element, value.shape, axis, swizzled=not (is_row and self.filler == "cp.async"))
+            start = round_up(self.stage_bytes, 1024 if tile.swizzled else tile.alignment)
+            self.members.append(_Member(tile, start))
+            self.stage_bytes = start + tile.size
+        self.stage_bytes = round_up(self.stage_bytes, 1024)
         purpose = f"{self.stages} stages of {' and '.join(str(value.type) for value in waits[0].results)}"
         self.allocation = tiles.memory.allocate(self.stages * self.stage_bytes, 1024, purpose, op.location)
         self.filling, self.reading, self.releasing = map(tiles.source.name, ("filling", "reading", "releasing"))
@@ -49,21 +56,26 @@ class Ring:
         tiles.line(f"Cursor<{self.stages}> {', '.join(cursors)};")
         self.stage = self.barrier = ""  # of the last acquire
         # Neither a barrier nor an arrival keeps TMA's next write behind a thread's own read of the stage.
-        self.fences = self.filler != "cp.async" and not all(
-            self._ends_in_wgmma(tile) for wait in waits for tile in wait.results
-        )
+        self.fences = self.filler != "cp.async" and not all(map(self._ends_in_wgmma, waits))
         if self.filler != "cp.async":
             self._set_up_barriers(op)
 
-    def _ends_in_wgmma(self, tile: Value) -> bool:
-        """Whether the wait for a `wgmma` shows that the tile has been read."""
-        for user in self.tiles.users.get(tile, []):
-            if not isinstance(user, Op):
-                return False
-            passes_on = user.name in ("fetch", *REARRANGING)
-            if not (self._ends_in_wgmma(user.result) if passes_on else user.attributes.get("instruction") == "wgmma"):
-                return False
-        return True
+    def _ends_in_wgmma(self, wait: Op) -> bool:
+        """Whether the wait for a `wgmma` shows that the tiles have been read, before their stage is given up."""
+        ops = list(self.tiles.kernel.body.walk())
+        later = ops[ops.index(wait) :]
+        held = set(takewhile(lambda op: op.name != "release" or op.operands != wait.operands, later))
+
+        def is_seen_read(tile: Value) -> bool:
+            for user in self.tiles.users.get(tile, []):
+                if user not in held or not isinstance(user, Op):
+                    return False
+                passes_on = user.name in ("fetch", *REARRANGING)
+                if not (is_seen_read(user.result) if passes_on else user.attributes.get("instruction") == "wgmma"):
+                    return False
+            return True
+
+        return all(map(is_seen_read, wait.results))
 
     def _set_up_barriers(self, op: Op) -> None:
         tiles = self.tiles

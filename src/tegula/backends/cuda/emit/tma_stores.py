@@ -57,14 +57,23 @@ class Stores:
         memory, ops = self.tiles.memory, list(self.tiles.kernel.body.walk())
         is_last = not any(value.shape for op in ops[ops.index(store) + 1 :] for value in op.operands)
         is_alone = 2 * (memory.peak + _MODEST_BYTES) > memory.capacity
-        room = memory.untouched_room if is_last and is_alone else min(memory.untouched_room, _MODEST_BYTES)
+        room = memory.room if self._recycles() else memory.untouched_room
+        room = room if is_last and is_alone else min(room, _MODEST_BYTES)
         return max(room // teams, self.staging.get(teams, (0, 0))[1])
 
     def reserve(self, store: Op, teams: int, size: int) -> tuple[int, int]:
         if self.staging.get(teams, (0, 0))[1] < size:
-            made = self.tiles.memory.allocate(teams * size, 1024, "a store's staging", store.location, untouched=True)
+            untouched = not self._recycles()
+            made = self.tiles.memory.allocate(teams * size, 1024, "a store's staging", store.location, untouched)
+            if made.recycled:
+                self.tiles.barrier()
             self.staging[teams] = made.start, size
         return self.staging[teams]
+
+    def _recycles(self) -> bool:
+        """Using a ring's memory again costs a barrier. That pays where it may leave room for another block."""
+        is_repeated = self.tiles.loops or any(op.name == "each_program" for op in self.tiles.kernel.body.walk())
+        return not is_repeated and 2 * self.tiles.memory.peak < self.tiles.memory.capacity
 
 
 def _leader(teams: int) -> str:

@@ -4,24 +4,29 @@ They leave as block or window accesses whose arrays the host can describe. Every
 """
 
 import math
+from typing import TypeAlias
 
-from tegula.backends.cuda.lookahead import behind, early_loads, orders_memory
 from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.raising import Array, NotABlock, Raiser
+from tegula.backends.cuda.schedule.dependences import Nesting, behind, readers
+from tegula.backends.cuda.schedule.lookahead import LOADS, early_loads, irregular_loads, is_short, is_vector
+from tegula.backends.cuda.schedule.ordering import Ordering, orders_memory
+from tegula.backends.cuda.schedule.patches import Patch, patch_of
 from tegula.backends.cuda.shared_tiles import SharedTile
 from tegula.backends.cuda.targets import Target
 from tegula.backends.cuda.tensor_maps import MOST_AXES, NotOnHost, box_rows, on_host
-from tegula.backends.cuda.views import beneath
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Value
 from tegula.ir.ops import Block, Window
-from tegula.ir.types import I32, I64, Scalar
+from tegula.ir.types import I32, I64, Scalar, Shape
 from tegula.passes.addresses import Addresses, materialize
-from tegula.passes.aliasing import Aliasing, is_access, writes
+from tegula.passes.aliasing import is_access, writes
 from tegula.passes.blocks import expand_blocks
 from tegula.passes.polynomials import Polynomial
 from tegula.passes.rewriting import rewrite
 from tegula.passes.windows import expand_windows
+
+_Mapping: TypeAlias = Array | Patch | Window
 
 _SMALLEST_STORE = 4096  # bytes; under that, staging costs more than it saves
 
@@ -37,11 +42,7 @@ def choose_transfers(kernel: Kernel, target: Target, notes: Notes) -> None:
         if isinstance(array, Window):
             kept.add(op)
             return None
-        # Only the host computes the sizes and the strides.
-        sizes = [materialize(builder, size, _element_for(size)) for size in array.sizes]
-        strides = [materialize(builder, axis.stride, _element_for(axis.stride)) for axis in array.axes]
-        starts = [materialize(builder, axis.start, axis.coordinate) for axis in array.axes]
-        block = Block(materialize(builder, array.base), sizes, strides, starts)
+        block = array.block(builder) if isinstance(array, Patch) else _block_of(builder, array)
         if not op.results:
             builder.block_store(block, builder.reshape(op.operands[-1], array.tile))
             kept.add(builder.region.ops[-1])
@@ -55,6 +56,14 @@ def choose_transfers(kernel: Kernel, target: Target, notes: Notes) -> None:
     expand_windows(kernel, keep=kept.__contains__)
 
 
+def _block_of(builder: Builder, array: Array) -> Block:
+    # Only the host computes the sizes and the strides.
+    sizes = [materialize(builder, size, _element_for(size)) for size in array.sizes]
+    strides = [materialize(builder, axis.stride, _element_for(axis.stride)) for axis in array.axes]
+    starts = [materialize(builder, axis.start, axis.coordinate) for axis in array.axes]
+    return Block(materialize(builder, array.base), sizes, strides, starts)
+
+
 def _element_for(form: Polynomial) -> Scalar:
     wide = any(atom.value and atom.value.element.bits == 64 for atom in form.atoms())
     return I64 if wide or any(abs(coefficient) >> 31 for coefficient in form.terms.values()) else I32
@@ -63,41 +72,71 @@ def _element_for(form: Polynomial) -> Scalar:
 class _Chooser:
     def __init__(self, kernel: Kernel, addresses: Addresses, notes: Notes) -> None:
         self.kernel, self.addresses, self.notes = kernel, addresses, notes
-        self.aliasing = Aliasing(kernel)
+        self.ordering = Ordering(kernel)
+        self.nesting = Nesting(kernel.body)
         self.raiser = Raiser(kernel, addresses)
         self.ops = list(kernel.body.walk())
 
-    def choose(self) -> dict[Op, Array | Window]:
-        chosen: dict[Op, Array | Window] = {}
+    def choose(self) -> dict[Op, _Mapping]:
+        chosen: dict[Op, _Mapping] = {}
         for loop, loads in early_loads(self.kernel, Notes()).items():
-            factors = {beneath(value)[0] for op in loop.walk() if op.name == "dot" for value in op.operands[:2]}
-            arrays = {load: array for load in loads if (array := self._array(load))}
-            # A ring is filled in one way, so TMA has to serve all that a dot reads in place.
-            if all(load in arrays for load in loads if load.result in factors):
-                chosen |= arrays
+            if is_short(loop, self.kernel, self.nesting) and all(load.name == "load" for load in loads):
+                for load in loads:
+                    self.notes.add(load, "load: no TMA, because the loop is too short to pay for setting it up")
             else:
-                for load in arrays:
-                    self.notes.add(load, "load: no TMA, because another load of the loop cannot use it")
+                chosen |= self._arrays(loads)
+        chosen |= self._arrays(irregular_loads(self.kernel))
+        chosen |= self._arrays(self._lasting_factors(chosen))
         for op in self.ops if chosen else ():
             if op.name in ("store", "block_store") and self._stores_product(op) and (array := self._array(op)):
                 chosen[op] = array
         return chosen
+
+    def _arrays(self, loads: list[Op]) -> dict[Op, _Mapping]:
+        arrays = {load: array for load in loads if (array := self._array(load))}
+        # A ring of its own costs a vector more than it saves.
+        is_minor = len(arrays) < len(loads) and all(is_vector(load.result) for load in arrays)
+        return {} if is_minor else arrays
+
+    def _lasting_factors(self, chosen: dict[Op, _Mapping]) -> list[Op]:
+        """The loads that only the dots of loops with TMA read, where no other block would hide the wait for them."""
+        options = self.kernel.options
+        if not chosen or (options.num_warps < 8 and not options.persistent):
+            return []
+        regions = {self.nesting.region_of[load] for load in chosen}
+        found = []
+        for load in (op for op in self.kernel.body.ops if op.name in LOADS and len(op.result.shape) == 2):
+            uses = [op for op in readers([load.result], self.ops) if op.name not in ("for", "while", "if")]
+            is_factor = all(op.name == "dot" and self.nesting.region_of[op] in regions for op in uses)
+            if uses and is_factor and load.result.element.size == 2:
+                found.append(load)
+        return found
 
     def _stores_product(self, store: Op) -> bool:
         tile = store.operands[-1]
         large = math.prod(tile.shape) * tile.element.size >= _SMALLEST_STORE
         return large and any(op.name == "dot" for outer in behind([tile], self.ops) for op in outer.walk())
 
-    def _array(self, access: Op) -> Array | Window | None:
+    def _array(self, access: Op) -> _Mapping | None:
         try:
             self._check_order(access)
             if access.name == "window_load":
                 return self._window(access)
-            array = self.raiser.array_of(access)
-            self._check_tile(access, array)
+            return self._array_or_patch(access)
         except NotABlock as reason:
             self.notes.add(access, f"{access.name.rpartition('_')[2]}: no TMA, because {reason}")
             return None
+
+    def _array_or_patch(self, access: Op) -> Array | Patch:
+        try:
+            array = self.raiser.array_of(access)
+        except NotABlock:
+            if access.name != "load":
+                raise
+            patch = patch_of(access, self.raiser)
+            self._check_box(access, patch.sides, patch.strides)
+            return patch
+        self._check_tile(access, array)
         return array
 
     def _window(self, load: Op) -> Window:
@@ -124,25 +163,28 @@ class _Chooser:
         """TMA is not ordered with a thread's own accesses, so it serves only memory that the program leaves alone."""
         for op in self.ops:
             conflicts = op is not access and is_access(op) and (writes(op) or writes(access))
-            if conflicts and self.aliasing.may_alias(op.operands[0], access.operands[0]):
+            if conflicts and self.ordering.aliasing.may_alias(op.operands[0], access.operands[0]):
                 raise NotABlock(f"the access at {op.location} may touch the same memory")
-            if orders_memory(op) and (
-                writes(access) or self.ops.index(op) < self.ops.index(access) or self._repeats(op)
-            ):
+            if not orders_memory(op):
+                continue
+            comes_first = self.ops.index(op) < self.ops.index(access) or self.nesting.loops_around(op)
+            if writes(access) or (comes_first and self.ordering.holds_back(op, access)):
                 raise NotABlock(f"the {op.name} at {op.location} orders it")
 
-    def _repeats(self, op: Op) -> bool:
-        return any(outer.name in ("for", "while") and op in outer.walk() for outer in self.ops)
+    def _check_box(self, access: Op, sides: Shape, strides: list[Polynomial]) -> SharedTile:
+        element = access.operands[0].scalar
+        long = [axis for axis, side in enumerate(sides) if side > 1]
+        contiguous = [axis for axis in long if strides[axis] == 1]
+        if len(long) > 2 or not contiguous:
+            raise NotABlock("it needs a tile of two axes, one with a stride of 1")
+        tile = SharedTile(element, sides, contiguous[-1])
+        if sides[tile.axis] * element.size % 32 or not box_rows(tile):
+            raise NotABlock("its rows are not multiples of 32 bytes, or cannot be cut into boxes")
+        return tile
 
     def _check_tile(self, access: Op, array: Array) -> None:
         element = access.operands[0].scalar
-        long = [axis for axis, side in enumerate(array.tile) if side > 1]
-        contiguous = [axis for axis in long if array.axes[axis].stride == 1]
-        if len(long) > 2 or not contiguous:
-            raise NotABlock("it needs a tile of two axes, one with a stride of 1")
-        tile = SharedTile(element, array.tile, contiguous[-1])
-        if array.tile[tile.axis] * element.size % 32 or not box_rows(tile):
-            raise NotABlock("its rows are not multiples of 32 bytes, or cannot be cut into boxes")
+        tile = self._check_box(access, array.tile, [axis.stride for axis in array.axes])
         if self.addresses.form_divisor(array.axes[tile.axis].start) * element.size % 16:
             raise NotABlock("its rows are not known to start on multiples of 16 bytes")
         if writes(access) and not all(self.addresses.is_nonnegative(axis.start) for axis in array.axes):

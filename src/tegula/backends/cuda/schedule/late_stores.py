@@ -9,8 +9,8 @@ part with each trip of the next program's loop, while the tensor cores work:
         block_store
 """
 
-from tegula.backends.cuda.lookahead import behind
-from tegula.backends.cuda.roles import spare_registers
+from tegula.backends.cuda.schedule.dependences import behind
+from tegula.backends.cuda.schedule.registers import spare_registers
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region
 from tegula.ir.ops import OPS, effects_of
@@ -32,7 +32,7 @@ def defer_stores(kernel: Kernel) -> None:
     if len(stores) != 1 or stores[0] is not program.ops[-1] or stores[0].name != "block_store":
         return
     tiled = (op for op in program.walk() if any(value.shape for value in op.results))
-    bodies = [region for region in program.regions() if any(op.attributes.get("in_flight") for op in region.ops)]
+    bodies = [region for region in program.regions() if _ends_with_products_in_flight(region)]
     if (
         len(bodies) != 1
         or bodies[0] is program
@@ -43,6 +43,10 @@ def defer_stores(kernel: Kernel) -> None:
     outermost = next(op for op in loops if any(bodies[0] in region.regions() for region in op.regions))
     rest = Builder(Region(), stores[0].location).emit("resume_store", parts="all", registers=registers)
     _put_after(program, outermost, rest)
+
+
+def _ends_with_products_in_flight(region: Region) -> bool:
+    return any(op.name == "settle" and op["pending"] and not op.operands for op in region.ops)
 
 
 def _put_after(program: Region, loop: Op, rest: Op) -> None:

@@ -1,0 +1,146 @@
+"""Finds the loads that can start before the trip that uses them, and how far ahead they are asked to."""
+
+import math
+from dataclasses import replace
+
+from tegula.backends.cuda.layouts import WARP
+from tegula.backends.cuda.notes import Notes
+from tegula.backends.cuda.schedule.dependences import DOTS, LOOPS, Nesting, Slice, behind, is_innermost, operands_of
+from tegula.backends.cuda.schedule.ordering import Ordering
+from tegula.ir.nodes import Kernel, Op, Region, Value
+from tegula.ir.ops import OPS, effects_of
+from tegula.passes.recompute import REARRANGING
+
+LOADS = ("load", "block_load", "window_load")
+_CARRYING = (*REARRANGING, "concat", "stage")
+_LONG_ROW = 64  # elements
+
+
+def depth_of(loop: Op, kernel: Kernel) -> int:
+    asked: int | None = loop.attributes.get("num_stages")
+    return kernel.options.num_stages if asked is None else asked
+
+
+def shallower(kernel: Kernel) -> Kernel | None:
+    """A copy whose deepest rings have one stage less, unless it has none."""
+    kernel = kernel.copy()
+    loops = [op for op in kernel.body.walk() if op.name in LOOPS and _may_have_a_ring(op, kernel)]
+    if not loops:
+        return None
+    deepest = max(depth_of(loop, kernel) for loop in loops)
+    for loop in loops:
+        if loop.attributes.get("num_stages") == deepest:
+            loop.attributes["num_stages"] = deepest - 1
+    if kernel.options.num_stages == deepest:
+        kernel.options = replace(kernel.options, num_stages=deepest - 1)
+    return kernel
+
+
+def _may_have_a_ring(loop: Op, kernel: Kernel) -> bool:
+    wanted = loop.attributes.get("num_stages") or feeding_dots(loop.regions[-1])
+    return bool(wanted) and depth_of(loop, kernel) >= 2 and is_innermost(loop)
+
+
+def feeding_dots(region: Region) -> set[Value]:
+    """The tiles that reach one of the region's dots as a factor, directly or through arithmetic."""
+    tiles: set[Value] = set()
+    for op in reversed(list(region.walk())):
+        if op.name in DOTS:
+            tiles.update(op.operands[:2])
+        elif (OPS[op.name].elementwise or op.name in _CARRYING) and op.result in tiles:
+            tiles.update(op.operands)
+    return tiles
+
+
+def spread_down_columns(region: Region) -> set[Value]:
+    """The vectors that are repeated in every row of a tile. Beside a dot, each thread holds a quarter of one."""
+    vectors: set[Value] = set()
+    for op in reversed(list(region.walk())):
+        if op.name == "broadcast" and op.operands[0].shape[-2:-1] == (1,) and op.result.shape[-2] > 1:
+            vectors.add(op.operands[0])
+        elif (OPS[op.name].elementwise or op.name == "reshape") and op.result in vectors:
+            vectors.update(op.operands)
+    return vectors
+
+
+def is_vector(value: Value) -> bool:
+    return sum(side > 1 for side in value.shape) < 2
+
+
+def _suits_a_ring(region: Region, has_stages: bool) -> list[Op]:
+    """The region's loads that are too large to wait in registers: a dot's factors, and long rows beside them."""
+    loads = [op for op in region.ops if op.name in LOADS and op.result.shape]
+    addressing = set(behind(operands_of(loads), region.ops))
+    loads = [load for load in loads if load not in addressing]
+    if has_stages:
+        return loads
+    factors = feeding_dots(region)
+    if not factors:
+        return []
+    rows = spread_down_columns(region)
+
+    def suits(tile: Value) -> bool:
+        return tile in rows and math.prod(tile.shape) >= _LONG_ROW if is_vector(tile) else tile in factors
+
+    direct = {value for op in region.walk() if op.name in (*DOTS, "stage") for value in op.operands[:2]}
+    return [load for load in loads if suits(load.result) or load.result in direct]
+
+
+def early_loads(kernel: Kernel, notes: Notes) -> dict[Op, list[Op]]:
+    """For each innermost `for`, the loads that it could put in a ring by itself, some trips ahead."""
+    ordering = Ordering(kernel)
+    found: dict[Op, list[Op]] = {}
+    for loop in kernel.body.walk():
+        if loop.name != "for" or not _may_have_a_ring(loop, kernel):
+            continue
+        loads = _suits_a_ring(loop.regions[0], bool(loop["num_stages"]))
+        for load in loads:
+            if reason := obstacle(load, loop, ordering, kernel):
+                notes.add(load, f"load: not started early, because {reason}")
+            else:
+                found.setdefault(loop, []).append(load)
+    return found
+
+
+def irregular_loads(kernel: Kernel) -> list[Op]:
+    """The loads for dots in a `while` loop or under a loop's `if`. Only a producer can tell ahead which will happen."""
+    nesting = Nesting(kernel.body)
+    found = []
+    for region, owner in nesting.owner_of.items():
+        if owner.name not in ("while", "if") or (region is owner.regions[0] and owner.name == "while"):
+            continue
+        loops = [owner] if owner.name == "while" else nesting.loops_around(owner)
+        if loops and _may_have_a_ring(loops[0], kernel):
+            loads = _suits_a_ring(region, has_stages=False)
+            found += [load for load in loads if not _unrepeatable(behind(load.operands, region.ops))]
+    return found
+
+
+def obstacle(load: Op, loop: Op, ordering: Ordering, kernel: Kernel) -> str:
+    """Why the load cannot start in an earlier trip of a `for`, if it cannot."""
+    body = loop.regions[0]
+    address = Slice.of(loop, load.operands)
+    if reason := _unrepeatable([*address.ops, load]):
+        return reason
+    if load in address.ops:
+        return "its address depends on what it loaded in the trip before"
+    state = [body.results[at] for at in address.carried]
+    if any(math.prod(value.shape) > kernel.options.num_warps * WARP for value in state):
+        return "its address depends on a large tile that the loop carries"
+    needed = [inner for op in (*address.ops, load) for inner in op.walk()]
+    return ordering.obstacle(needed, list(body.walk()))
+
+
+def _unrepeatable(ops: list[Op]) -> str:
+    for op in ops:
+        for inner in op.walk():
+            if effects_of(inner) - {"read"} or inner.name in DOTS:
+                return f"it depends on the {'dot' if inner.name in DOTS else inner.name} at {inner.location}"
+    return ""
+
+
+def is_short(loop: Op, kernel: Kernel, nesting: Nesting) -> bool:
+    """Whether a `for` runs once, and for no more trips than its ring has stages. Then all its loads start at once."""
+    trips = loop.operands[1].constant
+    repeats = kernel.options.persistent or nesting.loops_around(loop)
+    return trips is not None and trips <= depth_of(loop, kernel) and not repeats

@@ -1,0 +1,125 @@
+"""The loop scheduler. For each loop, in this order:
+
+1. The loads that suit shared memory are put in groups, and each group gets a ring (rings.py).
+2. The other loads start a trip ahead, in registers (prefetch.py).
+3. Products are left in flight (overlap.py), or the loop is rotated (rotation.py).
+4. Each stage is released after its last reader (waits.py).
+"""
+
+from tegula.backends.cuda.notes import Notes
+from tegula.backends.cuda.schedule.dependences import Nesting, is_innermost
+from tegula.backends.cuda.schedule.groups import Group, group_loads
+from tegula.backends.cuda.schedule.lookahead import depth_of
+from tegula.backends.cuda.schedule.overlap import keep_in_flight, only_accumulates, overlap_within_trip
+from tegula.backends.cuda.schedule.prefetch import Prefetcher
+from tegula.backends.cuda.schedule.registers import Liveness, tile_budget
+from tegula.backends.cuda.schedule.rings import RingBuilder, multicasts
+from tegula.backends.cuda.schedule.rotation import NotRotated, Rotation, hold_factors, is_chained, plan_rotation, rotate
+from tegula.backends.cuda.schedule.waits import release_after_readers
+from tegula.ir.builder import Builder
+from tegula.ir.nodes import Kernel, Op, Region, Value
+from tegula.ir.types import I32, Type
+
+
+def schedule_loops(kernel: Kernel, notes: Notes) -> None:
+    _Scheduler(kernel, notes).run()
+
+
+class _Scheduler:
+    def __init__(self, kernel: Kernel, notes: Notes) -> None:
+        self.kernel = kernel
+        self.notes = notes
+        self.nesting = Nesting(kernel.body)
+        self.liveness = Liveness(kernel)
+        self.groups = group_loads(kernel, notes, self.liveness)
+        self.prefetcher = Prefetcher(kernel, notes, self.liveness)
+        self.rings: dict[object, Value] = {}  # filled by TMA, by their kind
+        self.released: set[Op] = set()  # waits
+
+    def run(self) -> None:
+        loops = [op for op in self.nesting.region_of if op.name == "for" and is_innermost(op)]
+        loops = [loop for loop in loops if depth_of(loop, self.kernel) >= 2 or loop.regions[0] in self.groups]
+        rotations = {loop: rotation for loop in loops if (rotation := self._plan_rotation(loop))}
+        if rotations:
+            for stage in hold_factors(self.kernel, list(rotations.values()), tile_budget(self.kernel)):
+                self.notes.add(stage, "load: held in registers for the loop's products")
+        bodies = {loop.regions[0] for loop in loops}
+        for region, groups in self.groups.items():
+            for group in groups if region not in bodies else ():
+                ring = RingBuilder(self.kernel, group, region, self._ring(group, kind=id(group)), self.notes)
+                ring.fill_before(ring.wait())
+        for loop in loops:
+            self._schedule(loop, rotations.get(loop))
+        self.kernel.body.ops[:0] = [ring.op for ring in self.rings.values() if ring.op]
+        for region in self.kernel.body.regions():
+            for wait in [op for op in region.ops if op.name == "wait" and op not in self.released]:
+                if _is_produced(wait):
+                    release_after_readers(wait, region)
+
+    def _plan_rotation(self, loop: Op) -> Rotation | None:
+        """Also gives the trailing products' loads a group of their own."""
+        groups = self.groups.get(body := loop.regions[0], [])
+        if not (groups and is_chained(body)):
+            return None
+        product = next(op for op in reversed(body.ops) if op.name == "product")
+        try:
+            if [group.filler for group in groups] != ["producer"] or groups[0].stages < 2:
+                raise NotRotated("a producer does not fill all of the loop's rings")
+            rotation = plan_rotation(loop, groups[0].loads, self.kernel, self.liveness, tile_budget(self.kernel))
+        except NotRotated as reason:
+            if product["instruction"] == "wgmma":
+                self.notes.add(product, f"dot: not put off to the next trip, because {reason}")
+            return None
+        self.notes.add(product, "dot: put off to the next trip, and the groups of warps take turns")
+        groups[:] = groups[0].split(rotation.trailing_loads)
+        return rotation
+
+    def _ring(self, group: Group, kind: object) -> Value:
+        """Barriers are set up once, at the start. Groups of one kind, with like tiles, take turns in one ring."""
+        tiles = [(load.result.type, multicasts(group, load, self.kernel)) for load in group.loads]
+        key = (kind, group.stages, group.filler, group.axes, *tiles)
+        builder = Builder(Region(), group.loads[0].location)
+        ring = builder.value("ring", [], Type(I32), stages=group.stages, filled_by=group.filler)
+        ring.name = "ring"
+        return ring if group.filler == "cp.async" else self.rings.setdefault(key, ring)
+
+    def _schedule(self, loop: Op, rotation: Rotation | None) -> None:
+        body = loop.regions[0]
+        groups = self.groups.get(body, [])
+        before = Builder(Region(), loop.location)
+        after = Builder(Region(), loop.location)
+        if depth_of(loop, self.kernel) >= 2:
+            self.prefetcher.start_early(before, loop, groups)
+        rings = [
+            RingBuilder(self.kernel, group, body, self._ring(group, kind=number), self.notes)
+            for number, group in enumerate(groups)
+        ]
+        before.region.ops += [ring.ring.op for ring in rings if ring.group.filler == "cp.async" and ring.ring.op]
+        waits = [ring.wait(first=bool(ring.group.ahead)) for ring in rings]
+        fills: list[Op] = []
+        for ring, wait in zip(rings, waits, strict=True):
+            if ring.group.ahead:
+                fills += ring.fill_ahead(before, loop)
+            else:
+                ring.fill_before(wait)
+        if rings and all(group.stages > 1 for group in groups) and only_accumulates(body):
+            keep_in_flight(after, loop, [wait.operands[0] for wait in waits if _is_produced(wait)])
+            self.released.update(waits)
+            body.ops += fills  # into the stage of the trip before, whose products are now done
+        else:
+            if not rotation and any(map(_is_produced, waits)):
+                overlap_within_trip(body, self.liveness, tile_budget(self.kernel))
+            at = sum(bool(group.ahead) for group in groups)
+            body.ops[at:at] = fills
+        if rotation:
+            rotate(before, loop, rotation)
+        else:
+            before.region.ops.append(loop)
+        ops = self.nesting.region_of[loop].ops
+        at = ops.index(loop)
+        ops[at : at + 1] = [*before.region.ops, *after.region.ops]
+
+
+def _is_produced(wait: Op) -> bool:
+    ring = wait.operands[0].made_by("ring")
+    return bool(ring and ring["filled_by"] == "producer")

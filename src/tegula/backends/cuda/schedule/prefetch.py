@@ -1,0 +1,122 @@
+"""Starts the loads that no ring serves early too, into registers.
+
+A scale, a gate or a page's number is loaded one trip ahead, and the loop carries it:
+
+    x = load(0)
+    for t in range(n): next = load(t + 1); body(x); x = next
+
+A short trip that only streams is left alone: NVRTC unrolls it, and ptxas then starts several trips' loads together.
+"""
+
+import math
+from functools import cached_property
+
+from tegula.backends.cuda.notes import Notes
+from tegula.backends.cuda.schedule.dependences import Slice, behind, carry, has_dots, operands_of
+from tegula.backends.cuda.schedule.groups import Group
+from tegula.backends.cuda.schedule.lookahead import obstacle, spread_down_columns
+from tegula.backends.cuda.schedule.ordering import Ordering
+from tegula.backends.cuda.schedule.registers import BESIDE_TILES, Liveness, registers_of
+from tegula.backends.cuda.warpgroups import most_registers
+from tegula.ir.builder import Builder
+from tegula.ir.nodes import Kernel, Op, Region, Value
+from tegula.ir.ops import effects_of
+from tegula.passes.addresses import Addresses
+
+_BESIDE_DOTS, _WITHOUT_DOTS = 16, 32  # registers for loads in flight
+_SHORT_TRIP = 64  # ops
+_LONGEST_CHAIN = 3  # of loads that give each other's addresses
+
+
+class Prefetcher:
+    def __init__(self, kernel: Kernel, notes: Notes, liveness: Liveness) -> None:
+        self.kernel = kernel
+        self.notes = notes
+        self.ordering = Ordering(kernel)
+        self.liveness = liveness
+
+    @cached_property
+    def addresses(self) -> Addresses:
+        return Addresses(self.kernel)
+
+    def start_early(self, builder: Builder, loop: Op, groups: list[Group]) -> None:
+        """Emits what has to come before an innermost `for`. The groups' loads are left to their rings."""
+        body = loop.regions[0]
+        streams = len(body.ops) <= _SHORT_TRIP and not any(op.regions or has_dots(op) for op in body.ops)
+        trips = loop.operands[1].constant
+        if (streams and not groups) or (trips is not None and trips < 3):
+            return
+        served = {load for group in groups for load in group.loads}
+        # A producer is ahead anyway.
+        produced = [load for group in groups if group.filler == "producer" for load in group.loads]
+        served.update(Slice.of(loop, operands_of(produced)).ops)
+        loads = [op for op in body.ops if op.name == "load" and op not in served]
+        if loads := [load for load in loads if self._can_start_early(load, loop)]:
+            self._prefetch(builder, loop, loads)
+
+    def _can_start_early(self, load: Op, loop: Op) -> bool:
+        address = Slice.of(loop, load.operands)
+        # Only a load has a mask, which keeps it from running past the last trip.
+        is_maskable = all(op.name == "load" or not effects_of(op) for op in address.ops)
+        if address.carried or not is_maskable:
+            return False
+        if reason := obstacle(load, loop, self.ordering, self.kernel):
+            self.notes.add(load, f"load: not started early, because {reason}")
+        return not reason
+
+    def _prefetch(self, builder: Builder, loop: Op, loads: list[Op]) -> None:
+        body = loop.regions[0]
+        room = most_registers(self.kernel) - self.liveness.peak(body) - BESIDE_TILES
+        room = min(room, _BESIDE_DOTS if has_dots(loop) else _WITHOUT_DOTS)
+        rows = spread_down_columns(body) if has_dots(loop) else set()
+
+        def cost(load: Op) -> int:
+            shared_evenly = registers_of(load.result, self.kernel)
+            if load.result not in rows or not load.result.shape:
+                return shared_evenly
+            distinct = math.prod(load.result.shape) // self.addresses.constancy(load.result, len(load.result.shape) - 1)
+            return max(shared_evenly, min(math.prod(load.result.shape) // 4, distinct))
+
+        # The load at the end of a chain goes one trip ahead, the one that gives its address two, and so on.
+        for _ in range(_LONGEST_CHAIN):
+            addressing = set(behind(operands_of(loads), body.ops))
+            chosen = []
+            costs = {load: cost(load) for load in loads if load not in addressing}
+            for load in sorted(costs, key=costs.__getitem__):
+                if costs[load] <= room:
+                    room -= costs[load]
+                    chosen.append(load)
+                    self.notes.add(load, "load: one trip ahead, in registers")
+                else:
+                    self.notes.add(load, "load: not started early, because there are no registers to spare")
+            if not chosen:
+                return
+            loads = _one_trip_ahead(builder, loop, chosen)
+
+
+def _one_trip_ahead(builder: Builder, loop: Op, loads: list[Op]) -> list[Op]:
+    """Makes the loop carry the loads' values. Gives the loads that their addresses now wait for."""
+    body = loop.regions[0]
+    trip = body.arguments[0]
+    start, trips = loop.operands[:2]
+    fetch = Slice.of(loop, [load.result for load in loads])
+    first = _run_if(builder, fetch, start, builder.compare("gt", trips, start))
+    head = Builder(Region(), loop.location)
+    following = head.binary("add", trip, 1)
+    ahead = _run_if(head, fetch, following, head.compare("lt", following, trips))
+    body.substitute({load.result: carry(loop, first[load.result]) for load in loads})
+    body.results += [ahead[load.result] for load in loads]
+    body.ops = [*head.region.ops, *(op for op in body.ops if op not in loads)]
+    carried = {ahead[load.result] for load in loads}
+    return [op for op in head.region.ops if op.name == "load" and op.result not in carried]
+
+
+def _run_if(builder: Builder, fetch: Slice, trip: Value, condition: Value) -> dict[Value, Value]:
+    """Runs the slice with the condition in every mask. A branch would have to wait for the loads at its end."""
+    with builder.inside(Region()) as unmasked:
+        copies = fetch.run(builder, trip)
+    for op in unmasked.ops:
+        if op.name == "load":
+            op.operands[1] = builder.binary("and", op.operands[1], builder.broadcast(condition, op.result.shape))
+        builder.region.ops.append(op)
+    return copies

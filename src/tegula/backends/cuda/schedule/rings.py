@@ -1,0 +1,161 @@
+"""Feeds loads through a ring of stages in shared memory: puts in the ring's ops, and takes out the loads.
+
+With a producer, a region only gains the ring's ops, and roles.py then moves the filling to another thread. Without one,
+a `for` loop fills its own ring, some trips ahead:
+
+    for trip in range(ahead): fill(trip)
+    for trip in range(trips): wait; fill(trip + ahead); body
+"""
+
+from tegula.backends.cuda.clusters import cluster_size
+from tegula.backends.cuda.notes import Notes
+from tegula.backends.cuda.schedule.dependences import Slice, behind, carry, operands_of
+from tegula.backends.cuda.schedule.groups import Group
+from tegula.backends.cuda.shared_tiles import SharedTile
+from tegula.backends.cuda.tensor_maps import box_rows
+from tegula.ir.builder import Builder, region_taking
+from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
+from tegula.ir.ops import types_of
+from tegula.passes.flow import merges
+from tegula.passes.recompute import REARRANGING
+
+TMA_COPIES = {"block_load": "copy_block", "window_load": "copy_window"}
+
+
+def multicasts(group: Group, load: Op, kernel: Kernel) -> bool:
+    """Whether every block of the cluster loads the same tile, and can take an equal part of it."""
+    blocks = cluster_size(kernel.body)
+    if blocks == 1 or group.filler != "producer":
+        return False
+    tile = SharedTile(load.result.element, load.result.shape, group.axes[group.loads.index(load)])
+    return box_rows(tile, blocks) is not None and not _depends_on_rank(load, kernel)
+
+
+def _depends_on_rank(load: Op, kernel: Kernel) -> bool:
+    merged = merges(kernel.body)
+    seen: set[Value] = set()
+    pending = list(load.operands)
+    while pending:
+        if (value := pending.pop()) not in seen:
+            seen.add(value)
+            pending += merged.get(value, ())
+            pending += value.op.operands if value.op else ()
+    return any(value.made_by("cluster_rank") for value in seen)
+
+
+class RingBuilder:
+    """Its steps come in this order: `wait`, and then one of the two ways of filling."""
+
+    def __init__(self, kernel: Kernel, group: Group, region: Region, ring: Value, notes: Notes) -> None:
+        self.group = group
+        self.region = region
+        self.ring = ring
+        self.location = group.loads[0].location
+        self.users = users_of(kernel.body)
+        self.multicast = [multicasts(group, load, kernel) for load in group.loads]
+        self.tf32 = [self._only_tf32(load.result) for load in group.loads]
+        # The loads as they were, since `wait` turns them into fetches.
+        self.loads = [load.copy({}) for load in group.loads]
+        self._explain(notes)
+
+    def _explain(self, notes: Notes) -> None:
+        for load, multicast in zip(self.loads, self.multicast, strict=True):
+            how = "cp.async" if self.group.filler == "cp.async" else "TMA"
+            if multicast:
+                how += " multicast"
+            if load.name == "window_load":
+                how += " in im2col mode"
+            how += f" into a ring of {self.group.stages} stages" if self.group.stages > 1 else " into shared memory"
+            if self.group.filler == "producer":
+                how += ", by a producer"
+            notes.add(load, f"load: {how}")
+
+    def wait(self, first: bool = False) -> Op:
+        """Puts the ring's tiles in the place of the loads: as they lie for a dot, and fetched for anything else.
+
+        The wait comes before the first of the loads, or is the region's `first` op.
+        """
+        loads = self.group.loads
+        builder = Builder(Region(), self.location)
+        wait = builder.emit("wait", [self.ring], types_of([load.result for load in loads]), axes=self.group.axes)
+        self.region.ops.insert(0 if first else min(map(self.region.ops.index, loads)), wait)
+        replacements = {}
+        for load, tile, axis in zip(loads, wait.results, self.group.axes, strict=True):
+            tile.name = load.result.name
+            for user in self.users.get(load.result, []):
+                if isinstance(user, Op) and user.name == "stage" and user["axis"] in (-1, axis):
+                    replacements[user.result] = tile
+            load.name = "fetch"
+            load.operands = [tile]
+            load.attributes = {}
+        self.region.substitute(replacements)
+        self.region.ops = [op for op in self.region.ops if replacements.keys().isdisjoint(op.results)]
+        users = users_of(self.region)
+        self.region.ops = [op for op in self.region.ops if op not in loads or op.result in users]
+        return wait
+
+    def fill_before(self, wait: Op) -> None:
+        """Fills the stage just before it is read. That is early only once a producer does it."""
+        at = self.region.ops.index(wait)
+        builder = Builder(Region(), self.location)
+        copies: dict[Value, Value] = {}
+        builder.region.ops += [op.copy(copies) for op in behind(operands_of(self.loads), self.region.ops[at:])]
+        self._copy(builder, copies)
+        self.region.ops[at:at] = builder.region.ops
+
+    def fill_ahead(self, builder: Builder, loop: Op) -> list[Op]:
+        """Emits the first trips' filling, and gives the ops with which the loop goes on."""
+        trip = self.region.arguments[0]
+        trips = loop.operands[1]
+        ahead = self.group.ahead
+        address = Slice.of(loop, operands_of(self.loads))
+        state = [loop.operands[3 + at] for at in address.carried]
+        with builder.inside(region_taking(types_of([trip, *state]))) as prologue:
+            early, *early_state = prologue.arguments
+            prologue.results = self._fill_if(builder, builder.compare("lt", early, trips), address, early, early_state)
+        state = builder.loop([builder.like(bound, trip) for bound in (0, ahead, 1)], state, prologue)
+        with builder.inside(Region()) as fill:
+            if ahead == self.group.stages:
+                builder.emit("commit", [self.ring])
+            else:
+                # Written so that nothing wraps, even for an unsigned counter.
+                remains = builder.compare("gt", builder.binary("sub", trips, trip), ahead)
+                state = [carry(loop, value) for value in state]
+                self.region.results += self._fill_if(builder, remains, address, trip, state, ahead)
+        return fill.ops
+
+    def _fill_if(
+        self, builder: Builder, condition: Value, address: Slice, trip: Value, state: list[Value], ahead: int = 0
+    ) -> list[Value]:
+        """Gives the state of the address's slice for the next filling."""
+        with builder.inside(Region()) as fill:
+            copies = address.run(builder, builder.binary("add", trip, ahead), state)
+            self._copy(builder, copies)
+            fill.results = address.state_after(copies)
+        state = builder.branch(condition, fill, Region([], [], list(state)))
+        # Also when nothing was copied, so that `wait` always has the same number of later groups to leave pending.
+        builder.emit("commit", [self.ring])
+        return state
+
+    def _copy(self, builder: Builder, copies: dict[Value, Value]) -> None:
+        builder.emit("acquire", [self.ring])
+        for number, load in enumerate(self.loads):
+            operands = [copies.get(value, value) for value in load.operands]
+            if self.group.filler == "cp.async":
+                copy = builder.emit("copy", [*operands[:2], self.ring], tile=number)
+            else:
+                how = {**load.attributes, "multicast": self.multicast[number], "tf32": self.tf32[number]}
+                copy = builder.emit(TMA_COPIES[load.name], [*operands, self.ring], tile=number, **how)
+            copy.location = load.location
+
+    def _only_tf32(self, tile: Value) -> bool:
+        """Whether every use would round the tile to tf32, so that TMA may do it."""
+
+        def rounds(user: Op | Region) -> bool:
+            if not isinstance(user, Op):
+                return False
+            if user.name == "product":
+                return user["instruction"] != "fma" and user.operands[2] is not tile
+            return self._only_tf32(user.result) if user.name in REARRANGING else user.attributes.get("tf32", False)
+
+        return tile.element.name == "f32" and all(map(rounds, self.users.get(tile, [])))

@@ -1,0 +1,181 @@
+"""Rotates a loop whose first products feed its last ones through other work, as a softmax between two dots does.
+
+    s = q k(t); p = softmax(s); o += p v(t)
+
+has the tensor cores and the other units wait for each other. So the last products are put off to the next trip:
+
+    s = q k(0); p = softmax(s)
+    for t in range(1, n): take a turn; s = q k(t); o += p v(t - 1); pass the turn; p = softmax(s)
+    o += p v(n - 1)
+
+The groups of 4 warps take turns at issuing, so one group's softmax runs beside another's products. Measured alone,
+the overlap loses and the turns gain little. No arithmetic changes.
+"""
+
+from dataclasses import dataclass
+
+from tegula.backends.cuda.schedule.dependences import behind, carry, downstream, operands_of, readers, viewed_tile
+from tegula.backends.cuda.schedule.ordering import orders_memory
+from tegula.backends.cuda.schedule.overlap import asynchronous_products, leading_products
+from tegula.backends.cuda.schedule.registers import Liveness, registers_of
+from tegula.backends.cuda.schedule.waits import let_fly, with_settles
+from tegula.backends.cuda.views import beneath
+from tegula.ir.builder import Builder
+from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
+from tegula.ir.ops import OPS
+from tegula.passes.aliasing import writes
+from tegula.passes.recompute import REARRANGING
+
+
+class NotRotated(Exception):
+    """Says why."""
+
+
+@dataclass
+class Rotation:
+    leading: list[Op]  # products
+    trailing: list[Op]
+    trailing_loads: list[Op]  # which need a ring of their own
+    registers: int  # for tiles
+
+
+def is_chained(body: Region) -> bool:
+    products = [op for op in body.ops if op.name == "product"]
+    return any(op.name == "product" for op in behind([each.operands[0] for each in products], body.ops))
+
+
+def plan_rotation(loop: Op, loads: list[Op], kernel: Kernel, liveness: Liveness, budget: int) -> Rotation:
+    """For a loop in which a producer serves these loads."""
+    body = loop.regions[0]
+    warps = kernel.options.num_warps
+    products = asynchronous_products(body)
+    if warps < 8:
+        raise NotRotated("one group of 4 warps has nobody to take turns with")
+    if not products or any(op["warps"] != (warps, 1) or op["interleaved"] for op in products):
+        raise NotRotated("the groups do not each have their own rows of every wgmma")
+    if any(writes(op) or orders_memory(op) for op in body.walk()):
+        raise NotRotated("the loop writes or orders memory")
+    if any(op.name == "stage" and op.operands[0].op not in loads for op in body.walk()):
+        raise NotRotated("the groups meet in each trip, to put a factor in shared memory")
+    leading = leading_products(body, products)
+    trailing = [op for op in products if op not in leading]
+    _late_ops(body, trailing)
+    stages = [beneath(factor)[0].made_by("stage") for factor in operands_of(trailing)]
+    trailing_loads = [load for load in loads if any(stage and stage.operands[0] is load.result for stage in stages)]
+    for load in trailing_loads:
+        uses = readers([load.result], body.ops)
+        is_staged_as_it_lies = all(use.name == "stage" and use["axis"] == -1 for use in uses)
+        if not is_staged_as_it_lies or not set(readers([use.result for use in uses], body.ops)) <= set(trailing):
+            raise NotRotated("its last products do not have their tiles to themselves")
+    if len(trailing_loads) == len(loads):
+        raise NotRotated("its first products do not come from a ring")
+    if any(op.operands[0].element.size != 2 for op in trailing):
+        raise NotRotated("only factors of 16 bits can wait in registers")
+    registers = liveness.peak(body) + sum(registers_of(op.operands[0], kernel) for op in trailing)
+    if registers > budget:
+        raise NotRotated("there are no registers to spare")
+    return Rotation(leading, trailing, trailing_loads, registers)
+
+
+def _late_ops(body: Region, trailing: list[Op]) -> list[Op]:
+    """The trailing products, and the ops through which they add to what the loop carries."""
+    users = users_of(body)
+    if any(users.get(op.result) != [body] for op in trailing):
+        raise NotRotated("a trip reads the sums of its last products")
+    sums = [body.arguments[1 + body.results.index(op.result)] for op in trailing]
+    late = downstream(sums, body.ops)
+    adding = behind([op.operands[2] for op in trailing], body.ops)
+    factors = behind([factor for op in trailing for factor in op.operands[:2]], body.ops)
+    escapes = {*sums, *(value for op in late if op not in trailing for value in op.results)} & set(body.results)
+    if escapes or any(op in factors or (op not in trailing and not _only_adds(op, adding)) for op in late):
+        raise NotRotated("a trip reads the sums of its last products")
+    return [op for op in body.ops if op in late or op in trailing]
+
+
+def _only_adds(op: Op, adding: list[Op]) -> bool:
+    return op in adding and OPS[op.name].elementwise
+
+
+def _issuing(body: Region, trailing: list[Op]) -> list[Op]:
+    """The trailing products, with the waits for their tiles and the views of those."""
+    waits = [op for op in body.ops if op.name == "wait" and set(readers(op.results, body.ops)) <= set(trailing)]
+    tiles = [tile for wait in waits for tile in wait.results]
+    views = [op for op in body.ops if op.name in REARRANGING and viewed_tile(op.result) in tiles]
+    return [op for op in body.ops if op in waits or op in views or op in trailing]
+
+
+def rotate(builder: Builder, loop: Op, rotation: Rotation) -> None:
+    """Emits a branch in place of the loop, whose loads have become the waits of rings."""
+    body = loop.regions[0]
+    zero, trips, one, *initial = loop.operands
+    results = loop.results
+    issuing = _issuing(body, rotation.trailing)
+    # These overwrite what the trailing products read, so they come after those of the trip before are done.
+    users = users_of(body)
+    late = _late_ops(body, rotation.trailing)
+    late += [op.operands[0].op for op in rotation.trailing if users[op.operands[0]] == [op] and op.operands[0].op]
+    late = [op for op in body.ops if op in late and op not in issuing]
+    inputs = behind(operands_of(rotation.leading), body.ops)
+    rest = [op for op in body.ops if op not in (*inputs, *rotation.leading, *issuing, *late)]
+    take = Builder(Region(), loop.location).emit("take_turn")
+    give = Builder(Region(), loop.location).emit("pass_turn")
+
+    # A trip now yields what its trailing products would have read.
+    places = {product: body.results.index(product.result) for product in rotation.trailing}
+    for product, at in places.items():
+        body.results[at] = product.operands[2]
+    made = {*body.arguments, *(value for op in body.ops if op not in issuing for value in op.results)}
+    factors = list(dict.fromkeys(value for op in rotation.trailing for value in op.operands[:2] if value in made))
+    body.results += factors
+
+    runs = Region()
+    copies = dict(zip(body.arguments, [zero, *initial], strict=True))
+    runs.ops = [op.copy(copies) for op in (*inputs, take, *rotation.leading, give, *rest, *late)]
+    runs.results = [copies.get(value, value) for value in body.results]
+    runs.ops = with_settles(runs.ops, runs)
+    let_fly(runs.ops, runs)
+
+    loop.results = [Value(value.type, value.name, loop) for value in results]
+    loop.operands = [one, trips, one, *runs.results[: len(initial)]]
+    carried = {factor: carry(loop, start) for factor, start in zip(factors, runs.results[len(initial) :], strict=True)}
+    sums = {body.arguments[1 + at]: product.result for product, at in places.items()}
+    Region([], late).substitute(sums)
+    body.results = [sums.get(value, value) for value in body.results]
+    for product, at in places.items():
+        product.operands = [*(carried.get(value, value) for value in product.operands[:2]), body.arguments[1 + at]]
+
+    copies = dict(zip(body.arguments[1:], loop.results, strict=True))
+    runs.ops += [loop, *(op.copy(copies) for op in issuing)]
+    runs.results = loop.results[: len(initial)]
+    for product, at in places.items():
+        runs.results[at] = copies[product.result]
+
+    packed = [Op("keep_packed", [factor], [], {}, [], loop.location) for factor in carried.values()]
+    body.ops = [*with_settles([*packed, *inputs, take, *rotation.leading, *issuing, give, *rest], body), *late]
+    let_fly(body.ops, body)
+    is_entered = builder.compare("gt", trips, 0)
+    builder.region.ops.append(Op("if", [is_entered], results, {}, [runs, Region([], [], initial)], loop.location))
+
+
+def hold_factors(kernel: Kernel, rotations: list[Rotation], budget: int) -> list[Op]:
+    """Keeps in registers the first factors that the loops do not change, while they fit. Gives their `stage` ops.
+
+    A wgmma then reads only its second factor from shared memory, and the next program can load its first one.
+    """
+    users = users_of(kernel.body)
+    leading = {product for rotation in rotations for product in rotation.leading}
+    room = budget - max(rotation.registers for rotation in rotations)
+    everything = list(kernel.body.walk())
+    held = []
+    for stage in [op for op in kernel.body.ops if op.name == "stage" and op.result in users]:
+        tile = stage.result
+        uses = [op for op in readers([tile], everything) if not op.regions]
+        is_first_factor = all(op in leading and beneath(op.operands[1])[0] is not tile for op in uses)
+        lies_one_way = len({tuple(beneath(op.operands[0])[1]) for op in uses}) == 1
+        if is_first_factor and lies_one_way and tile.element.size == 2 and registers_of(tile, kernel) <= room:
+            room -= registers_of(tile, kernel)
+            fetch = Op("fetch", [tile], [Value(tile.type, stage.operands[0].name)], {}, [], stage.location)
+            kernel.body.substitute({tile: fetch.result})
+            kernel.body.ops.insert(kernel.body.ops.index(stage) + 1, fetch)
+            held.append(stage)
+    return held

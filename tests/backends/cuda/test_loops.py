@@ -1,0 +1,223 @@
+"""The loop scheduler: each kind of loop keeps its rings, and gives the same result as it would without them."""
+
+import numpy as np
+import pytest
+
+import tegula
+import tegula.language as tl
+from tegula.bench.kernels import attention
+
+pytestmark = pytest.mark.parametrize("backend", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+
+
+def integers(*shape, dtype=np.float16):
+    return np.random.default_rng(shape).integers(-3, 4, shape).astype(dtype)
+
+
+def times(a, b):
+    return a.astype(np.float32) @ b.astype(np.float32)
+
+
+def remarks(compiled, *expected):
+    explanation = compiled.explain()
+    assert all(remark in explanation for remark in expected), explanation
+    assert "C75" not in explanation
+
+
+@tegula.jit
+def square(pointer, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    return pointer + tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+
+
+@tegula.jit
+def step_product(a, b, step, total):
+    return tl.dot(tl.load(square(a + step * 4096, 64, 64)), tl.load(square(b + step * 4096, 64, 64)), total)
+
+
+@pytest.mark.parametrize("warps", [2, 4])
+@pytest.mark.parametrize(("kind", "taken"), [("while", range(7)), ("break", range(2)), ("if", [0, 1, 3, 4, 6])])
+def test_irregular_loops_have_a_producer_or_at_least_tma(backend, kind, taken, warps):
+    @tegula.jit
+    def kernel(a, b, c, wanted, steps, KIND: tl.constexpr):
+        total = tl.zeros((64, 64), tl.float32)
+        if KIND == "while":
+            step = 0
+            while step < steps:
+                total = step_product(a, b, step, total)
+                step += 1
+        else:
+            for step in range(steps):
+                if KIND == "break":
+                    if tl.load(wanted + step) == 0:
+                        break
+                    total = step_product(a, b, step, total)
+                elif tl.load(wanted + step) != 0:
+                    total = step_product(a, b, step, total)
+        tl.store(square(c, 64, 64), total)
+
+    a, b, c = integers(7, 64, 64), integers(8, 64, 64), np.zeros((64, 64), np.float32)
+    compiled = kernel[(1,)](a, b, c, np.array([1, 1, 0, 1, 1, 0, 1], np.int32), 7, kind, num_warps=warps)
+    remarks(compiled, "ring of 3 stages, by a producer" if warps == 4 else "no producer, because no dot uses wgmma")
+    np.testing.assert_array_equal(c, sum(times(a[step], b[step]) for step in taken))
+
+
+@pytest.mark.parametrize("options", [{}, {"persistent": True}, {"num_warps": 2}])
+def test_gathered_rows_do_not_cost_the_other_factor_its_tma(backend, options):
+    @tegula.jit
+    def kernel(a, b, c, tokens, experts, k):
+        rows, inner = tl.load(tokens + tl.program_id(0) * 64 + tl.arange(0, 64)), tl.arange(0, 64)
+        b += tl.load(experts + tl.program_id(0)) * k * 64
+        total = tl.zeros((64, 64), tl.float32)
+        for done in range(0, k, 64):
+            x = tl.load(a + rows[:, None] * k + done + inner[None, :], inner[None, :] < k - done)
+            total = tl.dot(x, tl.load(square(b + done * 64, 64, 64), inner[:, None] < k - done), total)
+        tl.store(square(c + tl.program_id(0) * 4096, 64, 64), total)
+
+    a, b, c = integers(50, 272), integers(3, 272, 64), np.zeros((9, 64, 64), np.float32)
+    tokens, experts = np.abs(integers(9, 64, dtype=np.int32)) * 16, np.arange(9, dtype=np.int32) % 3
+    remarks(kernel[(9,)](a, b, c, tokens, experts, 272, **options), "cp.async into a ring", "TMA into a ring")
+    np.testing.assert_array_equal(c, times(a[tokens], b[experts]))
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_tma_serves_sequences_whose_lengths_are_loaded(backend, backwards):
+    @tegula.jit
+    def kernel(a, c, ends, width):
+        begin, end = tl.load(ends + tl.program_id(0)), tl.load(ends + tl.program_id(0) + 1)
+        total, columns = tl.zeros((64, 64), tl.float32), tl.arange(0, 64)[None, :]
+        for step in range(4):
+            rows = (step * 32 + tl.arange(0, 32))[:, None]
+            x = tl.load(a + (begin + rows) * width + columns, (rows < end - begin) & (columns < width))
+            total = tl.dot(tl.trans(x), x, total)
+        tl.store(square(c + tl.program_id(0) * 4096, 64, 64), total)
+
+    a, c, ends = integers(200, 48), np.zeros((4, 64, 64), np.float32), np.array([0, 1, 1, 97, 200], np.int32)
+    # The argument of an array that runs backwards points to its last row.
+    first, shift = (a[::-1], 199) if backwards else (a, 0)
+    remarks(kernel[(4,)](first, c, ends - shift, 48), "TMA into a ring")
+    for sums, begin, end in zip(c, ends, ends[1:], strict=False):
+        np.testing.assert_array_equal(sums, np.pad(times(a[begin:end].T, a[begin:end]), (0, 16)))
+
+
+@pytest.mark.parametrize("steps", [0, 6])
+@pytest.mark.parametrize(("warps", "how"), [(4, "TMA"), (2, "TMA"), (4, "cp.async")])
+def test_a_ring_follows_pointers_that_jump_by_loaded_amounts(backend, warps, how, steps):
+    @tegula.jit
+    def kernel(a, c, jumps, steps, HOW: tl.constexpr):
+        pointers, total = square(a, 64, 64), tl.zeros((64, 64), tl.float32)
+        for step in range(steps):
+            x = tl.load(pointers, tl.arange(0, 64)[:, None] != 64 + steps if HOW == "cp.async" else True)
+            total = tl.dot(x, x, total)
+            pointers += tl.load(jumps + step) * 4096
+        tl.store(square(c, 64, 64), total + tl.load(pointers))
+
+    a, c, jumps = integers(6, 64, 64), np.zeros((64, 64), np.float32), np.array([3, -2, 4, -1, 0, -3], np.int32)
+    remarks(kernel[(1,)](a, c, jumps, steps, how, num_warps=warps), f"{how} into a ring of 3")
+    *visited, last = np.cumsum([0, *jumps[:steps]])
+    np.testing.assert_array_equal(c, sum(times(a[at], a[at]) for at in visited) + a[last])
+
+
+@pytest.mark.parametrize("steps", [0, 5])
+def test_pages_scales_and_long_rows_start_early(backend, steps):
+    @tegula.jit
+    def kernel(a, c, pages, scales, steps):
+        at, total = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
+        for step in range(steps):
+            rows = tl.load(pages + step * 4 + at // 16) * 16 + at % 16
+            x = tl.load(a + rows[:, None] * 64 + at[None, :])
+            down = tl.load(scales + step * 64 + at, at < 60, -2.0)
+            total += tl.dot(x, x) * down[:, None] * tl.load(scales + step * 64 + at)[None, :] * tl.load(scales + step)
+        tl.store(square(c, 64, 64), total)
+
+    a, c, scales = integers(4, 16, 64), np.zeros((64, 64), np.float32), integers(5, 64, dtype=np.float32)
+    pages = np.abs(integers(5, 4, dtype=np.int32))
+    compiled = kernel[(1,)](a, c, pages, scales, steps)
+    assert compiled.explain().count("one trip ahead") == 3
+    assert compiled.explain().count("cp.async into a ring") == 2
+    assert compiled.metadata.shared < 3 * (8192 + 2048)
+    expected = np.zeros_like(c)
+    for step in range(steps):
+        x, down = a[pages[step]].reshape(64, 64), np.where(np.arange(64) < 60, scales[step], -2)
+        expected += times(x, x) * down[:, None] * scales[step] * scales[0, step]
+    np.testing.assert_array_equal(c, expected)
+
+
+def test_a_loop_over_rows_loads_the_next_one_while_it_reduces(backend):
+    @tegula.jit
+    def kernel(x, out, rows):
+        at = tl.arange(0, 512)
+        for row in range(rows):
+            values = tl.load(x + row * 500 + at, at < 500, -float("inf"))
+            tl.store(out + row * 500 + at, values - tl.max(values), at < 500)
+
+    x, out = integers(5, 500, dtype=np.float32) - 9, np.zeros((5, 500), np.float32)
+    remarks(kernel[(1,)](x, out, 5), "one trip ahead")
+    np.testing.assert_array_equal(out, x - x.max(1, keepdims=True))
+
+
+@pytest.mark.parametrize("polls", [False, True])
+def test_an_atomic_holds_back_other_arrays_only_where_the_program_looks_at_it(backend, polls):
+    @tegula.jit
+    def kernel(a, b, c, count, steps, POLLS: tl.constexpr):
+        total = tl.zeros((64, 64), tl.float32)
+        for step in range(steps):
+            seen = tl.atomic_add(count, 1, scope="sys")
+            if POLLS and seen < 0:
+                total += 1
+            total = step_product(a, b, step, total)
+        tl.store(square(c, 64, 64), total)
+
+    a, b, c = integers(4, 64, 64), integers(5, 64, 64), np.zeros((64, 64), np.float32)
+    compiled = kernel[(1,)](a, b, c, np.zeros(1, np.int32), 4, polls)
+    remarks(compiled, "not started early, because the atomic" if polls else "ring of 3 stages, by a producer")
+    np.testing.assert_array_equal(c, times(a, b[:4]).sum(0))
+
+
+@pytest.mark.parametrize(("steps", "stages"), [(1, 1), (2, 2), (3, 3), (9, 5)])
+def test_a_short_loop_has_no_more_stages_than_trips(backend, steps, stages):
+    @tegula.jit
+    def kernel(a, b, c, STEPS: tl.constexpr):
+        total = tl.zeros((64, 64), tl.float32)
+        for step in range(STEPS):
+            total = step_product(a, b, step, total)
+        tl.store(square(c, 64, 64), total)
+
+    a, c = integers(steps, 64, 64), np.zeros((64, 64), np.float32)
+    compiled = kernel[(1,)](a, a, c, steps, num_stages=5)
+    assert compiled.metadata.shared // 16384 == stages
+    np.testing.assert_array_equal(c, times(a, a).sum(0))
+
+
+@pytest.mark.parametrize(
+    ("causal", "options"),
+    [
+        (False, {"BLOCK": 128, "STEP": 128, "num_warps": 8, "num_stages": 2}),
+        (True, {"BLOCK": 128, "STEP": 64, "num_warps": 8, "num_stages": 3, "persistent": True}),
+        (True, {"BLOCK": 192, "STEP": 96, "num_warps": 12, "num_stages": 2}),
+    ],
+)
+def test_rotation_and_turns_leave_attention_as_it_was(backend, causal, options):
+    q, k, v = np.random.default_rng(0).normal(size=(3, 1, 3, 384, 64)).astype(np.float16)
+    outputs, sums = np.zeros((2, *q.shape), np.float16), np.zeros((2, 1, 3, 384), np.float32)
+    compiled = attention.attention(q, k, v, outputs[0], sums[0], options, causal)
+    remarks(compiled, "the groups of warps take turns")
+    attention.attention(q, k, v, outputs[1], sums[1], options | {"num_stages": 1}, causal)
+    np.testing.assert_allclose(sums[0], sums[1], rtol=1e-6)
+    np.testing.assert_allclose(outputs[0], outputs[1], atol=1e-3)
+
+
+def test_independent_products_are_issued_together(backend):
+    @tegula.jit
+    def kernel(a, b, c, steps):
+        total = tl.zeros((64, 64), tl.float32)
+        for step in range(steps):
+            x, y = tl.load(square(a + step * 4096, 64, 64)), tl.load(square(b + step * 4096, 64, 64))
+            gate = tl.where(tl.dot(x, y) > 0, 1.0, 0.0)
+            total = tl.dot((gate * tl.dot(y, x)).to(tl.float16), x, total)
+        tl.store(square(c, 64, 64), total)
+
+    a, b, c = integers(4, 64, 64), integers(5, 64, 64)[:4], np.zeros((64, 64), np.float32)
+    compiled = kernel[(1,)](a, b, c, 4)
+    remarks(compiled, "by a producer")
+    assert "wgmma_wait<1>" in compiled.asm["cuda"]
+    np.testing.assert_array_equal(c, times((times(a, b) > 0) * times(b, a), a).sum(0))
