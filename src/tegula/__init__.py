@@ -16,6 +16,8 @@ from tegula.errors import (
     TegulaError,
     VersionError,
 )
+from tegula.language.aggregates import aggregate
+from tegula.language.constants import constexpr_function, must_use_result
 from tegula.runtime.arithmetic import cdiv, next_power_of_2
 from tegula.runtime.autotuner import autotune, heuristics
 from tegula.runtime.compiled import CompiledKernel
@@ -41,14 +43,17 @@ __all__ = [
     "TegulaError",
     "TensorDescriptor",
     "VersionError",
+    "aggregate",
     "autotune",
     "bench_registry",
     "cdiv",
     "compile",
+    "constexpr_function",
     "export",
     "heuristics",
     "jit",
     "load",
+    "must_use_result",
     "next_power_of_2",
     "profile",
     "set_allocator",

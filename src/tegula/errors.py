@@ -1,8 +1,28 @@
 """The errors that users see. Each names the cause and, where there is one, the way out."""
 
+import contextlib
+import os
+import traceback
+from collections.abc import Iterable
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+def users_frames(stack: Iterable[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
+    """The frames that belong neither to Tegula nor to what ran the user's code."""
+    hidden = (_PACKAGE, "<frozen ", "<launcher>", contextlib.__file__)
+    return [each for each in stack if not each.filename.startswith(hidden) and "/IPython/" not in each.filename]
+
 
 class TegulaError(Exception):
     """The base of every error that Tegula raises."""
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython and Jupyter show: the user's own frames and the message, without the compiler's frames."""
+        report = traceback.TracebackException.from_exception(self)
+        if not isinstance(self, InternalError):
+            report.stack[:] = users_frames(report.stack)
+        return "".join(report.format(chain=False)).splitlines()
 
 
 class CompilationError(TegulaError):
@@ -13,11 +33,11 @@ class OutOfResources(CompilationError):
     """A kernel's tiles do not fit the device, however they are scheduled."""
 
 
-class LaunchError(TegulaError):
+class LaunchError(TegulaError, RuntimeError):
     """A launch was refused, or failed while it ran."""
 
 
-class DeviceError(TegulaError):
+class DeviceError(TegulaError, RuntimeError):
     """A device, its driver or its compiler is missing, or reported a failure."""
 
 

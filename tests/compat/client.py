@@ -42,7 +42,7 @@ def grid(meta):
 
 
 def check_names():
-    assert triton.__version__ == "3.7.1" and find_spec("triton").name == "triton"
+    assert triton.__version__ == "3.9.0" and find_spec("triton").name == "triton"
     assert not find_spec("triton.experimental") and not hasattr(tl, "_experimental_make_tensor_descriptor")
     spec = find_spec("triton.language.extra.libdevice")
     spec.loader.exec_module(copy := module_from_spec(spec))
@@ -99,9 +99,9 @@ def version():
 
 def check_children():
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        assert pool.apply(version) == "3.7.1"
+        assert pool.apply(version) == "3.9.0"
     program = "from triton.language.extra import libdevice; import triton; print(triton.__version__)"
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "3.7.1\n"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "3.9.0\n"
 
 
 if __name__ == "__main__":

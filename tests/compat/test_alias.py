@@ -30,7 +30,7 @@ def test_a_missing_script_is_named(tmp_path):
 def test_what_cannot_work_says_why(monkeypatch):
     with pytest.raises(tegula.TegulaError, match=r"kernel\.compile"):
         contents()["triton"]["compile"]("module {}")
-    monkeypatch.setattr(hardware, "cuda_devices", list)
+    monkeypatch.setattr(hardware, "active_gpu", lambda: None)
     with pytest.raises(tegula.DeviceError, match="only for NVIDIA GPUs"):
         hardware.get_dram_gbps()
 

@@ -12,7 +12,7 @@ from tegula.language.source import SourceFunction
 from tests.frontend.translating import kernel_of
 
 PROGRAM = """\
-import tegula.language as tl
+import tegula, tegula.language as tl
 from tegula.language.source import SourceFunction as jit
 PLAIN = 3
 def plain(): pass
@@ -25,8 +25,14 @@ def loading(a, b): return tl.arange(0, 2)[0] + a
 @jit
 def undecided(n):
     if n: return 1.0
+    return
 @jit
 def inner(x): return x + tl.zeros([3], tl.int32)
+@tegula.aggregate
+class Box: v: tl.tensor; N: tl.constexpr = 1
+@tegula.must_use_result("Keep it.")
+@jit
+def needed(x): return x
 def kernel(p, q, n, B: tl.constexpr):
     x = tl.arange(0, 4); f = x.to(tl.float32); h = x.to(tl.float16); t = tl.zeros([2, 4], tl.float32)
     b = tl.make_block_ptr(q, [n], [1], [0], [4], [0]); d = tl.make_tensor_descriptor(p, [n], [1], [4])
@@ -53,15 +59,41 @@ tl.load(p, maks=1) -> unexpected keyword argument 'maks'
 1 // 0 -> ZeroDivisionError
 lambda: 1 -> kind of expression (Lambda)
 import os -> kind of statement (Import)
-x[0] = 1 -> only names can be assigned to
-x[0] += 1 -> only names can be assigned to
+x.shape = 1 -> only names and their items can be assigned to
+p[0] = 1 -> cannot assign through a pointer
+r = p + x|r[0] = 1 -> cannot assign through a pointer
+B[0] = 1 -> cannot assign to an item of 4
+x[:2] = x -> cannot broadcast a 4-element tile
+x[n] = 1 -> can only be indexed by constants
+y = (z := 1) if n else 2|z -> `z` is assigned in an arm
+needed(x) -> the result of needed is not used
+Box() -> Box needs a value for its field `v`
+Box(x, 1, 2) -> Box has 2 fields, and is given 3 values
+Box(x, v=x) -> given `v` twice
+Box(x, n) -> the field `N` of Box is a tl.constexpr
+Box(None) -> the field `v` of Box is a tl.tensor
+Box(x).w -> has no attribute `w`
+tl.aggregate_replace(Box(x), w=1) -> Box has no field `w`
+tl.aggregate_replace(x) -> takes an aggregate
+tl.squeeze(x, 0) -> cannot squeeze axis 0
+tl.map_elementwise(inner, x) -> can only compute on scalars
+tl.map_elementwise(needed, x, pack=3) -> a positive `pack` that divides
+tl.fdiv(f, f, True, True) -> not both
+tl.atomic_load(q, sem="release") -> sem cannot be 'release'
+tl.atomic_poll(p, 1) -> atomic_poll takes integers
+tl.dot_scaled(t, None, "e3m2", t, None, "bf16") -> there is no format 'e3m2'
+tl.dot_scaled(t, None, "bf16", t, None, "bf16") -> an operand in bf16 is a matrix of bf16 or uint16
+u = t.to(tl.uint8)|tl.dot_scaled(u, u, "e2m1", u.T, None, "e2m1") -> cannot have a 2x4 tile of scales
+u = t.to(tl.uint8)|tl.dot_scaled(u, t, "e2m1", u.T, None, "e2m1") -> cannot scale e2m1 by
+u = t.to(tl.uint8)|tl.dot_scaled(u, None, "e4m3", u.T, None, "e4m3", lhs_k_pack=False) -> only e2m1 can be packed
+print(f"{f:^8}") -> cannot print a 4-element tile of fp32 in the format '^8'
 a, c = 1, 2, 3 -> cannot unpack 3 values into 2 names
 [*x] -> cannot unpack or loop over
 f"{n}" -> a string cannot hold
 float(n) -> Python cannot convert
 raise ValueError("no such mode") -> no such mode
 return n -> a kernel cannot return a value
-undecided(n) -> the result of undecided is a run-time fp32 on one path and None on another
+undecided(n) -> the result of undecided is 1.0 on one path and None on another
 forever(n) -> nested more than 32 deep
 for i in tl.static_range(10**9): pass -> the limit is 4096 iterations
 for i in tl.static_range(n): pass -> must be a compile-time constant
@@ -155,7 +187,7 @@ tl.load(p, boundary_check=(0,)) -> are for block pointers
 tl.store(p, f) -> Each element needs a pointer
 tl.store(p, 0, x > 0) -> under a mask
 tl.atomic_and(p, 1) -> atomic_and takes integers
-tl.atomic_max(p.to(tl.pointer_type(tl.float16)), 1) -> there is no atomic_max of fp16
+tl.atomic_max(p.to(tl.pointer_type(tl.int16)), 1) -> there is no atomic_max of int16
 tl.atomic_cas(p.to(tl.pointer_type(tl.int8)), 0, 1) -> there is no atomic_cas of int8
 tl.load(b, x > 0) -> a block pointer takes no mask
 tl.load(b, padding_option="nan") -> cannot be padded with NaN
@@ -172,7 +204,7 @@ d.store([0], t) -> cannot store a 2x4 tile
 d.gather(x, 0) -> whose block is one row
 tl.load_tensor_descriptor(p, [0]) -> a tensor descriptor is needed
 tl.multiple_of(t, 4) -> a positive value for each axis
-print(x) -> must be a string
+tl.device_print(x) -> must be a string
 tl.inline_asm_elementwise("", "", x, tl.int32, True, 1) -> arguments as a list
 tl.inline_asm_elementwise("", "", [x], tl.int32, True, 0) -> a positive `pack`
 """
@@ -201,10 +233,10 @@ def test_mistake(error_of, code, message):
 def test_a_report_shows_the_line_and_the_calls_and_nothing_of_the_compiler(error_of, tmp_path):
     error = error_of("y = inner(x)")
     assert str(error).replace(f"{tmp_path}/", "").splitlines()[:4] == [
-        "model.py:15:22: cannot broadcast a 4-element tile with a 3-element tile",
+        "model.py:16:22: cannot broadcast a 4-element tile with a 3-element tile",
         "    def inner(x): return x + tl.zeros([3], tl.int32)",
         "                         ^^^^^^^^^^^^^^^^^^^^^^^^^^^",
-        "  called from model.py:19, in kernel",
+        "  called from model.py:25, in kernel",
     ]
     assert error.__context__ is None and error.__cause__ is None
     assert [each.name for each in traceback.extract_tb(error.__traceback__)][-2:] == ["kernel_of", "translate"]

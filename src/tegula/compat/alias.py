@@ -3,10 +3,12 @@
 They are copies, so a package that patches `triton.autotune` or `tl.math` leaves Tegula's own modules as they were.
 """
 
+import importlib
 import os
 import runpy
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
@@ -14,13 +16,24 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tegula.compat.names import contents
+from tegula.compat.names import DEFERRED, contents
 from tegula.compat.wrappers import WrapperAdapter
 from tegula.errors import TegulaError
 from tegula.runtime.arrays import BY_METHOD
 
 _FOLDER = str(Path(__file__).with_name("path"))
 _modules: dict[str, ModuleType] = {}
+
+
+class Unsupported(TegulaError, AttributeError):
+    """A name of Triton's that the alias lacks. `hasattr` still says no."""
+
+
+def _look_up(module: str, name: str) -> Any:
+    """What an alias module's `__getattr__` gives."""
+    if source := DEFERRED.get(module, {}).get(name):
+        return getattr(importlib.import_module(source), name)
+    raise Unsupported(f"Tegula has no {module}.{name}. Its manual lists what is missing under 'Moving from Triton'.")
 
 
 class _Filler(Loader):
@@ -46,7 +59,7 @@ def install() -> None:
     if not _modules:
         BY_METHOD["data_ptr"] = WrapperAdapter()
         for name, names in contents().items():
-            loader = _Filler(names)
+            loader = _Filler(names | {"__getattr__": partial(_look_up, name)})
             spec = ModuleSpec(name, loader, origin=os.path.join(_FOLDER, "triton.py"), is_package=True)
             spec.has_location = True
             loader.exec_module(module := module_from_spec(spec))

@@ -7,14 +7,15 @@ current GPU if the program can use one, and about the CPU otherwise.
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from tegula import testing
 from tegula.driver import devices
-from tegula.driver.cuda import cuda_device, cuda_devices
+from tegula.driver.cuda import cuda_device
 from tegula.driver.streams import current_stream
 from tegula.errors import DeviceError
+from tegula.language.target_info import GPUTarget, target_named
+from tegula.runtime.devices import active_gpu
 
 _ATTRIBUTES = {
     "sm_clock_rate": "CLOCK_RATE",
@@ -26,16 +27,8 @@ _CPU_TILE_BYTES = 1 << 20
 _REGISTERS = 65536
 
 
-@dataclass(frozen=True)
-class GPUTarget:
-    backend: str
-    arch: int | str
-    warp_size: int
-
-
 def _on_gpu() -> bool:
-    torch = sys.modules.get("torch")
-    return (torch is None or bool(torch.version.cuda)) and bool(cuda_devices())
+    return active_gpu() is not None
 
 
 class ActiveDriver:
@@ -47,8 +40,7 @@ class ActiveDriver:
         return True
 
     def get_current_device(self) -> int:
-        torch = sys.modules.get("torch")
-        return int(torch.cuda.current_device()) if torch and torch.cuda.is_initialized() else 0
+        return gpu.index if (gpu := active_gpu()) else 0
 
     def get_current_stream(self, index: int | None = None) -> int:
         if not _on_gpu():
@@ -57,10 +49,7 @@ class ActiveDriver:
         return current_stream(cuda_device(index)) or (torch.cuda.current_stream(index).cuda_stream if torch else 0)
 
     def get_current_target(self) -> GPUTarget:
-        if not _on_gpu():
-            return GPUTarget("cpu", 0, 1)
-        major, minor = cuda_device(self.get_current_device()).capability
-        return GPUTarget("cuda", 10 * major + minor, 32)
+        return target_named(gpu.target if (gpu := active_gpu()) else "cpu")
 
     def get_active_torch_device(self) -> Any:
         import torch

@@ -9,13 +9,10 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-import numpy as np
-
-from tegula.compat.hardware import GPUTarget
 from tegula.errors import TegulaError
 from tegula.language import constexpr_function
+from tegula.language.target_info import GPUTarget
 from tegula.runtime import autotuner, cache, storage
-from tegula.runtime.arrays import DTYPES
 from tegula.runtime.config import Config
 from tegula.runtime.copies import Untimeable
 from tegula.runtime.trials import Trials
@@ -43,15 +40,6 @@ def autotune(*arguments: Any, **keywords: Any) -> Callable[[Any], autotuner.Auto
         return tuner
 
     return decorate
-
-
-def reinterpret(tensor: Any, dtype: Any) -> Any:
-    """A NumPy or PyTorch array's memory as another of the language's types."""
-    if isinstance(tensor, np.ndarray):
-        return tensor.view(DTYPES[dtype.element])
-    import torch
-
-    return tensor.view(getattr(torch, dtype.element.numpy))
 
 
 @constexpr_function
@@ -106,50 +94,3 @@ class FileCacheManager:
     def put(self, data: Any, filename: str, binary: bool = True) -> str:
         storage.publish(Path(self._make_path(filename)), data if type(data) is bytes else str(data).encode())
         return self._make_path(filename)
-
-
-def _variable(name: str, default: Any = None) -> property:
-    """A knob that is an environment variable, and a flag if its default is a bool."""
-
-    def read(knobs: Any) -> Any:
-        text = os.environ.get(name, "")
-        if text and isinstance(default, bool):
-            return text.lower() not in ("0", "false", "no", "off")
-        return text or default
-
-    def write(knobs: Any, value: Any) -> None:
-        os.environ.pop(name, None)
-        if value not in (None, "", default):
-            os.environ[name] = str(int(value) if isinstance(value, bool) else value)
-
-    return property(read, write)
-
-
-class _CacheKnobs:
-    dir = property(lambda knobs: str(cache.folder()), _variable("TEGULA_CACHE_DIR").fset)
-
-
-class _RuntimeKnobs:
-    debug = _variable("TRITON_DEBUG", False)
-    interpret = _variable("TEGULA_INTERPRET", False)
-    launch_enter_hook = launch_exit_hook = jit_post_compile_hook = None
-
-
-class _LanguageKnobs:
-    default_fp_fusion = _variable("TRITON_DEFAULT_FP_FUSION", True)
-    fp32_default = _variable("TRITON_F32_DEFAULT")
-
-
-class _AutotuningKnobs:
-    print = _variable("TRITON_PRINT_AUTOTUNING", False)
-
-
-# Other knobs may be set, and have no effect.
-KNOBS = {
-    "autotuning": _AutotuningKnobs(),
-    "cache": _CacheKnobs(),
-    "compilation": SimpleNamespace(),
-    "language": _LanguageKnobs(),
-    "nvidia": SimpleNamespace(libdevice_path=None),
-    "runtime": _RuntimeKnobs(),
-}

@@ -6,17 +6,25 @@ from typing import Any
 import tegula
 import tegula.language as tl
 from tegula import testing
-from tegula.compat import hardware, internals
-from tegula.compat.hardware import GPUTarget
-from tegula.language import library
+from tegula.compat import background, hardware, internals, knobs, ragged, wrappers
+from tegula.language import library, target_info
 from tegula.language.constants import unwrap
 from tegula.language.directives import StaticAssertionError
 from tegula.language.extra import cuda, libdevice
+from tegula.language.target_info import GPUTarget
 from tegula.runtime.autotuner import Heuristics
 from tegula.runtime.jit import JITFunction, KernelInterface
+from tegula.runtime.stand_ins import MockTensor
 
-# The language is 3.6's. Clients switch features off for versions before this one, to avoid faults that Tegula lacks.
-TRITON_VERSION = "3.7.1"
+TRITON_VERSION = "3.9.0"
+
+# Names that are imported on first use, since they need PyTorch or take long: by module, where each comes from.
+DEFERRED = {
+    "triton": {"bench_registry": "tegula.ops"},
+    "triton.ops": dict.fromkeys(("dot", "matmul"), "tegula.compat.ops"),
+    "triton.ops.blocksparse": dict.fromkeys(("matmul", "softmax"), "tegula.ops.blocksparse"),
+    "triton.tools.mxfp": dict.fromkeys(("MXFP4Tensor", "MXScaleTensor", "fp8e8m0_to_float32"), "tegula.compat.mxfp"),
+}
 
 
 def _from(module: ModuleType, names: str = "") -> dict[str, Any]:
@@ -30,8 +38,12 @@ def contents() -> dict[str, dict[str, Any]]:
     mathematics = "abs ceil cos div_rn erf exp exp2 fdiv floor fma log log2 rsqrt sin sqrt sqrt_rn umulhi"
     compiling = {"CompilationError": tegula.CompilationError, "CompileTimeAssertionFailure": StaticAssertionError}
     failures = {"OutOfResources": tegula.OutOfResources, "InterpreterError": tegula.LaunchError}
+    failures |= {"AutotunerError": tegula.LaunchError, "PTXASError": tegula.CompilationError}
+    asynchronous = _from(background, "AsyncCompileMode FutureKernel")
+    marks = {"must_use_result": tegula.must_use_result, "_aggregate": tegula.aggregate}
     kernels: dict[str, Any] = {"JITFunction": JITFunction, "KernelInterface": KernelInterface}
-    kernels |= {"constexpr_function": tl.constexpr_function, "reinterpret": internals.reinterpret}
+    kernels |= {"constexpr_function": tl.constexpr_function, "MockTensor": MockTensor}
+    kernels |= _from(wrappers, "TensorWrapper reinterpret")
     tuning = _from(internals, "Autotuner autotune") | _from(tegula, "Config heuristics") | {"Heuristics": Heuristics}
     compiler: dict[str, Any] = {"CompiledKernel": tegula.CompiledKernel, "make_backend": internals.Backend}
     compiler |= {"compile": internals.refuse_triton_ir, "ASTSource": internals.refuse_triton_ir}
@@ -45,7 +57,8 @@ def contents() -> dict[str, dict[str, Any]]:
             "CompilationError": tegula.CompilationError,
             "autotune": internals.autotune,
             "compile": internals.refuse_triton_ir,
-            **_from(tegula, "Config cdiv heuristics jit next_power_of_2 set_allocator"),
+            **_from(tegula, "Config aggregate cdiv heuristics jit must_use_result next_power_of_2 set_allocator"),
+            **asynchronous,
             **kernels,
             **failures,
         },
@@ -55,17 +68,23 @@ def contents() -> dict[str, dict[str, Any]]:
         "triton.compiler.compiler": compiler | _from(internals, "triton_key"),
         "triton.compiler.errors": compiling,
         "triton.errors": {"TritonError": tegula.TegulaError},
-        "triton.knobs": internals.KNOBS,
+        "triton.knobs": knobs.KNOBS | _from(knobs, "HookChain refresh_knobs"),
         "triton.language": language,
-        "triton.language.core": language | {"CONSTEXPR_0": tl.constexpr(0), "_unwrap_if_constexpr": unwrap},
+        "triton.language.core": language | marks | {"CONSTEXPR_0": tl.constexpr(0), "_unwrap_if_constexpr": unwrap},
         "triton.language.extra": {},
         "triton.language.extra.libdevice": _from(libdevice),
         "triton.language.extra.cuda": _from(cuda),
         "triton.language.extra.cuda.libdevice": _from(libdevice),
         "triton.language.math": _from(tl, mathematics),
         "triton.language.random": _from(library),
-        "triton.language.standard": _from(library) | _from(tl, "ravel zeros") | {"_log2": internals.log2},
+        "triton.language.standard": _from(library)
+        | _from(tl, "ravel squeeze unsqueeze zeros")
+        | {"_log2": internals.log2},
+        "triton.language.target_info": _from(target_info),
+        "triton.ops": {},
+        "triton.ops.blocksparse": {},
         "triton.runtime": kernels | tuning | failures | {"driver": driver},
+        "triton.runtime._async_compile": asynchronous,
         "triton.runtime.autotuner": tuning | failures,
         "triton.runtime.cache": _from(internals, "FileCacheManager triton_key"),
         "triton.runtime.driver": {"driver": driver},
@@ -73,5 +92,7 @@ def contents() -> dict[str, dict[str, Any]]:
         "triton.runtime.jit": kernels | _from(tegula, "jit") | {"ConstexprFunction": ()},  # for isinstance: none is
         "triton.testing": _from(testing) | rates,
         "triton.tools": {},
+        "triton.tools.mxfp": {},
+        "triton.tools.ragged_tma": _from(ragged),
         "triton.tools.tensor_descriptor": _from(tegula, "TensorDescriptor"),
     }

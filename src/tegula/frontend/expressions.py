@@ -3,27 +3,34 @@
 import ast
 import builtins
 import difflib
+import inspect
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from functools import partial, reduce
 from itertools import pairwise
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, NoneType
 from typing import Any
 
 import tegula.language as tl
 from tegula.frontend.purity import is_ours
+from tegula.frontend.python_builtins import BUILTINS
 from tegula.frontend.reads import ABSENT, Reads
-from tegula.frontend.structures import Mismatch, Unavailable, common_form, conform, read, rebuild
+from tegula.frontend.structures import Mismatch, Unavailable, at_run_time, common_form, conform, leaves, read, rebuild
 from tegula.ir.location import Location
 from tegula.ir.nodes import Region
 from tegula.ir.types import I1
+from tegula.language.aggregates import Aggregate
 from tegula.language.blocks import block_pointer
-from tegula.language.constants import as_tuple, constexpr, unwrap
+from tegula.language.constants import constexpr_type, like_tuple, unwrap
 from tegula.language.context import compilation, mistake
+from tegula.language.items import with_items
+from tegula.language.known import decided, known
+from tegula.language.overflow import check_overflow
+from tegula.language.printing import Text, show, text_of
 from tegula.language.shapes import item
 from tegula.language.source import SourceFunction
-from tegula.language.tensors import NUMBERS, Structure, convert, spread, tensor, to_tensor, truth
+from tegula.language.tensors import NUMBERS, convert, spread, tensor, to_tensor, truth
 
 MOST_STEPS = 100_000
 _MOST_CONSTANT_SIZE = 1 << 16  # bits of an integer or items of a tuple
@@ -38,39 +45,17 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     **{ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert},
     ast.In: lambda element, collection: element in collection,
     ast.NotIn: lambda element, collection: element not in collection,
-    ast.Not: lambda value: ~truth(value) if isinstance(value, tensor) else not value,
+    ast.Not: lambda value: ~truth(value) if isinstance(decided(value), tensor) else not value,
     ast.MatMult: tl.dot,
 }
+_OVERFLOWING: dict[type, str] = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.USub: "sub"}
+_IN_ONE_ARM = Unavailable("is assigned in an arm of a run-time `a if c else b`", "Write an `if` statement.")
 
-_METHODS = """abs advance argmax argmin associative_scan atomic_add atomic_and atomic_cas atomic_max atomic_min
-atomic_or atomic_xchg atomic_xor broadcast_to cast cdiv ceil cos cumprod cumsum erf exp exp2 expand_dims flip floor
-gather histogram log log2 max min permute ravel reduce reduce_or reshape rsqrt sigmoid sin softmax sort split sqrt
-sqrt_rn store sum topk trans view xor_sum"""
+_METHODS = """abs advance argmax argmin associative_scan atomic_add atomic_and atomic_cas atomic_load atomic_max
+atomic_min atomic_or atomic_poll atomic_store atomic_xchg atomic_xor broadcast_to cast cdiv ceil cos cumprod cumsum erf
+exp exp2 expand_dims flip floor gather histogram log log2 max min permute ravel reduce reduce_or reshape rsqrt sigmoid
+sin softmax sort split sqrt sqrt_rn squeeze store sum topk trans unsqueeze view xor_sum"""
 METHODS = frozenset(_METHODS.split())
-
-
-def _extremum(on_constants: Callable[..., Any], on_tensors: Callable[..., tensor]) -> Callable[..., Any]:
-    def extremum(*values: Any, **keywords: Any) -> Any:
-        values = tuple(values[0]) if len(values) == 1 else values
-        if any(isinstance(each, tensor) for each in values):
-            return reduce(partial(on_tensors, **keywords), values)
-        keywords.pop("propagate_nan", None)
-        return on_constants(values, **keywords)
-
-    return extremum
-
-
-def _is_instance(value: Any, kinds: Any) -> bool:
-    kinds = as_tuple(kinds)
-    return isinstance(value, kinds) or (constexpr in kinds and not isinstance(value, tensor | Structure | tuple))
-
-
-_KEPT = "all any bool divmod enumerate float getattr hasattr int len list reversed round slice sorted str sum tuple zip"
-# What Python's builtins mean in a kernel.
-_BUILTINS: dict[Any, Any] = {getattr(builtins, name): getattr(builtins, name) for name in _KEPT.split()}
-_BUILTINS |= {range: tl.range, print: tl.device_print, isinstance: _is_instance}
-_BUILTINS |= {min: _extremum(min, tl.minimum), max: _extremum(max, tl.maximum)}
-_BUILTINS |= {abs: lambda value: tl.abs(value) if isinstance(value, tensor) else abs(value)}
 
 
 def _size_bound(operation: ast.AST, left: Any, right: Any) -> int:
@@ -89,8 +74,13 @@ def _pairs(keywords: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:
     return tuple({**keywords}.items())
 
 
-def _suggestion(name: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(name, [each for each in known if each[0].isalpha()], n=1)
+def assigned_inside(node: ast.expr) -> list[str]:
+    """The names that `:=` assigns in an expression."""
+    return [each.target.id for each in ast.walk(node) if isinstance(each, ast.NamedExpr)]
+
+
+def _suggestion(name: str, names: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, [each for each in names if each[0].isalpha()], n=1)
     return f"Did you mean `{close[0]}`?" if close else ""
 
 
@@ -114,6 +104,7 @@ class Evaluator:
         self.compilation = compilation()
         self.builder = self.compilation.builder
         self.reads: Reads = self.compilation.reads
+        self.constexprs: set[str] = set()  # names that `name: tl.constexpr` has declared ahead of their assignment
 
     def at(self, node: ast.expr | ast.stmt) -> None:
         """Makes the node the place of the ops and errors that follow."""
@@ -134,9 +125,11 @@ class Evaluator:
 
     def test(self, node: ast.expr) -> bool | tensor:
         """The condition of an `if` or a `while`."""
-        value = self.evaluate(node)
+        return self._condition(node, self.evaluate(node))
+
+    def _condition(self, node: ast.expr, value: Any) -> bool | tensor:
         self.at(node)
-        if not isinstance(value, tensor):
+        if isinstance(value, known) or not isinstance(value, tensor):
             return self.holds(value)
         if value.numel > 1:
             raise mistake(f"a condition must be a scalar, but this is {value}", "Choose by element with `tl.where`.")
@@ -145,17 +138,22 @@ class Evaluator:
     def holds(self, constant: Any) -> bool:
         return bool(self.reads.call(bool, constant))
 
-    def bind(self, target: ast.expr, value: Any) -> None:
+    def bind(self, target: ast.expr, value: Any, convert: Callable[[Any], Any] | None = None) -> None:
+        """`convert` is applied to what each variable receives."""
         if isinstance(target, ast.Name):
+            if convert and target.id not in self.constexprs:
+                value = convert(value)
+            self.constexprs.discard(target.id)
             self.scope[target.id] = value
             if isinstance(value, tensor) and not value.handle.name and not self.function.library:
                 value.handle.name = target.id
             return
+        if isinstance(target, ast.Subscript):
+            return self._bind_item(target, value)
         self.at(target)
         if not isinstance(target, ast.Tuple | ast.List):
-            raise mistake(
-                "only names can be assigned to", "Write to memory with `tl.store`; change a tile with `tl.where`."
-            )
+            advice = "Make a changed copy of an aggregate with `tl.aggregate_replace`."
+            raise mistake("only names and their items can be assigned to", advice)
         stars = [place for place, each in enumerate(target.elts) if isinstance(each, ast.Starred)]
         if stars and isinstance(value, tuple) and len(value) >= len(target.elts) - 1:
             start, stop = stars[0], stars[0] + len(value) - len(target.elts) + 1
@@ -164,13 +162,36 @@ class Evaluator:
             given = f"{len(value)} values" if isinstance(value, tuple) else repr(value)
             raise mistake(f"cannot unpack {given} into {len(target.elts)} names")
         for name, part in zip(target.elts, value, strict=True):
-            self.bind(name.value if isinstance(name, ast.Starred) else name, part)
+            self.bind(name.value if isinstance(name, ast.Starred) else name, part, convert)
+
+    def _bind_item(self, target: ast.Subscript, value: Any) -> None:
+        """Tiles and lists are values, so `x[i] = y` gives `x` a changed copy."""
+        owner, index = self.evaluate(target.value), self.evaluate(target.slice)
+        self.at(target)
+        if isinstance(owner, tensor):
+            changed: Any = with_items(owner, index, value)
+        elif isinstance(owner, tuple):
+            changed = self._with_item(owner, index, at_run_time(value))
+        else:
+            raise mistake(f"cannot assign to an item of {owner!r}", "Only tiles, lists and tuples have such items.")
+        self.bind(target.value, changed)
+
+    def _with_item(self, items: tuple[Any, ...], index: Any, value: Any) -> tuple[Any, ...]:
+        changed = list(items)
+        if isinstance(index, tensor) and index.handle.constant is None:
+            changed = [self._choose((value, old), (index != place).to(tl.int32)) for place, old in enumerate(items)]
+        else:
+            changed[index.handle.constant if isinstance(index, tensor) else index] = value  # type: ignore[index]
+        return like_tuple(items, changed)
 
     def operate(self, node: ast.expr | ast.stmt, operation: ast.AST, *values: Any) -> Any:
         self.at(node)
         if _size_bound(operation, values[0], values[-1]) > _MOST_CONSTANT_SIZE:
             raise mistake(f"this constant is too large: the limit is {_MOST_CONSTANT_SIZE:,} bits or items")
-        return self.reads.call(_OPERATORS[type(operation)], *values)
+        result = self.reads.call(_OPERATORS[type(operation)], *values)
+        if (name := _OVERFLOWING.get(type(operation))) and not is_ours(self.function):
+            check_overflow(name, values[0] if len(values) == 2 else 0, values[-1], result)
+        return result
 
     # Names
 
@@ -186,18 +207,24 @@ class Evaluator:
             raise mistake(f"`{node.id}` {value.reason}", value.advice)
         return value
 
+    def _NamedExpr(self, node: ast.NamedExpr) -> Any:
+        value = self.evaluate(node.value)
+        self.at(node)
+        self.bind(node.target, value, at_run_time)
+        return self.scope[node.target.id]
+
     def _global(self, node: ast.Name) -> Any:
         try:
             value = self.reads.name(self.function.fn, node.id)
         except KeyError:
             self.at(node)
-            known = [*self.scope, *self.function.fn.__globals__]
-            raise mistake(f"`{node.id}` is not defined", _suggestion(node.id, known)) from None
+            names = [*self.scope, *self.function.fn.__globals__]
+            raise mistake(f"`{node.id}` is not defined", _suggestion(node.id, names)) from None
         if isinstance(value, ModuleType | SourceFunction):
             return value
         if value is vars(builtins).get(node.id, self):
-            if callable(value) and value in _BUILTINS:
-                return _BUILTINS[value]
+            if callable(value) and value in BUILTINS:
+                return BUILTINS[value]
             self.at(node)
             raise mistake(f"Python's `{node.id}` cannot be used in a kernel")
         is_marked = isinstance(value, type | Enum) or hasattr(value, "is_constexpr_function")
@@ -215,6 +242,10 @@ class Evaluator:
         if isinstance(owner, ModuleType) and (value := self.reads.attribute(owner, name)) is not ABSENT:
             return unwrap(value)
         self.at(node)
+        if name == "type" and isinstance(owner, (*NUMBERS, str, NoneType)):
+            return constexpr_type(owner)
+        if isinstance(owner, Aggregate) and (member := self._member(owner, name)) is not ABSENT:
+            return member
         if isinstance(owner, NUMBERS) and name != "value" and not hasattr(owner, name):
             owner = to_tensor(owner)
         if isinstance(owner, tensor | block_pointer) and name in METHODS:
@@ -229,6 +260,15 @@ class Evaluator:
             what = owner.__name__ if isinstance(owner, ModuleType) else repr(owner)
             raise mistake(f"{what} has no attribute `{name}`", _advice_for_attribute(owner, name))
         return unwrap(value)
+
+    def _member(self, owner: Aggregate, name: str) -> Any:
+        if name in vars(owner):
+            return vars(owner)[name]
+        member = self.reads.attribute(type(owner), name)
+        if isinstance(member, property):
+            return self.compilation.call(member.fget, owner)
+        is_method = isinstance(inspect.getattr_static(owner, name, None), SourceFunction | FunctionType)
+        return partial(self.compilation.call, member, owner) if is_method else unwrap(member)
 
     # Operators
 
@@ -249,7 +289,7 @@ class Evaluator:
     def _connect(self, node: ast.expr, values: Iterable[Any], conjunction: bool) -> Any:
         """`and` and `or`, which stop early at a constant, and work by element on tensors."""
         tensors, value = [], None
-        for value in values:
+        for value in map(decided, values):
             if isinstance(value, tensor):
                 tensors.append(value)
             elif self.holds(value) != conjunction:
@@ -258,13 +298,19 @@ class Evaluator:
         return reduce(tensor.logical_and if conjunction else tensor.logical_or, tensors) if tensors else value
 
     def _IfExp(self, node: ast.IfExp) -> Any:
-        condition = self.test(node.test)
+        tested = self.evaluate(node.test)
+        condition = self._condition(node.test, tested)
         if isinstance(condition, bool):
-            return self.evaluate(node.body if condition else node.orelse)
+            chosen = self.evaluate(node.body if condition else node.orelse)
+            return at_run_time(chosen) if isinstance(tested, known) else chosen
         regions, values = (Region(), Region()), []
+        outer = self.scope
         for region, arm in zip(regions, (node.body, node.orelse), strict=True):
+            self.scope = dict(outer)
             with self.builder.inside(region):
                 values.append(self.evaluate(arm))
+        self.scope = outer
+        self.scope |= dict.fromkeys(assigned_inside(node.body) + assigned_inside(node.orelse), _IN_ONE_ARM)
         self.at(node)
         try:
             model = common_form(*values)
@@ -303,6 +349,7 @@ class Evaluator:
 
         outer, self.scope = self.scope, dict(self.scope)
         values = tuple(expand(node.generators))
+        outer |= {name: self.scope[name] for name in assigned_inside(node) if name in self.scope}
         self.scope = outer
         return values
 
@@ -324,8 +371,8 @@ class Evaluator:
         """A tuple's item at a run-time index, by a chain of selects for each scalar in which the items differ."""
         if index.shape or not index.element.is_integer or not items:
             raise mistake(f"cannot index a tuple of {len(items)} with {index}", "The index must be a scalar integer.")
-        if (known := index.handle.constant) is not None:
-            return items[int(known)]
+        if (constant := index.handle.constant) is not None:
+            return items[int(constant)]
         try:
             model = reduce(partial(common_form, widen=True), items)
         except Mismatch:
@@ -342,23 +389,45 @@ class Evaluator:
 
     # Calls and text
 
-    def _Call(self, node: ast.Call) -> Any:
-        callee, arguments = self.evaluate(node.func), self.items(node.args)
+    def _Call(self, node: ast.Call, is_dropped: bool = False) -> Any:
+        callee = self.evaluate(node.func)
+        if callee is show or callee is tl.device_print:
+            arguments = [each for argument in node.args for each in self._printed(argument)]
+        else:
+            arguments = self.items(node.args)
         keywords: dict[str, Any] = {}
         for keyword in node.keywords:
             value = self.evaluate(keyword.value)
             keywords |= {keyword.arg: value} if keyword.arg else dict(self.reads.call(_pairs, value))
         self.at(node)
+        function = callee.args[0] if isinstance(callee, partial) and callee.func is self.compilation.call else callee
+        if is_dropped and (advice := getattr(function, "_must_use_result", False)):
+            raise mistake(f"the result of {ast.unparse(node.func)} is not used", "" if advice is True else advice)
         return self.compilation.call(callee, *arguments, **keywords)
+
+    def _printed(self, node: ast.expr) -> list[Any]:
+        """An argument of `print`, where an f-string may hold run-time values."""
+        if not isinstance(node, ast.JoinedStr):
+            return self.items([node])
+        pieces = [self._field(x) if isinstance(x, ast.FormattedValue) else self.evaluate(x) for x in node.values]
+        if all(isinstance(each, str) for each in pieces):
+            return ["".join(map(str, pieces))]
+        return [Text([part for each in pieces for part in (each.parts if isinstance(each, Text) else [each])])]
 
     def _JoinedStr(self, node: ast.JoinedStr) -> str:
         return "".join(map(self.evaluate, node.values))
 
     def _FormattedValue(self, node: ast.FormattedValue) -> str:
+        return str(self._field(node, is_printed=False))
+
+    def _field(self, node: ast.FormattedValue, is_printed: bool = True) -> str | Text:
         value = self.evaluate(node.value)
+        specification = self.evaluate(node.format_spec) if node.format_spec else ""
+        if is_printed and leaves(value):
+            return text_of(value, specification)
         if isinstance(value, tensor):
             self.at(node.value)
-            raise mistake(f"a string cannot hold {value}", 'Print it as an argument: `print("x", x)`.')
+            raise mistake(f"a string cannot hold {value}", "Only an f-string that is an argument of `print` can.")
         if conversion := {ord("r"): repr, ord("s"): str, ord("a"): ascii}.get(node.conversion):
             value = self.reads.call(conversion, value)
-        return self.reads.call(format, unwrap(value), self.evaluate(node.format_spec) if node.format_spec else "")
+        return str(self.reads.call(format, unwrap(value), specification))

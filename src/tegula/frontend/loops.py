@@ -34,8 +34,13 @@ def _assigned(node: ast.AST) -> tuple[str, ...]:
     """The variables that a statement assigns. Those of a comprehension are its own."""
     inside = list(ast.walk(node))
     private = {name for each in inside if isinstance(each, ast.comprehension) for name in ast.walk(each.target)}
-    stored = (each for each in inside if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store))
-    return tuple(dict.fromkeys(each.id for each in stored if each not in private))
+    stored = (_root(each) for each in inside if isinstance(getattr(each, "ctx", None), ast.Store))
+    return tuple(dict.fromkeys(each.id for each in stored if isinstance(each, ast.Name) and each not in private))
+
+
+def _root(target: ast.AST) -> ast.AST:
+    """Assigning to `x[i][j]` assigns `x`."""
+    return _root(target.value) if isinstance(target, ast.Subscript) else target
 
 
 @dataclass

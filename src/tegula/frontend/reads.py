@@ -30,6 +30,7 @@ from typing import Any
 from tegula.frontend.purity import PLAIN, chains, has_side_effects, is_fixed, is_ours, is_pure
 from tegula.frontend.signature import identity
 from tegula.frontend.structures import leaves
+from tegula.language.aggregates import Aggregate
 from tegula.language.constants import as_tuple, constexpr, unwrap
 from tegula.language.source import SourceFunction, cell_of, resolve
 
@@ -117,7 +118,9 @@ def _state_of(value: Any) -> tuple[Any, ...] | None:
 
 
 class Reads:
-    def __init__(self) -> None:
+    def __init__(self, target: str = "cpu") -> None:
+        self._target = target
+        self.only_target: str | None = None  # set if the kernel has asked which it is
         self._namespace: dict[str, Any] = {"same": _same, "unwrap": unwrap, "constexpr": constexpr}
         self._held: dict[Any, str] = {}
         self._steps: list[str] = []
@@ -160,6 +163,14 @@ class Reads:
         self._observe(f"{self._hold(table)}.get({self._hold(key)})", table.get(key))
         return os.environ.get(name)
 
+    def target(self) -> str:
+        self.only_target = self._target
+        return self._target
+
+    def watch(self, values: tuple[Any, ...]) -> None:
+        """Notes that Python which cannot be run again, one of the values, may read all that they hold."""
+        self._snapshot(values, _DEEPEST_SNAPSHOT)
+
     def attribute(self, owner: Any, name: str) -> Any:
         """The attribute, or ABSENT."""
         is_field = isinstance(owner, tuple) and name in getattr(owner, "_fields", ())
@@ -191,7 +202,7 @@ class Reads:
         if isinstance(result, _ITERATORS):  # it can be read only once, and reads its operands as it goes
             function, arguments, result = _drained, (function, *arguments), tuple(result)
         if not self._repeats(function, arguments, keywords, result):
-            self._snapshot((function, *arguments, *operands), _DEEPEST_SNAPSHOT)
+            self.watch((function, *arguments, *operands))
             return result
         given = list(map(self._expression, arguments))
         if keywords:
@@ -236,6 +247,8 @@ class Reads:
                 self._snapshot(item, depth)
         elif isinstance(value, constexpr):
             self._snapshot(value.value, depth)
+        elif isinstance(value, Aggregate):
+            self._snapshot(tuple(vars(value).values()), depth)
         elif _is_inert(value) or isinstance(value, ModuleType) or id(value) in self._visited:
             pass
         elif isinstance(value, FunctionType):
@@ -303,7 +316,7 @@ class Reads:
             self._observe_parts(variable, value, depth + 1)
 
     def _observe_parts(self, variable: str, value: Any, depth: int) -> None:
-        """The front end opens wrappers and sequences without asking."""
+        """The front end opens wrappers, sequences and aggregates without asking."""
         if isinstance(value, constexpr):
             self._observe(f"{variable}.value", value.value, depth)
         elif isinstance(value, tuple | list) and depth < _DEEPEST_NESTING:
@@ -312,5 +325,7 @@ class Reads:
                 self._observe(f"{variable}[{index}]", item, depth)
         else:
             self._places[id(value)] = variable, value
-            if isinstance(value, _SCALARS):
+            if isinstance(value, Aggregate):
+                self._observe(f"tuple(vars({variable}).values())", tuple(vars(value).values()), depth)
+            elif isinstance(value, _SCALARS):
                 self._require(f"same({variable}, {self._hold(value)})")

@@ -7,12 +7,13 @@ from typing import Any
 
 import tegula.language as tl
 from tegula.frontend.branches import BROKE, FLAGS, LEFT, RESULT, RETURNED, RUNNING, Arm, end_iteration, join
-from tegula.frontend.expressions import Evaluator
+from tegula.frontend.expressions import Evaluator, assigned_inside
 from tegula.frontend.loops import Loop, counting
-from tegula.frontend.structures import Unavailable, at_run_time, read
+from tegula.frontend.structures import Unavailable, at_run_time, read, unpacked
 from tegula.ir.location import Location
 from tegula.ir.nodes import Region
 from tegula.ir.types import I1
+from tegula.language.aggregates import Aggregate
 from tegula.language.blocks import block_pointer
 from tegula.language.constants import unwrap
 from tegula.language.context import builder, compilation, mistake
@@ -27,6 +28,12 @@ def call(callee: Any, /, *arguments: Any, **keywords: Any) -> Any:
     if not isinstance(callee, SourceFunction):
         if not callable(callee):
             raise mistake(f"cannot call {callee!r}")
+        if isinstance(callee, type) and issubclass(callee, Aggregate):
+            if callee.__aggregate_init__:
+                compilation().reads.watch((callee.__aggregate_init__, *arguments, *keywords.values()))
+            return callee(*arguments, **keywords)
+        if callee is tl.aggregate_replace:  # it reads nothing that can change
+            return callee(*arguments, **keywords)
         if hasattr(callee, "__triton_builtin__"):  # PyTorch's compile-time helpers expect constants to be wrapped
             arguments = tuple(each if isinstance(each, tensor) else tl.constexpr(each) for each in arguments)
         return unwrap(compilation().reads.call(callee, *arguments, **keywords))
@@ -51,6 +58,17 @@ def _is_constexpr(annotation: ast.expr) -> bool:
     return "constexpr" in (annotation.attr if isinstance(annotation, ast.Attribute) else ast.unparse(annotation))
 
 
+class End(ast.stmt):
+    """The end of a function. Where other paths return a value, this one gives zeros in place of Triton's undefined."""
+
+
+def _test_first(node: ast.While) -> ast.While:
+    """`while True: if not test: break`, so that the body sees what `:=` assigns in the test."""
+    leave = ast.If(node.test, [ast.Pass()], [ast.Break()])
+    loop = ast.While(ast.Constant(True), [leave, *node.body], node.orelse)
+    return ast.fix_missing_locations(ast.copy_location(loop, node))
+
+
 class Translator(Evaluator):
     def __init__(self, function: SourceFunction, arguments: dict[str, Any], caller: Location | None) -> None:
         super().__init__(function, arguments | RUNNING, caller)
@@ -58,9 +76,9 @@ class Translator(Evaluator):
     def run(self) -> Any:
         """Emits the function's body, and gives what it returns."""
         tree = self.function.tree
-        # With its last `return` spelt out, a body that was moved into an `if` leaves no variables to be joined.
-        self.block([*tree.body, ast.copy_location(ast.Return(None), tree)])
-        result = self.scope[RESULT]
+        # With its end spelt out, a body that was moved into an `if` leaves no variables to be joined.
+        self.block([*tree.body, ast.copy_location(End(), tree)])
+        result = self.scope.get(RESULT)
         if isinstance(result, Unavailable):
             self.at(tree)
             raise mistake(f"the result of {self.function.__name__} {result.reason}", result.advice)
@@ -124,7 +142,10 @@ class Translator(Evaluator):
         self.at(node)
         if self.caller is None and value is not None:
             raise mistake("a kernel cannot return a value", "Store it to memory.")
-        self.scope |= {LEFT: True, BROKE: True, RETURNED: True, RESULT: at_run_time(value)}
+        self.scope |= {LEFT: True, BROKE: True, RETURNED: True, RESULT: value}
+
+    def _End(self, node: End) -> None:
+        self.scope |= dict.fromkeys(FLAGS, True)
 
     # Loops
 
@@ -162,6 +183,8 @@ class Translator(Evaluator):
 
     def _While(self, node: ast.While) -> None:
         self._check_loop(node)
+        if assigned_inside(node.test):
+            node = _test_first(node)
         loop = Loop(node, self.scope)
         self.scope = loop.inner
         with self.builder.inside(Region()) as test:
@@ -186,11 +209,11 @@ class Translator(Evaluator):
 
     # Simple statements
 
-    def _assign(self, node: ast.stmt, targets: list[ast.expr], value: Any) -> None:
+    def _assign(self, node: ast.Assign | ast.AugAssign | ast.AnnAssign, targets: list[ast.expr], value: Any) -> None:
         self.at(node)
-        value = at_run_time(value)
         for target in targets:
-            self.bind(target, value)
+            unpacks = isinstance(target, ast.Tuple | ast.List) and not isinstance(node.value, ast.Tuple | ast.List)
+            self.bind(target, value, unpacked if unpacks else at_run_time)
 
     def _Assign(self, node: ast.Assign) -> None:
         self._assign(node, node.targets, self.evaluate(node.value))
@@ -204,10 +227,13 @@ class Translator(Evaluator):
             self.bind(node.target, self.evaluate(node.value))
         elif node.value:
             self._assign(node, [node.target], self.evaluate(node.value))
+        elif _is_constexpr(node.annotation) and isinstance(node.target, ast.Name):
+            self.constexprs.add(node.target.id)
 
     def _Expr(self, node: ast.Expr) -> None:
-        value = self.evaluate(node.value)
-        if isinstance(value, block_pointer) and isinstance(node.value, ast.Call):
+        called = node.value if isinstance(node.value, ast.Call) else None
+        value = self._Call(called, is_dropped=True) if called else self.evaluate(node.value)
+        if isinstance(value, block_pointer) and called:
             raise mistake("this makes a new block pointer, and nothing keeps it", "Write `p = tl.advance(p, ...)`.")
         # `tl.multiple_of(x, 16)` on a line of its own is a promise about x from there on.
         if isinstance(value, tensor) and value.handle.made_by("hint"):

@@ -11,6 +11,7 @@ from typing import Any
 from tegula.ir.nodes import Value
 from tegula.ir.types import I1, I32, I64, Scalar, Type
 from tegula.language.constants import like_tuple
+from tegula.language.known import known
 from tegula.language.promotion import fits, kind, literal_type, promote
 from tegula.language.tensors import NUMBERS, Structure, filled, operand, tensor, to_tensor
 
@@ -47,7 +48,11 @@ def _parts(value: Any) -> Iterable[Any] | None:
 
 
 def _assemble(model: Any, parts: list[Any]) -> Any:
-    return like_tuple(model, parts) if isinstance(model, tuple) else type(model)(*parts)
+    if isinstance(model, tuple):
+        return like_tuple(model, parts)
+    structure = object.__new__(type(model))
+    vars(structure).update(zip(vars(model), parts, strict=True))
+    return structure
 
 
 def leaves(value: Any) -> list[Value]:
@@ -64,10 +69,15 @@ def rebuild(model: Any, values: Iterator[Value]) -> Any:
 
 
 def at_run_time(value: Any) -> Any:
-    """What assigning or returning does to a value: its numbers become run-time scalars."""
+    """What assigning does to a value: its numbers become run-time scalars."""
     if isinstance(value, tuple):
         return like_tuple(value, [at_run_time(each) for each in value])
     return to_tensor(value) if isinstance(value, NUMBERS) else value
+
+
+def unpacked(value: Any) -> Any:
+    """The same for an item of a tuple that was made elsewhere. An integer can still serve as a constant."""
+    return known(to_tensor(value).handle) if isinstance(value, int) else at_run_time(value)
 
 
 def _holds(element: Scalar, number: float) -> bool:

@@ -16,13 +16,17 @@ from tegula.ir.types import Type
 from tegula.ir.verifier import verify
 from tegula.language.blocks import make_tensor_descriptor
 from tegula.language.constants import unwrap
-from tegula.language.context import CURRENT, Compilation
+from tegula.language.context import CURRENT, Compilation, Settings
 from tegula.language.source import SourceFunction
 from tegula.language.tensors import tensor
 
 
 def translate(
-    function: SourceFunction, arguments: Mapping[str, Specialised], options: Options, reads: Reads | None = None
+    function: SourceFunction,
+    arguments: Mapping[str, Specialised],
+    options: Options,
+    reads: Reads | None = None,
+    settings: Settings | None = None,
 ) -> Kernel:
     """Gives verified IR. `arguments` holds every parameter. Any mistake in the kernel is a CompilationError.
 
@@ -31,7 +35,7 @@ def translate(
     reads = reads or Reads()
     kernel = Kernel(function.__name__, Region(), [], options)
     builder = Builder(kernel.body, function.locate(function.tree))
-    token = CURRENT.set(Compilation(builder, options, call, reads))
+    token = CURRENT.set(Compilation(builder, options, settings or Settings(), call, reads))
     failure: CompilationError | None = None
     try:
         for index, name in enumerate(function.signature.parameters):

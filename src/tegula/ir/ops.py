@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tegula.ir import templates
 from tegula.ir.functions import SIGNATURES
 from tegula.ir.nodes import Op, Region, Value
 from tegula.ir.types import BF16, F16, F32, F64, I1, I8, I32, I64, Pointer, Scalar, Shape, Type
@@ -39,7 +40,8 @@ class Declaration:
 
     @property
     def defaults(self) -> dict[str, Any]:
-        return {name: kind[0] for name, kind in self.attributes.items() if isinstance(kind, tuple)}
+        optional = {name: None for name, kind in self.attributes.items() if kind == str | None}
+        return {name: kind[0] for name, kind in self.attributes.items() if isinstance(kind, tuple)} | optional
 
 
 OPS: dict[str, Declaration] = {}
@@ -233,6 +235,9 @@ def _offset(op: Op) -> None:
     """Moves a pointer by a number of elements, which is extended to 64 bits as its type's sign says."""
     _alike(op.operands[0], op.result)
     require(isinstance(op.result.element, Pointer) and op.operands[1].element.is_integer, "it moves by an integer")
+
+
+CLOCK = "mov.u64 $0, %globaltimer;"  # the PTX that reads the time in nanoseconds, which every back end has
 
 
 @declare("inline_asm", "*operands", results=None, text=str, constraints=str, pack=int, pure=(True, False))
@@ -480,9 +485,13 @@ def _condition(op: Op) -> None:
 declare("assert", "condition", results=0, effects="other", message=str)(_condition)
 
 
-@declare("print", "*values", results=0, effects="other", text=str, hex=(False, True))
+@declare("print", "*values", results=0, effects="other", text=str, hex=(False, True), template=str | None)
 def _print(op: Op) -> None:
-    """Prints a line for each element of each value, or one line if there is none."""
+    """Prints a line for each element of each value, or one line if there is none.
+
+    Where a program is one thread, it prints the `template` instead if there is one, with tiles as arrays.
+    """
+    require(op["template"] is None or templates.fits(op), "the template needs a fitting conversion for each value")
 
 
 @declare("barrier", results=0, effects="read write other")

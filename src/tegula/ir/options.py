@@ -4,7 +4,8 @@ from dataclasses import dataclass, fields
 
 from tegula.errors import CompilationError
 
-_WARP_COUNTS = (1, 2, 4, 8, 12, 16, 32)
+_WARP_COUNTS = (1, 2, 4, 8, 12, 16, 32, 64, 128, 256, 512, 1024)
+MOST_WARPS = 32  # on a GPU. A CPU ignores the hint, and has warps of one thread
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Options:
             if option.type is bool and not isinstance(value, bool):
                 raise CompilationError(f"{option.name} must be True or False, not {value!r}")
         for name, allowed, wording in (
-            ("num_warps", _WARP_COUNTS, "1, 2, 4, 8, 12, 16 or 32"),
+            ("num_warps", _WARP_COUNTS, "12 or a power of two up to 1024"),
             ("num_stages", range(65), "from 0 to 64"),
             ("num_ctas", (1, 2, 4, 8, 16), "1, 2, 4, 8 or 16"),
             ("maxnreg", (None, *range(16, 257)), "None or from 16 to 256"),

@@ -3,14 +3,17 @@
 from builtins import slice, tuple
 
 from tegula.ir.types import MOST_ELEMENTS as TRITON_MAX_TENSOR_NUMEL
-from tegula.language import extra, math
+from tegula.language import extra, math, target_info
+from tegula.language.aggregates import aggregate_replace
 from tegula.language.atomics import (
     atomic_add,
     atomic_and,
     atomic_cas,
+    atomic_load,
     atomic_max,
     atomic_min,
     atomic_or,
+    atomic_store,
     atomic_xchg,
     atomic_xor,
 )
@@ -23,13 +26,13 @@ from tegula.language.blocks import (
     store_tensor_descriptor,
     tensor_descriptor,
 )
-from tegula.language.constants import PropagateNan, const, constexpr, constexpr_function
+from tegula.language.constants import PropagateNan, const, constexpr, constexpr_function, constexpr_type
 from tegula.language.directives import (
     assume,
     condition,
     debug_barrier,
     device_assert,
-    device_print,
+    expect_zero,
     inline_asm_elementwise,
     max_constancy,
     max_contiguous,
@@ -68,10 +71,12 @@ from tegula.language.dtypes import (
 from tegula.language.library import (
     argmax,
     argmin,
+    atomic_poll,
     bitonic_merge,
     cdiv,
     cumprod,
     cumsum,
+    dot_scaled,
     flip,
     histogram,
     interleave,
@@ -97,6 +102,7 @@ from tegula.language.library import (
     xor_sum,
     zeros_like,
 )
+from tegula.language.mapping import map_elementwise
 from tegula.language.math import (
     abs,
     add,
@@ -124,6 +130,7 @@ from tegula.language.math import (
     where,
 )
 from tegula.language.memory import load, store
+from tegula.language.printing import device_print
 from tegula.language.reductions import associative_scan, dot, gather, reduce
 from tegula.language.shapes import (
     arange,
@@ -139,7 +146,9 @@ from tegula.language.shapes import (
     ravel,
     reshape,
     split,
+    squeeze,
     trans,
+    unsqueeze,
     view,
     zeros,
 )
@@ -151,6 +160,7 @@ __all__ = [
     "abs",
     "add",
     "advance",
+    "aggregate_replace",
     "arange",
     "argmax",
     "argmin",
@@ -159,9 +169,12 @@ __all__ = [
     "atomic_add",
     "atomic_and",
     "atomic_cas",
+    "atomic_load",
     "atomic_max",
     "atomic_min",
     "atomic_or",
+    "atomic_poll",
+    "atomic_store",
     "atomic_xchg",
     "atomic_xor",
     "bfloat16",
@@ -178,6 +191,7 @@ __all__ = [
     "const",
     "constexpr",
     "constexpr_function",
+    "constexpr_type",
     "cos",
     "cumprod",
     "cumsum",
@@ -186,11 +200,13 @@ __all__ = [
     "device_print",
     "div_rn",
     "dot",
+    "dot_scaled",
     "dtype",
     "erf",
     "exp",
     "exp2",
     "expand_dims",
+    "expect_zero",
     "extra",
     "fdiv",
     "flip",
@@ -223,6 +239,7 @@ __all__ = [
     "make_block_ptr",
     "make_tensor_descriptor",
     "make_window_descriptor",
+    "map_elementwise",
     "math",
     "max",
     "max_constancy",
@@ -260,6 +277,7 @@ __all__ = [
     "split",
     "sqrt",
     "sqrt_rn",
+    "squeeze",
     "static_assert",
     "static_print",
     "static_range",
@@ -268,6 +286,7 @@ __all__ = [
     "sub",
     "sum",
     "swizzle2d",
+    "target_info",
     "tensor",
     "tensor_descriptor",
     "to_tensor",
@@ -280,6 +299,7 @@ __all__ = [
     "uint64",
     "uint_to_uniform_float",
     "umulhi",
+    "unsqueeze",
     "view",
     "void",
     "where",

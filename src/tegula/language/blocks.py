@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
+from tegula.ir.nodes import Region
 from tegula.ir.ops import Block, Window
 from tegula.ir.types import I1, I32, I64, Pointer, Type
 from tegula.language import atomics, dtypes
 from tegula.language.constants import as_tuple
 from tegula.language.context import builder, choice, mistake
+from tegula.language.math import where
 from tegula.language.tensors import (
     Structure,
     axis_from,
@@ -129,7 +131,7 @@ class block_pointer(_Array):
 
 
 def make_block_ptr(base: Any, shape: Any, strides: Any, offsets: Any, block_shape: Any, order: Any) -> block_pointer:
-    """`order` is checked and then dropped, since the strides say the same."""
+    """A pointer to the block at `offsets` in a strided array. `order` is only checked: the strides say the same."""
     base, shape, strides, tile = _array(base, shape, strides, block_shape)
     order = as_tuple(order)
     if sorted(axis_from(axis, len(shape)) for axis in order) != list(range(len(shape))):
@@ -138,6 +140,7 @@ def make_block_ptr(base: Any, shape: Any, strides: Any, offsets: Any, block_shap
 
 
 def advance(base: block_pointer, offsets: Any) -> block_pointer:
+    """A block pointer that is `offsets` further along each axis."""
     if not isinstance(base, block_pointer):
         raise mistake(f"advance takes a block pointer, not {base!r}", "Move an ordinary pointer with `+`.")
     pairs = zip(base.offsets, _coordinates(offsets, len(base.shape), "offsets"), strict=True)
@@ -154,7 +157,13 @@ def _block_atomic(atomic: Callable[..., tensor]) -> Callable[..., None]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class tensor_descriptor(_Array):
-    padding: str
+    """Reads and writes blocks of a strided array. Elements outside it load as padding, and are not stored."""
+
+    pads_with_nan: bool | tensor  # a tensor where a run-time branch has chosen between paddings
+
+    @property
+    def padding(self) -> str:
+        return "nan" if self.pads_with_nan else "zero"
 
     @property
     def dtype(self) -> dtypes.dtype:
@@ -164,10 +173,18 @@ class tensor_descriptor(_Array):
         return _coordinates(offsets, len(self.shape), "offsets")
 
     def load(self, offsets: Any) -> tensor:
-        block = self._block(self._starts(offsets))
-        return tensor(builder().block_load(block, self.block_shape, self._padding(self.padding)))
+        """The block whose first element is at `offsets`."""
+        emit, block = builder(), self._block(self._starts(offsets))
+        if not isinstance(self.pads_with_nan, tensor):
+            return tensor(emit.block_load(block, self.block_shape, self._padding(self.padding)))
+        arms = Region(), Region()
+        for arm, padding in zip(arms, ("nan", "zero"), strict=True):
+            with emit.inside(arm):
+                arm.results = [emit.block_load(block, self.block_shape, self._padding(padding))]
+        return tensor(*emit.branch(self.pads_with_nan.handle, *arms))
 
     def store(self, offsets: Any, value: Any) -> None:
+        """Writes the block whose first element is at `offsets`."""
         builder().block_store(self._block(self._starts(offsets)), self._tile(value).handle)
 
     def _rows(self, x_offsets: Any, y_offset: Any) -> tuple[tensor, tensor]:
@@ -179,7 +196,10 @@ class tensor_descriptor(_Array):
 
     def gather(self, x_offsets: Any, y_offset: Any) -> tensor:
         pointers, mask = self._rows(x_offsets, y_offset)
-        other = filled(float("nan") if self.padding == "nan" else 0, self.dtype.element, pointers.shape)
+        if isinstance(self.pads_with_nan, tensor):
+            other = convert(where(self.pads_with_nan, float("nan"), 0.0), self.dtype.element, pointers.shape)
+        else:
+            other = filled(float("nan") if self.pads_with_nan else 0, self.dtype.element, pointers.shape)
         return tensor(builder().load(pointers.handle, mask.handle, other))
 
     def scatter(self, value: Any, x_offsets: Any, y_offset: Any) -> None:
@@ -191,14 +211,17 @@ class tensor_descriptor(_Array):
     atomic_or, atomic_xor = _block_atomic(atomics.atomic_or), _block_atomic(atomics.atomic_xor)
 
     def __repr__(self) -> str:
-        return f"a descriptor of {sides(self.block_shape)} blocks of {self.dtype}"
+        padding = " padded with NaN" if self.pads_with_nan is True else ""
+        return f"a descriptor of {sides(self.block_shape)} blocks of {self.dtype}{padding}"
 
 
 def make_tensor_descriptor(
     base: Any, shape: Any, strides: Any, block_shape: Any, padding_option: str = "zero"
 ) -> tensor_descriptor:
+    """Describes the array at `base`, whose strides count elements. Its padding is "zero" or "nan"."""
     base, shape, strides, tile = _array(base, shape, strides, block_shape)
-    return tensor_descriptor(base, shape, strides, tile, choice("padding_option", padding_option, ("zero", "nan")))
+    padding = choice("padding_option", padding_option, ("zero", "nan"))
+    return tensor_descriptor(base, shape, strides, tile, padding == "nan")
 
 
 def _descriptor(desc: Any) -> tensor_descriptor:
@@ -208,10 +231,12 @@ def _descriptor(desc: Any) -> tensor_descriptor:
 
 
 def load_tensor_descriptor(desc: tensor_descriptor, offsets: Any) -> tensor:
+    """`desc.load(offsets)`: the block whose first element is at `offsets`."""
     return _descriptor(desc).load(offsets)
 
 
 def store_tensor_descriptor(desc: tensor_descriptor, offsets: Any, value: Any) -> None:
+    """`desc.store(offsets, value)`: writes the block whose first element is at `offsets`."""
     _descriptor(desc).store(offsets, value)
 
 

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from enum import Enum
 from typing import Any, TypeVar
 
@@ -10,11 +11,22 @@ import numpy
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+@dataclass(frozen=True)
+class constexpr_type:
+    """The `.type` of a constant. Two are equal if their values are."""
+
+    value: Any
+
+
 class constexpr:
     """As an annotation, marks a compile-time parameter or variable. As a wrapper, lets kernels read a global."""
 
     def __init__(self, value: Any) -> None:
         self.value: Any = value.value if isinstance(value, constexpr) else value
+
+    @property
+    def type(self) -> constexpr_type:
+        return constexpr_type(self.value)
 
     def __repr__(self) -> str:
         return f"constexpr[{self.value!r}]"
@@ -73,10 +85,20 @@ def constexpr_function(fn: Function) -> Function:
     return fn
 
 
+def must_use_result(x: Any, s: str | bool = True) -> Any:
+    """Makes it a mistake to call the function and drop its result. `@must_use_result("advice")` adds to the message."""
+    if isinstance(x, str):
+        return lambda fn: must_use_result(fn, x)
+    x._must_use_result = s
+    return x
+
+
 class const:
-    """An annotation for a pointer that the kernel only reads. It has no effect: the compiler sees that for itself."""
+    """An annotation for a pointer that the kernel only reads. Writing through it is a `CompilationError`."""
 
 
 class PropagateNan(Enum):
+    """What `maximum`, `minimum` and `clamp` do with a NaN: NONE takes the other operand, and ALL gives NaN."""
+
     NONE = 0
     ALL = 0xFFFF

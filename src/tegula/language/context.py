@@ -13,10 +13,19 @@ from tegula.ir.builder import Builder
 from tegula.ir.options import Options
 
 
+@dataclass(frozen=True)
+class Settings:
+    """What a launch chooses that only the front end needs to know."""
+
+    checks_overflow: bool = False
+    dot_precision: str = "tf32"  # where a float32 dot names none
+
+
 @dataclass
 class Compilation:
     builder: Builder
     options: Options
+    settings: Settings
     call: Callable[..., Any]  # call(function, *arguments), as a kernel would
     reads: Any  # the front end's record of the Python values that the IR depends on
     steps: int = 0  # statements translated so far

@@ -70,6 +70,7 @@ class range(static_range):
 
 
 def condition(arg1: Any, disable_licm: bool = False) -> Any:
+    """Gives a `while` loop's test back. The hint is left to the compiler."""
     return arg1
 
 
@@ -84,49 +85,61 @@ def _hint(kind: str, input: Any, values: Any) -> Any:
 
 
 def multiple_of(input: Any, values: Any) -> Any:
+    """Gives `input` back, with the promise that each run of it starts at a multiple of `values`, by axis."""
     return _hint("multiple_of", input, values)
 
 
 def max_contiguous(input: Any, values: Any) -> Any:
+    """Gives `input` back, with the promise that it counts up by 1 in runs of `values` elements, by axis."""
     return _hint("max_contiguous", input, values)
 
 
 def max_constancy(input: Any, values: Any) -> Any:
+    """Gives `input` back, with the promise that it is constant in runs of `values` elements, by axis."""
     return _hint("max_constancy", input, values)
 
 
 def assume(cond: Any) -> None:
+    """Promises that the condition holds."""
     builder().emit("assume", [truth(cond).handle])
 
 
 def debug_barrier() -> None:
+    """Puts all of the program's earlier accesses before all of its later ones."""
     builder().emit("barrier")
 
 
 def static_assert(cond: Any, msg: str = "") -> None:
+    """Stops the compilation with `msg` unless the constant is true."""
     if not cond:
         raise StaticAssertionError(builder().location.report("static assertion failed" + (f": {msg}" if msg else "")))
 
 
 def static_print(*values: Any, sep: str = " ", end: str = "\n", file: Any = None, flush: bool = False) -> None:
+    """Prints constants, and the types of tiles, while the kernel compiles."""
     texts = (f"{each.dtype}{list(each.shape)}" if isinstance(each, tensor) else each for each in values)
     print(*texts, sep=sep, end=end, file=file, flush=flush)
 
 
 def device_assert(cond: Any, msg: str = "", mask: Any = None) -> None:
+    """Under `debug=True`, fails the launch with `msg` unless `cond` is true wherever `mask` is."""
     if compilation().options.debug:
         holds = truth(cond) if mask is None else where(mask, truth(cond), True)
         builder().emit("assert", [holds.handle], message=str(msg))
 
 
-def device_print(prefix: str, *args: Any, hex: bool = False) -> None:
-    if not isinstance(prefix, str):
-        raise mistake(f"the first thing printed must be a string, not {prefix!r}", 'Write `print("x", x)`.')
-    text = prefix.rstrip(": ") + ": " if args and prefix else prefix
-    builder().emit("print", [to_tensor(each).handle for each in args], text=text, hex=bool(hex))
+def expect_zero(x: Any, mask: Any) -> Any:
+    """Gives `x` back. Under `debug=True`, asserts that it is zero wherever `mask` is true."""
+    if compilation().options.debug:
+        device_assert(to_tensor(x) == 0, "expect_zero is given a value that is not zero", mask)
+    return x
 
 
 def inline_asm_elementwise(asm: str, constraints: str, args: Any, dtype: Any, is_pure: bool, pack: int) -> Any:
+    """Applies PTX to `pack` elements of `args` at a time. `$0` and so on name the results' registers, then theirs.
+
+    `dtype` is the result's type, or a tuple of them. `is_pure` promises that the code has no other effect.
+    """
     if not (isinstance(asm, str) and isinstance(constraints, str) and isinstance(args, tuple)):
         raise mistake("inline assembly takes its text and constraints as strings, and its arguments as a list")
     elements = [element_from(each) for each in as_tuple(dtype)]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from enum import Enum
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 from tegula.errors import DtypeError
 from tegula.ir import types
@@ -34,6 +34,12 @@ class dtype:
         SIGNED = 0
         UNSIGNED = 1
 
+    SINT_TYPES: ClassVar[list[str]] = ["int8", "int16", "int32", "int64"]
+    UINT_TYPES: ClassVar[list[str]] = ["int1", "uint8", "uint16", "uint32", "uint64"]
+    STANDARD_FP_TYPES: ClassVar[list[str]] = ["fp16", "bf16", "fp32", "fp64"]
+    FP_TYPES: ClassVar[list[str]] = list(_FORMATS)
+    OTHER_TYPES: ClassVar[list[str]] = ["void"]
+
     element: Element
 
     def __init__(self, name: str) -> None:
@@ -52,6 +58,10 @@ class dtype:
     @cache
     def of(element: Element) -> "dtype":
         return pointer_type(dtype.of(element.pointee)) if isinstance(element, Pointer) else dtype(_NAMES[element])
+
+    @staticmethod
+    def is_dtype(name: str) -> bool:
+        return name in _ELEMENTS
 
     @property
     def scalar(self) -> "dtype":
@@ -115,7 +125,9 @@ for _name, _element in _ELEMENTS.items():
 
 
 class pointer_type(dtype):
-    def __init__(self, element_ty: dtype, address_space: int = 1, const: bool = False) -> None:
+    """The type of a pointer to numbers of `element_ty`."""
+
+    def __init__(self, element_ty: dtype, address_space: int | str = 1, const: bool = False) -> None:
         self.element_ty = element_ty = unwrap(element_ty)
         if not isinstance(element_ty, dtype) or isinstance(element_ty.element, Pointer):
             raise DtypeError(f"a pointer points to numbers, not to {element_ty!r}. Keep addresses as tl.int64.")
@@ -157,5 +169,6 @@ pi32_t = dtype.of(Pointer(types.I32))
 
 @constexpr_function
 def get_int_dtype(bitwidth: int, signed: bool) -> dtype:
+    """The integer type of that width and signedness."""
     bits = unwrap(bitwidth)
     return int1 if bits == 1 else dtype.of(dtype(f"{'' if signed else 'u'}int{bits}").element)

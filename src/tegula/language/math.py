@@ -1,6 +1,5 @@
 """Functions that apply to each element."""
 
-from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -9,6 +8,7 @@ from tegula.ir.types import BF16, F32, F64, I1, I32, Element, Scalar
 from tegula.language.constants import PropagateNan
 from tegula.language.context import builder, mistake
 from tegula.language.dtypes import dtype
+from tegula.language.overflow import check_overflow
 from tegula.language.promotion import integer_type, promote, promote_weakly
 from tegula.language.tensors import (
     NUMBERS,
@@ -22,7 +22,6 @@ from tegula.language.tensors import (
     operand,
     operands,
     tensor,
-    to_tensor,
 )
 
 
@@ -51,27 +50,86 @@ def apply(function_name: str, *values: Any) -> tensor:
     return tensor(builder().math(function_name, *converted))
 
 
-def _unary(name: str) -> Callable[[Any], tensor]:
-    def function(x: Any) -> tensor:
-        return apply(name, x)
-
-    function.__name__ = function.__qualname__ = name
-    return function
+def abs(x: Any) -> tensor:
+    """The absolute value."""
+    return apply("abs", x)
 
 
-abs, ceil, floor, erf, sin, cos = map(_unary, ("abs", "ceil", "floor", "erf", "sin", "cos"))
-exp, exp2, log, log2, sqrt, sqrt_rn, rsqrt = map(_unary, ("exp", "exp2", "log", "log2", "sqrt", "sqrt_rn", "rsqrt"))
+def ceil(x: Any) -> tensor:
+    """The least whole number that is not below `x`, for float32 and float64."""
+    return apply("ceil", x)
+
+
+def floor(x: Any) -> tensor:
+    """The greatest whole number that is not above `x`, for float32 and float64."""
+    return apply("floor", x)
+
+
+def erf(x: Any) -> tensor:
+    """The error function, for float32 and float64."""
+    return apply("erf", x)
+
+
+def sin(x: Any) -> tensor:
+    """The sine of `x` radians, for float32 and float64."""
+    return apply("sin", x)
+
+
+def cos(x: Any) -> tensor:
+    """The cosine of `x` radians, for float32 and float64."""
+    return apply("cos", x)
+
+
+def exp(x: Any) -> tensor:
+    """e to the power `x`, for float32 and float64."""
+    return apply("exp", x)
+
+
+def exp2(x: Any) -> tensor:
+    """2 to the power `x`, for float32 and float64."""
+    return apply("exp2", x)
+
+
+def log(x: Any) -> tensor:
+    """The natural logarithm, for float32 and float64."""
+    return apply("log", x)
+
+
+def log2(x: Any) -> tensor:
+    """The logarithm to base 2, for float32 and float64."""
+    return apply("log2", x)
+
+
+def sqrt(x: Any) -> tensor:
+    """The square root, perhaps approximate, for float32 and float64."""
+    return apply("sqrt", x)
+
+
+def sqrt_rn(x: Any) -> tensor:
+    """The correctly rounded square root, for float32 and float64."""
+    return apply("sqrt_rn", x)
+
+
+def rsqrt(x: Any) -> tensor:
+    """1 / sqrt(x), perhaps approximate, for float32 and float64."""
+    return apply("rsqrt", x)
 
 
 def div_rn(x: Any, y: Any) -> tensor:
+    """The correctly rounded quotient, for float32 and float64."""
     return apply("div_rn", x, y)
 
 
-def fdiv(x: Any, y: Any, ieee_rounding: bool = False) -> tensor:
-    x, y = to_tensor(x), to_tensor(y)
-    if not (x.element.is_float and y.element.is_float):
-        raise mistake(f"fdiv takes floats, not {x.dtype} and {y.dtype}", "Use `/`.")
-    return div_rn(*operands_in(common_type(x, y, dividing=True), x, y)) if ieee_rounding else x / y
+def fdiv(x: Any, y: Any, ieee_rounding: bool = False, approx: bool = False) -> tensor:
+    """`x / y` of floats, correctly rounded with `ieee_rounding`. `approx` permits a less exact float32 quotient."""
+    if ieee_rounding and approx:
+        raise mistake("give ieee_rounding or approx, not both")
+    element = common_type(x, y, dividing=True)
+    if not element.is_float or (approx and element != F32):
+        wanted = "float32 with `approx`" if approx else "floats"
+        raise mistake(f"fdiv takes {wanted}, not {dtype.of(element)}", "Use `/`.")
+    x, y = operands_in(element, x, y)
+    return div_rn(x, y) if ieee_rounding else x / y
 
 
 def operands_in(element: Element, *values: Any) -> list[tensor]:
@@ -79,6 +137,7 @@ def operands_in(element: Element, *values: Any) -> list[tensor]:
 
 
 def fma(x: Any, y: Any, z: Any) -> tensor:
+    """`x * y + z`, rounded once."""
     element = reduce(promote, map(number_type, (x, y, z)))
     if element.is_float and element.bits < 32:
         return cast(apply("fma", *operands_in(F32, x, y, z)), dtype.of(element))
@@ -92,19 +151,30 @@ def umulhi(x: Any, y: Any) -> tensor:
     return cast(apply("mulhi", *operands_in(unsigned, x, y)), dtype.of(element))
 
 
+def _arithmetic(name: str, x: Any, y: Any, sanitize_overflow: bool) -> tensor:
+    result = binary(name, x, y)
+    if sanitize_overflow:
+        check_overflow(name, x, y, result)
+    return result
+
+
 def add(x: Any, y: Any, sanitize_overflow: bool = True) -> tensor:
-    return binary("add", x, y)
+    """`x + y`. With `sanitize_overflow=False`, integers may wrap even under `debug=True`."""
+    return _arithmetic("add", x, y, sanitize_overflow)
 
 
 def sub(x: Any, y: Any, sanitize_overflow: bool = True) -> tensor:
-    return binary("sub", x, y)
+    """`x - y`. With `sanitize_overflow=False`, integers may wrap even under `debug=True`."""
+    return _arithmetic("sub", x, y, sanitize_overflow)
 
 
 def mul(x: Any, y: Any, sanitize_overflow: bool = True) -> tensor:
-    return binary("mul", x, y)
+    """`x * y`. With `sanitize_overflow=False`, integers may wrap even under `debug=True`."""
+    return _arithmetic("mul", x, y, sanitize_overflow)
 
 
 def where(condition: Any, x: Any, y: Any) -> tensor:
+    """`x` where the condition is true, and `y` elsewhere. Both are computed."""
     pointers = is_pointer(x) and is_pointer(y) and x.element == y.element
     element, shape = x.element if pointers else common_type(x, y), common_shape(condition, x, y)
     arms = [operand(arm, element, shape) for arm in (x, y)]
@@ -122,12 +192,15 @@ def _extremum(name: str, x: Any, y: Any, propagate_nan: PropagateNan) -> tensor:
 
 
 def maximum(x: Any, y: Any, propagate_nan: PropagateNan = PropagateNan.NONE) -> tensor:
+    """The larger of each pair. A NaN loses, unless `propagate_nan` is `PropagateNan.ALL`."""
     return _extremum("max", x, y, propagate_nan)
 
 
 def minimum(x: Any, y: Any, propagate_nan: PropagateNan = PropagateNan.NONE) -> tensor:
+    """The smaller of each pair. A NaN loses, unless `propagate_nan` is `PropagateNan.ALL`."""
     return _extremum("min", x, y, propagate_nan)
 
 
 def clamp(x: Any, min: Any, max: Any, propagate_nan: PropagateNan = PropagateNan.NONE) -> tensor:
+    """`x`, raised to at least `min` and then lowered to at most `max`."""
     return minimum(maximum(x, min, propagate_nan), max, propagate_nan)

@@ -36,6 +36,10 @@ def load(
     eviction_policy: str = "",
     volatile: bool = False,
 ) -> tensor:
+    """Reads the elements that `pointer` points to. One whose `mask` is false is not read, and gives `other` or 0.
+
+    A block pointer takes `boundary_check`, the axes to check, and `padding_option`, "zero" or "nan", instead.
+    """
     _check_keywords(pointer, (mask, other), (boundary_check, padding_option))
     attributes: dict[str, Any] = {
         "cache": choice("cache_modifier", cache_modifier, ("", ".ca", ".cg", ".cs", ".cv")),
@@ -59,6 +63,10 @@ def store(
     cache_modifier: str = "",
     eviction_policy: str = "",
 ) -> None:
+    """Writes `value`, converted and broadcast, to the elements that `pointer` points to and whose `mask` is true.
+
+    A block pointer takes `boundary_check`, the axes to check, instead of a mask.
+    """
     _check_keywords(pointer, (mask,), (boundary_check,))
     attributes = {
         "cache": choice("cache_modifier", cache_modifier, ("", ".wb", ".cg", ".cs", ".wt")),

@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from tegula.ir.builder import region_taking
-from tegula.ir.nodes import Region
-from tegula.ir.ops import effects_of, is_fp8, narrow_depth_within, without
+from tegula.ir.ops import effects_of, is_fp8, narrow_depth_within, types_of, without
 from tegula.ir.types import BF16, F16, F32, F64, I8, I32, Scalar, Type
+from tegula.language.combiners import Combiner
 from tegula.language.constants import as_tuple
 from tegula.language.context import builder, choice, compilation, mistake
 from tegula.language.dtypes import dtype, float32
@@ -24,7 +24,7 @@ def _sources(input: Any) -> list[tensor]:
     return sources
 
 
-def _combiner(sources: list[tensor], combine_fn: Any) -> Region:
+def _combiner(sources: list[tensor], combine_fn: Any) -> Combiner:
     elements, emit = [each.element for each in sources], builder()
     with emit.inside(region_taking([Type(each) for each in elements] * 2)) as region:
         results = compilation().call(combine_fn, *map(tensor, region.arguments))
@@ -33,6 +33,7 @@ def _combiner(sources: list[tensor], combine_fn: Any) -> Region:
         wanted = ", ".join(str(each.dtype) for each in sources)
         raise mistake(f"the combining function must return {wanted}, but it returns {', '.join(map(str, results))}")
     region.results = [each.handle for each in results]
+    combiner = Combiner(region)
     needed = set(region.results)
     for op in region.ops[::-1]:  # PyTorch's combiners make a tile just to ask for its type
         if effects_of(op) or needed.intersection(op.results):
@@ -41,16 +42,21 @@ def _combiner(sources: list[tensor], combine_fn: Any) -> Region:
             region.ops.remove(op)
     if any(effects_of(op) or any(value.shape for value in op.results) for op in region.walk()):
         raise mistake("a combining function can only compute on scalars", "It cannot use memory, tiles or `while`.")
-    return region
+    return combiner
 
 
 def reduce(input: Any, axis: int | None, combine_fn: Any, keep_dims: bool = False) -> Any:
+    """Folds `axis`, or all axes, with a `jit` function of two scalars that is associative and commutative.
+
+    For a tuple of tiles, the function takes a scalar of each, then another of each, and returns a tuple.
+    """
     sources = _sources(input)
-    shape, combine = sources[0].shape, _combiner(sources, combine_fn)
+    shape, combiner = sources[0].shape, _combiner(sources, combine_fn)
     axes = range(len(shape)) if axis is None else [axis_from(axis, len(shape))]
-    values = [each.handle for each in sources]
+    values = combiner.operands([each.handle for each in sources])
     for each in reversed(axes):  # one axis at a time, because flattening a tile first may move its elements
-        values = builder().reduce(values, each, combine.copy({}))
+        values = builder().reduce(values, each, combiner.region.copy({}))
+    values = combiner.checked(values)
     if keep_dims:
         kept = tuple(1 if each in axes else side for each, side in enumerate(shape))
         values = [builder().reshape(value, kept) for value in values]
@@ -58,14 +64,17 @@ def reduce(input: Any, axis: int | None, combine_fn: Any, keep_dims: bool = Fals
 
 
 def associative_scan(input: Any, axis: int, combine_fn: Any, reverse: bool = False) -> Any:
+    """The inclusive prefixes along `axis` of a tile or a tuple, under an associative function as for `reduce`."""
     sources = _sources(input)
-    values, axis = [each.handle for each in sources], axis_from(axis, len(sources[0].shape))
-    types, combine = [value.type for value in values], _combiner(sources, combine_fn)
-    results = builder().emit("scan", values, types, [combine], axis=axis, reverse=bool(reverse)).results
+    axis, combiner = axis_from(axis, len(sources[0].shape)), _combiner(sources, combine_fn)
+    values = combiner.operands([each.handle for each in sources])
+    scan = builder().emit("scan", values, types_of(values), [combiner.region], axis=axis, reverse=bool(reverse))
+    results = combiner.checked(scan.results)
     return tuple(map(tensor, results)) if isinstance(input, tuple) else tensor(results[0])
 
 
 def gather(src: Any, index: Any, axis: int) -> tensor:
+    """The elements of `src` at `index` along `axis`, as NumPy's `take_along_axis`. Indices are clamped to the axis."""
     src, index = to_tensor(src), to_tensor(index)
     axis = axis_from(axis, len(src.shape))
     if not index.element.is_integer:
@@ -96,8 +105,13 @@ def dot(
     input_precision: str | None = None,
     allow_tf32: bool | None = None,
     max_num_imprecise_acc: int | None = None,
-    out_dtype: dtype = float32,
+    out_dtype: dtype | None = None,
 ) -> tensor:
+    """The matrix product of `input` and `other`, plus `acc`. Leading axes are batches.
+
+    The sum's type is `out_dtype`, or else that of `acc`, or else float32; int8 sums in int32. For float32 operands,
+    `input_precision` permits "tf32" (the default), "tf32x3", "bf16x3" or "bf16x6", or demands "ieee".
+    """
     a, b = to_tensor(input), to_tensor(other)
     cannot = f"cannot multiply a {sides(a.shape)} tile by a {sides(b.shape)} tile"
     if not 2 <= len(a.shape) == len(b.shape):
@@ -105,18 +119,20 @@ def dot(
     if a.shape[-1] != b.shape[-2] or a.shape[:-2] != b.shape[:-2]:
         raise mistake(cannot, f"The {'batch' if a.shape[-1] == b.shape[-2] else 'inner'} sizes must match.")
     if input_precision is None:
-        permitted = "tf32" if allow_tf32 or allow_tf32 is None else "ieee"
+        permitted = compilation().settings.dot_precision if allow_tf32 is None else "tf32" if allow_tf32 else "ieee"
         chosen = compilation().reads.variable("TRITON_F32_DEFAULT") if a.element == F32 else None
         input_precision = chosen or permitted
     elif allow_tf32 is not None:
         raise mistake("give input_precision or allow_tf32, not both")
     precision = choice("input_precision", str(input_precision).lower(), _PRECISIONS)
 
+    if out_dtype is None:
+        out_dtype = float32 if acc is None else to_tensor(acc).dtype
     element, shape = _sum_type(a, b, out_dtype), (*a.shape[:-1], b.shape[-1])
     acc = tensor(filled(0, element, shape)) if acc is None else to_tensor(acc)
     if acc.handle.type != Type(element, shape):
         message = f"the product is a {sides(shape)} tile of {dtype.of(element)}, but the accumulator is {acc}"
-        raise mistake(message, "They must match. For float16 sums, pass `out_dtype=tl.float16`.")
+        raise mistake(message, "They must match.")
     if len(shape) > 3:
         a, b, acc = (reshape(each, math.prod(shape[:-2]), *each.shape[-2:]) for each in (a, b, acc))
     precision = precision if a.element == F32 else "ieee"

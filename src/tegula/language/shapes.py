@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from tegula.ir.ops import without
 from tegula.ir.types import I32, Type
 from tegula.language.constants import as_tuple
 from tegula.language.context import builder, mistake
@@ -33,14 +34,17 @@ def _grid(name: str, axis: int) -> tensor:
 
 
 def program_id(axis: int) -> tensor:
+    """This program's index along axis 0, 1 or 2 of the grid, as int32."""
     return _grid("program_id", axis)
 
 
 def num_programs(axis: int) -> tensor:
+    """The size of axis 0, 1 or 2 of the grid, as int32."""
     return _grid("num_programs", axis)
 
 
 def arange(start: int, end: int) -> tensor:
+    """The int32 row `start`, `start + 1`, ... `end - 1`. Both bounds are constants."""
     start, end = integer(start, "the start of arange"), integer(end, "the end of arange")
     if end <= start:
         raise mistake(f"arange({start}, {end}) is empty", "A tile has at least one element.")
@@ -51,6 +55,7 @@ def arange(start: int, end: int) -> tensor:
 
 
 def full(shape: Any, value: Any, dtype: dtype) -> tensor:
+    """A tile of `shape` and `dtype`, with `value` in every element."""
     shape, element = shape_from(shape), element_from(dtype)
     if isinstance(value, NUMBERS):
         return tensor(filled(value, element, shape))
@@ -60,6 +65,7 @@ def full(shape: Any, value: Any, dtype: dtype) -> tensor:
 
 
 def zeros(shape: Any, dtype: dtype) -> tensor:
+    """A tile of `shape` and `dtype`, filled with 0."""
     return full(shape, 0, dtype)
 
 
@@ -70,16 +76,18 @@ def _listed(arguments: tuple[Any, ...], keyword: Any) -> tuple[Any, ...]:
 
 
 def broadcast(input: Any, other: Any) -> tuple[tensor, tensor]:
+    """Both values, broadcast to their common shape."""
     shape = common_shape(input, other)
     return broadcast_to(input, shape), broadcast_to(other, shape)
 
 
 def broadcast_to(input: Any, *lengths: Any, shape: Any = None) -> tensor:
+    """`input` repeated along its sides of 1, and along new leading axes, to fill the shape."""
     return tensor(spread(to_tensor(input).handle, shape_from(_listed(lengths, shape))))
 
 
 def reshape(input: Any, *lengths: Any, shape: Any = None, can_reorder: bool = False) -> tensor:
-    """Keeps the row-major order, whatever `can_reorder` permits."""
+    """The same elements in another shape. Their row-major order is kept, whatever `can_reorder` permits."""
     input, shape = to_tensor(input), shape_from(_listed(lengths, shape))
     if math.prod(shape) != input.numel:
         advice = f"It has {input.numel} elements, and the new shape has {math.prod(shape)}."
@@ -88,10 +96,12 @@ def reshape(input: Any, *lengths: Any, shape: Any = None, can_reorder: bool = Fa
 
 
 def view(input: Any, *lengths: Any, shape: Any = None) -> tensor:
+    """The same as `reshape`."""
     return reshape(input, *lengths, shape=shape)
 
 
 def ravel(x: Any, can_reorder: bool = False) -> tensor:
+    """All elements as one row, in row-major order."""
     return reshape(x, to_tensor(x).numel)
 
 
@@ -101,6 +111,7 @@ def item(input: Any) -> tensor:
 
 
 def expand_dims(input: Any, axis: Any) -> tensor:
+    """`input` with a new axis of 1 at `axis`, or at each of a tuple of them."""
     input, axes = to_tensor(input), as_tuple(axis)
     rank = len(input.shape) + len(axes)
     added, old = {axis_from(each, rank) for each in axes}, iter(input.shape)
@@ -109,7 +120,22 @@ def expand_dims(input: Any, axis: Any) -> tensor:
     return reshape(input, tuple(1 if each in added else next(old) for each in range(rank)))
 
 
+def unsqueeze(x: Any, dim: int) -> tensor:
+    """`x` with a new axis of 1 at `dim`."""
+    return expand_dims(x, integer(dim, "the axis"))
+
+
+def squeeze(x: Any, dim: int) -> tensor:
+    """`x` without its axis `dim`, which must have one element."""
+    x = to_tensor(x)
+    axis = axis_from(dim, len(x.shape))
+    if x.shape[axis] != 1:
+        raise mistake(f"cannot squeeze axis {axis} of {x}", "Only an axis of 1 can be dropped.")
+    return reshape(x, without(x.shape, axis))
+
+
 def permute(input: Any, *axes: Any, dims: Any = None) -> tensor:
+    """`input` with its axes in the given order."""
     input, given = to_tensor(input), _listed(axes, dims)
     order = [axis_from(axis, len(input.shape)) for axis in given]
     if sorted(order) != list(range(len(input.shape))):
@@ -118,12 +144,12 @@ def permute(input: Any, *axes: Any, dims: Any = None) -> tensor:
 
 
 def trans(input: Any, *axes: Any, dims: Any = None) -> tensor:
-    """With no axes, exchanges the last two."""
+    """`input` with its last two axes exchanged, or with its axes in the given order."""
     return permute(input, *axes, dims=dims) if axes or dims else to_tensor(input).T
 
 
 def cat(input: Any, other: Any, can_reorder: bool = False, dim: int = 0) -> tensor:
-    """Keeps the order, whatever `can_reorder` permits."""
+    """Two tiles end to end along `dim`. Their order is kept, whatever `can_reorder` permits."""
     input, other = to_tensor(input), to_tensor(other)
     axis = axis_from(dim, len(input.shape))
     rests = [(len(each.shape), each.shape[:axis], each.shape[axis + 1 :]) for each in (input, other)]
@@ -141,7 +167,7 @@ def join(a: Any, b: Any) -> tensor:
 
 
 def split(a: Any) -> tuple[tensor, tensor]:
-    """Undoes `join`."""
+    """The two halves of a tile whose last side is 2. It undoes `join`."""
     if (a := to_tensor(a)).shape[-1:] != (2,):
         raise mistake(f"cannot split {a}", "The last side must be 2. Reshape the tile, or slice it.")
     return a[..., 0], a[..., 1]

@@ -13,12 +13,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, update_wrapper
 from types import CellType
-from typing import Any, Self, SupportsIndex
+from typing import Any, Self, SupportsIndex, cast
 
 from tegula.errors import CompilationError, TegulaError
 from tegula.ir.location import Location
 from tegula.ir.types import F8E4, F8E5, F32, I1, I32, SCALARS, Element, Pointer, Scalar
 from tegula.language import files
+from tegula.language.constants import Function
 from tegula.language.pickling import reference_to
 from tegula.locks import parse_python
 
@@ -36,6 +37,7 @@ class Parameter:
     default: Any  # inspect.Parameter.empty if there is none
     is_constexpr: bool
     element: Element | None  # the type that an annotation fixes
+    is_const: bool = False  # whether it is a pointer that must not be written through
 
     @staticmethod
     def of(parameter: inspect.Parameter) -> "Parameter":
@@ -47,7 +49,8 @@ class Parameter:
             element = _ANNOTATIONS.get(words[-1]) if words and not re.search(r"[|\[]", text) else None
             if element and (text.startswith("*") or "pointer_type" in words):
                 element = Pointer(element)
-        return Parameter(parameter.name, parameter.default, "constexpr" in text, element)
+        is_const = text.rpartition(".")[2] == "const" or getattr(annotation, "const", False) is True
+        return Parameter(parameter.name, parameter.default, "constexpr" in text, element, is_const)
 
 
 @lru_cache(256)  # a kernel inside a function is defined again by every call
@@ -78,6 +81,7 @@ def resolve(function: Callable[..., Any], name: str) -> Any:
 
 class SourceFunction:
     __name__: str
+    _replacement: str | None = None
 
     def __init__(self, fn: Callable[..., Any], *, library: bool = False) -> None:
         if not inspect.isfunction(fn):
@@ -99,7 +103,15 @@ class SourceFunction:
     @cached_property
     def _source(self) -> tuple[list[str], int]:
         """The function's lines with its decorators, and the number of the first."""
+        if self._replacement is not None:
+            return self._replacement.splitlines(keepends=True), 1
         return files.definition(self._defined, self._versions)
+
+    def replace_source(self, text: str) -> None:
+        """Makes `text` the definition, and drops all that was worked out from the old one."""
+        state = self.__getstate__()
+        vars(self).clear()
+        vars(self).update(state, _replacement=text)
 
     @cached_property
     def tree(self) -> ast.FunctionDef:
@@ -149,6 +161,9 @@ class SourceFunction:
         return f"{type(self).__name__}({self.fn.__module__}:{self.__name__})"
 
 
-def library_function(fn: Callable[..., Any]) -> SourceFunction:
-    """Marks a function of Tegula's own, written in the language. Errors inside it point at the user's call."""
-    return SourceFunction(fn, library=True)
+def library_function(fn: Function) -> Function:
+    """Marks a function of Tegula's own, written in the language. Errors inside it point at the user's call.
+
+    It gives a `SourceFunction`, but is declared to give the function so that editors show its signature.
+    """
+    return cast(Function, SourceFunction(fn, library=True))

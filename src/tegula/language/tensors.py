@@ -67,6 +67,7 @@ class tensor:
         return tensor(builder().transpose(self.handle, (*range(rank - 2), rank - 1, rank - 2)))
 
     def to(self, dtype: dtypes.dtype, fp_downcast_rounding: str | None = None, bitcast: bool = False) -> "tensor":
+        """Converts to `dtype`, as `tl.cast` does."""
         return cast(self, dtype, fp_downcast_rounding, bitcast)
 
     def logical_and(self, other: Any) -> "tensor":
@@ -113,7 +114,12 @@ class tensor:
     def __getitem__(self, index: Any) -> "tensor":
         if is_pointer(self) and not self.shape and isinstance(index, tensor | int):
             raise mistake("a pointer cannot be indexed", "Read memory with `tl.load(pointer + offsets)`.")
-        return _subscript(self, as_tuple(index))
+        taken, shape = selection(self, index)
+        result = self.handle
+        if taken != [range(side) for side in self.shape]:
+            starts, steps = tuple(each.start for each in taken), tuple(each.step for each in taken)
+            result = builder().slice(result, starts, tuple(map(len, taken)), steps)
+        return tensor(builder().reshape(result, shape))
 
     def __bool__(self) -> Any:
         raise mistake(f"a compile-time constant is needed here, but this is {self}", _CONSTEXPR_ADVICE)
@@ -133,7 +139,7 @@ class tensor:
 
 
 class Structure:
-    """The base of dataclasses that hold tensors. Control flow takes them apart and rebuilds them, as it does tuples."""
+    """The base of classes that hold tensors. Control flow takes them apart and rebuilds them, as it does tuples."""
 
 
 def sides(shape: Shape) -> str:
@@ -144,7 +150,7 @@ def sides(shape: Shape) -> str:
 
 
 def integer(value: Any, name: str) -> int:
-    if isinstance(value, tensor):
+    if type(value) is tensor:
         raise mistake(f"{name} must be a compile-time constant, but it is {value}", _CONSTEXPR_ADVICE)
     if not hasattr(value, "__index__"):
         raise mistake(f"{name} must be an integer, not {value!r}")
@@ -189,8 +195,9 @@ def number_type(value: Any) -> Scalar:
 # Conversions
 
 
-def to_tensor(value: Any) -> tensor:
-    return value if isinstance(value, tensor) else tensor(builder().constant(value, number_type(value)))
+def to_tensor(x: Any) -> tensor:
+    """A constant as a run-time scalar of its literal's type. A tensor stays as it is."""
+    return x if isinstance(x, tensor) else tensor(builder().constant(x, number_type(x)))
 
 
 def filled(number: float, element: Element, shape: Shape = ()) -> Value:
@@ -254,6 +261,7 @@ def convert(value: Any, element: Element, shape: Shape | None = None) -> Value:
 
 
 def cast(input: Any, dtype: dtypes.dtype, fp_downcast_rounding: str | None = None, bitcast: bool = False) -> tensor:
+    """Converts to `dtype`, or with `bitcast` keeps the bits. A float narrows by "rtne" (the default) or "rtz"."""
     old, new = element_of(input), element_from(dtype)
     if bitcast and not isinstance(old, Pointer) and not isinstance(new, Pointer):
         if old.bits != new.bits:
@@ -337,8 +345,9 @@ def compare(predicate: str, left: Any, right: Any) -> tensor:
     return tensor(builder().compare(predicate, convert(left, element, shape), convert(right, element, shape)))
 
 
-def _subscript(source: tensor, index: tuple[Any, ...]) -> tensor:
-    """NumPy's basic indexing: one slice of the source, then one reshape that adds and drops axes."""
+def selection(source: tensor, index: Any) -> tuple[list[range], Shape]:
+    """NumPy's basic indexing: the positions taken on each axis, and their shape once axes are added and dropped."""
+    index = as_tuple(index)
     missing = len(source.shape) - sum(each is not None and each is not ... for each in index)
     gaps = [place for place, each in enumerate(index) if each is ...] or [len(index)]
     if len(gaps) > 1:
@@ -346,7 +355,7 @@ def _subscript(source: tensor, index: tuple[Any, ...]) -> tensor:
     old, taken, shape = iter(source.shape), [], []
     for each in (*index[: gaps[0]], *[slice(None)] * missing, *index[gaps[0] + 1 :]):
         parts = (each.start, each.stop, each.step) if isinstance(each, slice) else (each,)
-        if any(isinstance(part, tensor) for part in parts):
+        if any(type(part) is tensor for part in parts):
             raise mistake("a tile can only be indexed by constants", "Use `tl.gather`, or `tl.where` and `tl.sum`.")
         side = None if each is None else next(old, None)
         if side is None:
@@ -363,8 +372,4 @@ def _subscript(source: tensor, index: tuple[Any, ...]) -> tensor:
             taken.append(range(place % side, place % side + 1))
         else:
             raise mistake(f"index {place} is outside an axis of {side}")
-    result = source.handle
-    if taken != [range(side) for side in source.shape]:
-        starts, steps = tuple(each.start for each in taken), tuple(each.step for each in taken)
-        result = builder().slice(result, starts, tuple(map(len, taken)), steps)
-    return tensor(builder().reshape(result, tuple(shape)))
+    return taken, tuple(shape)

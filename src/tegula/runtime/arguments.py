@@ -13,6 +13,7 @@ from tegula.frontend.signature import Constant, Descriptor, Dynamic, Specialised
 from tegula.ir.nodes import Facts
 from tegula.ir.options import Options
 from tegula.ir.types import F32, I1, I32, I64, U64, Element, Pointer, Scalar
+from tegula.language.context import Settings
 from tegula.language.source import SourceFunction
 from tegula.runtime.arrays import ArrayView, adapter_for, view_at, view_of
 from tegula.runtime.descriptors import TensorDescriptor
@@ -25,8 +26,9 @@ _IGNORED = frozenset(
     """allowed_dot_input_precisions arch backend_name cluster_dims enable_reflect_ftz extern_libs instrumentation_mode
     deprecated_fp8_dot_operand_dtypes supported_fp8_dtypes kpack matrix_instr_nonkdim max_num_imprecise_acc_default
     num_buffers_warp_spec num_consumer_groups num_threads ptx_options ptx_version reg_dec_producer reg_inc_consumer
-    sanitize_overflow stream warp_size waves_per_eu""".split()  # noqa: SIM905
+    clc fpsan_homomorphic_casts min_shared_mem sched4reg stream warp_size waves_per_eu""".split()  # noqa: SIM905
 )
+_SETTINGS = frozenset({"default_dot_input_precision", "sanitize_overflow"})
 
 
 class UnknownKeyword(LaunchError, KeyError):
@@ -216,7 +218,7 @@ def options_of(kernel: str, keywords: Mapping[str, Any], **defaults: Any) -> Opt
             f"{kernel}: ir_override names Triton's IR or PTX to run in place of the kernel, which Tegula cannot do. "
             "Leave it out, or give Tegula's own IR to tegula.compile."
         )
-    if unknown := keywords.keys() - OPTIONS - _IGNORED - {"ir_override"}:
+    if unknown := keywords.keys() - OPTIONS - _SETTINGS - _IGNORED - {"ir_override"}:
         raise UnknownKeyword(f"{kernel} has no parameter {min(unknown)!r}, and that is not a launch option either")
     given = {name: value for name, value in keywords.items() if name in OPTIONS and value is not None}
     given = {name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()}
@@ -225,3 +227,11 @@ def options_of(kernel: str, keywords: Mapping[str, Any], **defaults: Any) -> Opt
         return Options(**defaults | given)
     except CompilationError as error:
         raise CompilationError(f"{kernel}: {error}") from None
+
+
+def settings_of(keywords: Mapping[str, Any], options: Options, *, debug_is_implied: bool) -> Settings:
+    """The interpreter implies `debug`, and has a finer test of overflow. Wide offsets are meant to outgrow int32."""
+    wanted = keywords.get("sanitize_overflow")
+    wanted = not debug_is_implied if wanted is None else wanted
+    checks_overflow = wanted and options.debug and not options.wide_offsets
+    return Settings(bool(checks_overflow), keywords.get("default_dot_input_precision") or Settings.dot_precision)

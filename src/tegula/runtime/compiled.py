@@ -22,7 +22,7 @@ from tegula.runtime.dispatch import Dispatcher
 from tegula.runtime.interpreted import Interpreter
 from tegula.runtime.launch import Plan, stream_handle
 from tegula.runtime.loading import load_once
-from tegula.runtime.program import Once, Program, Variation, leaves
+from tegula.runtime.program import Listing, Once, Program, Variation, leaves
 from tegula.runtime.tracers import untraced
 
 _OMITTED = type(MISSING)()  # a constexpr that was left out, and whose value is not kept
@@ -187,6 +187,18 @@ class CompiledKernel:
         if isinstance(device, Interpreter):
             return self._launchers.get(device, lambda: device.load_kernel(self.variation.applied(self.program.kernel)))
         return self._launchers.get(device, lambda: load_once(self.artifact, device))
+
+    def checks_bounds_on(self, device: Device) -> bool:
+        return self.program.listing.options.debug and device.target.startswith("cpu")
+
+    @cached_property
+    def bounds_checker(self) -> "CompiledKernel":
+        """The kernel with a check before each access. After its own numbers, it takes the limits of each array."""
+        from tegula.backends.cpu.bounds import with_bounds_checks
+
+        kernel = with_bounds_checks(self.program.kernel)
+        variation = replace(self.variation, general=True)
+        return CompiledKernel(Program(Listing.of(kernel), kernel), self.slots, self.target, variation)
 
     def general_launcher(self, device: Device) -> Launch:
         """Runs what `launcher` turned away. Its code is compiled when it is first needed."""

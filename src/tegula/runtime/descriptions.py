@@ -41,6 +41,10 @@ def describe_constant(value: Any, *, attributes: bool = False) -> str:
     return _Describer(attributes).describe(value)
 
 
+def forget_description(function: SourceFunction) -> None:
+    _descriptions.pop(function, None)
+
+
 def source_digest(function: SourceFunction) -> str:
     """Covers the function's text, and the helpers and constexprs that it names, directly or through helpers."""
     functions, parts = [function], [describe_constant(function)]

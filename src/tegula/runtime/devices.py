@@ -1,13 +1,16 @@
 """Which device, and which of its streams, a set of arrays runs on."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from tegula.driver.cuda import CudaDevice, cuda_device, cuda_devices
 from tegula.driver.device import Device
 from tegula.driver.streams import ENTERED, current_stream
 from tegula.errors import LaunchError
+from tegula.language import target_info
 from tegula.runtime.arrays import Adapter, ArrayView
 from tegula.runtime.interpreted import Interpreter
 from tegula.runtime.observers import STATE
@@ -68,6 +71,21 @@ def device_of(views: Mapping[str, ArrayView]) -> Device:
     from tegula.driver.cpu import cpu_device
 
     return cpu_device()
+
+
+def active_gpu() -> CudaDevice | None:
+    """The current GPU, if the program can use one. It answers questions that come with no arrays."""
+    torch = sys.modules.get("torch")
+    if (torch is not None and not torch.version.cuda) or not cuda_devices():
+        return None
+    return cuda_device(int(torch.cuda.current_device()) if torch and torch.cuda.is_initialized() else 0)
+
+
+def _active_target() -> str:
+    return gpu.target if (gpu := active_gpu()) else "cpu"
+
+
+target_info.active_target = _active_target
 
 
 def stream_readers(views: Iterable[ArrayView]) -> tuple[Callable[[], int], Callable[[], int]]:

@@ -146,6 +146,7 @@ class Dispatcher:
                 notice(launch.arrays[place].given)
             launch.run_observed()
         watched = mode is OBSERVED or getattr(plan.device, "needs_arrays", False)
+        watched = watched or launch.compiled.checks_bounds_on(plan.device)
         # No key tells an address on a GPU from any other integer.
         return plan, launch, not watched and plan.repeatable and not plan.arguments.possible_addresses
 

@@ -6,21 +6,22 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
-from typing import Any, Self, SupportsIndex
+from typing import Any, NoReturn, Self, SupportsIndex
 
-from tegula.errors import CompilationError
+from tegula.errors import CompilationError, TegulaError
 from tegula.frontend.signature import Constant
 from tegula.ir.options import Options
 from tegula.language.pickling import reference_to
 from tegula.language.source import SourceFunction
 from tegula.runtime import tracers
-from tegula.runtime.arguments import MISSING, OPTIONS, Arguments, KernelParameter, alias_groups, options_of
+from tegula.runtime.arguments import MISSING, OPTIONS, Arguments, KernelParameter, alias_groups, options_of, settings_of
 from tegula.runtime.compiled import CompiledKernel, Slot
-from tegula.runtime.descriptions import source_digest
+from tegula.runtime.descriptions import forget_description, source_digest
 from tegula.runtime.devices import device_of, interpreter, interpreting
 from tegula.runtime.dispatch import Dispatcher
 from tegula.runtime.launch import Plan, stream_handle
 from tegula.runtime.program import Once, Variation, checked_target
+from tegula.runtime.stand_ins import stands_in, view_for
 from tegula.runtime.translations import Translation, Translations
 
 
@@ -29,6 +30,7 @@ class _Request(threading.local):
 
     target: str | None = None
     plans: list[Plan] | None = None  # if set, it collects plans and nothing is compiled
+    submit: Callable[[Callable[[], CompiledKernel]], Any] | None = None  # if set, it is handed the compiling to do
 
 
 REQUEST = _Request()
@@ -115,6 +117,7 @@ class JITFunction(SourceFunction, KernelInterface):
         super().__init__(fn)
         self.do_not_specialize = list(do_not_specialize or ())
         self.do_not_specialize_on_alignment = list(do_not_specialize_on_alignment or ())
+        self.pre_run_hooks: list[Callable[..., Any]] = []
         self.debug, self.noinline, self.launch_metadata = debug, noinline, launch_metadata
 
     @cached_property
@@ -177,13 +180,51 @@ class JITFunction(SourceFunction, KernelInterface):
         """Launches, or with `warmup` only compiles. Returns the compiled kernel."""
         if not warmup:
             return self._dispatcher.current(grid, *args, **kwargs)
-        plan = self._dispatcher.plan(args, kwargs)
+        plan = self._dispatcher.plan(*self._without_stand_ins(args, kwargs))
         plan.grid = grid
-        return plan.compile() if REQUEST.plans is None else REQUEST.plans.append(plan)
+        if REQUEST.plans is not None:
+            return REQUEST.plans.append(plan)
+        return REQUEST.submit(plan.compile) if REQUEST.submit else plan.compile()
+
+    def _without_stand_ins(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        given = [*args, *kwargs.values()]
+        run_time = {parameter.name for parameter in self.params if not parameter.is_constexpr}
+
+        def replaced(name: str, value: Any) -> Any:
+            return view_for(value, given) if name in run_time and stands_in(value) else value
+
+        arguments = [*map(replaced, self.arg_names, args), *args[len(self.arg_names) :]]
+        return arguments, {name: replaced(name, value) for name, value in kwargs.items()}
+
+    def add_pre_run_hook(self, hook: Callable[..., Any]) -> None:
+        """Has `hook` called with the arguments of each launch, before it."""
+        self.pre_run_hooks.append(hook)
+        self.run = partial(JITFunction._run_after_hooks, self)  # type: ignore[method-assign]
+
+    def _run_after_hooks(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        for hook in self.pre_run_hooks if REQUEST.plans is None else ():
+            hook(*args, **kwargs)
+        return type(self).run(self, *args, grid=grid, warmup=warmup, **kwargs)
+
+    def preload(self, specialization_data: Any) -> NoReturn:
+        raise TegulaError(
+            "preload takes Triton's record of a compilation, which Tegula does not make. Compiled kernels are kept on "
+            "disk anyway; to move one, use kernel.compile(*args).save(path) and tegula.load."
+        )
+
+    def get_capture_scope(self) -> dict[str, Any]:
+        """The globals and closure variables that the kernel can read."""
+        return {**self.fn.__globals__, **inspect.getclosurevars(self.fn).nonlocals}
+
+    def _unsafe_update_src(self, new_src: str) -> None:
+        """Triton's way to give a kernel generated text. As there, kernels that have inlined the old text keep it."""
+        self.replace_source(new_src)
+        forget_description(self)
 
     def _plan(self, values: Sequence[Any], keywords: dict[str, Any]) -> Plan:
         arguments = Arguments.of(self.params, values)
-        checked = self.debug or _is_set("TRITON_DEBUG", "0") or (interpreting() and not REQUEST.target)
+        is_debugged = self.debug or _is_set("TRITON_DEBUG", "0")
+        checked = is_debugged or (interpreting() and not REQUEST.target)
         defaults = {"debug": bool(checked), "enable_fp_fusion": _is_set("TRITON_DEFAULT_FP_FUSION", "1")}
         for name in OPTIONS.intersection(self.arg_names):  # a constexpr called num_warps is the option too
             if isinstance(given := arguments.signature[name], Constant) and name.startswith("num_"):
@@ -192,9 +233,11 @@ class JITFunction(SourceFunction, KernelInterface):
         keywords = keywords | {"wide_offsets": True} if arguments.wide else keywords
         options = options_of(self.__name__, keywords, **defaults)
         device = interpreter(None) if REQUEST.target else device_of(arguments.views)  # with a target, nothing runs
-        translate = partial(self._translations.get, self, arguments.signature, options, values)
+        target = REQUEST.target or device.target
+        settings = settings_of(keywords, options, debug_is_implied=not (is_debugged or keywords.get("debug")))
+        translate = partial(self._translations.get, self, arguments.signature, options, settings, target, values)
         translate = partial(Once().get, None, translate)  # the code and its test must come from one translation
-        build = partial(self._compile, translate, arguments, REQUEST.target or device.target)
+        build = partial(self._compile, translate, arguments, target)
         stream = None if keywords.get("stream") is None else stream_handle(keywords["stream"])
         return Plan(
             arguments, device, build, dict(zip(self.arg_names, values, strict=True)), stream, translate=translate

@@ -109,10 +109,19 @@ class ReadyLaunch:
         """Launches, unseen by observers."""
         if not self.grid[0]:
             return
+        if self.compiled.checks_bounds_on(self.device):
+            self.compiled.bounds_checker.launcher(self.device)(*self.grid, self.stream, *self.numbers, *self._limits())
+            return
         bounds = {"arrays": self.arrays} if getattr(self.device, "needs_arrays", False) else {}
         if not self.compiled.launcher(self.device)(*self.grid, self.stream, *self.numbers, **bounds):
             general = self.compiled.past_guards(self.numbers, self.grid)
             general.launcher(self.device)(*self.grid, self.stream, *self.numbers, **bounds)
+
+    def _limits(self) -> Iterator[int]:
+        """The start and the end of each array's storage, moved with it if the tuner has passed a copy."""
+        for array in self.arrays:
+            shift = self.numbers[array.index] - array.view.address
+            yield from (limit + shift for limit in array.storage)
 
     def run_observed(self) -> None:
         with ExitStack() as stack:

@@ -15,10 +15,10 @@ from functools import cached_property
 from typing import Any
 
 from tegula.backends.artifact import Argument, Artifact
-from tegula.errors import CompilationError
+from tegula.errors import CompilationError, OutOfResources
 from tegula.frontend.signature import Constant, Descriptor, Dynamic, Specialised
 from tegula.ir.nodes import Kernel
-from tegula.ir.options import Options
+from tegula.ir.options import MOST_WARPS, Options
 from tegula.ir.parser import parse
 from tegula.ir.printer import to_text
 from tegula.ir.types import Pointer
@@ -89,6 +89,8 @@ def parse_any(text: str) -> Kernel:
 def _lower(kernel: Kernel, target: str) -> Artifact:
     from tegula.passes.pipeline import optimize
 
+    if target.startswith("sm_") and (warps := kernel.options.num_warps) > MOST_WARPS:
+        raise OutOfResources(f"{kernel.name} asks for {warps} warps, and a GPU's block has at most {MOST_WARPS}")
     if kernel.stage == "tile":
         kernel = optimize(kernel)
     text = to_text(kernel)

@@ -9,11 +9,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tegula.errors import CompilationError
 from tegula.frontend import Reads, Test, translate
 from tegula.frontend.purity import is_fixed
 from tegula.frontend.signature import Constant, Specialised, Tuple
+from tegula.ir.nodes import Kernel
 from tegula.ir.options import Options
 from tegula.language.constants import unwrap
+from tegula.language.context import Settings
 from tegula.language.source import SourceFunction
 from tegula.runtime import observers
 from tegula.runtime.compiled import CompiledKernel, Slot
@@ -28,6 +31,7 @@ class Translation:
     program: Program
     unchanged: Test | None
     references: list[weakref.ref[Any]]  # what the test compares with
+    only_target: str | None = None  # for a kernel that has asked which target it is compiled for
     _compiled: dict[tuple[str, Variation], CompiledKernel] = field(default_factory=dict)
 
     def serves(self, values: Sequence[Any]) -> bool:
@@ -63,25 +67,39 @@ class Translations:
         self._locks = Locks()
 
     def get(
-        self, function: SourceFunction, signature: Mapping[str, Specialised], options: Options, values: Sequence[Any]
+        self,
+        function: SourceFunction,
+        signature: Mapping[str, Specialised],
+        options: Options,
+        settings: Settings,
+        target: str,
+        values: Sequence[Any],
     ) -> Translation:
         """`values` are the launch's, one for each parameter."""
-        key = options, *map(_key_of, signature.values())
+        key = options, settings, *map(_key_of, signature.values())
         with self._locks.holding(key):
             earlier = self._by_key.get(key, [])
             for translation in earlier:
-                if translation.serves(values):
+                if translation.only_target in (None, target) and translation.serves(values):
                     return translation
-            translation = self._translate(function, signature, options)
+            reads = Reads(target)
+            with observers.working("translate", function.__name__):
+                kernel = translate(function, signature, options, reads, settings)
+            _refuse_writes_to_constants(function, kernel)
+            listing = Listing.of(kernel)
+            program = self._programs.setdefault(listing.text, Program(listing, kernel))
+            translation = Translation(program, reads.test(), reads.references, reads.only_target)
             self._by_key[key] = [translation, *filter(Translation.is_reachable, earlier)][:_MOST_ALTERNATIVES]
             return translation
 
-    def _translate(
-        self, function: SourceFunction, signature: Mapping[str, Specialised], options: Options
-    ) -> Translation:
-        reads = Reads()
-        with observers.working("translate", function.__name__):
-            kernel = translate(function, signature, options, reads)
-        listing = Listing.of(kernel)
-        program = self._programs.setdefault(listing.text, Program(listing, kernel))
-        return Translation(program, reads.test(), reads.references)
+
+def _refuse_writes_to_constants(function: SourceFunction, kernel: Kernel) -> None:
+    if not (constant := {each.name for each in function.parameters if each.is_const}):
+        return
+    from tegula.passes.aliasing import ANYWHERE, Aliasing, writes
+
+    aliasing = Aliasing(kernel)
+    for op in filter(writes, kernel.body.walk()):
+        for origin in aliasing.origins(op.operands[0]) - {ANYWHERE}:
+            if (name := kernel.parameters[origin].name) in constant:
+                raise CompilationError(op.location.report(f"this writes through `{name}`, which is a tl.const pointer"))

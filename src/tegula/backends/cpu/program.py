@@ -4,6 +4,7 @@ This is also where stored tiles get their buffers. A result takes over the buffe
 and a value that a loop will carry is made in the loop's own buffer, so an accumulator is never copied.
 """
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -21,6 +22,7 @@ from tegula.backends.cpu.sweeps import copy
 from tegula.backends.cpu.tiles import Point, Tiles
 from tegula.errors import CompilationError
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
+from tegula.ir.ops import CLOCK
 
 Slot = Buffer | Variable  # where a loop or a branch keeps one of its results
 _POLL = "tegula_poll"
@@ -190,6 +192,8 @@ class Program:
                 print_values(tiles, op, self.place)
             case "barrier":
                 pass  # a program is one thread
+            case "inline_asm" if op["text"] == CLOCK and not op.result.shape:
+                result = self._nanoseconds()
             case "inline_asm":
                 advice = "Write this step with the language's own functions, or run the kernel on a GPU."
                 raise CompilationError(op.location.report("inline assembly is PTX, which a CPU cannot run", advice))
@@ -199,6 +203,12 @@ class Program:
             point.define(op.result, result)
         elif result:
             tiles.scalars[op.result] = result
+
+    def _nanoseconds(self) -> Term:
+        code = self.code
+        now = code.stack("[2 x i64]")
+        code.call("clock_gettime", [code.constant(time.CLOCK_MONOTONIC, "i32"), now], "i32")
+        return code.load(now, "i64") * 1_000_000_000 + code.load(now.at(1, "i64"), "i64")
 
     def _combine(self, op: Op, earlier: Sequence[Term], later: Sequence[Term]) -> list[Term]:
         """The region is written for scalars, and its code serves vectors as well."""

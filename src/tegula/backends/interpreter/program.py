@@ -1,5 +1,6 @@
 """Runs one program. Its run is a generator, which pauses where the program may be waiting for another."""
 
+import time
 from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,6 +15,7 @@ from tegula.backends.interpreter.values import Array, Fault, bits_of, dtype_of, 
 from tegula.errors import LaunchError
 from tegula.ir.nodes import Op, Region, Value
 from tegula.ir.ops import OPS, effects_of
+from tegula.ir.templates import Cell, pieces
 from tegula.ir.types import Pointer
 
 _PATIENCE = 32  # turns of a loop that reads memory, before other programs get theirs
@@ -36,7 +38,7 @@ class Launch:
         self.functions: dict[Op, Function] = {
             op: function_of(op, op.result in addressing)
             for op in dependences.ops
-            if not (OPS[op.name].effects or op.regions or op.name in ("program_id", "num_programs"))
+            if not (OPS[op.name].effects or op.regions or op.name in ("program_id", "num_programs", "inline_asm"))
         }
         self.steering = {op: dependences.steering(op) for op in dependences.ops if op.name == "while"}
         self.polling = {op for op in self.steering if "read" in effects_of(op)}
@@ -93,6 +95,10 @@ class Program:
                     return [np.int32((self.place if op.name == "program_id" else self.launch.grid)[op["axis"]])]
                 case "reduce" | "scan":
                     return self._fold(op, [plain(each) for each in operands])
+                case "inline_asm":  # the clock, since no other is let in
+                    return [np.full(op.result.shape, time.monotonic_ns(), dtype_of(op.result.element))]
+                case "print" if op["template"] is not None:
+                    self._print_template(op, [plain(each) for each in operands])
                 case "print":
                     self._print(op, [plain(each) for each in operands])
                 case "assert" if not operands[0].all():
@@ -141,6 +147,16 @@ class Program:
                 results = self._step(op, operands)
             values.update(zip(op.results, results, strict=True))
         return [plain(values[each]) for each in region.results]
+
+    def _print_template(self, op: Op, tiles: list[Array]) -> None:
+        parts = pieces(op)
+        cells = [part for part in parts if isinstance(part, Cell)]
+        texts = {cell: cell.conversion % np.asarray(tiles[cell.operand])[cell.position].item() for cell in cells}
+        widths = [0] * len(tiles)
+        for cell in cells:
+            widths[cell.operand] = max(widths[cell.operand], len(texts[cell]) * cell.is_aligned)
+        text = "".join(part if isinstance(part, str) else texts[part].rjust(widths[part.operand]) for part in parts)
+        print(f"pid {self.place} {text}", flush=True)
 
     def _print(self, op: Op, tiles: list[Array]) -> None:
         lines = [] if tiles else [f"pid {self.place} {op['text']}"]

@@ -13,6 +13,7 @@ from tegula.backends.interpreter.races import Clock, Ledger, Place
 from tegula.backends.interpreter.values import Traced, dtype_of
 from tegula.errors import CompilationError, LaunchError
 from tegula.ir.nodes import Kernel
+from tegula.ir.ops import CLOCK
 from tegula.ir.types import F64, I64, Pointer
 
 
@@ -28,7 +29,7 @@ def _check(kernel: Kernel) -> None:
     if kernel.stage != "tile":
         raise CompilationError("the interpreter runs tile IR, and this is scheduled for a GPU")
     for op in kernel.body.walk():
-        if op.name == "inline_asm":
+        if op.name == "inline_asm" and op["text"] != CLOCK:
             advice = "Write it with the language's own functions, or run the kernel on a GPU."
             raise CompilationError(op.location.report("inline PTX cannot run in the interpreter", advice))
 

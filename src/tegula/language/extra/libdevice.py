@@ -23,6 +23,7 @@ def _real(x, other=0):
 
 def _define(name, fn):
     fn.__name__ = fn.__qualname__ = name
+    fn.__doc__ = f"`{name}` of CUDA's math library, for each element."
     globals()[name] = library_function(fn)
 
 
@@ -61,17 +62,20 @@ for _make, _entries in ((_unary, _UNARY), (_binary, _BINARY)):
 
 @library_function
 def abs(x):
+    """The absolute value."""
     return tl.abs(x)
 
 
 @library_function
 def fma(x, y, z):
+    """`x * y + z`, rounded once."""
     first = _real(_real(x, y), z)
     return tl.fma(first, _real(y, first), _real(z, first))
 
 
 @library_function
 def ldexp(x, exponent):
+    """`x` times 2 to the power `exponent`."""
     return tl.math.apply("ldexp", _real(x), tl.cast(exponent, tl.int32))
 
 
@@ -80,31 +84,37 @@ fma_rn, scalbn = fma, ldexp
 
 @library_function
 def fmod(x, y):
+    """The remainder of `x / y`, with the sign of `x`."""
     return _real(x, y) % _real(y, x)
 
 
 @library_function
 def sub_rn(x, y):
+    """`x - y`, never fused with a product."""
     return tl.math.apply("add_rn", _real(x, y), _real(y, x) * -1.0)
 
 
 @library_function
 def rcp_rn(x):
+    """The correctly rounded `1 / x`."""
     return tl.math.apply("div_rn", _real(1.0, x), _real(x))
 
 
 @library_function
 def rcbrt(x):
+    """1 over the cube root."""
     return rcp_rn(tl.math.apply("cbrt", _real(x)))
 
 
 @library_function
 def rhypot(x, y):
+    """`1 / sqrt(x * x + y * y)`."""
     return rcp_rn(tl.math.apply("hypot", _real(x, y), _real(y, x)))
 
 
 @library_function
 def saturatef(x):
+    """`x` clamped to the range from 0 to 1."""
     return tl.minimum(tl.maximum(_real(x), 0.0), 1.0)
 
 
@@ -120,46 +130,55 @@ def _directed_quotient(x, y, direction):
 
 @library_function
 def div_rz(x, y):
+    """`x / y`, rounded towards zero."""
     return _directed_quotient(x, y, 0.0)
 
 
 @library_function
 def div_rd(x, y):
+    """`x / y`, rounded down."""
     return _directed_quotient(x, y, -_INFINITY)
 
 
 @library_function
 def div_ru(x, y):
+    """`x / y`, rounded up."""
     return _directed_quotient(x, y, _INFINITY)
 
 
 @library_function
 def fast_dividef(x, y):
+    """An approximate `x / y`."""
     return _real(x, y) / _real(y, x)
 
 
 @library_function
 def fast_logf(x):
+    """An approximate natural logarithm."""
     return tl.math.apply("fast_log2", _real(x)) * 0.6931471805599453
 
 
 @library_function
 def fast_log10f(x):
+    """An approximate logarithm to base 10."""
     return tl.math.apply("fast_log2", _real(x)) * 0.3010299956639812
 
 
 @library_function
 def fast_exp10f(x):
+    """An approximate 10 to the power `x`."""
     return tl.exp2(_real(x) * 3.321928094887362)
 
 
 @library_function
 def fast_powf(x, y):
+    """An approximate `x` to the power `y`."""
     return tl.exp2(_real(y, x) * tl.math.apply("fast_log2", _real(x, y)))
 
 
 @library_function
 def fast_tanf(x):
+    """An approximate tangent."""
     return tl.math.apply("fast_sin", _real(x)) / tl.math.apply("fast_cos", _real(x))
 
 
@@ -168,16 +187,19 @@ def fast_tanf(x):
 
 @library_function
 def isnan(x):
+    """Whether `x` is NaN."""
     return _real(x) != _real(x)
 
 
 @library_function
 def isinf(x):
+    """Whether `x` is an infinity."""
     return tl.abs(_real(x)) == _INFINITY
 
 
 @library_function
 def finitef(x):
+    """Whether `x` is neither an infinity nor NaN."""
     return tl.abs(_real(x)) < _INFINITY
 
 
@@ -186,6 +208,7 @@ isfinited = finitef
 
 @library_function
 def signbit(x):
+    """The sign bit, as int32."""
     x = _real(x)
     return (x.to(tl.int64 if x.dtype.is_fp64() else tl.int32, bitcast=True) < 0).to(tl.int32)
 
@@ -229,16 +252,19 @@ _define("double_as_longlong", _cast(dtypes.int64, bitcast=True))
 
 @library_function
 def brev(x):
+    """The bits in reverse order."""
     return tl.math.apply("brev", x)
 
 
 @library_function
 def clz(x):
+    """The number of leading zero bits."""
     return tl.math.apply("clz", x).to(tl.int32)
 
 
 @library_function
 def popc(x):
+    """The number of bits that are set."""
     return tl.math.apply("popc", x).to(tl.int32)
 
 
@@ -250,6 +276,7 @@ def ffs(x):
 
 @library_function
 def mulhi(x, y):
+    """The high half of the product."""
     return tl.math.apply("mulhi", x, y)
 
 

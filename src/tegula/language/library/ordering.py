@@ -60,11 +60,11 @@ def bitonic_merge(x, dim=None, descending=False):
 
 
 @library_function
-def topk(x, k, dim=None):
-    """The `k` largest elements along `dim`, the last axis by default, largest first."""
+def topk(x, k, dim=None, descending=True):
+    """The `k` largest elements along `dim`, the last axis by default, in order. Unless `descending`, the smallest."""
     axis: tl.constexpr = _axis(x, dim)
     tl.static_assert(k >= 1 and k <= x.shape[axis], "k must be from 1 to the length of the axis")
-    return _along(sort(x, axis, True), axis, slice(k))
+    return _along(sort(x, axis, descending), axis, slice(k))
 
 
 @library_function

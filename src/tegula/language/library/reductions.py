@@ -149,9 +149,9 @@ def cumsum(input, axis=0, reverse=False, dtype=None):
 
 
 @library_function
-def cumprod(input, axis=0, reverse=False):
-    """Inclusive running products along `axis`. bfloat16 widens to float32."""
-    return tl.associative_scan(_without_bfloat16(input), axis, _multiply, reverse)
+def cumprod(input, axis=0, reverse=False, dtype=None):
+    """Inclusive running products along `axis`, in `dtype`. By default bfloat16 and narrow integers widen to 32 bits."""
+    return tl.associative_scan(_summable(_without_bfloat16(input), dtype), axis, _multiply, reverse)
 
 
 @library_function
