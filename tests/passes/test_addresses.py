@@ -163,3 +163,12 @@ def test_an_incremented_pointer_is_a_polynomial_in_the_trip():
     assert not loop.results
     assert (addresses.stride(pointer, 0), addresses.stride(pointer, 1), addresses.advance(pointer, loop)) == (m, 1, 32)
     assert addresses.bounds(mask) == [n - trip * 32 - coordinate(1) - 1]
+
+
+def test_unsigned_offsets_are_followed_too():
+    def shifted(p, n, m):
+        at = tl.arange(0, 64) + n.to(tl.uint64)
+        tl.store(p + at, tl.load(p + at))
+
+    _, addresses, pointer, _ = only_load(shifted)
+    assert addresses.contiguity(pointer, 0) == 64

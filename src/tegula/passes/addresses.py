@@ -10,8 +10,8 @@ from functools import cached_property
 
 from tegula.ir.nodes import Kernel, Op, Value
 from tegula.ir.ops import OPS
-from tegula.ir.types import I32, I64, Pointer
-from tegula.passes.forms import DEEPEST, materialize
+from tegula.ir.types import Pointer
+from tegula.passes.forms import DEEPEST, INDICES, materialize
 from tegula.passes.polynomials import Atom, Polynomial
 from tegula.passes.ranges import Ranges
 
@@ -171,7 +171,7 @@ class Addresses(Ranges):
         if self.is_arithmetic(value):
             # A value wraps only at a multiple of a power of two, which an aligned run never straddles.
             return _power_of_two(self._aligned_run(self.congruent(value), axis, value.shape[axis]))
-        if op.name in ("rem", "and") and value.element in (I32, I64):
+        if op.name in ("rem", "and") and value.element in INDICES:
             return self._division(op, axis)
         if op.name == "select":
             arms = (self.contiguity(arm, axis) for arm in op.operands[1:])
@@ -194,7 +194,7 @@ class Addresses(Ranges):
         if not op or not (OPS[op.name].elementwise or op.name == "load"):
             return 1
         run = math.gcd(*(self.constancy(operand, axis) for operand in op.operands))
-        if op.name in ("div", "shr") and value.element in (I32, I64):
+        if op.name in ("div", "shr") and value.element in INDICES:
             return max(run, self._division(op, axis))
         if op.name == "hint" and op["kind"] == "max_constancy":
             return max(run, math.gcd(op["values"][axis], side))

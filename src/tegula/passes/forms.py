@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Value
-from tegula.ir.types import I32, I64, Pointer, Scalar, Shape
+from tegula.ir.types import I32, I64, U32, U64, Pointer, Scalar, Shape
 from tegula.passes.flow import merges
 from tegula.passes.polynomials import Atom, Polynomial, coordinate
 from tegula.passes.recompute import REARRANGING
@@ -25,6 +25,7 @@ from tegula.passes.rewriting import defined_in
 
 DEEPEST = 48  # of opaque values within each other; past it, nothing is known
 _Answer = TypeVar("_Answer")
+INDICES = (I32, I64, U32, U64)  # the types whose arithmetic is followed
 _MOST_TERMS = 32
 _SEEN_THROUGH = ("constant", "arange", *REARRANGING, "add", "offset", "sub", "mul", "shl", "cast", "hint")
 
@@ -121,7 +122,7 @@ class Forms:
             return Polynomial.of(op["value"])
         if op.name in ("broadcast", "reshape", "transpose"):
             return self._rearranged(op, parts[0])
-        if not (element in (I32, I64) or isinstance(element, Pointer)):
+        if not (element in INDICES or isinstance(element, Pointer)):
             return None
         match op.name:
             case "arange":
@@ -136,8 +137,8 @@ class Forms:
                 return parts[0] * parts[1]
             case "shl" if (count := parts[1].constant) is not None and 0 <= count < 31:
                 return parts[0] * (1 << count)
-            case "cast" if op.operands[0].element in (I32, I64) or op.operands[0] in self.counters:
-                return self._widened(op.operands[0]) if element == I64 else parts[0]
+            case "cast" if op.operands[0].element in INDICES:
+                return self._widened(op.operands[0]) if element.bits == 64 else parts[0]
             case "hint" if self.adds_nothing(op):
                 return parts[0]
             case "slice" if not any(atom.value and atom.varies for atom in parts[0].atoms()):
@@ -198,7 +199,7 @@ class Forms:
             inner = self.bounds(op.operands[0])
             moved = [self._rearranged(op, bound) for bound in inner or ()]
             return None if inner is None or None in moved else [bound for bound in moved if bound is not None]
-        if op and op.name == "compare" and op.operands[0].element in (I32, I64) and op["predicate"] != "ne":
+        if op and op.name == "compare" and op.operands[0].element in INDICES and op["predicate"] != "ne":
             excess = self.form(op.operands[0]) - self.form(op.operands[1])
             by_predicate = {"ge": [excess], "gt": [excess - 1], "le": [-excess], "lt": [-excess - 1]}
             return by_predicate.get(op["predicate"], [excess, -excess])

@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from tegula.backends.cpu.code import Term
 from tegula.backends.cpu.tiles import Coordinate, Tiles
 from tegula.ir.nodes import Op, Value
-from tegula.ir.types import I32, I64, MOST_ELEMENTS, Pointer, Shape
+from tegula.ir.types import I32, MOST_ELEMENTS, Pointer, Shape
+from tegula.passes.forms import INDICES
 from tegula.passes.polynomials import Atom, Polynomial
 
 _MOST_BITS = 128
@@ -52,7 +53,7 @@ class Window:
         return form.replace(lambda atom: self._unwrapped(atom, wraps))
 
     def _unwrapped(self, atom: Atom, wraps: list[Polynomial]) -> Polynomial | Atom:
-        if not (atom.value and atom.value.element in (I32, I64) and set(atom.axes) & set(self.along)):
+        if not (atom.value and atom.value.element in INDICES and set(atom.axes) & set(self.along)):
             return atom
         addresses = self.tiles.addresses
         added: list[Polynomial] = []
