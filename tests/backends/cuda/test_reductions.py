@@ -137,3 +137,41 @@ def test_a_products_operands_are_exchanged_only_if_its_reduction_stays_within_wa
     explanation = product_then_maximum.for_target("sm_90a").compile(*arrays, 64, axis, num_warps=8).explain()
     assert ("exchanged" in explanation) == (axis == 0)
     assert "reduction: shuffles\n" in explanation
+
+
+@tegula.jit
+def sums_along(source, out, SHAPE: tl.constexpr, AXIS: tl.constexpr):
+    tl.store(out + tl.arange(0, SHAPE[1 - AXIS]), tl.sum(tl.load(source + positions(SHAPE)), AXIS))
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((64, 64), 0), ((2, 256), 0), ((4, 1024), 1)])
+def test_warps_divide_the_axis_that_is_not_reduced(shape, axis):
+    compiled = sums_along.for_target("sm_90a").compile(aligned(*shape), aligned(1024), shape, axis)
+    assert "shared memory\n" not in compiled.explain()
+    assert "load: 16 bytes at a time" in compiled.explain()
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((64, 64), 0), ((2, 256), 0), ((4, 1024), 1)])
+def test_sums_within_warps_are_right(backend, shape, axis):
+    x, out = aligned(*shape), aligned(shape[1 - axis])
+    x[...] = small_integers(*shape)
+    sums_along[(1,)](x, out, shape, axis)
+    assert_equal(out, x.sum(axis))
+
+
+@tegula.jit
+def recurrence(keys, values, out, steps):
+    i, state = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
+    for step in range(steps):
+        key = tl.load(keys + step * 64 + i)
+        state += key[:, None] * tl.load(values + step * 64 + i)[None, :]
+        tl.store(out + step * 64 + i, tl.sum(state * key[:, None], 0))
+
+
+def test_the_vectors_around_a_reduced_state_follow_its_layout(backend):
+    keys, values, out = (aligned(3, 64) for _ in range(3))
+    keys[...], values[...] = small_integers(2, 3, 64)
+    recurrence[(1,)](keys, values, out, 3)
+    states = np.cumsum(keys[:, :, None] * values[:, None, :], 0)
+    assert_equal(out, (states * keys[:, :, None]).sum(1))
+    assert counts(recurrence, keys, values, out, 3)[2] == 0

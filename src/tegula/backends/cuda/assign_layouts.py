@@ -12,10 +12,11 @@ from functools import partial
 from typing import TypeAlias
 
 from tegula.backends.cuda.atomics import widest_access
+from tegula.backends.cuda.folds import Folds
 from tegula.backends.cuda.fragments import fragments_of
 from tegula.backends.cuda.indices import ZERO
 from tegula.backends.cuda.layouts import WARP, Layout, blocked
-from tegula.backends.cuda.reductions import is_spread_again, shared_out, with_registers_innermost
+from tegula.backends.cuda.reductions import is_spread_again, shared_out
 from tegula.backends.cuda.scheduled import in_shared_memory
 from tegula.backends.cuda.targets import Target
 from tegula.backends.cuda.views import beneath, reshaped, source_point
@@ -114,7 +115,6 @@ class _Assigner:
         self.addresses, self.threads = addresses, kernel.options.num_warps * WARP
         self.body, self.ops = kernel.body, list(kernel.body.walk())
         self.free = recomputable(kernel)
-        self.scanned = {op.results[0].shape: op["axis"] for op in self.ops if op.name == "scan"}
         self.layouts: Layouts = {}
         self.links: dict[Value, list[tuple[Value, _Step]]] = {}
         links = [link for op in self.ops for link in _links(op, self.users)]
@@ -135,8 +135,12 @@ class _Assigner:
         # Nor can a factor change threads while the groups of warps take turns.
         self._spread(*sums, *(factor for op, factor in factors.items() if op["in_flight"]))
         self._spread(*factors.values())
+        self.folds = Folds(self.body, self.layouts)
         accesses = [op for op in self.ops if op.name in _ACCESSES and op.operands[0].shape]
         for op in sorted(accesses, key=self._urgency):
+            for tile in self.folds.leading(math.prod(op.operands[0].shape)):
+                if tile not in self.layouts:
+                    self._spread((tile, self._plain(tile)))
             self._spread(*((tile, self._coalesced(op)) for tile in op.results + op.operands if tile.shape))
         tiles = [value for region in self.body.regions() for value in region.arguments]
         tiles += [value for op in self.ops for value in op.results]
@@ -174,7 +178,7 @@ class _Assigner:
         axis = len(tile.shape) - 1
         if (fetch := tile.made_by("fetch")) and (wait := fetch.operands[0].made_by("wait")):
             axis = wait["axes"][wait.results.index(fetch.operands[0])]
-        return self._blocked(tile, axis, 16 // tile.element.size)
+        return self.folds.suited(self._blocked(tile, axis, 16 // tile.element.size), tile, axis)
 
     def _blocked(self, tile: Value, axis: int, width: int, least: int = 1) -> Layout:
         share = 1 << max(math.prod(tile.shape) // self.threads, least).bit_length() - 1
@@ -186,9 +190,7 @@ class _Assigner:
         least = 16 // pointer.scalar.size if access.name == "copy" else 1
         axis, width = best_vector(access, self.addresses, self.target)
         layout = self._blocked(pointer, axis, width, least)
-        # Across the contiguous axis, any order of rows makes the same accesses.
-        scanned = self.scanned.get(pointer.shape, axis)
-        return layout if scanned == axis else with_registers_innermost(layout, scanned)
+        return layout if access.name == "copy" else self.folds.suited(layout, pointer, axis)
 
     def _for_store(self, store: Op) -> Layout:
         """The value's own layout, unless it would write parts of sectors where another writes whole ones."""

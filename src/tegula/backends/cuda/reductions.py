@@ -99,11 +99,6 @@ def is_spread_again(reduction: Op, users: dict[Value, list[Op | Region]]) -> boo
     return False
 
 
-def with_registers_innermost(layout: Layout, axis: int) -> Layout:
-    """The layout in which a thread's elements along the axis are neighbours, so that a scan shuffles one of them."""
-    return layout.with_axis(axis, sorted(layout.axes[axis], key=lambda factor: not factor.stride))
-
-
 # Order
 
 
