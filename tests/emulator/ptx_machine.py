@@ -63,6 +63,15 @@ def _store(op: Instruction) -> str:
     return code + "".join(f"emu::store({space}, {at}, {width(kind) // 8}, {op.read(x, kind)});" for x, at in elements)
 
 
+def _store_async(op: Instruction) -> str:
+    op.ignore("weak")
+    op.need("shared::cluster"), op.need("mbarrier::complete_tx::bytes")
+    kind = op.need("b32", "b64")
+    target, source, barrier = op.operands
+    addresses = f"{op.address(target, 'u32')}, {op.address(barrier, 'u32')}"
+    return f"emu::store_async({addresses}, {width(kind) // 8}, {op.read(source, kind)});"
+
+
 def _atomic(op: Instruction) -> str:
     _drop_hints(op)
     op.ignore("noftz")
@@ -261,7 +270,25 @@ def _product(op: Instruction, shapes: str) -> tuple[int, int, str, str, str]:
     return n, k, a, b, "emu::SATFINITE" if op.take("satfinite") else "emu::RN"
 
 
+def _mma_f64(op: Instruction) -> str:
+    op.ignore(*_ALIGNED, "row", "col", "f64")
+    m, _, k = map(int, re.findall(r"\d+", op.need("m8n8k4", "m16n8k(4|8|16)")))
+    d, a, b, c = map(op.elements, op.operands)
+    bands = m // 8
+    if [len(d), len(a), len(b), len(c)] != [2 * bands, bands * k // 4, k // 4, 2 * bands]:
+        raise op.unknown("the fragments have the wrong numbers of registers")
+    code = ""
+    for band in range(bands):
+        sums = f"emu_sums{band}"
+        code += f"emu::Doubles {sums} = {{{{{op.read(c[2 * band], 'f64')}, {op.read(c[2 * band + 1], 'f64')}}}}};"
+        for x, y in zip(a[band::bands], b, strict=True):
+            code += f"{sums} = emu::mma_f64({op.read(x, 'f64')}, {op.read(y, 'f64')}, {sums});"
+    return code + "".join(op.write(x, f"emu_sums{i // 2}.at[{i % 2}]") for i, x in enumerate(d))
+
+
 def _mma(op: Instruction) -> str:
+    if "f64" in op.modifiers:
+        return _mma_f64(op)
     _, k, a_type, b_type, mode = _product(op, r"m16n8k\d+")
     op.need("row"), op.need("col"), op.need("f32", "s32")
     if k * width(a_type) not in (128, 256):
@@ -297,6 +324,7 @@ def _wgmma(op: Instruction) -> str:
 MODELS: dict[str, Callable[[Instruction], str]] = {
     "ld": _load,
     "st": _store,
+    "st.async": _store_async,
     "atom": _atomic,
     "red": _atomic,
     "cvta": _convert_address,

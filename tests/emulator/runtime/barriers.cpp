@@ -142,6 +142,14 @@ void mbarrier_complete(Place place, u32 bytes) {
   settle(*place.block, barrier);
 }
 
+void store_async(u32 address, u32 barrier, u32 bytes, u64 value) {
+  const Place target = shared_place(CLUSTER, address, bytes, bytes, "st.async");
+  const Place counter = shared_place(CLUSTER, barrier, 8, 8, "st.async");
+  if (target.block != counter.block) fail("st.async writes to one block and signals an mbarrier of another");
+  memcpy(access(target, bytes, true), &value, bytes);
+  mbarrier_complete(counter, bytes);
+}
+
 bool mbarrier_wait(u32 address, u32 parity) {
   const Place place = shared_place(SHARED, address, 8, 8, "an mbarrier wait");
   if (parity > 1) fail("an mbarrier's parity is 0 or 1, not %u", parity);

@@ -75,6 +75,7 @@ void mbarrier_init(u32 address, u32 count);
 void mbarrier_invalidate(u32 address);
 void mbarrier_expect(Space, u32 address, u32 bytes);
 u64 mbarrier_arrive(Space, u32 address, u32 count);
+void store_async(u32 address, u32 barrier, u32 bytes, u64 value);
 bool mbarrier_wait(u32 address, u32 parity);
 
 // copies.cpp
@@ -90,6 +91,8 @@ void tensor_wait(u32 pending, bool only_read);
 Words load_matrices(u32 address, int count, bool transposed);
 void store_matrices(u32 address, int count, bool transposed, Words);
 Words mma(Type a_type, Type b_type, int k, int mode, Words a, Words b, Words c);
+struct Doubles { u64 at[2]; };
+Doubles mma_f64(u64 a, u64 b, Doubles c);
 struct Wgmma {
   Type a_type, b_type;
   int n, mode, a_in_registers, accumulates, a_scale, b_scale, a_transposed, b_transposed;

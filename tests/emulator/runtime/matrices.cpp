@@ -203,6 +203,26 @@ Words mma(Type a_type, Type b_type, int depth, int mode, Words a_words, Words b_
   return self->words[2];
 }
 
+// m8n8k4, from which the larger shapes are made. Lane 4g + t holds A at (g, t), B at (t, g) and C at (g, 2t + i).
+Doubles mma_f64(u64 a, u64 b, Doubles c) {
+  self->input[0] = a, self->input[1] = b;
+  memcpy(&self->words[0], &c, sizeof c);
+  if (gather_all("waits for its warp at mma.sync")) {
+    Thread* lanes = self->warp->lanes;
+    for (int lane = 0; lane < 32; lane++) {
+      double sums[2];
+      memcpy(sums, &lanes[lane].words[0], sizeof sums);
+      for (int i = 0; i < 2; i++)
+        for (int k = 0; k < 4; k++)
+          sums[i] = std::fma(__builtin_bit_cast(double, lanes[lane / 4 * 4 + k].input[0]),
+                             __builtin_bit_cast(double, lanes[(lane % 4 * 2 + i) * 4 + k].input[1]), sums[i]);
+      memcpy(&lanes[lane].words[0], sums, sizeof sums);
+    }
+    release();
+  }
+  return __builtin_bit_cast(Doubles, self->words[0]);
+}
+
 // Warps issue apart. The product is made when one of them waits for it, and by then all four must have issued it.
 void wgmma(Wgmma form, Words a, ...) {
   const int count = form.n / 2;

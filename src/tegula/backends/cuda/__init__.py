@@ -12,6 +12,7 @@ from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.guards import read_guards, write_guards
 from tegula.backends.cuda.hoisting import hoist_terms
 from tegula.backends.cuda.legalize import legalize
+from tegula.backends.cuda.long_rows import spread_long_rows
 from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.nvrtc import compile_source
 from tegula.backends.cuda.orders import weaken_orders
@@ -43,6 +44,7 @@ def schedule_kernel(kernel: Kernel, target: Target, notes: Notes, as_written: bo
     simplify_loops(kernel)
     widen_sums(kernel)
     weaken_orders(kernel)
+    spread_long_rows(kernel, target, notes)
     if target.is_hopper:
         split_over_cluster(kernel, notes, as_written)
     tidy(kernel)
@@ -118,7 +120,9 @@ def lower(kernel: Kernel, target: str) -> Artifact:
     assert artifact.cuda
     source = artifact.asm["cuda"]
     binary = compile_source(source, artifact.symbol, target, fuse=options.enable_fp_fusion)
-    if binary.spilled_bytes and (bounds := f"__launch_bounds__({artifact.cuda.threads})") in source:
+    bounds = f"__launch_bounds__({artifact.cuda.threads})"
+    could_have_more = binary.registers < min(65536 // artifact.cuda.threads // 8 * 8, 255)
+    if binary.spilled_bytes and could_have_more and bounds in source:
         # Left to itself, ptxas may spill to fit more blocks on a multiprocessor.
         source = source.replace(bounds, f"{bounds[:-1]}, 1)")
         binary = compile_source(source, artifact.symbol, target, fuse=options.enable_fp_fusion)

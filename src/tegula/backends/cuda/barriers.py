@@ -5,9 +5,10 @@ that acquires or releases counts as touching everything.
 """
 
 from tegula.backends.cuda.assign_layouts import Layouts
+from tegula.backends.cuda.clusters import cooperating_rank
 from tegula.backends.cuda.lookahead import acquires_or_releases
 from tegula.ir.builder import Builder
-from tegula.ir.nodes import Kernel, Op, Region
+from tegula.ir.nodes import Kernel, Op, Region, Value
 from tegula.passes.addresses import Addresses
 from tegula.passes.aliasing import Aliasing, is_access, writes
 
@@ -16,7 +17,7 @@ _Pending = dict[Op, frozenset[Op]]
 
 
 def place_barriers(kernel: Kernel, layouts: Layouts, addresses: Addresses) -> None:
-    _Placer(Aliasing(kernel), layouts, addresses).visit(kernel.body, {})
+    _Placer(Aliasing(kernel), layouts, addresses, cooperating_rank(kernel.body)).visit(kernel.body, {})
 
 
 def _joined(first: _Pending, second: _Pending) -> _Pending:
@@ -29,8 +30,9 @@ def _is_plain_access(op: Op) -> bool:
 
 
 class _Placer:
-    def __init__(self, aliasing: Aliasing, layouts: Layouts, addresses: Addresses) -> None:
+    def __init__(self, aliasing: Aliasing, layouts: Layouts, addresses: Addresses, rank: Op | None) -> None:
         self.aliasing, self.layouts, self.addresses = aliasing, layouts, addresses
+        self.rank = rank  # where the threads are those of a whole cluster
 
     def visit(self, region: Region, pending: _Pending) -> _Pending:
         ops, region.ops = region.ops, []
@@ -59,6 +61,8 @@ class _Placer:
         layout = self.layouts[later]
         if first.shape != second.shape or self.addresses.form(first) != self.addresses.form(second):
             return True
+        if self.rank and not self._is_split(second):
+            return True
         # The same addresses in the same layout are the same thread's, unless threads share an element or an address.
         shared = layout.owner != layout.thread and not (writes(earlier) and writes(later))
         strides = [self.addresses.stride(second, axis) for axis, side in enumerate(second.shape) if side > 1]
@@ -68,7 +72,16 @@ class _Placer:
         if len(strides) > 1 and earlier.operands[1] is not later.operands[1]:
             return True
         advances = [self.addresses.advance(second, loop) if loop.name == "for" else None for loop in loops]
-        clear = (
-            strides == [1] and len(loops) == 1 and abs((advances[0] and advances[0].constant) or 0) >= max(second.shape)
-        )
+        side = max(second.shape, default=1) * (self.rank["blocks"] if self.rank else 1)
+        clear = strides == [1] and len(loops) == 1 and abs((advances[0] and advances[0].constant) or 0) >= side
         return not clear and any(advance != 0 for advance in advances)
+
+    def _is_split(self, pointer: Value) -> bool:
+        """Whether each block of the cluster has its own part of the pointers."""
+        for atom in self.addresses.form(pointer).atoms():
+            value = atom.value
+            while value and (op := value.made_by("cast", "and")):
+                value = op.operands[0]
+            if value and value.op is self.rank:
+                return True
+        return False

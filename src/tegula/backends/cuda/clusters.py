@@ -8,6 +8,7 @@ import math
 
 from tegula.backends.cuda.dimensions import Dimension, follow, tied_operands
 from tegula.backends.cuda.notes import Notes
+from tegula.backends.cuda.orders import acquires, releases
 from tegula.backends.cuda.warpgroups import Arranger
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region, Value
@@ -18,15 +19,15 @@ from tegula.passes.aliasing import Aliasing, is_access, writes
 from tegula.passes.flow import merges
 from tegula.passes.rewriting import defined_in
 
-_MOST_BLOCKS = 8  # more need the driver's permission
+MOST_BLOCKS = 8  # more need the driver's permission
 
 
-class _Unsplittable(Exception):
-    pass
+class Unsplittable(Exception):
+    """Its message says why."""
 
 
 def split_over_cluster(kernel: Kernel, notes: Notes, as_written: bool) -> None:
-    blocks = min(kernel.options.num_ctas, _MOST_BLOCKS)
+    blocks = min(kernel.options.num_ctas, MOST_BLOCKS)
     if blocks == 1 or not (dots := _largest_dots(kernel)):
         return
     axes = [-2, -1] if as_written else Arranger(kernel).factors(dots[0]).cluster_axes(dots[0].result.shape, blocks)
@@ -35,8 +36,8 @@ def split_over_cluster(kernel: Kernel, notes: Notes, as_written: bool) -> None:
         dimension = follow(trial, dot.result, axis % len(dot.result.shape))
         try:
             _check(trial, dimension, dot.result.shape[axis], blocks)
-            _Splitter(trial, dimension, blocks).split()
-        except _Unsplittable as reason:
+            Splitter(trial, dimension, blocks).split()
+        except Unsplittable as reason:
             if axis == axes[-1]:
                 notes.add(dot, f"cluster: the program keeps one block, because {reason}")
         else:
@@ -51,19 +52,21 @@ def _largest_dots(kernel: Kernel) -> list[Op]:
 
 def _check(kernel: Kernel, dimension: Dimension, side: int, blocks: int) -> None:
     if side % (blocks * 8):
-        raise _Unsplittable(f"a side of {side} is not a multiple of {blocks * 8}")
+        raise Unsplittable(f"a side of {side} is not a multiple of {blocks * 8}")
     if not dimension.independent:
-        raise _Unsplittable("values would cross from one block to another")
+        raise Unsplittable("values would cross from one block to another")
     aliasing, accesses = Aliasing(kernel), [op for op in kernel.body.walk() if is_access(op)]
     for op in kernel.body.walk():
         if op.name not in ("for", "if", "assume") and effects_of(op) - {"read"} and op not in dimension.uses:
-            raise _Unsplittable(f"every block would repeat the {op.name} at {op.location}")
+            raise Unsplittable(f"every block would repeat the {op.name} at {op.location}")
+        if acquires(op) or releases(op):
+            raise Unsplittable(f"the {op.name} at {op.location} orders the accesses of the whole program")
         if writes(op) and any(
             other is not op and aliasing.may_alias(op.operands[0], other.operands[0]) for other in accesses
         ):
-            raise _Unsplittable(f"the program may touch again what it stores at {op.location}")
+            raise Unsplittable(f"the program may touch again what it stores at {op.location}")
         if writes(op) and _slides(kernel, op, dimension, side):
-            raise _Unsplittable(f"one block may overwrite what another stores at {op.location}")
+            raise Unsplittable(f"one block may overwrite what another stores at {op.location}")
 
 
 def _slides(kernel: Kernel, store: Op, dimension: Dimension, side: int) -> bool:
@@ -80,10 +83,10 @@ def _slides(kernel: Kernel, store: Op, dimension: Dimension, side: int) -> bool:
     return addresses.form_divisor(start.part(lambda atom: atom.value in varying)) % side != 0
 
 
-class _Splitter:
-    def __init__(self, kernel: Kernel, dimension: Dimension, blocks: int) -> None:
+class Splitter:
+    def __init__(self, kernel: Kernel, dimension: Dimension, blocks: int, cooperating: bool = False) -> None:
         self.kernel, self.dimension, self.blocks = kernel, dimension, blocks
-        self.rank = Builder().emit("cluster_rank", [], [Type(U16)], blocks=blocks)
+        self.rank = Builder().emit("cluster_rank", [], [Type(U16)], blocks=blocks, cooperating=cooperating)
 
     def split(self) -> None:
         tiles, merged = self.dimension.tiles, merges(self.kernel.body)
@@ -137,7 +140,7 @@ class _Splitter:
             type, operands = self._shrunk(value.type, axis), list(op.operands)
             tied = [] if op.name in ("constant", "arange") else tied_operands(op, axis)
             if tied is None:
-                raise _Unsplittable(f"the {op.name} at {op.location} mixes the axes")
+                raise Unsplittable(f"the {op.name} at {op.location} mixes the axes")
             for at, each in tied:
                 operands[at] = self._part(builder, operands[at], each, made)
             part = operands[0] if op.name == "hint" else builder.value(op.name, operands, type, **op.attributes)
@@ -151,3 +154,8 @@ class _Splitter:
 
 def cluster_size(body: Region) -> int:
     return next((op["blocks"] for op in body.walk() if op.name == "cluster_rank"), 1)
+
+
+def cooperating_rank(body: Region) -> Op | None:
+    """The `cluster_rank` of a kernel whose blocks may touch the same memory, and so share their barriers."""
+    return next((op for op in body.walk() if op.name == "cluster_rank" and op["cooperating"]), None)

@@ -2,6 +2,9 @@
 
 A warp holds 16 rows. Lane l has rows l / 4 and l / 4 + 8, and the (l % 4)-th part of each group of columns: two of
 every 8 in the accumulator, and 4 bytes of every 16 in A. B is like A with N for the rows, 8 at a time.
+
+In float64, a lane has two of every 8 along K. The hardware's are 4 apart, but any order will do that A and B share, so
+ours are neighbours.
 """
 
 import math
@@ -10,10 +13,20 @@ from dataclasses import dataclass
 from tegula.backends.cuda.layouts import WARP, Factor, Layout
 from tegula.backends.cuda.views import beneath
 from tegula.ir.nodes import Op, Value
-from tegula.ir.types import Shape
+from tegula.ir.types import F64, Element, Shape
 
 STEP_BYTES = 32  # of K in one instruction
 WIDEST = 256  # columns of one wgmma
+# Elements of one tile in one thread, up to which ptxas is left to spill what it must. It takes minutes over more.
+MOST_BESIDE_PRODUCTS = 1024
+_EIGHT_IN_TURN = (Factor(8, 4),)
+# A quarter of a warp reads 64 bytes from each of two rows. In a swizzled tile, rows 4 apart use different banks for it.
+_EIGHT_BY_HALVES = (Factor(2, 4), Factor(4, 8))
+
+
+def step_depth(element: Element) -> int:
+    """How much of K one instruction takes."""
+    return 8 if element == F64 else STEP_BYTES // element.size
 
 
 @dataclass(frozen=True)
@@ -24,7 +37,8 @@ class Fragments:
     rows: tuple[Factor, ...]
     columns: tuple[Factor, ...]
     threads: int
-    per_word: int  # elements of an operand in 4 bytes, or 0 without tensor cores
+    neighbours: int  # along K that a lane holds of an operand, or 0 without tensor cores
+    b_lanes: tuple[Factor, ...] = _EIGHT_IN_TURN  # over 8 columns of B
 
     @property
     def accumulator(self) -> Layout:
@@ -34,13 +48,13 @@ class Fragments:
         return Layout.build((*self.batch, self.rows, self._depth(depth)), self.threads)
 
     def b(self, depth: int) -> Layout:
-        columns = (*self.columns[:-2], Factor(8, 4)) if self.per_word else self.columns
+        columns = (*self.columns[:-2], *self.b_lanes) if self.neighbours else self.columns
         return Layout.build((*self.batch, self._depth(depth), columns), self.threads)
 
     def _depth(self, depth: int) -> tuple[Factor, ...]:
-        if not self.per_word:
+        if not self.neighbours:
             return (Factor(depth),)
-        return Factor(depth // (4 * self.per_word)), Factor(4, 1), Factor(self.per_word)
+        return Factor(depth // (4 * self.neighbours)), Factor(4, 1), Factor(self.neighbours)
 
 
 def fragments_of(product: Op, threads: int) -> Fragments:
@@ -56,7 +70,15 @@ def fragments_of(product: Op, threads: int) -> Fragments:
         rows[1:] = [Factor(down // 2, 2 * WARP), Factor(2, 8), Factor(2, WARP), Factor(2, 16), Factor(2, 4), Factor(2)]
     columns = (Factor(across, down * WARP), Factor(-(-n // (8 * across))), Factor(4, 1), Factor(2))
     batch = _batch(tuple(batches), threads, down * across * WARP)
-    return Fragments(batch, tuple(rows), columns, threads, 4 // product.operands[0].element.size)
+    a, b, _ = product.operands
+    if a.element != F64:
+        return Fragments(batch, tuple(rows), columns, threads, 4 // a.element.size)
+    # Which row or column a fragment's stands for is free too, and matters where K is contiguous.
+    if _is_contiguous(a, -1) is not False:
+        rows[-1:] = _EIGHT_BY_HALVES
+    if _is_contiguous(b, -2):
+        return Fragments(batch, tuple(rows), (*columns[:2], Factor(2), Factor(4, 1)), threads, 2, _EIGHT_BY_HALVES)
+    return Fragments(batch, tuple(rows), columns, threads, 2)
 
 
 def _batch(batches: Shape, threads: int, used: int) -> tuple[tuple[Factor, ...], ...]:

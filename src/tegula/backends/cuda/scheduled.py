@@ -11,7 +11,7 @@ A `block_store` that is still there goes through TMA.
 
 from tegula.ir.nodes import Op, Value
 from tegula.ir.ops import NARROW_DEPTHS, OPS, check_block, check_region, check_window, declare, require, types_of
-from tegula.ir.types import I1, I32, U16, Pointer, Type
+from tegula.ir.types import F64, I1, I32, U16, Pointer, Type
 
 INSTRUCTIONS = ("fma", "mma", "wgmma")
 
@@ -20,10 +20,18 @@ def in_shared_memory(value: Value) -> bool:
     return bool(value.made_by("stage", "wait"))
 
 
-@declare("cluster_rank", blocks=(2, 4, 8))
+@declare("cluster_rank", blocks=(2, 4, 8), cooperating=(False, True))
 def _cluster_rank(op: Op) -> None:
-    """Which of the blocks that share a program this is."""
+    """Which of the blocks that share a program this is. If they are `cooperating`, a `barrier` is among them all."""
     require(op.result.type == Type(U16), "the result must be a u16")
+
+
+@declare("all_gather", "*parts", results=None, effects="other")
+def _all_gather(op: Op) -> None:
+    """Gives every block of the cluster what each of them has, stacked along a new first axis."""
+    require(op.results and op.results[0].shape, "the results are tiles")
+    stacked = [Type(part.element, (op.results[0].shape[0], *part.shape)) for part in op.operands]
+    require(types_of(op.results) == stacked, "each result stacks the blocks' parts")
 
 
 @declare("guard", results=0, effects="other", condition=str, meaning=str)
@@ -92,7 +100,9 @@ def _product(op: Op) -> None:
     OPS["dot"].check(op)
     require(len(op["warps"]) == 2 and min(op["warps"]) >= 1, "warps are given down and across")
     depth = op.operands[0].shape[-1] * op.operands[0].element.size
-    if op["instruction"] != "fma":
+    if op["instruction"] == "mma" and op.result.element == F64:
+        require(depth % 64 == 0, "tensor cores take 8 of K in float64")
+    elif op["instruction"] != "fma":
         require(depth % 32 == 0 and op.result.element.bits == 32, "tensor cores add 32 bytes of K to 32-bit sums")
     if op["instruction"] == "wgmma":
         (down, across), shape = op["warps"], op.result.shape

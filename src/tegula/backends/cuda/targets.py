@@ -26,5 +26,19 @@ class Target:
         return self.name == "sm_90a"
 
     @property
+    def has_clusters(self) -> bool:
+        return self.capability >= 90
+
+    @property
+    def has_fp8_mma(self) -> bool:
+        """In hardware. For sm_90 and sm_100, ptxas widens the operands to float16 again at every instruction."""
+        return self.capability == 89 or self.capability >= 120
+
+    @property
+    def has_fast_f64_mma(self) -> bool:
+        """All have the instruction, but only the data centre's GPUs run it faster than FMA."""
+        return self.capability in (80, 90, 100)
+
+    @property
     def shared_bytes(self) -> int:
         return _SHARED_KILOBYTES.get(self.capability, 99) * 1024

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from tegula.backends.artifact import CudaLaunch
-from tegula.backends.cuda.clusters import cluster_size
+from tegula.backends.cuda.clusters import cluster_size, cooperating_rank
 from tegula.backends.cuda.emit import atomics, elementwise, global_access, products, reductions, scans, turns
 from tegula.backends.cuda.emit.arithmetic import c_type
+from tegula.backends.cuda.emit.mailboxes import Mailbox
 from tegula.backends.cuda.emit.rings import Ring
 from tegula.backends.cuda.emit.source import identifier, tight
 from tegula.backends.cuda.emit.tiles import Tiles
@@ -50,6 +51,8 @@ class KernelEmitter:
         self.tiles, self.kernel = tiles, tiles.kernel
         self.transfers = Transfers(tiles, TensorMaps(self.kernel))
         self.stores = Stores(tiles, self.transfers)
+        self.mailbox = Mailbox(tiles)
+        self.cooperating = bool(cooperating_rank(self.kernel.body))
         self.rings: dict[Value, Ring] = {}
         self.blocks = cluster_size(self.kernel.body)
         self.persistent = any(op.name == "each_program" for op in self.kernel.body.walk())
@@ -73,6 +76,8 @@ class KernelEmitter:
         if not self.persistent:
             self._locate_program(f"blockIdx.x{f' / {self.blocks}' * (self.blocks > 1)}")
         prefetches = tiles.source.gap()
+        tiles.limit_unrolling(max((layout.registers for layout in tiles.layouts.values()), default=0))
+        self.mailbox.set_up()
         self.region(self.kernel.body)
         if not tiles.has_producer:
             self.stores.finish()
@@ -179,6 +184,10 @@ class KernelEmitter:
                 tiles.line("await_previous_kernel();")
                 if self.persistent:  # beside blocks that come and go, the next kernel's would crowd on a few processors
                     tiles.line("admit_next_kernel();")
+            case "all_gather":
+                self.mailbox.all_gather(op)
+            case "barrier" if self.cooperating:
+                self.mailbox.barrier()
             case "barrier":
                 tiles.barrier(needed=False)
             case "for" | "while" | "if" | "each_program" | "roles":

@@ -26,6 +26,9 @@ typedef u16 bf16;  // bits
 
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < count; i++)
 
+// Over tiles that are too large for registers. The arrays that it indexes lie in local memory.
+#define EACH_IN_MEMORY(i, count) _Pragma("unroll 4") for (int i = 0; i < count; i++)
+
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
 template <class T, int N> struct alignas(sizeof(T) * N) Pack { T at[N]; };
@@ -202,6 +205,51 @@ DEVICE void barrier_wait(u32 barrier, u32 parity) {
                :: "r"(barrier), "r"(parity) : "memory");
 }
 
+// Like a block's barrier, for all blocks of the cluster.
+DEVICE void order_cluster() { asm volatile("barrier.cluster.arrive.release;\nbarrier.cluster.wait.acquire;" ::: "memory"); }
+
+// The same offset in another block of the cluster.
+DEVICE u32 address_in_block(u32 address, u32 rank) {
+  u32 mapped;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+  return mapped;
+}
+
+// Writes to a block of the cluster, and counts the bytes on a barrier there. A short element fills a word.
+template <class T> DEVICE void store_async(u32 address, T value, u32 barrier) {
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];"
+                 :: "r"(address), "l"(bit_cast<u64>(value)), "r"(barrier) : "memory");
+  } else {
+    u32 word;
+    if constexpr (sizeof(T) == 4) word = bit_cast<u32>(value);
+    else word = (u32)value;
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+                 :: "r"(address), "r"(word), "r"(barrier) : "memory");
+  }
+}
+
+// Two barriers and then two slots, which the blocks of a cluster fill for each other.
+template <int SlotBytes> struct Mailbox {
+  u32 start;
+  Cursor<2> cursor;
+  bool joined = false;
+  DEVICE u32 barrier() const { return start + 8 * cursor.slot; }
+  DEVICE u32 slot() const { return start + 16 + SlotBytes * cursor.slot; }
+  DEVICE void open(bool initialises) const {
+    if (initialises) barrier_init(start, 1), barrier_init(start + 8, 1), fence_barrier_init();
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  }
+  // Waits until every block has opened its own. That is put off so that the first loads need not wait for it.
+  DEVICE void join() {
+    if (!joined) asm volatile("barrier.cluster.wait;" ::: "memory");
+    joined = true;
+  }
+  template <class T> DEVICE void send(u32 rank, u32 offset, T value) const {
+    store_async(address_in_block(slot() + offset, rank), value, address_in_block(barrier(), rank));
+  }
+};
+
 // A start that 32 bits cannot hold lies outside the array. It must stay outside, and a multiple of 16.
 DEVICE int tma_coordinate(i64 start) { return (int)least<i64>(greatest<i64>(start, -(1 << 30)), (1ll << 31) - 16); }
 
@@ -234,6 +282,33 @@ template <int Pending> DEVICE void wgmma_wait() {
 // Keeps the compiler from moving accesses to wgmma's registers across a fence or a wait.
 template <int N> DEVICE void pin(float (&tile)[N]) { EACH(i, N) asm volatile("" : "+f"(tile[i]) :: "memory"); }
 template <class T, int N> DEVICE void pin(T (&tile)[N]) { EACH(i, N) asm volatile("" : "+r"(tile[i]) :: "memory"); }
+
+// A thread has two neighbours of the sum in each of two rows, and two along K of each row of A and of its column of B.
+DEVICE void mma_f64_m16n8k8(double* upper, double* lower, const double* a_upper, const double* a_lower, double b0, double b1) {
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+               : "+d"(upper[0]), "+d"(upper[1]), "+d"(lower[0]), "+d"(lower[1])
+               : "d"(a_upper[0]), "d"(a_lower[0]), "d"(a_upper[1]), "d"(a_lower[1]), "d"(b0), "d"(b1));
+}
+
+DEVICE void mma_f64_m8n8k4(double* sums, double a, double b) {
+  asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+               : "+d"(sums[0]), "+d"(sums[1]) : "d"(a), "d"(b));
+}
+
+DEVICE void mma_f64_in_quarters(double* upper, double* lower, const double* a_upper, const double* a_lower, double b0, double b1) {
+  mma_f64_m8n8k4(upper, a_upper[0], b0);
+  mma_f64_m8n8k4(lower, a_lower[0], b0);
+  mma_f64_m8n8k4(upper, a_upper[1], b1);
+  mma_f64_m8n8k4(lower, a_lower[1], b1);
+}
+
+// Tensor cores may keep only 14 bits of a sum of fp8 products, so they get none but one instruction's own.
+template <void (*Mma)(float*, float*, const u32*, const u32*, u32, u32)>
+DEVICE void mma_then_add(float* upper, float* lower, const u32* a_upper, const u32* a_lower, u32 b0, u32 b1) {
+  float narrow[4] = {};
+  Mma(narrow, narrow + 2, a_upper, a_lower, b0, b1);
+  EACH(i, 2) upper[i] += narrow[i], lower[i] += narrow[2 + i];
+}
 
 // Keeps the compiler from putting off a computation until its first use.
 DEVICE void compute_by_now(int value) { asm volatile("" :: "r"(value)); }

@@ -6,17 +6,18 @@ from dataclasses import dataclass
 
 from tegula.backends.cuda.emit.arithmetic import Arithmetic, c_type
 from tegula.backends.cuda.emit.source import Source
+from tegula.backends.cuda.fragments import MOST_BESIDE_PRODUCTS
 from tegula.backends.cuda.indices import ZERO, Index, Point, Variable
 from tegula.backends.cuda.layouts import WARP, Layout
 from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.shared_memory import Allocation, SharedMemory
 from tegula.backends.cuda.shared_tiles import SharedTile
 from tegula.backends.cuda.targets import Target
-from tegula.errors import OutOfResources
 from tegula.ir.nodes import Kernel, Op
 from tegula.ir.types import Element, Shape, Type
 
-MOST_REGISTERS = 1024  # elements of one tile in one thread; ptxas takes minutes over more
+_MOST_REGISTERS = 256  # elements of one tile in one thread. More cannot stay in registers
+_FEW_TRIPS = 16  # that are unrolled even then
 _SMALL = 1024  # bytes. Buffers this small are not recycled while there are few, which saves a barrier before each
 LOOP_VARIABLES = "ijk"
 
@@ -69,38 +70,45 @@ class Writer:
         self.separated = False  # whether a barrier lies between this op's runs in a loop
         self.kept_bytes = 0
         self.scratch: list[Allocation] = []  # freed after the op
+        self.rolls_loops = False
+
+    def limit_unrolling(self, registers: int) -> None:
+        """Keeps loops rolled if the largest tile must spill anyway, so that compile time does not grow with it."""
+        instructions = {op["instruction"] for op in self.kernel.body.walk() if op.name == "product"}
+        most = MOST_BESIDE_PRODUCTS if instructions else _MOST_REGISTERS
+        self.rolls_loops = registers > most and "wgmma" not in instructions
+
+    def _loop_header(self, name: str, count: int) -> str:
+        if count <= _FEW_TRIPS or not self.rolls_loops:
+            return f"EACH({name}, {count})" if count > 1 else ""
+        self.notes.add(self.op, "tiles: in local memory, because they are too large for the registers")
+        return f"EACH_IN_MEMORY({name}, {count})"
 
     @contextmanager
     def each(self, count: int) -> Iterator[Index]:
         """An unrolled loop. What its body needs from other threads is fetched in front of the outermost one."""
-        self._check_size(count)
         name = LOOP_VARIABLES[self.source.unrolled_depth]
-        with self.block(f"EACH({name}, {count})" if count > 1 else "", unrolled=True):
+        with self.block(self._loop_header(name, count), unrolled=True):
             yield Index.of(Variable(name, count, static=True)) if count > 1 else ZERO
 
     @contextmanager
     def steps(self, count: int, unroll: int = 0) -> Iterator[Index]:
         """A loop whose body fetches for itself. Only one that is unrolled in full may index registers."""
         name = self.source.name("step")
-        header = f"EACH({name}, {count})"
         if 0 < unroll < count:
             self.line(f"#pragma unroll {unroll}")
             header = f"for (int {name} = 0; {name} < {count}; {name}++)"
+        else:
+            header = self._loop_header(name, count)
         self.repeats += count > 1
-        with self.block(header if count > 1 else ""):
+        with self.block(header):
             yield Index.of(Variable(name, count, static=not 0 < unroll < count))
         self.repeats -= count > 1
 
     def only_if(self, condition: str) -> AbstractContextManager[None]:
         return self.block("" if condition == "true" else f"if ({condition})")
 
-    def _check_size(self, count: int) -> None:
-        if count > MOST_REGISTERS:
-            message = f"each thread would hold {count} elements of this tile, and the limit is {MOST_REGISTERS}"
-            raise OutOfResources(self.op.location.report(message, "Use a smaller tile, or more warps."))
-
     def declare(self, hint: str, type: Type, layout: Layout) -> Registers:
-        self._check_size(layout.registers)
         name = self.source.name(hint)
         self.line(f"{c_type(type.element)} {name}{f'[{layout.registers}]' * bool(type.shape)};")
         return Registers(name, type, layout)
