@@ -15,6 +15,7 @@ from tests.emulator.driver import FakeDriver, Function
 # Few multiprocessors, so that persistent loops turn.
 GPUS = {
     "sm_90a": Properties("Emulated Hopper", 9, 0, 4, 227 << 10, 50 << 20),
+    "sm_89": Properties("Emulated Ada", 8, 9, 4, 99 << 10, 72 << 20),
     "sm_80": Properties("Emulated Ampere", 8, 0, 4, 163 << 10, 40 << 20),
 }
 

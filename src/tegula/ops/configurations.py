@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from tegula.backends.cuda.targets import Target
 from tegula.driver.device import Device
+from tegula.ir.types import F64
 from tegula.ops import hopper
 from tegula.ops.problems import Choice, Problem, group_rows
 from tegula.runtime.arithmetic import cdiv
@@ -53,6 +55,8 @@ _HOPPER_TILES = (
 )
 _AMPERE_TILES = (Tile(128, 256, 32, 8), Tile(128, 128, 32), Tile(64, 128, 32), Tile(64, 64, 32), Tile(16, 64, 64))
 _FMA_TILES = (Tile(128, 128, 16, 8), Tile(64, 64, 16), Tile(96, 32, 32), Tile(32, 32, 32, 2))
+# A warp's share of 64x32 or 32x32 takes 128 or 64 registers.
+_F64_TILES = (Tile(128, 128, 16, 8), Tile(128, 64, 16), Tile(64, 64, 16), Tile(32, 32, 32, 2), Tile(16, 64, 32))
 _CPU_TILES = (
     Tile(512, 256, 128),
     Tile(256, 256, 128),
@@ -74,6 +78,7 @@ _PARTS_TILES = (Tile(128, 128, 32, 8, cluster=2), Tile(128, 128, 32, 8), Tile(12
 PARTS = replace(WGMMA, tiles=_PARTS_TILES, element_size=4, operations=WGMMA.operations / 6, expansion=1.5)
 MMA = Engine(_AMPERE_TILES, 2, 1850, 28, 45, 1500, 4000)
 FMA = Engine(_FMA_TILES, 4, 230, 28, 45, 1500, 4000)
+F64_MMA = Engine(_F64_TILES, 8, 230, 28, 45, 1500, 4000)
 CPU = Engine(_CPU_TILES, 4, 62, 24, 24, 300, 15000, hides_loads=False)
 
 _FETCH_COLUMNS = 24  # fetching A costs about as much as this many more columns would
@@ -83,6 +88,8 @@ _EPILOGUE_BYTES = 35 << 10  # of shared memory, to stage the result and hold the
 def engine_for(device: Device, problem: Problem) -> Engine:
     if not device.target.startswith("sm_"):
         return CPU
+    if problem.element == F64 and Target.named(device.target).has_fast_f64_mma:
+        return F64_MMA
     if problem.element.bits >= 32 and not problem.tf32:
         return PARTS if problem.in_parts else FMA
     if device.target != "sm_90a":

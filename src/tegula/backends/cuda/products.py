@@ -1,15 +1,18 @@
 """Chooses each dot's instruction, how its warps divide the result, and where its operands lie."""
 
+import math
 from dataclasses import dataclass
 from itertools import pairwise
 
-from tegula.backends.cuda.fragments import STEP_BYTES
+from tegula.backends.cuda.fragments import MOST_BESIDE_PRODUCTS, step_depth
+from tegula.backends.cuda.layouts import WARP
 from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.targets import Target
 from tegula.backends.cuda.views import beneath
 from tegula.backends.cuda.warpgroups import SLAB, Arrangement, Arranger
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
+from tegula.ir.ops import is_fp8
 from tegula.ir.types import F16, F32, F64
 from tegula.passes.recompute import REARRANGING
 from tegula.passes.rewriting import rewrite
@@ -18,7 +21,9 @@ _TRANSPOSED = (1, 0)
 
 
 def choose_products(kernel: Kernel, target: Target, notes: Notes, as_written: bool) -> None:
-    rewrite(kernel.body, _Chooser(target, Arranger(kernel, as_written), notes).lower)
+    largest = max((math.prod(tile.shape) for op in kernel.body.walk() for tile in op.results), default=0)
+    spills = largest > MOST_BESIDE_PRODUCTS * kernel.options.num_warps * WARP
+    rewrite(kernel.body, _Chooser(target, Arranger(kernel, as_written), notes, spills).lower)
     rewrite(kernel.body, _carry_transposed)
     _stage_early(kernel.body)
 
@@ -28,6 +33,7 @@ class _Chooser:
     target: Target
     arranger: Arranger
     notes: Notes
+    spills: bool  # whether tiles lie in local memory, where `wgmma` cannot add to them
 
     def lower(self, builder: Builder, dot: Op) -> Value | None:
         if dot.name != "dot":
@@ -37,15 +43,18 @@ class _Chooser:
             self.notes.add(dot, f"dot: FMA, because {reason}")
             return self._product(builder, self._staged(builder, a), self._staged(builder, b), total, "fma", (1, 1))
         from_registers, tf32 = a.element.size == 2 and bool(self.arranger.dots_behind(a)), a.element == F32
-        if self.target.is_hopper and (arrangement := self.arranger.factors(dot).arrange(total.shape)):
+        could_use_wgmma = self.target.is_hopper and a.element != F64
+        if could_use_wgmma and not self.spills and (arrangement := self.arranger.factors(dot).arrange(total.shape)):
             return self._wgmma(builder, dot, arrangement, from_registers)
         reason = ", because wgmma needs 64 rows for each 4 warps, registers for its whole sum, and no batch"
-        self.notes.add(dot, "dot: mma.sync" + reason * self.target.is_hopper)
-        if a.element.is_float and a.element.size == 1:
+        self.notes.add(dot, "dot: mma.sync" + reason * could_use_wgmma)
+        if is_fp8(a) and (reason := self._needs_f16(a, b)):
+            self.notes.add(dot, f"dot: widened to float16, because {reason}")
             a, b = builder.cast(a, F16), builder.cast(b, F16)
         warps = self._warp_grid(total, from_registers or dot in self.arranger.chained)
-        a = a if from_registers and warps[1] == 1 else self._staged(builder, a, tf32=tf32)
-        return self._product(builder, a, self._staged(builder, b, tf32=tf32), total, "mma", warps)
+        a_axis, b_axis = (-1, -2) if is_fp8(a) else (None, None)
+        a = a if from_registers and warps[1] == 1 else self._staged(builder, a, a_axis, tf32)
+        return self._product(builder, a, self._staged(builder, b, b_axis, tf32), total, "mma", warps)
 
     def _wgmma(self, builder: Builder, dot: Op, arrangement: Arrangement, from_registers: bool) -> Value:
         (a, b, total), (columns, exchanged, warps) = dot.operands, arrangement
@@ -67,10 +76,19 @@ class _Chooser:
 
     def _needs_fma(self, dot: Op) -> str:
         a = dot.operands[0]
-        if a.element == F64 or (a.element == F32 and dot["precision"] == "ieee"):
+        if a.element == F32 and dot["precision"] == "ieee":
             return f"{a.element} was asked for in full precision"
-        step = STEP_BYTES // a.element.size
+        if a.element == F64 and not self.target.has_fast_f64_mma:
+            return f"the tensor cores of {self.target.name} are no faster in float64"
+        step = step_depth(a.element)
         return f"K is not a multiple of {step}" if a.shape[-1] % step else ""
+
+    def _needs_f16(self, a: Value, b: Value) -> str:
+        if not self.target.has_fp8_mma:
+            return f"{self.target.name} has no mma.sync for fp8 in hardware"
+        if self.arranger.lies_across(a, -1) or self.arranger.lies_across(b, -2):
+            return "K is not contiguous in an operand, and ldmatrix cannot transpose bytes"
+        return ""
 
     def _warp_grid(self, total: Value, whole_rows: bool) -> tuple[int, int]:
         """Keeps each warp's part square, or its rows whole where they go from one dot to the next."""

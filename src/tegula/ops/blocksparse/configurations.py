@@ -9,22 +9,34 @@ from typing import Any
 import numpy as np
 
 from tegula.driver.device import Device
-from tegula.ops.configurations import CPU, FMA, MMA, Engine, Tile, clocks, engine_for, multiplied_size, ring_room
+from tegula.ops.configurations import (
+    CPU,
+    F64_MMA,
+    FMA,
+    MMA,
+    Engine,
+    Tile,
+    clocks,
+    engine_for,
+    multiplied_size,
+    ring_room,
+)
 from tegula.ops.problems import Choice, Problem
 from tegula.runtime.arithmetic import cdiv
 
 WGMMA_ROWS = 64
+_WIDE = (FMA, F64_MMA)  # the engines for full float32 and for float64
 _STRIPS, _GROUPS = (256, 128, 64), (1, 2, 3, 4, 5)
 _BAND_BYTES = 8 << 20  # of the dense operand in a GPU's cache at once, beside the result that passes through it
 
 
 def _most_sums(engine: Engine, problem: Problem) -> int:
     """The largest accumulator of one program."""
-    return 128 * 128 * 4 // max(problem.element.size, 4) if engine is FMA else 128 * 256
+    return 128 * 128 * 4 // max(problem.element.size, 4) if engine in _WIDE else 128 * 256
 
 
 def _depth(engine: Engine, problem: Problem) -> int:
-    return 256 if engine is CPU else 16 if engine is FMA else 128 // problem.element.size
+    return 256 if engine is CPU else 16 if engine in _WIDE else 128 // problem.element.size
 
 
 def _clocks(engine: Engine, rows: int, columns: int, depth: int, problem: Problem, device: Device) -> float:
@@ -68,7 +80,7 @@ def ranked_groups(block: int, problem: Problem, lengths: np.ndarray, device: Dev
     for group in _GROUPS[:1] if engine is CPU else _GROUPS:
         if group == 1 or group * block * block <= _most_sums(engine, problem):
             programs = int(cdiv(lengths, group).sum())
-            warps = 8 if block == 128 or (engine is FMA and block == 64) else 2 if block == 16 else 4
+            warps = 8 if block == 128 or (engine in _WIDE and block == 64) else 2 if block == 16 else 4
             keywords = {"BLOCK_K": depth, "GROUP": group}
             keywords |= _options(engine, warps, (1 + group) * block * depth * size, device)
             stacked = problem._replace(ms=[programs * block], ns=[group * block])

@@ -1,14 +1,16 @@
-"""Products by `wgmma`, `mma.sync` and FMA, and the staging of their operands."""
+"""Products by `wgmma` and FMA, and the staging of their operands."""
 
 import math
 from functools import partial
 
-from tegula.backends.cuda.emit.arithmetic import c_type, constraint
-from tegula.backends.cuda.emit.shared_access import pack, shifted, store_tile
+from tegula.backends.cuda.emit.arithmetic import c_type
+from tegula.backends.cuda.emit.mma import emit_mma
+from tegula.backends.cuda.emit.operands import A_WORDS, fragment_words, origin_along, ptx_types, slots, sum_operands
+from tegula.backends.cuda.emit.shared_access import shifted, store_tile
 from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.emit.writer import Registers
 from tegula.backends.cuda.fragments import STEP_BYTES, WIDEST, Fragments, fragments_of
-from tegula.backends.cuda.indices import ZERO, Index, Point, Variable, placed
+from tegula.backends.cuda.indices import Index, Point, Variable, placed
 from tegula.backends.cuda.layouts import WARP, Layout
 from tegula.backends.cuda.schedule.registers import narrow_width
 from tegula.backends.cuda.shared_memory import Allocation
@@ -17,8 +19,6 @@ from tegula.backends.cuda.views import beneath, viewed
 from tegula.errors import CompilationError
 from tegula.ir.nodes import Op, Value
 from tegula.ir.types import F32, F64, Type
-
-_PTX_TYPES = {"f32": "tf32", "i8": "s8", "f8e4": "e4m3", "f8e5": "e5m2"}
 
 
 def uses_wgmma(tiles: Tiles) -> bool:
@@ -55,7 +55,7 @@ def emit_product(tiles: Tiles, op: Op, in_place: bool) -> None:
     if op["instruction"] == "wgmma":
         _emit_wgmma(tiles, op, fragments, total, overwrites)
     else:
-        (_emit_mma if op["instruction"] == "mma" else _emit_fma)(tiles, op, fragments, total)
+        (emit_mma if op["instruction"] == "mma" else _emit_fma)(tiles, op, fragments, total)
     tiles.just_synchronized = False
 
 
@@ -64,60 +64,6 @@ def emit_settle(tiles: Tiles, op: Op) -> None:
     for source, result in zip(op.operands, op.results, strict=True):
         tiles.homes[result] = home = tiles.homes[source]
         tiles.line(f"pin({getattr(home, 'name', '')});")
-
-
-def _origin(rank: int, axis: int, index: Index) -> Point:
-    return placed((ZERO,) * rank, axis % rank, index)
-
-
-def _words(tiles: Tiles, operand: Value, layout: Layout, depth_axis: int, start: Index = ZERO) -> str:
-    """An array with a fragment's elements packed in words, in the order of its registers."""
-    rank, per_word = len(operand.shape), 4 // operand.element.size
-    name, vector, tile = tiles.source.name("fragment"), (depth_axis % rank, per_word), beneath(operand)[0]
-    rounds = operand.element == F32 and not _is_rounded(tiles, tile)
-
-    def read(point: Point) -> str:
-        element = tiles.read(operand, shifted(point, _origin(rank, depth_axis, start)))
-        return tiles.arithmetic.round_to_tf32(element) if rounds else element
-
-    tiles.line(f"u32 {name}[{layout.registers // per_word}];")
-    with tiles.each(layout.registers // per_word) as word:
-        packed = pack(tiles, operand.element, read, layout.point(word, vector=vector), *vector)
-        tiles.line(f"{name}[{word}] = bit_cast<u32>({packed});")
-    return name
-
-
-def _is_rounded(tiles: Tiles, tile: Value) -> bool:
-    """Whether it became tf32 on its way into shared memory."""
-    tile = fetch.operands[0] if (fetch := tile.made_by("fetch")) else tile
-    if not (wait := tile.made_by("wait")):
-        return bool((stage := tile.made_by("stage")) and stage["tf32"])
-    number = wait.results.index(tile)
-    copies = [
-        user for user in tiles.users[wait.operands[0]] if isinstance(user, Op) and user.attributes.get("tile") == number
-    ]
-    return all(copy.attributes.get("tf32") for copy in copies)
-
-
-def _types(op: Op) -> tuple[str, str, str]:
-    a, b = (_PTX_TYPES.get(value.element.name, value.element.name) for value in op.operands[:2])
-    return "f32" if op.result.element == F32 else "s32", a, b
-
-
-def _slots(first: int, count: int) -> str:
-    return f"{{{', '.join(f'%{first + at}' for at in range(count))}}}"
-
-
-def _sums(op: Op, columns: int) -> str:
-    """The accumulator as asm operands. A thread's two rows lie apart in its array, and the hardware mixes them."""
-    letter = constraint(op.result.element)
-    places = (
-        f"{row}[{pair + at}]" for pair in range(0, columns // 4, 2) for row in ("upper", "lower") for at in (0, 1)
-    )
-    return ", ".join(f'"+{letter}"({place})' for place in places)
-
-
-_A_WORDS = '"r"(a_upper[0]), "r"(a_lower[0]), "r"(a_upper[1]), "r"(a_lower[1])'
 
 
 def _emit_wgmma(tiles: Tiles, op: Op, fragments: Fragments, total: Registers, overwrites: bool) -> None:
@@ -183,7 +129,7 @@ class _Wgmma:
         self.steps = a.shape[1] // self.step_depth
         self.bands = op.result.shape[0] // (16 * self.down)
         self.parts = self.columns // self.width
-        self.words = None if isinstance(a_tile, SharedTile) else _words(tiles, a, fragments.a(a.shape[1]), 1)
+        self.words = None if isinstance(a_tile, SharedTile) else fragment_words(tiles, a, fragments.a(a.shape[1]), 1)
         self.call = _wgmma(tiles, op, self.width, bool(self.words), self.a_across, self.b_across)
 
     def first_register(self, band: Index, half: Index | int, part: Index) -> Index:
@@ -218,49 +164,21 @@ def _descriptor(tiles: Tiles, operand: Value, corner: Point, across: bool) -> st
 
 
 def _wgmma(tiles: Tiles, op: Op, width: int, from_registers: bool, a_across: bool, b_across: bool) -> str:
-    element, count, types = op.operands[0].element, width // 2, _types(op)
+    element, count, types = op.operands[0].element, width // 2, ptx_types(op)
     instruction = f"m64n{width}k{STEP_BYTES // element.size}.{'.'.join(types)}"
     name = f"ptx_wgmma_{instruction.replace('.', '_')}_{'r' if from_registers else 'nt'[a_across]}{'nt'[b_across]}"
     b_slot = count + (4 if from_registers else 1)
-    operands = [_slots(0, count), _slots(count, 4) if from_registers else f"%{count}", f"%{b_slot}", "p"]
+    operands = [slots(0, count), slots(count, 4) if from_registers else f"%{count}", f"%{b_slot}", "p"]
     operands += ["1", "1"] * element.is_float
     operands += [str(int(flag)) for flag in ([a_across] * (not from_registers) + [b_across]) if element.size == 2]
     text = f"wgmma.mma_async.sync.aligned.{instruction} {', '.join(operands)};"
     text = f"{{\\n.reg .pred p;\\nsetp.ne.b32 p, %{b_slot + 1}, 0;\\n{text}\\n}}"
     sums = c_type(op.result.element)
-    a, inputs = ("const u32* a_upper, const u32* a_lower", _A_WORDS) if from_registers else ("u64 a", '"l"(a)')
-    body = f'  asm volatile("{text}"\n    : {_sums(op, width)}\n    : {inputs}, "l"(b), "r"((int)adds));'
+    a, inputs = ("const u32* a_upper, const u32* a_lower", A_WORDS) if from_registers else ("u64 a", '"l"(a)')
+    body = f'  asm volatile("{text}"\n    : {sum_operands(op, width)}\n    : {inputs}, "l"(b), "r"((int)adds));'
     return tiles.source.define(
         name, f"DEVICE void {name}({sums}* upper, {sums}* lower, {a}, u64 b, bool adds) {{\n{body}\n}}"
     )
-
-
-def _emit_mma(tiles: Tiles, op: Op, fragments: Fragments, total: Registers) -> None:
-    (a, b, _), (sums, *factors) = op.operands, _types(op)
-    depth, type = STEP_BYTES // a.element.size, c_type(op.result.element)
-    instruction = f"m16n8k{depth}.row.col.{'.'.join([sums, *factors, sums])}"
-    name = f"ptx_mma_{instruction.replace('.', '_')}"
-    text = f"mma.sync.aligned.{instruction} {_slots(0, 4)}, {_slots(4, 4)}, {_slots(8, 2)}, {_slots(0, 4)};"
-    parameters = f"{type}* upper, {type}* lower, const u32* a_upper, const u32* a_lower, u32 b0, u32 b1"
-    body = f'  asm volatile("{text}"\n    : {_sums(op, 8)}\n    : {_A_WORDS}, "r"(b0), "r"(b1));'
-    tiles.source.define(name, f"DEVICE void {name}({parameters}) {{\n{body}\n}}")
-    batches, bands, parts = (
-        Layout((factors,), tiles.threads).registers
-        for factors in (sum(fragments.batch, ()), fragments.rows, fragments.columns)
-    )
-    bands, parts = bands // 2, parts // 2
-    if not isinstance(tiles.homes.get(beneath(a)[0]), SharedTile):
-        tiles.convert(a, fragments.a(a.shape[-1]))
-    with tiles.steps(a.shape[-1] // depth) as step:
-        left = _words(tiles, a, fragments.a(depth), -1, step * depth)
-        right = _words(tiles, b, fragments.b(depth), -2, step * depth)
-        with tiles.each(batches) as batch, tiles.each(bands) as band, tiles.each(parts) as part:
-            rows = [(batch * bands + band) * 2 + half for half in (0, 1)]
-            arguments = [f"{total.name} + {(row * parts + part) * 2}" for row in rows] + [
-                f"{left} + {row * 2}" for row in rows
-            ]
-            arguments += [f"{right}[{(batch * 2 + half) * parts + part}]" for half in (0, 1)]
-            tiles.line(f"{name}({', '.join(arguments)});")
 
 
 def _emit_fma(tiles: Tiles, op: Op, fragments: Fragments, total: Registers) -> None:
@@ -270,7 +188,7 @@ def _emit_fma(tiles: Tiles, op: Op, fragments: Fragments, total: Registers) -> N
     def widened(operand: Value, layout: Layout, axis: int, start: Index) -> Registers:
         copy = tiles.declare("fragment", Type(sums, layout.extents), layout)
         with tiles.each(layout.registers) as register:
-            element = tiles.read(operand, shifted(layout.point(register), _origin(rank, axis, start)))
+            element = tiles.read(operand, shifted(layout.point(register), origin_along(rank, axis, start)))
             tiles.line(f"{copy[register]} = {tiles.arithmetic.cast(element, operand.scalar, sums)};")
         return copy
 
