@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, float8_e5m2
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tegula
@@ -81,6 +81,18 @@ def test_indices_prefer_the_lowest_and_ignore_nan(backend):
     kernel[(1,)](x, values, indices)
     assert_array_equal(values, [7, -1, -inf, nan])
     assert_array_equal(indices, [1, 3, 0, 0, 3, 1, 0, 0, 0, 0, 0, 0, 0])
+
+
+def test_an_extreme_with_its_index_keeps_the_infinity_of_fp8(backend):
+    @tegula.jit
+    def kernel(source, out):
+        smallest, where = tl.min(tl.load(source + tl.arange(0, 4)), 0, return_indices=True)
+        tl.store(out, smallest.to(tl.float32))
+        tl.store(out + 1, where)
+
+    out = np.zeros(2, np.float32)
+    kernel[(1,)](np.array([1, np.nan, -np.inf, 3], float8_e5m2), out)
+    assert_array_equal(out, [-np.inf, 2])
 
 
 def test_softmax_and_sigmoid(backend):

@@ -175,3 +175,12 @@ def test_the_vectors_around_a_reduced_state_follow_its_layout(backend):
     states = np.cumsum(keys[:, :, None] * values[:, None, :], 0)
     assert_equal(out, (states * keys[:, :, None]).sum(1))
     assert counts(recurrence, keys, values, out, 3)[2] == 0
+
+
+@tegula.jit
+def place_of_largest(source, out):
+    tl.store(out, tl.argmax(tl.load(source + tl.arange(0, 1024)), 0))
+
+
+def test_an_argmax_needs_no_shuffle():
+    assert counts(place_of_largest, aligned(1024), aligned(1, dtype=np.int32)) == (0, 2, 2)

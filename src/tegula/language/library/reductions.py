@@ -37,25 +37,6 @@ def _smaller(a, b):
 
 
 @library_function
-def _prefer(wins, a, i, b, j):
-    """Orders pairs totally, so that every order of combining agrees: a NaN loses, and a tie goes to the lower index."""
-    if a.dtype.is_floating():
-        wins |= (b != b) & ((a == a) | (i < j))
-    wins |= (a == b) & (i < j)
-    return tl.where(wins, a, b), tl.where(wins, i, j)
-
-
-@library_function
-def _larger_with_index(a, i, b, j):
-    return _prefer(a > b, a, i, b, j)
-
-
-@library_function
-def _smaller_with_index(a, i, b, j):
-    return _prefer(a < b, a, i, b, j)
-
-
-@library_function
 def _without_bfloat16(x):
     if x.dtype.is_bf16():
         x = x.to(tl.float32)
@@ -88,15 +69,32 @@ def _extreme(x, axis, keep_dims, combine):
 
 @library_function
 def _extreme_with_index(x, axis, keep_dims, combine):
+    """Finds the extreme, and then where it first is. Two plain reductions take half the work of one over pairs."""
     tl.static_assert(axis is not None, "finding an index needs an axis")
-    return tl.reduce((_without_bfloat16(x), positions(x, axis)), axis, combine, keep_dims=keep_dims)
+    x = _without_bfloat16(x)
+    extreme = _extreme(x, axis, True, combine)
+    side: tl.constexpr = x.shape[axis_from(axis, len(x.shape))]
+    places = tl.where(x.to(extreme.dtype) == extreme, positions(x, axis), side)
+    index = tl.reduce(places, axis, _smaller, keep_dims=keep_dims)
+    if x.dtype.is_floating():
+        index = tl.where(index == side, 0, index)  # where all are NaN
+    return _narrowed(tl.reshape(extreme, index.shape), x.dtype), index
+
+
+@library_function
+def _narrowed(x, dtype):
+    """`x` in a type that holds it exactly."""
+    if dtype == tl.float8e5:
+        # A conversion would turn an infinity into the largest finite number.
+        x = (x.to(tl.float16).to(tl.uint16, bitcast=True) >> 8).to(tl.uint8).to(dtype, bitcast=True)
+    return x.to(dtype)
 
 
 @library_function
 def max(input, axis=None, return_indices=False, return_indices_tie_break_left=True, keep_dims=False):
     """The largest element along `axis`, or of all, ignoring NaN. With `return_indices`, also its lowest index."""
     if return_indices:
-        return _extreme_with_index(input, axis, keep_dims, _larger_with_index)
+        return _extreme_with_index(input, axis, keep_dims, _larger)
     else:
         return _extreme(input, axis, keep_dims, _larger)
 
@@ -105,7 +103,7 @@ def max(input, axis=None, return_indices=False, return_indices_tie_break_left=Tr
 def min(input, axis=None, return_indices=False, return_indices_tie_break_left=True, keep_dims=False):
     """The smallest element along `axis`, or of all, ignoring NaN. With `return_indices`, also its lowest index."""
     if return_indices:
-        return _extreme_with_index(input, axis, keep_dims, _smaller_with_index)
+        return _extreme_with_index(input, axis, keep_dims, _smaller)
     else:
         return _extreme(input, axis, keep_dims, _smaller)
 
@@ -113,13 +111,13 @@ def min(input, axis=None, return_indices=False, return_indices_tie_break_left=Tr
 @library_function
 def argmax(input, axis, tie_break_left=True, keep_dims=False):
     """The lowest index of the largest element along `axis`, as int32."""
-    return _extreme_with_index(input, axis, keep_dims, _larger_with_index)[1]
+    return _extreme_with_index(input, axis, keep_dims, _larger)[1]
 
 
 @library_function
 def argmin(input, axis, tie_break_left=True, keep_dims=False):
     """The lowest index of the smallest element along `axis`, as int32."""
-    return _extreme_with_index(input, axis, keep_dims, _smaller_with_index)[1]
+    return _extreme_with_index(input, axis, keep_dims, _smaller)[1]
 
 
 @library_function
