@@ -467,3 +467,21 @@ def test_the_default_precision_may_change_between_launches(monkeypatch):
         monkeypatch.setenv("TRITON_F32_DEFAULT", precision)
         for _ in range(3):
             assert precision in kernel[(1,)](np.zeros(1)).asm["ir"]
+
+
+def test_a_helpers_default_is_read_again():
+    scale, sides = tl.constexpr(1), [1]
+
+    @tegula.jit
+    def helper(SCALE: tl.constexpr = scale, SIDES: tl.constexpr = sides):
+        return SCALE * 10 + SIDES[0]
+
+    @tegula.jit
+    def kernel(out):
+        tl.store(out, helper())
+
+    assert results(kernel) == {11}
+    scale.value = 2
+    assert results(kernel) == {21}
+    sides[0] = 2
+    assert results(kernel) == {22}

@@ -157,6 +157,11 @@ class Reads:
             self._observe(f"{self._hold(function.__globals__)}[{self._hold(name)}]", value)
         return value
 
+    def default(self, function: Callable[..., Any], value: Any) -> None:
+        """Notes the default that a call of a helper has taken for a parameter."""
+        if not (is_ours(function) or is_fixed(value)):
+            self._observe(self._hold(value), value)
+
     def variable(self, name: str) -> str | None:
         """An environment variable. The test reads the dictionary behind `os.environ`, which is ten times faster."""
         table, key = vars(os.environ)["_data"], os.environ.encodekey(name)

@@ -48,7 +48,11 @@ def call(callee: Any, /, *arguments: Any, **keywords: Any) -> Any:
         bound = callee.signature.bind(*arguments, **keywords)
     except TypeError as error:
         raise mistake(f"cannot call {callee.__name__}: {error}") from None
+    given = set(bound.arguments)
     bound.apply_defaults()
+    for name, value in bound.arguments.items():
+        if name not in given:
+            compilation().reads.default(callee.fn, value)
     result = Translator(callee, {name: unwrap(value) for name, value in bound.arguments.items()}, site).run()
     builder().location = site
     return result
