@@ -116,3 +116,17 @@ def test_code_for_another_device_is_refused():
         compiled[(1,)](np.zeros(1), 3)
     with pytest.raises(tegula.DeviceError, match="compiled for sm_90a, which the Emulated Ampere cannot run"):
         compiled[(1,)](Buffer(1, np.float64, Gpu("sm_80")), 3)
+
+
+def test_scheduled_text_needs_no_guard_that_only_made_its_code_cheaper(gpu):
+    @tegula.jit
+    def quotients(out, divisor):
+        at = tl.arange(0, 64)
+        tl.store(out + at, at // divisor)
+
+    out = Buffer(64, np.int32, gpu)
+    compiled = tegula.compile(quotients.compile(out, 3).asm["scheduled"], target="sm_90a")
+    assert compiled.artifact.guards
+    for divisor in 3, -3, -5, -7, 5:
+        compiled[(1,)](out, divisor)
+        assert_array_equal(out.numpy(), np.trunc(np.arange(64) / divisor))

@@ -33,6 +33,7 @@ class Ranges(Forms):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self._guards = kernel.guards
+        self._is_general = kernel.options.general
         self._places = {value: index for index, value in enumerate(kernel.parameters)}
         self._conditions = dict(_conditions_of_values(kernel.body, ()))
 
@@ -79,6 +80,8 @@ class Ranges(Forms):
             return True
         if self._guards is None or not all(likely for _, likely in conditions):
             return False
+        if self._is_general:  # it has only the guards that its scheduled text came with
+            return all(condition in self._guards for condition, _ in conditions)
         for condition, _ in conditions:
             self._guards.setdefault(condition, meaning)
         return True

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from types import SimpleNamespace
@@ -11,7 +12,7 @@ from typing import Any
 
 from tegula.backends.artifact import Artifact
 from tegula.driver.device import Device, Launch
-from tegula.errors import LaunchError
+from tegula.errors import CompilationError, LaunchError
 from tegula.frontend.signature import Constant, Descriptor, Dynamic, Specialised
 from tegula.ir import recipes
 from tegula.ir.types import element_named
@@ -173,13 +174,19 @@ class CompiledKernel:
 
     def past_guards(self, numbers: Sequence[Any], grid: Sequence[int]) -> "CompiledKernel":
         """The variant for a launch that one of this artifact's guards has turned away."""
-        if self.program.is_scheduled:
-            broken = (each for each in self.artifact.guards if not recipes.evaluate(each.condition, numbers, grid))
-            raise LaunchError(
-                f"{self.name} was scheduled on a condition that these arguments break: {next(broken).meaning}. "
-                "Compile it from tile IR, which can do without."
-            )
-        return self.variant(general=True)
+        if not self.program.is_scheduled:
+            return self.variant(general=True)
+        # Its general variant keeps the guards of the schedule, and drops those that only make the code cheaper.
+        general = self
+        with suppress(CompilationError):
+            general = self.variant(general=True)
+        for guard in general.artifact.guards:
+            if not recipes.evaluate(guard.condition, numbers, grid):
+                raise LaunchError(
+                    f"{self.name} was scheduled on a condition that these arguments break: {guard.meaning}. "
+                    "Compile it from tile IR, which can do without."
+                )
+        return general
 
     def launcher(self, device: Device) -> Launch:
         if device in self._launchers.values:
@@ -205,8 +212,8 @@ class CompiledKernel:
         found: list[Launch] = []
 
         def launch(x: int, y: int, z: int, stream: int, *numbers: Any) -> bool:
-            if not found:
-                found.append(self.past_guards(numbers, (x, y, z)).launcher(device))
+            if not found or self.program.is_scheduled:  # whose general variant has guards too
+                found[:] = [self.past_guards(numbers, (x, y, z)).launcher(device)]
             return found[0](x, y, z, stream, *numbers)
 
         return launch
