@@ -69,11 +69,8 @@ def _merged(tile, axis):
 def _from_e2m1(packed, axis, dtype):
     """The two numbers of each byte, side by side along `axis`, the low half first. bfloat16 unless `dtype` is fp16."""
     half: tl.constexpr = tl.float16 if dtype == tl.float16 else tl.bfloat16
-    byte = packed.to(tl.uint32)
-    place: tl.constexpr = half.fp_mantissa_width - 1
-    magnitudes = byte * (0x1001 << place) & (0x00070007 << place)
-    signs = byte * (0x1001 << 12) & (0x00080008 << 12)  # each shift is part of its multiplication
-    both = magnitudes | signs
+    spread = packed.to(tl.uint32) * 0x1001
+    both = (spread & 0x00070007) << (half.fp_mantissa_width - 1) | (spread & 0x00080008) << 12
     pairs = tl.join(both.to(tl.uint16), (both >> 16).to(tl.uint16))
     if axis == len(packed.shape) - 2:
         pairs = tl.trans(pairs)
