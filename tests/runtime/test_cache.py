@@ -7,8 +7,8 @@ import pytest
 
 import tegula
 from tegula.runtime import cache
-from tegula.runtime.autotuner import Timings
 from tegula.runtime.program import Listing
+from tegula.runtime.time_records import Timings
 from tests.runtime.kernels import put, put_constant
 
 pytestmark = pytest.mark.usefixtures("empty_cache")

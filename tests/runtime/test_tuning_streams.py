@@ -86,7 +86,7 @@ def test_the_captured_trials_hold_the_kernel(gpu):
             lengths.append(len(gpu.driver.graphs.pop(stream.handle)))
         return 1.0
 
-    tuned(do_bench=timer)(Buffer.from_numpy(np.zeros(16), gpu), 16)
+    tuned(do_bench=timer)(Buffer.from_numpy(np.zeros(16), gpu), 16, binding_hints=True)
     assert lengths == [2, 2]  # the copy's refreshing, and the launch
 
 
@@ -140,3 +140,18 @@ def test_an_untuned_kernel_is_captured_by_pytorch(named):
     graph.replay()
     assert x.tolist() == [1] * 16
     assert not timings_of(launch)
+
+
+def test_the_winners_neighbours_are_tried_and_remembered(gpu):
+    def with_made_up_times(count):
+        """The third trial, the first of a neighbour, is the fastest."""
+        times = iter([2.0, 3.0, 1.0])
+        return lambda call, quantiles: count.append(call()) or next(times, 5.0)
+
+    for expected_trials in (4, 0):  # the second tuner finds them on disk
+        x, trials = Buffer.from_numpy(np.zeros(16), gpu), []
+        launch = tuned(do_bench=with_made_up_times(trials))
+        compiled = launch(x, 16)
+        assert_array_equal(x.numpy(), 1)
+        assert (compiled.artifact.cuda.warps, len(trials)) == (2, expected_trials)
+        assert launch.func.__self__.best_config == tegula.Config({"BLOCK": 16})

@@ -64,6 +64,7 @@ class CudaLaunch:
     spilled_bytes: int = 0
     early: bool = False  # it may start before the previous kernel of its stream has ended, and waits for that itself
     cooperative: bool = False  # all its blocks must be resident at once
+    warps: int = 0  # of one program, or 0 if the kernel's meaning may depend on their number
 
 
 @dataclass(frozen=True)

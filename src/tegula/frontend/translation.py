@@ -42,6 +42,7 @@ def translate(
             _note_constants(reads, (index,), arguments[name])
         scope = {name: _parameter(kernel, name, arguments[name]) for name in function.signature.parameters}
         Translator(function, scope, None).run()
+        kernel.options = CURRENT.get().options  # a kernel that asks for its warps binds them
     except InternalError:
         raise
     except CompilationError as error:

@@ -21,6 +21,7 @@ class Options:
     general: bool = False  # the variant that needs no guard
     launch_pdl: bool = False  # the launch and the set-up overlap the stream's previous kernel
     launch_cooperative_grid: bool = False  # all programs run at once, so any may wait for any other
+    binding_hints: bool = False  # the compiler keeps `num_warps` and `persistent`, even where it knows better
 
     def __post_init__(self) -> None:
         for option in fields(self):

@@ -195,7 +195,7 @@ class Plan:
         self, kernel: Any, grid: tuple[int, ...], arrays: tuple[Any, ...], *others: Any, **keywords: Any
     ) -> None:
         if math.prod(grid):
-            early = {"launch_pdl": True} if self.device.target.startswith("sm_") else {}
+            early = {"launch_pdl": True, "binding_hints": True} if self.device.target.startswith("sm_") else {}
             self.steps.append(Step(kernel, grid, arrays, others, keywords | early))
 
     def ready(self, arrays: Sequence[Any]) -> list[ReadyLaunch]:

@@ -9,9 +9,9 @@ from tegula.locks import ProcessLock
 from tegula.ops.plans import Plan
 from tegula.runtime import cache, observers
 from tegula.runtime.arrays import view_of
-from tegula.runtime.autotuner import Timings
 from tegula.runtime.copies import PrivateCopies, Untimeable
 from tegula.runtime.following import following
+from tegula.runtime.time_records import Timings
 from tegula.runtime.timing import Stopwatch, beside_captures, has_clock
 
 CANDIDATES = 6

@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from typing import Any
 
 from tegula import language
@@ -14,7 +13,7 @@ from tegula.driver.streams import ENTERED
 from tegula.errors import LaunchError
 from tegula.language.pickling import layers
 from tegula.locks import ProcessLock
-from tegula.runtime import cache, observers
+from tegula.runtime import observers
 from tegula.runtime.arrays import adapter_for
 from tegula.runtime.config import Config
 from tegula.runtime.copies import Untimeable
@@ -23,7 +22,9 @@ from tegula.runtime.descriptors import TensorDescriptor
 from tegula.runtime.devices import ENVIRONMENT, INTERPRET
 from tegula.runtime.dispatch import BadCall
 from tegula.runtime.jit import REQUEST, KernelInterface
+from tegula.runtime.neighbours import best_neighbour, origin_of
 from tegula.runtime.rehearsals import arrays_in
+from tegula.runtime.time_records import TimeRecord
 from tegula.runtime.tracers import untraced
 from tegula.runtime.trials import Trials
 
@@ -34,15 +35,6 @@ _dtype_names: dict[Any, str] = {}  # NumPy takes microseconds to name one
 
 class ConflictingKeywords(LaunchError, ValueError):
     """Also a ValueError, as in Triton."""
-
-
-@dataclass(frozen=True)
-class Timings:
-    """A tuning entry of the disk cache."""
-
-    device: str
-    key: str
-    milliseconds: dict[str, float]  # by configuration and IR
 
 
 def _do_nothing(named: dict[str, Any], exception: Exception | None) -> None:
@@ -170,7 +162,7 @@ class Autotuner(KernelInterface):
                 with self._lock.held(), closing(Trials(self, grid, args, kwargs)) as trials:
                     config = self._choose(key, place, trials, warmup)
         assert config is not None
-        self.best_config = config
+        self.best_config = origin_of(config)
         keywords = self.keywords_with(config, kwargs)
         if config.pre_hook:
             named = dict(zip(self.arg_names, args, strict=False), **keywords)
@@ -207,34 +199,25 @@ class Autotuner(KernelInterface):
             with trials.on_stream():
                 self.pre_hook(trials.named | config.all_kwargs(), reset_only=True)
         earlier = self._by_place.get(key, {}) if key in self.cache else {}
-        self._by_place[key] = earlier | {None: self.cache.get(key, config), place: config}
-        self.cache.setdefault(key, config)
+        self._by_place[key] = earlier | {None: self.cache.setdefault(key, origin_of(config)), place: config}
         return config
 
     def _fastest(
         self, key: tuple[Any, ...], place: tuple[Any, ...], configs: list[Config], trials: Trials
     ) -> tuple[Config, bool]:
         """The best configuration, and whether later launches should keep to it."""
-        device = f"{trials.device.name}, {trials.device.target}, {trials.device.processors} processors"
-        problem = f"{describe_constant(key)} {place[1]}"
-        identity = f"{cache.compiler_digest()} {self.base_fn.__code__.co_filename} {device} {problem}"
-        path = cache.path_of("tuning", trials.name, identity)
-        digests = trials.code_digests(configs)
-        names = {each: f"{describe_constant(sorted(each.all_kwargs().items()))} {digests[each]}" for each in digests}
-        stored = entry.milliseconds if (entry := cache.read(path, Timings)) else {}
-        times = {config: stored[name] for config, name in names.items() if name in stored}
+        record = TimeRecord(trials, key, problem=f"{describe_constant(key)} {place[1]}")
+        times = record.stored(configs)
         untimed = [config for config in dict.fromkeys(configs) if config not in times]
         ranked = sorted(configs, key=lambda config: times.get(config, math.inf))
         if untimed and (trials.grid is None or trials.is_capturing):
             return trials.first_that_builds(ranked, load=trials.grid is not None), False
         started = time.perf_counter()
-        if untimed:
-            try:
-                with observers.working("tune", trials.name, key=str(key), configurations=len(untimed)):
-                    times |= trials.time(untimed, min(times.values(), default=math.inf))
-            except Untimeable as reason:
-                _report(f"Did not tune {trials.name} for {key}, since {reason}")
-                return trials.first_that_builds(ranked, load=True), True
+        try:
+            times |= record.measured(untimed, min(times.values(), default=math.inf))
+        except Untimeable as reason:
+            _report(f"Did not tune {trials.name} for {key}, since {reason}")
+            return trials.first_that_builds(ranked, load=True), True
         ranked = sorted(configs, key=times.__getitem__)
         config = ranked[0]
         # A stored time may come from constexprs outside the key, for which other configurations fitted.
@@ -242,9 +225,8 @@ class Autotuner(KernelInterface):
             config = trials.first_that_builds(ranked, load=trials.grid is not None)
         if times[config] == math.inf:
             return config, False
-        if untimed and not trials.is_empty:
-            stored = entry.milliseconds if (entry := cache.read(path, Timings)) else {}  # others may have added some
-            cache.write(path, Timings(device, problem, stored | {name: times[each] for each, name in names.items()}))
+        if not (trials.is_empty or {"num_warps", "num_stages"} & {*self.arg_names, *trials.keywords}):
+            config = best_neighbour(config, times[config], record)
         self.bench_time, self.configs_timings = time.perf_counter() - started, times
         _report(f"Tuned {trials.name} for {key} in {self.bench_time:.2f} s: {config}")
         return config, not trials.is_empty

@@ -16,6 +16,7 @@ from tegula.language.directives import StaticAssertionError
 from tegula.runtime import observers
 from tegula.runtime.arrays import ArrayView, view_of
 from tegula.runtime.comparison import Comparison
+from tegula.runtime.compiled import CompiledKernel
 from tegula.runtime.config import Config
 from tegula.runtime.copies import Untimeable
 from tegula.runtime.descriptors import TensorDescriptor
@@ -123,6 +124,11 @@ class Trials:
             return "no IR"
         return hashlib.sha256(program.listing.text.encode()).hexdigest()[:32]
 
+    def compiled(self, config: Config) -> CompiledKernel:
+        """Of a configuration that builds."""
+        self.builds(config, load=False)  # its hook may set a descriptor's blocks
+        return self._plan(config, self.named).compile()
+
     def first_that_builds(self, configs: Sequence[Config], *, load: bool) -> Config:
         for config in configs:
             if self.builds(config, load=load):
@@ -219,7 +225,7 @@ class Trials:
         unusual = [config for config in failed if not isinstance(self.failures[config], _EXPECTED_FAILURES)]
         if unusual and len(self.failures) < len(tuner.configs):
             message = f"{unusual[0]!r} is left out of tuning: {self.failures[unusual[0]]}"
-            warnings.warn(message, RuntimeWarning, stacklevel=8)
+            warnings.warn(message, RuntimeWarning, stacklevel=9)
         return footprints
 
     def _run(
@@ -240,7 +246,7 @@ class Trials:
             best = min(best, times[config])
         if comparison.dissent:
             message = f"configurations of {self.name} give different results, and the fastest alone will be used:"
-            warnings.warn("\n  ".join([message, *comparison.dissent[:8]]), RuntimeWarning, stacklevel=7)
+            warnings.warn("\n  ".join([message, *comparison.dissent[:8]]), RuntimeWarning, stacklevel=8)
         return times
 
     def _measure(self, stopwatch: Stopwatch, trial: "_Trial", best: float) -> float:

@@ -27,6 +27,7 @@ from tegula.backends.cuda.schedule.roles import split_roles
 from tegula.backends.cuda.schedule.transfers import choose_transfers
 from tegula.backends.cuda.shared_memory import SharedMemoryFull
 from tegula.backends.cuda.targets import Target
+from tegula.backends.cuda.warps import choose_warps, needs_its_warps, pack_programs
 from tegula.errors import CompilationError, InternalError
 from tegula.ir.nodes import Kernel, Op
 from tegula.ir.printer import to_text
@@ -44,6 +45,7 @@ def schedule_kernel(kernel: Kernel, target: Target, notes: Notes, as_written: bo
     simplify_loops(kernel)
     widen_sums(kernel)
     weaken_orders(kernel)
+    choose_warps(kernel, target, notes)
     spread_long_rows(kernel, target, notes)
     if target.is_hopper:
         split_over_cluster(kernel, notes, as_written)
@@ -54,6 +56,7 @@ def schedule_kernel(kernel: Kernel, target: Target, notes: Notes, as_written: bo
     tidy(kernel)
     schedule_loops(kernel, notes)
     make_persistent(kernel)
+    pack_programs(kernel)
     split_roles(kernel)
     remove_dead_code(kernel)
     defer_stores(kernel)
@@ -79,7 +82,8 @@ def generate(kernel: Kernel, target: Target, notes: Notes) -> Artifact:
     place_barriers(kernel, layouts, addresses)
     emitter = KernelEmitter(Tiles(kernel, target, notes, layouts, addresses))
     source, launch = emitter.emit()
-    launch = replace(launch, cooperative=kernel.options.launch_cooperative_grid)
+    warps = 0 if needs_its_warps(kernel) else kernel.options.num_warps
+    launch = replace(launch, cooperative=kernel.options.launch_cooperative_grid, warps=warps)
     written = written_parameters(kernel)
     arguments = tuple(
         Argument(value.name, str(value.type), at in written) for at, value in enumerate(kernel.parameters)

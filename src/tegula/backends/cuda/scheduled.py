@@ -44,9 +44,12 @@ def _await_previous(op: Op) -> None:
     """Waits for the stream's previous kernel. A kernel that has it is launched without waiting for that one."""
 
 
-@declare("each_program", results=0, regions=1)
+@declare("each_program", results=0, regions=1, teams=(1, 4))
 def _each_program(op: Op) -> None:
-    """Runs its region for one program after another, which makes the kernel persistent."""
+    """Runs its region for one program after another, which makes the kernel persistent.
+
+    With several `teams`, a program has one warp, and a block has that many which each run programs of their own.
+    """
     check_region(op.regions[0], [], [])
 
 

@@ -16,6 +16,7 @@ from tegula.backends.cuda.emit.writer import Registers
 from tegula.backends.cuda.layouts import WARP
 from tegula.backends.cuda.schedule.roles import CONSUMER_REGISTERS, PRODUCER_REGISTERS
 from tegula.backends.cuda.shared_memory import Allocation
+from tegula.backends.cuda.shared_tiles import round_up
 from tegula.backends.cuda.tensor_maps import TensorMaps
 from tegula.backends.cuda.warpgroups import most_registers
 from tegula.errors import CompilationError
@@ -56,7 +57,8 @@ class KernelEmitter:
         self.rings: dict[Value, Ring] = {}
         self.blocks = cluster_size(self.kernel.body)
         self.persistent = any(op.name == "each_program" for op in self.kernel.body.walk())
-        self.threads = tiles.threads
+        self.teams = next((op["teams"] for op in self.kernel.body.ops if op.name == "each_program"), 1)
+        self.threads = tiles.threads * self.teams
         name = identifier(self.kernel.name).lstrip("0123456789_") or "tile"
         self.symbol = name if name.endswith("_kernel") else f"{name}_kernel"
 
@@ -65,9 +67,10 @@ class KernelEmitter:
         for value in self.kernel.parameters:
             tiles.name_scalar(value, name := tiles.source.name(value.name))
             parameters.append(f"{c_type(value.element)} {name}")
-        tiles.line("extern __shared__ __align__(1024) char shared[];")
+        tiles.line(f"extern __shared__ __align__(1024) char {'block_' * (self.teams > 1)}shared[];")
+        own_memory = tiles.source.gap()
         tiles.line("const u32 shared_base = shared_address(shared);")
-        tiles.line("const int thread = threadIdx.x;")
+        tiles.line(f"const int thread = threadIdx.x{f' % {WARP}' * (self.teams > 1)};")
         tiles.line("__builtin_assume(thread >= 0 && thread < 1024);  // so that it divides by shifts")
         if products.uses_wgmma(tiles):
             tiles.line("const int warp = shuffle(thread / 32, 0);  // so that ptxas knows it to be uniform")
@@ -88,12 +91,17 @@ class KernelEmitter:
         parameters += [f"const __grid_constant__ TensorMap {name}" for name in maps.values()]
         parameters += [f"int {side}" for side in _GRID]
         early = any(op.name == "await_previous" for op in self.kernel.body.ops)
-        launch = CudaLaunch(self.threads, tiles.memory.peak, self.blocks, self.persistent, tuple(maps), early=early)
+        shared_bytes = tiles.memory.peak
+        if self.teams > 1:
+            share = round_up(shared_bytes, 1024)
+            own_memory(f"char* const shared = block_shared + threadIdx.x / {WARP} * {share};")
+            shared_bytes = self.teams * share
+        launch = CudaLaunch(self.threads, shared_bytes, self.blocks, self.persistent, tuple(maps), early=early)
         return tiles.source.text(self._header(parameters)), launch
 
     def _header(self, parameters: list[str]) -> str:
         # setmaxnreg is ignored unless the bounds name the number of blocks.
-        bounds = f"__launch_bounds__({self.threads}{', 1' * (self.threads > self.tiles.threads + WARP)})"
+        bounds = f"__launch_bounds__({self.threads}{', 1' * (self.threads > self.tiles.threads * self.teams + WARP)})"
         bounds = f"__maxnreg__({most_registers(self.kernel)})" if self.kernel.options.maxnreg else bounds
         cluster = f" __cluster_dims__({self.blocks}, 1, 1)" * (self.blocks > 1)
         return f'extern "C" __global__ void {bounds}{cluster}\n{self.symbol}(\n    ' + ",\n    ".join(parameters) + ")"
@@ -268,6 +276,8 @@ class KernelEmitter:
 
     def _each_program(self, op: Op) -> None:
         first, step = (f"{side}.x{f' / {self.blocks}' * (self.blocks > 1)}" for side in ("blockIdx", "gridDim"))
+        if self.teams > 1:  # a small grid still spreads over all the blocks
+            first, step = f"{first} + threadIdx.x / {WARP} * {step}", f"{step} * {self.teams}"
         programs = f"(u32){' * '.join(_GRID)}"
         self.stores.begin_programs(op, f"number + {step} >= {programs}")
         self._enter(op)

@@ -21,8 +21,8 @@ _KEYWORDS = """alignas alignof and and_eq asm auto bitand bitor bool break case 
     template this thread_local throw true try typedef typeid typename typeof union unsigned using virtual void
     volatile wchar_t while xor xor_eq"""
 _TAKEN = """assert errno linux offsetof stderr stdin stdout unix printf blockIdx gridDim threadIdx fabs fabsf fmax
-    fmaxf fmin fminf fmod fmodf i j k shared shared_base thread warp program number cluster_rank grid_x grid_y
-    grid_z"""
+    fmaxf fmin fminf fmod fmodf i j k shared block_shared shared_base thread warp program number cluster_rank grid_x
+    grid_y grid_z"""
 
 
 @cache

@@ -62,6 +62,7 @@ class Writer:
         self.threads = kernel.options.num_warps * WARP
         self.scalar_layout = Layout((), self.threads)
         self.has_producer = any(op.name == "roles" for op in kernel.body.ops)
+        self._synchronize = "__syncwarp();" if self.threads == WARP else "__syncthreads();"
         self.op = Op("barrier", [], [])  # the one being emitted
         self.loops: list[Op] = []  # around it
         self.repeats = 0  # loops within it
@@ -123,7 +124,7 @@ class Writer:
     def barrier(self, *, needed: bool = True) -> None:
         """Among the consumers. One that is not `needed` is left out if the last thing they did was another."""
         if needed or not self.just_synchronized:
-            self.line(f"sync_consumers<{self.threads}>();" if self.has_producer else "__syncthreads();")
+            self.line(f"sync_consumers<{self.threads}>();" if self.has_producer else self._synchronize)
         self.just_synchronized = True
 
     def buffer(

@@ -1,6 +1,8 @@
 # mypy: ignore-errors
 """What Triton offers for NVIDIA GPUs alone. Here it works on every back end."""
 
+from dataclasses import replace
+
 import tegula.language as tl
 from tegula.ir.ops import CLOCK
 from tegula.ir.options import MOST_WARPS
@@ -30,7 +32,8 @@ def smid():
 
 
 def num_warps() -> int:
-    """The launch's `num_warps`, as a constant."""
+    """The launch's `num_warps`, as a constant. The compiler then keeps that number."""
+    compilation().options = replace(compilation().options, binding_hints=True)
     return compilation().options.num_warps
 
 
