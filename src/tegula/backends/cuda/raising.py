@@ -9,6 +9,7 @@ the address and differs between programs, such as a batch's offset, becomes furt
 from dataclasses import dataclass
 
 from tegula.backends.cuda.dimensions import follow
+from tegula.backends.cuda.schedule.dependences import reached_from
 from tegula.backends.cuda.tensor_maps import LONGEST_AXIS, MOST_AXES, NotOnHost, on_host
 from tegula.ir.nodes import Kernel, Op, Value
 from tegula.ir.ops import Block
@@ -186,10 +187,11 @@ class Raiser:
     def _unseen(self, tile: Value, axis: int, last: Polynomial) -> bool:
         """Whether positions past `last` along the tile's axis reach no address and no store that is not masked."""
         dimension = follow(self.kernel, tile, axis)
+        reached = reached_from(tile, self.kernel.body)
         for op, operands in dimension.uses.items():
-            if op.name in ("load", "store") and op.operands[0] in dimension.tiles:
+            if op.name in ("load", "store") and op.operands[0] in reached:
                 return False
-            if op.name == "load" and op.operands[1] in dimension.tiles:
+            if op.name == "load" and op.operands[1] in reached:
                 return False
             if op.name in ("block_store", "atomic") or (
                 op.name == "store" and not self._masks(op, operands[0][1], last)

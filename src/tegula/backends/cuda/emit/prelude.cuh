@@ -125,6 +125,12 @@ DEVICE Program locate_program(u32 number, u32 x, u32 y, u32 z) {
   return {{(int)(number % x), (int)(number / x % y), (int)(number / x / y)}};
 }
 
+// Within each row of the grid: the last program, the first, the last but one, the second.
+DEVICE u32 from_both_ends(u32 number, u32 x) {
+  const u32 place = number % x;
+  return number - place + (place % 2 ? place / 2 : x - 1 - place / 2);
+}
+
 template <class T> DEVICE T shuffle(T value, int lane) {
   if constexpr (sizeof(T) == 8) return bit_cast<T>(__shfl_sync(~0u, bit_cast<u64>(value), lane));
   else if constexpr (sizeof(T) == 4) return bit_cast<T>(__shfl_sync(~0u, bit_cast<u32>(value), lane));

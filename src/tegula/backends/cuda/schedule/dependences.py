@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Op, Region, Value
+from tegula.passes.flow import merges
 from tegula.passes.recompute import REARRANGING
 
 DOTS = ("dot", "product")
@@ -31,6 +32,25 @@ def downstream(values: Iterable[Value], within: list[Op]) -> list[Op]:
             found.append(op)
             reached.update(op.results)
     return found
+
+
+def reached_from(source: Value, body: Region) -> set[Value]:
+    """The values anywhere in a kernel that are computed from the source, in any trip."""
+    successors: dict[Value, list[Value]] = {}
+    for op in body.walk():
+        # A loop's results come from what it carries, and depend on its bounds.
+        for operand in op.operands[:3] if op.name == "for" else () if op.name == "while" else op.operands:
+            successors.setdefault(operand, []).extend(op.results)
+    for merged, sources in merges(body).items():
+        for value in sources:
+            successors.setdefault(value, []).append(merged)
+    reached = {source}
+    pending = [source]
+    while pending:
+        found = set(successors.get(pending.pop(), ())) - reached
+        reached |= found
+        pending += found
+    return reached
 
 
 def operands_of(ops: Iterable[Op]) -> list[Value]:

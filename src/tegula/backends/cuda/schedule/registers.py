@@ -7,7 +7,7 @@ from tegula.backends.cuda.schedule.dependences import LOOPS, is_innermost, viewe
 from tegula.backends.cuda.scheduled import in_shared_memory
 from tegula.backends.cuda.warpgroups import consumer_registers, most_registers, narrow_columns
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
-from tegula.passes.recompute import recomputable
+from tegula.passes.recompute import factored
 
 BESIDE_TILES = 30  # registers, for a loop's counters, addresses and cursors
 _BESIDE_PRODUCED_TILES = 20
@@ -23,7 +23,7 @@ def registers_of(value: Value, kernel: Kernel) -> int:
 class Liveness:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
-        self.elsewhere = recomputable(kernel)
+        self.elsewhere = factored(kernel)
         # What is loaded only to be staged will go straight to shared memory.
         for value, users in users_of(kernel.body).items():
             is_staged = all(isinstance(user, Op) and user.name == "stage" for user in users)
