@@ -221,3 +221,60 @@ def test_independent_products_are_issued_together(backend):
     remarks(compiled, "by a producer")
     assert "wgmma_wait<1>" in compiled.asm["cuda"]
     np.testing.assert_array_equal(c, times((times(a, b) > 0) * times(b, a), a).sum(0))
+
+
+def test_a_row_that_is_changed_in_place_is_only_asked_into_l2(backend):
+    @tegula.jit
+    def kernel(x, rows, stride):
+        at = tl.arange(0, 1024)
+        for row in range(rows):
+            values = tl.load(x + row * stride + at, at < 1008, 0.0)
+            tl.store(x + row * stride + at, values + tl.max(values), at < 1008)
+
+    x = integers(4 * 512 + 1008, dtype=np.float32)
+    expected = x.copy()
+    for row in range(5):
+        expected[row * 512 :][:1008] += expected[row * 512 :][:1008].max()
+    remarks(kernel[(1,)](x, 5, 512), "into L2 two trips ahead", "may write what it reads")
+    np.testing.assert_array_equal(x, expected)
+
+
+@pytest.mark.parametrize("grid", [(3, 1), (7, 9), (8, 70)])
+def test_a_persistent_block_pairs_long_programs_with_short_ones(backend, grid):
+    @tegula.jit
+    def kernel(a, c):
+        total = tl.zeros((16, 16), tl.float32)
+        for step in range(tl.program_id(0) + 1):
+            x = tl.load(square(a + step * 256, 16, 16))
+            total = tl.dot(x, x, total)
+        tl.atomic_add(square(c + (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * 256, 16, 16), total)
+
+    a, c = integers(grid[0], 16, 16), np.zeros((*grid[::-1], 16, 16), np.float32)
+    assert "from_both_ends" in kernel[grid](a, c, persistent=True, num_warps=1).asm["cuda"]
+    np.testing.assert_array_equal(c, np.broadcast_to(times(a, a).cumsum(0), c.shape))
+
+
+@pytest.mark.parametrize("steps", [0, 2, 5])
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_rotated_loop_finishes_each_sum_with_its_own_trips_scale(backend, scaled, steps):
+    @tegula.jit
+    def kernel(q, k, v, c, steps, SCALED: tl.constexpr):
+        x, total = tl.load(square(q, 128, 64)), tl.full((128, 64), 7, tl.float32)
+        for step in range(steps):
+            scores = tl.dot(x, tl.load(square(k + step * 4096, 64, 64)))
+            gates = tl.where(scores > 0, 1.0, 0.0).to(tl.float16)
+            values = tl.load(square(v + step * 4096, 64, 64))
+            if SCALED:
+                total = total * 2 + tl.dot(gates, values) * (tl.max(scores, 1)[:, None] + step)
+            else:
+                total = tl.dot(gates, values, total)
+        tl.store(square(c, 128, 64), total)
+
+    q, k, v, c = integers(128, 64), integers(5, 64, 64), integers(6, 64, 64), np.zeros((128, 64), np.float32)
+    remarks(kernel[(1,)](q, k, v, c, steps, scaled, num_warps=8), "take turns")
+    expected = np.full_like(c, 7)
+    for step in range(steps):
+        scores = times(q, k[step])
+        sums = times(scores > 0, v[step])
+        expected = expected * 2 + sums * (scores.max(1, keepdims=True) + step) if scaled else expected + sums
+    np.testing.assert_array_equal(c, expected)

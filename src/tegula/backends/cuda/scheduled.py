@@ -44,11 +44,12 @@ def _await_previous(op: Op) -> None:
     """Waits for the stream's previous kernel. A kernel that has it is launched without waiting for that one."""
 
 
-@declare("each_program", results=0, regions=1, teams=(1, 4))
+@declare("each_program", results=0, regions=1, teams=(1, 4), paired=(False, True))
 def _each_program(op: Op) -> None:
     """Runs its region for one program after another, which makes the kernel persistent.
 
     With several `teams`, a program has one warp, and a block has that many which each run programs of their own.
+    If they are `paired`, it takes one from the end of the grid's first axis, and then one from its start.
     """
     check_region(op.regions[0], [], [])
 
@@ -120,6 +121,13 @@ def _product(op: Op) -> None:
 def _settle(op: Op) -> None:
     """Waits until at most `pending` products are in flight, and gives its operands back."""
     require(types_of(op.results) == types_of(op.operands) and 0 <= op["pending"] < 64, "it keeps its operands' types")
+
+
+@declare("prefetch", "pointer mask", results=0, effects="other")
+def _prefetch(op: Op) -> None:
+    """Starts to bring into L2 the sectors at which the mask is true. It changes no result."""
+    pointer, mask = op.operands
+    require(isinstance(pointer.element, Pointer) and mask.type == Type(I1, pointer.shape), "it takes masked pointers")
 
 
 @declare("keep_packed", "tile", results=0, effects="other")

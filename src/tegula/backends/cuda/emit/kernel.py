@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from tegula.backends.artifact import CudaLaunch
 from tegula.backends.cuda.clusters import cluster_size, cooperating_rank
-from tegula.backends.cuda.emit import atomics, elementwise, global_access, products, reductions, scans, turns
+from tegula.backends.cuda.emit import atomics, elementwise, global_access, prefetch, products, reductions, scans, turns
 from tegula.backends.cuda.emit.arithmetic import c_type
 from tegula.backends.cuda.emit.mailboxes import Mailbox
 from tegula.backends.cuda.emit.rings import Ring
@@ -39,6 +39,7 @@ _SIMPLE: dict[str, Callable[[Tiles, Op], None]] = {
     "assert": elementwise.emit_assert,
     "settle": products.emit_settle,
     "keep_packed": turns.emit_keep_packed,
+    "prefetch": prefetch.emit_prefetch,
     "take_turn": turns.emit_take_turn,
     "pass_turn": turns.emit_pass_turn,
 }
@@ -279,11 +280,18 @@ class KernelEmitter:
         if self.teams > 1:  # a small grid still spreads over all the blocks
             first, step = f"{first} + threadIdx.x / {WARP} * {step}", f"{step} * {self.teams}"
         programs = f"(u32){' * '.join(_GRID)}"
-        self.stores.begin_programs(op, f"number + {step} >= {programs}")
+        stride, place = step, "number"
+        if op["paired"]:
+            # Pairs of few programs would leave multiprocessors idle.
+            pairs = self.tiles.bind("pairs", "bool", f"{programs} / 4 >= {step}")
+            first = f"({first}) << {pairs}"
+            stride = f"(!{pairs} ? {step} : number % 2 ? 2 * ({step}) - 1 : 1)"
+            place = "from_both_ends(number, grid_x)"
+        self.stores.begin_programs(op, f"number + {stride} >= {programs}")
         self._enter(op)
         self.tiles.line("#pragma unroll 1")
-        with self.tiles.block(f"for (u32 number = {first}; number < {programs}; number += {step})"):
-            self._locate_program("number")
+        with self.tiles.block(f"for (u32 number = {first}; number < {programs}; number += {stride})"):
+            self._locate_program(place)
             self.region(op.regions[0])
         self.tiles.loops.pop()
 

@@ -5,6 +5,8 @@ A scale, a gate or a page's number is loaded one trip ahead, and the loop carrie
     x = load(0)
     for t in range(n): next = load(t + 1); body(x); x = next
 
+A long row is also asked into L2 before that. This takes no registers, and is right whatever the loop stores.
+
 A short trip that only streams is left alone: NVRTC unrolls it, and ptxas then starts several trips' loads together.
 """
 
@@ -22,8 +24,10 @@ from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region, Value
 from tegula.ir.ops import effects_of
 from tegula.passes.addresses import Addresses
+from tegula.passes.recompute import recomputable
 
 _BESIDE_DOTS, _WITHOUT_DOTS = 16, 32  # registers for loads in flight
+_SECTOR, _LONG_ROW = 32, 2048  # bytes
 _SHORT_TRIP = 64  # ops
 _LONGEST_CHAIN = 3  # of loads that give each other's addresses
 
@@ -34,6 +38,7 @@ class Prefetcher:
         self.notes = notes
         self.ordering = Ordering(kernel)
         self.liveness = liveness
+        self.recomputed = recomputable(kernel)
 
     @cached_property
     def addresses(self) -> Addresses:
@@ -46,6 +51,8 @@ class Prefetcher:
         trips = loop.operands[1].constant
         if (streams and not groups) or (trips is not None and trips < 3):
             return
+        if not (groups or has_dots(loop)):
+            self._warm_cache(loop)
         served = {load for group in groups for load in group.loads}
         # A producer is ahead anyway.
         produced = [load for group in groups if group.filler == "producer" for load in group.loads]
@@ -53,6 +60,41 @@ class Prefetcher:
         loads = [op for op in body.ops if op.name == "load" and op not in served]
         if loads := [load for load in loads if self._can_start_early(load, loop)]:
             self._prefetch(builder, loop, loads)
+
+    def _warm_cache(self, loop: Op) -> None:
+        body = loop.regions[0]
+        trip = body.arguments[0]
+        loads = [op for op in body.ops if op.name == "load" and self._streams_rows(op, loop)]
+        registers = sum(registers_of(load.result, self.kernel) for load in loads)
+        if not loads or registers > _WITHOUT_DOTS:
+            return
+        head = Builder(Region(), loop.location)
+        distance = 2 if 2 * registers <= _WITHOUT_DOTS else 1
+        remains = head.compare("gt", head.binary("sub", loop.operands[1], trip), distance)
+        copies = Slice.of(loop, operands_of(loads)).run(head, head.binary("add", trip, distance))
+        for load in loads:
+            pointer, mask = (copies.get(value, value) for value in load.operands[:2])
+            mask = head.binary("and", mask, head.broadcast(remains, mask.shape))
+            *rows, columns = pointer.shape
+            step = _SECTOR // pointer.scalar.size
+            sectors = (0,) * len(pointer.shape), (*rows, columns // step), (*(1 for _ in rows), step)
+            head.location = load.location
+            head.emit("prefetch", [head.slice(pointer, *sectors), head.slice(mask, *sectors)])
+            self.notes.add(load, f"load: into L2 {'two trips' if distance == 2 else 'one trip'} ahead")
+        body.ops[:0] = head.region.ops
+
+    def _streams_rows(self, load: Op, loop: Op) -> bool:
+        """Whether each trip reads many new contiguous bytes, at an address that is only arithmetic on its number."""
+        pointer, mask, _ = load.operands
+        size = pointer.scalar.size
+        if math.prod(pointer.shape) * size < _LONG_ROW or load["volatile"]:
+            return False
+        address = Slice.of(loop, load.operands)
+        moves = loop.regions[0].arguments[0] in operands_of(address.ops)
+        is_plain = not address.carried and not any(effects_of(op) or op.regions for op in address.ops)
+        if not (moves and is_plain and {pointer, mask} <= self.recomputed):
+            return False
+        return self.addresses.usual_contiguity(pointer, len(pointer.shape) - 1) * size % _SECTOR == 0
 
     def _can_start_early(self, load: Op, loop: Op) -> bool:
         address = Slice.of(loop, load.operands)

@@ -14,7 +14,7 @@ the overlap loses and the turns gain little. No arithmetic changes.
 
 from dataclasses import dataclass
 
-from tegula.backends.cuda.schedule.dependences import behind, carry, downstream, operands_of, readers, viewed_tile
+from tegula.backends.cuda.schedule.dependences import behind, carry, downstream, operands_of, readers
 from tegula.backends.cuda.schedule.ordering import orders_memory
 from tegula.backends.cuda.schedule.overlap import asynchronous_products, leading_products
 from tegula.backends.cuda.schedule.registers import Liveness, registers_of
@@ -22,9 +22,7 @@ from tegula.backends.cuda.schedule.waits import let_fly, with_settles
 from tegula.backends.cuda.views import beneath
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
-from tegula.ir.ops import OPS
 from tegula.passes.aliasing import writes
-from tegula.passes.recompute import REARRANGING
 
 
 class NotRotated(Exception):
@@ -59,7 +57,12 @@ def plan_rotation(loop: Op, loads: list[Op], kernel: Kernel, liveness: Liveness,
         raise NotRotated("the groups meet in each trip, to put a factor in shared memory")
     leading = leading_products(body, products)
     trailing = [op for op in products if op not in leading]
-    _late_ops(body, trailing)
+    deferred = _deferred(body, trailing)
+    late = _late(body, deferred)
+    factors = behind([*operands_of(leading), *(factor for op in trailing for factor in op.operands[:2])], body.ops)
+    is_chain = any(op.name == "product" for op in downstream([op.result for op in trailing], deferred))
+    if is_chain or any(op in factors or op.regions for op in late) or any(op.regions for op in deferred):
+        raise NotRotated("a trip does more with the sums of its last products than scale and add them")
     stages = [beneath(factor)[0].made_by("stage") for factor in operands_of(trailing)]
     trailing_loads = [load for load in loads if any(stage and stage.operands[0] is load.result for stage in stages)]
     for load in trailing_loads:
@@ -72,36 +75,26 @@ def plan_rotation(loop: Op, loads: list[Op], kernel: Kernel, liveness: Liveness,
     if any(op.operands[0].element.size != 2 for op in trailing):
         raise NotRotated("only factors of 16 bits can wait in registers")
     registers = liveness.peak(body) + sum(registers_of(op.operands[0], kernel) for op in trailing)
+    # A sum that starts from a constant is now in flight beside the leading ones.
+    if any(op.operands[2].constant is not None for op in trailing):
+        registers += sum(registers_of(op.result, kernel) for op in leading)
     if registers > budget:
         raise NotRotated("there are no registers to spare")
     return Rotation(leading, trailing, trailing_loads, registers)
 
 
-def _late_ops(body: Region, trailing: list[Op]) -> list[Op]:
-    """The trailing products, and the ops through which they add to what the loop carries."""
-    users = users_of(body)
-    if any(users.get(op.result) != [body] for op in trailing):
-        raise NotRotated("a trip reads the sums of its last products")
-    sums = [body.arguments[1 + body.results.index(op.result)] for op in trailing]
-    late = downstream(sums, body.ops)
-    adding = behind([op.operands[2] for op in trailing], body.ops)
-    factors = behind([factor for op in trailing for factor in op.operands[:2]], body.ops)
-    escapes = {*sums, *(value for op in late if op not in trailing for value in op.results)} & set(body.results)
-    if escapes or any(op in factors or (op not in trailing and not _only_adds(op, adding)) for op in late):
-        raise NotRotated("a trip reads the sums of its last products")
-    return [op for op in body.ops if op in late or op in trailing]
-
-
-def _only_adds(op: Op, adding: list[Op]) -> bool:
-    return op in adding and OPS[op.name].elementwise
-
-
-def _issuing(body: Region, trailing: list[Op]) -> list[Op]:
-    """The trailing products, with the waits for their tiles and the views of those."""
+def _deferred(body: Region, trailing: list[Op]) -> list[Op]:
+    """The trailing products, the waits for their tiles, and all that the trip does with those tiles and the sums."""
     waits = [op for op in body.ops if op.name == "wait" and set(readers(op.results, body.ops)) <= set(trailing)]
-    tiles = [tile for wait in waits for tile in wait.results]
-    views = [op for op in body.ops if op.name in REARRANGING and viewed_tile(op.result) in tiles]
-    return [op for op in body.ops if op in waits or op in views or op in trailing]
+    following = downstream([value for op in (*waits, *trailing) for value in op.results], body.ops)
+    return [op for op in body.ops if op in waits or op in trailing or op in following]
+
+
+def _late(body: Region, deferred: list[Op]) -> list[Op]:
+    """The other ops that need what the deferred ones of the trip before have made."""
+    made = {value for op in deferred for value in op.results}
+    sums = [argument for argument, value in zip(body.arguments[1:], body.results, strict=True) if value in made]
+    return [op for op in downstream(sums, body.ops) if op not in deferred]
 
 
 def rotate(builder: Builder, loop: Op, rotation: Rotation) -> None:
@@ -109,24 +102,24 @@ def rotate(builder: Builder, loop: Op, rotation: Rotation) -> None:
     body = loop.regions[0]
     zero, trips, one, *initial = loop.operands
     results = loop.results
-    issuing = _issuing(body, rotation.trailing)
-    # These overwrite what the trailing products read, so they come after those of the trip before are done.
+    deferred = _deferred(body, rotation.trailing)
+    finishing = [op for op in downstream([op.result for op in rotation.trailing], deferred) if op.name != "product"]
+    issuing = [op for op in deferred if op not in finishing]
+    # Packing a factor overwrites the one that a product in flight still reads, so that is late too.
     users = users_of(body)
-    late = _late_ops(body, rotation.trailing)
-    late += [op.operands[0].op for op in rotation.trailing if users[op.operands[0]] == [op] and op.operands[0].op]
-    late = [op for op in body.ops if op in late and op not in issuing]
+    packing = [op.operands[0].op for op in rotation.trailing if users[op.operands[0]] == [op]]
+    late = _late(body, deferred)
+    late = [op for op in body.ops if (op in late or op in packing) and op not in deferred]
     inputs = behind(operands_of(rotation.leading), body.ops)
-    rest = [op for op in body.ops if op not in (*inputs, *rotation.leading, *issuing, *late)]
+    rest = [op for op in body.ops if op not in (*inputs, *rotation.leading, *deferred, *late)]
     take = Builder(Region(), loop.location).emit("take_turn")
     give = Builder(Region(), loop.location).emit("pass_turn")
 
-    # A trip now yields what its trailing products would have read.
-    places = {product: body.results.index(product.result) for product in rotation.trailing}
-    for product, at in places.items():
-        body.results[at] = product.operands[2]
-    made = {*body.arguments, *(value for op in body.ops if op not in issuing for value in op.results)}
-    factors = list(dict.fromkeys(value for op in rotation.trailing for value in op.operands[:2] if value in made))
-    body.results += factors
+    # In place of its sums, a trip now yields what its deferred ops read.
+    sums = {at: value for at, value in enumerate(body.results) if value.op in deferred}
+    made = {*body.arguments, *(value for op in body.ops if op not in deferred for value in op.results)}
+    handed = [value for value in dict.fromkeys(operands_of(deferred)) if value in made]
+    body.results = [*(initial[at] if at in sums else value for at, value in enumerate(body.results)), *handed]
 
     runs = Region()
     copies = dict(zip(body.arguments, [zero, *initial], strict=True))
@@ -137,21 +130,20 @@ def rotate(builder: Builder, loop: Op, rotation: Rotation) -> None:
 
     loop.results = [Value(value.type, value.name, loop) for value in results]
     loop.operands = [one, trips, one, *runs.results[: len(initial)]]
-    carried = {factor: carry(loop, start) for factor, start in zip(factors, runs.results[len(initial) :], strict=True)}
-    sums = {body.arguments[1 + at]: product.result for product, at in places.items()}
-    Region([], late).substitute(sums)
-    body.results = [sums.get(value, value) for value in body.results]
-    for product, at in places.items():
-        product.operands = [*(carried.get(value, value) for value in product.operands[:2]), body.arguments[1 + at]]
+    carried = {value: carry(loop, start) for value, start in zip(handed, runs.results[len(initial) :], strict=True)}
+    Region([], deferred).substitute(carried)
+    finished = {body.arguments[1 + at]: value for at, value in sums.items()}
+    Region([], late).substitute(finished)
+    body.results = [finished.get(value, value) for value in body.results]
 
     copies = dict(zip(body.arguments[1:], loop.results, strict=True))
-    runs.ops += [loop, *(op.copy(copies) for op in issuing)]
-    runs.results = loop.results[: len(initial)]
-    for product, at in places.items():
-        runs.results[at] = copies[product.result]
+    runs.ops += [loop, *(op.copy(copies) for op in deferred)]
+    runs.results = [copies[sums[at]] if at in sums else loop.results[at] for at in range(len(results))]
 
-    packed = [Op("keep_packed", [factor], [], {}, [], loop.location) for factor in carried.values()]
-    body.ops = [*with_settles([*packed, *inputs, take, *rotation.leading, *issuing, give, *rest], body), *late]
+    factors = [op.operands[0] for op in rotation.trailing if op.operands[0] in carried.values()]
+    packed = [Op("keep_packed", [factor], [], {}, [], loop.location) for factor in factors]
+    overlapped = with_settles([*packed, *inputs, take, *rotation.leading, *issuing, give, *rest], body)
+    body.ops = [*overlapped, *finishing, *late]
     let_fly(body.ops, body)
     is_entered = builder.compare("gt", trips, 0)
     builder.region.ops.append(Op("if", [is_entered], results, {}, [runs, Region([], [], initial)], loop.location))
