@@ -6,7 +6,7 @@ that acquires or releases counts as touching everything.
 
 from tegula.backends.cuda.assign_layouts import Layouts
 from tegula.backends.cuda.clusters import cooperating_rank
-from tegula.backends.cuda.lookahead import acquires_or_releases
+from tegula.backends.cuda.schedule.ordering import acquires_or_releases
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region, Value
 from tegula.passes.addresses import Addresses
