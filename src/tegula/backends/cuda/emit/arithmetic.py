@@ -199,4 +199,6 @@ class Arithmetic:
         )
 
     def round_to_tf32(self, value: str) -> str:
-        return f"bit_cast<float>({self.instruction('cvt.rna.tf32.f32', 'r', ('f', value))})"
+        # Ties to even is one instruction where it exists, and ties away from zero is three.
+        mode = "rn" if self.target.capability >= 90 else "rna"
+        return f"bit_cast<float>({self.instruction(f'cvt.{mode}.tf32.f32', 'r', ('f', value))})"
