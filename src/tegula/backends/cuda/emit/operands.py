@@ -1,7 +1,7 @@
 """What `wgmma` and `mma.sync` share: fragments packed in registers, and how they are spelled in inline PTX."""
 
 from tegula.backends.cuda.emit.arithmetic import constraint
-from tegula.backends.cuda.emit.shared_access import pack, shifted
+from tegula.backends.cuda.emit.shared_access import pack, renumbered, shifted
 from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.indices import ZERO, Index, Point, placed
 from tegula.backends.cuda.layouts import Layout
@@ -28,7 +28,10 @@ def fragment_words(tiles: Tiles, operand: Value, layout: Layout, depth_axis: int
         return tiles.arithmetic.round_to_tf32(element) if rounds else element
 
     tiles.line(f"{word_type} {name}[{layout.registers // per_word}];")
-    with tiles.each(layout.registers // per_word) as word:
+    with tiles.each(layout.registers // per_word) as visit:
+        # The hardware takes an operand's words from neighbouring registers, down the rows first. Loaded in any other
+        # order, each would be moved before every instruction.
+        word = renumbered(visit, layout, vector, (rank - 2, rank - 1))
         packed = pack(tiles, operand.element, read, layout.point(word, vector=vector), *vector)
         tiles.line(f"{name}[{word}] = bit_cast<{word_type}>({packed});")
     return name

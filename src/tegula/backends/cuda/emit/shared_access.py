@@ -1,8 +1,8 @@
 """Moves tiles between registers and shared memory, with the widest instruction that the layout allows."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tegula.backends.cuda.emit.arithmetic import c_type
@@ -45,6 +45,24 @@ def pack_type(element: Element, width: int) -> str:
     return f"Pack<{c_type(element)}, {width}>" if width > 1 else c_type(element)
 
 
+def renumbered(visit: Index, layout: Layout, vector: tuple[int, int], fastest: Sequence[int]) -> Index:
+    """The number of the vector that is visited in that place, if the lowest bits of the count step along these axes."""
+    left = [math.prod(size for size, stride in factors if not stride) for factors in layout.axes]
+    left[vector[0]] //= vector[1]
+    weights = [math.prod(left[axis + 1 :]) for axis in range(len(left))]
+    number = ZERO
+    for axis in fastest:
+        if left[axis] % 2 == 0:
+            visit, bit = divmod(visit, 2)
+            number += bit * weights[axis]
+            left[axis] //= 2
+            weights[axis] *= 2
+    for count, weight in zip(reversed(left), reversed(weights), strict=True):
+        visit, digit = divmod(visit, count)
+        number += digit * weight
+    return number
+
+
 def _width(tile: SharedTile, layout: Layout, place: Placement) -> int:
     size = tile.element.size
     width = math.gcd(layout.run(tile.axis), 16 // size, tile.row_bytes // size)
@@ -60,6 +78,7 @@ class _Matrices:
     layout: Layout
     word: tuple[int, int]  # the axis along which a word's elements are neighbours, and how many they are
     transposed: bool
+    fastest: tuple[int, ...] = ()  # the axes along which an instruction's words follow each other
 
     @staticmethod
     def fitting(tile: SharedTile, layout: Layout, place: Placement) -> "_Matrices | None":
@@ -85,12 +104,17 @@ class _Matrices:
     def instructions(self) -> int:
         return self.layout.registers // self.word[1] // self.count
 
+    def _number(self, instruction: Index, matrix: Index) -> Index:
+        visit = instruction * self.count + matrix
+        return renumbered(visit, self.layout, self.word, self.fastest) if self.fastest else visit
+
     def first_of(self, instruction: Index, matrix: Index) -> Point:
-        return self.layout.point(instruction * self.count + matrix, vector=self.word)
+        return self.layout.point(self._number(instruction, matrix), vector=self.word)
 
     def row_of_lane(self, instruction: Index) -> Point:
         thread = self.layout.thread
-        word, warp, row = instruction * self.count + thread // 8 % self.count, thread // WARP * WARP, thread % 8
+        word = self._number(instruction, thread // 8 % self.count)
+        warp, row = thread // WARP * WARP, thread % 8
         if self.transposed:
             return moved(self.layout.point(word, warp + row // 2, self.word), self.word[0], row % 2)
         return self.layout.point(word, warp + row * 4, self.word)
@@ -110,10 +134,14 @@ class _Matrices:
         writer.line(f"{name}({words}, shared_base + {address});")
 
 
-def load_tile(writer: Writer, tile: SharedTile, into: Registers, place: Placement = whole) -> None:
+def load_tile(
+    writer: Writer, tile: SharedTile, into: Registers, place: Placement = whole, fastest: tuple[int, ...] = ()
+) -> None:
+    """`ldmatrix` fills neighbouring registers, and does so along the `fastest` axes first."""
     layout = into.layout
     writer.just_synchronized = False
     if matrices := _Matrices.fitting(tile, layout, place):
+        matrices = replace(matrices, fastest=fastest)
         with writer.each(matrices.instructions) as instruction:
             words = writer.source.name("words")
             writer.line(f"u32 {words}[{matrices.count}];")

@@ -122,7 +122,7 @@ class Tiles(Writer):
                 if isinstance(home, Registers):
                     self._exchange(home, copy, origin)
                 else:
-                    load_tile(self, home, copy, lambda point: (shifted(point, origin), "true"))
+                    load_tile(self, home, copy, lambda point: (shifted(point, origin), "true"), _first_steps(varying))
                 self.source.remember(key, copy)
         return str(copy.at(varying))
 
@@ -177,6 +177,13 @@ class Tiles(Writer):
             store_tile(self, tile, layout, replace(registers, layout=layout).at, lambda point: (point, owner))
             self.barrier()
             load_tile(self, tile, replace(registers, layout=layout))
+
+
+def _first_steps(point: Point) -> tuple[int, ...]:
+    """The axes along which the two lowest bits of the outermost loop's counter move the point."""
+    digits = [(axis, digit) for axis, index in enumerate(point) for digit in index.digits]
+    counted = [(axis, digit) for axis, digit in digits if digit.variable.name == LOOP_VARIABLES[0]]
+    return tuple(axis for bit in (1, 2) for axis, digit in counted if digit.divisor <= bit < digit.divisor * digit.size)
 
 
 def _is_spread(variable: str) -> bool:
