@@ -1,12 +1,12 @@
 """Keeps the promise that a program sees its own accesses in order, although different threads make them.
 
 A barrier goes between two accesses only if they may alias, one writes, and they are not the same thread's. An atomic
-that acquires or releases counts as touching everything.
+that releases comes after every earlier access, and one that acquires before every later one.
 """
 
 from tegula.backends.cuda.assign_layouts import Layouts
 from tegula.backends.cuda.clusters import cooperating_rank
-from tegula.backends.cuda.schedule.ordering import acquires_or_releases
+from tegula.backends.cuda.orders import acquires, releases
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region, Value
 from tegula.passes.addresses import Addresses
@@ -53,7 +53,7 @@ class _Placer:
         return pending
 
     def _conflict(self, earlier: Op, later: Op, loops: frozenset[Op]) -> bool:
-        if acquires_or_releases(earlier) or acquires_or_releases(later):
+        if acquires(earlier) or releases(later):
             return earlier is not later or bool(later.result.shape)
         first, second = earlier.operands[0], later.operands[0]
         if not (writes(earlier) or writes(later)) or not self.aliasing.may_alias(first, second):

@@ -61,12 +61,7 @@ def _exchanged(tiles: Tiles, reductions: Sequence["_Reduction"]) -> dict[Registe
     size = sum(round_up(tile.size, 16) for tile in forms.values())
     if size > min(_LARGEST_BUFFER, tiles.memory.room):
         return {total: partial(tiles.read_from, total) for total in forms}
-    # Where another reduction's barrier always comes between two runs of these, their buffer needs no second one.
-    mine = [each.op for each in reductions]
-    others = (op for op in tiles.region.ops if op.name == "reduce" and op not in mine)
-    tiles.separated = any(crosses_warps(op, tiles.layouts[op]) for op in others)
     start = int(tiles.scratch_buffer(SharedTile(U8, (size,), 0, swizzled=False)).start)
-    tiles.separated = False
     readers: dict[Registers, Reader] = {}
     for total, tile in forms.items():
         store_tile(tiles, tile.at(start), total.layout, total.at)

@@ -8,11 +8,14 @@ from functools import cache, partial
 from importlib.resources import files
 from typing import Any
 
+from tegula.backends.cuda.reuse import Claim, Conditional, Event, claims_that_wait
 from tegula.ir.functions import SIGNATURES
 from tegula.ir.location import Location
 
 _WORD = re.compile(r"[A-Za-z_]\w*")
 _DEFINED = re.compile(r"^typedef .* (\w+);|^#define (\w+)|struct (?:alignas\(.*\) )?(\w+) \{|DEVICE \w+ (\w+)\(", re.M)
+_BRANCH = re.compile(r"(if|else)\b")
+_CLAIM = "@claim "  # stands for a barrier that may turn out to be needed
 _KEYWORDS = """alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t
     class compl concept const const_cast consteval constexpr constinit continue co_await co_return co_yield decltype
     default delete do double dynamic_cast else enum explicit export extern false float for friend goto if inline int
@@ -59,6 +62,7 @@ class _Block:
     lines: list[str] = field(default_factory=list)
     known: dict[Hashable, Any] = field(default_factory=dict)  # what is computed already, and still in scope
     unrolled: bool = False
+    events: list[Event] = field(default_factory=list)  # what it does with shared memory
 
 
 class Source:
@@ -68,6 +72,7 @@ class Source:
         functions = {name + suffix for name in SIGNATURES for suffix in ("", "f")}
         self._names = {*_KEYWORDS.split(), *_TAKEN.split(), *functions, *self._definitions}
         self._counts: dict[str, int] = {}
+        self._claims: list[tuple[Claim, str]] = []
         self._directive, self._file = "", ""
 
     def name(self, hint: str) -> str:
@@ -95,6 +100,26 @@ class Source:
     def line(self, text: str) -> None:
         self._blocks[-1].lines += [*self._take_directive(), text]
 
+    def record(self, event: Event) -> None:
+        self._blocks[-1].events.append(event)
+
+    def claim(self, claim: Claim, barrier: str) -> None:
+        """Writes the barrier here, if the finished kernel shows that the claim must wait."""
+        self.record(claim)
+        self.line(f"{_CLAIM}{len(self._claims)}")
+        self._claims.append((claim, barrier))
+
+    def _resolved(self, lines: list[str]) -> Iterator[str]:
+        waiting = claims_that_wait(self._blocks[0].events)
+        for line in lines:
+            if not line.lstrip().startswith(_CLAIM):
+                yield line
+                continue
+            indentation, number = line.split(_CLAIM)
+            claim, barrier = self._claims[int(number)]
+            if claim in waiting:
+                yield indentation + barrier
+
     def _take_directive(self) -> list[str]:
         directive, self._directive = self._directive, ""
         if not directive:
@@ -110,6 +135,10 @@ class Source:
         self._blocks.append(block := _Block(unrolled=unrolled))
         yield
         self._blocks.pop()
+        if not header:
+            self._blocks[-1].events += block.events
+        elif block.events:
+            self.record(Conditional(block.events, repeats=not _BRANCH.match(header)))
         lines = self._blocks[-1].lines
         if not header:
             lines += block.lines
@@ -143,7 +172,7 @@ class Source:
 
     def text(self, header: str) -> str:
         """The lines as the body of a function, after the definitions that it needs."""
-        lines = (line if line[0] == "#" else f"  {line}" for line in self._blocks[0].lines)
+        lines = (line if line[0] == "#" else f"  {line}" for line in self._resolved(self._blocks[0].lines))
         body = "\n".join([f"{header} {{", *lines, "}"])
         used, pending = set(), _WORD.findall(body)
         while pending:

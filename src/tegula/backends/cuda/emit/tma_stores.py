@@ -65,8 +65,8 @@ class Stores:
         if self.staging.get(teams, (0, 0))[1] < size:
             untouched = not self._recycles()
             made = self.tiles.memory.allocate(teams * size, 1024, "a store's staging", store.location, untouched)
-            if made.recycled:
-                self.tiles.barrier()
+            if not untouched:
+                self.tiles.claim(made)
             self.staging[teams] = made.start, size
         return self.staging[teams]
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 from tegula.backends.cuda.emit.arithmetic import Arithmetic, c_type
 from tegula.backends.cuda.emit.source import Source
@@ -10,6 +11,7 @@ from tegula.backends.cuda.fragments import MOST_BESIDE_PRODUCTS
 from tegula.backends.cuda.indices import ZERO, Index, Point, Variable
 from tegula.backends.cuda.layouts import WARP, Layout
 from tegula.backends.cuda.notes import Notes
+from tegula.backends.cuda.reuse import Barrier, Claim, Free
 from tegula.backends.cuda.shared_memory import Allocation, SharedMemory
 from tegula.backends.cuda.shared_tiles import SharedTile
 from tegula.backends.cuda.targets import Target
@@ -18,7 +20,7 @@ from tegula.ir.types import Element, Shape, Type
 
 _MOST_REGISTERS = 256  # elements of one tile in one thread. More cannot stay in registers
 _FEW_TRIPS = 16  # that are unrolled even then
-_SMALL = 1024  # bytes. Buffers this small are not recycled while there are few, which saves a barrier before each
+_SPARE_BYTES = 8 * 1024  # of shared memory, to keep buffers apart and so save barriers
 LOOP_VARIABLES = "ijk"
 
 
@@ -58,18 +60,15 @@ class Writer:
         self.source = Source()
         self.line, self.block = self.source.line, self.source.block
         self.arithmetic = Arithmetic(self.source, target)
-        self.memory = SharedMemory(target.shared_bytes)
+        self.memory = SharedMemory(target.shared_bytes, self._record_free)
+        self._lingering: set[Allocation] = set()
         self.threads = kernel.options.num_warps * WARP
         self.scalar_layout = Layout((), self.threads)
         self.has_producer = any(op.name == "roles" for op in kernel.body.ops)
-        self._synchronize = "__syncwarp();" if self.threads == WARP else "__syncthreads();"
         self.op = Op("barrier", [], [])  # the one being emitted
         self.loops: list[Op] = []  # around it
-        self.repeats = 0  # loops within it
         self.region = kernel.body  # that holds it
         self.just_synchronized = False
-        self.separated = False  # whether a barrier lies between this op's runs in a loop
-        self.kept_bytes = 0
         self.scratch: list[Allocation] = []  # freed after the op
         self.rolls_loops = False
 
@@ -101,10 +100,8 @@ class Writer:
             header = f"for (int {name} = 0; {name} < {count}; {name}++)"
         else:
             header = self._loop_header(name, count)
-        self.repeats += count > 1
         with self.block(header):
             yield Index.of(Variable(name, count, static=not 0 < unroll < count))
-        self.repeats -= count > 1
 
     def only_if(self, condition: str) -> AbstractContextManager[None]:
         return self.block("" if condition == "true" else f"if ({condition})")
@@ -121,26 +118,43 @@ class Writer:
         )
         return name
 
+    @property
+    def _barrier(self) -> str:
+        if self.threads == WARP:
+            return "__syncwarp();"
+        return f"sync_consumers<{self.threads}>();" if self.has_producer else "__syncthreads();"
+
     def barrier(self, *, needed: bool = True) -> None:
         """Among the consumers. One that is not `needed` is left out if the last thing they did was another."""
         if needed or not self.just_synchronized:
-            self.line(f"sync_consumers<{self.threads}>();" if self.has_producer else self._synchronize)
+            self.line(self._barrier)
+            self.source.record(Barrier())
+            self.memory.pass_barrier()
         self.just_synchronized = True
 
-    def buffer(
-        self, tile: SharedTile, purpose: str, keep_if_small: bool = False
-    ) -> tuple[SharedTile, Allocation | None]:
+    def buffer(self, tile: SharedTile, purpose: str) -> tuple[SharedTile, Allocation]:
         """Room for a tile, ready to be written, and what to free after its last use."""
-        allocation = self.memory.allocate(tile.size, tile.alignment, purpose, self.op.location)
-        kept = keep_if_small and tile.size <= _SMALL and self.kept_bytes < 8 * _SMALL and not allocation.recycled
-        self.kept_bytes += tile.size * kept
-        if allocation.recycled or self.repeats or (self.loops and not (kept and self.separated)):
-            self.barrier(needed=self.repeats > 0)
+        spare = _SPARE_BYTES if self.threads > WARP else 0  # one warp waits for nobody
+        allocation = self.memory.allocate_apart(tile.size, tile.alignment, purpose, self.op.location, spare)
+        self.claim(allocation)
+        if self.op.name == "stage" and self._leaves_products_in_flight:
+            self._lingering.add(allocation)
+        return tile.at(allocation.start), allocation
+
+    def claim(self, allocation: Allocation) -> None:
+        """Comes before the first write, which then waits for whoever may still read what was there."""
+        self.source.claim(Claim(allocation), self._barrier)
         self.just_synchronized = False
-        return tile.at(allocation.start), None if kept else allocation
+
+    @cached_property
+    def _leaves_products_in_flight(self) -> bool:
+        return any(op.name == "settle" for op in self.kernel.body.walk())
+
+    def _record_free(self, allocation: Allocation) -> None:
+        self.source.record(Free(allocation, lingers=allocation in self._lingering))
 
     def scratch_buffer(self, tile: SharedTile) -> SharedTile:
         """A buffer that lasts until the op is done."""
-        tile, allocation = self.buffer(tile, "an exchange between threads", keep_if_small=True)
-        self.scratch += [allocation] if allocation else []
+        tile, allocation = self.buffer(tile, "an exchange between threads")
+        self.scratch.append(allocation)
         return tile
