@@ -123,9 +123,13 @@ def fences_and_atomics(compiled):
 )
 def test_a_tile_has_one_fence_on_each_side_that_needs_order(case, expected):
     arrays = [np.zeros(512, np.int32) for _ in range(3)]
-    assert re.fullmatch(expected, fences_and_atomics(ordered.for_target("sm_90a").compile(*arrays, case)))
+    assert re.fullmatch(
+        expected, fences_and_atomics(ordered.for_target("sm_90a").compile(*arrays, case, binding_hints=True))
+    )
 
 
 def test_an_atomic_that_answers_acquires():
-    compiled = answered.for_target("sm_90a").compile(np.zeros(512, np.int32), np.zeros(512, np.int32))
+    compiled = answered.for_target("sm_90a").compile(
+        np.zeros(512, np.int32), np.zeros(512, np.int32), binding_hints=True
+    )
     assert fences_and_atomics(compiled) == "atom atom atom atom fence"
