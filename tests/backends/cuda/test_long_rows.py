@@ -45,6 +45,10 @@ def test_the_code_does_not_grow_with_a_tile_that_must_spill(target):
     assert target != "sm_80" or "because sm_80 has no clusters" in compiled.explain()
 
 
+def test_binding_hints_keep_the_warps():
+    assert "\n128 threads" in softmax_for("sm_90a", LONG, binding_hints=True).explain()
+
+
 def test_the_schedule_of_a_long_row_compiles_from_its_text():
     compiled = softmax_for("sm_90a", LONG)
     assert tegula.compile(compiled.asm["scheduled"], "sm_90a").asm["cuda"] == compiled.asm["cuda"]
@@ -124,6 +128,13 @@ def through_memory(x, y, BLOCK: tl.constexpr, TWIST: tl.constexpr):
         row = tl.cumsum(row, 0)
     elif TWIST == "fill":
         row = tl.associative_scan(row, 0, latest_nonzero)
+    elif TWIST == "reverse scan":
+        row = tl.cumsum(row, 0, reverse=True)
+    elif TWIST == "interleaved":
+        even, odd = tl.split(tl.reshape(row, (BLOCK // 2, 2)))
+        row = tl.interleave(odd, even) + tl.cat(odd, even)
+    elif TWIST == "transposed":
+        row = tl.ravel(tl.trans(tl.reshape(row, (2, BLOCK // 2))))
     elif TWIST == "atomics":
         tl.atomic_add(x + BLOCK, tl.sum(row))
         tl.atomic_add(x + at % 1024, row)
@@ -140,6 +151,9 @@ def through_memory(x, y, BLOCK: tl.constexpr, TWIST: tl.constexpr):
         ("sliding", "blocks share"),
         ("scan", "blocks share"),
         ("fill", "moves values from one block to another"),
+        ("reverse scan", "gather: in several rounds"),
+        ("interleaved", "moves values from one block to another"),
+        ("transposed", "moves values from one block to another"),
         ("atomics", "blocks share"),
         ("ticket", "every block would repeat the atomic"),
     ],

@@ -1,20 +1,47 @@
 """Rewrites what the GPU has no instruction for in terms of what it has."""
 
+import math
+
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Value
 from tegula.ir.ops import types_of
-from tegula.ir.types import BF16, F16, F32, I1, I32, I64, U8, U32, U64, Pointer
+from tegula.ir.types import BF16, F16, F32, I1, I32, I64, U8, U32, U64, Pointer, Type
 from tegula.passes.blocks import expand_blocks
+from tegula.passes.recompute import recomputable
 from tegula.passes.rewriting import rewrite
 from tegula.passes.windows import expand_windows
 
 _PIECES = {"tf32x3": 2, "bf16x3": 2, "bf16x6": 3}
+_LARGEST_FLIP = 96 * 1024  # bytes, which the shared memory of every GPU holds
 
 
 def legalize(kernel: Kernel) -> None:
     expand_blocks(kernel, keep=lambda op: op.operands[0].scalar != I1)
     expand_windows(kernel, keep=lambda op: op.name == "window_load" and op.operands[0].scalar != I1)
     rewrite(kernel.body, _legal)
+    _gather_large_flips(kernel)
+
+
+def _gather_large_flips(kernel: Kernel) -> None:
+    """A flip reads its source from shared memory at once, and a gather can do so in rounds."""
+    flips = [op for op in kernel.body.walk() if op.name == "slice" and min(op["steps"], default=1) < 0]
+    large = {op for op in flips if math.prod(op.operands[0].shape) * op.result.element.size > _LARGEST_FLIP}
+    if not large:
+        return
+    free = recomputable(kernel)
+
+    def gathered(builder: Builder, op: Op) -> Value | None:
+        if op not in large or op.result in free:
+            return None
+        tile = op.operands[0]
+        for axis, (start, step, side) in enumerate(zip(op["starts"], op["steps"], op.result.shape, strict=True)):
+            shape = (*tile.shape[:axis], side, *tile.shape[axis + 1 :])
+            if (start, step, shape) != (0, 1, tile.shape):
+                indices = builder.binary("add", builder.binary("mul", builder.coordinates(shape, axis), step), start)
+                tile = builder.value("gather", [tile, indices], Type(tile.element, shape), axis=axis)
+        return tile
+
+    rewrite(kernel.body, gathered)
 
 
 def _legal(builder: Builder, op: Op) -> Value | list[Value] | None:

@@ -20,6 +20,7 @@ from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.reductions import sole_operation
 from tegula.backends.cuda.targets import Target
 from tegula.backends.cuda.warpgroups import most_registers
+from tegula.backends.cuda.warps import needs_its_warps
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Value, users_of
 from tegula.ir.ops import without
@@ -54,6 +55,8 @@ def spread_long_rows(kernel: Kernel, target: Target, notes: Notes) -> None:
         else:
             notes.add(largest, f"cluster: {blocks} blocks share the tiles, which are too large for one")
             words = footprint(kernel)
+    if kernel.options.binding_hints or needs_its_warps(kernel):
+        return
     warps = min(_nearest_power_of_two(words / (WARP * _THREAD_WORDS)), _MOST_WARPS)
     notes.add(largest, f"warps: {warps}, to hold {words} registers' worth of tiles")
     kernel.options = replace(kernel.options, num_warps=warps)

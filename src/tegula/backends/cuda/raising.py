@@ -193,9 +193,9 @@ class Raiser:
                 return False
             if op.name == "load" and op.operands[1] in reached:
                 return False
-            if op.name in ("block_store", "atomic") or (
-                op.name == "store" and not self._masks(op, operands[0][1], last)
-            ):
+            if op.name in ("block_store", "atomic"):
+                return False
+            if op.name == "store" and not self._masks(op, operands[0][1], last):
                 return False
         stores = [op for op in dimension.uses if op.name == "store"]
         # A scalar that a loop changes would mean one thing at the load and another at the store.

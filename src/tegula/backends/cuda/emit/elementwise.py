@@ -6,8 +6,9 @@ from tegula.backends.cuda.emit.arithmetic import TYPES_BY_CONSTRAINT, c_type, is
 from tegula.backends.cuda.emit.source import quoted, tight
 from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.emit.writer import Registers, all_of, inside, owning
-from tegula.backends.cuda.indices import moved, opaque, placed
+from tegula.backends.cuda.indices import Index, Point, moved, opaque, placed
 from tegula.backends.cuda.layouts import blocked
+from tegula.backends.cuda.shared_tiles import SharedTile
 from tegula.errors import CompilationError
 from tegula.ir.nodes import Op, Value
 from tegula.ir.types import F32, I1, Pointer
@@ -80,14 +81,31 @@ def emit_concat(tiles: Tiles, op: Op) -> None:
 
 
 def emit_gather(tiles: Tiles, op: Op) -> None:
-    (source, indices), axis = op.operands, op["axis"]
-    held, result, side = in_registers(tiles, source), tiles.allocate(op.result), source.shape[axis]
-    with tiles.each(result.layout.registers) as register:
-        point, wide = result.layout.point(register), "i64" if indices.element.is_signed else "u64"
-        index = tiles.bind(
-            "index", "int", f"least<{wide}>(greatest<{wide}>({tiles.read(indices, point)}, 0), {side - 1})"
-        )
-        tiles.line(f"{result[register]} = {tiles.read_from(held, placed(point, axis, opaque(index, side)))};")
+    source, indices = op.operands
+    axis = op["axis"]
+    side = source.shape[axis]
+    held = in_registers(tiles, source)
+    result = tiles.allocate(op.result)
+    wide = "i64" if indices.element.is_signed else "u64"
+
+    def wanted(register: Index) -> Point:
+        point = result.layout.point(register)
+        clamped = f"least<{wide}>(greatest<{wide}>({tiles.read(indices, point)}, 0), {side - 1})"
+        return placed(point, axis, opaque(tiles.bind("index", "int", clamped), side))
+
+    whole = SharedTile(source.element, source.shape, len(source.shape) - 1, swizzled=False)
+    if whole.size <= tiles.memory.room:
+        with tiles.each(result.layout.registers) as register:
+            tiles.line(f"{result[register]} = {tiles.read_from(held, wanted(register))};")
+        return
+    tiles.notes.add(op, "gather: in several rounds, because shared memory cannot hold the tile")
+    with (
+        tiles.in_rounds(held, whole, tiles.memory.room // 2) as (part, window),
+        tiles.each(result.layout.registers) as register,
+    ):
+        there, present = window(wanted(register))
+        with tiles.only_if(present):
+            tiles.line(f"{result[register]} = load_shared<{c_type(source.element)}>(shared + {part.address(there)});")
 
 
 _PLACEHOLDER = re.compile(r"%|\$\$|\$(\d+)|\$\{(\d+)(?::\w)?\}")

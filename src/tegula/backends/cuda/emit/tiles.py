@@ -5,20 +5,22 @@ own registers if it can, else by a shuffle, else through shared memory. That is 
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from tegula.backends.cuda.assign_layouts import Layouts
 from tegula.backends.cuda.emit.arithmetic import c_type, literal
 from tegula.backends.cuda.emit.indexing import cheaper_index
-from tegula.backends.cuda.emit.shared_access import load_tile, shifted, store_tile
-from tegula.backends.cuda.emit.writer import LOOP_VARIABLES, Registers, Writer, owning
+from tegula.backends.cuda.emit.shared_access import Placement, load_tile, shifted, store_tile
+from tegula.backends.cuda.emit.writer import LOOP_VARIABLES, Registers, Writer, all_of, owning
 from tegula.backends.cuda.indices import ZERO, Index, Point, placed
 from tegula.backends.cuda.layouts import WARP, Layout
 from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.read_only import unchanging_loads
 from tegula.backends.cuda.shared_tiles import SharedTile, round_up
 from tegula.backends.cuda.targets import Target
-from tegula.backends.cuda.views import source_point
+from tegula.backends.cuda.views import reshaped, source_point
 from tegula.errors import InternalError
 from tegula.ir.nodes import Kernel, Op, Value, users_of
 from tegula.ir.types import I32, Type
@@ -147,22 +149,37 @@ class Tiles(Writer):
         tile = SharedTile(
             element, shape, axis, swizzled=shape[axis] * element.size >= 32 and math.prod(shape) >= 8 * shape[axis]
         )
-        # A large tile goes in rounds. Cuts on multiples of 16 never divide a vector.
-        cut = max(range(len(shape)), key=lambda each: (shape[each] > 16 and each != axis, shape[each]))
-        room = min(self.memory.room, _LARGEST_EXCHANGE)
-        while tile.size > room and tile.shape[cut] > 16 and not any(index != ZERO for index in origin):
-            tile = replace(tile, shape=(*shape[:cut], round_up(tile.shape[cut] // 2, 16), *shape[cut + 1 :]))
-        side, held = tile.shape[cut], len(self.scratch)
-        tile, rounds = self.scratch_buffer(tile), -(-shape[cut] // side)
+        # Rounds would cut across the vectors of a part that does not start at the origin, so they are a last resort.
+        room = self.memory.room if any(index != ZERO for index in origin) else min(self.memory.room, _LARGEST_EXCHANGE)
+        with self.in_rounds(source, tile, room) as (part, window):
+            load_tile(self, part, into, lambda point: window(shifted(point, origin)))
+
+    @contextmanager
+    def in_rounds(self, source: Registers, tile: SharedTile, room: int) -> Iterator[tuple[SharedTile, Placement]]:
+        """A loop that shows the tile in shared memory, as much as fits at a time, and says where an element lies."""
+        shape = tile.shape
+        while tile.size > room and (cuts := [axis for axis, side in enumerate(tile.shape) if side > 16]):
+            cut = max(cuts, key=lambda axis: (axis != tile.axis, shape[axis]))
+            # Cuts on multiples of 16 never divide a vector.
+            tile = replace(tile, shape=(*tile.shape[:cut], round_up(tile.shape[cut] // 2, 16), *tile.shape[cut + 1 :]))
+        counts = tuple(-(-whole // side) for whole, side in zip(shape, tile.shape, strict=True))
+        rounds = math.prod(counts)
+        held = len(self.scratch)
+        tile = self.scratch_buffer(tile)
         with self.steps(rounds) as turn:
 
             def window(point: Point) -> tuple[Point, str]:
-                part, within = divmod(point[cut], side)
-                return (placed(point, cut, within), f"{part} == {turn}") if rounds > 1 else (point, "true")
+                conditions = []
+                for axis, part in enumerate(reshaped((turn,), (rounds,), counts)):
+                    if counts[axis] > 1:
+                        wanted, within = divmod(point[axis], tile.shape[axis])
+                        point = placed(point, axis, within)
+                        conditions.append(f"{wanted} == {part}")
+                return point, all_of(*conditions)
 
             store_tile(self, tile, source.layout, source.at, window)
             self.barrier()
-            load_tile(self, tile, into, lambda point: window(shifted(point, origin)))
+            yield tile, window
             if rounds > 1:
                 self.barrier()
         while len(self.scratch) > held:
