@@ -1,6 +1,7 @@
 """Loops of the kind that gets a ring and TMA: loads that advance along K and feed a dot."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from tests.fuzz import indices, integers, loads
@@ -39,7 +40,7 @@ def product(writer: Writer, more: Callable[[], None] | None = None) -> Tile:
     total = writer.define(f"tl.zeros({(m, n)}, tl.{wide})", (m, n), wide, INPUT_BOUND**2 * k * MOST_TRIPS)
     a = _operand(writer, loop, m, k, k_axis=1)
     b = _operand(writer, loop, n, k, k_axis=0)
-    with writer.nested(_header(writer, loop), loop.counter):
+    with _trips(writer, loop):
         if writer.chance(0.3):
             writer.write(f"{total} += tl.dot({a.load}, {b.load}, out_dtype=tl.{wide})")
         else:
@@ -52,7 +53,7 @@ def product(writer: Writer, more: Callable[[], None] | None = None) -> Tile:
 
 def chained_product(writer: Writer) -> Tile:
     """One dot's result is the next one's operand, as in attention."""
-    m = writer.pick([64, 64, 128, writer.sides[1]])
+    m = writer.pick([64, 128, 128, writer.sides[1]])
     n = writer.pick([32, 64])
     k = writer.pick([32, 64])
     depth = writer.pick([16, 32, 64])
@@ -62,13 +63,16 @@ def chained_product(writer: Writer) -> Tile:
     total = writer.define(f"tl.zeros({(m, n)}, tl.float32)", (m, n), "float32", 2**22)
     keys = _operand(writer, loop, depth, k, k_axis=1)
     values = _operand(writer, loop, n, k, k_axis=0)
-    with writer.nested(_header(writer, loop), loop.counter):
+    with _trips(writer, loop):
         scores = writer.define(f"tl.dot({queries}, {keys.load})", (m, k), "float32", score_bound)
         if writer.chance(0.4):
             writer.write(f"{scores} = tl.where({loads.mask(writer, (m, k))}, {scores}, 0)")
         if writer.chance(0.4):
             writer.write(f"{scores} -= tl.max({scores}, 1)[:, None]")
-        writer.write(f"{total} = tl.dot({scores}.to(tl.float16), {values.load}, {total})")
+        factors = f"{scores}.to(tl.float16), {values.load}"
+        sign = f"tl.where(tl.load(in_int32 + {loop.counter} + {coordinate((m, n), writer.pick([0, 1]))}) > 0, 1, -1)"
+        sums = [f"tl.dot({factors}, {total})", f"tl.dot({factors}, {total} * {sign})"]
+        writer.write(f"{total} = {writer.pick([*sums, f'{total} + tl.dot({factors}) * {sign}'])}")
         _advance(writer, keys, values)
     return total
 
@@ -77,10 +81,25 @@ def _loop(writer: Writer, dtype: str) -> _Loop:
     return _Loop(writer.name("k"), dtype, writer.pick([0, 0, 0.5, 1]), writer.pick([0, 0.15, 0.15, 0.4]))
 
 
-def _header(writer: Writer, loop: _Loop) -> str:
-    forms = [*writer.counters, "steps", "5", "5", "tl.load(in_int32 + pid) + 2"]
-    forms += [f"0, steps, {writer.argument(writer.pick([1, 2]), 'int32')}"]
-    return f"for {loop.counter} in range({writer.pick(forms)}):"
+@contextmanager
+def _trips(writer: Writer, loop: _Loop) -> Iterator[None]:
+    """Mostly a plain `for`. Otherwise a `while`, or a `for` that skips trips or breaks off."""
+    counts = [*writer.counters, "steps", "5", "5", "2", "tl.load(in_int32 + pid) + 2"]
+    kind = writer.pick(["for"] * 7 + ["while", "if", "break"])
+    if kind == "while":
+        writer.write(f"{loop.counter} = 0")
+        with writer.nested(f"while {loop.counter} < {writer.pick(counts)}:", loop.counter):
+            yield
+            writer.write(f"{loop.counter} += 1")
+        return
+    counts.append(f"0, steps, {writer.argument(writer.pick([1, 2]), 'int32')}")
+    drawn = f"tl.load(in_int32 + pid + {loop.counter})"
+    with writer.nested(f"for {loop.counter} in range({writer.pick(counts)}):", loop.counter):
+        if kind == "break":
+            with writer.nested(f"if {drawn} > 1:"):
+                writer.write("break")
+        with writer.nested(f"if {drawn} > -2:") if kind == "if" else nullcontext():
+            yield
 
 
 def _advance(writer: Writer, *operands: _Operand) -> None:
@@ -151,7 +170,8 @@ def _by_pointers(writer: Writer, loop: _Loop, shape: Shape, k_axis: int) -> _Ope
     name = writer.name("p")
     writer.write(f"{name} = {_base(writer, loop)} + {places[0]} * {stride} + {places[1]}")
     guard = f", {' & '.join(masks)}{writer.pick(['', '', '', '', ', other=1'])}" if masks else ""
-    return _Operand(f"tl.load({name}{guard})", f"{name} += {k} * {1 if k_axis else stride}")
+    jump = f"(tl.load(in_int32 + {loop.counter}) & 1) * " if writer.chance(0.15) else ""
+    return _Operand(f"tl.load({name}{guard})", f"{name} += {jump}{k} * {1 if k_axis else stride}")
 
 
 def _inner_masks(writer: Writer, loop: _Loop, inner: str, k: int) -> list[str]:

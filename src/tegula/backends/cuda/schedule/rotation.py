@@ -23,6 +23,7 @@ from tegula.backends.cuda.views import beneath
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 from tegula.passes.aliasing import writes
+from tegula.passes.recompute import REARRANGING
 
 
 class NotRotated(Exception):
@@ -55,6 +56,8 @@ def plan_rotation(loop: Op, loads: list[Op], kernel: Kernel, liveness: Liveness,
         raise NotRotated("the loop writes or orders memory")
     if any(op.name == "stage" and op.operands[0].op not in loads for op in body.walk()):
         raise NotRotated("the groups meet in each trip, to put a factor in shared memory")
+    if any(map(_may_change_threads, products)):
+        raise NotRotated("a sum would have to change threads during a turn")
     leading = leading_products(body, products)
     trailing = [op for op in products if op not in leading]
     deferred = _deferred(body, trailing)
@@ -83,11 +86,23 @@ def plan_rotation(loop: Op, loads: list[Op], kernel: Kernel, liveness: Liveness,
     return Rotation(leading, trailing, trailing_loads, registers)
 
 
+def _may_change_threads(product: Op) -> bool:
+    """Whether the sum that it starts from may lie in another layout. A barrier within a turn would never be passed."""
+    start = product.operands[2]
+    return start.constant is None and (bool(start.made_by(*REARRANGING)) or not start.element.is_float)
+
+
 def _deferred(body: Region, trailing: list[Op]) -> list[Op]:
     """The trailing products, the waits for their tiles, and all that the trip does with those tiles and the sums."""
     waits = [op for op in body.ops if op.name == "wait" and set(readers(op.results, body.ops)) <= set(trailing)]
     following = downstream([value for op in (*waits, *trailing) for value in op.results], body.ops)
-    return [op for op in body.ops if op in waits or op in trailing or op in following]
+    deferred: set[Op | Region] = {*waits, *trailing, *following}
+    # The loop should carry a row's scale, and not its broadcast.
+    users = users_of(body)
+    for op in reversed(body.ops):
+        if op.name in REARRANGING and deferred.issuperset(users.get(op.result, [body])):
+            deferred.add(op)
+    return [op for op in body.ops if op in deferred]
 
 
 def _late(body: Region, deferred: list[Op]) -> list[Op]:
