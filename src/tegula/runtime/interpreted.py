@@ -72,10 +72,12 @@ class Interpreter:
 
     def load_kernel(self, kernel: Kernel) -> Launch:
         from tegula.backends.interpreter import Extent, run
+        from tegula.backends.ptx import expand_inline_ptx
         from tegula.passes.aliasing import written_parameters
         from tegula.passes.pipeline import prepare
 
         kernel = prepare(kernel)
+        expand_inline_ptx(kernel)
         written = frozenset(written_parameters(kernel))
 
         def interpret(grid: tuple[int, int, int], arrays: "Sequence[ArrayArgument]", numbers: Sequence[Any]) -> None:

@@ -78,10 +78,10 @@ def test_damaged_code_is_refused():
         cpu_device().load(dataclasses.replace(artifact, code=artifact.code[:200]))
 
 
-def test_inline_assembly_is_refused_at_its_line():
+def test_inline_assembly_that_needs_a_gpu_is_refused_at_its_line():
     @tegula.jit
     def kernel(x):
-        y = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tl.load(x)], tl.float32, True, 1)
+        y = tl.inline_asm_elementwise("activemask.b32 $0;", "=r,r", [tl.load(x)], tl.float32, True, 1)
         tl.store(x, y)
 
     with pytest.raises(CompilationError, match=r"(?s)test_lowering.py:\d+.*a CPU cannot run.*inline_asm_elementwise"):

@@ -326,9 +326,9 @@ def test_printing_and_assertions(capsys):
 @tegula.jit
 def with_ptx(x, n):
     if n > 5:
-        tl.store(x, tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [n], tl.int32, True, 1))
+        tl.store(x, tl.inline_asm_elementwise("activemask.b32 $0;", "=r,r", [n], tl.int32, True, 1))
 
 
-def test_inline_ptx_is_refused_even_where_it_would_not_run():
-    with pytest.raises(CompilationError, match=r"test_checks.py:\d+:\d+: inline PTX cannot run"):
+def test_inline_ptx_that_needs_a_gpu_is_refused_even_where_it_would_not_run():
+    with pytest.raises(CompilationError, match=r"test_checks.py:\d+:\d+: a CPU cannot run the inline PTX"):
         with_ptx[(1,)](zeros(1), 0)

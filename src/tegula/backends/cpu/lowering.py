@@ -8,6 +8,7 @@ from tegula.backends.cpu.machine import MACHINES, Machine, machine_for
 from tegula.backends.cpu.native import assembly_text, object_code
 from tegula.backends.cpu.program import Program
 from tegula.backends.cpu.work import resources_of
+from tegula.backends.ptx import expand_inline_ptx
 from tegula.ir.builder import Builder
 from tegula.ir.location import Location
 from tegula.ir.nodes import Kernel, Op, Value
@@ -26,6 +27,9 @@ def lower(kernel: Kernel, target: str) -> Artifact:
     if any(op.name.startswith("window") for op in kernel.body.walk()):
         expand_windows(kernel)
         tidy(kernel)  # the divisions that find a row's pixel are the same for every tap
+    if any(op.name == "inline_asm" for op in kernel.body.walk()):
+        expand_inline_ptx(kernel)
+        tidy(kernel)
     expand_blocks(kernel)
     rewrite(kernel.body, _accumulate_in_float32)
     rewrite(kernel.body, _drop_hint)

@@ -20,9 +20,7 @@ from tegula.backends.cpu.scratch import Buffer, size_of
 from tegula.backends.cpu.streams import Streams
 from tegula.backends.cpu.sweeps import copy
 from tegula.backends.cpu.tiles import Point, Tiles
-from tegula.errors import CompilationError
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
-from tegula.ir.ops import CLOCK
 
 Slot = Buffer | Variable  # where a loop or a branch keeps one of its results
 _POLL = "tegula_poll"
@@ -192,11 +190,8 @@ class Program:
                 print_values(tiles, op, self.place)
             case "barrier":
                 pass  # a program is one thread
-            case "inline_asm" if op["text"] == CLOCK and not op.result.shape:
+            case "inline_asm":  # the clock, since all other PTX has been expanded
                 result = self._nanoseconds()
-            case "inline_asm":
-                advice = "Write this step with the language's own functions, or run the kernel on a GPU."
-                raise CompilationError(op.location.report("inline assembly is PTX, which a CPU cannot run", advice))
             case _:
                 result = tiles.compute(op, point, point.index)
         if result and op.result.shape:
