@@ -11,6 +11,7 @@ from tegula import cli
 from tegula.bench import suites
 from tegula.bench.contest import Contest, Row, Suite
 from tegula.bench.kernels.vector_add import add_kernel
+from tests.compat.processes import python
 
 SCRIPT = """\
 import sys
@@ -107,6 +108,14 @@ def test_explain_runs_a_script_and_keeps_its_prints_apart(script):
 
 def test_run_passes_on_arguments_and_the_status(script):
     assert script("run", SCRIPT + "sys.exit(3)", "--help", "-x") == (3, "[0. 2. 4. 6.] ['--help', '-x']\n", "")
+
+
+def test_run_takes_a_module(tmp_path):
+    (tmp_path / "program.py").write_text(SCRIPT)
+    run = "-m", "tegula", "run", "--no-tune", "--strict", "sm_80", "-m", "program"
+    assert python(*run, "-m", "--device", folder=tmp_path) == "[0. 2. 4. 6.] ['-m', '--device']\n"
+    with pytest.raises(AssertionError, match=r"error: cannot run 'absent\.module': there is no such module"):
+        python("-m", "tegula", "run", "-m", "absent.module")
 
 
 def test_run_shows_only_the_users_frames(script):

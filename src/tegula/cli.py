@@ -21,7 +21,7 @@ from rich.text import Text
 from typer import Argument, Option
 
 import tegula
-from tegula.errors import CompilationError, DeviceError, TegulaError
+from tegula.errors import CompilationError, DeviceError, TegulaError, users_frames
 from tegula.requirements import require
 from tegula.runtime import cache, observers
 from tegula.runtime.compiled import CompiledKernel
@@ -64,10 +64,8 @@ def _users_code() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        package = str(Path(tegula.__file__).parent) + os.sep
         report = traceback.TracebackException.from_exception(error)
-        own = [each for each in report.stack if not each.filename.startswith((package, "<frozen ", "<launcher>"))]
-        own = [each for each in own if each.filename != contextlib.__file__]
+        own = users_frames(report.stack)
         if isinstance(error, TegulaError):
             place = f"\n  reached from {own[-1].filename}:{own[-1].lineno}" if own else ""
             raise TegulaError(f"{error}{place}") from None
@@ -281,12 +279,23 @@ def info() -> None:
 
 @app.command(context_settings=_PASS_ON)
 def run(
-    script: Annotated[Path, Argument(help="A Python program that imports triton, or packages that do.")],
+    script: Annotated[str, Argument(help="A Python program that imports triton, or packages that do.")],
     arguments: Annotated[list[str] | None, Argument(help="The script's own arguments.")] = None,
+    module: Annotated[bool, Option("-m", help="The program is a module, as for `python -m`.")] = False,
+    device: Annotated[str | None, Option(help="With cpu, a program that asks PyTorch for cuda gets the CPU.")] = None,
+    strict: Annotated[
+        str | None, Option(metavar="TARGET", help="Refuse what Triton refuses, and also compile for this GPU.")
+    ] = None,
+    no_tune: Annotated[bool, Option("--no-tune", help="Take each tuner's first valid configuration.")] = False,
 ) -> None:
     """Run a Triton program unchanged."""
+    from tegula.compat.alias import install, run_module, run_script
+
+    if no_tune:
+        os.environ["TEGULA_TUNE"] = "0"
+    install(device, strict)
     with _users_code():
-        tegula.compat.run_script(script, arguments or [])
+        (run_module if module else run_script)(script, arguments or [])
 
 
 def main(arguments: list[str] | None = None) -> None:

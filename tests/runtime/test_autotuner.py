@@ -359,3 +359,35 @@ def test_a_key_tells_objects_apart_and_keeps_none_alive(without_collector):
     del first, second, settings
     assert [each() for each in alive] == [None, None]
     assert all(tl.float32 in key for key in fill.cache)
+
+
+def test_a_cpu_times_configurations_that_differ_only_in_hints_once():
+    configs = [Config({"BLOCK": size}, warps, stages) for size in (16, 32) for warps in (2, 4) for stages in (2, 3)]
+    clock = Clock(2, 1)
+    kernel = tegula.autotune(configs, ["n"], do_bench=clock)(tegula.jit(increment))
+    kernel[grid](np.zeros(100, np.float32), 100)
+    assert kernel.best_config == configs[4] and not clock.times
+
+
+@pytest.mark.parametrize("way", ["function", "heuristic"])
+def test_hints_that_reach_the_kernel_are_told_apart(way):
+    @tegula.jit
+    def kernel(x, WARPS: tl.constexpr):
+        tl.store(x, WARPS or tl.extra.cuda.num_warps())
+
+    inner = tegula.heuristics({"WARPS": lambda named: named["num_warps"] * (way == "heuristic")})(kernel)
+    x = np.zeros(1, np.int32)
+    tegula.autotune([Config({}, 2), Config({}, 8)], [], do_bench=Clock(2, 1))(inner)[(1,)](x)
+    assert x[0] == 8
+
+
+def test_without_tuning_the_first_valid_configuration_runs(monkeypatch):
+    @tegula.jit
+    def kernel(x, BLOCK: tl.constexpr):
+        tl.static_assert(BLOCK > 1)
+        tl.store(x, tl.load(x) + BLOCK)
+
+    monkeypatch.setenv("TEGULA_TUNE", "0")
+    x = np.zeros(1, np.int32)
+    tegula.autotune(blocks(1, 2, 4), [], do_bench=Clock())(kernel)[(1,)](x)
+    assert x[0] == 2

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from functools import partial
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
-from importlib.util import module_from_spec
+from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -20,6 +20,7 @@ from tegula.compat.names import DEFERRED, contents
 from tegula.compat.wrappers import WrapperAdapter
 from tegula.errors import TegulaError
 from tegula.runtime.arrays import BY_METHOD
+from tegula.runtime.program import checked_target
 
 _FOLDER = str(Path(__file__).with_name("path"))
 _modules: dict[str, ModuleType] = {}
@@ -46,11 +47,18 @@ class _Filler(Loader):
         vars(module).update(self.names)
 
 
-def install() -> None:
+def install(device: str | None = None, strict: str | None = None) -> None:
     """Makes `import triton` and its submodules give Tegula, here and in the children of `multiprocessing`.
 
-    Call it before importing anything that uses Triton. Calling it again does nothing.
+    Call it before importing anything that uses Triton. Calling it again changes only the switches that it is given.
+    With `device="cpu"`, a program that asks PyTorch for "cuda" gets the CPU. With `strict`, a target such as "sm_90a",
+    kernels are refused where Triton would refuse them, and are also compiled for that GPU.
     """
+    device = device or os.environ.get("TEGULA_DEVICE") or None
+    if device not in (None, "cpu"):
+        raise TegulaError(f"the device can only be 'cpu', not {device!r}. Leave it out to use the program's own.")
+    if strict is not None and not checked_target(strict).startswith("sm_"):
+        raise TegulaError(f"strict takes a GPU's target, such as 'sm_90a', not {strict!r}")
     if sys.modules.get("triton") not in (None, _modules.get("triton")):
         raise TegulaError(
             "Triton has already been imported, and its kernels cannot mix with Tegula's. "
@@ -70,6 +78,12 @@ def install() -> None:
     sys.modules.update(_modules)
     if _FOLDER not in sys.path:
         sys.path.insert(0, _FOLDER)
+    if strict:
+        os.environ["TEGULA_STRICT"] = strict
+    if device:
+        os.environ.update(TEGULA_DEVICE=device, CUDA_VISIBLE_DEVICES="")  # child processes inherit both
+        if find_spec("torch"):
+            importlib.import_module("tegula.compat.cpu_as_cuda").redirect_cuda()
 
 
 def run_script(path: str | os.PathLike[str], argv: Sequence[str] = ()) -> None:
@@ -77,8 +91,25 @@ def run_script(path: str | os.PathLike[str], argv: Sequence[str] = ()) -> None:
     script = os.fspath(path)
     if not os.path.isfile(script):
         raise TegulaError(f"cannot run {script!r}: there is no such file")
-    install()
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_FOLDER, os.environ.get("PYTHONPATH")]))
-    sys.path.insert(1, os.path.dirname(os.path.realpath(script)))
+    _prepare(os.path.dirname(os.path.realpath(script)))
     sys.argv = [script, *argv]
     runpy.run_path(os.path.abspath(script), run_name="__main__")
+
+
+def run_module(name: str, argv: Sequence[str] = ()) -> None:
+    """The same for `python -m name *argv`."""
+    _prepare(os.getcwd())
+    try:
+        is_found = find_spec(name) is not None
+    except (ImportError, ValueError):
+        is_found = False
+    if not is_found:
+        raise TegulaError(f"cannot run {name!r}: there is no such module")
+    sys.argv = [name, *argv]
+    runpy.run_module(name, run_name="__main__", alter_sys=True)
+
+
+def _prepare(folder: str) -> None:
+    install()
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_FOLDER, os.environ.get("PYTHONPATH")]))
+    sys.path.insert(1, folder)

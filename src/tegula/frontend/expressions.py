@@ -361,6 +361,9 @@ class Evaluator:
     def _Subscript(self, node: ast.Subscript) -> Any:
         owner, index = self.evaluate(node.value), self.evaluate(node.slice)
         self.at(node)
+        return self._item(owner, index)
+
+    def _item(self, owner: Any, index: Any) -> Any:
         if isinstance(owner, tuple) and isinstance(index, tensor):
             return self._choose(owner, index)
         return unwrap(
@@ -403,6 +406,9 @@ class Evaluator:
         function = callee.args[0] if isinstance(callee, partial) and callee.func is self.compilation.call else callee
         if is_dropped and (advice := getattr(function, "_must_use_result", False)):
             raise mistake(f"the result of {ast.unparse(node.func)} is not used", "" if advice is True else advice)
+        return self._apply(callee, arguments, keywords)
+
+    def _apply(self, callee: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
         return self.compilation.call(callee, *arguments, **keywords)
 
     def _printed(self, node: ast.expr) -> list[Any]:

@@ -121,6 +121,7 @@ class Reads:
     def __init__(self, target: str = "cpu") -> None:
         self._target = target
         self.only_target: str | None = None  # set if the kernel has asked which it is
+        self.asks_for_warps = False
         self._namespace: dict[str, Any] = {"same": _same, "unwrap": unwrap, "constexpr": constexpr}
         self._held: dict[Any, str] = {}
         self._steps: list[str] = []

@@ -53,7 +53,7 @@ def call(callee: Any, /, *arguments: Any, **keywords: Any) -> Any:
     for name, value in bound.arguments.items():
         if name not in given:
             compilation().reads.default(callee.fn, value)
-    result = Translator(callee, {name: unwrap(value) for name, value in bound.arguments.items()}, site).run()
+    result = compilation().inline(callee, {name: unwrap(value) for name, value in bound.arguments.items()}, site)
     builder().location = site
     return result
 
@@ -66,9 +66,13 @@ class End(ast.stmt):
     """The end of a function. Where other paths return a value, this one gives zeros in place of Triton's undefined."""
 
 
+class Leave(ast.stmt):
+    """A `break` that the user did not write."""
+
+
 def _test_first(node: ast.While) -> ast.While:
     """`while True: if not test: break`, so that the body sees what `:=` assigns in the test."""
-    leave = ast.If(node.test, [ast.Pass()], [ast.Break()])
+    leave = ast.If(node.test, [ast.Pass()], [Leave()])
     loop = ast.While(ast.Constant(True), [leave, *node.body], node.orelse)
     return ast.fix_missing_locations(ast.copy_location(loop, node))
 
@@ -141,6 +145,8 @@ class Translator(Evaluator):
     def _Break(self, node: ast.Break) -> None:
         self.scope |= {LEFT: True, BROKE: True}
 
+    _Leave = _Break
+
     def _Return(self, node: ast.Return) -> None:
         value = node.value and self.evaluate(node.value)
         self.at(node)
@@ -166,7 +172,7 @@ class Translator(Evaluator):
         self.scope = loop.inner
         with self.builder.inside(loop.body):
             self.bind(node.target, users_counter())
-            self.block(node.body)
+            self._loop_body(node.body)
         self.at(node)
         loop.close(self.scope)
         loop.emit_for(bounds, counter, span.num_stages)
@@ -198,13 +204,16 @@ class Translator(Evaluator):
             self.scope = loop.outer
             return
         with self.builder.inside(loop.body):
-            self.block(node.body)
+            self._loop_body(node.body)
         self.at(node)
         loop.close(self.scope)
         loop.emit_while(test)
         if condition is True and self.scope[BROKE] is self.scope[RETURNED] is not False:
             loop.after |= dict.fromkeys(FLAGS, True)  # `return` is the only way out
         self.scope = loop.after
+
+    def _loop_body(self, statements: list[ast.stmt]) -> None:
+        self.block(statements)
 
     def _check_loop(self, node: ast.For | ast.While) -> None:
         if node.orelse:

@@ -6,17 +6,20 @@ from functools import cache
 from typing import Any
 
 from tegula.errors import CompilationError, InternalError
+from tegula.frontend.purity import is_ours
 from tegula.frontend.reads import Reads
 from tegula.frontend.signature import Constant, Descriptor, Dynamic, Specialised, Tuple
 from tegula.frontend.statements import Translator, call
+from tegula.frontend.strict import StrictTranslator
 from tegula.ir.builder import Builder
+from tegula.ir.location import Location
 from tegula.ir.nodes import Kernel, Region, Value
 from tegula.ir.options import Options
 from tegula.ir.types import Type
 from tegula.ir.verifier import verify
 from tegula.language.blocks import make_tensor_descriptor
 from tegula.language.constants import unwrap
-from tegula.language.context import CURRENT, Compilation, Settings
+from tegula.language.context import CURRENT, Compilation, Settings, compilation
 from tegula.language.source import SourceFunction
 from tegula.language.tensors import tensor
 
@@ -35,13 +38,13 @@ def translate(
     reads = reads or Reads()
     kernel = Kernel(function.__name__, Region(), [], options)
     builder = Builder(kernel.body, function.locate(function.tree))
-    token = CURRENT.set(Compilation(builder, options, settings or Settings(), call, reads))
+    token = CURRENT.set(Compilation(builder, options, settings or Settings(), call, _inline, reads))
     failure: CompilationError | None = None
     try:
         for index, name in enumerate(function.signature.parameters):
             _note_constants(reads, (index,), arguments[name])
         scope = {name: _parameter(kernel, name, arguments[name]) for name in function.signature.parameters}
-        Translator(function, scope, None).run()
+        _inline(function, scope, None)
         kernel.options = CURRENT.get().options  # a kernel that asks for its warps binds them
     except InternalError:
         raise
@@ -63,6 +66,11 @@ def translate(
             del failure  # its traceback leads back to this frame, and the cycle would keep the caller's arrays alive
     verify(kernel)
     return kernel
+
+
+def _inline(function: SourceFunction, scope: dict[str, Any], caller: Location | None) -> Any:
+    is_strict = compilation().settings.is_strict and not is_ours(function)
+    return (StrictTranslator if is_strict else Translator)(function, scope, caller).run()
 
 
 def _note_constants(reads: Reads, place: tuple[int, ...], argument: Specialised) -> None:

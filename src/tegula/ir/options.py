@@ -7,6 +7,8 @@ from tegula.errors import CompilationError
 _WARP_COUNTS = (1, 2, 4, 8, 12, 16, 32, 64, 128, 256, 512, 1024)
 MOST_WARPS = 32  # on a GPU. A CPU ignores the hint, and has warps of one thread
 
+HINTS = frozenset({"num_warps", "num_stages", "num_ctas", "persistent", "maxnreg", "binding_hints"})  # for GPUs alone
+
 
 @dataclass(frozen=True)
 class Options:

@@ -19,6 +19,7 @@ class Settings:
 
     checks_overflow: bool = False
     dot_precision: str = "tf32"  # where a float32 dot names none
+    is_strict: bool = False  # whether to refuse what Triton refuses
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Compilation:
     options: Options
     settings: Settings
     call: Callable[..., Any]  # call(function, *arguments), as a kernel would
+    inline: Callable[..., Any]  # inline(function, scope, caller) emits a body, and gives its result
     reads: Any  # the front end's record of the Python values that the IR depends on
     steps: int = 0  # statements translated so far
 

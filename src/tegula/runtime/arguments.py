@@ -229,9 +229,10 @@ def options_of(kernel: str, keywords: Mapping[str, Any], **defaults: Any) -> Opt
         raise CompilationError(f"{kernel}: {error}") from None
 
 
-def settings_of(keywords: Mapping[str, Any], options: Options, *, debug_is_implied: bool) -> Settings:
+def settings_of(keywords: Mapping[str, Any], options: Options, *, debug_is_implied: bool, is_strict: bool) -> Settings:
     """The interpreter implies `debug`, and has a finer test of overflow. Wide offsets are meant to outgrow int32."""
     wanted = keywords.get("sanitize_overflow")
     wanted = not debug_is_implied if wanted is None else wanted
     checks_overflow = wanted and options.debug and not options.wide_offsets
-    return Settings(bool(checks_overflow), keywords.get("default_dot_input_precision") or Settings.dot_precision)
+    precision = keywords.get("default_dot_input_precision") or Settings.dot_precision
+    return Settings(bool(checks_overflow), precision, is_strict)

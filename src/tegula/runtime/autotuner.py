@@ -21,7 +21,7 @@ from tegula.runtime.descriptions import describe_constant
 from tegula.runtime.descriptors import TensorDescriptor
 from tegula.runtime.devices import ENVIRONMENT, INTERPRET
 from tegula.runtime.dispatch import BadCall
-from tegula.runtime.jit import REQUEST, KernelInterface
+from tegula.runtime.jit import REQUEST, KernelInterface, is_set
 from tegula.runtime.neighbours import best_neighbour, origin_of
 from tegula.runtime.rehearsals import arrays_in
 from tegula.runtime.time_records import TimeRecord
@@ -189,8 +189,12 @@ class Autotuner(KernelInterface):
         configs = self._pruned(trials.arguments, trials.keywords | {"grid": trials.grid, "warmup": warmup})
         if REQUEST.target:
             return trials.first_that_builds(configs, load=False)
-        if len(configs) == 1 or trials.is_simulated:
-            config = configs[0] if len(configs) == 1 else trials.first_that_builds(configs, load=False)
+        is_untimed = trials.is_simulated or not is_set("TEGULA_TUNE", "1")
+        configs = configs if is_untimed else trials.distinct(configs)
+        if len(configs) == 1 or is_untimed:
+            config = (
+                configs[0] if len(configs) == 1 else trials.first_that_builds(configs, load=trials.grid is not None)
+            )
         else:
             config, settled = self._fastest(key, place, configs, trials)
             if not settled:

@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from typing import Any, NoReturn, Self, SupportsIndex
 
 from tegula.errors import CompilationError, TegulaError
+from tegula.frontend.purity import is_ours
 from tegula.frontend.signature import Constant
 from tegula.ir.options import Options
 from tegula.language.pickling import reference_to
@@ -46,9 +47,19 @@ def _requesting(target: str | None, plans: list[Plan] | None) -> Iterator[None]:
         REQUEST.target, REQUEST.plans = previous
 
 
-def _is_set(variable: str, default: str) -> bool:
+def is_set(variable: str, default: str) -> bool:
     """Reads one of Triton's flags as Triton does."""
     return os.environ.get(variable, default).lower() in ("1", "true", "on", "yes", "y")
+
+
+def strict_target() -> str | None:
+    """The GPU that `tegula run --strict` also compiles each kernel for."""
+    return checked_target(name) if (name := os.environ.get("TEGULA_STRICT")) else None
+
+
+def _after(check: Callable[[], Any], build: Callable[[], CompiledKernel]) -> CompiledKernel:
+    check()
+    return build()
 
 
 def plan_of(kernel: Any, grid: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Plan:
@@ -223,9 +234,9 @@ class JITFunction(SourceFunction, KernelInterface):
 
     def _plan(self, values: Sequence[Any], keywords: dict[str, Any]) -> Plan:
         arguments = Arguments.of(self.params, values)
-        is_debugged = self.debug or _is_set("TRITON_DEBUG", "0")
+        is_debugged = self.debug or is_set("TRITON_DEBUG", "0")
         checked = is_debugged or (interpreting() and not REQUEST.target)
-        defaults = {"debug": bool(checked), "enable_fp_fusion": _is_set("TRITON_DEFAULT_FP_FUSION", "1")}
+        defaults = {"debug": bool(checked), "enable_fp_fusion": is_set("TRITON_DEFAULT_FP_FUSION", "1")}
         for name in OPTIONS.intersection(self.arg_names):  # a constexpr called num_warps is the option too
             if isinstance(given := arguments.signature[name], Constant) and name.startswith("num_"):
                 with suppress(CompilationError):
@@ -234,10 +245,15 @@ class JITFunction(SourceFunction, KernelInterface):
         options = options_of(self.__name__, keywords, **defaults)
         device = interpreter(None) if REQUEST.target else device_of(arguments.views)  # with a target, nothing runs
         target = REQUEST.target or device.target
-        settings = settings_of(keywords, options, debug_is_implied=not (is_debugged or keywords.get("debug")))
-        translate = partial(self._translations.get, self, arguments.signature, options, settings, target, values)
-        translate = partial(Once().get, None, translate)  # the code and its test must come from one translation
+        gpu = None if is_ours(self) else strict_target()
+        is_implied = not (is_debugged or keywords.get("debug"))
+        settings = settings_of(keywords, options, debug_is_implied=is_implied, is_strict=bool(gpu))
+        translate_for = partial(self._translations.get, self, arguments.signature, options, settings, values)
+        # The code and its test must come from one translation.
+        translate = partial(Once().get, None, partial(translate_for, target))
         build = partial(self._compile, translate, arguments, target)
+        if gpu and gpu != target:
+            build = partial(_after, partial(self._compile, partial(translate_for, gpu), arguments, gpu), build)
         stream = None if keywords.get("stream") is None else stream_handle(keywords["stream"])
         return Plan(
             arguments, device, build, dict(zip(self.arg_names, values, strict=True)), stream, translate=translate

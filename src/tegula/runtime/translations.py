@@ -32,6 +32,7 @@ class Translation:
     unchanged: Test | None
     references: list[weakref.ref[Any]]  # what the test compares with
     only_target: str | None = None  # for a kernel that has asked which target it is compiled for
+    asks_for_warps: bool = False  # if not, `num_warps` is only a hint
     _compiled: dict[tuple[str, Variation], CompiledKernel] = field(default_factory=dict)
 
     def serves(self, values: Sequence[Any]) -> bool:
@@ -72,8 +73,8 @@ class Translations:
         signature: Mapping[str, Specialised],
         options: Options,
         settings: Settings,
-        target: str,
         values: Sequence[Any],
+        target: str,
     ) -> Translation:
         """`values` are the launch's, one for each parameter."""
         key = options, settings, *map(_key_of, signature.values())
@@ -88,7 +89,7 @@ class Translations:
             _refuse_writes_to_constants(function, kernel)
             listing = Listing.of(kernel)
             program = self._programs.setdefault(listing.text, Program(listing, kernel))
-            translation = Translation(program, reads.test(), reads.references, reads.only_target)
+            translation = Translation(program, reads.test(), reads.references, reads.only_target, reads.asks_for_warps)
             self._by_key[key] = [translation, *filter(Translation.is_reachable, earlier)][:_MOST_ALTERNATIVES]
             return translation
 

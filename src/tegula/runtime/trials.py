@@ -12,6 +12,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tegula.errors import CompilationError, OutOfResources
+from tegula.frontend.signature import identity
+from tegula.ir.options import HINTS
 from tegula.language.directives import StaticAssertionError
 from tegula.runtime import observers
 from tegula.runtime.arrays import ArrayView, view_of
@@ -23,7 +25,7 @@ from tegula.runtime.descriptors import TensorDescriptor
 from tegula.runtime.devices import device_of, stream_readers
 from tegula.runtime.following import following
 from tegula.runtime.footprints import Footprint, footprint_of
-from tegula.runtime.jit import plan_of
+from tegula.runtime.jit import plan_of, strict_target
 from tegula.runtime.launch import Plan, ReadyLaunch, handing_over, stream_handle
 from tegula.runtime.rehearsals import Candidate, InPlace, OnCopies, arrays_in
 from tegula.runtime.timing import Stopwatch, beside_captures, has_clock
@@ -123,6 +125,32 @@ class Trials:
         except CompilationError:  # it is reported if no other configuration builds
             return "no IR"
         return hashlib.sha256(program.listing.text.encode()).hexdigest()[:32]
+
+    def distinct(self, configs: Sequence[Config]) -> list[Config]:
+        """On a CPU, the first of each group of configurations that differ only in hints, and so run the same code."""
+        if not self.device.target.startswith("cpu") or strict_target():  # a hint may decide whether a GPU takes it
+            return list(configs)
+        kept: list[Config] = []
+        for config in configs:
+            if not any(self._is_same_on_cpu(config, earlier) for earlier in kept):
+                kept.append(config)
+        return kept
+
+    def _is_same_on_cpu(self, config: Config, earlier: Config) -> bool:
+        keywords, other_keywords = config.all_kwargs(), earlier.all_kwargs()
+        names = (keywords.keys() | other_keywords.keys()) - HINTS
+        if any(identity(keywords.get(name)) != identity(other_keywords.get(name)) for name in names):
+            return False
+        if config.pre_hook != earlier.pre_hook:
+            return False
+        # A hint may also reach the kernel as a parameter, through a heuristic, or by `num_warps()`.
+        plan, other = self._plan(config, self.named), self._plan(earlier, self.named)
+        if plan.arguments.signature != other.arguments.signature or not other.translate:
+            return False
+        try:
+            return not other.translate().asks_for_warps
+        except CompilationError:
+            return False
 
     def compiled(self, config: Config) -> CompiledKernel:
         """Of a configuration that builds."""

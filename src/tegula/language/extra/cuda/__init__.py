@@ -34,6 +34,7 @@ def smid():
 def num_warps() -> int:
     """The launch's `num_warps`, as a constant. The compiler then keeps that number."""
     compilation().options = replace(compilation().options, binding_hints=True)
+    compilation().reads.asks_for_warps = True
     return compilation().options.num_warps
 
 

@@ -1,0 +1,199 @@
+# mypy: ignore-errors
+"""`tegula run --device cpu`: gives the CPU to a program that asks PyTorch for "cuda".
+
+Whatever takes a device is wrapped. Questions such as `is_cuda` and `torch.cuda.is_available()` get an H100's answers,
+except from PyTorch and Tegula themselves, which must go on seeing the CPU that they really run on.
+"""
+
+import sys
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import wraps
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+import torch.utils._device
+
+_INSIDERS = ("torch", "tegula", "")  # generated launchers belong to no module
+_OTHER_FACTORIES = """empty_like full_like ones_like rand_like randint_like randn_like zeros_like normal from_file
+bartlett_window blackman_window hamming_window hann_window kaiser_window sparse_coo_tensor"""
+_METHODS = ("new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor", "new_zeros")
+_H100 = SimpleNamespace(
+    name="NVIDIA H100 80GB HBM3",
+    major=9,
+    minor=0,
+    multi_processor_count=132,
+    total_memory=80 << 30,
+    L2_cache_size=50 << 20,
+    shared_memory_per_block=49152,
+    shared_memory_per_block_optin=232448,
+    shared_memory_per_multiprocessor=233472,
+    regs_per_multiprocessor=65536,
+    max_threads_per_multi_processor=2048,
+    warp_size=32,
+)
+
+
+def _caller_is_inside() -> bool:
+    """About the caller of the function that calls this."""
+    return sys._getframe(2).f_globals.get("__name__", "").partition(".")[0] in _INSIDERS
+
+
+def _on_cpu(device: Any) -> Any:
+    is_gpu = type(device) is int or (isinstance(device, str | torch.device) and str(device).startswith("cuda"))
+    return "cpu" if is_gpu else device
+
+
+def _with_device_keyword(function: Callable[..., Any], name: str = "device") -> Callable[..., Any]:
+    @wraps(function)
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        if name in keywords:
+            keywords[name] = _on_cpu(keywords[name])
+        keywords.pop("pin_memory", None)
+        return function(*arguments, **keywords)
+
+    return wrapper
+
+
+def _with_device_at(place: int, function: Callable[..., Any], name: str = "device") -> Callable[..., Any]:
+    by_keyword = _with_device_keyword(function, name)
+
+    @wraps(function)
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        moved = [_on_cpu(each) if index == place else each for index, each in enumerate(arguments)]
+        return by_keyword(*moved, **keywords)
+
+    return wrapper
+
+
+def _redirect_factories() -> None:
+    # Asking for the set now keeps the unwrapped functions in it, which are what `with torch.device(...)` meets.
+    names = {function.__name__ for function in torch.utils._device._device_constructors()}
+    for name in (names | set(_OTHER_FACTORIES.split())) & vars(torch).keys():
+        setattr(torch, name, wrapper := _with_device_keyword(getattr(torch, name)))
+        torch.jit._builtins._register_builtin(wrapper, f"aten::{name}")
+    for name in _METHODS:
+        setattr(torch.Tensor, name, _with_device_keyword(getattr(torch.Tensor, name)))
+    context = torch.utils._device.DeviceContext
+    context.__init__ = _with_device_at(1, context.__init__)
+    torch.load = _with_device_at(1, torch.load, "map_location")
+    torch.Generator = _generator_class(torch.Generator)
+
+
+def _generator_class(real: Any) -> type:
+    class Kind(type):
+        def __instancecheck__(cls, value: Any) -> bool:
+            return isinstance(value, real)
+
+        def __call__(cls, device: Any = "cpu") -> Any:
+            return real(_on_cpu(device))
+
+    return Kind("Generator", (), {"__module__": "torch"})
+
+
+def _redirect_tensors() -> None:
+    tensor = torch.Tensor
+    to = _with_device_at(1, tensor.to)
+
+    def cpu(self: Any, **keywords: Any) -> Any:
+        """A program counts on what it brings back from the GPU being a copy."""
+        return to(self, "cpu", copy=not _caller_is_inside(), **keywords)
+
+    def cuda(self: Any, device: Any = None, non_blocking: bool = False, **keywords: Any) -> Any:
+        return to(self, "cpu", **keywords)
+
+    tensor.to, tensor.cpu, tensor.cuda = to, cpu, cuda
+    tensor.pin_memory = lambda self, device=None: self
+    tensor.record_stream = lambda self, stream: None
+    tensor.is_cuda = property(lambda self: self.is_cpu and not _caller_is_inside())
+
+
+def _redirect_autocast() -> None:
+    """The CPU's autocast serves for both, and starts from a GPU's float16."""
+    start, is_enabled = torch.autocast.__init__, torch.is_autocast_enabled
+
+    def init(self: Any, device_type: str, dtype: Any = None, *arguments: Any, **keywords: Any) -> None:
+        if device_type == "cuda" and dtype is None and not is_enabled("cpu"):
+            dtype = torch.float16
+        start(self, _on_cpu(device_type), dtype, *arguments, **keywords)
+
+    torch.autocast.__init__ = init
+    torch.is_autocast_enabled = lambda device_type="cuda": is_enabled(_on_cpu(device_type))
+    torch.get_autocast_dtype = _with_device_at(0, torch.get_autocast_dtype, "device_type")
+    torch.get_autocast_gpu_dtype = lambda: torch.get_autocast_dtype("cpu")
+
+
+def _answer(value: Any) -> Callable[..., Any]:
+    return lambda *arguments, **keywords: value
+
+
+class _Event:
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        self.record()
+
+    def record(self, stream: Any = None) -> None:
+        self._seconds = time.perf_counter()
+
+    def elapsed_time(self, end_event: "_Event") -> float:
+        return 1e3 * (end_event._seconds - self._seconds)
+
+    synchronize = wait = _answer(None)
+    query = _answer(True)
+
+
+class _Stream(nullcontext[None]):
+    """Work on the CPU is done when its call returns, so there is nothing to wait for."""
+
+    cuda_stream = 0
+    device = torch.device("cpu")
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__()
+
+    def record_event(self, event: _Event | None = None) -> _Event:
+        event = event or _Event()
+        event.record()
+        return event
+
+    synchronize = wait_stream = wait_event = _answer(None)
+    query = _answer(True)
+
+
+_WITHOUT_EFFECT = "empty_cache init reset_peak_memory_stats set_device set_stream synchronize"
+_NO_BYTES = "max_memory_allocated max_memory_reserved memory_allocated memory_reserved"
+_CUDA = {
+    **dict.fromkeys(_WITHOUT_EFFECT.split(), _answer(None)),
+    **dict.fromkeys(_NO_BYTES.split(), _answer(0)),
+    **dict.fromkeys(("is_available", "is_bf16_supported", "is_initialized"), _answer(True)),
+    **dict.fromkeys(("device", "device_of", "stream"), _answer(nullcontext())),
+    **dict.fromkeys(("current_stream", "default_stream"), _answer(_Stream())),
+    "Event": _Event,
+    "Stream": _Stream,
+    "current_device": _answer(0),
+    "device_count": _answer(1),
+    "get_device_capability": _answer((_H100.major, _H100.minor)),
+    "get_device_name": _answer(_H100.name),
+    "get_device_properties": _answer(_H100),
+    "is_current_stream_capturing": _answer(False),
+    "mem_get_info": _answer((_H100.total_memory, _H100.total_memory)),
+    "manual_seed": torch.manual_seed,
+    "manual_seed_all": torch.manual_seed,
+    "get_rng_state": lambda device=None: torch.get_rng_state(),
+    "set_rng_state": lambda new_state, device=None: torch.set_rng_state(new_state),
+}
+
+
+class _Cuda(ModuleType):
+    def __getattribute__(self, name: str) -> Any:
+        return _CUDA[name] if name in _CUDA and not _caller_is_inside() else super().__getattribute__(name)
+
+
+def redirect_cuda() -> None:
+    if isinstance(torch.cuda, _Cuda):
+        return
+    torch.cuda.__class__ = _Cuda
+    _redirect_factories()
+    _redirect_tensors()
+    _redirect_autocast()

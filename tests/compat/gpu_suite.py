@@ -1,0 +1,72 @@
+"""Tests as they are written for a machine with a GPU. They are run by `tegula run --device cpu -m pytest`."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@triton.jit
+def double(x, N: tl.constexpr):
+    tl.store(x + tl.arange(0, N), 2 * tl.load(x + tl.arange(0, N)))
+
+
+class Double(torch.autograd.Function):
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cuda")
+    def forward(context, x):
+        assert x.is_cuda and torch.is_autocast_enabled()
+        with torch.cuda.device(x.device):
+            double[(1,)](y := x.clone(), x.numel())
+        return y
+
+    @staticmethod
+    @torch.amp.custom_bwd(device_type="cuda")
+    def backward(context, gradient):
+        assert torch.get_autocast_dtype("cuda") == torch.float16
+        return gradient * torch.full((), 2, device="cuda:0")
+
+
+def test_factories_and_moves():
+    generator = torch.Generator(device="cuda").manual_seed(0)
+    assert isinstance(generator, torch.Generator)
+    x = torch.randn(8, device="cuda", generator=generator).to("cuda", torch.float16).cuda(0)
+    before = x.cpu()
+    for _ in range(3):
+        double[(1,)](x, 8)
+    assert torch.equal(x, 8 * before.to(device=torch.device("cuda")))
+    with torch.device("cuda"):
+        assert torch.zeros_like(torch.ones(2), device=0).new_ones(1, device="cuda").is_cuda
+    with torch.device("meta"):
+        assert torch.ones(2).is_meta
+
+
+def test_training_under_autocast():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4, device="cuda"), torch.nn.Linear(4, 4).cuda()).to("cuda")
+    optimizer, bias = torch.optim.AdamW(model.parameters(), 0.5, weight_decay=0), model[1].bias.detach().clone()
+    with torch.autocast("cuda"):
+        y = Double.apply(model(torch.ones(2, 4, pin_memory=True).cuda(non_blocking=True)))
+    assert y.dtype == torch.float16
+    y.sum().backward()
+    optimizer.step()
+    torch.testing.assert_close(model[1].bias, bias - 0.5)
+
+
+def test_the_device_is_an_h100():
+    assert torch.cuda.get_device_capability() == (9, 0) and "H100" in torch.cuda.get_device_name(0)
+    assert torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count == 132
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        start.record()
+        end.record()
+    torch.cuda.synchronize()
+    assert start.elapsed_time(end) >= 0
+
+
+def test_a_child_process_gets_the_same():
+    subprocess.run([sys.executable, "-c", "import torch, triton; torch.ones(1).cuda()"], check=True)
