@@ -184,3 +184,32 @@ def place_of_largest(source, out):
 
 def test_an_argmax_needs_no_shuffle():
     assert counts(place_of_largest, aligned(1024), aligned(1, dtype=np.int32)) == (0, 2, 2)
+
+
+@tegula.jit
+def accumulated(source, out, steps, SHAPE: tl.constexpr, AXIS: tl.constexpr, WATCHED: tl.constexpr):
+    total = tl.sum(tl.load(source + positions(SHAPE)), AXIS)
+    largest = total
+    for step in range(1, steps):
+        x = tl.load(source + step * SHAPE[0] * SHAPE[-1] + positions(SHAPE))
+        total += tl.sum(x, AXIS)
+        largest = tl.maximum(tl.max(x - 99, AXIS), largest + total * 0 if WATCHED else largest)
+    record(out, (total, largest))
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+@pytest.mark.parametrize("case", [((2, 1024), 1), ((6, 100), 1), ((32, 128), 0), ((16, 16), None)], ids=named)
+def test_a_reduction_that_a_loop_accumulates_is_whole_after_it(backend, case, steps):
+    shape, axis = case
+    x = aligned(4, *shape)
+    x[...] = small_integers(4, *shape) - 3
+    largest = np.max([x[0].sum(axis), *((each - 99).max(axis) for each in x[1:steps])], 0)
+    expected = Record([x[:steps].sum(0).sum(axis), largest])
+    accumulated[(1,)](x, expected.out, steps, shape, axis, False)
+    expected.check()
+
+
+@pytest.mark.parametrize("watched", [False, True])
+def test_a_loop_finishes_only_the_reductions_that_it_reads(watched):
+    compiled = accumulated.for_target("sm_90a").compile(aligned(4, 2048), aligned(4), 4, (2, 1024), 1, watched)
+    assert compiled.explain().count("within each thread until the loop ends") == (0 if watched else 2)

@@ -16,6 +16,7 @@ from tegula.backends.cuda.long_rows import spread_long_rows
 from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.nvrtc import compile_source
 from tegula.backends.cuda.orders import weaken_orders
+from tegula.backends.cuda.partial_sums import defer_reductions
 from tegula.backends.cuda.persistence import make_persistent
 from tegula.backends.cuda.products import chain_products, choose_products
 from tegula.backends.cuda.reductions import bring_together, widen_sums
@@ -77,6 +78,7 @@ def generate(kernel: Kernel, target: Target, notes: Notes) -> Artifact:
     read_guards(kernel)
     addresses = Addresses(kernel)
     layouts = assign_layouts(kernel, addresses, target)
+    defer_reductions(kernel, layouts)
     bring_together(kernel, layouts)
     hoist_terms(kernel, layouts)
     place_barriers(kernel, layouts, addresses)

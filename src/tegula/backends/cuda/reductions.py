@@ -1,10 +1,12 @@
 """What is decided about reductions before they are emitted: their sums' width, their order, and their layouts."""
 
+import math
+
 from tegula.backends.cuda.layouts import WARP, Factor, Layout
 from tegula.ir.builder import Builder, region_taking
 from tegula.ir.nodes import Kernel, Op, Region, Value
 from tegula.ir.ops import OPS
-from tegula.ir.types import BF16, F16, F32, Type
+from tegula.ir.types import BF16, F16, F32, Number, Type
 from tegula.passes.aliasing import is_access
 from tegula.passes.recompute import REARRANGING
 from tegula.passes.rewriting import rewrite
@@ -21,6 +23,16 @@ def sole_operation(op: Op) -> Op | None:
     (inner,) = region.ops
     is_whole = inner.results == region.results and set(inner.operands) == set(region.arguments)
     return inner if inner.name in _COMMUTATIVE and is_whole else None
+
+
+def neutral_of(operation: Op) -> Number:
+    """The value that changes nothing that it is combined with."""
+    element = operation.result.scalar
+    if element.is_float:
+        unbeaten = math.inf if operation.attributes.get("propagate_nan") else math.nan
+        return {"add": -0.0, "mul": 1.0, "min": unbeaten, "max": -unbeaten}[operation.name]
+    low, high = element.limits
+    return {"mul": 1, "min": high, "max": low, "and": element.wrap(-1)}.get(operation.name, 0)
 
 
 def widen_sums(kernel: Kernel) -> None:
@@ -61,6 +73,8 @@ def distances(factors: list[Factor]) -> list[int]:
 
 
 def crosses_warps(op: Op, layout: Layout) -> bool:
+    if op.attributes.get("within_threads"):
+        return False
     return any(size * stride > WARP for size, stride in layout.axes[op["axis"]])
 
 

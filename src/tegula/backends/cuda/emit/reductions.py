@@ -16,7 +16,15 @@ from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.emit.writer import Registers
 from tegula.backends.cuda.indices import ZERO, Index, Point, placed
 from tegula.backends.cuda.layouts import WARP, Layout
-from tegula.backends.cuda.reductions import apart, crosses_warps, distances, halved, shared_out, sole_operation
+from tegula.backends.cuda.reductions import (
+    apart,
+    crosses_warps,
+    distances,
+    halved,
+    neutral_of,
+    shared_out,
+    sole_operation,
+)
 from tegula.backends.cuda.shared_tiles import SharedTile, round_up
 from tegula.ir.nodes import Op
 from tegula.ir.types import F32, I32, U8, U32, Scalar
@@ -30,6 +38,9 @@ _LARGEST_BUFFER = 16 * 1024  # bytes of partial results. More go through the gen
 def emit_reduce(tiles: Tiles, op: Op, emit_region: EmitRegion) -> None:
     """Emits the independent reductions across warps that follow the op too, with one barrier for all."""
     if op.results[0] in tiles.homes:
+        return
+    if op.attributes.get("within_threads"):
+        _Reduction(tiles, op, emit_region).leave_in_threads()
         return
     reductions = [_Reduction(tiles, each, emit_region) for each in _sharing_a_barrier(tiles, op)]
     for reduction in reductions:
@@ -83,16 +94,6 @@ def _shared_form(partials: Registers, reduced: int) -> SharedTile:
     return SharedTile(partials.type.element, layout.extents, axis, swizzled=False)
 
 
-def _neutral(operation: Op) -> str:
-    """The value that changes nothing that it is combined with."""
-    element = operation.result.scalar
-    if element.is_float:
-        unbeaten = math.inf if operation.attributes.get("propagate_nan") else math.nan
-        return literal({"add": -0.0, "mul": 1.0, "min": unbeaten, "max": -unbeaten}[operation.name], element)
-    low, high = element.limits
-    return literal({"mul": 1, "min": high, "max": low, "and": element.wrap(-1)}.get(operation.name, 0), element)
-
-
 class _Reduction:
     def __init__(self, tiles: Tiles, op: Op, emit_region: EmitRegion) -> None:
         self.tiles = tiles
@@ -112,10 +113,17 @@ class _Reduction:
             self.wanted = spread
         self.steps: list[str] = []  # for `explain()`
 
-    def within_warps(self) -> None:
+    def leave_in_threads(self) -> None:
+        self._within_threads(self.tiles.layouts[self.op.result])
+        self.tiles.homes[self.op.result] = self.totals[0]
+        self.tiles.notes.add(self.op, "reduction: within each thread until the loop ends")
+
+    def _within_threads(self, kept: Layout) -> None:
         along = Layout((self.layout.axes[self.axis],), self.tiles.threads)
-        kept = self.layout.with_axis(self.axis, self.warps)
         self._fold(self._readers(), kept, along.registers, lambda step: along.point(step)[0])
+
+    def within_warps(self) -> None:
+        self._within_threads(self.layout.with_axis(self.axis, self.warps))
         halvings = self._halvings()
         for distance in self.lanes[:halvings]:
             self._halve(distance)
@@ -171,7 +179,7 @@ class _Reduction:
 
         if not self.operation:
             return [*readers, is_inside]
-        neutral = _neutral(self.operation)
+        neutral = literal(neutral_of(self.operation), self.operation.result.scalar)
         return [lambda point: f"{is_inside(point)} ? {tight(readers[0](point))} : {neutral}"]
 
     def _fold(self, readers: Sequence[Reader], kept: Layout, count: int, place: Callable[[Index], Index]) -> None:
