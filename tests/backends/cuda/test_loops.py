@@ -56,12 +56,13 @@ def test_irregular_loops_have_a_producer_or_at_least_tma(backend, kind, taken, w
         tl.store(square(c, 64, 64), total)
 
     a, b, c = integers(7, 64, 64), integers(8, 64, 64), np.zeros((64, 64), np.float32)
-    compiled = kernel[(1,)](a, b, c, np.array([1, 1, 0, 1, 1, 0, 1], np.int32), 7, kind, num_warps=warps)
+    options = {"num_warps": warps, "binding_hints": True}
+    compiled = kernel[(1,)](a, b, c, np.array([1, 1, 0, 1, 1, 0, 1], np.int32), 7, kind, **options)
     remarks(compiled, "ring of 3 stages, by a producer" if warps == 4 else "no producer, because no dot uses wgmma")
     np.testing.assert_array_equal(c, sum(times(a[step], b[step]) for step in taken))
 
 
-@pytest.mark.parametrize("options", [{}, {"persistent": True}, {"num_warps": 2}])
+@pytest.mark.parametrize("options", [{}, {"persistent": True}, {"num_warps": 2, "binding_hints": True}])
 def test_gathered_rows_do_not_cost_the_other_factor_its_tma(backend, options):
     @tegula.jit
     def kernel(a, b, c, tokens, experts, k):
@@ -112,7 +113,7 @@ def test_a_ring_follows_pointers_that_jump_by_loaded_amounts(backend, warps, how
         tl.store(square(c, 64, 64), total + tl.load(pointers))
 
     a, c, jumps = integers(6, 64, 64), np.zeros((64, 64), np.float32), np.array([3, -2, 4, -1, 0, -3], np.int32)
-    remarks(kernel[(1,)](a, c, jumps, steps, how, num_warps=warps), f"{how} into a ring of 3")
+    remarks(kernel[(1,)](a, c, jumps, steps, how, num_warps=warps, binding_hints=True), f"{how} into a ring of 3")
     *visited, last = np.cumsum([0, *jumps[:steps]])
     np.testing.assert_array_equal(c, sum(times(a[at], a[at]) for at in visited) + a[last])
 

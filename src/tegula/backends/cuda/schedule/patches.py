@@ -9,6 +9,10 @@ that patch, and has one more axis that slides it over the argument, 16 bytes at 
 A mask that leaves `n` of the rows becomes the start `rows - n`, so that the others fall off the map's end, and the
 slide makes up for that. The offset needs no proof of range: a load stays within its argument, which has under 2^31
 elements, so 32-bit arithmetic gives it exactly, however it wraps on the way.
+
+The slide may be negative, and a coordinate may not. Nor may the map start before the argument, since a box that is all
+padding faults unless the map's own address is valid. So the slide is 2^30 too large, and a fourth axis takes that back:
+2^30 of its strides of 2^34 - 16 bytes wrap around to -2^30 chunks.
 """
 
 from dataclasses import dataclass
@@ -23,7 +27,7 @@ from tegula.passes.addresses import Addresses, materialize
 from tegula.passes.polynomials import Atom, Polynomial, coordinate
 
 _CHUNK = 16  # bytes
-_REACH = 1 << 31  # elements before the argument's first, where an array with negative strides lies
+_BIAS = 1 << 30  # chunks
 
 
 @dataclass
@@ -37,27 +41,26 @@ class Patch:
 
     @property
     def tile(self) -> Shape:
-        return (1, *self.sides)
+        return (1, 1, *self.sides)
 
     def block(self, builder: Builder) -> Block:
         chunk = _CHUNK // self.argument.scalar.size
         slide = builder.cast(materialize(builder, self.offset, I32), I64)
-        lead = Polynomial.of(_REACH)  # how far the map starts before the argument
         starts = []
         for side, stride, bounds in zip(self.sides, self.strides, self.bounds, strict=True):
             loaded = builder.constant(side, I64)
             for bound in bounds:
                 loaded = builder.binary("min", loaded, builder.binary("max", self._room(builder, bound), 0))
-            starts.append(builder.cast(builder.binary("sub", builder.like(side, loaded), loaded), I32))
-            if bounds:
-                slide = builder.binary("add", slide, builder.binary("mul", loaded, materialize(builder, stride)))
-                lead += stride * side
-        slide = builder.binary("shr", builder.binary("add", slide, _REACH), chunk.bit_length() - 1)
+            start = builder.binary("sub", builder.like(side, loaded), loaded)
+            slide = builder.binary("sub", slide, builder.binary("mul", start, materialize(builder, stride)))
+            starts.append(builder.cast(start, I32))
+        slide = builder.binary("add", builder.binary("shr", slide, chunk.bit_length() - 1), _BIAS)
+        backwards = builder.constant(((1 << 64) // _BIAS - _CHUNK) // self.argument.scalar.size, I64)
         return Block(
-            builder.offset(self.argument, materialize(builder, -lead)),
-            [builder.constant(side) for side in (LONGEST_AXIS, *self.sides)],
-            [builder.constant(chunk), *(materialize(builder, stride, I32) for stride in self.strides)],
-            [builder.cast(slide, I32), *starts],
+            self.argument,
+            [builder.constant(side) for side in (LONGEST_AXIS, LONGEST_AXIS, *self.sides)],
+            [backwards, builder.constant(chunk), *(materialize(builder, stride, I32) for stride in self.strides)],
+            [builder.constant(_BIAS), builder.cast(slide, I32), *starts],
         )
 
     def _room(self, builder: Builder, bound: Polynomial) -> Value:
@@ -88,7 +91,7 @@ def patch_of(load: Op, raiser: Raiser) -> Patch:
     chunk = _CHUNK // pointer.scalar.size
     if repr(other.constant) not in ("0", "0.0"):
         raise NotABlock("masked elements are not zero")
-    if kernel.options.wide_offsets or kernel.guards is None or chunk < 4 or min(sides) == 1:
+    if kernel.options.wide_offsets or chunk < 4 or min(sides) == 1 or len(sides) > 2:
         raise NotABlock("its array is not known to the host")
     if (given := addresses.bounds(mask)) is None:
         raise NotABlock("its mask is not a set of bounds")
@@ -108,9 +111,6 @@ def patch_of(load: Op, raiser: Raiser) -> Patch:
     if any(stride.constant is not None and stride.constant < 1 for stride in strides) or not addresses.fits(span, I32):
         raise NotABlock("its strides are not known to be positive and small")
     by_axis = _by_axis(bounds, sides, strides, addresses)
-    lowest = 2 * _REACH * pointer.scalar.size if any(by_axis) else _REACH * pointer.scalar.size
-    meaning = f"the address of {argument.name or 'an array'} is above {lowest:#x}"
-    kernel.guards.setdefault(("lt", lowest, ("argument", kernel.parameters.index(argument))), meaning)
     return Patch(addresses, argument, _at_origin(address - base), sides, strides, by_axis)
 
 
