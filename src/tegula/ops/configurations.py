@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from tegula.backends.cuda.targets import Target
 from tegula.driver.device import Device
 from tegula.ir.types import F64
 from tegula.ops import hopper
@@ -56,7 +55,7 @@ _HOPPER_TILES = (
 _AMPERE_TILES = (Tile(128, 256, 32, 8), Tile(128, 128, 32), Tile(64, 128, 32), Tile(64, 64, 32), Tile(16, 64, 64))
 _FMA_TILES = (Tile(128, 128, 16, 8), Tile(64, 64, 16), Tile(96, 32, 32), Tile(32, 32, 32, 2))
 # A warp's share of 64x32 or 32x32 takes 128 or 64 registers.
-_F64_TILES = (Tile(128, 128, 16, 8), Tile(128, 64, 16), Tile(64, 64, 16), Tile(32, 32, 32, 2), Tile(16, 64, 32))
+_F64_TILES = (Tile(128, 128, 32, 8), Tile(128, 64, 16), Tile(64, 64, 16), Tile(32, 32, 32, 2), Tile(16, 64, 32))
 _CPU_TILES = (
     Tile(512, 256, 128),
     Tile(256, 256, 128),
@@ -85,10 +84,16 @@ _FETCH_COLUMNS = 24  # fetching A costs about as much as this many more columns 
 _EPILOGUE_BYTES = 35 << 10  # of shared memory, to stage the result and hold the barriers
 
 
+def _has_fast_f64_mma(device: Device) -> bool:
+    from tegula.backends.cuda.targets import Target  # here, so that a program on the CPU never loads that back end
+
+    return Target.named(device.target).has_fast_f64_mma
+
+
 def engine_for(device: Device, problem: Problem) -> Engine:
     if not device.target.startswith("sm_"):
         return CPU
-    if problem.element == F64 and Target.named(device.target).has_fast_f64_mma:
+    if problem.element == F64 and _has_fast_f64_mma(device):
         return F64_MMA
     if problem.element.bits >= 32 and not problem.tf32:
         return PARTS if problem.in_parts else FMA

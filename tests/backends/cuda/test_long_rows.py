@@ -31,9 +31,13 @@ def test_a_softmax_over_a_long_row_stays_in_registers(dtype):
     assert "order_cluster" not in compiled.asm["cuda"]
 
 
+def test_a_row_that_would_have_a_multiprocessor_to_itself_is_split():
+    assert "2 blocks share the tiles" in softmax_for("sm_90a", 32768, num_warps=16).explain()
+
+
 def test_a_row_that_one_block_holds_gets_more_warps_and_no_cluster():
-    compiled = softmax_for("sm_90a", 32768, num_warps=1)
-    assert "warps: 16" in compiled.explain()
+    compiled = softmax_for("sm_90a", 16384, num_warps=1)
+    assert "warps: 8" in compiled.explain()
     assert "cluster" not in compiled.asm["cuda"]
     assert compiled.n_spills == 0
 
