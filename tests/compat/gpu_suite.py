@@ -32,6 +32,15 @@ class Double(torch.autograd.Function):
         return gradient * torch.full((), 2, device="cuda:0")
 
 
+class Wrapper:
+    def __init__(self, tensor):
+        self.tensor, self.dtype, self.shape, self.device = tensor, tensor.dtype, tensor.shape, tensor.device
+        self.stride = tensor.stride
+
+    def data_ptr(self):
+        return self.tensor.data_ptr()
+
+
 def test_factories_and_moves():
     generator = torch.Generator(device="cuda").manual_seed(0)
     assert isinstance(generator, torch.Generator)
@@ -40,6 +49,10 @@ def test_factories_and_moves():
     for _ in range(3):
         double[(1,)](x, 8)
     assert torch.equal(x, 8 * before.to(device=torch.device("cuda")))
+    assert x.device == triton.runtime.driver.active.get_active_torch_device() and x.device.type == "cuda"
+    assert before.device.type == "cpu" and before.cpu() is before and before.cuda().is_cuda and not before.is_cuda
+    assert x.to(device=x.device) is x and x.to("cpu").data_ptr() != x.data_ptr() and torch.ones(1, device="cpu").is_cpu
+    assert torch.hann_window(4, device=x.device).is_cuda and torch.fft.fftfreq(4, device=x.device).is_cuda
     with torch.device("cuda"):
         assert torch.zeros_like(torch.ones(2), device=0).new_ones(1, device="cuda").is_cuda
     with torch.device("meta"):
@@ -60,12 +73,19 @@ def test_training_under_autocast():
 def test_the_device_is_an_h100():
     assert torch.cuda.get_device_capability() == (9, 0) and "H100" in torch.cuda.get_device_name(0)
     assert torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count == 132
+    assert triton.runtime.driver.active.get_current_target().arch == 90 and tl.target_info.is_cuda()
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     with torch.cuda.stream(torch.cuda.Stream()):
         start.record()
         end.record()
     torch.cuda.synchronize()
     assert start.elapsed_time(end) >= 0
+
+
+def test_a_wrapper_may_keep_its_tensors_device():
+    x = torch.ones(4, device="cuda")
+    double[(1,)](Wrapper(x), 4)
+    assert x.tolist() == [2] * 4
 
 
 def test_a_child_process_gets_the_same():

@@ -1,10 +1,11 @@
 # mypy: ignore-errors
 """`tegula run --device cpu`: gives the CPU to a program that asks PyTorch for "cuda".
 
-Whatever takes a device is wrapped. Questions such as `is_cuda` and `torch.cuda.is_available()` get an H100's answers,
+Whatever takes a device is wrapped. Questions such as `x.device` and `torch.cuda.is_available()` get an H100's answers,
 except from PyTorch and Tegula themselves, which must go on seeing the CPU that they really run on.
 """
 
+import inspect
 import sys
 import time
 from collections.abc import Callable
@@ -15,11 +16,14 @@ from typing import Any
 
 import torch
 import torch.utils._device
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tegula.compat import hardware
+from tegula.language import target_info
 
 _INSIDERS = ("torch", "tegula", "")  # generated launchers belong to no module
-_OTHER_FACTORIES = """empty_like full_like ones_like rand_like randint_like randn_like zeros_like normal from_file
-bartlett_window blackman_window hamming_window hann_window kaiser_window sparse_coo_tensor"""
-_METHODS = ("new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor", "new_zeros")
+_GPU = torch.device("cuda", 0)
+_ON_HOST = WeakIdKeyDictionary()  # the tensors that the program has put on the CPU by name
 _H100 = SimpleNamespace(
     name="NVIDIA H100 80GB HBM3",
     major=9,
@@ -68,14 +72,34 @@ def _with_device_at(place: int, function: Callable[..., Any], name: str = "devic
     return wrapper
 
 
+def _factory(function: Callable[..., Any]) -> Callable[..., Any]:
+    make = _with_device_keyword(function)
+
+    @wraps(function)
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        result = make(*arguments, **keywords)
+        if str(keywords.get("device")) == "cpu" and not _caller_is_inside():
+            _ON_HOST[result] = True
+        return result
+
+    return wrapper
+
+
 def _redirect_factories() -> None:
     # Asking for the set now keeps the unwrapped functions in it, which are what `with torch.device(...)` meets.
     names = {function.__name__ for function in torch.utils._device._device_constructors()}
-    for name in (names | set(_OTHER_FACTORIES.split())) & vars(torch).keys():
-        setattr(torch, name, wrapper := _with_device_keyword(getattr(torch, name)))
-        torch.jit._builtins._register_builtin(wrapper, f"aten::{name}")
-    for name in _METHODS:
-        setattr(torch.Tensor, name, _with_device_keyword(getattr(torch.Tensor, name)))
+    for schema in torch._C._jit_get_all_schemas():
+        if schema.name.startswith("aten::") and any(
+            each.name == "device" and each.kwarg_only for each in schema.arguments
+        ):
+            names.add(schema.name.removeprefix("aten::"))
+    for name in names:
+        module, attribute = (torch.fft, name.removeprefix("fft_")) if name.startswith("fft_") else (torch, name)
+        if inspect.isbuiltin(vars(module).get(attribute)):
+            setattr(module, attribute, wrapper := _factory(getattr(module, attribute)))
+            torch.jit._builtins._register_builtin(wrapper, f"aten::{name}")
+    for name in ("new_tensor", *(name for name in names if name.startswith("new_"))):
+        setattr(torch.Tensor, name, _factory(getattr(torch.Tensor, name)))
     context = torch.utils._device.DeviceContext
     context.__init__ = _with_device_at(1, context.__init__)
     torch.load = _with_device_at(1, torch.load, "map_location")
@@ -94,20 +118,43 @@ def _generator_class(real: Any) -> type:
 
 
 def _redirect_tensors() -> None:
-    tensor = torch.Tensor
-    to = _with_device_at(1, tensor.to)
+    tensor, real = torch.Tensor, torch._C.TensorBase
+    convert = _with_device_at(1, real.to)
+
+    def moved(source: Any, device: Any, is_inside: bool, /, *arguments: Any, **keywords: Any) -> Any:
+        """A program counts on a move between the CPU and the GPU making a copy."""
+        result = convert(source, *arguments, **keywords)
+        if is_inside or not isinstance(device, str | torch.device | int) or not real.is_cpu.__get__(result):
+            return result
+        is_to_host = str(device) == "cpu"
+        result = result.clone() if result is source and is_to_host != (source in _ON_HOST) else result
+        if is_to_host:
+            _ON_HOST[result] = True
+        return result
+
+    def to(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        device = keywords.get("device", arguments[0] if arguments else None)
+        return moved(self, device, _caller_is_inside(), *arguments, **keywords)
 
     def cpu(self: Any, **keywords: Any) -> Any:
-        """A program counts on what it brings back from the GPU being a copy."""
-        return to(self, "cpu", copy=not _caller_is_inside(), **keywords)
+        return moved(self, "cpu", _caller_is_inside(), "cpu", **keywords)
 
     def cuda(self: Any, device: Any = None, non_blocking: bool = False, **keywords: Any) -> Any:
-        return to(self, "cpu", **keywords)
+        return moved(self, "cuda", _caller_is_inside(), "cpu", **keywords)
+
+    def pretending(truth: Callable[[Any], Any], on_gpu: Any) -> Callable[[Any], Any]:
+        def answer(self: Any) -> Any:
+            is_truthful = _caller_is_inside() or not real.is_cpu.__get__(self) or self in _ON_HOST
+            return truth(self) if is_truthful else on_gpu
+
+        return answer
 
     tensor.to, tensor.cpu, tensor.cuda = to, cpu, cuda
     tensor.pin_memory = lambda self, device=None: self
     tensor.record_stream = lambda self, stream: None
-    tensor.is_cuda = property(lambda self: self.is_cpu and not _caller_is_inside())
+    tensor.get_device = pretending(real.get_device, 0)
+    for name, on_gpu in (("device", _GPU), ("is_cuda", True), ("is_cpu", False)):
+        setattr(tensor, name, property(pretending(getattr(real, name).__get__, on_gpu)))
 
 
 def _redirect_autocast() -> None:
@@ -147,7 +194,7 @@ class _Stream(nullcontext[None]):
     """Work on the CPU is done when its call returns, so there is nothing to wait for."""
 
     cuda_stream = 0
-    device = torch.device("cpu")
+    device = _GPU
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__()
@@ -190,10 +237,24 @@ class _Cuda(ModuleType):
         return _CUDA[name] if name in _CUDA and not _caller_is_inside() else super().__getattribute__(name)
 
 
+def _redirect_triton() -> None:
+    target_info.posing_as = f"sm_{_H100.major}{_H100.minor}"
+    properties = {
+        "multiprocessor_count": _H100.multi_processor_count,
+        "max_shared_mem": _H100.shared_memory_per_block_optin,
+        "max_num_regs": _H100.regs_per_multiprocessor,
+        "warpSize": _H100.warp_size,
+    }
+    hardware.ACTIVE.get_device_properties = _answer(properties)
+    hardware.ACTIVE.get_active_torch_device = _answer(_GPU)
+    hardware.ACTIVE.get_device_interface = _answer(torch.cuda)
+
+
 def redirect_cuda() -> None:
     if isinstance(torch.cuda, _Cuda):
         return
     torch.cuda.__class__ = _Cuda
+    _redirect_triton()
     _redirect_factories()
     _redirect_tensors()
     _redirect_autocast()

@@ -14,7 +14,7 @@ from tegula.driver import devices
 from tegula.driver.cuda import cuda_device
 from tegula.driver.streams import current_stream
 from tegula.errors import DeviceError
-from tegula.language.target_info import GPUTarget, target_named
+from tegula.language.target_info import GPUTarget, current_target
 from tegula.runtime.devices import active_gpu
 
 _ATTRIBUTES = {
@@ -49,7 +49,7 @@ class ActiveDriver:
         return current_stream(cuda_device(index)) or (torch.cuda.current_stream(index).cuda_stream if torch else 0)
 
     def get_current_target(self) -> GPUTarget:
-        return target_named(gpu.target if (gpu := active_gpu()) else "cpu")
+        return current_target()
 
     def get_active_torch_device(self) -> Any:
         import torch

@@ -13,6 +13,7 @@ import numpy as np
 from tegula.driver.cuda import cuda_device
 from tegula.driver.device import Device
 from tegula.errors import DtypeError, LaunchError
+from tegula.language import target_info
 from tegula.runtime.arrays import DTYPES, Adapter, ArrayView
 from tegula.runtime.stand_ins import element_for
 
@@ -59,7 +60,8 @@ class WrapperAdapter(Adapter):
         element = element_for(array.dtype)
         if array.device.type not in ("cpu", "cuda"):
             raise LaunchError(f"it is on {array.device}, which is neither a CPU nor an NVIDIA GPU")
-        device = cuda_device(array.device.index or 0) if array.device.type == "cuda" else None
+        is_on_gpu = array.device.type == "cuda" and not target_info.posing_as
+        device = cuda_device(array.device.index or 0) if is_on_gpu else None
         shape, strides = tuple(array.shape), tuple(array.stride())
         return ArrayView(array.data_ptr(), element, shape, strides, device, True, array, self)
 

@@ -20,6 +20,7 @@ class GPUTarget:
 
 # The name of the target outside kernels. The runtime, which knows the devices, sets it.
 active_target: Callable[[], str]
+posing_as: str | None = None  # the GPU that `tegula run --device cpu` describes in place of the CPU
 
 
 def target_named(name: str) -> GPUTarget:
@@ -28,11 +29,15 @@ def target_named(name: str) -> GPUTarget:
     return GPUTarget("cuda", int(name.removeprefix("sm_").rstrip("af")), 32)
 
 
+def true_target() -> GPUTarget:
+    compilation = CURRENT.get(None)
+    return target_named(compilation.reads.target() if compilation else active_target())  # noqa: F821
+
+
 @constexpr_function
 def current_target() -> GPUTarget:
     """Its `backend` is "cuda" or "cpu", and a GPU's `arch` is a number such as 90."""
-    compilation = CURRENT.get(None)
-    return target_named(compilation.reads.target() if compilation else active_target())  # noqa: F821
+    return target_named(posing_as) if posing_as else true_target()
 
 
 @constexpr_function

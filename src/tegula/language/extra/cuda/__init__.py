@@ -9,6 +9,7 @@ from tegula.ir.options import MOST_WARPS
 from tegula.language.context import compilation
 from tegula.language.extra.cuda import libdevice
 from tegula.language.source import library_function
+from tegula.language.target_info import true_target
 
 __all__ = ["gdc_launch_dependents", "gdc_wait", "globaltimer", "libdevice", "num_threads", "num_warps", "smid"]
 
@@ -16,7 +17,7 @@ __all__ = ["gdc_launch_dependents", "gdc_wait", "globaltimer", "libdevice", "num
 @library_function
 def globaltimer():
     """A clock in nanoseconds, as int64."""
-    if not tl.target_info.is_cuda():
+    if true_target().backend == "cpu":
         return tl.inline_asm_elementwise(CLOCK, "=l", (), tl.int64, is_pure=False, pack=1)
     # Each thread reads its own time, and a scalar must be the same in all, or they would part ways at a branch.
     threads = tl.arange(0, 32 * MOST_WARPS)
@@ -26,7 +27,7 @@ def globaltimer():
 @library_function
 def smid():
     """The number of the multiprocessor that runs the program, or 0 on a CPU."""
-    if not tl.target_info.is_cuda():
+    if true_target().backend == "cpu":
         return tl.to_tensor(0)
     return tl.inline_asm_elementwise("mov.u32 $0, %smid;", "=r", (), tl.int32, is_pure=True, pack=1)
 
