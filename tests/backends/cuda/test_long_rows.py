@@ -189,3 +189,33 @@ def test_a_large_outer_product_compiles_with_the_default_warps(backend):
     c = np.zeros_like(a)
     product_by_sums[(1,)](a, b, c)
     np.testing.assert_array_equal(c, a @ b)
+
+
+@on_cuda
+def test_tiles_in_local_memory_give_the_same_results(backend):
+    x = small_integers(LONG)
+    y = np.zeros_like(x)
+    compiled = through_memory[(1,)](x, y, LONG, "reverse scan", binding_hints=True)
+    assert "tiles: in local memory" in compiled.explain()
+    np.testing.assert_array_equal(y, x[::-1].cumsum()[::-1])
+
+
+@tegula.jit
+def wide_product(a, b, c, M: tl.constexpr, N: tl.constexpr):
+    rows = tl.arange(0, M)[:, None]
+    columns = tl.arange(0, N)[None, :]
+    inner = tl.arange(0, 16)
+    product = tl.dot(tl.load(a + rows * 16 + inner[None, :]), tl.load(b + inner[:, None] * N + columns))
+    tl.store(c + rows * N + columns, product)
+
+
+@on_cuda
+@pytest.mark.parametrize(
+    ("m", "n", "remark"), [(128, 256, "8 in place of 4, because the sum would not fit"), (512, 640, "in local memory")]
+)
+def test_a_sum_that_the_hinted_warps_cannot_hold(backend, m, n, remark):
+    a = small_integers(m, 16, dtype=np.float16)
+    b = small_integers(16, n, dtype=np.float16)
+    c = np.zeros((m, n), np.float32)
+    assert remark in wide_product[(1,)](a, b, c, m, n).explain()
+    np.testing.assert_array_equal(c, a.astype(np.float32) @ b.astype(np.float32))

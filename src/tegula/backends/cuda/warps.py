@@ -27,6 +27,10 @@ _FEWEST_BESIDE_PRODUCT = 16
 _FOR_ROWS = 32  # where a reduction has to cross the warps
 _MOST = 64
 _MOST_WARPS = 16
+# Registers of a dot's sum in each thread.
+_HELD_SUMS = 128
+_SPILLED_SUMS = 224
+_MOST_WARPS_FOR_SUMS = 8  # which have all of a multiprocessor's registers between them
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,10 @@ def choose_warps(kernel: Kernel, target: Target, notes: Notes) -> None:
 
 
 def _with_products(work: _Work, hint: int, target: Target) -> tuple[int, str]:
+    largest_sum = max(math.prod(dot.result.shape) * max(dot.result.element.size // 4, 1) for dot in work.dots)
+    if hint < _MOST_WARPS_FOR_SUMS and largest_sum >= hint * WARP * _SPILLED_SUMS:
+        warps = 1 << (math.ceil(largest_sum / (WARP * _HELD_SUMS)) - 1).bit_length()
+        return min(max(warps, 4), _MOST_WARPS_FOR_SUMS), "the sum would not fit in the registers of fewer"
     fits_wgmma = any(len(dot.result.shape) == 2 and dot.result.shape[0] % 64 == 0 for dot in work.dots)
     if fits_wgmma and target.is_hopper:
         return max(hint, 4), "wgmma takes a group of 4"
