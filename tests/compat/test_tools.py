@@ -127,8 +127,14 @@ try:
     triton.ops.cross_entropy
 except triton.TritonError as error:
     print(error)
+try:
+    from triton.experimental import gluon
+except ImportError as error:
+    print(error)
 """
 
 
 def test_the_alias_has_tritons_ops_and_names_what_it_lacks():
-    assert python("-c", PROGRAM).startswith("Tegula has no triton.ops.cross_entropy")
+    name, module = python("-c", PROGRAM).splitlines()
+    assert name.startswith("Tegula has no triton.ops.cross_entropy")
+    assert module.startswith("Tegula has no triton.experimental")

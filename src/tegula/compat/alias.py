@@ -9,7 +9,7 @@ import runpy
 import sys
 from collections.abc import Sequence
 from functools import partial
-from importlib.abc import Loader
+from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec, module_from_spec
 from pathlib import Path
@@ -30,11 +30,26 @@ class Unsupported(TegulaError, AttributeError):
     """A name of Triton's that the alias lacks. `hasattr` still says no."""
 
 
+class UnsupportedModule(TegulaError, ModuleNotFoundError):
+    """A module of Triton's that the alias lacks."""
+
+
+def _lacks(name: str) -> str:
+    return f"Tegula has no {name}. Its manual lists what is missing under 'Moving from Triton'."
+
+
+class _Refuser(MetaPathFinder):
+    def find_spec(self, fullname: str, path: Any, target: ModuleType | None = None) -> None:
+        """Refuses an import. Packages also probe with `importlib.util.find_spec`, which must only say no."""
+        if fullname.startswith("triton.") and sys._getframe(2).f_globals.get("__name__") != "importlib.util":
+            raise UnsupportedModule(_lacks(fullname), name=fullname)
+
+
 def _look_up(module: str, name: str) -> Any:
     """What an alias module's `__getattr__` gives."""
     if source := DEFERRED.get(module, {}).get(name):
         return getattr(importlib.import_module(source), name)
-    raise Unsupported(f"Tegula has no {module}.{name}. Its manual lists what is missing under 'Moving from Triton'.")
+    raise Unsupported(_lacks(f"{module}.{name}"))
 
 
 class _Filler(Loader):
@@ -65,6 +80,7 @@ def install(device: str | None = None, strict: str | None = None) -> None:
             "Call tegula.compat.install() before other imports, or start the program with `tegula run`."
         )
     if not _modules:
+        sys.meta_path.append(_Refuser())
         BY_METHOD["data_ptr"] = WrapperAdapter()
         for name, names in contents().items():
             loader = _Filler(names | {"__getattr__": partial(_look_up, name)})
