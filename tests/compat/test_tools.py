@@ -65,6 +65,11 @@ def test_a_type_stands_for_an_array_in_warmup():
         assert kernel.warmup(stand_in, grid=(1,)).artifact.arguments[0].type == "*f16"
 
 
+def test_occupancy_can_be_worked_out_on_a_cpu():
+    compiled = tegula.jit(fill).warmup(np.zeros(1, np.int32), grid=(1,))
+    assert min(65536 // compiled.n_regs, 49152 // compiled.metadata.shared) >= 1
+
+
 def test_reinterpret_takes_any_librarys_type_and_names_one_that_it_lacks():
     torch = pytest.importorskip("torch")
     assert reinterpret(torch.tensor([0x3F800000], dtype=torch.int32), torch.float32).item() == 1

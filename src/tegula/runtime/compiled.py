@@ -26,6 +26,7 @@ from tegula.runtime.loading import load_once
 from tegula.runtime.program import Listing, Once, Program, Variation, leaves
 from tegula.runtime.tracers import untraced
 
+_ON_CPU = 1  # registers, and bytes of shared memory. Programs divide by both to work out their occupancy
 _OMITTED = type(MISSING)()  # a constexpr that was left out, and whose value is not kept
 
 
@@ -141,7 +142,7 @@ class CompiledKernel:
 
     @property
     def n_regs(self) -> int:
-        return self.artifact.cuda.registers if self.artifact.cuda else 0
+        return self.artifact.cuda.registers if self.artifact.cuda else _ON_CPU
 
     @property
     def n_spills(self) -> int:
@@ -149,7 +150,7 @@ class CompiledKernel:
 
     @cached_property
     def metadata(self) -> SimpleNamespace:
-        shared = self.artifact.cuda.shared_bytes if self.artifact.cuda else 0
+        shared = self.artifact.cuda.shared_bytes if self.artifact.cuda else _ON_CPU
         return SimpleNamespace(name=self.name, target=self.target, shared=shared, **vars(self.program.listing.options))
 
     def _init_handles(self) -> None:
