@@ -213,3 +213,20 @@ def test_a_reduction_that_a_loop_accumulates_is_whole_after_it(backend, case, st
 def test_a_loop_finishes_only_the_reductions_that_it_reads(watched):
     compiled = accumulated.for_target("sm_90a").compile(aligned(4, 2048), aligned(4), 4, (2, 1024), 1, watched)
     assert compiled.explain().count("within each thread until the loop ends") == (0 if watched else 2)
+
+
+@tegula.jit
+def running_sums(source, out, SHAPE: tl.constexpr):
+    tl.store(out + positions(SHAPE), tl.cumsum(tl.load(source + positions(SHAPE)), 1))
+
+
+@pytest.mark.parametrize("case", [((1, 4096), 8), ((2, 2048), 16), ((3, 2000), 4)], ids=named)
+def test_lanes_share_the_scan_of_many_warps_totals(backend, case):
+    shape, warps = case
+    x, out = aligned(*shape), aligned(*shape)
+    x[...] = small_integers(*shape)
+    options = {"num_warps": warps, "binding_hints": True}
+    running_sums[(1,)](x, out, shape, **options)
+    assert_equal(out, x.cumsum(1))
+    ptx = running_sums.for_target("sm_90a").compile(x, out, shape, **options).asm["ptx"]
+    assert ptx.count("ld.shared") <= shape[0]

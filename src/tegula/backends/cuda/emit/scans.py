@@ -47,6 +47,9 @@ def _take_in(combiner: Combiner, results: list[Registers], before: list[Register
 
 def _all_before(combiner: Combiner, parts: list[Registers], factors: Sequence[Factor]) -> list[Registers]:
     """For each part but the first, the combination of all earlier ones."""
+    if lanes := _dealt_to_lanes(parts[0].layout, combiner.axis, factors):
+        dealt = _moved(combiner, parts, lanes)
+        return _moved(combiner, _all_before(combiner, dealt, lanes.axes[combiner.axis]), parts[0].layout)
     *outer, factor = factors
     before, totals = _level(combiner, parts, factor, outer)
     if not outer:
@@ -62,6 +65,25 @@ def _all_before(combiner: Combiner, parts: list[Registers], factors: Sequence[Fa
             combiner.tiles.line(f"if ({within} == 0) {_assigned(mine, earlier)};")
             combiner.combine(mine, earlier, mine, "else ")
     return before
+
+
+def _dealt_to_lanes(layout: Layout, axis: int, factors: Sequence[Factor]) -> Layout | None:
+    """A layout with a lane for each part, where a thread would otherwise go through the totals of many warps."""
+    count = layout.extents[axis]
+    others = layout.with_axis(axis)
+    has_free_lanes = not any(0 < factor.stride < WARP for _, _, factor in others.factors())
+    if factors[-1].stride >= WARP and count in (WARP // 2, WARP) and has_free_lanes:
+        return layout.with_axis(axis, [Factor(count, 1)])
+    return None
+
+
+def _moved(combiner: Combiner, sources: list[Registers], layout: Layout) -> list[Registers]:
+    tiles = combiner.tiles
+    copies = combiner.declare("total", layout)
+    with tiles.each(layout.registers) as register:
+        for copy, source in zip(copies, sources, strict=True):
+            tiles.line(f"{copy[register]} = {tiles.read_from(source, layout.point(register))};")
+    return copies
 
 
 def _assigned(targets: Sequence[str], values: Sequence[str]) -> str:
