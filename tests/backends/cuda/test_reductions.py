@@ -230,3 +230,19 @@ def test_lanes_share_the_scan_of_many_warps_totals(backend, case):
     assert_equal(out, x.cumsum(1))
     ptx = running_sums.for_target("sm_90a").compile(x, out, shape, **options).asm["ptx"]
     assert ptx.count("ld.shared") <= shape[0]
+
+
+@tegula.jit
+def inner_product(a, b, out):
+    i = tl.arange(0, 32)
+    tl.store(out + i, tl.sum(tl.load(a + i) * tl.load(b + i)) + tl.zeros((32,), tl.float32))
+
+
+def test_all_lanes_get_the_same_bits_of_a_sum_of_products(backend):
+    a, b = np.random.default_rng(0).standard_normal((2, 64, 32)).astype(np.float32)
+    out = np.zeros(32, np.float32)
+    for row in range(64):
+        inner_product[(1,)](a[row], b[row], out)
+        assert_equal(out, np.full(32, out[0]))
+    # ptxas may fuse an addition unless it names its rounding.
+    assert inner_product.for_target("sm_90a").compile(a[0], b[0], out).asm["ptx"].count("add.rn.f32") == 5

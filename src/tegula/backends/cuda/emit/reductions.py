@@ -27,10 +27,11 @@ from tegula.backends.cuda.reductions import (
 )
 from tegula.backends.cuda.shared_tiles import SharedTile, round_up
 from tegula.ir.nodes import Op
-from tegula.ir.types import F32, I32, U8, U32, Scalar
+from tegula.ir.types import F32, F64, I32, U8, U32, Scalar
 
 _LANE_BITS = 5
 _FLIPPED = "{0} ^ ({0} >> 31 & 0x7FFFFFFF)"
+_UNFUSED_ADDITIONS = {F32: "__fadd_rn", F64: "__dadd_rn"}
 _SHUFFLE = 3  # what one costs, in instructions of arithmetic
 _LARGEST_BUFFER = 16 * 1024  # bytes of partial results. More go through the general exchange, in rounds
 
@@ -234,6 +235,10 @@ class _Reduction:
         if not self.operation:
             for own, other in zip(mine, others, strict=True):
                 self.tiles.line(f"swap_if(thread & {distance}, {own}, {other});")
+        elif self.operation.name == "add" and (add := _UNFUSED_ADDITIONS.get(self.operation.result.scalar)):
+            # Fused with the product that made it, a lane's own term would be more exact than its partner's copy.
+            self.tiles.line(f"{outs[0]} = {add}({mine[0]}, {others[0]});")
+            return
         self.combiner.combine(outs, mine, others)
 
     @property
