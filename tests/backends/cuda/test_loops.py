@@ -202,7 +202,7 @@ def test_rotation_and_turns_leave_attention_as_it_was(backend, causal, options):
     outputs, sums = np.zeros((2, *q.shape), np.float16), np.zeros((2, 1, 3, 384), np.float32)
     compiled = attention.attention(q, k, v, outputs[0], sums[0], options, causal)
     remarks(compiled, "the groups of warps take turns")
-    attention.attention(q, k, v, outputs[1], sums[1], options | {"num_stages": 1}, causal)
+    attention.attention(q, k, v, outputs[1], sums[1], options | {"num_stages": 1, "binding_hints": True}, causal)
     np.testing.assert_allclose(sums[0], sums[1], rtol=1e-6)
     np.testing.assert_allclose(outputs[0], outputs[1], atol=1e-3)
 
@@ -279,3 +279,39 @@ def test_a_rotated_loop_finishes_each_sum_with_its_own_trips_scale(backend, scal
         sums = times(scores > 0, v[step])
         expected = expected * 2 + sums * (scores.max(1, keepdims=True) + step) if scaled else expected + sums
     np.testing.assert_array_equal(c, expected)
+
+
+def test_a_branch_that_only_chooses_a_mask_keeps_the_ring_even_with_a_hint_of_one_stage(backend):
+    @tegula.jit
+    def kernel(a, c, rows):
+        total = tl.zeros((64, 64), tl.float32)
+        for first in range(0, rows, 32):
+            if first + 32 > rows:
+                x = tl.load(square(a + first * 64, 32, 64), first + tl.arange(0, 32)[:, None] < rows, 0.0)
+            else:
+                x = tl.load(square(a + first * 64, 32, 64))
+            total = tl.dot(tl.trans(x), x, total)
+        tl.store(square(c, 64, 64), total)
+
+    a, c = integers(100, 64), np.zeros((64, 64), np.float32)
+    remarks(kernel[(1,)](a, c, 100, num_stages=1), "into a ring of 2 stages")
+    np.testing.assert_array_equal(c, times(a.T, a))
+
+
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_factor_that_is_scaled_on_its_way_from_the_ring_stays_in_registers(backend, turned):
+    @tegula.jit
+    def kernel(a, b, c, scales, steps, TURNED: tl.constexpr):
+        total = tl.zeros((64, 64), tl.float32)
+        for step in range(steps):
+            x = tl.load(square(a + step * 4096, 64, 64))
+            x = (tl.trans(x) if TURNED else x) * tl.load(scales + step * 64 + tl.arange(0, 64))[None, :]
+            total = tl.dot(x.to(tl.float16), tl.load(square(b + step * 4096, 64, 64)), total)
+        tl.store(square(c, 64, 64), total)
+
+    a, b, c = integers(4, 64, 64), integers(5, 64, 64)[:4], np.zeros((64, 64), np.float32)
+    scales = integers(4, 1, 64, dtype=np.float32)
+    compiled = kernel[(1,)](a, b, c, scales, 4, turned)
+    remarks(compiled, "with A from registers")
+    assert "= stage" not in compiled.asm["scheduled"]
+    np.testing.assert_array_equal(c, times((a.transpose(0, 2, 1) if turned else a) * scales, b).sum(0))

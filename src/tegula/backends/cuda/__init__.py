@@ -20,17 +20,19 @@ from tegula.backends.cuda.partial_sums import defer_reductions
 from tegula.backends.cuda.persistence import make_persistent
 from tegula.backends.cuda.products import chain_products, choose_products
 from tegula.backends.cuda.reductions import bring_together, widen_sums
+from tegula.backends.cuda.schedule.branches import merge_branch_loads
 from tegula.backends.cuda.schedule.inductions import simplify_loops
 from tegula.backends.cuda.schedule.late_stores import defer_stores
-from tegula.backends.cuda.schedule.lookahead import shallower
+from tegula.backends.cuda.schedule.lookahead import deeper, shallower
 from tegula.backends.cuda.schedule.loops import schedule_loops
-from tegula.backends.cuda.schedule.roles import split_roles
+from tegula.backends.cuda.schedule.roles import blocks_to_ask_for, crowds_out, split_roles
 from tegula.backends.cuda.schedule.transfers import choose_transfers
 from tegula.backends.cuda.shared_memory import SharedMemoryFull
 from tegula.backends.cuda.targets import Target
 from tegula.backends.cuda.warps import choose_warps, needs_its_warps, pack_programs
 from tegula.errors import CompilationError, InternalError
 from tegula.ir.nodes import Kernel, Op
+from tegula.ir.options import Options
 from tegula.ir.printer import to_text
 from tegula.ir.verifier import verify
 from tegula.passes.addresses import Addresses
@@ -38,11 +40,14 @@ from tegula.passes.aliasing import written_parameters
 from tegula.passes.dead_code import remove_dead_code
 from tegula.passes.pipeline import tidy
 
+_HARMLESS_SPILL = 64  # bytes
 
-def schedule_kernel(kernel: Kernel, target: Target, notes: Notes, as_written: bool) -> Kernel:
+
+def schedule_kernel(kernel: Kernel, target: Target, notes: Notes, as_written: bool, thrifty: bool) -> Kernel:
     """With `as_written`, no product is exchanged for a wider instruction, and a cluster tries the rows first."""
     kernel = replace(kernel.copy(), stage="scheduled", guards=None if kernel.options.general else {})
     legalize(kernel)
+    merge_branch_loads(kernel)
     simplify_loops(kernel)
     widen_sums(kernel)
     weaken_orders(kernel)
@@ -55,7 +60,7 @@ def schedule_kernel(kernel: Kernel, target: Target, notes: Notes, as_written: bo
     tidy(kernel)
     choose_products(kernel, target, notes, as_written)
     tidy(kernel)
-    schedule_loops(kernel, notes)
+    schedule_loops(kernel, notes, thrifty)
     make_persistent(kernel)
     pack_programs(kernel)
     split_roles(kernel)
@@ -95,7 +100,7 @@ def generate(kernel: Kernel, target: Target, notes: Notes) -> Artifact:
     return Artifact(target.name, emitter.symbol, b"", arguments, asm, str(notes), guards, launch)
 
 
-def fit(kernel: Kernel, target: Target) -> Artifact:
+def fit(kernel: Kernel, target: Target, thrifty: bool = False) -> Artifact:
     """Generates with the deepest rings that shared memory holds."""
     if kernel.stage == "scheduled":
         try:
@@ -105,16 +110,17 @@ def fit(kernel: Kernel, target: Target) -> Artifact:
             raise CompilationError(f"the ops of this scheduled IR do not fit together ({error!r})") from None
     if target.is_hopper:
         with suppress(SharedMemoryFull):
-            return _with_deepest_rings(kernel, target, as_written=False)
+            return _with_deepest_rings(kernel, target, as_written=False, thrifty=thrifty)
     # What slices a sum's columns in registers has to move an exchanged sum through shared memory.
-    return _with_deepest_rings(kernel, target, as_written=True)
+    return _with_deepest_rings(kernel, target, as_written=True, thrifty=thrifty)
 
 
-def _with_deepest_rings(kernel: Kernel, target: Target, as_written: bool) -> Artifact:
+def _with_deepest_rings(kernel: Kernel, target: Target, as_written: bool, thrifty: bool) -> Artifact:
+    kernel = deeper(kernel) if target.is_hopper else kernel
     while True:
         notes = Notes()
         try:
-            return generate(schedule_kernel(kernel, target, notes, as_written), target, notes)
+            return generate(schedule_kernel(kernel, target, notes, as_written, thrifty), target, notes)
         except SharedMemoryFull:
             if not (smaller := shallower(kernel)):
                 raise
@@ -122,16 +128,37 @@ def _with_deepest_rings(kernel: Kernel, target: Target, as_written: bool) -> Art
 
 
 def lower(kernel: Kernel, target: str) -> Artifact:
-    artifact, options = fit(kernel, Target.named(target)), kernel.options
+    artifact = fit(kernel, Target.named(target))
+    compiled = _assemble(artifact, kernel.options)
+    # The scheduler spends registers by an estimate, and only ptxas can tell whether they were there.
+    if any(_overspent(compiled)) and any(op.name == "for" for op in kernel.body.walk()):
+        thrifty = fit(kernel, Target.named(target), thrifty=True)
+        if thrifty.asm["cuda"] != artifact.asm["cuda"]:
+            return min(compiled, _assemble(thrifty, kernel.options), key=_overspent)
+    return compiled
+
+
+def _overspent(artifact: Artifact) -> tuple[bool, int]:
+    """Whether a producer leaves a block alone on its multiprocessor, and the bytes that are spilled beyond a few."""
+    assert artifact.cuda
+    return crowds_out(artifact.cuda, 2), max(artifact.cuda.spilled_bytes - _HARMLESS_SPILL, 0)
+
+
+def _assemble(artifact: Artifact, options: Options) -> Artifact:
     assert artifact.cuda
     source = artifact.asm["cuda"]
-    binary = compile_source(source, artifact.symbol, target, fuse=options.enable_fp_fusion)
+    binary = compile_source(source, artifact.symbol, artifact.target, fuse=options.enable_fp_fusion)
     bounds = f"__launch_bounds__({artifact.cuda.threads})"
     could_have_more = binary.registers < min(65536 // artifact.cuda.threads // 8 * 8, 255)
     if binary.spilled_bytes and could_have_more and bounds in source:
         # Left to itself, ptxas may spill to fit more blocks on a multiprocessor.
         source = source.replace(bounds, f"{bounds[:-1]}, 1)")
-        binary = compile_source(source, artifact.symbol, target, fuse=options.enable_fp_fusion)
+        binary = compile_source(source, artifact.symbol, artifact.target, fuse=options.enable_fp_fusion)
+    elif (blocks := blocks_to_ask_for(replace(artifact.cuda, registers=binary.registers))) and bounds in source:
+        squeezed = source.replace(bounds, f"{bounds[:-1]}, {blocks})")
+        smaller = compile_source(squeezed, artifact.symbol, artifact.target, fuse=options.enable_fp_fusion)
+        if smaller.spilled_bytes <= _HARMLESS_SPILL and not smaller.warnings:
+            source, binary = squeezed, smaller
     launch = replace(artifact.cuda, registers=binary.registers, spilled_bytes=binary.spilled_bytes)
     summary = (
         f"{launch.threads} threads, {launch.registers} registers, {launch.spilled_bytes} bytes spilled, "

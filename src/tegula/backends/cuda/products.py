@@ -7,6 +7,7 @@ from itertools import pairwise
 from tegula.backends.cuda.fragments import MOST_BESIDE_PRODUCTS, step_depth
 from tegula.backends.cuda.layouts import WARP
 from tegula.backends.cuda.notes import Notes
+from tegula.backends.cuda.schedule.lookahead import prologue_results
 from tegula.backends.cuda.targets import Target
 from tegula.backends.cuda.views import beneath
 from tegula.backends.cuda.warpgroups import SLAB, Arrangement, Arranger
@@ -23,7 +24,8 @@ _TRANSPOSED = (1, 0)
 def choose_products(kernel: Kernel, target: Target, notes: Notes, as_written: bool) -> None:
     largest = max((math.prod(tile.shape) for op in kernel.body.walk() for tile in op.results), default=0)
     spills = largest > MOST_BESIDE_PRODUCTS * kernel.options.num_warps * WARP
-    rewrite(kernel.body, _Chooser(target, Arranger(kernel, as_written), notes, spills).lower)
+    prologues = prologue_results(kernel) if target.is_hopper else set()
+    rewrite(kernel.body, _Chooser(target, Arranger(kernel, as_written), notes, spills, prologues).lower)
     rewrite(kernel.body, _carry_transposed)
     _stage_early(kernel.body)
 
@@ -34,6 +36,7 @@ class _Chooser:
     arranger: Arranger
     notes: Notes
     spills: bool  # whether tiles lie in local memory, where `wgmma` cannot add to them
+    prologues: set[Value]  # made from a ring's tiles, which `ldmatrix` reads in any order
 
     def lower(self, builder: Builder, dot: Op) -> Value | None:
         if dot.name != "dot":
@@ -61,6 +64,8 @@ class _Chooser:
         picky, tf32 = a.element.size != 2, a.element == F32  # only 16-bit operands may lie across in shared memory
         across = picky and bool(self.arranger.lies_across(b, -2) if exchanged else self.arranger.lies_across(a, -1))
         gathered = across or (from_registers and warps[1] == 1 and not exchanged)
+        # Putting it back in shared memory would cost a barrier in every trip.
+        gathered |= not picky and warps[1] == 1 and (b if exchanged else a) in self.prologues
         if exchanged:
             reason = "K is not contiguous in the second" if across else "that suits the tile's sides"
             self.notes.add(dot, f"dot: wgmma with the operands exchanged, because {reason}")

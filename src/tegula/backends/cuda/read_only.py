@@ -3,6 +3,7 @@
 They go through the read-only path, `ld.global.nc`, which lets ptxas start them ahead of earlier stores.
 """
 
+from tegula.backends.cuda.schedule.dependences import has_dots
 from tegula.ir.nodes import Kernel, Op, Value, users_of
 from tegula.passes.aliasing import Aliasing, writes
 
@@ -14,7 +15,11 @@ def unchanging_loads(kernel: Kernel) -> set[Op]:
         return set()
     aliasing = Aliasing(kernel)
     written = {aliasing.origins(op.operands[0]): op.operands[0] for op in ops if writes(op)}.values()
-    loads = (op for op in ops if op.name == "load" and op["cache"] != ".cv")
+    # ptxas is also free to put such a load off, which it does with one that is meant for the next trip. That is early
+    # enough only where products come first.
+    loops = [op for op in ops if op.name == "for" and not has_dots(op)]
+    carried = {value for loop in loops for value in loop.regions[0].results}
+    loads = (op for op in ops if op.name == "load" and op["cache"] != ".cv" and op.result not in carried)
     return {load for load in loads if not any(aliasing.may_alias(load.operands[0], pointer) for pointer in written)}
 
 

@@ -132,8 +132,8 @@ def _prefetch(op: Op) -> None:
 
 @declare("keep_packed", "tile", results=0, effects="other")
 def _keep_packed(op: Op) -> None:
-    """Has a loop carry 16-bit elements in pairs. NVRTC would give each a register, and pack them in every trip."""
-    require(op.operands[0].shape and op.operands[0].element.size == 2, "it takes a tile of 16-bit elements")
+    """Has a loop carry narrow elements in whole words. NVRTC would unpack them as soon as they are made."""
+    require(op.operands[0].shape and op.operands[0].element.size < 4, "it takes a tile of narrow elements")
 
 
 @declare("take_turn", results=0, effects="other")

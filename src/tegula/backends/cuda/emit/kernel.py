@@ -38,7 +38,7 @@ _SIMPLE: dict[str, Callable[[Tiles, Op], None]] = {
     "print": elementwise.emit_print,
     "assert": elementwise.emit_assert,
     "settle": products.emit_settle,
-    "keep_packed": turns.emit_keep_packed,
+    "keep_packed": prefetch.emit_keep_packed,
     "prefetch": prefetch.emit_prefetch,
     "take_turn": turns.emit_take_turn,
     "pass_turn": turns.emit_pass_turn,

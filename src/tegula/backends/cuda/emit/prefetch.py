@@ -1,10 +1,11 @@
-"""Asks L2 for the sectors of a tile. Nothing arrives in registers, so any thread may ask for any of them."""
+"""What lets a tile arrive a trip early: in L2, or in registers that the loop carries."""
 
 from tegula.backends.cuda.emit.global_access import liveness
 from tegula.backends.cuda.emit.tiles import Tiles
-from tegula.backends.cuda.emit.writer import owning
+from tegula.backends.cuda.emit.writer import Registers, owning
 from tegula.backends.cuda.layouts import blocked
 from tegula.ir.nodes import Op
+from tegula.ir.types import I1
 
 _PREFETCH = """\
 DEVICE void ptx_prefetch_l2(const void* address, bool live) {
@@ -14,9 +15,21 @@ DEVICE void ptx_prefetch_l2(const void* address, bool live) {
 
 
 def emit_prefetch(tiles: Tiles, op: Op) -> None:
+    """Nothing arrives in registers, so any thread may ask for any sector."""
     pointer = op.operands[0]
     layout = blocked(pointer.shape, tiles.threads)
     name = tiles.source.define("ptx_prefetch_l2", _PREFETCH)
     with tiles.each(layout.registers) as register:
         point = layout.point(register)
         tiles.line(f"{name}({tiles.read(pointer, point)}, {liveness(tiles, op, point, owning(layout))});")
+
+
+def emit_keep_packed(tiles: Tiles, op: Op) -> None:
+    home = tiles.homes.get(op.operands[0])
+    if not isinstance(home, Registers):
+        return
+    per_word = 4 // home.type.element.size
+    # Elements that were loaded one by one would have to be waited for, to be packed.
+    runs = [home.layout.run(axis) for axis in range(len(home.type.shape)) if home.type.shape[axis] > 1]
+    if runs and runs[-1] % per_word == 0 and home.type.element != I1:
+        tiles.line(f"pin((u32(&)[{home.layout.registers // per_word}]){home.name});")

@@ -1,7 +1,6 @@
 """The groups of 4 warps pass a turn around. Each waits at a barrier of its own, at which the one before it arrives."""
 
 from tegula.backends.cuda.emit.tiles import Tiles
-from tegula.backends.cuda.emit.writer import Registers
 from tegula.backends.cuda.store_parts import GROUP
 from tegula.ir.nodes import Op
 
@@ -12,11 +11,6 @@ def _call(tiles: Tiles, name: str, instruction: str, group: str) -> str:
     body = f'asm volatile("{instruction} %0, {2 * GROUP};" :: "r"({_FIRST_BARRIER} + group) : "memory");'
     tiles.source.define(name, f"DEVICE void {name}(int group) {{ {body} }}")
     return f"{name}({group});"
-
-
-def emit_keep_packed(tiles: Tiles, op: Op) -> None:
-    if isinstance(home := tiles.homes.get(op.operands[0]), Registers):
-        tiles.line(f"pin((u32(&)[{home.layout.registers // 2}]){home.name});")
 
 
 def emit_take_turn(tiles: Tiles, op: Op) -> None:

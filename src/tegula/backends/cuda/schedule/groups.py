@@ -16,7 +16,8 @@ from tegula.backends.cuda.warpgroups import contiguous_axis
 from tegula.ir.nodes import Kernel, Op, Region
 from tegula.passes.addresses import Addresses
 
-# Two blocks of 4 warps fit on a multiprocessor with any registers, but with a fifth warp only up to this many.
+# Two blocks of 4 warps fit on a multiprocessor with any registers, but with a fifth warp only if ptxas can
+# be held to 168, which takes an estimate of at most this many.
 _SHARED_BY_TWO, _REGISTERS_FOR_TWO = 113 * 1024, 200
 
 
@@ -40,7 +41,7 @@ class Group:
         return [replace(self, loads=part, axes=tuple(axes[load] for load in part)) for part in parts if part]
 
 
-def group_loads(kernel: Kernel, notes: Notes, liveness: Liveness) -> dict[Region, list[Group]]:
+def group_loads(kernel: Kernel, notes: Notes, liveness: Liveness, thrifty: bool) -> dict[Region, list[Group]]:
     early = early_loads(kernel, notes)
     nesting = Nesting(kernel.body)
     blocks = [op for op in nesting.region_of if op.name in ("block_load", "window_load")]
@@ -73,15 +74,14 @@ def group_loads(kernel: Kernel, notes: Notes, liveness: Liveness) -> dict[Region
         if copied and not is_minor:
             add(copied, "cp.async")
     if mapped:
-        _choose_filler(kernel, notes, mapped, groups, liveness)
+        is_crowded = thrifty or max(map(liveness.peak, [kernel.body, *groups])) + BESIDE_TILES > _REGISTERS_FOR_TWO
+        _choose_filler(kernel, notes, mapped, _cost_of_producer(kernel, groups) if is_crowded else "")
     return groups
 
 
-def _choose_filler(
-    kernel: Kernel, notes: Notes, mapped: list[Group], groups: dict[Region, list[Group]], liveness: Liveness
-) -> None:
+def _choose_filler(kernel: Kernel, notes: Notes, mapped: list[Group], objection: str) -> None:
     loads = [load for group in mapped for load in group.loads]
-    obstacle = producer_obstacle(kernel, loads) or _costs_a_block(kernel, groups, liveness)
+    obstacle = producer_obstacle(kernel, loads) or objection
     if all(group.ahead == group.stages or group.stages == 1 for group in mapped) and not kernel.options.persistent:
         obstacle = "all loads start at once"
     if obstacle:
@@ -94,16 +94,20 @@ def _choose_filler(
             group.stages = 1
 
 
-def _costs_a_block(kernel: Kernel, groups: dict[Region, list[Group]], liveness: Liveness) -> str:
+def _cost_of_producer(kernel: Kernel, groups: dict[Region, list[Group]]) -> str:
+    """In a kernel that needs many registers."""
     size = max(sum(group.size for group in each) for each in groups.values())
-    if kernel.options.num_warps > 4 or size > _SHARED_BY_TWO or kernel.options.num_ctas > 1:
+    if (
+        kernel.options.num_warps > 4
+        or size > _SHARED_BY_TWO
+        or kernel.options.num_ctas > 1
+        or kernel.options.persistent
+    ):
         return ""
     # Only a loop that fills its own rings can do without one.
     if any(group.stages > 1 and not group.ahead for each in groups.values() for group in each):
         return ""
-    registers = max(liveness.peak(region) for region in groups if region is not kernel.body or len(groups) == 1)
-    is_crowded = registers + BESIDE_TILES > _REGISTERS_FOR_TWO
-    return "its registers would leave no room for a second block" if is_crowded else ""
+    return "its registers would leave no room for a second block"
 
 
 def _can_copy(load: Op, addresses: Addresses, notes: Notes) -> bool:

@@ -5,14 +5,26 @@ from dataclasses import replace
 
 from tegula.backends.cuda.layouts import WARP
 from tegula.backends.cuda.notes import Notes
-from tegula.backends.cuda.schedule.dependences import DOTS, LOOPS, Nesting, Slice, behind, is_innermost, operands_of
+from tegula.backends.cuda.schedule.dependences import (
+    DOTS,
+    LOOPS,
+    Nesting,
+    Slice,
+    behind,
+    has_dots,
+    is_innermost,
+    operands_of,
+)
 from tegula.backends.cuda.schedule.ordering import Ordering
 from tegula.ir.nodes import Kernel, Op, Region, Value
 from tegula.ir.ops import OPS, effects_of
 from tegula.passes.recompute import REARRANGING
+from tegula.passes.rewriting import defined_in
 
 LOADS = ("load", "block_load", "window_load")
 _CARRYING = (*REARRANGING, "concat", "stage")
+REGISTER_FILE, SHARED_MEMORY = 65536, 228 * 1024  # of a multiprocessor
+_BESIDE_SUMS = 56  # registers
 _LONG_ROW = 64  # elements
 
 
@@ -34,6 +46,30 @@ def shallower(kernel: Kernel) -> Kernel | None:
     if kernel.options.num_stages == deepest:
         kernel.options = replace(kernel.options, num_stages=deepest - 1)
     return kernel
+
+
+def deeper(kernel: Kernel) -> Kernel:
+    """The kernel with two stages in place of a hint of one, if that would not cost it a block on a multiprocessor."""
+    options = kernel.options
+    loops = [op for op in kernel.body.walk() if op.name == "for" and is_innermost(op) and has_dots(op)]
+    if options.num_stages != 1 or options.binding_hints or not loops:
+        return kernel
+    threads = max(options.num_warps, 4) * WARP
+    for loop in loops:
+        dots = [op for op in loop.walk() if op.name == "dot"]
+        registers = min(sum(math.prod(dot.result.shape) for dot in dots) // threads + _BESIDE_SUMS, 255)
+        blocks = max(REGISTER_FILE // (threads * registers), 1)
+        factors = feeding_dots(loop.regions[0])
+        sources = [op for op in loop.regions[0].ops if op.name in (*LOADS, "if")]  # see branches.py
+        streamed = [tile for op in sources for tile in op.results if tile in factors]
+        inside = defined_in(loop)
+        lasting = {factor for dot in dots for factor in dot.operands[:2] if factor not in inside}
+        size = sum(math.prod(tile.shape) * tile.element.size for tile in (*streamed, *streamed, *lasting))
+        # A ring would truncate to tf32 what a load into registers rounds.
+        rounds = any(tile.element.size > 2 and not is_vector(tile) for tile in streamed)
+        if rounds or not streamed or size > SHARED_MEMORY // blocks:
+            return kernel
+    return replace(kernel, options=replace(options, num_stages=2))
 
 
 def _may_have_a_ring(loop: Op, kernel: Kernel) -> bool:
@@ -100,6 +136,22 @@ def early_loads(kernel: Kernel, notes: Notes) -> dict[Op, list[Op]]:
             else:
                 found.setdefault(loop, []).append(load)
     return found
+
+
+def prologue_results(kernel: Kernel) -> set[Value]:
+    """The tiles that a loop computes element by element from the 16-bit tiles of its ring, and from vectors."""
+    loaded = {load.result for loads in early_loads(kernel, Notes()).values() for load in loads}
+    from_ring = {tile for tile in loaded if tile.element.size == 2 and not is_vector(tile)}
+    computed: set[Value] = set()
+    for op in kernel.body.walk() if from_ring else ():
+        if not (OPS[op.name].elementwise or op.name in ("reshape", "transpose")):
+            continue
+        tiles = [value for value in op.operands if not (value.constant is not None or value.made_by("broadcast"))]
+        if tiles and from_ring.issuperset(tiles):
+            from_ring.add(op.result)
+            if OPS[op.name].elementwise or not computed.isdisjoint(tiles):
+                computed.add(op.result)
+    return computed
 
 
 def irregular_loads(kernel: Kernel) -> list[Op]:

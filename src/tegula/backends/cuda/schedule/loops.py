@@ -12,27 +12,34 @@ from tegula.backends.cuda.schedule.groups import Group, group_loads
 from tegula.backends.cuda.schedule.lookahead import depth_of
 from tegula.backends.cuda.schedule.overlap import keep_in_flight, only_accumulates, overlap_within_trip
 from tegula.backends.cuda.schedule.prefetch import Prefetcher
-from tegula.backends.cuda.schedule.registers import Liveness, tile_budget
+from tegula.backends.cuda.schedule.registers import Liveness, consumer_budget
 from tegula.backends.cuda.schedule.rings import RingBuilder, multicasts
 from tegula.backends.cuda.schedule.rotation import NotRotated, Rotation, hold_factors, is_chained, plan_rotation, rotate
 from tegula.backends.cuda.schedule.waits import release_after_readers
+from tegula.backends.cuda.warpgroups import most_registers
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region, Value
 from tegula.ir.types import I32, Type
 
+_BESIDE_PRODUCED_TILES = 20  # registers, in a loop whose addresses a producer works out
 
-def schedule_loops(kernel: Kernel, notes: Notes) -> None:
-    _Scheduler(kernel, notes).run()
+
+def schedule_loops(kernel: Kernel, notes: Notes, thrifty: bool) -> None:
+    """A `thrifty` schedule does nothing that would hold more in registers."""
+    _Scheduler(kernel, notes, thrifty).run()
 
 
 class _Scheduler:
-    def __init__(self, kernel: Kernel, notes: Notes) -> None:
+    def __init__(self, kernel: Kernel, notes: Notes, thrifty: bool) -> None:
         self.kernel = kernel
         self.notes = notes
         self.nesting = Nesting(kernel.body)
         self.liveness = Liveness(kernel)
-        self.groups = group_loads(kernel, notes, self.liveness)
+        self.groups = group_loads(kernel, notes, self.liveness, thrifty)
         self.prefetcher = Prefetcher(kernel, notes, self.liveness)
+        is_produced = any(group.filler == "producer" for groups in self.groups.values() for group in groups)
+        self.registers = 0 if thrifty else consumer_budget(kernel) if is_produced else most_registers(kernel)
+        self.budget = self.registers - _BESIDE_PRODUCED_TILES
         self.rings: dict[object, Value] = {}  # filled by TMA, by their kind
         self.released: set[Op] = set()  # waits
 
@@ -41,7 +48,7 @@ class _Scheduler:
         loops = [loop for loop in loops if depth_of(loop, self.kernel) >= 2 or loop.regions[0] in self.groups]
         rotations = {loop: rotation for loop in loops if (rotation := self._plan_rotation(loop))}
         if rotations:
-            for stage in hold_factors(self.kernel, list(rotations.values()), tile_budget(self.kernel)):
+            for stage in hold_factors(self.kernel, list(rotations.values()), self.budget):
                 self.notes.add(stage, "load: held in registers for the loop's products")
         bodies = {loop.regions[0] for loop in loops}
         for region, groups in self.groups.items():
@@ -65,7 +72,7 @@ class _Scheduler:
         try:
             if [group.filler for group in groups] != ["producer"] or groups[0].stages < 2:
                 raise NotRotated("a producer does not fill all of the loop's rings")
-            rotation = plan_rotation(loop, groups[0].loads, self.kernel, self.liveness, tile_budget(self.kernel))
+            rotation = plan_rotation(loop, groups[0].loads, self.kernel, self.liveness, self.budget)
         except NotRotated as reason:
             if product["instruction"] == "wgmma":
                 self.notes.add(product, f"dot: not put off to the next trip, because {reason}")
@@ -89,7 +96,7 @@ class _Scheduler:
         before = Builder(Region(), loop.location)
         after = Builder(Region(), loop.location)
         if depth_of(loop, self.kernel) >= 2:
-            self.prefetcher.start_early(before, loop, groups)
+            self.prefetcher.start_early(before, loop, groups, self.registers)
         rings = [
             RingBuilder(self.kernel, group, body, self._ring(group, kind=number), self.notes)
             for number, group in enumerate(groups)
@@ -108,7 +115,7 @@ class _Scheduler:
             body.ops += fills  # into the stage of the trip before, whose products are now done
         else:
             if not rotation and any(map(_is_produced, waits)):
-                overlap_within_trip(body, self.liveness, tile_budget(self.kernel))
+                overlap_within_trip(body, self.liveness, self.budget)
             at = sum(bool(group.ahead) for group in groups)
             body.ops[at:at] = fills
         if rotation:

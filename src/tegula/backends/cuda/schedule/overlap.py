@@ -6,6 +6,7 @@ as early as the registers allow, and waited for only where its sum is read. rota
 
 from tegula.backends.cuda.products import may_follow
 from tegula.backends.cuda.schedule.dependences import behind, downstream, operands_of
+from tegula.backends.cuda.schedule.ordering import orders_memory
 from tegula.backends.cuda.schedule.registers import Liveness
 from tegula.backends.cuda.schedule.waits import let_fly, with_settles
 from tegula.backends.cuda.views import beneath
@@ -82,14 +83,22 @@ def _release_if(builder: Builder, condition: Value, rings: list[Value]) -> None:
 def overlap_within_trip(body: Region, liveness: Liveness, budget: int) -> bool:
     """Gives whether an order was found whose tiles fit in that many registers."""
     products = asynchronous_products(body)
-    if len(products) < 2:
+    if not products:
         return False
     leading = leading_products(body, products)
     inputs = behind(operands_of(leading), body.ops)
     start = body.ops.index(leading[0])
-    early = [op for op in body.ops[start:] if op in leading or op in inputs]
-    issued_together = [*body.ops[:start], *early, *(op for op in body.ops[start:] if op not in early)]
-    may_move = not (any(map(is_access, early)) and any(map(writes, body.walk())))
+    # A load that the products do not need, such as the next trip's scale, can be addressed while they run.
+    loads = [op.result for op in body.ops[:start] if op.name == "load"]
+    aside = [op for op in behind(loads, body.ops) if op not in inputs]
+    aside += downstream([value for op in aside for value in op.results], body.ops[:start])
+    early = [op for op in body.ops[:start] if op not in aside]
+    early += [op for op in body.ops[start:] if op in leading or op in inputs]
+    issued_together = [*early, *(op for op in body.ops if op not in early)]
+    moves_accesses = any(is_access(op) for op in body.ops if op in aside or op in inputs)
+    may_move = not (moves_accesses and any(writes(op) or orders_memory(op) for op in body.walk()))
+    # The filling of a ring may share an address's arithmetic, and has to keep its place.
+    may_move &= all(op.results or op.name == "keep_packed" for op in aside)
     for order in [issued_together, body.ops] if may_move else [body.ops]:
         ops = with_settles(order, body)
         if liveness.peak(Region(body.arguments, ops, body.results)) <= budget:

@@ -16,10 +16,9 @@ from functools import cached_property
 from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.schedule.dependences import Slice, behind, carry, has_dots, operands_of
 from tegula.backends.cuda.schedule.groups import Group
-from tegula.backends.cuda.schedule.lookahead import obstacle, spread_down_columns
+from tegula.backends.cuda.schedule.lookahead import obstacle
 from tegula.backends.cuda.schedule.ordering import Ordering
 from tegula.backends.cuda.schedule.registers import BESIDE_TILES, Liveness, registers_of
-from tegula.backends.cuda.warpgroups import most_registers
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region, Value
 from tegula.ir.ops import effects_of
@@ -44,29 +43,35 @@ class Prefetcher:
     def addresses(self) -> Addresses:
         return Addresses(self.kernel)
 
-    def start_early(self, builder: Builder, loop: Op, groups: list[Group]) -> None:
-        """Emits what has to come before an innermost `for`. The groups' loads are left to their rings."""
+    def start_early(self, builder: Builder, loop: Op, groups: list[Group], registers: int) -> None:
+        """Emits what has to come before an innermost `for`, in which a thread may have that many registers."""
         body = loop.regions[0]
-        streams = len(body.ops) <= _SHORT_TRIP and not any(op.regions or has_dots(op) for op in body.ops)
         trips = loop.operands[1].constant
-        if (streams and not groups) or (trips is not None and trips < 3):
+        if trips is not None and trips < 3:
             return
-        if not (groups or has_dots(loop)):
-            self._warm_cache(loop)
         served = {load for group in groups for load in group.loads}
         # A producer is ahead anyway.
         produced = [load for group in groups if group.filler == "producer" for load in group.loads]
         served.update(Slice.of(loop, operands_of(produced)).ops)
         loads = [op for op in body.ops if op.name == "load" and op not in served]
-        if loads := [load for load in loads if self._can_start_early(load, loop)]:
-            self._prefetch(builder, loop, loads)
+        free = [load for load in loads if self._can_start_early(load, loop)]
+        room = registers - self.liveness.peak(body) - BESIDE_TILES
+        if groups or has_dots(loop):
+            self._prefetch(builder, loop, free, min(room, _BESIDE_DOTS))
+            return
+        if free == loads and len(body.ops) <= _SHORT_TRIP and not any(op.regions for op in body.ops):
+            return
+        self._warm_cache(loop)
+        # A trip that waits for one load may as well wait for all.
+        if free == loads and sum(map(self._registers_of, loads)) <= min(room, _WITHOUT_DOTS):
+            self._prefetch(builder, loop, loads, room)
 
     def _warm_cache(self, loop: Op) -> None:
         body = loop.regions[0]
         trip = body.arguments[0]
         loads = [op for op in body.ops if op.name == "load" and self._streams_rows(op, loop)]
         registers = sum(registers_of(load.result, self.kernel) for load in loads)
-        if not loads or registers > _WITHOUT_DOTS:
+        if not loads or registers > 2 * _WITHOUT_DOTS:
             return
         head = Builder(Region(), loop.location)
         distance = 2 if 2 * registers <= _WITHOUT_DOTS else 1
@@ -106,24 +111,20 @@ class Prefetcher:
             self.notes.add(load, f"load: not started early, because {reason}")
         return not reason
 
-    def _prefetch(self, builder: Builder, loop: Op, loads: list[Op]) -> None:
+    def _registers_of(self, load: Op) -> int:
+        tile = load.result
+        if tile not in self.liveness.rows or not tile.shape:
+            return self.liveness.registers_of(tile)
+        distinct = math.prod(tile.shape) // self.addresses.constancy(tile, len(tile.shape) - 1)
+        return min(self.liveness.registers_of(tile), distinct)
+
+    def _prefetch(self, builder: Builder, loop: Op, loads: list[Op], room: int) -> None:
         body = loop.regions[0]
-        room = most_registers(self.kernel) - self.liveness.peak(body) - BESIDE_TILES
-        room = min(room, _BESIDE_DOTS if has_dots(loop) else _WITHOUT_DOTS)
-        rows = spread_down_columns(body) if has_dots(loop) else set()
-
-        def cost(load: Op) -> int:
-            shared_evenly = registers_of(load.result, self.kernel)
-            if load.result not in rows or not load.result.shape:
-                return shared_evenly
-            distinct = math.prod(load.result.shape) // self.addresses.constancy(load.result, len(load.result.shape) - 1)
-            return max(shared_evenly, min(math.prod(load.result.shape) // 4, distinct))
-
         # The load at the end of a chain goes one trip ahead, the one that gives its address two, and so on.
         for _ in range(_LONGEST_CHAIN):
             addressing = set(behind(operands_of(loads), body.ops))
             chosen = []
-            costs = {load: cost(load) for load in loads if load not in addressing}
+            costs = {load: self._registers_of(load) for load in loads if load not in addressing}
             for load in sorted(costs, key=costs.__getitem__):
                 if costs[load] <= room:
                     room -= costs[load]
@@ -146,7 +147,11 @@ def _one_trip_ahead(builder: Builder, loop: Op, loads: list[Op]) -> list[Op]:
     head = Builder(Region(), loop.location)
     following = head.binary("add", trip, 1)
     ahead = _run_if(head, fetch, following, head.compare("lt", following, trips))
-    body.substitute({load.result: carry(loop, first[load.result]) for load in loads})
+    arguments = {load.result: carry(loop, first[load.result]) for load in loads}
+    body.substitute(arguments)
+    for argument in arguments.values():
+        if argument.shape and argument.element.size < 4:
+            head.emit("keep_packed", [argument])
     body.results += [ahead[load.result] for load in loads]
     body.ops = [*head.region.ops, *(op for op in body.ops if op not in loads)]
     carried = {ahead[load.result] for load in loads}

@@ -3,14 +3,14 @@
 import math
 
 from tegula.backends.cuda.layouts import WARP
-from tegula.backends.cuda.schedule.dependences import LOOPS, is_innermost, viewed_tile
+from tegula.backends.cuda.schedule.dependences import LOOPS, has_dots, is_innermost, viewed_tile
+from tegula.backends.cuda.schedule.lookahead import spread_down_columns
 from tegula.backends.cuda.scheduled import in_shared_memory
 from tegula.backends.cuda.warpgroups import consumer_registers, most_registers, narrow_columns
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 from tegula.passes.recompute import factored
 
 BESIDE_TILES = 30  # registers, for a loop's counters, addresses and cursors
-_BESIDE_PRODUCED_TILES = 20
 MODEST_SUMS = 64  # registers
 
 
@@ -24,6 +24,7 @@ class Liveness:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.elsewhere = factored(kernel)
+        self.rows = spread_down_columns(kernel.body) if any(map(has_dots, kernel.body.ops)) else set()
         # What is loaded only to be staged will go straight to shared memory.
         for value, users in users_of(kernel.body).items():
             is_staged = all(isinstance(user, Op) and user.name == "stage" for user in users)
@@ -51,7 +52,11 @@ class Liveness:
         return most
 
     def _total(self, tiles: set[Value]) -> int:
-        return sum(registers_of(tile, self.kernel) for tile in tiles)
+        return sum(map(self.registers_of, tiles))
+
+    def registers_of(self, tile: Value) -> int:
+        quarter = math.prod(tile.shape) * tile.element.size // 16 if tile in self.rows else 0
+        return max(registers_of(tile, self.kernel), quarter)
 
     def _stored(self, values: list[Value]) -> set[Value]:
         """The tiles in registers that the values are, or are views of."""
@@ -86,11 +91,6 @@ def consumer_budget(kernel: Kernel) -> int:
     if accumulator_registers(kernel) > MODEST_SUMS:
         return consumer_registers(kernel.options.num_warps)
     return most_registers(kernel, 4)
-
-
-def tile_budget(kernel: Kernel) -> int:
-    """What a consumer's tiles may take in a loop whose addresses the producer works out."""
-    return consumer_budget(kernel) - _BESIDE_PRODUCED_TILES
 
 
 def spare_registers(kernel: Kernel) -> int:

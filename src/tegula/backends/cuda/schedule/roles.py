@@ -1,7 +1,11 @@
 """Gives the filling of TMA rings to a producer: a thread that runs a copy of the kernel's scalar control flow."""
 
+from tegula.backends.artifact import CudaLaunch
+from tegula.backends.cuda.layouts import WARP
+from tegula.backends.cuda.schedule.lookahead import REGISTER_FILE, SHARED_MEMORY
 from tegula.backends.cuda.schedule.ordering import Ordering
 from tegula.backends.cuda.schedule.registers import MODEST_SUMS, accumulator_registers
+from tegula.backends.cuda.shared_tiles import round_up
 from tegula.backends.cuda.warpgroups import (
     BESIDE_ACCUMULATORS,
     CONSUMER_REGISTERS,
@@ -41,6 +45,25 @@ def producer_obstacle(kernel: Kernel, loads: list[Op]) -> str:
         if effects_of(op) - {"read"} or op in changing:
             return f"it would have to repeat the {op.name} at {op.location}"
     return ""
+
+
+def _registers_for(warps: int) -> int:
+    """The most that each thread may have, if a multiprocessor is to hold so many warps. It has four register files."""
+    return REGISTER_FILE // (round_up(warps, 4) * WARP) // 8 * 8
+
+
+def crowds_out(launch: CudaLaunch, blocks: int) -> bool:
+    """Whether a multiprocessor would hold that many blocks of 4 warps, were it not for their producers."""
+    fits = blocks * (launch.shared_bytes + 1024) <= SHARED_MEMORY
+    is_short_of_registers = _registers_for(5 * blocks) < launch.registers <= _registers_for(4 * blocks)
+    # A persistent block has its producer load for the next program, in place of another block.
+    return launch.threads == 5 * WARP and not launch.persistent and fits and is_short_of_registers
+
+
+def blocks_to_ask_for(launch: CudaLaunch) -> int:
+    """The blocks that a few registers less would make room for again, or 0."""
+    near = [blocks for blocks in (3, 2) if launch.registers * 0.85 <= _registers_for(5 * blocks)]
+    return next((blocks for blocks in near if crowds_out(launch, blocks)), 0)
 
 
 def split_roles(kernel: Kernel) -> None:
