@@ -31,6 +31,7 @@ class TwinKernel:
             "num_warps": config.num_warps,
             "num_stages": config.num_stages,
             "debug": bool(meta.get("debug")),
+            "sanitize_overflow": False,  # as Inductor tells Triton
             "enable_fp_fusion": bool(meta.get("enable_fp_fusion", True)),
         }
         self.options = {name: value for name, value in options.items() if name not in self.kernel.arg_names}

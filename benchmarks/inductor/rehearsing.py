@@ -43,6 +43,6 @@ class Rehearsal:
                 code.files["py"] = source_of(tuner)
             else:
                 keywords = tuner._create_compile_meta(config)["constants"] | given | twin.options
-                _, code = compile_under_triton(tuner.fn, (), keywords | {"sanitize_overflow": False}, ())
+                _, code = compile_under_triton(tuner.fn, (), keywords, ())
             codes.append(code)
         return codes
