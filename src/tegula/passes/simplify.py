@@ -89,6 +89,8 @@ def _folded(builder: Builder, op: Op) -> Value | None:
         return builder.like(bool(first) if result.element == I1 else first, result) if exact else None
     if op.name == "cast" and source in (F32, F64) and result.element.is_float and repr(numbers[0]) in ("0.0", "1.0"):
         return builder.like(first, result)
+    if op.name in ("shl", "shr") and 0 <= (count := int(numbers[1] or 0)) < source.bits:
+        return builder.like(int(first) << count if op.name == "shl" else int(first) >> count, result)
     fold = _FOLDS.get(op.attributes.get("predicate", op.name))
     if fold and source.is_integer and (numbers[1] or op.name not in ("div", "rem")):
         return builder.like(fold(int(first), int(numbers[1] or 0)), result)

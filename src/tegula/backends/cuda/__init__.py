@@ -6,6 +6,7 @@ from dataclasses import replace
 from tegula.backends.artifact import Argument, Artifact, guards_of
 from tegula.backends.cuda.assign_layouts import assign_layouts
 from tegula.backends.cuda.barriers import place_barriers
+from tegula.backends.cuda.butterflies import unroll_butterflies
 from tegula.backends.cuda.clusters import split_over_cluster
 from tegula.backends.cuda.emit.kernel import KernelEmitter
 from tegula.backends.cuda.emit.tiles import Tiles
@@ -52,6 +53,7 @@ def schedule_kernel(kernel: Kernel, target: Target, notes: Notes, as_written: bo
     widen_sums(kernel)
     weaken_orders(kernel)
     choose_warps(kernel, target, notes)
+    unroll_butterflies(kernel)
     spread_long_rows(kernel, target, notes)
     if target.is_hopper:
         split_over_cluster(kernel, notes, as_written)

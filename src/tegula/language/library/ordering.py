@@ -22,18 +22,20 @@ def _along(x, axis, part):
 
 
 @library_function
-def _compare_and_exchange(x, bits, axis, descending):
-    """Orders each element with the one whose index differs in `bits`. NaN counts as the largest value."""
+def _compare_and_exchange(x, bit, mirrored, axis, descending):
+    """Orders each element with the one whose index differs in `bit`, and if `mirrored` in all lower ones too."""
     index = positions(x, axis)
-    partner = index ^ bits
-    partner = tl.where(partner < x.shape[axis], partner, index)
+    partner = index ^ tl.where(mirrored, 2 * bit - 1, bit)
+    if x.shape[axis] & (x.shape[axis] - 1):
+        partner = tl.where(partner < x.shape[axis], partner, index)
     other = tl.gather(x, partner, axis)
-    holds_smaller = (partner < index) if descending else (index < partner)
-    low, high = tl.where(holds_smaller, x, other), tl.where(holds_smaller, other, x)
-    exchange = high < low
+    holds_smaller = ((index & bit) != 0) if descending else ((index & bit) == 0)
     if x.dtype.is_floating():
-        exchange |= (low != low) & (high == high)
-    return tl.where(exchange, other, x)
+        low, high = tl.where(holds_smaller, x, other), tl.where(holds_smaller, other, x)
+        exchange = (high < low) | ((low != low) & (high == high))  # NaN counts as the largest value
+        return tl.where(exchange, other, x)
+    else:
+        return tl.where(holds_smaller, tl.minimum(x, other), tl.maximum(x, other))
 
 
 @library_function
@@ -42,7 +44,7 @@ def sort(x, dim=None, descending=False):
     axis: tl.constexpr = _axis(x, dim)
     for stage in range((x.shape[axis] - 1).bit_length()):
         for step in range(stage + 1):
-            x = _compare_and_exchange(x, tl.where(step == 0, (2 << stage) - 1, 1 << (stage - step)), axis, descending)
+            x = _compare_and_exchange(x, 1 << (stage - step), step == 0, axis, descending)
     return x
 
 
@@ -55,7 +57,7 @@ def bitonic_merge(x, dim=None, descending=False):
         x = sort(x, axis, descending)
     else:
         for step in range(1, length.bit_length()):
-            x = _compare_and_exchange(x, length >> step, axis, descending)
+            x = _compare_and_exchange(x, length >> step, False, axis, descending)
     return x
 
 

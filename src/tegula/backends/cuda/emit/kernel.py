@@ -4,7 +4,17 @@ from collections.abc import Callable, Sequence
 
 from tegula.backends.artifact import CudaLaunch
 from tegula.backends.cuda.clusters import cluster_size, cooperating_rank
-from tegula.backends.cuda.emit import atomics, elementwise, global_access, prefetch, products, reductions, scans, turns
+from tegula.backends.cuda.emit import (
+    atomics,
+    butterflies,
+    elementwise,
+    global_access,
+    prefetch,
+    products,
+    reductions,
+    scans,
+    turns,
+)
 from tegula.backends.cuda.emit.arithmetic import c_type
 from tegula.backends.cuda.emit.mailboxes import Mailbox
 from tegula.backends.cuda.emit.rings import Ring
@@ -33,7 +43,7 @@ _SIMPLE: dict[str, Callable[[Tiles, Op], None]] = {
     "fetch": elementwise.emit_fetch,
     "keep": Tiles.keep,
     "concat": elementwise.emit_concat,
-    "gather": elementwise.emit_gather,
+    "gather": butterflies.emit_gather,
     "inline_asm": elementwise.emit_inline_asm,
     "print": elementwise.emit_print,
     "assert": elementwise.emit_assert,

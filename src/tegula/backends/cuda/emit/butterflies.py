@@ -1,0 +1,41 @@
+"""A gather from the element whose index differs in constant bits: another register, lane or warp."""
+
+from tegula.backends.cuda.butterflies import flipped_bits
+from tegula.backends.cuda.emit.arithmetic import c_type
+from tegula.backends.cuda.emit.elementwise import emit_gather as emit_any_gather
+from tegula.backends.cuda.emit.elementwise import in_registers
+from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.indices import ZERO, opaque, placed
+from tegula.backends.cuda.layouts import WARP
+from tegula.backends.cuda.shared_tiles import SharedTile
+from tegula.ir.nodes import Op
+
+
+def emit_gather(tiles: Tiles, op: Op) -> None:
+    layout = tiles.layout_of(op.result)
+    element = op.result.element
+    flipped = flipped_bits(op)
+    bits = flipped.constant if flipped else None
+    buffer = SharedTile(element, (layout.registers, tiles.threads), 1, swizzled=False)
+    # Only where all digits are binary does a flipped bit of an index flip one of a register's or a thread's number.
+    is_binary = layout.extents == op.result.shape and (layout.registers * tiles.threads).bit_count() == 1
+    if bits is None or not 0 <= bits < op.result.shape[op["axis"]] or not is_binary or buffer.size > tiles.memory.room:
+        emit_any_gather(tiles, op)
+        return
+    corner = placed((ZERO,) * len(layout.axes), op["axis"], ZERO + int(bits))
+    registers, threads = (index.constant for index in layout.locate(corner))
+    source = in_registers(tiles, op.operands[0], op.result)
+    result = tiles.allocate(op.result)
+    if threads >= WARP:
+        buffer = tiles.scratch_buffer(buffer)
+        with tiles.each(layout.registers) as register:
+            tiles.line(f"store_shared(shared + {buffer.address((register, layout.thread))}, {source[register]});")
+        tiles.barrier()
+    with tiles.each(layout.registers) as register:
+        other = opaque(f"({register} ^ {registers})", layout.registers, static=True)
+        if threads >= WARP:
+            partner = opaque(f"(thread ^ {threads})", tiles.threads)
+            taken = f"load_shared<{c_type(element)}>(shared + {buffer.address((other, partner))})"
+        else:
+            taken = f"shuffle_xor({source[other]}, {threads})" if threads else source[other]
+        tiles.line(f"{result[register]} = {taken};")
