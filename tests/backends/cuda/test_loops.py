@@ -315,3 +315,23 @@ def test_a_factor_that_is_scaled_on_its_way_from_the_ring_stays_in_registers(bac
     remarks(compiled, "with A from registers")
     assert "= stage" not in compiled.asm["scheduled"]
     np.testing.assert_array_equal(c, times((a.transpose(0, 2, 1) if turned else a) * scales, b).sum(0))
+
+
+@pytest.mark.parametrize("warps", [2, 4])
+def test_the_rings_of_a_branchs_two_arms_share_their_memory(backend, warps):
+    @tegula.jit
+    def kernel(a, b, c, steps):
+        total = tl.zeros((64, 64), tl.float32)
+        if tl.program_id(0) == 0:
+            for step in range(steps):
+                x = tl.load(square(a + step * 4096, 64, 64))
+                total = tl.dot(x, x, total)
+        else:
+            for step in range(steps):
+                total = step_product(a, b, step, total)
+        tl.store(square(c + tl.program_id(0) * 4096, 64, 64), total)
+
+    a, b, c = integers(5, 64, 64), integers(6, 64, 64)[:5], np.zeros((2, 64, 64), np.float32)
+    compiled = kernel[(2,)](a, b, c, 5, num_warps=warps, binding_hints=True)
+    assert compiled.metadata.shared < 4 * 16384
+    np.testing.assert_array_equal(c, [times(a, a).sum(0), times(a, b).sum(0)])

@@ -16,12 +16,26 @@ def make_persistent(kernel: Kernel) -> None:
         kernel.body.ops = [*rings, Op("each_program", [], [], order, [program])]
 
 
-def _has_uneven_work(program: Region) -> bool:
-    """Whether a loop's length depends on the first program id, as under a causal mask."""
-    trips = [op.operands[1] for op in program.walk() if op.name == "for" and has_dots(op)]
+def _behind_lengths(program: Region) -> list[Op]:
+    """What the lengths of the loops over dots are computed from."""
     ops = list(program.walk())
-    sources = behind(trips, ops)
+    return behind([op.operands[1] for op in ops if op.name == "for" and has_dots(op)], ops)
+
+
+def _has_uneven_work(program: Region) -> bool:
+    """Whether a loop's length follows the first program id, as under a causal mask."""
+    sources = _behind_lengths(program)
     # Lengths from a table or a division are in no such order, and their author may have arranged them.
     divisors = [op.operands[1] for op in sources if op.name in ("div", "rem")]
     is_plain = all(op.name != "load" for op in sources) and all(each.constant is not None for each in divisors)
     return is_plain and any(op.name == "program_id" and op["axis"] == 0 for op in sources)
+
+
+def shares_out_evenly(program: Region) -> bool:
+    """Whether persistent blocks would get equal work. If not, the GPU does better, by starting each as another ends."""
+    if any(op.name in ("while", "if") and has_dots(op) for op in program.walk()):
+        return False
+    sources = _behind_lengths(program)
+    axes = {op["axis"] for op in sources if op.name == "program_id"}
+    is_constant = not axes and all(op.name != "load" for op in sources)
+    return is_constant or (axes == {0} and _has_uneven_work(program))

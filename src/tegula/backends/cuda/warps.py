@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 
 from tegula.backends.cuda.layouts import WARP
 from tegula.backends.cuda.notes import Notes
+from tegula.backends.cuda.schedule.dependences import behind
 from tegula.backends.cuda.targets import Target
 from tegula.ir.nodes import Kernel, Op
 from tegula.passes.aliasing import is_access
@@ -39,6 +40,7 @@ class _Work:
     elements: int
     moved_bytes: int  # by each access once
     dots: list[Op]
+    chained: list[Op]  # in a loop, where they make another one's first factor
     loops: bool
     reductions: list[Op]
 
@@ -55,6 +57,7 @@ class _Work:
             math.prod(tiles[largest].shape),
             sum(math.prod(tile.shape) * tile.element.size for tile in accesses.values()),
             [op for op in ops if op.name == "dot"],
+            [dot for loop in ops if loop.name == "for" for dot in _chained(loop.regions[0].ops)],
             any(op.name in ("for", "while") for op in ops),
             [op for op in ops if op.name in ("reduce", "scan")],
         )
@@ -62,6 +65,10 @@ class _Work:
     def warps_for(self, each: int) -> int:
         """The most, as a power of two, that leave each thread so many elements."""
         return 1 << max(self.elements // (WARP * each), 1).bit_length() - 1
+
+
+def _chained(ops: list[Op]) -> list[Op]:
+    return [op for op in behind([op.operands[0] for op in ops if op.name == "dot"], ops) if op.name == "dot"]
 
 
 def needs_its_warps(kernel: Kernel) -> bool:
@@ -91,6 +98,11 @@ def _with_products(work: _Work, hint: int, target: Target) -> tuple[int, str]:
     if hint < _MOST_WARPS_FOR_SUMS and largest_sum >= hint * WARP * _SPILLED_SUMS:
         warps = 1 << (math.ceil(largest_sum / (WARP * _HELD_SUMS)) - 1).bit_length()
         return min(max(warps, 4), _MOST_WARPS_FOR_SUMS), "the sum would not fit in the registers of fewer"
+    # With a sum of 128 registers on its way to another dot, the two could not overlap.
+    scores = [dot.result.shape for dot in work.dots if len(dot.result.shape) == 2 and dot in work.chained]
+    is_tall = all(dot.result.shape[0] % 128 == 0 for dot in work.dots)
+    if target.is_hopper and hint == 4 and is_tall and any(columns >= 128 for _, columns in scores):
+        return 8, "two groups of 4 can take turns"
     fits_wgmma = any(len(dot.result.shape) == 2 and dot.result.shape[0] % 64 == 0 for dot in work.dots)
     if fits_wgmma and target.is_hopper:
         return max(hint, 4), "wgmma takes a group of 4"

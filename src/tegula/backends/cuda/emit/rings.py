@@ -16,11 +16,11 @@ from tegula.backends.cuda.emit.products import uses_wgmma
 from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.emit.tma import Transfers
 from tegula.backends.cuda.emit.windows import load_window
-from tegula.backends.cuda.emit.writer import all_of, inside, owning
+from tegula.backends.cuda.emit.writer import Registers, all_of, inside, owning
 from tegula.backends.cuda.layouts import WARP
 from tegula.backends.cuda.shared_tiles import SharedTile, plus, round_up
 from tegula.errors import CompilationError
-from tegula.ir.nodes import Op, Value
+from tegula.ir.nodes import Op, Region, Value
 from tegula.passes.recompute import REARRANGING
 
 
@@ -28,6 +28,38 @@ from tegula.passes.recompute import REARRANGING
 class _Member:
     tile: SharedTile
     offset: int  # in a stage
+
+
+def _stage_of(wait: Op) -> tuple[list[_Member], int]:
+    """Where a stage's tiles lie, and its size."""
+    ring = wait.operands[0].op
+    assert ring
+    members = []
+    size = 0
+    for value, axis in zip(wait.results, wait["axes"], strict=True):
+        # A swizzle would pad a single row to eight.
+        is_row = math.prod(value.shape) == value.shape[axis] and value.shape[axis] * value.element.size % 16 == 0
+        tile = SharedTile(value.element, value.shape, axis, swizzled=not (is_row and ring["filled_by"] == "cp.async"))
+        members.append(_Member(tile, round_up(size, 1024 if tile.swizzled else tile.alignment)))
+        size = members[-1].offset + tile.size
+    return members, round_up(size, 1024)
+
+
+def _rival(ring: Value, body: Region) -> Op | None:
+    """A wait for a ring that a block never uses if it uses this one, because they belong to the arms of one branch."""
+    program = next((op.regions[1] for op in body.ops if op.name == "roles"), body)
+    declared = {op.result for op in body.ops if op.name == "ring" and op["filled_by"] != "cp.async"}
+    waits = [op for op in program.walk() if op.name == "wait" and op.operands[0] in declared]
+    for branch in (op for op in program.ops if op.name == "if"):
+        sides = []
+        for arm in branch.regions:
+            inside = set(arm.walk())
+            elsewhere = {wait.operands[0] for wait in waits if wait not in inside}
+            sides.append({wait.operands[0]: wait for wait in waits if wait.operands[0] not in elsewhere})
+        for first, second in zip(*(side.values() for side in sides), strict=False):
+            if ring in (first.operands[0], second.operands[0]):
+                return second if ring is first.operands[0] else first
+    return None
 
 
 class Ring:
@@ -39,18 +71,8 @@ class Ring:
         if len({(*(tile.type for tile in wait.results), wait["axes"]) for wait in waits}) != 1:
             raise CompilationError(op.location.report("a ring needs waits that agree on its tiles"))
         self.blocks = cluster_size(tiles.kernel.body) if any(user.attributes.get("multicast") for user in users) else 1
-        self.members: list[_Member] = []
-        self.stage_bytes = 0
-        for value, axis in zip(waits[0].results, waits[0]["axes"], strict=True):
-            # A swizzle would pad a single row to eight.
-            is_row = math.prod(value.shape) == value.shape[axis] and value.shape[axis] * value.element.size % 16 == 0
-            tile = SharedTile(value.element, value.shape, axis, swizzled=not (is_row and self.filler == "cp.async"))
-            start = round_up(self.stage_bytes, 1024 if tile.swizzled else tile.alignment)
-            self.members.append(_Member(tile, start))
-            self.stage_bytes = start + tile.size
-        self.stage_bytes = round_up(self.stage_bytes, 1024)
-        purpose = f"{self.stages} stages of {' and '.join(str(value.type) for value in waits[0].results)}"
-        self.allocation = tiles.memory.allocate(self.stages * self.stage_bytes, 1024, purpose, op.location)
+        self.members, self.stage_bytes = _stage_of(waits[0])
+        self._allocate(op, waits[0])
         self.filling, self.reading, self.releasing = map(tiles.source.name, ("filling", "reading", "releasing"))
         cursors = [self.filling, self.reading] + [self.releasing] * (self.filler == "producer")
         tiles.line(f"Cursor<{self.stages}> {', '.join(cursors)};")
@@ -59,6 +81,19 @@ class Ring:
         self.fences = self.filler != "cp.async" and not all(map(self._ends_in_wgmma, waits))
         if self.filler != "cp.async":
             self._set_up_barriers(op)
+
+    def _allocate(self, op: Op, wait: Op) -> None:
+        """Of two rivals, the first takes room for either."""
+        tiles = self.tiles
+        size = self.stages * self.stage_bytes
+        taken = None
+        if (rival := _rival(op.result, tiles.kernel.body)) and (other := rival.operands[0].op):
+            taken = tiles.homes.get(other.result)
+            size = 0 if taken else max(size, other["stages"] * _stage_of(rival)[1])
+        purpose = f"{self.stages} stages of {' and '.join(str(value.type) for value in wait.results)}"
+        self.allocation = tiles.memory.allocate(size, 1024, purpose, op.location)
+        self.start = taken.name if isinstance(taken, Registers) else str(self.allocation.start)
+        tiles.name_scalar(op.result, self.start)
 
     def _ends_in_wgmma(self, wait: Op) -> bool:
         """Whether the wait for a `wgmma` shows that the tiles have been read, before their stage is given up."""
@@ -90,7 +125,7 @@ class Ring:
         tiles.line("sync_cluster();" if self.blocks > 1 else "__syncthreads();")
 
     def _stage_at(self, cursor: str) -> str:
-        return self.tiles.bind("stage", "u32", plus(self.allocation.start, f"{cursor}.slot * {self.stage_bytes}"))
+        return self.tiles.bind("stage", "u32", plus(self.start, f"{cursor}.slot * {self.stage_bytes}"))
 
     def _tile(self, op: Op) -> SharedTile:
         if not (0 <= op["tile"] < len(self.members) and self.stage):

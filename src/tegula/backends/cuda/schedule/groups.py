@@ -97,12 +97,8 @@ def _choose_filler(kernel: Kernel, notes: Notes, mapped: list[Group], objection:
 def _cost_of_producer(kernel: Kernel, groups: dict[Region, list[Group]]) -> str:
     """In a kernel that needs many registers."""
     size = max(sum(group.size for group in each) for each in groups.values())
-    if (
-        kernel.options.num_warps > 4
-        or size > _SHARED_BY_TWO
-        or kernel.options.num_ctas > 1
-        or kernel.options.persistent
-    ):
+    options = kernel.options
+    if options.num_warps > 4 or size > _SHARED_BY_TWO or options.num_ctas > 1 or options.persistent:
         return ""
     # Only a loop that fills its own rings can do without one.
     if any(group.stages > 1 and not group.ahead for each in groups.values() for group in each):

@@ -6,21 +6,33 @@
 4. Each stage is released after its last reader (waits.py).
 """
 
+from dataclasses import replace
+
 from tegula.backends.cuda.notes import Notes
+from tegula.backends.cuda.persistence import shares_out_evenly
 from tegula.backends.cuda.schedule.dependences import Nesting, is_innermost
 from tegula.backends.cuda.schedule.groups import Group, group_loads
+from tegula.backends.cuda.schedule.held_factors import hold_factors
 from tegula.backends.cuda.schedule.lookahead import depth_of
 from tegula.backends.cuda.schedule.overlap import keep_in_flight, only_accumulates, overlap_within_trip
 from tegula.backends.cuda.schedule.prefetch import Prefetcher
 from tegula.backends.cuda.schedule.registers import Liveness, consumer_budget
 from tegula.backends.cuda.schedule.rings import RingBuilder, multicasts
-from tegula.backends.cuda.schedule.rotation import NotRotated, Rotation, hold_factors, is_chained, plan_rotation, rotate
+from tegula.backends.cuda.schedule.rotation import (
+    NotRotated,
+    Rotation,
+    is_chained,
+    plan_rotation,
+    registers_when_overlapped,
+    rotate,
+)
 from tegula.backends.cuda.schedule.waits import release_after_readers
 from tegula.backends.cuda.warpgroups import most_registers
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region, Value
 from tegula.ir.types import I32, Type
 
+_ROOM_FOR_RINGS = 200 * 1024  # bytes
 _BESIDE_PRODUCED_TILES = 20  # registers, in a loop whose addresses a producer works out
 
 
@@ -37,8 +49,8 @@ class _Scheduler:
         self.liveness = Liveness(kernel)
         self.groups = group_loads(kernel, notes, self.liveness, thrifty)
         self.prefetcher = Prefetcher(kernel, notes, self.liveness)
-        is_produced = any(group.filler == "producer" for groups in self.groups.values() for group in groups)
-        self.registers = 0 if thrifty else consumer_budget(kernel) if is_produced else most_registers(kernel)
+        self.is_produced = any(group.filler == "producer" for groups in self.groups.values() for group in groups)
+        self.registers = 0 if thrifty else consumer_budget(kernel) if self.is_produced else most_registers(kernel)
         self.budget = self.registers - _BESIDE_PRODUCED_TILES
         self.rings: dict[object, Value] = {}  # filled by TMA, by their kind
         self.released: set[Op] = set()  # waits
@@ -47,9 +59,9 @@ class _Scheduler:
         loops = [op for op in self.nesting.region_of if op.name == "for" and is_innermost(op)]
         loops = [loop for loop in loops if depth_of(loop, self.kernel) >= 2 or loop.regions[0] in self.groups]
         rotations = {loop: rotation for loop in loops if (rotation := self._plan_rotation(loop))}
+        self._hold_factors(loops)
         if rotations:
-            for stage in hold_factors(self.kernel, list(rotations.values()), self.budget):
-                self.notes.add(stage, "load: held in registers for the loop's products")
+            self._ask_for_persistence(next(iter(rotations)))
         bodies = {loop.regions[0] for loop in loops}
         for region, groups in self.groups.items():
             for group in groups if region not in bodies else ():
@@ -62,6 +74,27 @@ class _Scheduler:
             for wait in [op for op in region.ops if op.name == "wait" and op not in self.released]:
                 if _is_produced(wait):
                     release_after_readers(wait, region)
+
+    def _hold_factors(self, loops: list[Op]) -> None:
+        """Only where a block has its multiprocessor to itself, so that more registers cost nothing."""
+        if self.kernel.options.num_warps < 8 or not self.is_produced:
+            return
+        bodies = [loop.regions[0] for loop in loops if is_chained(loop.regions[0])]
+        spare = {body: self.budget - registers_when_overlapped(body, self.liveness) for body in bodies}
+        for stage in hold_factors(self.kernel, self.nesting, spare) if spare else ():
+            self.notes.add(stage, "load: held in registers for the loop's products")
+
+    def _ask_for_persistence(self, loop: Op) -> None:
+        """Groups that take turns have their multiprocessor to themselves, so no other block hides a program's ends."""
+        options = self.kernel.options
+        if options.persistent or options.binding_hints or options.launch_cooperative_grid:
+            return
+        # The rings cannot be used again for the stores, which need a little room of their own.
+        sizes = [sum(group.size for group in groups) for groups in self.groups.values()]
+        lasting = sum(group.size for group in self.groups.get(self.kernel.body, ()))
+        if lasting + max(sizes) <= _ROOM_FOR_RINGS and shares_out_evenly(self.kernel.body):
+            self.kernel.options = replace(options, persistent=True)
+            self.notes.add(loop, "programs: one after another in each block, so that the producer loads for the next")
 
     def _plan_rotation(self, loop: Op) -> Rotation | None:
         """Also gives the trailing products' loads a group of their own."""

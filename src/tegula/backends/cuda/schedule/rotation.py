@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from tegula.backends.cuda.schedule.dependences import behind, carry, downstream, operands_of, readers
 from tegula.backends.cuda.schedule.ordering import orders_memory
 from tegula.backends.cuda.schedule.overlap import asynchronous_products, leading_products
-from tegula.backends.cuda.schedule.registers import Liveness, registers_of
+from tegula.backends.cuda.schedule.registers import Liveness
 from tegula.backends.cuda.schedule.waits import let_fly, with_settles
 from tegula.backends.cuda.views import beneath
 from tegula.ir.builder import Builder
@@ -35,12 +35,22 @@ class Rotation:
     leading: list[Op]  # products
     trailing: list[Op]
     trailing_loads: list[Op]  # which need a ring of their own
-    registers: int  # for tiles
 
 
 def is_chained(body: Region) -> bool:
     products = [op for op in body.ops if op.name == "product"]
     return any(op.name == "product" for op in behind([each.operands[0] for each in products], body.ops))
+
+
+def registers_when_overlapped(body: Region, liveness: Liveness) -> int:
+    """For the tiles of a loop with chained products. What the last ones read and make is live beside the first ones."""
+    products = [op for op in body.ops if op.name == "product"]
+    leading = leading_products(body, products)
+    trailing = [op for op in products if op not in leading]
+    tiles = [op.operands[0] for op in trailing]
+    if any(op.operands[2].constant is not None for op in trailing):
+        tiles += [op.result for op in leading]
+    return liveness.peak(body) + sum(map(liveness.registers_of, tiles))
 
 
 def plan_rotation(loop: Op, loads: list[Op], kernel: Kernel, liveness: Liveness, budget: int) -> Rotation:
@@ -77,13 +87,9 @@ def plan_rotation(loop: Op, loads: list[Op], kernel: Kernel, liveness: Liveness,
         raise NotRotated("its first products do not come from a ring")
     if any(op.operands[0].element.size != 2 for op in trailing):
         raise NotRotated("only factors of 16 bits can wait in registers")
-    registers = liveness.peak(body) + sum(registers_of(op.operands[0], kernel) for op in trailing)
-    # A sum that starts from a constant is now in flight beside the leading ones.
-    if any(op.operands[2].constant is not None for op in trailing):
-        registers += sum(registers_of(op.result, kernel) for op in leading)
-    if registers > budget:
+    if registers_when_overlapped(body, liveness) > budget:
         raise NotRotated("there are no registers to spare")
-    return Rotation(leading, trailing, trailing_loads, registers)
+    return Rotation(leading, trailing, trailing_loads)
 
 
 def _may_change_threads(product: Op) -> bool:
@@ -162,27 +168,3 @@ def rotate(builder: Builder, loop: Op, rotation: Rotation) -> None:
     let_fly(body.ops, body)
     is_entered = builder.compare("gt", trips, 0)
     builder.region.ops.append(Op("if", [is_entered], results, {}, [runs, Region([], [], initial)], loop.location))
-
-
-def hold_factors(kernel: Kernel, rotations: list[Rotation], budget: int) -> list[Op]:
-    """Keeps in registers the first factors that the loops do not change, while they fit. Gives their `stage` ops.
-
-    A wgmma then reads only its second factor from shared memory, and the next program can load its first one.
-    """
-    users = users_of(kernel.body)
-    leading = {product for rotation in rotations for product in rotation.leading}
-    room = budget - max(rotation.registers for rotation in rotations)
-    everything = list(kernel.body.walk())
-    held = []
-    for stage in [op for op in kernel.body.ops if op.name == "stage" and op.result in users]:
-        tile = stage.result
-        uses = [op for op in readers([tile], everything) if not op.regions]
-        is_first_factor = all(op in leading and beneath(op.operands[1])[0] is not tile for op in uses)
-        lies_one_way = len({tuple(beneath(op.operands[0])[1]) for op in uses}) == 1
-        if is_first_factor and lies_one_way and tile.element.size == 2 and registers_of(tile, kernel) <= room:
-            room -= registers_of(tile, kernel)
-            fetch = Op("fetch", [tile], [Value(tile.type, stage.operands[0].name)], {}, [], stage.location)
-            kernel.body.substitute({tile: fetch.result})
-            kernel.body.ops.insert(kernel.body.ops.index(stage) + 1, fetch)
-            held.append(stage)
-    return held
