@@ -274,3 +274,33 @@ def test_a_pipelined_loop_reads_nothing_past_its_table(backend, steps):
     table = np.concatenate([shuffled(9)[:steps], [2**40] * 8]).astype(np.int64)
     sum_of_named_blocks[(1,)](x, table, out, steps)
     assert_equal(out, x[table[:steps]].sum(0))
+
+
+@tegula.jit
+def running_means(x, out, n, N: tl.constexpr):
+    rows, columns = tl.arange(0, 16)[:, None], tl.arange(0, 8)[None, :]
+    mean = tl.zeros((16, 8), tl.float32)
+    count = tl.zeros((16, 8), tl.float32)
+    halved = tl.broadcast_to(tl.load(x + tl.zeros((1, 1), tl.int32)), (16, 8))
+    late = tl.zeros((16, 8), tl.float32)
+    for start in range(0, N, 8):
+        inside = start + columns < N
+        count = tl.where(inside, count + 1, count)
+        late = halved if start < n else mean  # it repeats only until the last trips
+        mean = tl.where(inside, mean + (tl.load(x + rows * N + start + columns, inside) - mean) / count, mean)
+        if start > 0:
+            halved *= 0.5
+    at = out + rows * 8 + columns
+    tl.store(at, mean)
+    tl.store(at + 128, count + halved)
+    tl.store(at + 256, late)
+
+
+@pytest.mark.parametrize("length", [32, 29])
+def test_carried_tiles_that_repeat_along_an_axis(backend, length):
+    x = np.arange(64, 64 + 16 * length, dtype=np.float32).reshape(16, length)
+    out = np.zeros((3, 16, 8), np.float32)
+    running_means[(1,)](x, out, 16, length)
+    means = np.stack([x[:, column::8].mean(1) for column in range(8)], 1)
+    counts = np.broadcast_to([len(range(column, length, 8)) + 8 for column in range(8)], (16, 8))
+    np.testing.assert_allclose(out, [means, counts, x[:, 8:16]], rtol=1e-6)

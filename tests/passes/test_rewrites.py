@@ -74,3 +74,41 @@ def test_a_pointer_is_written_through_choices_and_casts():
         tl.store(target.to(tl.pointer_type(tl.int32)), tl.load(q))
 
     assert written_parameters(kernel_of(choosing, other="*f32")) == {0, 1}
+
+
+def test_a_mask_that_every_trip_passes_is_dropped():
+    def summed(p):
+        total = tl.zeros((8,), tl.float32)
+        for start in range(0, 392, 8):
+            at = start + tl.arange(0, 8)
+            total += tl.load(p + at, at < 392, 0.0) + tl.load(p + at, at < 391, 0.0) + tl.load(p + at, at >= 392, 0.0)
+        tl.store(p + tl.arange(0, 8), total)
+
+    kernel = optimize(kernel_of(summed))
+    assert [load.operands[1].constant for load in ops_of(kernel, "load")] == [True, None, False]
+
+
+def test_a_mask_stays_where_its_index_may_wrap():
+    def shifted(p):
+        at = tl.program_id(0) * 64 + tl.arange(0, 64)
+        tl.store(p + at, 1.0, at >= 0)
+
+    assert ops_of(optimize(kernel_of(shifted)), "compare")
+
+
+def test_a_loop_carries_one_copy_of_what_repeats():
+    def mean(p, n):
+        columns = tl.arange(0, 8)[None, :]
+        at = p + tl.arange(0, 64)[:, None] * n + columns
+        average = tl.zeros((64, 8), tl.float32)
+        count = tl.zeros((64, 8), tl.float32)
+        trips = tl.zeros((64, 8), tl.float32)
+        for start in range(0, n, 8):
+            count = tl.where(start + columns < n, count + 1, count)
+            if start > 0:
+                trips += 1
+            average += (tl.load(at + start) - average) / count
+        tl.store(at, average + trips)
+
+    (loop,) = ops_of(optimize(kernel_of(mean)), "for")
+    assert sorted(result.shape for result in loop.results) == [(), (1, 8), (64, 8)]

@@ -6,6 +6,8 @@ from tegula.ir.nodes import Kernel
 from tegula.ir.verifier import verify
 from tegula.passes.closed_forms import close_forms
 from tegula.passes.dead_code import remove_dead_code
+from tegula.passes.masks import decide_masks
+from tegula.passes.narrowing import narrow_carried_tiles
 from tegula.passes.sharing import hoist_invariants, merge_repeats
 from tegula.passes.simplify import fuse_accumulation, simplify
 from tegula.passes.widening import widen_offsets
@@ -19,7 +21,16 @@ def tidy(kernel: Kernel) -> None:
     remove_dead_code(kernel)
 
 
-PASSES: list[Callable[[Kernel], None]] = [widen_offsets, tidy, fuse_accumulation, close_forms, tidy]
+PASSES: list[Callable[[Kernel], None]] = [
+    widen_offsets,
+    tidy,
+    fuse_accumulation,
+    close_forms,
+    simplify,
+    decide_masks,
+    narrow_carried_tiles,
+    tidy,
+]
 
 
 def optimize(kernel: Kernel) -> Kernel:
