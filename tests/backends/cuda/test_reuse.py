@@ -82,3 +82,19 @@ def test_exchanges_in_a_loop_do_not_overwrite_each_other(backend):
     x = x - x.max(1, keepdims=True)
     x[1::2] -= x[1::2].min(1, keepdims=True)
     assert_equal(out, x.cumsum(1))
+
+
+@tegula.jit
+def centred_in_reverse(row):
+    i = tl.arange(0, 512)
+    x = tl.load(row + i)
+    tl.store(row + 511 - i, x - tl.max(x))
+
+
+def test_a_reductions_barrier_also_orders_the_accesses_around_it(backend):
+    x = small_integers(512)
+    row = x.copy()
+    centred_in_reverse[(1,)](row, binding_hints=True)
+    assert_equal(row[::-1], x - x.max())
+    source = centred_in_reverse.for_target("sm_90a").compile(row, binding_hints=True).asm["cuda"]
+    assert source.count("__syncthreads") == 1

@@ -7,6 +7,7 @@ that releases comes after every earlier access, and one that acquires before eve
 from tegula.backends.cuda.assign_layouts import Layouts
 from tegula.backends.cuda.clusters import cooperating_rank
 from tegula.backends.cuda.orders import acquires, releases
+from tegula.backends.cuda.reductions import crosses_warps
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region, Value
 from tegula.passes.addresses import Addresses
@@ -37,7 +38,7 @@ class _Placer:
     def visit(self, region: Region, pending: _Pending) -> _Pending:
         ops, region.ops = region.ops, []
         for op in ops:
-            if op.name == "barrier":
+            if self._synchronizes(op):
                 pending = {}
             elif _is_plain_access(op):
                 if any(self._conflict(earlier, op, loops) for earlier, loops in pending.items()):
@@ -51,6 +52,11 @@ class _Placer:
                     pending = _joined(pending, self.visit(inner, before))
             region.ops.append(op)
         return pending
+
+    def _synchronizes(self, op: Op) -> bool:
+        """What passes between warps through shared memory brings a barrier with it, though only for its own block."""
+        exchanges = op.name == "stage" or (op.name == "reduce" and crosses_warps(op, self.layouts[op]))
+        return op.name == "barrier" or (exchanges and not self.rank)
 
     def _conflict(self, earlier: Op, later: Op, loops: frozenset[Op]) -> bool:
         if acquires(earlier) or releases(later):
