@@ -78,6 +78,9 @@ void issue_load(const Box& box, u32 to, u32 barrier_address) {
   const Place barrier = shared_place(CLUSTER, barrier_address, 8, 8, "a TMA load's mbarrier");
   if (barrier.block != place.block) fail("a TMA load's mbarrier and destination are in different blocks");
   check_mbarrier(barrier);
+  bool is_all_padding = true;
+  each_chunk(box, [&](u32, char*, u32 inside) { is_all_padding &= !inside; });
+  if (is_all_padding) check_global(box.map.address, 1, "the read of its map's address by a TMA load of only padding");
   access(place, bytes, true);
   mark(*place.block, place.offset, bytes, Word::TMA_IN_FLIGHT);
   place.block->cluster->loads.push_back({box, place.block, place.offset, barrier.offset, position()});

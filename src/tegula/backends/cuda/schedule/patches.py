@@ -111,6 +111,9 @@ def patch_of(load: Op, raiser: Raiser) -> Patch:
     if any(stride.constant is not None and stride.constant < 1 for stride in strides) or not addresses.fits(span, I32):
         raise NotABlock("its strides are not known to be positive and small")
     by_axis = _by_axis(bounds, sides, strides, addresses)
+    if kernel.guards is not None:
+        is_somewhere = ("lt", 0, ("argument", kernel.parameters.index(argument)))
+        kernel.guards.setdefault(is_somewhere, f"{argument.name or 'an array'} is no null pointer")
     return Patch(addresses, argument, _at_origin(address - base), sides, strides, by_axis)
 
 

@@ -100,6 +100,7 @@ class RingBuilder:
         builder = Builder(Region(), self.location)
         copies: dict[Value, Value] = {}
         builder.region.ops += [op.copy(copies) for op in behind(operands_of(self.loads), self.region.ops[at:])]
+        builder.emit("acquire", [self.ring])
         self._copy(builder, copies)
         self.region.ops[at:at] = builder.region.ops
 
@@ -129,6 +130,7 @@ class RingBuilder:
     ) -> list[Value]:
         """Gives the state of the address's slice for the next filling."""
         with builder.inside(Region()) as fill:
+            builder.emit("acquire", [self.ring])  # first, so that it can share the barrier of the wait
             copies = address.run(builder, builder.binary("add", trip, ahead), state)
             self._copy(builder, copies)
             fill.results = address.state_after(copies)
@@ -138,7 +140,6 @@ class RingBuilder:
         return state
 
     def _copy(self, builder: Builder, copies: dict[Value, Value]) -> None:
-        builder.emit("acquire", [self.ring])
         for number, load in enumerate(self.loads):
             operands = [copies.get(value, value) for value in load.operands]
             if self.group.filler == "cp.async":

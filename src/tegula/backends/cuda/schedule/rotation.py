@@ -92,10 +92,16 @@ def plan_rotation(loop: Op, loads: list[Op], kernel: Kernel, liveness: Liveness,
     return Rotation(leading, trailing, trailing_loads)
 
 
+def _is_uniform(tile: Value) -> bool:
+    while source := tile.made_by("cast", *REARRANGING):
+        tile = source.operands[0]
+    return not tile.shape or tile.constant is not None
+
+
 def _may_change_threads(product: Op) -> bool:
     """Whether the sum that it starts from may lie in another layout. A barrier within a turn would never be passed."""
     start = product.operands[2]
-    return start.constant is None and (bool(start.made_by(*REARRANGING)) or not start.element.is_float)
+    return not _is_uniform(start) and (bool(start.made_by(*REARRANGING)) or not start.element.is_float)
 
 
 def _deferred(body: Region, trailing: list[Op]) -> list[Op]:
