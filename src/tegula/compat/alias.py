@@ -16,6 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from tegula.compat.inductor import adapt_pytorch
 from tegula.compat.names import DEFERRED, contents
 from tegula.compat.wrappers import WrapperAdapter
 from tegula.errors import TegulaError
@@ -82,6 +83,7 @@ def install(device: str | None = None, strict: str | None = None) -> None:
     if not _modules:
         sys.meta_path.append(_Refuser())
         BY_METHOD["data_ptr"] = WrapperAdapter()
+        adapt_pytorch()
         for name, names in contents().items():
             loader = _Filler(names | {"__getattr__": partial(_look_up, name)})
             spec = ModuleSpec(name, loader, origin=os.path.join(_FOLDER, "triton.py"), is_package=True)

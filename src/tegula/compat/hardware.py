@@ -36,7 +36,8 @@ class ActiveDriver:
     def utils(self) -> "ActiveDriver":
         return self
 
-    def is_active(self) -> bool:
+    @staticmethod
+    def is_active() -> bool:
         return True
 
     def get_current_device(self) -> int:

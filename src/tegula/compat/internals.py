@@ -7,9 +7,10 @@ from contextlib import closing, suppress
 from functools import wraps
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 
-from tegula.errors import TegulaError
+from tegula.compat.hardware import ActiveDriver
+from tegula.ir.options import Options
 from tegula.language import constexpr_function
 from tegula.language.target_info import GPUTarget
 from tegula.runtime import autotuner, cache, storage
@@ -53,9 +54,9 @@ def triton_key() -> str:
 
 
 class Backend:
-    """The part of a Triton back end that PyTorch hashes."""
+    """The part of a Triton back end that PyTorch reads."""
 
-    driver = property(lambda backend: refuse_triton_ir())  # Inductor asks for it just before it compiles
+    driver = ActiveDriver
 
     def __init__(self, target: GPUTarget) -> None:
         self.target = target
@@ -64,14 +65,7 @@ class Backend:
         return f"{self.target.backend}-{self.target.arch}"
 
     def parse_options(self, options: dict[str, Any]) -> SimpleNamespace:
-        return SimpleNamespace(**options)
-
-
-def refuse_triton_ir(*arguments: Any, **keywords: Any) -> NoReturn:
-    raise TegulaError(
-        "triton.compile, which PyTorch's Inductor relies on, builds Triton's own IR, and Tegula has none. "
-        "Use kernel.compile(*args), or torch.compile(backend='aot_eager')."
-    )
+        return SimpleNamespace(**vars(Options()) | options)
 
 
 class FileCacheManager:

@@ -6,7 +6,7 @@ from typing import Any
 import tegula
 import tegula.language as tl
 from tegula import testing
-from tegula.compat import background, hardware, internals, knobs, ragged, wrappers
+from tegula.compat import background, compiler, hardware, internals, knobs, ragged, wrappers
 from tegula.language import library, target_info
 from tegula.language.constants import unwrap
 from tegula.language.directives import StaticAssertionError
@@ -45,8 +45,7 @@ def contents() -> dict[str, dict[str, Any]]:
     kernels |= {"constexpr_function": tl.constexpr_function, "MockTensor": MockTensor}
     kernels |= _from(wrappers, "TensorWrapper reinterpret")
     tuning = _from(internals, "Autotuner autotune") | _from(tegula, "Config heuristics") | {"Heuristics": Heuristics}
-    compiler: dict[str, Any] = {"CompiledKernel": tegula.CompiledKernel, "make_backend": internals.Backend}
-    compiler |= {"compile": internals.refuse_triton_ir, "ASTSource": internals.refuse_triton_ir}
+    by_signature = _from(compiler, "ASTSource CompiledKernel compile") | {"make_backend": internals.Backend}
     driver = SimpleNamespace(active=hardware.ACTIVE, default=hardware.ACTIVE)
     backends = {"cpu": internals.Backend(GPUTarget("cpu", 0, 1)), "nvidia": internals.Backend(GPUTarget("cuda", 0, 32))}
     rates = _from(hardware, "get_dram_gbps get_max_simd_tflops get_max_tensorcore_tflops nvsmi")
@@ -56,7 +55,7 @@ def contents() -> dict[str, dict[str, Any]]:
             "TritonError": tegula.TegulaError,
             "CompilationError": tegula.CompilationError,
             "autotune": internals.autotune,
-            "compile": internals.refuse_triton_ir,
+            "compile": compiler.compile,
             **_from(tegula, "Config aggregate cdiv heuristics jit must_use_result next_power_of_2 set_allocator"),
             **asynchronous,
             **kernels,
@@ -64,8 +63,8 @@ def contents() -> dict[str, dict[str, Any]]:
         },
         "triton.backends": {"backends": backends},
         "triton.backends.compiler": {"GPUTarget": GPUTarget},
-        "triton.compiler": compiler | compiling,
-        "triton.compiler.compiler": compiler | _from(internals, "triton_key"),
+        "triton.compiler": by_signature | compiling,
+        "triton.compiler.compiler": by_signature | _from(internals, "triton_key"),
         "triton.compiler.errors": compiling,
         "triton.errors": {"TritonError": tegula.TegulaError},
         "triton.knobs": knobs.KNOBS | _from(knobs, "HookChain refresh_knobs"),

@@ -22,7 +22,9 @@ def layers(kernel: Any) -> Iterator[Any]:
 def reference_to(kernel: Any) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
     """What `__reduce__` returns for a kernel or a wrapper, if its function's name leads to it."""
     *_, function = layers(kernel)
-    module, name = getattr(function, "__module__", ""), getattr(function, "__qualname__", "")
+    if not inspect.isfunction(function):
+        return None
+    module, name = function.__module__, function.__qualname__
     try:
         named = reduce(getattr, name.split("."), sys.modules[module])
     except (AttributeError, KeyError):

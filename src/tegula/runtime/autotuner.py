@@ -19,9 +19,9 @@ from tegula.runtime.config import Config
 from tegula.runtime.copies import Untimeable
 from tegula.runtime.descriptions import describe_constant
 from tegula.runtime.descriptors import TensorDescriptor
-from tegula.runtime.devices import ENVIRONMENT, INTERPRET
+from tegula.runtime.devices import ENVIRONMENT, INTERPRET, is_set
 from tegula.runtime.dispatch import BadCall
-from tegula.runtime.jit import REQUEST, KernelInterface, is_set
+from tegula.runtime.jit import REQUEST, KernelInterface
 from tegula.runtime.neighbours import best_neighbour, origin_of
 from tegula.runtime.rehearsals import arrays_in
 from tegula.runtime.time_records import TimeRecord

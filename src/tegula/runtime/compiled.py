@@ -105,6 +105,8 @@ class _Stages(Mapping[str, Any]):
 class CompiledKernel:
     """Made by `kernel.compile`, `tegula.compile` and `tegula.load`, and returned by every launch."""
 
+    is_declared = False  # see `DeclaredKernel`
+
     def __init__(
         self, program: Program, slots: tuple[Slot, ...], target: str, variation: Variation, *, from_text: bool = False
     ) -> None:
@@ -165,7 +167,7 @@ class CompiledKernel:
     def variant(self, **changes: Any) -> "CompiledKernel":
         """The same kernel with other fields in its `Variation`."""
         variation = replace(self.variation, **changes)
-        make = partial(CompiledKernel, self.program, self.slots, self.target, variation, from_text=self.from_text)
+        make = partial(type(self), self.program, self.slots, self.target, variation, from_text=self.from_text)
         return self if variation == self.variation else self._variants.get(variation, make)
 
     def for_overlaps(self, *, aligned: bool = True) -> "CompiledKernel":
@@ -262,7 +264,7 @@ class CompiledKernel:
             if value != compiled_with[option] and option != "launch_pdl":  # which is only a permission
                 raise LaunchError(f"{self.name} was compiled with {option}={compiled_with[option]}, not {value}")
         too_wide = [each for each in arguments.arrays if each.stop - each.start >= WIDE * each.view.element.size]
-        if too_wide and not compiled_with["wide_offsets"]:
+        if too_wide and not (compiled_with["wide_offsets"] or self.is_declared):
             raise LaunchError(
                 f"argument {too_wide[0].name!r} spans 2^31 elements or more, and {self.name} was compiled for 32-bit "
                 "offsets. Compile it with wide_offsets=True."

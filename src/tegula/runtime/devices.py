@@ -57,6 +57,11 @@ def _place(device: Device | None) -> str:
     return f"GPU {device.index} ({device.name})" if hasattr(device, "index") else device.name
 
 
+def is_set(variable: str, default: str) -> bool:
+    """Reads one of Triton's flags as Triton does."""
+    return os.environ.get(variable, default).lower() in ("1", "true", "on", "yes", "y")
+
+
 def interpreting() -> bool:
     return INTERPRET in ENVIRONMENT and os.environ["TEGULA_INTERPRET"].lower() not in ("", "0", "false", "no", "off")
 

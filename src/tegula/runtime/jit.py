@@ -3,25 +3,27 @@
 import inspect
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any, NoReturn, Self, SupportsIndex
 
 from tegula.errors import CompilationError, TegulaError
 from tegula.frontend.purity import is_ours
-from tegula.frontend.signature import Constant
+from tegula.frontend.signature import Constant, Specialised, Tuple
 from tegula.ir.options import Options
+from tegula.language.context import Settings
 from tegula.language.pickling import reference_to
 from tegula.language.source import SourceFunction
 from tegula.runtime import tracers
 from tegula.runtime.arguments import MISSING, OPTIONS, Arguments, KernelParameter, alias_groups, options_of, settings_of
 from tegula.runtime.compiled import CompiledKernel, Slot
+from tegula.runtime.declared import DeclaredKernel
 from tegula.runtime.descriptions import forget_description, source_digest
-from tegula.runtime.devices import device_of, interpreter, interpreting
+from tegula.runtime.devices import device_of, interpreter, interpreting, is_set
 from tegula.runtime.dispatch import Dispatcher
 from tegula.runtime.launch import Plan, stream_handle
-from tegula.runtime.program import Once, Variation, checked_target
+from tegula.runtime.program import Once, Program, Variation, checked_target
 from tegula.runtime.stand_ins import stands_in, view_for
 from tegula.runtime.translations import Translation, Translations
 
@@ -47,11 +49,6 @@ def _requesting(target: str | None, plans: list[Plan] | None) -> Iterator[None]:
         REQUEST.target, REQUEST.plans = previous
 
 
-def is_set(variable: str, default: str) -> bool:
-    """Reads one of Triton's flags as Triton does."""
-    return os.environ.get(variable, default).lower() in ("1", "true", "on", "yes", "y")
-
-
 def strict_target() -> str | None:
     """The GPU that `tegula run --strict` also compiles each kernel for."""
     return checked_target(name) if (name := os.environ.get("TEGULA_STRICT")) else None
@@ -60,6 +57,13 @@ def strict_target() -> str | None:
 def _after(check: Callable[[], Any], build: Callable[[], CompiledKernel]) -> CompiledKernel:
     check()
     return build()
+
+
+def _constants_in(argument: Specialised) -> Any:
+    """A value with the argument's constants in their places, which is all that a translation's test reads."""
+    if isinstance(argument, Tuple):
+        return tuple(map(_constants_in, argument.items))
+    return argument.value if isinstance(argument, Constant) else None
 
 
 def plan_of(kernel: Any, grid: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Plan:
@@ -114,6 +118,8 @@ class Targeted:
 
 
 class JITFunction(SourceFunction, KernelInterface):
+    used_global_vals = None  # Triton's record of the globals that it read. Inductor saves it, clears it and restores it
+
     def __init__(
         self,
         fn: Callable[..., Any],
@@ -162,6 +168,21 @@ class JITFunction(SourceFunction, KernelInterface):
     def __globals__(self) -> dict[str, Any]:
         """Clients that generate a wrapper kernel give it this namespace."""
         return self.fn.__globals__
+
+    @__globals__.setter
+    def __globals__(self, namespace: dict[str, Any] | None) -> None:
+        """Inductor clears it with `fn`, and restores both, so it need only follow `fn`."""
+
+    def repr(self, specialization: Any = None) -> str:
+        """The name of the compiled code."""
+        return self.__name__
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A compile worker of Inductor's sets `fn` to None, and sends back a kernel that can only be described."""
+        if vars(self)["fn"] is not None:
+            return super().__getstate__()
+        kept = {name: getattr(self, name) for name in ("fn", "__name__", "__module__", "arg_names", "params")}
+        return kept | {"_replacement": self.src}
 
     @property
     def cache_key(self) -> str:
@@ -232,22 +253,42 @@ class JITFunction(SourceFunction, KernelInterface):
         self.replace_source(new_src)
         forget_description(self)
 
-    def _plan(self, values: Sequence[Any], keywords: dict[str, Any]) -> Plan:
-        arguments = Arguments.of(self.params, values)
+    def translate_signature(
+        self, signature: Mapping[str, Specialised], target: str, keywords: Mapping[str, Any]
+    ) -> Program:
+        """The IR for arguments that are only described. `keywords` are a launch's options."""
+        options, settings = self._choices(signature, keywords)
+        values = list(map(_constants_in, signature.values()))
+        return self._translations.get(self, signature, options, settings, values, target).program
+
+    def compile_signature(
+        self, signature: Mapping[str, Specialised], target: str, keywords: Mapping[str, Any]
+    ) -> DeclaredKernel:
+        """Compiles for arguments that are only described. It needs no arrays and no device."""
+        for each in filter(None, (strict_target(), checked_target(target))):
+            compiled = DeclaredKernel.of(self.translate_signature(signature, each, keywords), signature, each)
+        return compiled
+
+    def _choices(self, signature: Mapping[str, Specialised], keywords: Mapping[str, Any]) -> tuple[Options, Settings]:
         is_debugged = self.debug or is_set("TRITON_DEBUG", "0")
         checked = is_debugged or (interpreting() and not REQUEST.target)
         defaults = {"debug": bool(checked), "enable_fp_fusion": is_set("TRITON_DEFAULT_FP_FUSION", "1")}
         for name in OPTIONS.intersection(self.arg_names):  # a constexpr called num_warps is the option too
-            if isinstance(given := arguments.signature[name], Constant) and name.startswith("num_"):
+            if isinstance(given := signature[name], Constant) and name.startswith("num_"):
                 with suppress(CompilationError):
                     defaults |= {name: getattr(Options(**{name: given.value}), name)}
-        keywords = keywords | {"wide_offsets": True} if arguments.wide else keywords
         options = options_of(self.__name__, keywords, **defaults)
+        is_implied = not (is_debugged or keywords.get("debug"))
+        is_strict = not is_ours(self) and strict_target() is not None
+        return options, settings_of(keywords, options, debug_is_implied=is_implied, is_strict=is_strict)
+
+    def _plan(self, values: Sequence[Any], keywords: dict[str, Any]) -> Plan:
+        arguments = Arguments.of(self.params, values)
+        keywords = keywords | {"wide_offsets": True} if arguments.wide else keywords
+        options, settings = self._choices(arguments.signature, keywords)
         device = interpreter(None) if REQUEST.target else device_of(arguments.views)  # with a target, nothing runs
         target = REQUEST.target or device.target
-        gpu = None if is_ours(self) else strict_target()
-        is_implied = not (is_debugged or keywords.get("debug"))
-        settings = settings_of(keywords, options, debug_is_implied=is_implied, is_strict=bool(gpu))
+        gpu = strict_target() if settings.is_strict else None
         translate_for = partial(self._translations.get, self, arguments.signature, options, settings, values)
         # The code and its test must come from one translation.
         translate = partial(Once().get, None, partial(translate_for, target))

@@ -101,6 +101,8 @@ class ReadyLaunch:
     @property
     def write_notices(self) -> tuple[tuple[Callable[[Any], None], int], ...]:
         """For each written array whose library must hear of that, the function to call and its place in `arrays`."""
+        if self.compiled.is_declared:
+            return ()
         written = self.compiled.program.written
         found = ((array.view.adapter.write_notice(), place) for place, array in enumerate(self.arrays))
         return tuple((notice, place) for notice, place in found if notice and self.arrays[place].index in written)

@@ -1,0 +1,196 @@
+"""`triton.compile`, which is given the names of types in place of arguments. PyTorch's Inductor compiles through it.
+
+source = ASTSource(scale, {"x": "*fp32", "n": "i32", "BLOCK": "constexpr"}, {"BLOCK": 128})
+compile(source, options={"num_warps": 4})[grid](x, n, 128)
+"""
+
+import hashlib
+import itertools
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from tegula import language
+from tegula.errors import CompilationError, DtypeError, LaunchError
+from tegula.frontend.signature import Constant, Descriptor, Dynamic, Specialised, Tuple
+from tegula.ir.nodes import Facts
+from tegula.ir.types import I1, I32, I64, SCALARS, Pointer, Scalar
+from tegula.language import target_info
+from tegula.language.constants import unwrap
+from tegula.language.target_info import GPUTarget
+from tegula.runtime import compiled
+from tegula.runtime.arguments import MISSING
+from tegula.runtime.declared import DeclaredKernel
+from tegula.runtime.devices import active_gpu
+from tegula.runtime.jit import JITFunction
+from tegula.runtime.launch import sides_of
+
+Path = tuple[int, ...]  # a parameter's index, and then those inside its tuples
+
+_DESCRIPTOR = re.compile(r"tensordesc<(\w+)\[([\d, ]+)\]>")
+
+
+def _scalar_named(name: str) -> Scalar:
+    """Integers have the same short names as in the IR, and floats those of `tl.dtype`."""
+    if name in SCALARS:
+        return SCALARS[name]
+    if name == "u1":
+        return I1
+    element = language.dtype(name).element
+    assert isinstance(element, Scalar)
+    return element
+
+
+class ASTSource:
+    """A kernel with a type for each parameter. Constants and attributes are keyed by a name or by a path."""
+
+    def __init__(
+        self,
+        fn: JITFunction,
+        signature: Mapping[str, Any],
+        constexprs: Mapping[str | Path, Any] | None = None,
+        attrs: Mapping[str | Path, Any] | None = None,
+    ) -> None:
+        if not isinstance(fn, JITFunction):
+            raise CompilationError(f"ASTSource takes a function that @jit has decorated, not {fn!r}")
+        self.fn = fn
+        self.name = fn.__name__
+        self.signature = dict(signature)
+        self.constants = self._by_path(constexprs or {})
+        self.attrs = self._by_path(attrs or {})
+
+    def _by_path(self, values: Mapping[str | Path, Any]) -> dict[Path, Any]:
+        """Names that are no parameter's are dropped: Inductor's constants include the settings of its grids."""
+        paths = {name: (index,) for index, name in enumerate(self.fn.arg_names)}
+        by_path = {key: value for key, value in values.items() if isinstance(key, tuple)}
+        return by_path | {path: values[name] for name, path in paths.items() if name in values}
+
+    def specialised(self) -> dict[str, Specialised]:
+        """The signature as the front end takes it. Each array is in an alias group of its own."""
+        groups = itertools.count()
+        signature = {}
+        for parameter in self.fn.params:
+            kind = "constexpr" if parameter.is_constexpr else self.signature.get(parameter.name, "constexpr")
+            try:
+                signature[parameter.name] = self._argument(kind, (parameter.num,), parameter.default, groups)
+            except DtypeError as error:
+                raise CompilationError(f"parameter {parameter.name!r} of {self.name}: {error}") from None
+        return signature
+
+    def _argument(self, kind: Any, path: Path, default: Any, groups: "itertools.count[int]") -> Specialised:
+        if path in self.constants or kind == "constexpr":
+            value = self.constants.get(path, default)
+            if value is MISSING:
+                raise DtypeError("it has neither a type in the signature nor a value among the constexprs.")
+            return Constant(unwrap(value))
+        if isinstance(kind, tuple):
+            items = (self._argument(item, (*path, index), MISSING, groups) for index, item in enumerate(kind))
+            return Tuple(tuple(items), getattr(kind, "_fields", ()))
+        if match := _DESCRIPTOR.fullmatch(str(kind)):
+            base = Dynamic(Pointer(_scalar_named(match[1])), Facts(16, group=next(groups)))
+            block = tuple(map(int, match[2].split(",")))
+            shape = (Dynamic(I32, Facts()),) * len(block)
+            outer_strides = (Dynamic(I64, Facts()),) * (len(block) - 1)
+            return Descriptor(base, shape, (*outer_strides, Dynamic(I64, Facts(1, 1))), block)
+        divisor = dict(self.attrs.get(path, ())).get("tt.divisibility", 1)
+        if str(kind).startswith("*"):
+            pointee = _scalar_named(kind[1:].removeprefix("k"))  # "k" marks a tl.const pointer
+            return Dynamic(Pointer(pointee), Facts(divisor, group=next(groups)))
+        element = _scalar_named(str(kind))
+        return Dynamic(element, Facts(divisor if element.is_integer else 1))
+
+
+class _AlsoTegulas(type):
+    def __instancecheck__(cls, instance: Any) -> bool:
+        """Under Triton, a launch and `compile` give objects of one class."""
+        return super().__instancecheck__(instance) or isinstance(instance, compiled.CompiledKernel)
+
+
+class CompiledKernel(metaclass=_AlsoTegulas):
+    """Inductor's workers pickle its `vars()` with `run` set to None, and the parent then calls `_init_handles`."""
+
+    function = None  # Triton's handle of the loaded code, which its callers only hand back to `run`
+
+    def __init__(self, src: ASTSource, kernel: DeclaredKernel) -> None:
+        self.src = src
+        self.kernel = kernel
+        self.metadata = kernel.metadata
+        self.hash = hashlib.sha256(f"{kernel.target} {kernel.program.listing.text}".encode()).hexdigest()
+        self.run: Callable[..., None] | None = self._load_and_run
+
+    @property
+    def written(self) -> set[str]:
+        """The parameters whose arrays it may write."""
+        owners = [slot.name for slot in self.kernel.slots for _ in slot.leaves]
+        return {owners[index] for index in self.kernel.program.written}
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("asm", "explain", "n_regs", "n_spills", "name"):
+            return getattr(self.kernel, name)
+        raise AttributeError(f"a kernel that Tegula has compiled has no {name!r}")
+
+    def _init_handles(self) -> None:
+        """Loads the code, so that a kernel which does not fit the GPU raises `OutOfResources` here."""
+        is_on_gpu = self.kernel.target.startswith("sm_")
+        if is_on_gpu and (gpu := active_gpu()):
+            self.kernel.launcher(gpu)
+        self.run = _generate_runner(self.kernel, self.src.fn.arg_names, is_on_gpu)
+
+    def _load_and_run(self, *arguments: Any) -> None:
+        self._init_handles()
+        assert self.run
+        self.run(*arguments)
+
+    def __getitem__(self, grid: Any) -> Callable[..., None]:
+        return partial(self._launch, sides_of(grid))
+
+    def _launch(self, sides: tuple[int, int, int], *arguments: Any, stream: Any = None) -> None:
+        if len(arguments) != len(self.src.fn.arg_names):
+            raise LaunchError(
+                f"{self.name} takes {len(self.src.fn.arg_names)} arguments, constexprs included, "
+                f"and was given {len(arguments)}"
+            )
+        (self.run or self._load_and_run)(*sides, stream, None, None, None, None, None, *arguments)
+
+    def launch_metadata(self, *arguments: Any) -> None:
+        """Launch hooks are given theirs by `triton.knobs`."""
+
+    def close(self) -> None:
+        """Code is never unloaded, since a captured graph may still run it."""
+
+
+def _generate_runner(kernel: DeclaredKernel, names: list[str], is_on_gpu: bool) -> Callable[..., None]:
+    """Triton's `run`, which is also given the constants. Generated code drops them at no cost."""
+    run_time = {slot.name for slot in kernel.slots}
+    parameters = "".join(f"a{index}, " for index in range(len(names)))
+    passed = "".join(f"a{index}, " for index, name in enumerate(names) if name in run_time)
+    source = (
+        f"def run(x, y, z, stream, function, metadata, launch_metadata, enter_hook, exit_hook, {parameters}):\n"
+        f"    on_grid((x, y, z))({passed}{'stream=stream' if is_on_gpu else ''})"
+    )
+    namespace: dict[str, Any] = {"on_grid": kernel.__getitem__}
+    exec(source, namespace)
+    return namespace["run"]
+
+
+def _target_name(target: GPUTarget) -> str:
+    if target.backend == "cpu" or target_info.posing_as:
+        from tegula.driver.cpu import cpu_device
+
+        return cpu_device().target
+    if target.backend != "cuda":
+        raise CompilationError(f"Tegula compiles for CPUs and NVIDIA GPUs, and not for {target.backend!r}")
+    return "sm_90a" if target.arch == 90 else f"sm_{target.arch}"
+
+
+def compile(
+    src: ASTSource, target: GPUTarget | None = None, options: Mapping[str, Any] | None = None
+) -> CompiledKernel:
+    if not isinstance(src, ASTSource):
+        raise CompilationError(
+            f"triton.compile takes an ASTSource, not {src!r}. Tegula cannot read Triton's IR. "
+            "Use kernel.compile(*args), or give its own IR to tegula.compile."
+        )
+    name = _target_name(target or target_info.current_target())
+    return CompiledKernel(src, src.fn.compile_signature(src.specialised(), name, dict(options or {})))

@@ -1,0 +1,104 @@
+"""The places where PyTorch needs more than Triton's interface, and is changed as each module is imported.
+
+- It parses Triton's IR to learn which tensors a user's kernel writes. Tegula's own IR answers instead.
+- It copies a user's kernel as text, and knows the names that the kernel needs by Triton's classes and modules.
+- Its tuner lets the trials of a user's kernel change the arguments, where Tegula's own tuner does not.
+- AOTInductor takes the machine code away to launch it from C++, which is refused.
+"""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any, NoReturn
+
+from tegula.compat.standalone import standalone_source
+from tegula.errors import TegulaError
+from tegula.runtime.descriptors import TensorDescriptor
+
+
+def _replace_write_analysis(module: ModuleType) -> None:
+    # These import PyTorch's compiler, and so must wait until it calls them.
+    def mutated(kernel: Any, arguments: Mapping[str, Any], descriptors: Mapping[str, Any]) -> list[str]:
+        from tegula.compat.accesses import written_tensors
+
+        return written_tensors(kernel, arguments, descriptors)
+
+    def accessed(kernel: Any, arguments: Mapping[str, Any], descriptors: Mapping[str, Any]) -> Any:
+        from tegula.compat.accesses import dependencies
+
+        return module.TensorAccesses(dependencies(kernel, arguments, descriptors), can_fuse_epilogue=False)
+
+    if hasattr(module, "identify_accessed_tensors"):
+        vars(module).update(identify_accessed_tensors=accessed)
+    else:  # as in PyTorch 2.11
+        vars(module).update(identify_mutated_tensors=mutated)
+
+
+def _replace_source_copier(module: ModuleType) -> None:
+    def copy(kernel: Any, epilogue_fusion: None = None) -> str:  # the write analysis permits no fusion
+        return standalone_source(kernel)
+
+    vars(module).update(user_defined_triton_kernel_transitive_closure_source_code=copy)
+
+
+def _refuse_export(*arguments: Any, **keywords: Any) -> NoReturn:
+    raise TegulaError(
+        "AOTInductor and Inductor's cpp_wrapper launch kernels from C++ as Triton would, which Tegula's kernels do not "
+        "allow. Use torch.compile with its default wrapper, or export the model without the alias."
+    )
+
+
+def _written_storages(tuner: Any, arguments: Sequence[Any]) -> list[Any]:
+    written = set().union(*(result.kernel.written for result in tuner.compile_results))
+    names = [parameter.name for parameter in tuner.fn.params if not parameter.is_constexpr]
+    values = [value for name, value in zip(names, arguments, strict=False) if name in written]
+    return [(value.base if isinstance(value, TensorDescriptor) else value).untyped_storage() for value in values]
+
+
+def _change_tuner(module: ModuleType) -> None:
+    bench = module.CachingAutotuner.bench
+
+    def bench_and_restore(tuner: Any, launcher: Any, *arguments: Any, **keywords: Any) -> Any:
+        # Inductor knows what its own kernels update, and gives them copies.
+        storages = _written_storages(tuner, arguments) if tuner.custom_kernel else []
+        copies = [storage.clone() for storage in storages]
+        try:
+            return bench(tuner, launcher, *arguments, **keywords)
+        finally:
+            for storage, copy in zip(storages, copies, strict=True):
+                storage.copy_(copy)
+
+    module.CachingAutotuner.bench = bench_and_restore
+    module.CachingAutotuner.save_gpu_kernel = _refuse_export
+    module.CachingAutotuner.save_cpu_kernel = _refuse_export
+
+
+_CHANGES: dict[str, Callable[[ModuleType], None]] = {
+    "torch._higher_order_ops.triton_kernel_wrap": _replace_write_analysis,
+    "torch._inductor.codegen.wrapper": _replace_source_copier,
+    "torch._inductor.runtime.triton_heuristics": _change_tuner,
+}
+
+
+class _Changer(MetaPathFinder):
+    def find_spec(self, fullname: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(fullname, path) if fullname in _CHANGES else None
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_change(module: ModuleType) -> None:
+                execute(module)
+                _CHANGES[fullname](module)
+
+            vars(spec.loader)["exec_module"] = execute_and_change
+        return spec
+
+
+def adapt_pytorch() -> None:
+    """Imports nothing of PyTorch's, which a program may never use."""
+    sys.meta_path.insert(0, _Changer())
+    for name, change in _CHANGES.items():
+        if module := sys.modules.get(name):
+            change(module)
