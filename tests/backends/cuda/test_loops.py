@@ -335,3 +335,35 @@ def test_the_rings_of_a_branchs_two_arms_share_their_memory(backend, warps):
     compiled = kernel[(2,)](a, b, c, 5, num_warps=warps, binding_hints=True)
     assert compiled.metadata.shared < 4 * 16384
     np.testing.assert_array_equal(c, [times(a, a).sum(0), times(a, b).sum(0)])
+
+
+def test_a_lasting_factor_keeps_its_stage_until_the_products_in_flight_are_done(backend):
+    @tegula.jit
+    def kernel(a, b, c, steps):
+        x, total = tl.load(square(a + tl.program_id(0) * 4096, 64, 64)), tl.zeros((64, 64), tl.float32)
+        for step in range(steps):
+            total = tl.dot(x, tl.load(square(b + step * 4096, 64, 64)), total)
+        tl.store(square(c + tl.program_id(0) * 4096, 64, 64), total)
+
+    a, b, c = integers(20, 64, 64), integers(3, 64, 64), np.zeros((20, 64, 64), np.float32)
+    compiled = kernel[(20,)](a, b, c, 3, persistent=True)
+    remarks(compiled, "TMA into shared memory, by a producer")
+    after_loop = compiled.asm["scheduled"].rpartition("in_flight")[2]
+    assert after_loop.index("pending=0") < after_loop.index("release %ring ")
+    np.testing.assert_array_equal(c, times(a, b.sum(0)))
+
+
+def test_an_index_under_a_branch_is_loaded_after_the_store_to_it(backend):
+    @tegula.jit
+    def kernel(a, c, index, steps):
+        total = tl.zeros((64, 64), tl.float32)
+        for step in range(steps):
+            if step != 1:
+                x = tl.load(square(a + step * 4096, 64, 64))
+                tl.store(index, step)
+                total = tl.dot(x, tl.load(square(a + tl.load(index) * 4096, 64, 64)), total)
+        tl.store(square(c, 64, 64), total)
+
+    a, c = integers(4, 64, 64), np.zeros((64, 64), np.float32)
+    kernel[(1,)](a, c, np.array([1], np.int32), 4)
+    np.testing.assert_array_equal(c, times(a, a)[[0, 2, 3]].sum(0))

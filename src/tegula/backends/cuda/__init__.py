@@ -22,9 +22,9 @@ from tegula.backends.cuda.persistence import make_persistent
 from tegula.backends.cuda.products import chain_products, choose_products
 from tegula.backends.cuda.reductions import bring_together, widen_sums
 from tegula.backends.cuda.schedule.branches import merge_branch_loads
+from tegula.backends.cuda.schedule.depths import deeper, shallower
 from tegula.backends.cuda.schedule.inductions import simplify_loops
 from tegula.backends.cuda.schedule.late_stores import defer_stores
-from tegula.backends.cuda.schedule.lookahead import deeper, shallower
 from tegula.backends.cuda.schedule.loops import schedule_loops
 from tegula.backends.cuda.schedule.roles import blocks_to_ask_for, crowds_out, split_roles
 from tegula.backends.cuda.schedule.transfers import choose_transfers

@@ -1,17 +1,14 @@
 """Finds the loads that can start before the trip that uses them, and how far ahead they are asked to."""
 
 import math
-from dataclasses import replace
 
 from tegula.backends.cuda.layouts import WARP
 from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.schedule.dependences import (
     DOTS,
-    LOOPS,
     Nesting,
     Slice,
     behind,
-    has_dots,
     is_innermost,
     operands_of,
 )
@@ -19,12 +16,9 @@ from tegula.backends.cuda.schedule.ordering import Ordering
 from tegula.ir.nodes import Kernel, Op, Region, Value
 from tegula.ir.ops import OPS, effects_of
 from tegula.passes.recompute import REARRANGING
-from tegula.passes.rewriting import defined_in
 
 LOADS = ("load", "block_load", "window_load")
 _CARRYING = (*REARRANGING, "concat", "stage")
-REGISTER_FILE, SHARED_MEMORY = 65536, 228 * 1024  # of a multiprocessor
-_BESIDE_SUMS = 56  # registers
 _LONG_ROW = 64  # elements
 
 
@@ -33,46 +27,7 @@ def depth_of(loop: Op, kernel: Kernel) -> int:
     return kernel.options.num_stages if asked is None else asked
 
 
-def shallower(kernel: Kernel) -> Kernel | None:
-    """A copy whose deepest rings have one stage less, unless it has none."""
-    kernel = kernel.copy()
-    loops = [op for op in kernel.body.walk() if op.name in LOOPS and _may_have_a_ring(op, kernel)]
-    if not loops:
-        return None
-    deepest = max(depth_of(loop, kernel) for loop in loops)
-    for loop in loops:
-        if loop.attributes.get("num_stages") == deepest:
-            loop.attributes["num_stages"] = deepest - 1
-    if kernel.options.num_stages == deepest:
-        kernel.options = replace(kernel.options, num_stages=deepest - 1)
-    return kernel
-
-
-def deeper(kernel: Kernel) -> Kernel:
-    """The kernel with two stages in place of a hint of one, if that would not cost it a block on a multiprocessor."""
-    options = kernel.options
-    loops = [op for op in kernel.body.walk() if op.name == "for" and is_innermost(op) and has_dots(op)]
-    if options.num_stages != 1 or options.binding_hints or not loops:
-        return kernel
-    threads = max(options.num_warps, 4) * WARP
-    for loop in loops:
-        dots = [op for op in loop.walk() if op.name == "dot"]
-        registers = min(sum(math.prod(dot.result.shape) for dot in dots) // threads + _BESIDE_SUMS, 255)
-        blocks = max(REGISTER_FILE // (threads * registers), 1)
-        factors = feeding_dots(loop.regions[0])
-        sources = [op for op in loop.regions[0].ops if op.name in (*LOADS, "if")]  # see branches.py
-        streamed = [tile for op in sources for tile in op.results if tile in factors]
-        inside = defined_in(loop)
-        lasting = {factor for dot in dots for factor in dot.operands[:2] if factor not in inside}
-        size = sum(math.prod(tile.shape) * tile.element.size for tile in (*streamed, *streamed, *lasting))
-        # A ring would truncate to tf32 what a load into registers rounds.
-        rounds = any(tile.element.size > 2 and not is_vector(tile) for tile in streamed)
-        if rounds or not streamed or size > SHARED_MEMORY // blocks:
-            return kernel
-    return replace(kernel, options=replace(options, num_stages=2))
-
-
-def _may_have_a_ring(loop: Op, kernel: Kernel) -> bool:
+def may_have_a_ring(loop: Op, kernel: Kernel) -> bool:
     wanted = loop.attributes.get("num_stages") or feeding_dots(loop.regions[-1])
     return bool(wanted) and depth_of(loop, kernel) >= 2 and is_innermost(loop)
 
@@ -116,7 +71,9 @@ def _suits_a_ring(region: Region, has_stages: bool) -> list[Op]:
     rows = spread_down_columns(region)
 
     def suits(tile: Value) -> bool:
-        return tile in rows and math.prod(tile.shape) >= _LONG_ROW if is_vector(tile) else tile in factors
+        if is_vector(tile):
+            return tile in rows and math.prod(tile.shape) >= _LONG_ROW
+        return tile in factors
 
     direct = {value for op in region.walk() if op.name in (*DOTS, "stage") for value in op.operands[:2]}
     return [load for load in loads if suits(load.result) or load.result in direct]
@@ -124,11 +81,12 @@ def _suits_a_ring(region: Region, has_stages: bool) -> list[Op]:
 
 def early_loads(kernel: Kernel, notes: Notes) -> dict[Op, list[Op]]:
     """For each innermost `for`, the loads that it could put in a ring by itself, some trips ahead."""
+    loops = [op for op in kernel.body.walk() if op.name == "for" and may_have_a_ring(op, kernel)]
+    if not loops:
+        return {}
     ordering = Ordering(kernel)
     found: dict[Op, list[Op]] = {}
-    for loop in kernel.body.walk():
-        if loop.name != "for" or not _may_have_a_ring(loop, kernel):
-            continue
+    for loop in loops:
         loads = _suits_a_ring(loop.regions[0], bool(loop["num_stages"]))
         for load in loads:
             if reason := obstacle(load, loop, ordering, kernel):
@@ -162,9 +120,13 @@ def irregular_loads(kernel: Kernel) -> list[Op]:
         if owner.name not in ("while", "if") or (region is owner.regions[0] and owner.name == "while"):
             continue
         loops = [owner] if owner.name == "while" else nesting.loops_around(owner)
-        if loops and _may_have_a_ring(loops[0], kernel):
-            loads = _suits_a_ring(region, has_stages=False)
-            found += [load for load in loads if not _unrepeatable(behind(load.operands, region.ops))]
+        if loops and may_have_a_ring(loops[0], kernel):
+            ordering = Ordering(kernel)
+            for load in _suits_a_ring(region, has_stages=False):
+                # The region's loads start together, so an address is worked out before the first of them.
+                address = [inner for op in behind(load.operands, region.ops) for inner in op.walk()]
+                if not (_unrepeatable(address) or ordering.obstacle(address, list(region.walk()))):
+                    found.append(load)
     return found
 
 

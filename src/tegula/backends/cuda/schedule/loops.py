@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.persistence import shares_out_evenly
-from tegula.backends.cuda.schedule.dependences import Nesting, is_innermost
+from tegula.backends.cuda.schedule.dependences import LOOPS, Nesting, is_innermost
 from tegula.backends.cuda.schedule.groups import Group, group_loads
 from tegula.backends.cuda.schedule.held_factors import hold_factors
 from tegula.backends.cuda.schedule.lookahead import depth_of
@@ -38,7 +38,8 @@ _BESIDE_PRODUCED_TILES = 20  # registers, in a loop whose addresses a producer w
 
 def schedule_loops(kernel: Kernel, notes: Notes, thrifty: bool) -> None:
     """A `thrifty` schedule does nothing that would hold more in registers."""
-    _Scheduler(kernel, notes, thrifty).run()
+    if any(op.name in LOOPS for op in kernel.body.walk()):
+        _Scheduler(kernel, notes, thrifty).run()
 
 
 class _Scheduler:
@@ -50,7 +51,8 @@ class _Scheduler:
         self.groups = group_loads(kernel, notes, self.liveness, thrifty)
         self.prefetcher = Prefetcher(kernel, notes, self.liveness)
         self.is_produced = any(group.filler == "producer" for groups in self.groups.values() for group in groups)
-        self.registers = 0 if thrifty else consumer_budget(kernel) if self.is_produced else most_registers(kernel)
+        available = consumer_budget(kernel) if self.is_produced else most_registers(kernel)
+        self.registers = 0 if thrifty else available
         self.budget = self.registers - _BESIDE_PRODUCED_TILES
         self.rings: dict[object, Value] = {}  # filled by TMA, by their kind
         self.released: set[Op] = set()  # waits
@@ -62,14 +64,20 @@ class _Scheduler:
         self._hold_factors(loops)
         if rotations:
             self._ask_for_persistence(next(iter(rotations)))
-        bodies = {loop.regions[0] for loop in loops}
-        for region, groups in self.groups.items():
-            for group in groups if region not in bodies else ():
-                ring = RingBuilder(self.kernel, group, region, self._ring(group, kind=id(group)), self.notes)
-                ring.fill_before(ring.wait())
+        self._fill_in_place(self.groups.keys() - {loop.regions[0] for loop in loops})
         for loop in loops:
             self._schedule(loop, rotations.get(loop))
         self.kernel.body.ops[:0] = [ring.op for ring in self.rings.values() if ring.op]
+        self._release_stages()
+
+    def _fill_in_place(self, regions: set[Region]) -> None:
+        """For the loads outside `for` loops, or under their branches. Each group has a ring to itself."""
+        groups = [(region, group) for region in self.groups if region in regions for group in self.groups[region]]
+        for number, (region, group) in enumerate(groups):
+            ring = RingBuilder(self.kernel, group, region, self._ring(group, kind=("alone", number)), self.notes)
+            ring.fill_before(ring.wait())
+
+    def _release_stages(self) -> None:
         for region in self.kernel.body.regions():
             for wait in [op for op in region.ops if op.name == "wait" and op not in self.released]:
                 if _is_produced(wait):
@@ -98,7 +106,8 @@ class _Scheduler:
 
     def _plan_rotation(self, loop: Op) -> Rotation | None:
         """Also gives the trailing products' loads a group of their own."""
-        groups = self.groups.get(body := loop.regions[0], [])
+        body = loop.regions[0]
+        groups = self.groups.get(body, [])
         if not (groups and is_chained(body)):
             return None
         product = next(op for op in reversed(body.ops) if op.name == "product")

@@ -128,7 +128,7 @@ def _by_axis(
         axes = [axis for axis, side in enumerate(sides) if _counts_along(-varying, axis, side, addresses)]
         if varying != 0 and not axes:
             raise NotABlock("its mask says more than where the array ends")
-        if not addresses.fits(bound - varying, I64):
+        if not all(addresses.fits(bound - varying + margin, I64) for margin in (-(1 << 32), 1 << 32)):
             raise NotABlock("its mask's bounds may wrap around")
         last = (bound + coordinate(axes[0]) - (sides[axes[0]] - 1)).constant if axes else bound.constant
         if last is None or last < 0:

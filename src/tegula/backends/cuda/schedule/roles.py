@@ -2,7 +2,7 @@
 
 from tegula.backends.artifact import CudaLaunch
 from tegula.backends.cuda.layouts import WARP
-from tegula.backends.cuda.schedule.lookahead import REGISTER_FILE, SHARED_MEMORY
+from tegula.backends.cuda.schedule.depths import REGISTER_FILE, SHARED_MEMORY
 from tegula.backends.cuda.schedule.ordering import Ordering
 from tegula.backends.cuda.schedule.registers import MODEST_SUMS, accumulator_registers
 from tegula.backends.cuda.shared_tiles import round_up

@@ -66,6 +66,9 @@ def release_after_readers(wait: Op, region: Region) -> None:
 def _finished_at(op: Op, ops: list[Op]) -> int:
     """The position of the op, or of the `settle` that shows it to be done."""
     start = ops.index(op)
+    if op.name == "for":
+        waits = [at for at, other in enumerate(ops) if other.name == "settle" and set(other.operands) & set(op.results)]
+        return max([start, *waits])
     later = 0  # products
     for at in range(start + 1, len(ops) if op.attributes.get("in_flight") else 0):
         if ops[at].name == "settle" and ops[at]["pending"] <= later:
