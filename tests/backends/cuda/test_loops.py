@@ -367,3 +367,24 @@ def test_an_index_under_a_branch_is_loaded_after_the_store_to_it(backend):
     a, c = integers(4, 64, 64), np.zeros((64, 64), np.float32)
     kernel[(1,)](a, c, np.array([1], np.int32), 4)
     np.testing.assert_array_equal(c, times(a, a)[[0, 2, 3]].sum(0))
+
+
+@pytest.mark.parametrize("steps", [0, 2, 7])
+def test_a_rotated_loop_reads_a_shared_tile_again_in_the_next_trip(backend, steps):
+    @tegula.jit
+    def kernel(q, k, v, c, steps):
+        x, first, second = tl.load(square(q, 128, 64)), tl.zeros((128, 64), tl.float32), tl.zeros((128, 64), tl.float32)
+        for step in range(steps):
+            keys, values = tl.load(square(k + step * 4096, 64, 64)), tl.load(square(v + step * 4096, 64, 64))
+            gates = tl.where(tl.dot(x, tl.trans(keys)) > 0, 1.0, 0.0)
+            first = tl.dot(gates.to(tl.float16), values, first)
+            second = tl.dot((gates * tl.dot(x, tl.trans(values))).to(tl.float16), keys, second)
+        tl.store(square(c + tl.program_id(0) * 8192, 128, 64), first - second)
+
+    q, k, v, c = integers(128, 64), integers(7, 64, 64), integers(8, 64, 64), np.zeros((5, 128, 64), np.float32)
+    remarks(kernel[(5,)](q, k, v, c, steps, num_warps=8), "take turns", "held in registers")
+    expected = np.zeros_like(c)
+    for keys, values in zip(k[:steps], v, strict=False):
+        gates = times(q, keys.T) > 0
+        expected += times(gates, values) - times(gates * times(q, values.T), keys)
+    np.testing.assert_array_equal(c, expected)

@@ -158,10 +158,12 @@ def _takes_ring(op: Op) -> None:
     require(op.operands[0].made_by("ring"), "the first operand must be a ring")
 
 
-@declare("wait", "ring", results=None, effects="other", axes=tuple)
+@declare("wait", "ring", results=None, effects="other", axes=tuple, again=(False, True))
 def _wait(op: Op) -> None:
-    """Gives the oldest stage's tiles, each contiguous along its axis."""
+    """Gives the next stage's tiles, each contiguous along its axis, or `again` those of the oldest unreleased one."""
     _takes_ring(op)
+    is_released = op.operands[0].op and op.operands[0].op["filled_by"] == "producer"
+    require(is_released or not op["again"], "only a producer's stages are released")
     require(op.results and len(op["axes"]) == len(op.results), "each tile needs an axis")
     require(all(0 <= axis < len(tile.shape) for axis, tile in zip(op["axes"], op.results, strict=True)), "no such axis")
 

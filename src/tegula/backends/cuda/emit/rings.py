@@ -140,6 +140,16 @@ class Ring:
     def _wait_until_empty(self) -> None:
         self.tiles.line(f"barrier_wait({self.empty} + 8 * {self.filling}.slot, {self.filling}.phase ^ 1);")
 
+    def _wait_until_full(self) -> None:
+        tiles = self.tiles
+        if self.filler == "cp.async":
+            tiles.line(f"cp_async_wait<{self.stages - 2}>();")
+            if uses_wgmma(tiles):
+                tiles.line("fence_async_proxy();")
+            tiles.barrier()
+        else:
+            tiles.line(f"barrier_wait({self.full} + 8 * {self.reading}.slot, {self.reading}.phase);")
+
     def acquire(self, op: Op) -> None:
         tiles = self.tiles
         if self.filler == "producer":
@@ -189,15 +199,12 @@ class Ring:
 
     def wait(self, op: Op) -> None:
         tiles = self.tiles
-        if self.filler == "cp.async":
-            tiles.line(f"cp_async_wait<{self.stages - 2}>();")
-            if uses_wgmma(tiles):
-                tiles.line("fence_async_proxy();")
-            tiles.barrier()
+        if op["again"]:
+            stage = self._stage_at(self.releasing)
         else:
-            tiles.line(f"barrier_wait({self.full} + 8 * {self.reading}.slot, {self.reading}.phase);")
-        stage = self._stage_at(self.reading)
-        tiles.line(f"{self.reading}.advance();")
+            self._wait_until_full()
+            stage = self._stage_at(self.reading)
+            tiles.line(f"{self.reading}.advance();")
         for value, member in zip(op.results, self.members, strict=True):
             tiles.homes[value] = member.tile.at(plus(stage, member.offset))
 

@@ -55,7 +55,7 @@ class _Scheduler:
         self.registers = 0 if thrifty else available
         self.budget = self.registers - _BESIDE_PRODUCED_TILES
         self.rings: dict[object, Value] = {}  # filled by TMA, by their kind
-        self.released: set[Op] = set()  # waits
+        self.released: set[Op] = set()  # the waits whose stages something else releases
 
     def run(self) -> None:
         loops = [op for op in self.nesting.region_of if op.name == "for" and is_innermost(op)]
@@ -114,7 +114,7 @@ class _Scheduler:
         try:
             if [group.filler for group in groups] != ["producer"] or groups[0].stages < 2:
                 raise NotRotated("a producer does not fill all of the loop's rings")
-            rotation = plan_rotation(loop, groups[0].loads, self.kernel, self.liveness, self.budget)
+            rotation = plan_rotation(loop, groups[0], self.kernel, self.liveness, self.budget)
         except NotRotated as reason:
             if product["instruction"] == "wgmma":
                 self.notes.add(product, f"dot: not put off to the next trip, because {reason}")
@@ -161,7 +161,7 @@ class _Scheduler:
             at = sum(bool(group.ahead) for group in groups)
             body.ops[at:at] = fills
         if rotation:
-            rotate(before, loop, rotation)
+            self.released.update(rotate(before, loop, rotation))
         else:
             before.region.ops.append(loop)
         ops = self.nesting.region_of[loop].ops

@@ -14,7 +14,8 @@ the overlap loses and the turns gain little. No arithmetic changes.
 
 from dataclasses import dataclass
 
-from tegula.backends.cuda.schedule.dependences import behind, carry, downstream, operands_of, readers
+from tegula.backends.cuda.schedule.dependences import behind, carry, downstream, operands_of, readers, viewed_tile
+from tegula.backends.cuda.schedule.groups import Group
 from tegula.backends.cuda.schedule.ordering import orders_memory
 from tegula.backends.cuda.schedule.overlap import asynchronous_products, leading_products
 from tegula.backends.cuda.schedule.registers import Liveness
@@ -34,7 +35,7 @@ class NotRotated(Exception):
 class Rotation:
     leading: list[Op]  # products
     trailing: list[Op]
-    trailing_loads: list[Op]  # which need a ring of their own
+    trailing_loads: list[Op]  # that only they read, which then get a ring of their own
 
 
 def is_chained(body: Region) -> bool:
@@ -53,8 +54,8 @@ def registers_when_overlapped(body: Region, liveness: Liveness) -> int:
     return liveness.peak(body) + sum(map(liveness.registers_of, tiles))
 
 
-def plan_rotation(loop: Op, loads: list[Op], kernel: Kernel, liveness: Liveness, budget: int) -> Rotation:
-    """For a loop in which a producer serves these loads."""
+def plan_rotation(loop: Op, group: Group, kernel: Kernel, liveness: Liveness, budget: int) -> Rotation:
+    """For a loop in which a producer fills the group's ring."""
     body = loop.regions[0]
     warps = kernel.options.num_warps
     products = asynchronous_products(body)
@@ -64,7 +65,7 @@ def plan_rotation(loop: Op, loads: list[Op], kernel: Kernel, liveness: Liveness,
         raise NotRotated("the groups do not each have their own rows of every wgmma")
     if any(writes(op) or orders_memory(op) for op in body.walk()):
         raise NotRotated("the loop writes or orders memory")
-    if any(op.name == "stage" and op.operands[0].op not in loads for op in body.walk()):
+    if any(op.name == "stage" and op.operands[0].op not in group.loads for op in body.walk()):
         raise NotRotated("the groups meet in each trip, to put a factor in shared memory")
     if any(map(_may_change_threads, products)):
         raise NotRotated("a sum would have to change threads during a turn")
@@ -76,20 +77,44 @@ def plan_rotation(loop: Op, loads: list[Op], kernel: Kernel, liveness: Liveness,
     is_chain = any(op.name == "product" for op in downstream([op.result for op in trailing], deferred))
     if is_chain or any(op in factors or op.regions for op in late) or any(op.regions for op in deferred):
         raise NotRotated("a trip does more with the sums of its last products than scale and add them")
-    stages = [beneath(factor)[0].made_by("stage") for factor in operands_of(trailing)]
-    trailing_loads = [load for load in loads if any(stage and stage.operands[0] is load.result for stage in stages)]
-    for load in trailing_loads:
-        uses = readers([load.result], body.ops)
-        is_staged_as_it_lies = all(use.name == "stage" and use["axis"] == -1 for use in uses)
-        if not is_staged_as_it_lies or not set(readers([use.result for use in uses], body.ops)) <= set(trailing):
-            raise NotRotated("its last products do not have their tiles to themselves")
-    if len(trailing_loads) == len(loads):
-        raise NotRotated("its first products do not come from a ring")
+    own = _own_loads(body, trailing, group)
     if any(op.operands[0].element.size != 2 for op in trailing):
         raise NotRotated("only factors of 16 bits can wait in registers")
     if registers_when_overlapped(body, liveness) > budget:
         raise NotRotated("there are no registers to spare")
-    return Rotation(leading, trailing, trailing_loads)
+    return Rotation(leading, trailing, own)
+
+
+def _own_loads(body: Region, trailing: list[Op], group: Group) -> list[Op]:
+    """The trailing products' loads, unless something else reads one. Then their whole stage stays for another trip."""
+    stages = [stage for factor in operands_of(trailing) if (stage := beneath(factor)[0].made_by("stage")) in body.ops]
+    if any(stage["axis"] != -1 for stage in stages):
+        raise NotRotated("a factor of its last products has to be turned in shared memory")
+    loads = [load for load in group.loads if any(stage.operands[0] is load.result for stage in stages)]
+    uses = readers([load.result for load in loads], body.ops)
+    if set(uses) <= set(stages) and set(readers([use.result for use in uses], body.ops)) <= set(trailing):
+        return loads
+    if group.stages < 3:
+        raise NotRotated("its first and last products share a tile, which takes three stages")
+    return []
+
+
+def _wait_again(body: Region, trailing: list[Op]) -> list[Op]:
+    """Gives the trailing products their own view of each stage that they share. Gives the waits for those stages."""
+    shared = []
+    for wait in [op for op in body.ops if op.name == "wait"]:
+        reading = set(readers(wait.results, body.ops))
+        if reading.isdisjoint(trailing) or reading <= set(trailing):
+            continue
+        views = [op for op in behind(operands_of(trailing), body.ops) if op.name in REARRANGING]
+        copies: dict[Value, Value] = {}
+        again = [op.copy(copies) for op in (wait, *(view for view in views if viewed_tile(view.result).op is wait))]
+        again[0].attributes["again"] = True
+        Region([], trailing).substitute(copies)
+        at = body.ops.index(trailing[0])
+        body.ops[at:at] = again
+        shared.append(wait)
+    return shared
 
 
 def _is_uniform(tile: Value) -> bool:
@@ -124,9 +149,10 @@ def _late(body: Region, deferred: list[Op]) -> list[Op]:
     return [op for op in downstream(sums, body.ops) if op not in deferred]
 
 
-def rotate(builder: Builder, loop: Op, rotation: Rotation) -> None:
-    """Emits a branch in place of the loop, whose loads have become the waits of rings."""
+def rotate(builder: Builder, loop: Op, rotation: Rotation) -> list[Op]:
+    """Emits a branch in place of the loop, whose loads have become waits. Gives those whose stages are read again."""
     body = loop.regions[0]
+    shared = _wait_again(body, rotation.trailing)
     zero, trips, one, *initial = loop.operands
     results = loop.results
     deferred = _deferred(body, rotation.trailing)
@@ -152,6 +178,7 @@ def rotate(builder: Builder, loop: Op, rotation: Rotation) -> None:
     copies = dict(zip(body.arguments, [zero, *initial], strict=True))
     runs.ops = [op.copy(copies) for op in (*inputs, take, *rotation.leading, give, *rest, *late)]
     runs.results = [copies.get(value, value) for value in body.results]
+    shared += [op for op in runs.ops if any(op.operands == wait.operands and op.name == "wait" for wait in shared)]
     runs.ops = with_settles(runs.ops, runs)
     let_fly(runs.ops, runs)
 
@@ -174,3 +201,4 @@ def rotate(builder: Builder, loop: Op, rotation: Rotation) -> None:
     let_fly(body.ops, body)
     is_entered = builder.compare("gt", trips, 0)
     builder.region.ops.append(Op("if", [is_entered], results, {}, [runs, Region([], [], initial)], loop.location))
+    return shared
