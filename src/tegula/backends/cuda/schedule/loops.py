@@ -16,7 +16,7 @@ from tegula.backends.cuda.schedule.held_factors import hold_factors
 from tegula.backends.cuda.schedule.lookahead import depth_of
 from tegula.backends.cuda.schedule.overlap import keep_in_flight, only_accumulates, overlap_within_trip
 from tegula.backends.cuda.schedule.prefetch import Prefetcher
-from tegula.backends.cuda.schedule.registers import Liveness, consumer_budget
+from tegula.backends.cuda.schedule.registers import BESIDE_TILES, Liveness, consumer_budget
 from tegula.backends.cuda.schedule.rings import RingBuilder, multicasts
 from tegula.backends.cuda.schedule.rotation import (
     NotRotated,
@@ -88,7 +88,10 @@ class _Scheduler:
         if self.kernel.options.num_warps < 8 or not self.is_produced:
             return
         bodies = [loop.regions[0] for loop in loops if is_chained(loop.regions[0])]
-        spare = {body: self.budget - registers_when_overlapped(body, self.liveness) for body in bodies}
+        # It gains less than an overlap, so it leaves a wider margin.
+        spare = {
+            body: self.registers - BESIDE_TILES - registers_when_overlapped(body, self.liveness) for body in bodies
+        }
         for stage in hold_factors(self.kernel, self.nesting, spare) if spare else ():
             self.notes.add(stage, "load: held in registers for the loop's products")
 
