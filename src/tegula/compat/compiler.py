@@ -7,6 +7,7 @@ compile(source, options={"num_warps": 4})[grid](x, n, 128)
 import hashlib
 import itertools
 import re
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -162,16 +163,27 @@ class CompiledKernel(metaclass=_AlsoTegulas):
 
 def _generate_runner(kernel: DeclaredKernel, names: list[str], is_on_gpu: bool) -> Callable[..., None]:
     """Triton's `run`, which is also given the constants. Generated code drops them at no cost."""
-    run_time = {slot.name for slot in kernel.slots}
-    parameters = "".join(f"a{index}, " for index in range(len(names)))
-    passed = "".join(f"a{index}, " for index, name in enumerate(names) if name in run_time)
+    passed = []
+    for slot in kernel.slots:
+        variable = f"a{names.index(slot.name)}"
+        passed.append(f"as_bytes({variable})" if slot.outline == "_" and slot.leaves[0].type == "*u8" else variable)
+    if is_on_gpu:
+        passed.append("stream=stream")
+    parameters = ", ".join(f"a{index}" for index in range(len(names)))
     source = (
         f"def run(x, y, z, stream, function, metadata, launch_metadata, enter_hook, exit_hook, {parameters}):\n"
-        f"    on_grid((x, y, z))({passed}{'stream=stream' if is_on_gpu else ''})"
+        f"    dispatcher.current((x, y, z), {', '.join(passed)})"
     )
-    namespace: dict[str, Any] = {"on_grid": kernel.__getitem__}
+    namespace: dict[str, Any] = {"dispatcher": kernel.dispatcher, "as_bytes": _as_bytes}
     exec(source, namespace)
     return namespace["run"]
+
+
+def _as_bytes(array: Any) -> Any:
+    """Inductor declares as bytes the floats that Triton has no type for, such as float8_e8m0fnu."""
+    torch = sys.modules.get("torch")
+    is_small_float = torch and isinstance(array, torch.Tensor) and array.is_floating_point() and array.itemsize == 1
+    return array.view(torch.uint8) if torch and is_small_float else array
 
 
 def _target_name(target: GPUTarget) -> str:

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 from tegula.compat.standalone import standalone_source
 from tegula.errors import TegulaError
+from tegula.runtime import tracers
 from tegula.runtime.descriptors import TensorDescriptor
 
 
@@ -30,17 +31,11 @@ def _replace_write_analysis(module: ModuleType) -> None:
 
         return module.TensorAccesses(dependencies(kernel, arguments, descriptors), can_fuse_epilogue=False)
 
+    tracers.mark()  # PyTorch's compiler is being imported, and may meet a launch that no `kernel[grid]` has marked
     if hasattr(module, "identify_accessed_tensors"):
         vars(module).update(identify_accessed_tensors=accessed)
     else:  # as in PyTorch 2.11
         vars(module).update(identify_mutated_tensors=mutated)
-
-
-def _replace_source_copier(module: ModuleType) -> None:
-    def copy(kernel: Any, epilogue_fusion: None = None) -> str:  # the write analysis permits no fusion
-        return standalone_source(kernel)
-
-    vars(module).update(user_defined_triton_kernel_transitive_closure_source_code=copy)
 
 
 def _refuse_export(*arguments: Any, **keywords: Any) -> NoReturn:
@@ -48,6 +43,21 @@ def _refuse_export(*arguments: Any, **keywords: Any) -> NoReturn:
         "AOTInductor and Inductor's cpp_wrapper launch kernels from C++ as Triton would, which Tegula's kernels do not "
         "allow. Use torch.compile with its default wrapper, or export the model without the alias."
     )
+
+
+def _change_code_generator(module: ModuleType) -> None:
+    generate_call = module.PythonWrapperCodegen.generate_kernel_call
+
+    def generate_python_call(wrapper: Any, *arguments: Any, triton: bool = True, **keywords: Any) -> Any:
+        if triton and module.V.graph.cpp_wrapper:
+            _refuse_export()
+        return generate_call(wrapper, *arguments, triton=triton, **keywords)
+
+    def copy(kernel: Any, epilogue_fusion: None = None) -> str:  # the write analysis permits no fusion
+        return standalone_source(kernel)
+
+    module.PythonWrapperCodegen.generate_kernel_call = generate_python_call
+    vars(module).update(user_defined_triton_kernel_transitive_closure_source_code=copy)
 
 
 def _written_storages(tuner: Any, arguments: Sequence[Any]) -> list[Any]:
@@ -77,7 +87,7 @@ def _change_tuner(module: ModuleType) -> None:
 
 _CHANGES: dict[str, Callable[[ModuleType], None]] = {
     "torch._higher_order_ops.triton_kernel_wrap": _replace_write_analysis,
-    "torch._inductor.codegen.wrapper": _replace_source_copier,
+    "torch._inductor.codegen.wrapper": _change_code_generator,
     "torch._inductor.runtime.triton_heuristics": _change_tuner,
 }
 

@@ -33,14 +33,33 @@ class Autotuner(autotuner.Autotuner):
             return [0.0 if trials.builds(config, load=True) else math.inf] * 3
 
 
-@wraps(autotuner.autotune)
-def autotune(*arguments: Any, **keywords: Any) -> Callable[[Any], autotuner.Autotuner]:
-    def decorate(kernel: Any) -> autotuner.Autotuner:
-        tuner = autotuner.autotune(*arguments, **keywords)(kernel)
-        tuner.__class__ = Autotuner
-        return tuner
+class Heuristics(autotuner.Heuristics):
+    """Unlike Tegula's own, it lets `torch.compile` trace through to the kernel, which then joins the graph."""
 
-    return decorate
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        return lambda *args, **kwargs: self.run(*args, grid=grid, warmup=False, **kwargs)
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.fn.run(*args, **self._completed(args, kwargs))
+
+
+def _making(kind: type, decorator: Callable[..., Any]) -> Callable[..., Any]:
+    """The decorator, but what it makes is of the alias's subclass."""
+
+    @wraps(decorator)
+    def configure(*arguments: Any, **keywords: Any) -> Callable[[Any], Any]:
+        def decorate(kernel: Any) -> Any:
+            wrapper = decorator(*arguments, **keywords)(kernel)
+            wrapper.__class__ = kind
+            return wrapper
+
+        return decorate
+
+    return configure
+
+
+autotune = _making(Autotuner, autotuner.autotune)
+heuristics = _making(Heuristics, autotuner.heuristics)
 
 
 @constexpr_function

@@ -12,7 +12,6 @@ from tegula.language.constants import unwrap
 from tegula.language.directives import StaticAssertionError
 from tegula.language.extra import cuda, libdevice
 from tegula.language.target_info import GPUTarget
-from tegula.runtime.autotuner import Heuristics
 from tegula.runtime.jit import JITFunction, KernelInterface
 from tegula.runtime.stand_ins import MockTensor
 
@@ -44,7 +43,7 @@ def contents() -> dict[str, dict[str, Any]]:
     kernels: dict[str, Any] = {"JITFunction": JITFunction, "KernelInterface": KernelInterface}
     kernels |= {"constexpr_function": tl.constexpr_function, "MockTensor": MockTensor}
     kernels |= _from(wrappers, "TensorWrapper reinterpret")
-    tuning = _from(internals, "Autotuner autotune") | _from(tegula, "Config heuristics") | {"Heuristics": Heuristics}
+    tuning = _from(internals, "Autotuner Heuristics autotune heuristics") | _from(tegula, "Config")
     by_signature = _from(compiler, "ASTSource CompiledKernel compile") | {"make_backend": internals.Backend}
     driver = SimpleNamespace(active=hardware.ACTIVE, default=hardware.ACTIVE)
     backends = {"cpu": internals.Backend(GPUTarget("cpu", 0, 1)), "nvidia": internals.Backend(GPUTarget("cuda", 0, 32))}
@@ -54,9 +53,9 @@ def contents() -> dict[str, dict[str, Any]]:
             "__version__": TRITON_VERSION,
             "TritonError": tegula.TegulaError,
             "CompilationError": tegula.CompilationError,
-            "autotune": internals.autotune,
+            **_from(internals, "autotune heuristics"),
             "compile": compiler.compile,
-            **_from(tegula, "Config aggregate cdiv heuristics jit must_use_result next_power_of_2 set_allocator"),
+            **_from(tegula, "Config aggregate cdiv jit must_use_result next_power_of_2 set_allocator"),
             **asynchronous,
             **kernels,
             **failures,

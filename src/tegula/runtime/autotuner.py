@@ -284,6 +284,9 @@ class Heuristics(KernelInterface):
 
     @untraced
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.fn.run(*args, **self._completed(args, kwargs))
+
+    def _completed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         named = dict(zip(self.arg_names, args, strict=False), **kwargs)
         for name, heuristic in self.values.items():
             try:
@@ -292,7 +295,7 @@ class Heuristics(KernelInterface):
                 if not (error.args and error.args[0] in self.arg_names and error.args[0] not in named):
                     raise
                 raise BadCall(f"the heuristic for {name} reads the argument {error}, which is missing") from None
-        return self.fn.run(*args, **kwargs)
+        return kwargs
 
 
 def autotune(

@@ -11,6 +11,7 @@ from tegula.ir.types import Scalar
 from tegula.runtime.arguments import KernelParameter
 from tegula.runtime.compiled import CompiledKernel, Slot
 from tegula.runtime.devices import is_set
+from tegula.runtime.dispatch import Dispatcher
 from tegula.runtime.program import Listing, Program, Variation, leaves
 
 
@@ -26,6 +27,11 @@ class DeclaredKernel(CompiledKernel):
     def of(program: Program, signature: Mapping[str, Specialised], target: str) -> "DeclaredKernel":
         slots = tuple(_slot(name, argument) for name, argument in signature.items() if any(leaves(argument)))
         return DeclaredKernel(program, slots, target, Variation())
+
+    @property
+    def dispatcher(self) -> Dispatcher:
+        """Its `current(grid, *arguments)` is the quickest way to launch."""
+        return self._dispatchers[0]
 
     def checks_bounds_on(self, device: Device) -> bool:
         """Generated code sets `debug` to keep its own assertions, and must still run at full speed."""

@@ -1,0 +1,16 @@
+"""Stock Inductor compiles and runs its kernels with Tegula."""
+
+import pytest
+import torch
+
+from tests.compat.processes import python
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="needs PyTorch 2.11")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_torch_compile(device, monkeypatch, tmp_path):
+    monkeypatch.setenv("INDUCTOR_DEVICE", device)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    switches = "--tb=short", "--noconftest", "-p", "no:cacheprovider", "-p", "no:logging"
+    report = python("-m", "tegula", "run", "-m", "pytest", *switches, "tests/compat/inductor_cases.py")
+    assert " passed" in report and ("skipped" in report) == (device == "cpu")
