@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch._higher_order_ops.triton_kernel_wrap import maybe_unpack_tma_stable_metadata
 from torch._inductor.dependencies import ReadWrites, StarDep

@@ -8,6 +8,7 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
@@ -85,22 +86,42 @@ def _change_tuner(module: ModuleType) -> None:
     module.CachingAutotuner.save_cpu_kernel = _refuse_export
 
 
+def _refuse_late_alias(*arguments: Any, **keywords: Any) -> NoReturn:
+    raise TegulaError(
+        "PyTorch's compiler was imported before the alias was installed, and has concluded that there is no Triton. "
+        "Call tegula.compat.install() before other imports, or start the program with `tegula run`."
+    )
+
+
+def _refuse_in_constructor(name: str, module: ModuleType) -> None:
+    getattr(module, name).__init__ = _refuse_late_alias
+
+
 _CHANGES: dict[str, Callable[[ModuleType], None]] = {
     "torch._higher_order_ops.triton_kernel_wrap": _replace_write_analysis,
     "torch._inductor.codegen.wrapper": _change_code_generator,
     "torch._inductor.runtime.triton_heuristics": _change_tuner,
 }
 
+# Only for a PyTorch that has missed the alias. A GPU's graph reaches the first class, and a CPU's the second.
+_REFUSALS: dict[str, Callable[[ModuleType], None]] = {
+    "torch._inductor.exc": partial(_refuse_in_constructor, "TritonMissing"),
+    "torch._inductor.codegen.triton": partial(_refuse_in_constructor, "TritonScheduling"),
+}
+
 
 class _Changer(MetaPathFinder):
+    def __init__(self, changes: Mapping[str, Callable[[ModuleType], None]]) -> None:
+        self.changes = changes
+
     def find_spec(self, fullname: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(fullname, path) if fullname in _CHANGES else None
+        spec = PathFinder.find_spec(fullname, path) if fullname in self.changes else None
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
             def execute_and_change(module: ModuleType) -> None:
                 execute(module)
-                _CHANGES[fullname](module)
+                self.changes[fullname](module)
 
             vars(spec.loader)["exec_module"] = execute_and_change
         return spec
@@ -108,7 +129,10 @@ class _Changer(MetaPathFinder):
 
 def adapt_pytorch() -> None:
     """Imports nothing of PyTorch's, which a program may never use."""
-    sys.meta_path.insert(0, _Changer())
-    for name, change in _CHANGES.items():
+    probe = getattr(sys.modules.get("torch.utils._triton"), "has_triton_package", None)
+    is_late = probe is not None and probe.cache_info().currsize > 0 and not probe()
+    changes = _REFUSALS if is_late else _CHANGES
+    sys.meta_path.insert(0, _Changer(changes))
+    for name, change in changes.items():
         if module := sys.modules.get(name):
             change(module)
