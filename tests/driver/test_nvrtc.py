@@ -1,5 +1,6 @@
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -21,6 +22,12 @@ def test_a_kernel_gives_a_cubin_and_ptx_with_lines(target):
 def test_fusion_can_be_switched_off():
     assert "fma." in nvrtc.compile_source(AXPY, "axpy", "sm_80").ptx
     assert "fma." not in nvrtc.compile_source(AXPY, "axpy", "sm_80", fuse=False).ptx
+
+
+def test_threads_with_the_same_source_share_one_compile():
+    with ThreadPoolExecutor(4) as pool:
+        first, *others = pool.map(lambda _: nvrtc.compile_source(f"{AXPY} // shared", "axpy", "sm_80"), range(4))
+    assert all(other is first for other in others)
 
 
 def test_spills_are_counted():
@@ -64,4 +71,4 @@ def test_missing_bindings_name_the_way_out(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     nvrtc._library.cache_clear()
     with pytest.raises(DeviceError, match=r"cuda-bindings.*pip install 'tegula\[cuda\]'"):
-        nvrtc.compile_source(AXPY, "axpy", "sm_80")
+        nvrtc.compile_source(f"{AXPY} // not compiled before", "axpy", "sm_80")

@@ -1,10 +1,12 @@
 """The hints next to a tuner's winner. A package's list was made for another compiler, and often lacks the best ones."""
 
+import math
 from typing import Any
 
 from tegula.runtime.compiled import CompiledKernel
 from tegula.runtime.config import Config
 from tegula.runtime.copies import Untimeable
+from tegula.runtime.descriptions import describe_constant
 from tegula.runtime.time_records import TimeRecord
 
 _WORTH_TRYING = 0.01  # milliseconds. A shorter kernel's time is mostly its launch
@@ -38,7 +40,9 @@ def best_neighbour(winner: Config, milliseconds: float, record: TimeRecord) -> C
         return winner
     if trials.grid is None or (compiled := trials.compiled(winner)).metadata.binding_hints:
         return winner
-    tried = {_hints_of(compiled)}
+    alike = [each for each in record.configs if describe_constant(each.kwargs) == describe_constant(winner.kwargs)]
+    timed = [each for each, time in record.stored(alike).items() if time < math.inf]
+    tried = {_hints_of(trials.compiled(each)) for each in (winner, *timed)}
     while hints := [each for each in _hints_beside(compiled) if each not in tried]:
         tried.update(hints)
         neighbours = [Neighbour(origin_of(winner), *each) for each in hints]

@@ -29,6 +29,11 @@ class TimeRecord:
         self._path = cache.path_of("tuning", trials.name, identity)
         self._names: dict[Config, str] = {}
 
+    @property
+    def configs(self) -> list[Config]:
+        """Those that it has been asked about."""
+        return list(self._names)
+
     def _read(self) -> dict[str, float]:
         return entry.milliseconds if (entry := cache.read(self._path, Timings)) else {}
 

@@ -35,6 +35,21 @@ def test_a_row_that_would_have_a_multiprocessor_to_itself_is_split():
     assert "2 blocks share the tiles" in softmax_for("sm_90a", 32768, num_warps=16).explain()
 
 
+def test_a_loop_over_rows_that_nearly_fill_a_block_keeps_one_block():
+    @tegula.jit
+    def centre(x, rows):
+        columns = tl.arange(0, 16384)
+        weights = tl.load(x + columns)
+        total = tl.zeros((16384,), tl.float32)
+        for row in range(1, rows):
+            values = tl.load(x + row * 16384 + columns)
+            total += (values - tl.sum(values)) * weights
+        tl.store(x + columns, total)
+
+    compiled = centre.for_target("sm_90a").compile(np.zeros(16, np.float32), 8, num_warps=8)
+    assert "cluster" not in compiled.asm["cuda"]
+
+
 def test_a_row_that_one_block_holds_gets_more_warps_and_no_cluster():
     compiled = softmax_for("sm_90a", 16384, num_warps=1)
     assert "warps: 8" in compiled.explain()

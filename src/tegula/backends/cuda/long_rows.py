@@ -34,6 +34,7 @@ from tegula.passes.windows import expand_windows
 _THREAD_WORDS = 64  # to aim for. They keep enough loads in flight, and leave room for three blocks of 8 warps
 _BLOCK_WORDS = 8 * WARP * _THREAD_WORDS
 _MOST_BLOCK_WORDS = 40 * 1024  # of a multiprocessor's 65,536 registers
+_LOOPING_BLOCK_WORDS = 52 * 1024  # a cluster would meet in every trip, which costs more than a few spills
 _LONE_BLOCK_WORDS = 24 * 1024  # past these, a block has its multiprocessor to itself
 _MOST_WARPS = 32
 _MOST_GATHERED = 2048  # elements, from all blocks together
@@ -44,7 +45,7 @@ def spread_long_rows(kernel: Kernel, target: Target, notes: Notes) -> None:
         return  # a dot's instruction decides its warps, and inline PTX may count on them
     words = footprint(kernel)
     room = kernel.options.num_warps * WARP * most_registers(kernel)
-    most = _LONE_BLOCK_WORDS if _loads_in_one_burst(kernel) else _MOST_BLOCK_WORDS
+    most = _most_block_words(kernel)
     if words <= min(room, most):
         return
     largest = max(kernel.body.walk(), key=_elements)
@@ -64,10 +65,12 @@ def spread_long_rows(kernel: Kernel, target: Target, notes: Notes) -> None:
     kernel.options = replace(kernel.options, num_warps=warps)
 
 
-def _loads_in_one_burst(kernel: Kernel) -> bool:
-    """Whether a program loads, reduces and stores in turn, so that memory idles unless other blocks are beside it."""
+def _most_block_words(kernel: Kernel) -> int:
     names = {op.name for op in kernel.body.walk()}
-    return bool(names & {"reduce", "scan"}) and not names & {"for", "while"}
+    if not names & {"reduce", "scan"}:
+        return _MOST_BLOCK_WORDS
+    # With no loop, a program loads, reduces and stores in turn. Memory idles unless other blocks are beside it.
+    return _LOOPING_BLOCK_WORDS if names & {"for", "while"} else _LONE_BLOCK_WORDS
 
 
 def _nearest_power_of_two(number: float) -> int:

@@ -2,11 +2,13 @@
 
 import re
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from tegula.errors import CompilationError, DeviceError
-from tegula.locks import without_forks
+from tegula.locks import ProcessLock, without_forks
+
+_REMEMBERED = 32  # sources
 
 
 @dataclass(frozen=True)
@@ -73,9 +75,23 @@ def read_log(log: str) -> tuple[int, int, tuple[str, ...]]:
     return registers, spilled, tuple(dict.fromkeys(warnings))
 
 
-@without_forks()
 def compile_source(source: str, name: str, target: str, *, fuse: bool = True) -> Binary:
-    """Compiles for a target such as "sm_90a". With `fuse`, a product and a sum may become one FMA."""
+    """Compiles for a target such as "sm_90a". With `fuse`, a product and a sum may become one FMA.
+
+    A tuner's configurations often differ only in hints that leave the source as it is, so recent ones are remembered.
+    """
+    with _lock_of(source).held():
+        return _compile(source, name, target, fuse)
+
+
+@lru_cache(_REMEMBERED)
+def _lock_of(source: str) -> ProcessLock:
+    return ProcessLock()
+
+
+@lru_cache(_REMEMBERED)
+@without_forks()
+def _compile(source: str, name: str, target: str, fuse: bool) -> Binary:
     nvrtc = _library()
     options = [
         f"--gpu-architecture={target}",
