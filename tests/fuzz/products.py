@@ -39,6 +39,10 @@ def product(writer: Writer, more: Callable[[], None] | None = None) -> Tile:
     loop = _loop(writer, dtype)
     total = writer.define(f"tl.zeros({(m, n)}, tl.{wide})", (m, n), wide, INPUT_BOUND**2 * k * MOST_TRIPS)
     a = _operand(writer, loop, m, k, k_axis=1)
+    if writer.chance(0.15):  # a factor that the loop does not change
+        a = _Operand(
+            str(writer.define(f"tl.load({_base(writer, loop)} + {_square((m, k))})", (m, k), dtype, INPUT_BOUND))
+        )
     b = _operand(writer, loop, n, k, k_axis=0)
     with _trips(writer, loop):
         if writer.chance(0.3):
@@ -64,17 +68,23 @@ def chained_product(writer: Writer) -> Tile:
     keys = _operand(writer, loop, depth, k, k_axis=1)
     values = _operand(writer, loop, n, k, k_axis=0)
     with _trips(writer, loop):
-        scores = writer.define(f"tl.dot({queries}, {keys.load})", (m, k), "float32", score_bound)
+        tile = writer.define(keys.load, (depth, k), "float16", INPUT_BOUND)
+        scores = writer.define(f"tl.dot({queries}, {tile})", (m, k), "float32", score_bound)
         if writer.chance(0.4):
             writer.write(f"{scores} = tl.where({loads.mask(writer, (m, k))}, {scores}, 0)")
         if writer.chance(0.4):
             writer.write(f"{scores} -= tl.max({scores}, 1)[:, None]")
-        factors = f"{scores}.to(tl.float16), {values.load}"
+        is_shared = depth == n and writer.chance(0.6)  # as in a backward pass
+        factors = f"{scores}.to(tl.float16), {f'{tile}.T' if is_shared else values.load}"
         sign = f"tl.where(tl.load(in_int32 + {loop.counter} + {coordinate((m, n), writer.pick([0, 1]))}) > 0, 1, -1)"
         sums = [f"tl.dot({factors}, {total})", f"tl.dot({factors}, {total} * {sign})"]
         writer.write(f"{total} = {writer.pick([*sums, f'{total} + tl.dot({factors}) * {sign}'])}")
         _advance(writer, keys, values)
     return total
+
+
+def _square(shape: Shape) -> str:
+    return f"{coordinate(shape, 0)} * 256 + {coordinate(shape, 1)}"
 
 
 def _loop(writer: Writer, dtype: str) -> _Loop:

@@ -65,6 +65,7 @@ def _rival(ring: Value, body: Region) -> Op | None:
 class Ring:
     def __init__(self, tiles: Tiles, transfers: Transfers, op: Op) -> None:
         self.tiles, self.transfers = tiles, transfers
+        self.op = op
         self.stages, self.filler = op["stages"], op["filled_by"]
         users = [user for user in tiles.users.get(op.result, []) if isinstance(user, Op)]
         waits = [user for user in users if user.name == "wait"]
@@ -140,10 +141,21 @@ class Ring:
     def _wait_until_empty(self) -> None:
         self.tiles.line(f"barrier_wait({self.empty} + 8 * {self.filling}.slot, {self.filling}.phase ^ 1);")
 
+    def _groups_ahead(self) -> int:
+        """The groups of copies that are committed before the first wait. Each trip adds one and takes one."""
+        groups = 0
+        for loop in (op for op in self.tiles.kernel.body.walk() if op.name == "for"):
+            names = [op.name for op in loop.regions[0].ops if op.operands[:1] == [self.op.result]]
+            if "wait" not in names:
+                groups += names.count("commit") * int(loop.operands[1].constant or 0)
+        if not 1 <= groups <= self.stages:
+            raise CompilationError(self.op.location.report("a ring needs a loop that fills some of its stages first"))
+        return groups
+
     def _wait_until_full(self) -> None:
         tiles = self.tiles
         if self.filler == "cp.async":
-            tiles.line(f"cp_async_wait<{self.stages - 2}>();")
+            tiles.line(f"cp_async_wait<{self._groups_ahead() - 1}>();")
             if uses_wgmma(tiles):
                 tiles.line("fence_async_proxy();")
             tiles.barrier()

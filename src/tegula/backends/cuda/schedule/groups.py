@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.schedule.dependences import Nesting
-from tegula.backends.cuda.schedule.lookahead import depth_of, early_loads, is_short, is_vector
+from tegula.backends.cuda.schedule.lookahead import depth_of, early_loads, irregular_loads, is_short, is_vector
 from tegula.backends.cuda.schedule.registers import BESIDE_TILES, Liveness
 from tegula.backends.cuda.schedule.roles import producer_obstacle
 from tegula.backends.cuda.warpgroups import contiguous_axis
@@ -45,6 +45,9 @@ def group_loads(kernel: Kernel, notes: Notes, liveness: Liveness, thrifty: bool)
     early = early_loads(kernel, notes)
     nesting = Nesting(kernel.body)
     blocks = [op for op in nesting.region_of if op.name in ("block_load", "window_load")]
+    for load in irregular_loads(kernel):
+        if load.name == "load":
+            notes.add(load, "load: not started early, because only a producer, with TMA, can run ahead of a branch")
     if not (early or blocks):
         return {}
     addresses = Addresses(kernel)
