@@ -5,7 +5,8 @@ A scale, a gate or a page's number is loaded one trip ahead, and the loop carrie
     x = load(0)
     for t in range(n): next = load(t + 1); body(x); x = next
 
-A long row is also asked into L2 before that. This takes no registers, and is right whatever the loop stores.
+Where there are few programs, a long row is also asked into L2 before that. This takes no registers, and is right
+whatever the loop stores.
 
 A short trip that only streams is left alone: NVRTC unrolls it, and ptxas then starts several trips' loads together.
 """
@@ -22,11 +23,13 @@ from tegula.backends.cuda.schedule.registers import BESIDE_TILES, Liveness, regi
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region, Value
 from tegula.ir.ops import effects_of
+from tegula.ir.types import I32, I64, Type
 from tegula.passes.addresses import Addresses
 from tegula.passes.recompute import recomputable
 
 _BESIDE_DOTS, _WITHOUT_DOTS = 16, 32  # registers for loads in flight
 _SECTOR, _LONG_ROW = 32, 2048  # bytes
+_FEW_PROGRAMS = 288  # two for each multiprocessor of a large GPU
 _SHORT_TRIP = 64  # ops
 _LONGEST_CHAIN = 3  # of loads that give each other's addresses
 
@@ -61,12 +64,12 @@ class Prefetcher:
             return
         if free == loads and len(body.ops) <= _SHORT_TRIP and not any(op.regions for op in body.ops):
             return
-        self._warm_cache(loop)
+        self._warm_cache(builder, loop)
         # A trip that waits for one load may as well wait for all.
         if free == loads and sum(map(self._registers_of, loads)) <= min(room, _WITHOUT_DOTS):
             self._prefetch(builder, loop, loads, room)
 
-    def _warm_cache(self, loop: Op) -> None:
+    def _warm_cache(self, builder: Builder, loop: Op) -> None:
         body = loop.regions[0]
         trip = body.arguments[0]
         loads = [op for op in body.ops if op.name == "load" and self._streams_rows(op, loop)]
@@ -76,6 +79,7 @@ class Prefetcher:
         head = Builder(Region(), loop.location)
         distance = 2 if 2 * registers <= _WITHOUT_DOTS else 1
         remains = head.compare("gt", head.binary("sub", loop.operands[1], trip), distance)
+        remains = head.binary("and", remains, _has_few_programs(builder))
         copies = Slice.of(loop, operands_of(loads)).run(head, head.binary("add", trip, distance))
         for load in loads:
             pointer, mask = (copies.get(value, value) for value in load.operands[:2])
@@ -85,7 +89,7 @@ class Prefetcher:
             sectors = (0,) * len(pointer.shape), (*rows, columns // step), (*(1 for _ in rows), step)
             head.location = load.location
             head.emit("prefetch", [head.slice(pointer, *sectors), head.slice(mask, *sectors)])
-            self.notes.add(load, f"load: into L2 {'two trips' if distance == 2 else 'one trip'} ahead")
+            self.notes.add(load, f"load: into L2 {'two trips' if distance == 2 else 'one trip'} ahead, in a small grid")
         body.ops[:0] = head.region.ops
 
     def _streams_rows(self, load: Op, loop: Op) -> bool:
@@ -135,6 +139,15 @@ class Prefetcher:
             if not chosen:
                 return
             loads = _one_trip_ahead(builder, loop, chosen)
+
+
+def _has_few_programs(builder: Builder) -> Value:
+    """More of them hide each other's waits, and what they asked for early would only crowd L2."""
+    programs = builder.constant(1, I64)
+    for axis in range(3):
+        side = builder.value("num_programs", [], Type(I32), axis=axis)
+        programs = builder.binary("mul", programs, builder.cast(side, I64))
+    return builder.compare("le", programs, _FEW_PROGRAMS)
 
 
 def _one_trip_ahead(builder: Builder, loop: Op, loads: list[Op]) -> list[Op]:
