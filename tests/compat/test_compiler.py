@@ -51,7 +51,7 @@ def test_tuples_and_constants_are_found_by_their_paths():
 
 def test_arrays_may_overlap_after_a_trip_through_pickle():
     kernel, x = compiled_scale(), np.arange(9.0)
-    kernel.kernel = pickle.loads(pickle.dumps(kernel.kernel))
+    kernel.outcome = pickle.loads(pickle.dumps(kernel.outcome))
     kernel[(1,)](x[:8], 8, x[1:], 2.0)
     assert_array_equal(x, [0, *range(0, 16, 2)])
 
@@ -87,6 +87,12 @@ def test_a_gpus_kernel_runs_in_the_stream_that_it_is_given():
         assert gpu.driver.latest_stream == handle
         assert_array_equal(out.numpy(), factor)
     assert kernel.n_regs > 1 and kernel.hash != compiled_scale().hash
+
+
+def test_a_kernel_that_does_not_fit_says_so_when_it_is_loaded():
+    kernel = compiled_scale(GPUTarget("cuda", 90, 32), num_warps=64)
+    with pytest.raises(tegula.OutOfResources, match="64 warps"):
+        kernel._init_handles()
 
 
 def test_arguments_that_break_the_declaration_are_refused():

@@ -10,10 +10,11 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from tegula import language
-from tegula.errors import CompilationError, DtypeError, LaunchError
+from tegula.errors import CompilationError, DtypeError, LaunchError, OutOfResources
 from tegula.frontend.signature import Constant, Descriptor, Dynamic, Specialised, Tuple
 from tegula.ir.nodes import Facts
 from tegula.ir.types import I1, I32, I64, SCALARS, Pointer, Scalar
@@ -109,30 +110,45 @@ class _AlsoTegulas(type):
 
 
 class CompiledKernel(metaclass=_AlsoTegulas):
-    """Inductor's workers pickle its `vars()` with `run` set to None, and the parent then calls `_init_handles`."""
+    """Inductor's workers pickle its `vars()` with `run` set to None, and the parent then calls `_init_handles`.
+
+    As in Triton, a kernel that does not fit the GPU raises `OutOfResources` only when it is used. Inductor then passes
+    over it quietly, whereas it logs every error of `compile`.
+    """
 
     function = None  # Triton's handle of the loaded code, which its callers only hand back to `run`
 
-    def __init__(self, src: ASTSource, kernel: DeclaredKernel) -> None:
+    def __init__(self, src: ASTSource, outcome: DeclaredKernel | OutOfResources) -> None:
         self.src = src
-        self.kernel = kernel
-        self.metadata = kernel.metadata
-        self.hash = hashlib.sha256(f"{kernel.target} {kernel.program.listing.text}".encode()).hexdigest()
+        self.outcome = outcome
+        self.name = src.name
         self.run: Callable[..., None] | None = self._load_and_run
+        if isinstance(outcome, OutOfResources):
+            self.metadata = SimpleNamespace(name=src.name)
+            self.n_regs = None
+            self.written: set[str] = set()
+            identity = str(outcome)
+        else:
+            self.metadata = outcome.metadata
+            self.n_regs = outcome.n_regs
+            owners = [slot.name for slot in outcome.slots for _ in slot.leaves]
+            self.written = {owners[index] for index in outcome.program.written}  # the names of parameters
+            identity = f"{outcome.target} {outcome.program.listing.text}"
+        self.hash = hashlib.sha256(identity.encode()).hexdigest()
 
     @property
-    def written(self) -> set[str]:
-        """The parameters whose arrays it may write."""
-        owners = [slot.name for slot in self.kernel.slots for _ in slot.leaves]
-        return {owners[index] for index in self.kernel.program.written}
+    def kernel(self) -> DeclaredKernel:
+        if isinstance(self.outcome, OutOfResources):
+            raise OutOfResources(str(self.outcome))
+        return self.outcome
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("asm", "explain", "n_regs", "n_spills", "name"):
+        if name in ("asm", "explain", "n_spills"):
             return getattr(self.kernel, name)
         raise AttributeError(f"a kernel that Tegula has compiled has no {name!r}")
 
     def _init_handles(self) -> None:
-        """Loads the code, so that a kernel which does not fit the GPU raises `OutOfResources` here."""
+        """Loads the code, which shows whether it fits this GPU."""
         is_on_gpu = self.kernel.target.startswith("sm_")
         if is_on_gpu and (gpu := active_gpu()):
             self.kernel.launcher(gpu)
@@ -205,4 +221,7 @@ def compile(
             "Use kernel.compile(*args), or give its own IR to tegula.compile."
         )
     name = _target_name(target or target_info.current_target())
-    return CompiledKernel(src, src.fn.compile_signature(src.specialised(), name, dict(options or {})))
+    try:
+        return CompiledKernel(src, src.fn.compile_signature(src.specialised(), name, dict(options or {})))
+    except OutOfResources as error:
+        return CompiledKernel(src, error.with_traceback(None))

@@ -8,7 +8,7 @@ from tegula.backends.artifact import Artifact
 from tegula.driver.device import Device
 from tegula.frontend.signature import Dynamic, Specialised
 from tegula.ir.types import Scalar
-from tegula.runtime.arguments import KernelParameter
+from tegula.runtime.arguments import Arguments, KernelParameter, alias_groups
 from tegula.runtime.compiled import CompiledKernel, Slot
 from tegula.runtime.devices import is_set
 from tegula.runtime.dispatch import Dispatcher
@@ -36,6 +36,11 @@ class DeclaredKernel(CompiledKernel):
     def checks_bounds_on(self, device: Device) -> bool:
         """Generated code sets `debug` to keep its own assertions, and must still run at full speed."""
         return super().checks_bounds_on(device) and is_set("TRITON_DEBUG", "0")
+
+    def _for_clashes(self, arguments: Arguments) -> CompiledKernel:
+        """Only the arrays that overlap share a group. A saved kernel has one slower variant for every overlap."""
+        clashes = arguments.clashes(self.program.written)
+        return self.variant(groups=alias_groups(len(arguments.arrays), clashes)) if clashes else self
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Unlike a saved kernel, it leaves its variants to be compiled by the process that needs them."""
