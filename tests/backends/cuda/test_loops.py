@@ -388,3 +388,22 @@ def test_a_rotated_loop_reads_a_shared_tile_again_in_the_next_trip(backend, step
         gates = times(q, keys.T) > 0
         expected += times(gates, values) - times(gates * times(q, values.T), keys)
     np.testing.assert_array_equal(c, expected)
+
+
+@pytest.mark.parametrize("columns", [64, 128])
+def test_a_strided_row_is_loaded_once_by_each_warp(backend, columns):
+    @tegula.jit
+    def kernel(a, b, c, scales, steps, N: tl.constexpr):
+        total, at = tl.zeros((64, N), tl.float32), tl.arange(0, N)
+        for step in range(steps):
+            sums = tl.dot(tl.load(square(a + step * 4096, 64, 64)), tl.load(square(b + step * 64 * N, 64, N)))
+            total += sums * (tl.load(scales + (step * N + at) * 3, at < 61, 1.0) + 1)[None, :]
+        tl.store(square(c, 64, N), total)
+
+    a, b, c = integers(4, 64, 64), integers(4, 64, columns), np.zeros((64, columns), np.float32)
+    scales = integers(4, 1, columns, 3, dtype=np.float32)
+    compiled = kernel[(1,)](a, b, c, scales, 4, columns)
+    assert compiled.asm["ptx"].count("ld.global") <= 2 * columns // 32  # before the loop, and in it
+    assert compiled.asm["ptx"].count("shfl.sync.idx") >= columns // 4
+    factors = np.where(np.arange(columns) < 61, scales[..., 0], 1) + 1
+    np.testing.assert_array_equal(c, (times(a, b) * factors).sum(0))

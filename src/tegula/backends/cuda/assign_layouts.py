@@ -17,6 +17,7 @@ from tegula.backends.cuda.fragments import fragments_of
 from tegula.backends.cuda.indices import ZERO
 from tegula.backends.cuda.layouts import WARP, Layout, blocked
 from tegula.backends.cuda.reductions import is_spread_again, shared_out
+from tegula.backends.cuda.schedule.prefetch import rows_across_lanes
 from tegula.backends.cuda.scheduled import in_shared_memory
 from tegula.backends.cuda.targets import Target
 from tegula.backends.cuda.views import beneath, reshaped, source_point
@@ -133,6 +134,7 @@ class _Assigner:
         sums += [(op.operands[2], fragments.accumulator) for op, fragments in products if op["in_flight"]]
         factors = {op: (op.operands[0], fragments.a(op.operands[0].shape[-1])) for op, fragments in products}
         # Nor can a factor change threads while the groups of warps take turns.
+        self._spread(*rows_across_lanes(self.body, self.threads, self.addresses))
         self._spread(*sums, *(factor for op, factor in factors.items() if op["in_flight"]))
         self._spread(*factors.values())
         self.folds = Folds(self.body, self.layouts)

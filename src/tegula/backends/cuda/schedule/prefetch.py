@@ -14,10 +14,11 @@ A short trip that only streams is left alone: NVRTC unrolls it, and ptxas then s
 import math
 from functools import cached_property
 
+from tegula.backends.cuda.layouts import WARP, Factor, Layout
 from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.schedule.dependences import Slice, behind, carry, has_dots, operands_of
 from tegula.backends.cuda.schedule.groups import Group
-from tegula.backends.cuda.schedule.lookahead import obstacle
+from tegula.backends.cuda.schedule.lookahead import obstacle, spread_down_columns
 from tegula.backends.cuda.schedule.ordering import Ordering
 from tegula.backends.cuda.schedule.registers import BESIDE_TILES, Liveness, registers_of
 from tegula.ir.builder import Builder
@@ -59,6 +60,11 @@ class Prefetcher:
         loads = [op for op in body.ops if op.name == "load" and op not in served]
         free = [load for load in loads if self._can_start_early(load, loop)]
         room = registers - self.liveness.peak(body) - BESIDE_TILES
+        # A scattered row takes fewer registers a trip ahead than it does where it is.
+        scattered = [
+            load for load in free if load.result in self.liveness.rows and _is_scattered_row(load, self.addresses)
+        ]
+        room = max(room, sum(map(self._registers_of, scattered)))
         if groups or has_dots(loop):
             self._prefetch(builder, loop, free, min(room, _BESIDE_DOTS))
             return
@@ -119,6 +125,8 @@ class Prefetcher:
         tile = load.result
         if tile not in self.liveness.rows or not tile.shape:
             return self.liveness.registers_of(tile)
+        if _is_scattered_row(load, self.addresses):
+            return tile.shape[0] // WARP
         distinct = math.prod(tile.shape) // self.addresses.constancy(tile, len(tile.shape) - 1)
         return min(self.liveness.registers_of(tile), distinct)
 
@@ -139,6 +147,30 @@ class Prefetcher:
             if not chosen:
                 return
             loads = _one_trip_ahead(builder, loop, chosen)
+
+
+def _is_scattered_row(load: Op, addresses: Addresses) -> bool:
+    """Whether a vector's elements each need a load of their own, and a warp can share them out in pairs."""
+    pointer = load.operands[0]
+    if pointer.shape not in ((64,), (128,)) or pointer.scalar.size != 4:
+        return False
+    return addresses.usual_contiguity(pointer, 0) == addresses.constancy(pointer, 0) == 1
+
+
+def rows_across_lanes(program: Region, threads: int, addresses: Addresses) -> list[tuple[Value, Layout]]:
+    """Layouts for the scattered rows that a loop loads a trip ahead of its dots.
+
+    Each warp loads such a row once, and hands it out by shuffles. In the sum's layout, each lane would load a quarter.
+    """
+    seeds = []
+    for loop in (op for op in program.walk() if op.name == "for" and has_dots(op)):
+        body = loop.regions[0]
+        for argument, value in zip(body.arguments[1:], body.results, strict=True):
+            load = value.made_by("load")
+            if load and _is_scattered_row(load, addresses) and argument in spread_down_columns(body):
+                pairs = Factor(value.shape[0] // (2 * WARP)), Factor(WARP, 1), Factor(2)
+                seeds.append((argument, Layout.build((pairs,), threads)))
+    return seeds
 
 
 def _has_few_programs(builder: Builder) -> Value:
