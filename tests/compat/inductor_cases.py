@@ -232,17 +232,17 @@ def test_a_users_kernel_joins_the_graph_and_its_trials_leave_no_trace():
 
 @triton.heuristics({"BLOCK": lambda named: triton.next_power_of_2(named["n"])})
 @triton.jit
-def increment(x, n, BLOCK: tl.constexpr):
+def increment(x, n, TYPE: tl.constexpr, BLOCK: tl.constexpr):
     at = tl.arange(0, BLOCK)
-    tl.store(x + at, tl.load(x + at, at < n) + 1, at < n)
+    tl.store(x + at, tl.load(x + at, at < n).to(TYPE) + 1, at < n)
 
 
 def test_heuristics_are_traced_and_floats_without_a_type_are_bytes():
     def function(x):
-        increment[(1,)](x, x.numel())
+        increment[(1,)](x, x.numel(), tl.int32)
         return (x * 2).to(torch.uint8).view(torch.float8_e8m0fnu)
 
-    x = torch.arange(5.0, device=DEVICE)
+    x = torch.arange(5, device=DEVICE) + 0.5
     assert torch.compile(function, fullgraph=True)(x).view(torch.uint8).tolist() == [2, 4, 6, 8, 10]
 
 

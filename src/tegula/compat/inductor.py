@@ -14,6 +14,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any, NoReturn
 
+from tegula import language
 from tegula.compat.standalone import standalone_source
 from tegula.errors import TegulaError
 from tegula.runtime import tracers
@@ -69,7 +70,12 @@ def _written_storages(tuner: Any, arguments: Sequence[Any]) -> list[Any]:
 
 
 def _change_tuner(module: ModuleType) -> None:
+    generate_launcher = module.CompileResult._gen_launcher_code
     bench = module.CachingAutotuner.bench
+
+    def generate_with_language(result: Any, scope: dict[str, Any], *arguments: Any, **keywords: Any) -> Any:
+        scope["tl"] = language  # constants are pasted in as they print, and a type prints as `tl.float16`
+        return generate_launcher(result, scope, *arguments, **keywords)
 
     def bench_and_restore(tuner: Any, launcher: Any, *arguments: Any, **keywords: Any) -> Any:
         # Inductor knows what its own kernels update, and gives them copies.
@@ -81,6 +87,7 @@ def _change_tuner(module: ModuleType) -> None:
             for storage, copy in zip(storages, copies, strict=True):
                 storage.copy_(copy)
 
+    module.CompileResult._gen_launcher_code = generate_with_language
     module.CachingAutotuner.bench = bench_and_restore
     module.CachingAutotuner.save_gpu_kernel = _refuse_export
     module.CachingAutotuner.save_cpu_kernel = _refuse_export
