@@ -31,9 +31,9 @@ def test_a_tile_past_the_languages_limit_is_refused_with_the_limit(host_backend)
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
-def test_a_tile_of_4_by_65536_is_refused_at_once_for_a_gpu(target):
-    with pytest.raises(OutOfResources, match=r"test_limits\.py:\d+"):
-        centre.for_target(target).compile(np.zeros(1, np.float32), (4, 65536))
+def test_a_tile_of_4_by_65536_compiles_for_a_gpu(target):
+    compiled = centre.for_target(target).compile(np.zeros(1, np.float32), (4, 65536))
+    assert ("blocks share the tiles" in compiled.explain()) == (target == "sm_90a")
 
 
 @tegula.jit

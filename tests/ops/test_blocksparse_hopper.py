@@ -56,7 +56,7 @@ def test_sdd_is_one_wave_of_groups_of_four():
 @pytest.mark.parametrize("count", [410, 820, 1640, 3280])
 def test_dsd_shares_steps_in_proportion_to_the_blocks_evenly_and_band_by_band(count):
     step, arguments = planned("dsd", random_layout(count))
-    _, strips, _, firsts, lasts = arguments[3].T
+    _, strips, _, firsts, lasts = arguments[3].owner.T
     waves, processors = np.divmod(np.arange(len(strips)), H100.processors)
     assert step.keywords["STRIP"] == 256
     assert (lasts - firsts).sum() == 16 * count

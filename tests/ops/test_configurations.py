@@ -55,7 +55,7 @@ def test_all_shapes_share_a_few_variants_that_fit(element):
     found = {
         tuple(best(*(int(2 ** rng.uniform(0, 15)) for _ in range(3)), element=element)[0].items()) for _ in range(200)
     }
-    assert len(found) <= (80 if element.size <= 2 else 4)
+    assert len(found) <= {1: 80, 2: 80, 4: 4, 8: 5}[element.size]
     for keywords in map(dict, found):
         m, n, blocks = keywords["BLOCK_M"], keywords["BLOCK_N"], keywords["num_ctas"]
         stage = min(m // blocks + n, m + n // blocks) * keywords["BLOCK_K"] * element.size

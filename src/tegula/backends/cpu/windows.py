@@ -97,12 +97,18 @@ def evaluate(tiles: Tiles, form: Polynomial, index: Sequence[Term] = (), kind: s
         product = tiles.code.constant(coefficient, kind)
         for atom in reversed(monomial):
             if atom.value is None:
-                product *= index[atom.axes[0]].resize(kind)
+                product *= _widened(index[atom.axes[0]], kind, signed=True)
             else:
                 own = tuple(Coordinate(index[axis]) if axis >= 0 else tiles.zero for axis in atom.axes)
-                product *= tiles.get(atom.value, point, own).resize(kind, atom.value.element.is_signed)
+                product *= _widened(tiles.get(atom.value, point, own), kind, atom.value.element.is_signed)
         total += product
     return total
+
+
+def _widened(factor: Term, kind: str, signed: bool) -> Term:
+    wide = factor.resize(kind, signed)
+    # LLVM's loop passes would work a quotient out again in 128 bits, by a library call. They cannot see through this.
+    return wide.intrinsic("expect", 0) if kind == "i128" else wide
 
 
 def _bits_for(bound: Polynomial) -> int:
