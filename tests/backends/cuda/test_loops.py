@@ -143,7 +143,8 @@ def test_pages_scales_and_long_rows_start_early(backend, steps):
     np.testing.assert_array_equal(c, expected)
 
 
-def test_a_loop_over_rows_loads_the_next_one_while_it_reduces(backend):
+@pytest.mark.parametrize("stages", [1, 3])
+def test_a_loop_over_rows_loads_the_next_one_while_it_reduces(backend, stages):
     @tegula.jit
     def kernel(x, out, rows):
         at = tl.arange(0, 512)
@@ -152,7 +153,7 @@ def test_a_loop_over_rows_loads_the_next_one_while_it_reduces(backend):
             tl.store(out + row * 500 + at, values - tl.max(values), at < 500)
 
     x, out = integers(5, 500, dtype=np.float32) - 9, np.zeros((5, 500), np.float32)
-    remarks(kernel[(1,)](x, out, 5), "one trip ahead")
+    remarks(kernel[(1,)](x, out, 5, num_stages=stages), "one trip ahead")
     np.testing.assert_array_equal(out, x - x.max(1, keepdims=True))
 
 

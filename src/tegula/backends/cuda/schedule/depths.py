@@ -32,7 +32,8 @@ def deeper(kernel: Kernel) -> Kernel:
     """The kernel with two stages in place of a hint of one, if that would not cost it a block on a multiprocessor."""
     options = kernel.options
     loops = [op for op in kernel.body.walk() if op.name == "for" and is_innermost(op) and has_dots(op)]
-    if options.num_stages != 1 or options.binding_hints or not loops:
+    # Without dots there are no rings, and a second stage only lets loads start early.
+    if options.num_stages != 1 or options.binding_hints or (not loops and any(map(has_dots, kernel.body.ops))):
         return kernel
     threads = max(options.num_warps, 4) * WARP
     for loop in loops:
