@@ -55,7 +55,7 @@ def schedule_kernel(kernel: Kernel, target: Target, notes: Notes, as_written: bo
     choose_warps(kernel, target, notes)
     unroll_butterflies(kernel)
     spread_long_rows(kernel, target, notes)
-    if target.is_hopper:
+    if target.has_wgmma:
         split_over_cluster(kernel, notes, as_written)
     tidy(kernel)
     choose_transfers(kernel, target, notes)
@@ -110,7 +110,7 @@ def fit(kernel: Kernel, target: Target, thrifty: bool = False) -> Artifact:
         except (LookupError, ValueError, ArithmeticError, AssertionError, InternalError) as error:
             # The verifier checks each op alone. What the passes promise across ops, edited text may not keep.
             raise CompilationError(f"the ops of this scheduled IR do not fit together ({error!r})") from None
-    if target.is_hopper:
+    if target.has_wgmma:
         with suppress(SharedMemoryFull):
             return _with_deepest_rings(kernel, target, as_written=False, thrifty=thrifty)
     # What slices a sum's columns in registers has to move an exchanged sum through shared memory.
@@ -118,7 +118,7 @@ def fit(kernel: Kernel, target: Target, thrifty: bool = False) -> Artifact:
 
 
 def _with_deepest_rings(kernel: Kernel, target: Target, as_written: bool, thrifty: bool) -> Artifact:
-    kernel = deeper(kernel) if target.is_hopper else kernel
+    kernel = deeper(kernel) if target.has_wgmma else kernel
     while True:
         notes = Notes()
         try:

@@ -24,7 +24,7 @@ _TRANSPOSED = (1, 0)
 def choose_products(kernel: Kernel, target: Target, notes: Notes, as_written: bool) -> None:
     largest = max((math.prod(tile.shape) for op in kernel.body.walk() for tile in op.results), default=0)
     spills = largest > MOST_BESIDE_PRODUCTS * kernel.options.num_warps * WARP
-    prologues = prologue_results(kernel) if target.is_hopper else set()
+    prologues = prologue_results(kernel) if target.has_wgmma else set()
     rewrite(kernel.body, _Chooser(target, Arranger(kernel, as_written), notes, spills, prologues).lower)
     rewrite(kernel.body, _carry_transposed)
     _stage_early(kernel.body)
@@ -46,7 +46,7 @@ class _Chooser:
             self.notes.add(dot, f"dot: FMA, because {reason}")
             return self._product(builder, self._staged(builder, a), self._staged(builder, b), total, "fma", (1, 1))
         from_registers, tf32 = a.element.size == 2 and bool(self.arranger.dots_behind(a)), a.element == F32
-        could_use_wgmma = self.target.is_hopper and a.element != F64
+        could_use_wgmma = self.target.has_wgmma and a.element != F64
         if could_use_wgmma and not self.spills and (arrangement := self.arranger.factors(dot).arrange(total.shape)):
             return self._wgmma(builder, dot, arrangement, from_registers)
         reason = ", because wgmma needs 64 rows for each 4 warps, registers for its whole sum, and no batch"

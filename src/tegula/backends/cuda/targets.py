@@ -21,9 +21,13 @@ class Target:
         return Target(name, int(match[1]))
 
     @property
-    def is_hopper(self) -> bool:
-        """Whether it has `wgmma`. TMA and clusters are used only beside that."""
+    def has_wgmma(self) -> bool:
         return self.name == "sm_90a"
+
+    @property
+    def has_tma(self) -> bool:
+        """Later GPUs have it too, but the schedules that use it are made for `wgmma`."""
+        return self.has_wgmma
 
     @property
     def has_clusters(self) -> bool:

@@ -101,10 +101,10 @@ def _with_products(work: _Work, hint: int, target: Target) -> tuple[int, str]:
     # With a sum of 128 registers on its way to another dot, the two could not overlap.
     scores = [dot.result.shape for dot in work.dots if len(dot.result.shape) == 2 and dot in work.chained]
     is_tall = all(dot.result.shape[0] % 128 == 0 for dot in work.dots)
-    if target.is_hopper and hint == 4 and is_tall and any(columns >= 128 for _, columns in scores):
+    if target.has_wgmma and hint == 4 and is_tall and any(columns >= 128 for _, columns in scores):
         return 8, "two groups of 4 can take turns"
     fits_wgmma = any(len(dot.result.shape) == 2 and dot.result.shape[0] % 64 == 0 for dot in work.dots)
-    if fits_wgmma and target.is_hopper:
+    if fits_wgmma and target.has_wgmma:
         return max(hint, 4), "wgmma takes a group of 4"
     return min(hint, max(work.warps_for(_FEWEST_BESIDE_PRODUCT), 2)), "the tiles are too small for more"
 

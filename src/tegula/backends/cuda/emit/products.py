@@ -115,7 +115,7 @@ class _Wgmma:
         self.down, self.across = op["warps"]
         a_tile, b_tile = (tiles.homes.get(beneath(value)[0]) for value in (a, b))
         has_warps = self.down * self.across * WARP <= tiles.threads
-        if not (isinstance(b_tile, SharedTile) and tiles.target.is_hopper and has_warps):
+        if not (isinstance(b_tile, SharedTile) and tiles.target.has_wgmma and has_warps):
             raise CompilationError(op.location.report("wgmma needs sm_90a, its warps, and B in shared memory"))
         self.b_across = b_tile.axis != beneath(b)[1][0]
         self.a_across = isinstance(a_tile, SharedTile) and a_tile.axis != beneath(a)[1][1]

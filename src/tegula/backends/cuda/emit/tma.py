@@ -27,7 +27,7 @@ class Transfers:
         tiles, block, order = self.tiles, Block.of(op.operands), driver_order(tile)
         rows, columns = box_rows(tile, parts), tile.width // tile.element.size
         try:
-            if not (rows and tiles.target.is_hopper and len(order) == len(block.starts) <= MOST_AXES):
+            if not (rows and tiles.target.has_tma and len(order) == len(block.starts) <= MOST_AXES):
                 raise NotOnHost
             pointer = self.maps.pointer(block, tile, rows, tiles.read, op.attributes)
         except NotOnHost:

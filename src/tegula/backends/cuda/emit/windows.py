@@ -27,7 +27,7 @@ def load_window(tiles: Tiles, maps: TensorMaps, op: Op, tile: SharedTile, barrie
     window, rows, columns = Window.of(op.operands), box_rows(tile, blocks), tile.width // tile.element.size
     try:
         fits = len(window.shape) <= MOST_AXES and len(tile.shape) == 2 and tile.axis == 1
-        if not (rows and fits and tiles.target.is_hopper):
+        if not (rows and fits and tiles.target.has_tma):
             raise NotOnHost
         pointer = maps.pointer(window, tile, rows, tiles.read, op.attributes)
     except NotOnHost:

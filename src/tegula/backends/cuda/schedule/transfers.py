@@ -33,7 +33,7 @@ _SMALLEST_STORE = 4096  # bytes; under that, staging costs more than it saves
 
 def choose_transfers(kernel: Kernel, target: Target, notes: Notes) -> None:
     addresses = Addresses(kernel)
-    arrays = _Chooser(kernel, addresses, notes).choose() if target.is_hopper and not kernel.options.general else {}
+    arrays = _Chooser(kernel, addresses, notes).choose() if target.has_tma and not kernel.options.general else {}
     kept: set[Op] = set()
 
     def as_block(builder: Builder, op: Op) -> list[Value] | None:
