@@ -22,6 +22,7 @@ from tegula.backends.cuda.persistence import make_persistent
 from tegula.backends.cuda.products import chain_products, choose_products
 from tegula.backends.cuda.reductions import bring_together, widen_sums
 from tegula.backends.cuda.schedule.branches import merge_branch_loads
+from tegula.backends.cuda.schedule.dependences import LOOPS
 from tegula.backends.cuda.schedule.depths import deeper, shallower
 from tegula.backends.cuda.schedule.inductions import simplify_loops
 from tegula.backends.cuda.schedule.late_stores import defer_stores
@@ -33,7 +34,6 @@ from tegula.backends.cuda.targets import Target
 from tegula.backends.cuda.warps import choose_warps, needs_its_warps, pack_programs
 from tegula.errors import CompilationError, InternalError
 from tegula.ir.nodes import Kernel, Op
-from tegula.ir.options import Options
 from tegula.ir.printer import to_text
 from tegula.ir.verifier import verify
 from tegula.passes.addresses import Addresses
@@ -131,12 +131,12 @@ def _with_deepest_rings(kernel: Kernel, target: Target, as_written: bool, thrift
 
 def lower(kernel: Kernel, target: str) -> Artifact:
     artifact = fit(kernel, Target.named(target))
-    compiled = _assemble(artifact, kernel.options)
+    compiled = _assemble(artifact, kernel)
     # The scheduler spends registers by an estimate, and only ptxas can tell whether they were there.
     if any(_overspent(compiled)) and any(op.name == "for" for op in kernel.body.walk()):
         thrifty = fit(kernel, Target.named(target), thrifty=True)
         if thrifty.asm["cuda"] != artifact.asm["cuda"]:
-            return min(compiled, _assemble(thrifty, kernel.options), key=_overspent)
+            return min(compiled, _assemble(thrifty, kernel), key=_overspent)
     return compiled
 
 
@@ -146,13 +146,15 @@ def _overspent(artifact: Artifact) -> tuple[bool, int]:
     return crowds_out(artifact.cuda, 2), max(artifact.cuda.spilled_bytes - _HARMLESS_SPILL, 0)
 
 
-def _assemble(artifact: Artifact, options: Options) -> Artifact:
+def _assemble(artifact: Artifact, kernel: Kernel) -> Artifact:
     assert artifact.cuda
+    options = kernel.options
     source = artifact.asm["cuda"]
     binary = compile_source(source, artifact.symbol, artifact.target, fuse=options.enable_fp_fusion)
     bounds = f"__launch_bounds__({artifact.cuda.threads})"
     could_have_more = binary.registers < min(65536 // artifact.cuda.threads // 8 * 8, 255)
-    if binary.spilled_bytes and could_have_more and bounds in source:
+    tolerated = 0 if any(op.name in LOOPS for op in kernel.body.walk()) else _HARMLESS_SPILL
+    if binary.spilled_bytes > tolerated and could_have_more and bounds in source:
         # Left to itself, ptxas may spill to fit more blocks on a multiprocessor.
         source = source.replace(bounds, f"{bounds[:-1]}, 1)")
         binary = compile_source(source, artifact.symbol, artifact.target, fuse=options.enable_fp_fusion)

@@ -26,6 +26,7 @@ _TINY_BYTES = 2560
 _FEWEST = 8  # which make one access of 16 bytes
 _FEWEST_BESIDE_PRODUCT = 16
 _FOR_ROWS = 32  # where a reduction has to cross the warps
+_FOR_SCANS = 16  # which hold the row several times over
 _MOST = 64
 _MOST_WARPS = 16
 # Registers of a dot's sum in each thread.
@@ -116,7 +117,8 @@ def _without_products(work: _Work, hint: int) -> tuple[int, str]:
         return max(hint, min(work.warps_for(_MOST // 2), _MOST_WARPS)), "fewer would each hold too many registers"
     is_row = all(max(op.operands[0].shape) == math.prod(op.operands[0].shape) for op in work.reductions)
     if is_row and not work.loops:
-        return min(hint, max(work.warps_for(_FOR_ROWS), 2)), "every warp repeats the last steps of a reduction"
+        each = _FOR_SCANS if any(op.name == "scan" for op in work.reductions) else _FOR_ROWS
+        return min(hint, max(work.warps_for(each), 2)), "every warp repeats the last steps of a reduction"
     return min(hint, work.warps_for(_FEWEST)), "more would each move under 16 bytes at a time"
 
 

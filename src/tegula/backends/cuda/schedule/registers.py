@@ -55,7 +55,9 @@ class Liveness:
         return sum(map(self.registers_of, tiles))
 
     def registers_of(self, tile: Value) -> int:
-        quarter = math.prod(tile.shape) * tile.element.size // 16 if tile in self.rows else 0
+        # A row in a ring is read piece by piece, where it is used.
+        is_held_row = tile in self.rows and not tile.made_by("fetch")
+        quarter = math.prod(tile.shape) * tile.element.size // 16 if is_held_row else 0
         return max(registers_of(tile, self.kernel), quarter)
 
     def _stored(self, values: list[Value]) -> set[Value]:
