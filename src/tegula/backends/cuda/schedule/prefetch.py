@@ -32,6 +32,8 @@ _BESIDE_DOTS, _WITHOUT_DOTS = 16, 32  # registers for loads in flight
 _SECTOR, _LONG_ROW = 32, 2048  # bytes
 _FEW_PROGRAMS = 288  # two for each multiprocessor of a large GPU
 _SHORT_TRIP = 64  # ops
+_LIGHT_TRIP = 40  # registers for tiles
+_MANY_WARPS = 8
 _LONGEST_CHAIN = 3  # of loads that give each other's addresses
 
 
@@ -59,7 +61,8 @@ class Prefetcher:
         served.update(Slice.of(loop, operands_of(produced)).ops)
         loads = [op for op in body.ops if op.name == "load" and op not in served]
         free = [load for load in loads if self._can_start_early(load, loop)]
-        room = registers - self.liveness.peak(body) - BESIDE_TILES
+        peak = self.liveness.peak(body)
+        room = registers - peak - BESIDE_TILES
         # A scattered row takes fewer registers a trip ahead than it does where it is.
         scattered = [
             load for load in free if load.result in self.liveness.rows and _is_scattered_row(load, self.addresses)
@@ -71,6 +74,9 @@ class Prefetcher:
         if free == loads and len(body.ops) <= _SHORT_TRIP and not any(op.regions for op in body.ops):
             return
         self._warm_cache(builder, loop)
+        # So many light warps hide each other's loads, and a few more registers would cost a multiprocessor a block.
+        if self.kernel.options.num_warps >= _MANY_WARPS and peak <= _LIGHT_TRIP:
+            return
         # A trip that waits for one load may as well wait for all.
         if free == loads and sum(map(self._registers_of, loads)) <= min(room, _WITHOUT_DOTS):
             self._prefetch(builder, loop, loads, room)
