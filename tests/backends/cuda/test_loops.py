@@ -408,3 +408,37 @@ def test_a_strided_row_is_loaded_once_by_each_warp(backend, columns):
     assert compiled.asm["ptx"].count("shfl.sync.idx") >= columns // 4
     factors = np.where(np.arange(columns) < 61, scales[..., 0], 1) + 1
     np.testing.assert_array_equal(c, (times(a, b) * factors).sum(0))
+
+
+def test_two_held_factors_that_pass_through_the_same_shared_memory_stay_apart(backend):
+    @tegula.jit
+    def kernel(q, k, c, steps):
+        if tl.program_id(0) == 0:
+            rows = tl.arange(0, 128)[:, None] * 3 % 128 * 64 + tl.arange(0, 64)[None, :]  # no box for TMA
+            x, y = tl.load(q + rows), tl.load(q + 8192 + rows)
+            total = tl.zeros((128, 64), tl.float32)
+            for step in range(steps):
+                keys = tl.load(square(k + step * 4096, 64, 64))
+                gates = tl.where(tl.dot(x, tl.trans(keys)) > tl.dot(y, tl.trans(keys)), 1.0, 0.0)
+                total = tl.dot(gates.to(tl.float16), keys, total)
+            tl.store(square(c, 128, 64), total)
+
+    q, k, c = integers(2, 128, 64), integers(3, 64, 64), np.zeros((128, 64), np.float32)
+    remarks(kernel[(1,)](q, k, c, 3, num_warps=8), "held in registers")
+    x, y = q[:, np.arange(128) * 3 % 128]
+    np.testing.assert_array_equal(c, sum(times(times(x, keys.T) > times(y, keys.T), keys) for keys in k))
+
+
+def test_a_sum_that_grows_in_place_changes_threads_anew(backend):
+    @tegula.jit
+    def kernel(a, c):
+        x = tl.load(square(a, 64, 64))
+        first = tl.dot(x, x)
+        tl.store(square(c, 64, 64), tl.trans(first) + first)
+        second = tl.dot(x, tl.trans(x), first)
+        tl.store(square(c + 4096, 64, 64), tl.trans(second) + second)
+
+    a, c = integers(64, 64), np.zeros((2, 64, 64), np.float32)
+    kernel[(1,)](a, c)
+    sums = np.array([times(a, a), times(a, a) + times(a, a.T)])
+    np.testing.assert_array_equal(c, sums + sums.transpose(0, 2, 1))

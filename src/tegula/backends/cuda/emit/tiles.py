@@ -78,7 +78,7 @@ class Tiles(Writer):
             if register.static and owner == copy.layout.owner and is_inside:
                 return str(copy[register])
         if home := self.converted.get(value) or self.homes.get(value):
-            return self.read_from(home, point)
+            return self.read_from(home, point, value)
         if not (op := value.op):
             raise InternalError(f"{value.name or 'a value'} has no place in the generated code")
         if op.name == "constant":
@@ -103,7 +103,8 @@ class Tiles(Writer):
             return cheaper
         return self.arithmetic.expression(op, [self.read(operand, point) for operand in op.operands])
 
-    def read_from(self, home: Registers | SharedTile, point: Point) -> str:
+    def read_from(self, home: Registers | SharedTile, point: Point, value: Value | None = None) -> str:
+        """A home is used again for other values, so a copy serves only this value, or else only the current op."""
         if isinstance(home, Registers):
             register, owner = home.layout.locate(point)
             if register.static and owner == home.layout.owner:
@@ -117,7 +118,7 @@ class Tiles(Writer):
         if not layout or any(digit.variable.opaque for index in origin for digit in index.digits):
             tile = self.spill(home) if isinstance(home, Registers) else home
             return f"load_shared<{c_type(tile.element)}>(shared + {tile.address(point)})"
-        if not (copy := self.source.recall(key := (home, layout, origin))):
+        if not (copy := self.source.recall(key := (value or self.op, home, layout, origin))):
             with self.source.before_unrolled_loops():
                 element = home.type.element if isinstance(home, Registers) else home.element
                 copy = self.declare(getattr(home, "name", "fragment"), Type(element, layout.extents), layout)
