@@ -208,6 +208,32 @@ def test_rotation_and_turns_leave_attention_as_it_was(backend, causal, options):
     np.testing.assert_allclose(outputs[0], outputs[1], atol=1e-3)
 
 
+@pytest.mark.parametrize("kind", ["other product", "carried row"])
+def test_a_loop_is_not_rotated_if_a_sum_starts_in_another_layout(backend, kind):
+    @tegula.jit
+    def kernel(q, k, v, f, c, steps, KIND: tl.constexpr):
+        x = tl.load(square(q, 128, 64))
+        total = tl.zeros((128, 64), tl.float32)
+        if KIND == "other product":
+            start = tl.dot(tl.load(square(f, 128, 16)), tl.load(square(f, 16, 64)), input_precision="ieee")
+        else:
+            start = tl.broadcast_to(tl.sum(tl.load(square(f, 16, 64)), 0)[None, :], (128, 64))
+        for step in range(steps):
+            scores = tl.dot(x, tl.load(square(k + step * 4096, 64, 64)), start)
+            gate = tl.where(scores > 0, 1.0, 0.0).to(tl.float16)
+            total = tl.dot(gate, tl.load(square(v + step * 4096, 64, 64)), total)
+            if KIND == "carried row":
+                start = scores
+        tl.store(square(c, 128, 64), total)
+
+    q, k, v = integers(128, 64), integers(3, 64, 64), integers(4, 64, 64)[:3]
+    f, c = integers(128, 16, dtype=np.float32), np.zeros((128, 64), np.float32)
+    remarks(kernel[(1,)](q, k, v, f, c, 3, kind, num_warps=8), "a sum would have to change threads")
+    rows = f.reshape(32, 64)[:16]
+    scores = times(q, k) + f @ rows if kind == "other product" else times(q, k).cumsum(0) + rows.sum(0)
+    np.testing.assert_array_equal(c, times(scores > 0, v).sum(0))
+
+
 def test_independent_products_are_issued_together(backend):
     @tegula.jit
     def kernel(a, b, c, steps):

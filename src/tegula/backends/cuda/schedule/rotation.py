@@ -25,6 +25,7 @@ from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 from tegula.passes.aliasing import writes
 from tegula.passes.recompute import REARRANGING
+from tegula.passes.rewriting import defined_in
 
 
 class NotRotated(Exception):
@@ -67,9 +68,9 @@ def plan_rotation(loop: Op, group: Group, kernel: Kernel, liveness: Liveness, bu
         raise NotRotated("the loop writes or orders memory")
     if any(op.name == "stage" and op.operands[0].op not in group.loads for op in body.walk()):
         raise NotRotated("the groups meet in each trip, to put a factor in shared memory")
-    if any(map(_may_change_threads, products)):
-        raise NotRotated("a sum would have to change threads during a turn")
     leading = leading_products(body, products)
+    if _may_change_threads(loop, products, leading, kernel):
+        raise NotRotated("a sum would have to change threads during a turn")
     trailing = [op for op in products if op not in leading]
     deferred = _deferred(body, trailing)
     late = _late(body, deferred)
@@ -123,10 +124,23 @@ def _is_uniform(tile: Value) -> bool:
     return not tile.shape or tile.constant is not None
 
 
-def _may_change_threads(product: Op) -> bool:
-    """Whether the sum that it starts from may lie in another layout. A barrier within a turn would never be passed."""
-    start = product.operands[2]
-    return not _is_uniform(start) and (bool(start.made_by(*REARRANGING)) or not start.element.is_float)
+def _may_change_threads(loop: Op, products: list[Op], leading: list[Op], kernel: Kernel) -> bool:
+    """Whether what they read from registers may lie in another layout. A barrier within a turn is never passed."""
+    initial = dict(zip(loop.regions[0].arguments[1:], loop.operands[3:], strict=True))
+    # The first trip's turn comes before the loop, so there the leading products read the initial values themselves.
+    starts = [op.operands[2] for op in products]
+    starts += [initial[op.operands[2]] for op in leading if op.operands[2] in initial]
+    starts = [start for start in starts if not _is_uniform(start)]
+    if any(start.made_by(*REARRANGING) or not start.element.is_float for start in starts):
+        return True
+    factors = [op.operands[0] for op in products if not beneath(op.operands[0])[0].made_by("stage")]
+    inside = defined_in(loop)
+    given = {tile.type for tile in (*starts, *factors) if tile not in inside}
+    # A tile from before the loop may be another product's sum, which keeps that product's layout.
+    others = (op for op in kernel.body.walk() if op.name == "product" and op.result.type in given)
+    return any(
+        op["instruction"] != "wgmma" or op["warps"] != products[0]["warps"] or op["interleaved"] for op in others
+    )
 
 
 def _deferred(body: Region, trailing: list[Op]) -> list[Op]:
