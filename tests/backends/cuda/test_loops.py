@@ -234,6 +234,30 @@ def test_a_loop_is_not_rotated_if_a_sum_starts_in_another_layout(backend, kind):
     np.testing.assert_array_equal(c, times(scores > 0, v).sum(0))
 
 
+@pytest.mark.parametrize("waits", ["never", "by a load", "in PTX"])
+def test_programs_that_may_wait_for_each_other_keep_their_own_blocks(backend, waits):
+    @tegula.jit
+    def kernel(q, k, c, flags, steps, WAITS: tl.constexpr):
+        x = tl.load(square(q, 128, 64))
+        total = tl.zeros((128, 64), tl.float32)
+        for step in range(steps):
+            y = tl.load(square(k + step * 4096, 64, 64))
+            total = tl.dot(tl.dot(x, y).to(tl.float16), y, total)
+        flag = flags + tl.program_id(0) + 1
+        if WAITS == "by a load":
+            while tl.load(flag, cache_modifier=".cv") == 0:
+                pass
+        elif WAITS == "in PTX":
+            spin = "{ .reg .pred p; again: ld.acquire.gpu.u32 $0, [$1]; setp.eq.u32 p, $0, 0; @p bra again; }"
+            tl.inline_asm_elementwise(spin, "=r,l", [flag], dtype=tl.int32, is_pure=False, pack=1)
+        tl.store(square(c, 128, 64), total)
+
+    arrays = integers(128, 64), integers(3, 64, 64), np.zeros((128, 64), np.float32), np.ones(2, np.int32)
+    compiled = kernel.warmup(*arrays, 3, waits, num_warps=8, grid=(1,))
+    remarks(compiled, "the groups of warps take turns")
+    assert compiled.artifact.cuda.persistent == (waits == "never")
+
+
 def test_independent_products_are_issued_together(backend):
     @tegula.jit
     def kernel(a, b, c, steps):

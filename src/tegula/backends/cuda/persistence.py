@@ -3,6 +3,7 @@
 from tegula.backends.cuda.schedule.dependences import behind, has_dots
 from tegula.backends.cuda.schedule.ordering import orders_memory
 from tegula.ir.nodes import Kernel, Op, Region
+from tegula.passes.aliasing import is_access
 
 
 def make_persistent(kernel: Kernel) -> None:
@@ -14,6 +15,12 @@ def make_persistent(kernel: Kernel) -> None:
         program = Region([], [op for op in kernel.body.ops if op not in rings])
         order = {"teams": 1, "paired": _has_uneven_work(program)}
         kernel.body.ops = [*rings, Op("each_program", [], [], order, [program])]
+
+
+def may_wait_for_others(program: Region) -> bool:
+    """Also in ways that the IR does not show for sure: by polling with a plain load, or in a loop of inline PTX."""
+    polls = any(is_access(op) for loop in program.walk() if loop.name == "while" for op in loop.walk())
+    return polls or any(op.name == "inline_asm" and not op["pure"] for op in program.walk())
 
 
 def _behind_lengths(program: Region) -> list[Op]:

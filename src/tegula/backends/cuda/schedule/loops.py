@@ -9,7 +9,7 @@
 from dataclasses import replace
 
 from tegula.backends.cuda.notes import Notes
-from tegula.backends.cuda.persistence import shares_out_evenly
+from tegula.backends.cuda.persistence import may_wait_for_others, shares_out_evenly
 from tegula.backends.cuda.schedule.dependences import LOOPS, Nesting, is_innermost
 from tegula.backends.cuda.schedule.groups import Group, group_loads
 from tegula.backends.cuda.schedule.held_factors import hold_factors
@@ -99,6 +99,8 @@ class _Scheduler:
         """Groups that take turns have their multiprocessor to themselves, so no other block hides a program's ends."""
         options = self.kernel.options
         if options.persistent or options.binding_hints or options.launch_cooperative_grid:
+            return
+        if may_wait_for_others(self.kernel.body):
             return
         # The rings cannot be used again for the stores, which need a little room of their own.
         sizes = [sum(group.size for group in groups) for groups in self.groups.values()]
