@@ -228,10 +228,26 @@ def test_a_loop_is_not_rotated_if_a_sum_starts_in_another_layout(backend, kind):
 
     q, k, v = integers(128, 64), integers(3, 64, 64), integers(4, 64, 64)[:3]
     f, c = integers(128, 16, dtype=np.float32), np.zeros((128, 64), np.float32)
-    remarks(kernel[(1,)](q, k, v, f, c, 3, kind, num_warps=8), "a sum would have to change threads")
+    remarks(kernel[(1,)](q, k, v, f, c, 3, kind, num_warps=8), "a tile would have to change threads")
     rows = f.reshape(32, 64)[:16]
     scores = times(q, k) + f @ rows if kind == "other product" else times(q, k).cumsum(0) + rows.sum(0)
     np.testing.assert_array_equal(c, times(scores > 0, v).sum(0))
+
+
+def test_a_loop_is_not_rotated_if_it_turns_a_factor_in_registers(backend):
+    @tegula.jit
+    def kernel(a, k, v, c, steps):
+        total = tl.zeros((128, 64), tl.float32)
+        for step in range(steps):
+            x = tl.load(square(a + step * 16384, 128, 128)) * 2
+            y = tl.load(square(k + step * 2048, 128, 16))
+            gate = tl.where(tl.dot(x, y) > tl.dot(tl.trans(x), y), 1.0, 0.0).to(tl.float16)
+            total = tl.dot(gate, tl.load(square(v + step * 1024, 16, 64)), total)
+        tl.store(square(c, 128, 64), total)
+
+    a, k, v, c = integers(2, 128, 128), integers(2, 128, 16), integers(2, 16, 64), np.zeros((128, 64), np.float32)
+    remarks(kernel[(1,)](a, k, v, c, 2, num_warps=8), "a tile would have to change threads")
+    np.testing.assert_array_equal(c, times(times(a, k) > times(a.swapaxes(1, 2), k), v).sum(0))
 
 
 @pytest.mark.parametrize("waits", ["never", "by a load", "in PTX"])

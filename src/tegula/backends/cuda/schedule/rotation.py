@@ -70,7 +70,7 @@ def plan_rotation(loop: Op, group: Group, kernel: Kernel, liveness: Liveness, bu
         raise NotRotated("the groups meet in each trip, to put a factor in shared memory")
     leading = leading_products(body, products)
     if _may_change_threads(loop, products, leading, kernel):
-        raise NotRotated("a sum would have to change threads during a turn")
+        raise NotRotated("a tile would have to change threads during a turn")
     trailing = [op for op in products if op not in leading]
     deferred = _deferred(body, trailing)
     late = _late(body, deferred)
@@ -131,11 +131,12 @@ def _may_change_threads(loop: Op, products: list[Op], leading: list[Op], kernel:
     starts = [op.operands[2] for op in products]
     starts += [initial[op.operands[2]] for op in leading if op.operands[2] in initial]
     starts = [start for start in starts if not _is_uniform(start)]
-    if any(start.made_by(*REARRANGING) or not start.element.is_float for start in starts):
-        return True
     factors = [op.operands[0] for op in products if not beneath(op.operands[0])[0].made_by("stage")]
+    tiles = [*starts, *(factor for factor in factors if not _is_uniform(factor))]
+    if any(tile.made_by(*REARRANGING) for tile in tiles) or not all(start.element.is_float for start in starts):
+        return True
     inside = defined_in(loop)
-    given = {tile.type for tile in (*starts, *factors) if tile not in inside}
+    given = {tile.type for tile in tiles if tile not in inside}
     # A tile from before the loop may be another product's sum, which keeps that product's layout.
     others = (op for op in kernel.body.walk() if op.name == "product" and op.result.type in given)
     return any(
