@@ -234,7 +234,12 @@ def test_a_loop_is_not_rotated_if_a_sum_starts_in_another_layout(backend, kind):
     np.testing.assert_array_equal(c, times(scores > 0, v).sum(0))
 
 
-def test_a_loop_is_not_rotated_if_it_turns_a_factor_in_registers(backend):
+@pytest.mark.parametrize("foreseen", [True, False])
+def test_a_loop_is_not_rotated_if_it_turns_a_factor_in_registers(backend, foreseen, monkeypatch, tmp_path):
+    if not foreseen:
+        monkeypatch.setattr("tegula.backends.cuda.schedule.rotation._may_change_threads", lambda *_: False)
+        monkeypatch.setenv("TEGULA_CACHE_DIR", str(tmp_path))
+
     @tegula.jit
     def kernel(a, k, v, c, steps):
         total = tl.zeros((128, 64), tl.float32)
@@ -246,7 +251,8 @@ def test_a_loop_is_not_rotated_if_it_turns_a_factor_in_registers(backend):
         tl.store(square(c, 128, 64), total)
 
     a, k, v, c = integers(2, 128, 128), integers(2, 128, 16), integers(2, 16, 64), np.zeros((128, 64), np.float32)
-    remarks(kernel[(1,)](a, k, v, c, 2, num_warps=8), "a tile would have to change threads")
+    reason = "a tile would have to change threads" if foreseen else "a turn would hold a barrier"
+    remarks(kernel[(1,)](a, k, v, c, 2, num_warps=8), reason)
     np.testing.assert_array_equal(c, times(times(a, k) > times(a.swapaxes(1, 2), k), v).sum(0))
 
 

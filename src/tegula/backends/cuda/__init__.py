@@ -10,6 +10,7 @@ from tegula.backends.cuda.butterflies import unroll_butterflies
 from tegula.backends.cuda.clusters import split_over_cluster
 from tegula.backends.cuda.emit.kernel import KernelEmitter
 from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.emit.writer import BarrierInTurn
 from tegula.backends.cuda.guards import read_guards, write_guards
 from tegula.backends.cuda.hoisting import hoist_terms
 from tegula.backends.cuda.legalize import legalize
@@ -119,14 +120,19 @@ def fit(kernel: Kernel, target: Target, thrifty: bool = False) -> Artifact:
 
 def _with_deepest_rings(kernel: Kernel, target: Target, as_written: bool, thrifty: bool) -> Artifact:
     kernel = deeper(kernel) if target.has_wgmma else kernel
+    notes = Notes()
     while True:
-        notes = Notes()
         try:
             return generate(schedule_kernel(kernel, target, notes, as_written, thrifty), target, notes)
         except SharedMemoryFull:
             if not (smaller := shallower(kernel)):
                 raise
             kernel = smaller
+            notes = Notes()
+        except BarrierInTurn as error:
+            thrifty = True  # which rotates no loop
+            notes = Notes()
+            notes.add(error.op, "loops: scheduled with no registers to spare, because a turn would hold a barrier")
 
 
 def lower(kernel: Kernel, target: str) -> Artifact:

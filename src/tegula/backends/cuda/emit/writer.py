@@ -15,6 +15,7 @@ from tegula.backends.cuda.reuse import Barrier, Claim, Free
 from tegula.backends.cuda.shared_memory import Allocation, SharedMemory
 from tegula.backends.cuda.shared_tiles import SharedTile
 from tegula.backends.cuda.targets import Target
+from tegula.errors import CompilationError
 from tegula.ir.nodes import Kernel, Op
 from tegula.ir.types import Element, Shape, Type
 
@@ -54,6 +55,14 @@ def owning(layout: Layout) -> str:
     return "true" if layout.owner == layout.thread else f"thread == {layout.owner}"
 
 
+class BarrierInTurn(CompilationError):
+    """The other groups of warps wait for their turn, so they would never reach the barrier."""
+
+    def __init__(self, op: Op) -> None:
+        super().__init__(f"the {op.name} at {op.location} needs a barrier while one group of warps has its turn")
+        self.op = op
+
+
 class Writer:
     def __init__(self, kernel: Kernel, target: Target, notes: Notes) -> None:
         self.kernel, self.target, self.notes = kernel, target, notes
@@ -69,6 +78,7 @@ class Writer:
         self.loops: list[Op] = []  # around it
         self.region = kernel.body  # that holds it
         self.just_synchronized = False
+        self.has_turn = False
         self.scratch: list[Allocation] = []  # freed after the op
         self.rolls_loops = False
 
@@ -122,6 +132,8 @@ class Writer:
     def _barrier(self) -> str:
         if self.threads == WARP:
             return "__syncwarp();"
+        if self.has_turn:
+            raise BarrierInTurn(self.op)
         return f"sync_consumers<{self.threads}>();" if self.has_producer else "__syncthreads();"
 
     def barrier(self, *, needed: bool = True) -> None:
