@@ -1,8 +1,8 @@
 """Tests a kernel's guards in its own code, which costs a launch less than the host's doing it would."""
 
 from tegula.backends.cpu import abi
-from tegula.backends.cpu.arithmetic import integer_arithmetic
 from tegula.backends.cpu.code import Function, Term
+from tegula.backends.cpu.elements.arithmetic import integer_arithmetic
 from tegula.ir.nodes import Kernel
 from tegula.ir.recipes import Recipe
 

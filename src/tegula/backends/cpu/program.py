@@ -8,18 +8,19 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from tegula.backends.cpu import abi, memory, work
+from tegula.backends.cpu import abi, work
 from tegula.backends.cpu.code import Function, Module, Term, Variable
-from tegula.backends.cpu.conversions import kind_of, narrow
-from tegula.backends.cpu.dots import dot
+from tegula.backends.cpu.dot.operands import dot
+from tegula.backends.cpu.elements import memory
+from tegula.backends.cpu.elements.conversions import kind_of, narrow
 from tegula.backends.cpu.guards import write_guards
-from tegula.backends.cpu.nests import Nest, scan
-from tegula.backends.cpu.printing import print_values
-from tegula.backends.cpu.schedule import Step
-from tegula.backends.cpu.scratch import Buffer, size_of
-from tegula.backends.cpu.streams import Streams
-from tegula.backends.cpu.sweeps import copy
-from tegula.backends.cpu.tiles import Point, Tiles
+from tegula.backends.cpu.loops.nests import Nest, scan
+from tegula.backends.cpu.loops.printing import print_values
+from tegula.backends.cpu.loops.schedule import Step
+from tegula.backends.cpu.loops.scratch import Buffer, size_of
+from tegula.backends.cpu.loops.streams import Streams
+from tegula.backends.cpu.loops.sweeps import copy
+from tegula.backends.cpu.loops.tiles import Point, Tiles
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 
 Slot = Buffer | Variable  # where a loop or a branch keeps one of its results

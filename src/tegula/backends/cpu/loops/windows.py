@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 
 from tegula.backends.cpu.code import Term
-from tegula.backends.cpu.tiles import Coordinate, Tiles
+from tegula.backends.cpu.loops.tiles import Coordinate, Tiles
 from tegula.ir.nodes import Op, Value
 from tegula.ir.types import I32, MOST_ELEMENTS, Pointer, Shape
 from tegula.passes.forms import INDICES

@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from tegula.backends.cpu.code import Term, Variable
-from tegula.backends.cpu.conversions import kind_of
-from tegula.backends.cpu.schedule import Step
-from tegula.backends.cpu.scratch import Buffer
-from tegula.backends.cpu.streams import Streams
-from tegula.backends.cpu.sweeps import Sweep, innermost
-from tegula.backends.cpu.tiles import Coordinate, Index, Point, Tiles, position
-from tegula.backends.cpu.windows import Window
+from tegula.backends.cpu.elements.conversions import kind_of
+from tegula.backends.cpu.loops.schedule import Step
+from tegula.backends.cpu.loops.scratch import Buffer
+from tegula.backends.cpu.loops.streams import Streams
+from tegula.backends.cpu.loops.sweeps import Sweep, innermost
+from tegula.backends.cpu.loops.tiles import Coordinate, Index, Point, Tiles, position
+from tegula.backends.cpu.loops.windows import Window
 from tegula.ir.nodes import Op, Value
 
 # Runs an op's combining function on what came earlier and what came later.

@@ -10,9 +10,9 @@ import math
 from collections.abc import Sequence
 
 from tegula.backends.cpu.code import Term, Variable
+from tegula.backends.cpu.loops.schedule import Step
+from tegula.backends.cpu.loops.tiles import Tiles
 from tegula.backends.cpu.machine import CACHE_LINE
-from tegula.backends.cpu.schedule import Step
-from tegula.backends.cpu.tiles import Tiles
 from tegula.ir.nodes import Op
 
 _SHORT = 1 << 14  # bytes of a row that the first cache can take early

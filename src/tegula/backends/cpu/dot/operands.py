@@ -11,13 +11,13 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from tegula.backends.cpu.code import Term, Variable
-from tegula.backends.cpu.conversions import cast, kind_of
-from tegula.backends.cpu.microkernels import Product, Rows, Stream, transpose_square
-from tegula.backends.cpu.schedule import feeding
-from tegula.backends.cpu.scratch import Buffer
-from tegula.backends.cpu.sweeps import Sweep, copy
-from tegula.backends.cpu.tiles import Coordinate, Point, Tiles
-from tegula.backends.cpu.windows import Window, evaluate, holds
+from tegula.backends.cpu.dot.microkernels import Product, Rows, Stream, transpose_square
+from tegula.backends.cpu.elements.conversions import cast, kind_of
+from tegula.backends.cpu.loops.schedule import feeding
+from tegula.backends.cpu.loops.scratch import Buffer
+from tegula.backends.cpu.loops.sweeps import Sweep, copy
+from tegula.backends.cpu.loops.tiles import Coordinate, Point, Tiles
+from tegula.backends.cpu.loops.windows import Window, evaluate, holds
 from tegula.ir.nodes import Op, Value
 from tegula.ir.types import Scalar
 from tegula.passes.forms import source_axes

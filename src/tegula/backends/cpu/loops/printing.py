@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from tegula.backends.cpu.code import Term
-from tegula.backends.cpu.conversions import widen
-from tegula.backends.cpu.sweeps import Sweep
-from tegula.backends.cpu.tiles import Point, Tiles
+from tegula.backends.cpu.elements.conversions import widen
+from tegula.backends.cpu.loops.sweeps import Sweep
+from tegula.backends.cpu.loops.tiles import Point, Tiles
 from tegula.ir.nodes import Op, Value
 from tegula.ir.templates import Cell, pieces
 from tegula.ir.types import Pointer

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from numpy.polynomial import chebyshev
 
 from tegula.backends.cpu.code import BITS, Term, Variable, joined
-from tegula.backends.cpu.special import by_lane
+from tegula.backends.cpu.elements.special import by_lane
 
 _LN2 = Fraction("0.693147180559945309417232121458176568075500134360255")
 _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687553")

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from tegula.backends.cpu import memory
-from tegula.backends.cpu.arithmetic import elementwise
 from tegula.backends.cpu.code import Function, Term
-from tegula.backends.cpu.conversions import constant, from_stored, kind_of, stored_kind, to_stored
-from tegula.backends.cpu.schedule import Scheduler
-from tegula.backends.cpu.scratch import Arena, Buffer
+from tegula.backends.cpu.elements import memory
+from tegula.backends.cpu.elements.arithmetic import elementwise
+from tegula.backends.cpu.elements.conversions import constant, from_stored, kind_of, stored_kind, to_stored
+from tegula.backends.cpu.loops.schedule import Scheduler
+from tegula.backends.cpu.loops.scratch import Arena, Buffer
 from tegula.ir.location import Location
 from tegula.ir.nodes import Kernel, Op, Value
 from tegula.ir.types import Element, Shape

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tegula.backends.cpu.code import BITS, Term, Variable
-from tegula.backends.cpu.conversions import narrow, widen
+from tegula.backends.cpu.elements.conversions import narrow, widen
 from tegula.ir.nodes import Op
 
 _ORDERS = {"relaxed": "monotonic", "acquire": "acquire", "release": "release", "acq_rel": "seq_cst"}

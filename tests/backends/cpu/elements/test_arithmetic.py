@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tegula.backends.cpu import lower
-from tegula.backends.cpu.vector_math import FUNCTIONS
+from tegula.backends.cpu.elements.vector_math import FUNCTIONS
 from tegula.backends.interpreter.functions import function_named
 from tegula.ir.functions import SIGNATURES
 from tegula.ir.types import F32

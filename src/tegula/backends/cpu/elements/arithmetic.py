@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from tegula.backends.cpu import special, vector_math
 from tegula.backends.cpu.code import BITS, Term
-from tegula.backends.cpu.conversions import cast, kind_of, narrow, widen
+from tegula.backends.cpu.elements import special, vector_math
+from tegula.backends.cpu.elements.conversions import cast, kind_of, narrow, widen
 from tegula.ir.nodes import Op
 from tegula.ir.types import Scalar
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from tegula.backends.cpu.code import Term
-from tegula.backends.cpu.scratch import Buffer
-from tegula.backends.cpu.tiles import Coordinate, Point, Tiles, position
-from tegula.backends.cpu.windows import Window, leading
+from tegula.backends.cpu.loops.scratch import Buffer
+from tegula.backends.cpu.loops.tiles import Coordinate, Point, Tiles, position
+from tegula.backends.cpu.loops.windows import Window, leading
 from tegula.ir.nodes import Value
 from tegula.ir.types import Shape
 from tegula.passes.polynomials import Polynomial

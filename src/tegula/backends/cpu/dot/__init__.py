@@ -1,0 +1,1 @@
+"""A dot: its `operands` are brought to where the `microkernels` want them."""

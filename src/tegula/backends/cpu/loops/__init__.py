@@ -1,0 +1,7 @@
+"""Turns tiles into loops over vectors.
+
+schedule        which ops share a loop nest, and which tiles are stored in `scratch` memory
+nests, sweeps   fused loops at the vector width, with `windows` to find where they need no mask
+tiles           any elements of any value
+streams         prefetches for the next row
+"""
