@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import tegula.language as tl
 from tegula.ir.types import I32, I64
-from tegula.passes.aliasing import written_parameters
+from tegula.passes.analysis.aliasing import written_parameters
+from tegula.passes.analysis.recompute import recomputable
 from tegula.passes.pipeline import optimize
-from tegula.passes.recompute import recomputable
 from tests.frontend.translating import kernel_of, ops_of
 
 

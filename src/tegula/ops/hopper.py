@@ -67,7 +67,7 @@ RATES = Rates()
 @cache
 def tiles_for(element: Scalar, a_along_k: bool, b_along_k: bool, has_two_sums: bool = False) -> Any:
     """A block's rows and columns, the bytes of K in a step, warps, the cluster's sides, and a warpgroup's columns."""
-    from tegula.backends.cuda.warpgroups import Factors, narrow_columns
+    from tegula.backends.cuda.mma.warpgroups import Factors, narrow_columns
 
     tiles = []
     for (n, warps, heights), (down, across) in itertools.product(_FAMILIES, _CLUSTERS):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from tegula.ir.nodes import Kernel, Op, Region, Value
 from tegula.ir.ops import effects_of
-from tegula.passes.flow import merges
+from tegula.passes.analysis.flow import merges
 
 _CONTROL = {"for": 3, "while": 0, "if": 1}  # how many operands come before the carried ones
 

@@ -8,8 +8,8 @@ Generated kernels mask each step of a loop, also where the step divides its leng
 
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Value
-from tegula.passes.intervals import Interval
-from tegula.passes.ranges import Ranges
+from tegula.passes.analysis.intervals import Interval
+from tegula.passes.analysis.ranges import Ranges
 from tegula.passes.rewriting import rewrite
 from tegula.passes.simplify import simplify
 

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from tegula.ir.nodes import Kernel
 from tegula.ir.verifier import verify
 from tegula.passes.closed_forms import close_forms
+from tegula.passes.common_subexpressions import eliminate_common_subexpressions
 from tegula.passes.dead_code import remove_dead_code
+from tegula.passes.loop_invariants import hoist_invariants
 from tegula.passes.masks import decide_masks
 from tegula.passes.narrowing import narrow_carried_tiles
-from tegula.passes.sharing import hoist_invariants, merge_repeats
 from tegula.passes.simplify import fuse_accumulation, simplify
 from tegula.passes.widening import widen_offsets
 from tegula.passes.windows import expand_windows
@@ -17,7 +18,7 @@ from tegula.passes.windows import expand_windows
 def tidy(kernel: Kernel) -> None:
     simplify(kernel)
     hoist_invariants(kernel)
-    merge_repeats(kernel)
+    eliminate_common_subexpressions(kernel)
     remove_dead_code(kernel)
 
 

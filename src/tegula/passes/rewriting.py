@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Op, Region, Value
+from tegula.ir.ops import effects_of
 
 # A rule returns the values that replace the op's results, or None to keep the op after whatever it has built.
 Rule: TypeAlias = Callable[[Builder, Op], Value | Sequence[Value] | None]
@@ -37,3 +38,8 @@ def defined_in(op: Op) -> set[Value]:
         for region in outer.regions():
             inside.update(region.arguments, *(inner.results for inner in region.ops))
     return inside
+
+
+def is_pure(op: Op) -> bool:
+    """Whether its results depend on its operands alone, so that it may be moved or merged."""
+    return not op.regions and not effects_of(op)

@@ -8,7 +8,7 @@ from tegula.ir.nodes import Kernel, Op, Value, users_of
 from tegula.ir.ops import OPS, is_fp8, narrow_depth_within
 from tegula.ir.recipes import truncated_quotient
 from tegula.ir.types import F16, F32, F64, I1, Type
-from tegula.passes.recompute import REARRANGING
+from tegula.passes.analysis.recompute import REARRANGING
 from tegula.passes.rewriting import rewrite
 
 _RIGHT_IDENTITY = {"add": 0, "sub": 0, "or": 0, "xor": 0, "shl": 0, "shr": 0, "offset": 0, "mul": 1, "div": 1}

@@ -11,9 +11,9 @@ from functools import partial
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region, Value
 from tegula.ir.types import I1, I32, I64, Type
-from tegula.passes.flow import merges
-from tegula.passes.hashes import find_hashes
-from tegula.passes.sharing import merge_repeats
+from tegula.passes.analysis.flow import merges
+from tegula.passes.analysis.hashes import find_hashes
+from tegula.passes.common_subexpressions import eliminate_common_subexpressions
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "rem", "min", "max", "compare", "select", "hint")
 _SHAPES = ("constant", "arange", "broadcast", "reshape", "transpose", "slice", "concat")
@@ -22,7 +22,7 @@ _SHAPES = ("constant", "arange", "broadcast", "reshape", "transpose", "slice", "
 def widen_offsets(kernel: Kernel) -> None:
     if not kernel.options.wide_offsets:
         return
-    merge_repeats(kernel)  # a hash that is written twice is a hash both times
+    eliminate_common_subexpressions(kernel)  # a hash that is written twice is a hash both times
     places = {op: place for op in kernel.body.walk() if (place := _indices_of(op))}
     indices = [value for op, place in places.items() for value in op.operands[place]]
     twins = _Twins(kernel.body, find_hashes(kernel, indices))

@@ -7,8 +7,8 @@ import numpy as np
 from tegula.ir.nodes import Kernel, Op, Value
 from tegula.ir.ops import OPS
 from tegula.ir.types import Pointer
-from tegula.passes.aliasing import ANYWHERE, Aliasing, is_access
-from tegula.passes.flow import merges
+from tegula.passes.analysis.aliasing import ANYWHERE, Aliasing, is_access
+from tegula.passes.analysis.flow import merges
 from tegula.runtime.copies import copy_bytes
 from tegula.runtime.launch import ReadyLaunch
 

@@ -73,7 +73,7 @@ class Interpreter:
     def load_kernel(self, kernel: Kernel) -> Launch:
         from tegula.backends.interpreter import Extent, run
         from tegula.backends.ptx import expand_inline_ptx
-        from tegula.passes.aliasing import written_parameters
+        from tegula.passes.analysis.aliasing import written_parameters
         from tegula.passes.pipeline import prepare
 
         kernel = prepare(kernel)

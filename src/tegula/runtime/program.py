@@ -58,7 +58,7 @@ class Listing:
 
     @staticmethod
     def of(kernel: Kernel) -> "Listing":
-        from tegula.passes.aliasing import written_parameters
+        from tegula.passes.analysis.aliasing import written_parameters
 
         return Listing(kernel.name, to_text(kernel), kernel.options, tuple(sorted(written_parameters(kernel))))
 

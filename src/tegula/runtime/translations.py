@@ -97,7 +97,7 @@ class Translations:
 def _refuse_writes_to_constants(function: SourceFunction, kernel: Kernel) -> None:
     if not (constant := {each.name for each in function.parameters if each.is_const}):
         return
-    from tegula.passes.aliasing import ANYWHERE, Aliasing, writes
+    from tegula.passes.analysis.aliasing import ANYWHERE, Aliasing, writes
 
     aliasing = Aliasing(kernel)
     for op in filter(writes, kernel.body.walk()):

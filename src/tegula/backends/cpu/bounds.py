@@ -5,7 +5,7 @@ from functools import reduce
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Facts, Kernel, Op, Value
 from tegula.ir.types import U64, Pointer, Type
-from tegula.passes.aliasing import ANYWHERE, Aliasing, is_access, writes
+from tegula.passes.analysis.aliasing import ANYWHERE, Aliasing, is_access, writes
 from tegula.passes.blocks import expand_blocks
 from tegula.passes.pipeline import prepare
 

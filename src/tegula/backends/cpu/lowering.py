@@ -13,7 +13,7 @@ from tegula.ir.builder import Builder
 from tegula.ir.location import Location
 from tegula.ir.nodes import Kernel, Op, Value
 from tegula.ir.types import F16, F32
-from tegula.passes.aliasing import written_parameters
+from tegula.passes.analysis.aliasing import written_parameters
 from tegula.passes.blocks import expand_blocks
 from tegula.passes.dead_code import remove_dead_code
 from tegula.passes.pipeline import tidy

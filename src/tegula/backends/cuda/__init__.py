@@ -4,41 +4,41 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tegula.backends.artifact import Argument, Artifact, guards_of
-from tegula.backends.cuda.assign_layouts import assign_layouts
-from tegula.backends.cuda.barriers import place_barriers
-from tegula.backends.cuda.butterflies import unroll_butterflies
-from tegula.backends.cuda.clusters import split_over_cluster
 from tegula.backends.cuda.emit.kernel import KernelEmitter
 from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.emit.writer import BarrierInTurn
 from tegula.backends.cuda.guards import read_guards, write_guards
-from tegula.backends.cuda.hoisting import hoist_terms
-from tegula.backends.cuda.legalize import legalize
-from tegula.backends.cuda.long_rows import spread_long_rows
+from tegula.backends.cuda.layout.assignment import assign_layouts
+from tegula.backends.cuda.layout.hoisting import hoist_terms
+from tegula.backends.cuda.layout.partial_sums import defer_reductions
+from tegula.backends.cuda.layout.reductions import bring_together, widen_sums
+from tegula.backends.cuda.legalize.atomic_orders import weaken_orders
+from tegula.backends.cuda.legalize.branches import merge_branch_loads
+from tegula.backends.cuda.legalize.butterflies import unroll_butterflies
+from tegula.backends.cuda.legalize.expansions import legalize
+from tegula.backends.cuda.legalize.inductions import simplify_loops
+from tegula.backends.cuda.memory.allocation import SharedMemoryFull
+from tegula.backends.cuda.memory.global_barriers import place_barriers
+from tegula.backends.cuda.mma.instructions import chain_products, choose_products
 from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.nvrtc import compile_source
-from tegula.backends.cuda.orders import weaken_orders
-from tegula.backends.cuda.partial_sums import defer_reductions
-from tegula.backends.cuda.persistence import make_persistent
-from tegula.backends.cuda.products import chain_products, choose_products
-from tegula.backends.cuda.reductions import bring_together, widen_sums
-from tegula.backends.cuda.schedule.branches import merge_branch_loads
+from tegula.backends.cuda.partition.clusters import split_over_cluster
+from tegula.backends.cuda.partition.long_rows import spread_long_rows
+from tegula.backends.cuda.partition.warps import choose_warps, needs_its_warps, pack_programs
 from tegula.backends.cuda.schedule.dependences import LOOPS
 from tegula.backends.cuda.schedule.depths import deeper, shallower
-from tegula.backends.cuda.schedule.inductions import simplify_loops
 from tegula.backends.cuda.schedule.late_stores import defer_stores
 from tegula.backends.cuda.schedule.loops import schedule_loops
+from tegula.backends.cuda.schedule.persistence import make_persistent
 from tegula.backends.cuda.schedule.roles import blocks_to_ask_for, crowds_out, split_roles
-from tegula.backends.cuda.schedule.transfers import choose_transfers
-from tegula.backends.cuda.shared_memory import SharedMemoryFull
 from tegula.backends.cuda.targets import Target
-from tegula.backends.cuda.warps import choose_warps, needs_its_warps, pack_programs
+from tegula.backends.cuda.tma.transfers import choose_transfers
 from tegula.errors import CompilationError, InternalError
 from tegula.ir.nodes import Kernel, Op
 from tegula.ir.printer import to_text
 from tegula.ir.verifier import verify
-from tegula.passes.addresses import Addresses
-from tegula.passes.aliasing import written_parameters
+from tegula.passes.analysis.addresses import Addresses
+from tegula.passes.analysis.aliasing import written_parameters
 from tegula.passes.dead_code import remove_dead_code
 from tegula.passes.pipeline import tidy
 

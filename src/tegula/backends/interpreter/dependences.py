@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from tegula.ir.nodes import Kernel, Op, Value
 from tegula.ir.ops import OPS, effects_of
 from tegula.ir.types import Pointer
-from tegula.passes.flow import merges
+from tegula.passes.analysis.flow import merges
 
 # These only move elements, so they move what is known about the elements in the same way.
 MOVERS = frozenset({"broadcast", "reshape", "transpose", "slice", "concat", "select", "gather", "hint"})

@@ -20,7 +20,7 @@ from tegula.backends.cpu.loops.tiles import Coordinate, Point, Tiles
 from tegula.backends.cpu.loops.windows import Window, evaluate, holds
 from tegula.ir.nodes import Op, Value
 from tegula.ir.types import Scalar
-from tegula.passes.forms import source_axes
+from tegula.passes.analysis.forms import source_axes
 
 _STRIP = 64  # rows
 _FEW = 12  # rows of A, which read B too few times to repay packing it

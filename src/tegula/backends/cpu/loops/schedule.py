@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 from tegula.ir.ops import OPS, effects_of
 from tegula.ir.types import Shape
-from tegula.passes.addresses import Addresses
-from tegula.passes.aliasing import Aliasing, is_access, writes
-from tegula.passes.forms import source_axes
+from tegula.passes.analysis.addresses import Addresses
+from tegula.passes.analysis.aliasing import Aliasing, is_access, writes
+from tegula.passes.analysis.forms import source_axes
 
 _CHEAP = ("add", "sub", "mul", "and", "or", "xor", "shl", "shr", "min", "max", "compare", "select", "cast", "bitcast")
 _DEEPEST = 24  # of lazy ops within each other. A longer chain, such as a hash, is cheaper to keep.

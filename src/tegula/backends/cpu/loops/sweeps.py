@@ -13,7 +13,7 @@ from tegula.backends.cpu.loops.tiles import Coordinate, Point, Tiles, position
 from tegula.backends.cpu.loops.windows import Window, leading
 from tegula.ir.nodes import Value
 from tegula.ir.types import Shape
-from tegula.passes.polynomials import Polynomial
+from tegula.passes.analysis.polynomials import Polynomial
 
 
 def innermost(shape: Shape) -> int:

@@ -14,8 +14,8 @@ from tegula.backends.cpu.loops.scratch import Arena, Buffer
 from tegula.ir.location import Location
 from tegula.ir.nodes import Kernel, Op, Value
 from tegula.ir.types import Element, Shape
-from tegula.passes.addresses import Addresses
-from tegula.passes.forms import source_axes
+from tegula.passes.analysis.addresses import Addresses
+from tegula.passes.analysis.forms import source_axes
 
 
 class Coordinate(NamedTuple):

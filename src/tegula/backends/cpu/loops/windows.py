@@ -12,8 +12,8 @@ from tegula.backends.cpu.code import Term
 from tegula.backends.cpu.loops.tiles import Coordinate, Tiles
 from tegula.ir.nodes import Op, Value
 from tegula.ir.types import I32, MOST_ELEMENTS, Pointer, Shape
-from tegula.passes.forms import INDICES
-from tegula.passes.polynomials import Atom, Polynomial
+from tegula.passes.analysis.forms import INDICES
+from tegula.passes.analysis.polynomials import Atom, Polynomial
 
 _MOST_BITS = 128
 

@@ -11,7 +11,7 @@ from tegula.backends.cuda.emit.global_access import PREDICATED, liveness, vector
 from tegula.backends.cuda.emit.shared_access import pack, pack_type, unpack
 from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.emit.writer import owning
-from tegula.backends.cuda.orders import acquires, releases
+from tegula.backends.cuda.legalize.atomic_orders import acquires, releases
 from tegula.ir.nodes import Op
 from tegula.ir.types import BF16, U32, Scalar
 

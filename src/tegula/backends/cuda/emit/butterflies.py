@@ -1,13 +1,13 @@
 """A gather from the element whose index differs in constant bits: another register, lane or warp."""
 
-from tegula.backends.cuda.butterflies import flipped_bits
 from tegula.backends.cuda.emit.arithmetic import c_type
 from tegula.backends.cuda.emit.elementwise import emit_gather as emit_any_gather
 from tegula.backends.cuda.emit.elementwise import in_registers
 from tegula.backends.cuda.emit.tiles import Tiles
-from tegula.backends.cuda.indices import ZERO, opaque, placed
-from tegula.backends.cuda.layouts import WARP
-from tegula.backends.cuda.shared_tiles import SharedTile
+from tegula.backends.cuda.layout.indices import ZERO, opaque, placed
+from tegula.backends.cuda.layout.layouts import WARP
+from tegula.backends.cuda.layout.shared_tiles import SharedTile
+from tegula.backends.cuda.legalize.butterflies import flipped_bits
 from tegula.ir.nodes import Op
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from tegula.backends.cuda.emit.arithmetic import c_type
 from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.emit.writer import Registers
-from tegula.backends.cuda.indices import Index
-from tegula.backends.cuda.layouts import Layout
+from tegula.backends.cuda.layout.indices import Index
+from tegula.backends.cuda.layout.layouts import Layout
 from tegula.ir.nodes import Op, Region
 from tegula.ir.types import I1, Element, Type
 

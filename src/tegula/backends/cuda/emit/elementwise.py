@@ -6,9 +6,9 @@ from tegula.backends.cuda.emit.arithmetic import TYPES_BY_CONSTRAINT, c_type, is
 from tegula.backends.cuda.emit.source import quoted, tight
 from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.emit.writer import Registers, all_of, inside, owning
-from tegula.backends.cuda.indices import Index, Point, moved, opaque, placed
-from tegula.backends.cuda.layouts import blocked
-from tegula.backends.cuda.shared_tiles import SharedTile
+from tegula.backends.cuda.layout.indices import Index, Point, moved, opaque, placed
+from tegula.backends.cuda.layout.layouts import blocked
+from tegula.backends.cuda.layout.shared_tiles import SharedTile
 from tegula.errors import CompilationError
 from tegula.ir.nodes import Op, Value
 from tegula.ir.types import F32, I1, Pointer

@@ -3,15 +3,15 @@
 import math
 from functools import partial
 
-from tegula.backends.cuda.assign_layouts import best_vector
-from tegula.backends.cuda.atomics import widest_access
 from tegula.backends.cuda.emit.indexing import run_start
 from tegula.backends.cuda.emit.shared_access import pack, pack_type, unpack
 from tegula.backends.cuda.emit.source import tight
 from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.emit.writer import all_of, inside, owning
-from tegula.backends.cuda.indices import ZERO, Point, placed
-from tegula.backends.cuda.layouts import Layout
+from tegula.backends.cuda.layout.access_widths import widest_access
+from tegula.backends.cuda.layout.assignment import best_vector
+from tegula.backends.cuda.layout.indices import ZERO, Point, placed
+from tegula.backends.cuda.layout.layouts import Layout
 from tegula.ir.nodes import Op
 
 _LOAD_CACHES, _STORE_CACHES = (".ca", ".cg", ".cs", ".cv"), (".wb", ".cg", ".cs", ".wt")

@@ -14,11 +14,11 @@ from typing import Protocol
 
 from tegula.backends.cuda.emit.arithmetic import c_type
 from tegula.backends.cuda.emit.source import tight
-from tegula.backends.cuda.indices import ZERO, Index, Point, placed
+from tegula.backends.cuda.layout.indices import ZERO, Index, Point, placed
 from tegula.ir.nodes import Kernel, Op, Value
 from tegula.ir.types import I32, I64, Pointer
-from tegula.passes.addresses import Addresses
-from tegula.passes.polynomials import Polynomial
+from tegula.passes.analysis.addresses import Addresses
+from tegula.passes.analysis.polynomials import Polynomial
 
 _SYMBOLS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 

@@ -3,37 +3,36 @@
 from collections.abc import Callable, Sequence
 
 from tegula.backends.artifact import CudaLaunch
-from tegula.backends.cuda.clusters import cluster_size, cooperating_rank
 from tegula.backends.cuda.emit import (
     atomics,
     butterflies,
     elementwise,
     global_access,
     prefetch,
-    products,
     reductions,
     scans,
-    turns,
 )
 from tegula.backends.cuda.emit.arithmetic import c_type
 from tegula.backends.cuda.emit.mailboxes import Mailbox
+from tegula.backends.cuda.emit.mma import products, turns
 from tegula.backends.cuda.emit.rings import Ring
 from tegula.backends.cuda.emit.source import identifier, tight
 from tegula.backends.cuda.emit.tiles import Tiles
-from tegula.backends.cuda.emit.tma import Transfers
-from tegula.backends.cuda.emit.tma_stores import Stores
+from tegula.backends.cuda.emit.tma.boxes import Transfers
+from tegula.backends.cuda.emit.tma.stores import Stores
 from tegula.backends.cuda.emit.writer import Registers
-from tegula.backends.cuda.layouts import WARP
+from tegula.backends.cuda.layout.layouts import WARP
+from tegula.backends.cuda.layout.shared_tiles import round_up
+from tegula.backends.cuda.memory.allocation import Allocation
+from tegula.backends.cuda.mma.warpgroups import most_registers
+from tegula.backends.cuda.partition.clusters import cluster_size, cooperating_rank
 from tegula.backends.cuda.schedule.roles import CONSUMER_REGISTERS, PRODUCER_REGISTERS
-from tegula.backends.cuda.shared_memory import Allocation
-from tegula.backends.cuda.shared_tiles import round_up
-from tegula.backends.cuda.tensor_maps import TensorMaps
-from tegula.backends.cuda.warpgroups import most_registers
+from tegula.backends.cuda.tma.tensor_maps import TensorMaps
 from tegula.errors import CompilationError
 from tegula.ir.nodes import Op, Region, Value
 from tegula.ir.ops import OPS
-from tegula.passes.aliasing import is_access
-from tegula.passes.recompute import REARRANGING
+from tegula.passes.analysis.aliasing import is_access
+from tegula.passes.analysis.recompute import REARRANGING
 
 _SIMPLE: dict[str, Callable[[Tiles, Op], None]] = {
     "load": global_access.emit_load,

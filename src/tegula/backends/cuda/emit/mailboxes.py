@@ -8,12 +8,12 @@ the exchange between, and a block sends only when all its threads have read the 
 
 import math
 
-from tegula.backends.cuda.clusters import cluster_size
 from tegula.backends.cuda.emit.arithmetic import c_type
 from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.emit.writer import all_of, inside, owning
-from tegula.backends.cuda.indices import ZERO, Index, Point
-from tegula.backends.cuda.shared_tiles import round_up
+from tegula.backends.cuda.layout.indices import ZERO, Index, Point
+from tegula.backends.cuda.layout.shared_tiles import round_up
+from tegula.backends.cuda.partition.clusters import cluster_size
 from tegula.errors import CompilationError
 from tegula.ir.nodes import Op, Value
 

@@ -3,7 +3,7 @@
 from tegula.backends.cuda.emit.global_access import liveness
 from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.emit.writer import Registers, owning
-from tegula.backends.cuda.layouts import blocked
+from tegula.backends.cuda.layout.layouts import blocked
 from tegula.ir.nodes import Op
 from tegula.ir.types import I1
 

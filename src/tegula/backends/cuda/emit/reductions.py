@@ -14,9 +14,9 @@ from tegula.backends.cuda.emit.shared_access import Reader, store_tile
 from tegula.backends.cuda.emit.source import tight
 from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.emit.writer import Registers
-from tegula.backends.cuda.indices import ZERO, Index, Point, placed
-from tegula.backends.cuda.layouts import WARP, Layout
-from tegula.backends.cuda.reductions import (
+from tegula.backends.cuda.layout.indices import ZERO, Index, Point, placed
+from tegula.backends.cuda.layout.layouts import WARP, Layout
+from tegula.backends.cuda.layout.reductions import (
     apart,
     crosses_warps,
     distances,
@@ -25,7 +25,7 @@ from tegula.backends.cuda.reductions import (
     shared_out,
     sole_operation,
 )
-from tegula.backends.cuda.shared_tiles import SharedTile, round_up
+from tegula.backends.cuda.layout.shared_tiles import SharedTile, round_up
 from tegula.ir.nodes import Op
 from tegula.ir.types import F32, F64, I32, U8, U32, Scalar
 

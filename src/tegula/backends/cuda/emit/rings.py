@@ -10,18 +10,18 @@ import math
 from dataclasses import dataclass
 from itertools import takewhile
 
-from tegula.backends.cuda.clusters import cluster_size
 from tegula.backends.cuda.emit.global_access import vector_of
-from tegula.backends.cuda.emit.products import uses_wgmma
+from tegula.backends.cuda.emit.mma.products import uses_wgmma
 from tegula.backends.cuda.emit.tiles import Tiles
-from tegula.backends.cuda.emit.tma import Transfers
-from tegula.backends.cuda.emit.windows import load_window
+from tegula.backends.cuda.emit.tma.boxes import Transfers
+from tegula.backends.cuda.emit.tma.windows import load_window
 from tegula.backends.cuda.emit.writer import Registers, all_of, inside, owning
-from tegula.backends.cuda.layouts import WARP
-from tegula.backends.cuda.shared_tiles import SharedTile, plus, round_up
+from tegula.backends.cuda.layout.layouts import WARP
+from tegula.backends.cuda.layout.shared_tiles import SharedTile, plus, round_up
+from tegula.backends.cuda.partition.clusters import cluster_size
 from tegula.errors import CompilationError
 from tegula.ir.nodes import Op, Region, Value
-from tegula.passes.recompute import REARRANGING
+from tegula.passes.analysis.recompute import REARRANGING
 
 
 @dataclass

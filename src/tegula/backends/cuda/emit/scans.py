@@ -10,9 +10,9 @@ from tegula.backends.cuda.emit.combiners import Combiner, EmitRegion
 from tegula.backends.cuda.emit.elementwise import in_registers
 from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.emit.writer import Registers
-from tegula.backends.cuda.indices import placed
-from tegula.backends.cuda.layouts import WARP, Factor, Layout
-from tegula.backends.cuda.reductions import apart
+from tegula.backends.cuda.layout.indices import placed
+from tegula.backends.cuda.layout.layouts import WARP, Factor, Layout
+from tegula.backends.cuda.layout.reductions import apart
 from tegula.ir.nodes import Op
 
 

@@ -7,9 +7,9 @@ from typing import TypeAlias
 
 from tegula.backends.cuda.emit.arithmetic import c_type
 from tegula.backends.cuda.emit.writer import Registers, Writer, all_of, inside
-from tegula.backends.cuda.indices import ZERO, Digit, Index, Point, Variable, moved
-from tegula.backends.cuda.layouts import WARP, Layout
-from tegula.backends.cuda.shared_tiles import SharedTile
+from tegula.backends.cuda.layout.indices import ZERO, Digit, Index, Point, Variable, moved
+from tegula.backends.cuda.layout.layouts import WARP, Layout
+from tegula.backends.cuda.layout.shared_tiles import SharedTile
 from tegula.ir.types import Element
 
 Reader: TypeAlias = Callable[[Point], str]

@@ -8,7 +8,7 @@ from functools import cache, partial
 from importlib.resources import files
 from typing import Any
 
-from tegula.backends.cuda.reuse import Claim, Conditional, Event, claims_that_wait
+from tegula.backends.cuda.memory.reuse import Claim, Conditional, Event, claims_that_wait
 from tegula.ir.functions import SIGNATURES
 from tegula.ir.location import Location
 

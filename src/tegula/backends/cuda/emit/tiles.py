@@ -9,23 +9,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from tegula.backends.cuda.assign_layouts import Layouts
 from tegula.backends.cuda.emit.arithmetic import c_type, literal
 from tegula.backends.cuda.emit.indexing import cheaper_index
 from tegula.backends.cuda.emit.shared_access import Placement, load_tile, shifted, store_tile
 from tegula.backends.cuda.emit.writer import LOOP_VARIABLES, Registers, Writer, all_of, owning
-from tegula.backends.cuda.indices import ZERO, Index, Point, placed
-from tegula.backends.cuda.layouts import WARP, Layout
+from tegula.backends.cuda.layout.assignment import Layouts
+from tegula.backends.cuda.layout.indices import ZERO, Index, Point, placed
+from tegula.backends.cuda.layout.layouts import WARP, Layout
+from tegula.backends.cuda.layout.shared_tiles import SharedTile, round_up
+from tegula.backends.cuda.layout.views import reshaped, source_point
+from tegula.backends.cuda.memory.read_only import unchanging_loads
 from tegula.backends.cuda.notes import Notes
-from tegula.backends.cuda.read_only import unchanging_loads
-from tegula.backends.cuda.shared_tiles import SharedTile, round_up
 from tegula.backends.cuda.targets import Target
-from tegula.backends.cuda.views import reshaped, source_point
 from tegula.errors import InternalError
 from tegula.ir.nodes import Kernel, Op, Value, users_of
 from tegula.ir.types import I32, Type
-from tegula.passes.addresses import Addresses
-from tegula.passes.recompute import REARRANGING, factored
+from tegula.passes.analysis.addresses import Addresses
+from tegula.passes.analysis.recompute import REARRANGING, factored
 
 _LARGEST_EXCHANGE = 48 * 1024  # bytes at a time, since more would cost the kernel a block on each multiprocessor
 

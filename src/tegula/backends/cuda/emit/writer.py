@@ -7,13 +7,13 @@ from functools import cached_property
 
 from tegula.backends.cuda.emit.arithmetic import Arithmetic, c_type
 from tegula.backends.cuda.emit.source import Source
-from tegula.backends.cuda.fragments import MOST_BESIDE_PRODUCTS
-from tegula.backends.cuda.indices import ZERO, Index, Point, Variable
-from tegula.backends.cuda.layouts import WARP, Layout
+from tegula.backends.cuda.layout.fragments import MOST_BESIDE_PRODUCTS
+from tegula.backends.cuda.layout.indices import ZERO, Index, Point, Variable
+from tegula.backends.cuda.layout.layouts import WARP, Layout
+from tegula.backends.cuda.layout.shared_tiles import SharedTile
+from tegula.backends.cuda.memory.allocation import Allocation, SharedMemory
+from tegula.backends.cuda.memory.reuse import Barrier, Claim, Free
 from tegula.backends.cuda.notes import Notes
-from tegula.backends.cuda.reuse import Barrier, Claim, Free
-from tegula.backends.cuda.shared_memory import Allocation, SharedMemory
-from tegula.backends.cuda.shared_tiles import SharedTile
 from tegula.backends.cuda.targets import Target
 from tegula.errors import CompilationError
 from tegula.ir.nodes import Kernel, Op

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Op, Region, Value
-from tegula.passes.flow import merges
-from tegula.passes.recompute import REARRANGING
+from tegula.passes.analysis.flow import merges
+from tegula.passes.analysis.recompute import REARRANGING
 
 DOTS = ("dot", "product")
 LOOPS = ("for", "while")

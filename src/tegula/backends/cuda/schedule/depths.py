@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from tegula.backends.cuda.layouts import WARP
+from tegula.backends.cuda.layout.layouts import WARP
 from tegula.backends.cuda.schedule.dependences import LOOPS, has_dots, is_innermost
 from tegula.backends.cuda.schedule.lookahead import LOADS, depth_of, feeding_dots, is_vector, may_have_a_ring
 from tegula.ir.nodes import Kernel

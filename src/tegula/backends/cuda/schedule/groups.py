@@ -7,14 +7,14 @@ nothing. Outside loops, each load is a group of one stage.
 import math
 from dataclasses import dataclass, replace
 
+from tegula.backends.cuda.mma.warpgroups import contiguous_axis
 from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.schedule.dependences import Nesting
 from tegula.backends.cuda.schedule.lookahead import depth_of, early_loads, irregular_loads, is_short, is_vector
 from tegula.backends.cuda.schedule.registers import BESIDE_TILES, Liveness
 from tegula.backends.cuda.schedule.roles import producer_obstacle
-from tegula.backends.cuda.warpgroups import contiguous_axis
 from tegula.ir.nodes import Kernel, Op, Region
-from tegula.passes.addresses import Addresses
+from tegula.passes.analysis.addresses import Addresses
 
 # Two blocks of 4 warps fit on a multiprocessor with any registers, but with a fifth warp only if ptxas can
 # be held to 168, which takes an estimate of at most this many.

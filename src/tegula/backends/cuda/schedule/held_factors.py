@@ -4,9 +4,9 @@ A narrow `wgmma` is bound by shared memory, and then reads only its second facto
 through a ring leaves it at once, so the producer can load the next program's.
 """
 
+from tegula.backends.cuda.layout.views import beneath
 from tegula.backends.cuda.schedule.dependences import Nesting, readers
 from tegula.backends.cuda.schedule.registers import registers_of
-from tegula.backends.cuda.views import beneath
 from tegula.ir.nodes import Kernel, Op, Region, Value
 
 

@@ -14,8 +14,8 @@ from tegula.backends.cuda.schedule.registers import spare_registers
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region
 from tegula.ir.ops import OPS, effects_of
-from tegula.passes.aliasing import writes
-from tegula.passes.recompute import REARRANGING
+from tegula.passes.analysis.aliasing import writes
+from tegula.passes.analysis.recompute import REARRANGING
 
 _FEWEST_REGISTERS = 16  # that hold one part
 # Ops on tiles that are sure to leave the store its shared memory, and the sums their registers.

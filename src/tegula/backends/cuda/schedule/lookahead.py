@@ -2,7 +2,7 @@
 
 import math
 
-from tegula.backends.cuda.layouts import WARP
+from tegula.backends.cuda.layout.layouts import WARP
 from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.schedule.dependences import (
     DOTS,
@@ -15,7 +15,7 @@ from tegula.backends.cuda.schedule.dependences import (
 from tegula.backends.cuda.schedule.ordering import Ordering
 from tegula.ir.nodes import Kernel, Op, Region, Value
 from tegula.ir.ops import OPS, effects_of
-from tegula.passes.recompute import REARRANGING
+from tegula.passes.analysis.recompute import REARRANGING
 
 LOADS = ("load", "block_load", "window_load")
 _CARRYING = (*REARRANGING, "concat", "stage")

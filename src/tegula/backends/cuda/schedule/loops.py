@@ -8,13 +8,14 @@
 
 from dataclasses import replace
 
+from tegula.backends.cuda.mma.warpgroups import most_registers
 from tegula.backends.cuda.notes import Notes
-from tegula.backends.cuda.persistence import may_wait_for_others, shares_out_evenly
 from tegula.backends.cuda.schedule.dependences import LOOPS, Nesting, is_innermost
 from tegula.backends.cuda.schedule.groups import Group, group_loads
 from tegula.backends.cuda.schedule.held_factors import hold_factors
 from tegula.backends.cuda.schedule.lookahead import depth_of
 from tegula.backends.cuda.schedule.overlap import keep_in_flight, only_accumulates, overlap_within_trip
+from tegula.backends.cuda.schedule.persistence import may_wait_for_others, shares_out_evenly
 from tegula.backends.cuda.schedule.prefetch import Prefetcher
 from tegula.backends.cuda.schedule.registers import BESIDE_TILES, Liveness, consumer_budget
 from tegula.backends.cuda.schedule.rings import RingBuilder, multicasts
@@ -27,7 +28,6 @@ from tegula.backends.cuda.schedule.rotation import (
     rotate,
 )
 from tegula.backends.cuda.schedule.waits import release_after_readers
-from tegula.backends.cuda.warpgroups import most_registers
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region, Value
 from tegula.ir.types import I32, Type

@@ -7,7 +7,7 @@ another kernel or another GPU, which can write anything.
 
 from tegula.backends.cuda.schedule.dependences import behind
 from tegula.ir.nodes import Kernel, Op
-from tegula.passes.aliasing import Aliasing, is_access, writes
+from tegula.passes.analysis.aliasing import Aliasing, is_access, writes
 
 _ATOMICS = ("atomic", "compare_exchange")
 

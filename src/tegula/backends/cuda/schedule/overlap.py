@@ -4,15 +4,15 @@ Where the products only add to what the loop carries, they stay in flight into t
 as early as the registers allow, and waited for only where its sum is read. rotation.py goes further.
 """
 
-from tegula.backends.cuda.products import may_follow
+from tegula.backends.cuda.layout.views import beneath
+from tegula.backends.cuda.mma.instructions import may_follow
 from tegula.backends.cuda.schedule.dependences import behind, downstream, operands_of
 from tegula.backends.cuda.schedule.ordering import orders_memory
 from tegula.backends.cuda.schedule.registers import Liveness
 from tegula.backends.cuda.schedule.waits import let_fly, with_settles
-from tegula.backends.cuda.views import beneath
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Op, Region, Value, users_of
-from tegula.passes.aliasing import is_access, writes
+from tegula.passes.analysis.aliasing import is_access, writes
 
 
 def asynchronous_products(body: Region) -> list[Op]:

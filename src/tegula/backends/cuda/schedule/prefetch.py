@@ -14,7 +14,7 @@ A short trip that only streams is left alone: NVRTC unrolls it, and ptxas then s
 import math
 from functools import cached_property
 
-from tegula.backends.cuda.layouts import WARP, Factor, Layout
+from tegula.backends.cuda.layout.layouts import WARP, Factor, Layout
 from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.schedule.dependences import Slice, behind, carry, has_dots, operands_of
 from tegula.backends.cuda.schedule.groups import Group
@@ -25,8 +25,8 @@ from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region, Value
 from tegula.ir.ops import effects_of
 from tegula.ir.types import I32, I64, Type
-from tegula.passes.addresses import Addresses
-from tegula.passes.recompute import recomputable
+from tegula.passes.analysis.addresses import Addresses
+from tegula.passes.analysis.recompute import recomputable
 
 _BESIDE_DOTS, _WITHOUT_DOTS = 16, 32  # registers for loads in flight
 _SECTOR, _LONG_ROW = 32, 2048  # bytes

@@ -2,13 +2,13 @@
 
 import math
 
-from tegula.backends.cuda.layouts import WARP
+from tegula.backends.cuda.layout.layouts import WARP
+from tegula.backends.cuda.mma.warpgroups import consumer_registers, most_registers, narrow_columns
 from tegula.backends.cuda.schedule.dependences import LOOPS, has_dots, is_innermost, viewed_tile
 from tegula.backends.cuda.schedule.lookahead import spread_down_columns
 from tegula.backends.cuda.scheduled import in_shared_memory
-from tegula.backends.cuda.warpgroups import consumer_registers, most_registers, narrow_columns
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
-from tegula.passes.recompute import factored
+from tegula.passes.analysis.recompute import factored
 
 BESIDE_TILES = 30  # registers, for a loop's counters, addresses and cursors
 MODEST_SUMS = 64  # registers

@@ -7,17 +7,17 @@ a `for` loop fills its own ring, some trips ahead:
     for trip in range(trips): wait; fill(trip + ahead); body
 """
 
-from tegula.backends.cuda.clusters import cluster_size
+from tegula.backends.cuda.layout.shared_tiles import SharedTile
 from tegula.backends.cuda.notes import Notes
+from tegula.backends.cuda.partition.clusters import cluster_size
 from tegula.backends.cuda.schedule.dependences import Slice, behind, carry, operands_of
 from tegula.backends.cuda.schedule.groups import Group
-from tegula.backends.cuda.shared_tiles import SharedTile
-from tegula.backends.cuda.tensor_maps import box_rows
+from tegula.backends.cuda.tma.tensor_maps import box_rows
 from tegula.ir.builder import Builder, region_taking
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 from tegula.ir.ops import types_of
-from tegula.passes.flow import merges
-from tegula.passes.recompute import REARRANGING
+from tegula.passes.analysis.flow import merges
+from tegula.passes.analysis.recompute import REARRANGING
 
 TMA_COPIES = {"block_load": "copy_block", "window_load": "copy_window"}
 

@@ -1,18 +1,18 @@
 """Gives the filling of TMA rings to a producer: a thread that runs a copy of the kernel's scalar control flow."""
 
 from tegula.backends.artifact import CudaLaunch
-from tegula.backends.cuda.layouts import WARP
-from tegula.backends.cuda.schedule.depths import REGISTER_FILE, SHARED_MEMORY
-from tegula.backends.cuda.schedule.ordering import Ordering
-from tegula.backends.cuda.schedule.registers import MODEST_SUMS, accumulator_registers
-from tegula.backends.cuda.shared_tiles import round_up
-from tegula.backends.cuda.warpgroups import (
+from tegula.backends.cuda.layout.layouts import WARP
+from tegula.backends.cuda.layout.shared_tiles import round_up
+from tegula.backends.cuda.mma.warpgroups import (
     BESIDE_ACCUMULATORS,
     CONSUMER_REGISTERS,
     consumer_registers,
     most_registers,
     wgmma_registers,
 )
+from tegula.backends.cuda.schedule.depths import REGISTER_FILE, SHARED_MEMORY
+from tegula.backends.cuda.schedule.ordering import Ordering
+from tegula.backends.cuda.schedule.registers import MODEST_SUMS, accumulator_registers
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region
 from tegula.ir.ops import effects_of

@@ -14,17 +14,17 @@ the overlap loses and the turns gain little. No arithmetic changes.
 
 from dataclasses import dataclass
 
+from tegula.backends.cuda.layout.views import beneath
 from tegula.backends.cuda.schedule.dependences import behind, carry, downstream, operands_of, readers, viewed_tile
 from tegula.backends.cuda.schedule.groups import Group
 from tegula.backends.cuda.schedule.ordering import orders_memory
 from tegula.backends.cuda.schedule.overlap import asynchronous_products, leading_products
 from tegula.backends.cuda.schedule.registers import Liveness
 from tegula.backends.cuda.schedule.waits import let_fly, with_settles
-from tegula.backends.cuda.views import beneath
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
-from tegula.passes.aliasing import writes
-from tegula.passes.recompute import REARRANGING
+from tegula.passes.analysis.aliasing import writes
+from tegula.passes.analysis.recompute import REARRANGING
 from tegula.passes.rewriting import defined_in
 
 

@@ -4,7 +4,7 @@ The sum of a product in flight is its token. `settle` takes the tokens that an o
 order, the number that may stay pending follows from the order in which they were issued.
 """
 
-from tegula.backends.cuda.products import may_follow
+from tegula.backends.cuda.mma.instructions import may_follow
 from tegula.backends.cuda.schedule.dependences import readers
 from tegula.ir.nodes import Op, Region, Value, users_of
 

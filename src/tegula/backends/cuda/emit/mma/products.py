@@ -1,0 +1,202 @@
+"""Products by `wgmma` and FMA, and the staging of their operands."""
+
+import math
+from functools import partial
+
+from tegula.backends.cuda.emit.arithmetic import c_type
+from tegula.backends.cuda.emit.mma.mma_sync import emit_mma
+from tegula.backends.cuda.emit.mma.operands import A_WORDS, fragment_words, origin_along, ptx_types, slots, sum_operands
+from tegula.backends.cuda.emit.shared_access import shifted, store_tile
+from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.emit.writer import Registers
+from tegula.backends.cuda.layout.fragments import STEP_BYTES, WIDEST, Fragments, fragments_of
+from tegula.backends.cuda.layout.indices import Index, Point, Variable, placed
+from tegula.backends.cuda.layout.layouts import WARP, Layout
+from tegula.backends.cuda.layout.shared_tiles import SharedTile
+from tegula.backends.cuda.layout.views import beneath, viewed
+from tegula.backends.cuda.memory.allocation import Allocation
+from tegula.backends.cuda.schedule.registers import narrow_width
+from tegula.errors import CompilationError
+from tegula.ir.nodes import Op, Value
+from tegula.ir.types import F32, F64, Type
+
+
+def uses_wgmma(tiles: Tiles) -> bool:
+    return any(op.attributes.get("instruction") == "wgmma" for op in tiles.kernel.body.walk())
+
+
+def emit_stage(tiles: Tiles, op: Op) -> Allocation | None:
+    source, layout, shape = op.operands[0], tiles.layouts[op], op.result.shape
+    axis = op["axis"] if op["axis"] >= 0 else max(range(len(shape)), key=lambda a: (shape[a] > 1, layout.run(a) > 1, a))
+    tile, allocation = tiles.buffer(SharedTile(source.element, shape, axis), "a dot's operand")
+
+    def read(point: Point) -> str:
+        return tiles.arithmetic.round_to_tf32(tiles.read(source, point)) if op["tf32"] else tiles.read(source, point)
+
+    store_tile(tiles, tile, layout, read)
+    if uses_wgmma(tiles):
+        tiles.line("fence_async_proxy();")
+    tiles.barrier()
+    tiles.homes[op.result] = tile
+    return allocation
+
+
+def emit_product(tiles: Tiles, op: Op, in_place: bool) -> None:
+    fragments, previous = fragments_of(op, tiles.threads), op.operands[2]
+    total, overwrites = (
+        tiles.homes.get(previous),
+        op["instruction"] == "wgmma" and repr(previous.constant) in ("0", "0.0") and not op["narrow_depth"],
+    )
+    if not (in_place and isinstance(total, Registers) and total.layout == fragments.accumulator):
+        total = tiles.declare(op.result.name, op.result.type, fragments.accumulator)
+        if not overwrites:
+            tiles.assign(total, previous)
+    tiles.homes[op.result] = total
+    if op["instruction"] == "wgmma":
+        _emit_wgmma(tiles, op, fragments, total, overwrites)
+    else:
+        (emit_mma if op["instruction"] == "mma" else _emit_fma)(tiles, op, fragments, total)
+    tiles.just_synchronized = False
+
+
+def emit_settle(tiles: Tiles, op: Op) -> None:
+    tiles.line(f"wgmma_wait<{op['pending']}>();")
+    for source, result in zip(op.operands, op.results, strict=True):
+        tiles.homes[result] = home = tiles.homes[source]
+        tiles.line(f"pin({getattr(home, 'name', '')});")
+
+
+def _emit_wgmma(tiles: Tiles, op: Op, fragments: Fragments, total: Registers, overwrites: bool) -> None:
+    issuer = _Wgmma(tiles, op, fragments)
+    if op["narrow_depth"]:
+        _add_narrow_sums(tiles, issuer, total, op["narrow_depth"])
+        return
+    issuer.fence(None if overwrites else total.name)
+    with tiles.each(issuer.steps) as step, tiles.each(issuer.bands) as band, tiles.each(issuer.parts) as part:
+        sums = [f"{total.name} + {issuer.first_register(band, half, part)}" for half in (0, 1)]
+        issuer.issue(sums, step, band, part, f"{step} > 0" if overwrites else "true")
+    tiles.line("wgmma_commit();")
+    if not op["in_flight"]:
+        tiles.line("wgmma_wait<0>();")
+        tiles.line(f"pin({total.name});")
+
+
+def _add_narrow_sums(tiles: Tiles, issuer: "_Wgmma", total: Registers, narrow_depth: int) -> None:
+    """One instruction's tile at a time. While this group adds, the tensor cores serve another."""
+    together = max(count for count in range(1, narrow_depth // STEP_BYTES + 1) if issuer.steps % count == 0)
+    row = issuer.width // 4  # registers
+    with (
+        tiles.steps(issuer.steps // together) as run,
+        tiles.steps(issuer.bands) as band,
+        tiles.steps(issuer.parts) as part,
+    ):
+        narrow = tiles.source.name("narrow")
+        tiles.line(f"float {narrow}[{2 * row}];")
+        issuer.fence(None)
+        with tiles.each(together) as step:
+            issuer.issue([narrow, f"{narrow} + {row}"], run * together + step, band, part, f"{step} > 0")
+        tiles.line("wgmma_commit();")
+        tiles.line("wgmma_wait<0>();")
+        tiles.line(f"pin({narrow});")
+        with tiles.each(2) as half, tiles.each(row) as column:
+            register = issuer.first_register(band, half, part) + column
+            tiles.line(f"{total[register]} += {narrow}[{half * row + column}];")
+        # Left alone, the compiler would put the additions off, and need new registers for the next narrow sum.
+        tiles.line(f"pin({total.name});")
+
+
+class _Wgmma:
+    """A product as instructions: `steps` along K, for each of `bands` of 64 rows and `parts` of `width` columns."""
+
+    def __init__(self, tiles: Tiles, op: Op, fragments: Fragments) -> None:
+        self.tiles = tiles
+        a, b, _ = op.operands
+        self.a, self.b = a, b
+        self.down, self.across = op["warps"]
+        a_tile, b_tile = (tiles.homes.get(beneath(value)[0]) for value in (a, b))
+        has_warps = self.down * self.across * WARP <= tiles.threads
+        if not (isinstance(b_tile, SharedTile) and tiles.target.has_wgmma and has_warps):
+            raise CompilationError(op.location.report("wgmma needs sm_90a, its warps, and B in shared memory"))
+        self.b_across = b_tile.axis != beneath(b)[1][0]
+        self.a_across = isinstance(a_tile, SharedTile) and a_tile.axis != beneath(a)[1][1]
+        self.columns = op.result.shape[1] // self.across
+        if op["narrow_depth"]:
+            self.width = narrow_width(op, tiles.threads // WARP)
+        else:
+            unit = b_tile.width // 2 if self.b_across and self.columns > WIDEST else 16 if a.element.is_integer else 8
+            self.width = next((each for each in range(WIDEST, 0, -unit) if self.columns % each == 0), 8)
+        self.step_depth = STEP_BYTES // a.element.size
+        self.steps = a.shape[1] // self.step_depth
+        self.bands = op.result.shape[0] // (16 * self.down)
+        self.parts = self.columns // self.width
+        self.words = None if isinstance(a_tile, SharedTile) else fragment_words(tiles, a, fragments.a(a.shape[1]), 1)
+        self.call = _wgmma(tiles, op, self.width, bool(self.words), self.a_across, self.b_across)
+
+    def first_register(self, band: Index, half: Index | int, part: Index) -> Index:
+        """Of the sum, in a thread's upper or lower row."""
+        return (band * 2 + half) * (self.columns // 4) + part * (self.width // 4)
+
+    def fence(self, sums: str | None) -> None:
+        for array in filter(None, (self.words, sums)):
+            self.tiles.line(f"pin({array});")
+        self.tiles.line("wgmma_fence();")
+
+    def issue(self, sums: list[str], step: Index, band: Index, part: Index, adds: str) -> None:
+        tiles = self.tiles
+        warp = Index.of(Variable("warp", tiles.threads // WARP))
+        depth = step * self.step_depth
+        if self.words:
+            left = [f"{self.words} + {(band * 2 + half) * (2 * self.steps) + step * 2}" for half in (0, 1)]
+        else:
+            row = band * (16 * self.down) + warp % self.down // 4 * 64
+            left = [_descriptor(tiles, self.a, (row, depth), self.a_across)]
+        column = warp // self.down % self.across * self.columns + part * self.width
+        right = _descriptor(tiles, self.b, (depth, column), self.b_across)
+        tiles.line(f"{self.call}({', '.join([*sums, *left, right, adds])});")
+
+
+def _descriptor(tiles: Tiles, operand: Value, corner: Point, across: bool) -> str:
+    leaf, point = viewed(operand, corner)
+    tile = tiles.homes[leaf]
+    assert isinstance(tile, SharedTile)
+    place = f"shared_base, {tile.start}, {tile.unswizzled(point) // 16}, {tile.slab_bytes if across else 16}"
+    return tiles.bind("operand", "u64", f"wgmma_descriptor<{tile.width}>({place})")
+
+
+def _wgmma(tiles: Tiles, op: Op, width: int, from_registers: bool, a_across: bool, b_across: bool) -> str:
+    element, count, types = op.operands[0].element, width // 2, ptx_types(op)
+    instruction = f"m64n{width}k{STEP_BYTES // element.size}.{'.'.join(types)}"
+    name = f"ptx_wgmma_{instruction.replace('.', '_')}_{'r' if from_registers else 'nt'[a_across]}{'nt'[b_across]}"
+    b_slot = count + (4 if from_registers else 1)
+    operands = [slots(0, count), slots(count, 4) if from_registers else f"%{count}", f"%{b_slot}", "p"]
+    operands += ["1", "1"] * element.is_float
+    operands += [str(int(flag)) for flag in ([a_across] * (not from_registers) + [b_across]) if element.size == 2]
+    text = f"wgmma.mma_async.sync.aligned.{instruction} {', '.join(operands)};"
+    text = f"{{\\n.reg .pred p;\\nsetp.ne.b32 p, %{b_slot + 1}, 0;\\n{text}\\n}}"
+    sums = c_type(op.result.element)
+    a, inputs = ("const u32* a_upper, const u32* a_lower", A_WORDS) if from_registers else ("u64 a", '"l"(a)')
+    body = f'  asm volatile("{text}"\n    : {sum_operands(op, width)}\n    : {inputs}, "l"(b), "r"((int)adds));'
+    return tiles.source.define(
+        name, f"DEVICE void {name}({sums}* upper, {sums}* lower, {a}, u64 b, bool adds) {{\n{body}\n}}"
+    )
+
+
+def _emit_fma(tiles: Tiles, op: Op, fragments: Fragments, total: Registers) -> None:
+    (a, b, _), sums, rank = op.operands, op.result.scalar, len(op.result.shape)
+    depth = math.gcd(a.shape[-1], 2 if sums == F64 else 4)
+
+    def widened(operand: Value, layout: Layout, axis: int, start: Index) -> Registers:
+        copy = tiles.declare("fragment", Type(sums, layout.extents), layout)
+        with tiles.each(layout.registers) as register:
+            element = tiles.read(operand, shifted(layout.point(register), origin_along(rank, axis, start)))
+            tiles.line(f"{copy[register]} = {tiles.arithmetic.cast(element, operand.scalar, sums)};")
+        return copy
+
+    with tiles.steps(a.shape[-1] // depth, unroll=2) as step:
+        left, right = widened(a, fragments.a(depth), -1, step * depth), widened(b, fragments.b(depth), -2, step * depth)
+        with tiles.each(depth) as within, tiles.each(total.layout.registers) as register:
+            at = partial(placed, total.layout.point(register), index=within)
+            x, y, z = left.at(at(rank - 1)), right.at(at(rank - 2)), total[register]
+            tiles.line(
+                f"{z} = fma{'f' * (sums == F32)}({x}, {y}, {z});" if sums.is_float else f"{z} = add({z}, {x} * {y});"
+            )

@@ -1,0 +1,1 @@
+"""C++ for copies through TMA."""

@@ -1,0 +1,69 @@
+"""Copies between shared memory and arrays through TMA, one box at a time."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tegula.backends.cuda.emit.source import tight
+from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.layout.indices import ZERO, Index, Point, Variable, placed
+from tegula.backends.cuda.layout.shared_tiles import SharedTile, plus
+from tegula.backends.cuda.tma.tensor_maps import MOST_AXES, NotOnHost, TensorMaps, box_rows, driver_order
+from tegula.errors import CompilationError
+from tegula.ir.nodes import Op
+from tegula.ir.ops import Block
+from tegula.ir.types import I64
+
+
+@dataclass
+class Transfers:
+    tiles: Tiles
+    maps: TensorMaps
+
+    def boxes(
+        self, op: Op, tile: SharedTile, origin: Point, copy: Callable[[str, str, str], str], parts: int = 1
+    ) -> None:
+        """Emits `copy(map, shared address, coordinates)` for each box, or for this block's share of them."""
+        tiles, block, order = self.tiles, Block.of(op.operands), driver_order(tile)
+        rows, columns = box_rows(tile, parts), tile.width // tile.element.size
+        try:
+            if not (rows and tiles.target.has_tma and len(order) == len(block.starts) <= MOST_AXES):
+                raise NotOnHost
+            pointer = self.maps.pointer(block, tile, rows, tiles.read, op.attributes)
+        except NotOnHost:
+            raise CompilationError(op.location.report("TMA cannot serve this block on this target")) from None
+        bands = math.prod(tile.shape) // tile.shape[tile.axis] // rows
+        with tiles.each(bands * tile.shape[tile.axis] // columns // parts) as box:
+            slab, band = divmod(box * parts + Index.of(Variable("cluster_rank", parts)), bands)
+            corner = placed((ZERO,) * len(order), tile.axis, slab * columns)
+            corner = placed(corner, order[1], band * rows) if bands > 1 else corner
+            coordinates = []
+            for axis in order:
+                start, within = tiles.read(block.starts[axis]), corner[axis] + origin[axis]
+                start = f"tma_coordinate({start})" if block.starts[axis].element == I64 else start
+                coordinates.append(start if within == ZERO else f"add<int>({tight(start)}, {within})")
+            tiles.line(copy(pointer, plus("shared_base", tile.start, tile.unswizzled(corner)), ", ".join(coordinates)))
+
+    def _wrapper(self, name: str, rank: int, parameters: str, instruction: str, inputs: list[str]) -> str:
+        """`{map}` in the instruction stands for the map with its coordinates, which follow the other inputs."""
+        slots = ", ".join(f"%{len(inputs) + 1 + axis}" for axis in range(rank))
+        text = f"cp.async.bulk.tensor.{rank}d." + instruction.replace("{map}", f"[%{len(inputs)}, {{{slots}}}]")
+        listed = ", ".join([*inputs, '"l"(map)', *(f'"r"(x{axis})' for axis in range(rank))])
+        coordinates = ", ".join(f"int x{axis}" for axis in range(rank))
+        header = f"DEVICE void {name}(const TensorMap* map, {parameters}, {coordinates})"
+        return self.tiles.source.define(
+            name, f'{header} {{\n  asm volatile("{text};"\n               :: {listed} : "memory");\n}}'
+        )
+
+    def load(self, op: Op, tile: SharedTile, barrier: str, blocks: int) -> None:
+        rank, everyone = len(tile.shape), [f'"h"((u16){(1 << blocks) - 1})'] * (blocks > 1)
+        instruction = "shared::cluster.global.mbarrier::complete_tx::bytes"
+        instruction += ".multicast::cluster [%0], {map}, [%1], %2" if everyone else " [%0], {map}, [%1]"
+        name = f"ptx_tma_load_{rank}d{'_multicast' * bool(everyone)}"
+        self._wrapper(name, rank, "u32 to, u32 barrier", instruction, ['"r"(to)', '"r"(barrier)', *everyone])
+        self.boxes(op, tile, (ZERO,) * rank, lambda map, to, at: f"{name}({map}, {to}, {barrier}, {at});", blocks)
+
+    def store(self, op: Op, part: SharedTile, origin: Point) -> None:
+        rank, instruction = len(origin), "global.shared::cta.bulk_group {map}, [%0]"
+        name = self._wrapper(f"ptx_tma_store_{rank}d", rank, "u32 from", instruction, ['"r"(from)'])
+        self.boxes(op, part, origin, lambda map, source, at: f"{name}({map}, {source}, {at});")

@@ -1,0 +1,205 @@
+"""Stores a tile through TMA. It leaves in parts, each staged in shared memory while TMA still reads earlier ones.
+
+Where it can, each warpgroup stores its own share, behind a barrier of its own. In a kernel that has `resume_store`,
+the last parts stay in registers, and leave one by one while the next program's products run.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from tegula.backends.cuda.emit.shared_access import Reader, pack, pack_type, shifted, store_tile
+from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.emit.tma.boxes import Transfers
+from tegula.backends.cuda.layout.indices import Index, Point, moved, placed
+from tegula.backends.cuda.layout.layouts import Factor
+from tegula.backends.cuda.layout.shared_tiles import SharedTile, round_up
+from tegula.backends.cuda.mma.warpgroups import contiguous_axis
+from tegula.backends.cuda.tma.store_parts import GROUP, Share, cut, share_of_warpgroups
+from tegula.backends.cuda.tma.tensor_maps import conditions_of, on_host
+from tegula.ir.nodes import Op
+from tegula.ir.ops import Block
+
+_PART_BYTES = 64  # for each thread
+_MODEST_BYTES = 32 * 1024  # of staging, where more could cost a block on each multiprocessor, or a later op its room
+
+
+class Stores:
+    def __init__(self, tiles: Tiles, transfers: Transfers) -> None:
+        self.tiles, self.transfers = tiles, transfers
+        # By the number of teams: its start, and each team's bytes. One thread waits for all of a team's stores.
+        self.staging: dict[int, tuple[int, int]] = {}
+        self.late: _LateStore | None = None
+
+    def begin_programs(self, loop: Op, is_last: str) -> None:
+        """Declares what one program of a persistent block leaves to the next."""
+        if resume := next((op for op in loop.walk() if op.name == "resume_store"), None):
+            [store] = (op for op in loop.walk() if op.name == "block_store")
+            self.late = _LateStore(_Route(self, store, repeated=True), resume["registers"], is_last)
+
+    def store(self, op: Op) -> None:
+        if self.late:
+            self.late.begin()
+        else:
+            _Route(self, op, bool(self.tiles.loops)).send(partial(self.tiles.read, op.operands[-1]))
+
+    def resume(self, op: Op) -> None:
+        assert self.late
+        self.late.resume(op["parts"] == "all")
+
+    def finish(self) -> None:
+        for teams in self.staging:
+            self.tiles.line(f"if ({_leader(teams)}) tma_store_wait_read<0>();  // TMA still reads shared memory")
+
+    def room(self, store: Op, teams: int) -> int:
+        """The bytes of staging that each team may have."""
+        memory, ops = self.tiles.memory, list(self.tiles.kernel.body.walk())
+        is_last = not any(value.shape for op in ops[ops.index(store) + 1 :] for value in op.operands)
+        is_alone = 2 * (memory.peak + _MODEST_BYTES) > memory.capacity
+        room = memory.room if self._recycles() else memory.untouched_room
+        room = room if is_last and is_alone else min(room, _MODEST_BYTES)
+        return max(room // teams, self.staging.get(teams, (0, 0))[1])
+
+    def reserve(self, store: Op, teams: int, size: int) -> tuple[int, int]:
+        if self.staging.get(teams, (0, 0))[1] < size:
+            untouched = not self._recycles()
+            made = self.tiles.memory.allocate(teams * size, 1024, "a store's staging", store.location, untouched)
+            if not untouched:
+                self.tiles.claim(made)
+            self.staging[teams] = made.start, size
+        return self.staging[teams]
+
+    def _recycles(self) -> bool:
+        """Using a ring's memory again costs a barrier. That pays where it may leave room for another block."""
+        is_repeated = self.tiles.loops or any(op.name == "each_program" for op in self.tiles.kernel.body.walk())
+        return not is_repeated and 2 * self.tiles.memory.peak < self.tiles.memory.capacity
+
+
+def _leader(teams: int) -> str:
+    return f"thread % {GROUP} == 0" if teams > 1 else "thread == 0"
+
+
+class _Route:
+    """How one store's tile is cut, and the buffers that its parts take turns in."""
+
+    def __init__(self, stores: Stores, op: Op, repeated: bool) -> None:
+        tiles, value = stores.tiles, op.operands[-1]
+        self.tiles, self.transfers, self.op, layout = tiles, stores.transfers, op, tiles.layouts[op]
+        tile = SharedTile(value.element, value.shape, max(contiguous_axis(op, tiles.addresses), 0))
+        self.overwrites = self._may_overwrite_itself()
+        self.share = share = (not self.overwrites and share_of_warpgroups(tile, layout)) or Share(1, 0, layout)
+        own, room = replace(tile, shape=share.layout.extents) if share.teams > 1 else tile, stores.room(op, share.teams)
+        self.runs = cut(own, share.layout, min(room, _PART_BYTES * tiles.threads // share.teams))
+        self.span, self.size = own.shape[share.axis], round_up(self.runs[0].part.size, 1024)
+        self.bands = value.shape[share.axis] // (self.span * share.teams)
+        # The bytes of each part, in order.
+        self.parts = [run.part.size for run in self.runs for _ in range(self.bands * math.prod(run.counts))]
+        self.buffers, self.in_use = max(1, min(len(self.parts), room // self.size)), repeated or bool(stores.staging)
+        self.team = layout.thread // (tiles.threads // share.teams)
+        start, stride = stores.reserve(op, share.teams, self.buffers * self.size)
+        self.start = self.team * stride + start
+        how = f", in {len(self.parts)} parts" * (len(self.parts) > 1) + " from each warpgroup" * (share.teams > 1)
+        tiles.notes.add(op, f"store: TMA{how}")
+
+    def send(self, read: Reader, when: Callable[[Index], str] = lambda turn: "true") -> None:
+        """Stores the parts whose numbers meet the condition. They must all leave in order."""
+        tiles, share, done = self.tiles, self.share, 0
+        for run in self.runs:
+            with tiles.steps(count := self.bands * math.prod(run.counts)) as step, tiles.only_if(when(step + done)):
+                turn, (band, within) = step + done, divmod(step, count // self.bands)
+                origin = moved(run.corner(within), share.axis, (band * share.teams + self.team) * self.span)
+                buffer = run.part.at(str(turn % self.buffers * self.size + self.start))
+                if self.in_use and not done:
+                    # An earlier iteration's store may even be to the same place.
+                    self._wait(f"{turn} == 0", "tma_store_wait_all" if self.overwrites else "tma_store_wait_read<0>")
+                if done + count > self.buffers:
+                    self._wait(f"{turn} >= {self.buffers}", f"tma_store_wait_read<{self.buffers - 1}>")
+                store_tile(tiles, buffer, run.layout, partial(_read_from, read, origin))
+                tiles.line("fence_async_proxy();")
+                self._synchronize()
+                with tiles.only_if(_leader(share.teams)):
+                    self.transfers.store(self.op, buffer, origin)
+                    tiles.line("tma_store_commit();")
+            done += count
+        tiles.just_synchronized = False
+
+    def _wait(self, condition: str, function: str) -> None:
+        with self.tiles.only_if(condition):
+            self.tiles.line(f"if ({_leader(self.share.teams)}) {function}();")
+            self._synchronize()
+
+    def _synchronize(self) -> None:
+        if self.share.teams > 1:
+            self.tiles.line(f"sync_warpgroup({self.team});")
+        else:
+            self.tiles.barrier()
+
+    def _may_overwrite_itself(self) -> bool:
+        """Whether two iterations may store to one place. TMA's stores complete in any order."""
+        loops = [loop for loop in self.tiles.loops if loop.name != "each_program"]
+        if len(loops) != 1 or loops[0].name != "for":
+            return bool(loops)
+        block, advance = Block.of(self.op.operands), partial(self.tiles.addresses.advance, loop=loops[0])
+        steps = zip(map(advance, block.starts), self.op.operands[-1].shape, strict=True)
+        moves_on = any(step is not None and abs(step.constant or 0) >= side for step, side in steps)
+        return not (moves_on and advance(block.base) == 0)
+
+
+def _read_from(read: Reader, origin: Point, point: Point) -> str:
+    return read(shifted(point, origin))
+
+
+class _LateStore:
+    """A store whose tile, packed in words, and whose place outlive its program."""
+
+    def __init__(self, route: _Route, registers: int, is_last: str) -> None:
+        self.route, self.is_last, tiles, op = route, is_last, route.tiles, route.op
+        value, layout, block = op.operands[-1], tiles.layouts[op], Block.of(op.operands)
+        self.tiles, self.value, self.layout = tiles, value, layout
+        self.axis = max(range(len(value.shape)), key=lambda axis: (layout.run(axis) % 2 == 0, axis))
+        self.width = math.gcd(layout.run(self.axis), max(4 // value.element.size, 1))
+        *outer, (run, _) = layout.axes[self.axis] if self.width > 1 else (*layout.axes[self.axis], Factor(1))
+        self.words = layout.with_axis(self.axis, (*outer, Factor(run // self.width)))
+        self.held = tiles.source.name("held")
+        tiles.line(f"{pack_type(value.element, self.width)} {self.held}[{self.words.registers}];")
+        # The first parts leave at once if the registers cannot hold all.
+        room = registers * self.width * value.element.size * tiles.threads // route.share.teams
+        self.first = next(at for at in range(len(route.parts) + 1) if sum(route.parts[at:]) <= room)
+        choices = conditions_of(on_host([block.base, *block.shape, *block.strides], tiles.kernel))
+        scalars = [each for each in dict.fromkeys([*block.starts, *choices]) if each.constant is None]
+        self.place = {each: tiles.declare("held_at", each.type, tiles.scalar_layout) for each in scalars}
+        self.next = tiles.source.name("next_part")
+        tiles.line(f"int {self.next} = {len(route.parts)};")
+        if count := len(route.parts) - self.first:
+            tiles.notes.add(op, f"store: {count} of the parts leave during the next program's loop")
+
+    def begin(self) -> None:
+        tiles, read = self.tiles, partial(self.tiles.read, self.value)
+        with tiles.each(self.words.registers) as word:
+            point = self.layout.point(word, vector=(self.axis, self.width))
+            tiles.line(f"{self.held}[{word}] = {pack(tiles, self.value.element, read, point, self.axis, self.width)};")
+        for value, variable in self.place.items():
+            tiles.assign(variable, value)
+        self._send(lambda turn: f"{turn} < {self.first} || {self.is_last}" if self.first else self.is_last)
+        tiles.line(f"{self.next} = {self.first};")
+
+    def resume(self, everything: bool) -> None:
+        for value in self.place if everything else ():
+            if value in self.tiles.homes:
+                self.tiles.line(f"compute_by_now({self.tiles.read(value)});")
+        test = "<=" if everything else "=="
+        with self.tiles.block(f"if ({self.next} < {len(self.route.parts)})"):
+            self._send(lambda turn: f"{turn} >= {self.first} && " * bool(self.first) + f"{self.next} {test} {turn}")
+            self.tiles.line(f"{self.next} = {len(self.route.parts)};" if everything else f"{self.next}++;")
+
+    def _send(self, when: Callable[[Index], str]) -> None:
+        tiles, homes = self.tiles, self.tiles.homes
+        tiles.homes = homes | self.place
+        self.route.send(self._read, when)
+        tiles.homes = homes
+
+    def _read(self, point: Point) -> str:
+        word, within = divmod(point[self.axis], self.width)
+        register = self.words.locate(placed(point, self.axis, word))[0]
+        return f"{self.held}[{register}]" + f".at[{within}]" * (self.width > 1)

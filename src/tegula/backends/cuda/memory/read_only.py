@@ -1,0 +1,30 @@
+"""Finds the loads of memory that stays as it is while the kernel runs.
+
+They go through the read-only path, `ld.global.nc`, which lets ptxas start them ahead of earlier stores.
+"""
+
+from tegula.backends.cuda.schedule.dependences import has_dots
+from tegula.ir.nodes import Kernel, Op, Value, users_of
+from tegula.passes.analysis.aliasing import Aliasing, writes
+
+
+def unchanging_loads(kernel: Kernel) -> set[Op]:
+    ops = list(kernel.body.walk())
+    used = set(users_of(kernel.body))
+    if any(_sees_other_writers(op, used) for op in ops):
+        return set()
+    aliasing = Aliasing(kernel)
+    written = {aliasing.origins(op.operands[0]): op.operands[0] for op in ops if writes(op)}.values()
+    # ptxas is also free to put such a load off, which it does with one that is meant for the next trip. That is early
+    # enough only where products come first.
+    loops = [op for op in ops if op.name == "for" and not has_dots(op)]
+    carried = {value for loop in loops for value in loop.regions[0].results}
+    loads = (op for op in ops if op.name == "load" and op["cache"] != ".cv" and op.result not in carried)
+    return {load for load in loads if not any(aliasing.may_alias(load.operands[0], pointer) for pointer in written)}
+
+
+def _sees_other_writers(op: Op, used: set[Value]) -> bool:
+    """Whether the op may wait for another kernel, another device or the host, whose writes the loads must then see."""
+    if op.name in ("atomic", "compare_exchange"):
+        return op.result in used
+    return op.name == "await_previous" or op.attributes.get("volatile", False) or op.attributes.get("pure") is False

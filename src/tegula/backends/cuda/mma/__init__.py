@@ -1,0 +1,1 @@
+"""Which instruction multiplies each dot, and how the warps divide its result."""

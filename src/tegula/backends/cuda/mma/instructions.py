@@ -1,0 +1,176 @@
+"""Chooses each dot's instruction, how its warps divide the result, and where its operands lie."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+from tegula.backends.cuda.layout.fragments import MOST_BESIDE_PRODUCTS, step_depth
+from tegula.backends.cuda.layout.layouts import WARP
+from tegula.backends.cuda.layout.views import beneath
+from tegula.backends.cuda.mma.warpgroups import SLAB, Arrangement, Arranger
+from tegula.backends.cuda.notes import Notes
+from tegula.backends.cuda.schedule.lookahead import prologue_results
+from tegula.backends.cuda.targets import Target
+from tegula.ir.builder import Builder
+from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
+from tegula.ir.ops import is_fp8
+from tegula.ir.types import F16, F32, F64
+from tegula.passes.analysis.recompute import REARRANGING
+from tegula.passes.rewriting import rewrite
+
+_TRANSPOSED = (1, 0)
+
+
+def choose_products(kernel: Kernel, target: Target, notes: Notes, as_written: bool) -> None:
+    largest = max((math.prod(tile.shape) for op in kernel.body.walk() for tile in op.results), default=0)
+    spills = largest > MOST_BESIDE_PRODUCTS * kernel.options.num_warps * WARP
+    prologues = prologue_results(kernel) if target.has_wgmma else set()
+    rewrite(kernel.body, _Chooser(target, Arranger(kernel, as_written), notes, spills, prologues).lower)
+    rewrite(kernel.body, _carry_transposed)
+    _stage_early(kernel.body)
+
+
+@dataclass
+class _Chooser:
+    target: Target
+    arranger: Arranger
+    notes: Notes
+    spills: bool  # whether tiles lie in local memory, where `wgmma` cannot add to them
+    prologues: set[Value]  # made from a ring's tiles, which `ldmatrix` reads in any order
+
+    def lower(self, builder: Builder, dot: Op) -> Value | None:
+        if dot.name != "dot":
+            return None
+        a, b, total = dot.operands
+        if reason := self._needs_fma(dot):
+            self.notes.add(dot, f"dot: FMA, because {reason}")
+            return self._product(builder, self._staged(builder, a), self._staged(builder, b), total, "fma", (1, 1))
+        from_registers, tf32 = a.element.size == 2 and bool(self.arranger.dots_behind(a)), a.element == F32
+        could_use_wgmma = self.target.has_wgmma and a.element != F64
+        if could_use_wgmma and not self.spills and (arrangement := self.arranger.factors(dot).arrange(total.shape)):
+            return self._wgmma(builder, dot, arrangement, from_registers)
+        reason = ", because wgmma needs 64 rows for each 4 warps, registers for its whole sum, and no batch"
+        self.notes.add(dot, "dot: mma.sync" + reason * could_use_wgmma)
+        if is_fp8(a) and (reason := self._needs_f16(a, b)):
+            self.notes.add(dot, f"dot: widened to float16, because {reason}")
+            a, b = builder.cast(a, F16), builder.cast(b, F16)
+        warps = self._warp_grid(total, from_registers or dot in self.arranger.chained)
+        a_axis, b_axis = (-1, -2) if is_fp8(a) else (None, None)
+        a = a if from_registers and warps[1] == 1 else self._staged(builder, a, a_axis, tf32)
+        return self._product(builder, a, self._staged(builder, b, b_axis, tf32), total, "mma", warps)
+
+    def _wgmma(self, builder: Builder, dot: Op, arrangement: Arrangement, from_registers: bool) -> Value:
+        (a, b, total), (columns, exchanged, warps) = dot.operands, arrangement
+        picky, tf32 = a.element.size != 2, a.element == F32  # only 16-bit operands may lie across in shared memory
+        across = picky and bool(self.arranger.lies_across(b, -2) if exchanged else self.arranger.lies_across(a, -1))
+        gathered = across or (from_registers and warps[1] == 1 and not exchanged)
+        # Putting it back in shared memory would cost a barrier in every trip.
+        gathered |= not picky and warps[1] == 1 and (b if exchanged else a) in self.prologues
+        if exchanged:
+            reason = "K is not contiguous in the second" if across else "that suits the tile's sides"
+            self.notes.add(dot, f"dot: wgmma with the operands exchanged, because {reason}")
+            a, b, total = (builder.transpose(each, _TRANSPOSED) for each in (b, a, total))
+        else:
+            self.notes.add(dot, "dot: wgmma" + ", with A from registers" * gathered)
+        a = a if gathered else self._staged(builder, a, 1 if picky else None, tf32)
+        b = self._staged(builder, b, 0 if picky or (warps[1] > 1 and columns % SLAB) else None, tf32)
+        if depth := dot["narrow_depth"]:
+            self.notes.add(dot, f"dot: added in float32 after every {depth} of K")
+        product = self._product(builder, a, b, total, "wgmma", warps, interleaved=across and tf32, narrow_depth=depth)
+        return builder.transpose(product, _TRANSPOSED) if exchanged else product
+
+    def _needs_fma(self, dot: Op) -> str:
+        a = dot.operands[0]
+        if a.element == F32 and dot["precision"] == "ieee":
+            return f"{a.element} was asked for in full precision"
+        if a.element == F64 and not self.target.has_fast_f64_mma:
+            return f"the tensor cores of {self.target.name} are no faster in float64"
+        step = step_depth(a.element)
+        return f"K is not a multiple of {step}" if a.shape[-1] % step else ""
+
+    def _needs_f16(self, a: Value, b: Value) -> str:
+        if not self.target.has_fp8_mma:
+            return f"{self.target.name} has no mma.sync for fp8 in hardware"
+        if self.arranger.lies_across(a, -1) or self.arranger.lies_across(b, -2):
+            return "K is not contiguous in an operand, and ldmatrix cannot transpose bytes"
+        return ""
+
+    def _warp_grid(self, total: Value, whole_rows: bool) -> tuple[int, int]:
+        """Keeps each warp's part square, or its rows whole where they go from one dot to the next."""
+        *_, m, n = total.shape
+        down = across = 1
+        while self.arranger.warps % (down * across * 2) == 0 and (16 * down < m or 8 * across < n):
+            taller = 16 * down < m and (whole_rows or m / down >= n / across or 8 * across >= n)
+            down, across = (down * 2, across) if taller else (down, across * 2)
+        return down, across
+
+    def _staged(self, builder: Builder, operand: Value, axis: int | None = None, tf32: bool = False) -> Value:
+        """Stages the tile under the operand's transposes, so that these cost nothing."""
+        tile, axes = beneath(operand)
+        tile, axes = (tile, axes) if len(tile.shape) >= 2 and -1 not in axes else (operand, list(range(len(axes))))
+        copies = {tile: builder.value("stage", [tile], tile.type, axis=-1 if axis is None else axes[axis], tf32=tf32)}
+        builder.region.ops[-1].location = tile.op.location if tile.op else builder.location
+        views = []
+        while operand is not tile and operand.op:
+            views.append(operand.op)
+            operand = operand.op.operands[0]
+        builder.region.ops += [view.copy(copies) for view in reversed(views)]
+        return builder.region.ops[-1].result
+
+    def _product(
+        self,
+        builder: Builder,
+        a: Value,
+        b: Value,
+        total: Value,
+        instruction: str,
+        warps: tuple[int, int],
+        **how: object,
+    ) -> Value:
+        return builder.value("product", [a, b, total], total.type, instruction=instruction, warps=warps, **how)
+
+
+def _carry_transposed(builder: Builder, loop: Op) -> list[Value] | None:
+    """Makes a loop carry an exchanged product's sum as it lies, so that the transposes within it cancel."""
+    yielded = loop.regions[0].results if loop.name == "for" else []
+    turns = {at: turn for at, value in enumerate(yielded) if (turn := value.made_by("transpose"))}
+    places = [at for at, op in turns.items() if op["order"] == _TRANSPOSED and op.operands[0].made_by("product", "for")]
+    if not places:
+        return None
+    body, initial, entry = loop.regions[0], loop.operands[3:], Builder(Region(), loop.location)
+    for at in places:
+        initial[at], body.results[at] = builder.transpose(initial[at], _TRANSPOSED), turns[at].operands[0]
+        old = body.arguments[1 + at]
+        body.arguments[1 + at] = Value(initial[at].type, old.name)
+        body.substitute({old: entry.transpose(body.arguments[1 + at], _TRANSPOSED)})
+    body.ops[:0] = entry.region.ops
+    results = builder.loop(loop.operands[:3], initial, body, **loop.attributes)
+    return [builder.transpose(value, _TRANSPOSED) if at in places else value for at, value in enumerate(results)]
+
+
+def may_follow(first: Op, second: Op) -> bool:
+    """Whether one `wgmma` can add to the other's sum without a wait, which takes instructions of one shape."""
+    if any(op.attributes.get("instruction") != "wgmma" or op["narrow_depth"] for op in (first, second)):
+        return False
+    return len({(op["warps"], op["interleaved"], op.operands[0].element.size) for op in (first, second)}) == 1
+
+
+def chain_products(kernel: Kernel) -> None:
+    """Leaves a `wgmma` in flight where the next op only adds to it: the hardware keeps such a chain in order."""
+    users = users_of(kernel.body)
+    for region in kernel.body.regions():
+        for first, second in pairwise(op for op in region.ops if op.name not in REARRANGING):
+            if may_follow(first, second) and users[first.result] == [second] and second.operands[2] is first.result:
+                first.attributes["in_flight"] = True
+
+
+def _stage_early(body: Region) -> None:
+    """Moves each `stage` to the region that makes its tile, so that a loop does not stage what it does not change."""
+    homes = {value: region for region in body.regions() for op in region.ops for value in op.results}
+    homes |= {value: region for region in body.regions() for value in region.arguments}
+    for region in list(body.regions()):
+        for op in [op for op in region.ops if op.name == "stage" and homes[op.operands[0]] is not region]:
+            home = homes[op.operands[0]]
+            region.ops.remove(op)
+            holder = next(at for at, outer in enumerate(home.ops) if any(op.result in o.operands for o in outer.walk()))
+            home.ops.insert(holder, op)

@@ -1,0 +1,1 @@
+"""How much of the GPU one program gets: its warps, and the blocks of a cluster."""

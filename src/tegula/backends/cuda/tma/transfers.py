@@ -1,0 +1,193 @@
+"""Chooses the accesses that go through TMA: a loop's loads for its dots, and the stores of the dots' results.
+
+They leave as block or window accesses whose arrays the host can describe. Every other access leaves as pointers.
+"""
+
+import math
+from typing import TypeAlias
+
+from tegula.backends.cuda.layout.shared_tiles import SharedTile
+from tegula.backends.cuda.notes import Notes
+from tegula.backends.cuda.schedule.dependences import Nesting, behind, readers
+from tegula.backends.cuda.schedule.lookahead import LOADS, early_loads, irregular_loads, is_short, is_vector
+from tegula.backends.cuda.schedule.ordering import Ordering, orders_memory
+from tegula.backends.cuda.targets import Target
+from tegula.backends.cuda.tma.patches import Patch, patch_of
+from tegula.backends.cuda.tma.raising import Array, NotABlock, Raiser
+from tegula.backends.cuda.tma.tensor_maps import MOST_AXES, NotOnHost, box_rows, on_host
+from tegula.ir.builder import Builder
+from tegula.ir.nodes import Kernel, Op, Value
+from tegula.ir.ops import Block, Window
+from tegula.ir.types import I32, I64, Scalar, Shape
+from tegula.passes.analysis.addresses import Addresses, materialize
+from tegula.passes.analysis.aliasing import is_access, writes
+from tegula.passes.analysis.polynomials import Polynomial
+from tegula.passes.blocks import expand_blocks
+from tegula.passes.rewriting import rewrite
+from tegula.passes.windows import expand_windows
+
+_Mapping: TypeAlias = Array | Patch | Window
+
+_SMALLEST_STORE = 4096  # bytes; under that, staging costs more than it saves
+
+
+def choose_transfers(kernel: Kernel, target: Target, notes: Notes) -> None:
+    addresses = Addresses(kernel)
+    arrays = _Chooser(kernel, addresses, notes).choose() if target.has_tma and not kernel.options.general else {}
+    kept: set[Op] = set()
+
+    def as_block(builder: Builder, op: Op) -> list[Value] | None:
+        if (array := arrays.get(op)) is None:
+            return None
+        if isinstance(array, Window):
+            kept.add(op)
+            return None
+        block = array.block(builder) if isinstance(array, Patch) else _block_of(builder, array)
+        if not op.results:
+            builder.block_store(block, builder.reshape(op.operands[-1], array.tile))
+            kept.add(builder.region.ops[-1])
+            return []
+        tile = builder.block_load(block, array.tile, op.attributes.get("padding", "zero"))
+        kept.add(builder.region.ops[-1])
+        return [builder.reshape(tile, op.result.shape)]
+
+    rewrite(kernel.body, as_block)
+    expand_blocks(kernel, keep=kept.__contains__)
+    expand_windows(kernel, keep=kept.__contains__)
+
+
+def _block_of(builder: Builder, array: Array) -> Block:
+    # Only the host computes the sizes and the strides.
+    sizes = [materialize(builder, size, _element_for(size)) for size in array.sizes]
+    strides = [materialize(builder, axis.stride, _element_for(axis.stride)) for axis in array.axes]
+    starts = [materialize(builder, axis.start, axis.coordinate) for axis in array.axes]
+    return Block(materialize(builder, array.base), sizes, strides, starts)
+
+
+def _element_for(form: Polynomial) -> Scalar:
+    wide = any(atom.value and atom.value.element.bits == 64 for atom in form.atoms())
+    return I64 if wide or any(abs(coefficient) >> 31 for coefficient in form.terms.values()) else I32
+
+
+class _Chooser:
+    def __init__(self, kernel: Kernel, addresses: Addresses, notes: Notes) -> None:
+        self.kernel, self.addresses, self.notes = kernel, addresses, notes
+        self.ordering = Ordering(kernel)
+        self.nesting = Nesting(kernel.body)
+        self.raiser = Raiser(kernel, addresses)
+        self.ops = list(kernel.body.walk())
+
+    def choose(self) -> dict[Op, _Mapping]:
+        chosen: dict[Op, _Mapping] = {}
+        for loop, loads in early_loads(self.kernel, Notes()).items():
+            if is_short(loop, self.kernel, self.nesting) and all(load.name == "load" for load in loads):
+                for load in loads:
+                    self.notes.add(load, "load: no TMA, because the loop is too short to pay for setting it up")
+            else:
+                chosen |= self._arrays(loads)
+        chosen |= self._arrays(irregular_loads(self.kernel))
+        chosen |= self._arrays(self._lasting_factors(chosen))
+        for op in self.ops if chosen else ():
+            if op.name in ("store", "block_store") and self._stores_product(op) and (array := self._array(op)):
+                chosen[op] = array
+        return chosen
+
+    def _arrays(self, loads: list[Op]) -> dict[Op, _Mapping]:
+        arrays = {load: array for load in loads if (array := self._array(load))}
+        # A ring of its own costs a vector more than it saves.
+        is_minor = len(arrays) < len(loads) and all(is_vector(load.result) for load in arrays)
+        return {} if is_minor else arrays
+
+    def _lasting_factors(self, chosen: dict[Op, _Mapping]) -> list[Op]:
+        """The loads that only the dots of loops with TMA read, where no other block would hide the wait for them."""
+        options = self.kernel.options
+        if not chosen or (options.num_warps < 8 and not options.persistent):
+            return []
+        regions = {self.nesting.region_of[load] for load in chosen}
+        found = []
+        for load in (op for op in self.kernel.body.ops if op.name in LOADS and len(op.result.shape) == 2):
+            uses = [op for op in readers([load.result], self.ops) if op.name not in ("for", "while", "if")]
+            is_factor = all(op.name == "dot" and self.nesting.region_of[op] in regions for op in uses)
+            if uses and is_factor and load.result.element.size == 2:
+                found.append(load)
+        return found
+
+    def _stores_product(self, store: Op) -> bool:
+        tile = store.operands[-1]
+        large = math.prod(tile.shape) * tile.element.size >= _SMALLEST_STORE
+        return large and any(op.name == "dot" for outer in behind([tile], self.ops) for op in outer.walk())
+
+    def _array(self, access: Op) -> _Mapping | None:
+        try:
+            self._check_order(access)
+            if access.name == "window_load":
+                return self._window(access)
+            return self._array_or_patch(access)
+        except NotABlock as reason:
+            self.notes.add(access, f"{access.name.rpartition('_')[2]}: no TMA, because {reason}")
+            return None
+
+    def _array_or_patch(self, access: Op) -> Array | Patch:
+        try:
+            array = self.raiser.array_of(access)
+        except NotABlock:
+            if access.name != "load":
+                raise
+            patch = patch_of(access, self.raiser)
+            self._check_box(access, patch.sides, patch.strides)
+            return patch
+        self._check_tile(access, array)
+        return array
+
+    def _window(self, load: Op) -> Window:
+        window, tile = Window.of(load.operands), SharedTile(load.result.element, load.result.shape, 1)
+        if len(window.shape) > MOST_AXES:
+            raise NotABlock(f"im2col mode has {MOST_AXES - 2} spatial axes at most")
+        if window.strides[-1].constant != 1:
+            raise NotABlock("its channels do not have a stride of 1")
+        if tile.shape[1] * tile.element.size % 32 or not box_rows(tile):
+            raise NotABlock("its rows are not multiples of 32 bytes, or cannot be cut into boxes")
+        if self.addresses.divisor(window.starts[1]) * tile.element.size % 16:
+            raise NotABlock("its rows are not known to start on multiples of 16 bytes")
+        if not self.addresses.is_nonnegative(self.addresses.form(window.starts[0])):
+            raise NotABlock("its first pixel may be negative")
+        try:
+            on_host(window.geometry, self.kernel)
+        except NotOnHost:
+            raise NotABlock("its image or its window is not a function of the arguments") from None
+        if not all(self.raiser.wraps_nowhere(self.addresses.form(value)) for value in window.geometry):
+            raise NotABlock("its image or its window may wrap around")
+        return window
+
+    def _check_order(self, access: Op) -> None:
+        """TMA is not ordered with a thread's own accesses, so it serves only memory that the program leaves alone."""
+        for op in self.ops:
+            conflicts = op is not access and is_access(op) and (writes(op) or writes(access))
+            if conflicts and self.ordering.aliasing.may_alias(op.operands[0], access.operands[0]):
+                raise NotABlock(f"the access at {op.location} may touch the same memory")
+            if not orders_memory(op):
+                continue
+            comes_first = self.ops.index(op) < self.ops.index(access) or self.nesting.loops_around(op)
+            if writes(access) or (comes_first and self.ordering.holds_back(op, access)):
+                raise NotABlock(f"the {op.name} at {op.location} orders it")
+
+    def _check_box(self, access: Op, sides: Shape, strides: list[Polynomial]) -> SharedTile:
+        element = access.operands[0].scalar
+        long = [axis for axis, side in enumerate(sides) if side > 1]
+        contiguous = [axis for axis in long if strides[axis] == 1]
+        if len(long) > 2 or not contiguous:
+            raise NotABlock("it needs a tile of two axes, one with a stride of 1")
+        tile = SharedTile(element, sides, contiguous[-1])
+        if sides[tile.axis] * element.size % 32 or not box_rows(tile):
+            raise NotABlock("its rows are not multiples of 32 bytes, or cannot be cut into boxes")
+        return tile
+
+    def _check_tile(self, access: Op, array: Array) -> None:
+        element = access.operands[0].scalar
+        tile = self._check_box(access, array.tile, [axis.stride for axis in array.axes])
+        if self.addresses.form_divisor(array.axes[tile.axis].start) * element.size % 16:
+            raise NotABlock("its rows are not known to start on multiples of 16 bytes")
+        if writes(access) and not all(self.addresses.is_nonnegative(axis.start) for axis in array.axes):
+            raise NotABlock("a coordinate may be negative")
+        if element.size == 1 and access.attributes.get("padding") == "nan":
+            raise NotABlock("TMA has no NaN of 8 bits")

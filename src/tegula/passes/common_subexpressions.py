@@ -1,0 +1,29 @@
+"""Common subexpression elimination: of the ops that compute the same thing, only the first stays."""
+
+from collections import ChainMap
+from collections.abc import Hashable
+
+from tegula.ir.nodes import Kernel, Op, Region, Value
+from tegula.passes.rewriting import is_pure
+
+
+def eliminate_common_subexpressions(kernel: Kernel) -> None:
+    replacements: dict[Value, Value] = {}
+
+    def visit(region: Region, seen: ChainMap[Hashable, Op]) -> None:
+        kept = []
+        for op in region.ops:
+            op.operands = [replacements.get(value, value) for value in op.operands]
+            for inner in op.regions:
+                # A combining function stays closed, so that a back end can lift it out whole.
+                visit(inner, ChainMap() if op.name in ("reduce", "scan") else seen.new_child())
+            if is_pure(op):
+                key = (op.name, *op.operands, repr(op.attributes), *(value.type for value in op.results))
+                if (first := seen.setdefault(key, op)) is not op:
+                    replacements.update(zip(op.results, first.results, strict=True))
+                    continue
+            kept.append(op)
+        region.ops = kept
+        region.results = [replacements.get(value, value) for value in region.results]
+
+    visit(kernel.body, ChainMap())
