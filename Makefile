@@ -24,7 +24,7 @@ lowest:
 	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct -r pyproject.toml \
 		--extra cuda12 --extra plot --extra lowest
 	$(LOWEST)/bin/pytest --backends cpu tests/test_requirements.py tests/test_cli.py tests/bench/test_session.py \
-		tests/driver/test_cuda.py tests/driver/test_nvrtc.py
+		tests/driver/cuda/test_device.py tests/driver/cuda/test_nvrtc.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -11,7 +11,8 @@ import os, signal, sys, threading, time
 import numpy as np
 import tegula, tegula.language as tl
 from tegula import ops
-from tegula.runtime import observers, timing
+from tegula.runtime import observers
+from tegula.runtime.tuning import timing
 from tegula.runtime.jit import JITFunction
 
 parent, inside = os.getpid(), threading.Event()

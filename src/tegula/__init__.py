@@ -16,16 +16,17 @@ from tegula.errors import (
     TegulaError,
     VersionError,
 )
+from tegula.export import export
 from tegula.language.aggregates import aggregate
 from tegula.language.constants import constexpr_function, must_use_result
 from tegula.runtime.arithmetic import cdiv, next_power_of_2
-from tegula.runtime.autotuner import autotune, heuristics
-from tegula.runtime.compiled import CompiledKernel
+from tegula.runtime.compile.compiled import CompiledKernel
 from tegula.runtime.config import Config
 from tegula.runtime.descriptors import TensorDescriptor, set_allocator
 from tegula.runtime.jit import jit
 from tegula.runtime.precompiled import compile, load
 from tegula.runtime.profiler import profile
+from tegula.runtime.tuning.autotuner import autotune, heuristics
 from tegula.version import VERSION
 
 __version__ = VERSION
@@ -61,7 +62,7 @@ __all__ = [
 
 # Imported on first use, so that a program pays only for what it needs.
 _SUBMODULES = ("compat", "driver", "language", "ops", "testing")
-_ELSEWHERE = {"bench_registry": "tegula.ops", "export": "tegula.runtime.export"}
+_ELSEWHERE = {"bench_registry": "tegula.ops"}
 
 
 def __getattr__(name: str) -> Any:

@@ -23,8 +23,9 @@ from typer import Argument, Option
 import tegula
 from tegula.errors import CompilationError, DeviceError, TegulaError, users_frames
 from tegula.requirements import require
-from tegula.runtime import cache, observers
-from tegula.runtime.compiled import CompiledKernel
+from tegula.runtime import observers
+from tegula.runtime.compile import cache
+from tegula.runtime.compile.compiled import CompiledKernel
 
 _PASS_ON = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 _Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. The default is the first GPU, or else the CPU.")]
@@ -151,7 +152,7 @@ def explain(
     show: Annotated[str | None, Option(help="Print code instead: ir, scheduled, cuda, ptx, llvm or asm.")] = None,
 ) -> None:
     """Say how each load, dot and store was lowered, for every kernel that a script launches."""
-    from tegula.runtime.program import checked_target
+    from tegula.runtime.compile.program import checked_target
 
     found = _kernels_in(file, arguments or [], target and checked_target(target))
     if not (chosen := [each for each in found if kernel in (None, each.name)]):

@@ -12,14 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from tegula.driver import Stream, graphs
-from tegula.driver.cuda import CudaDevice, cuda_device
+from tegula.driver import Stream
+from tegula.driver.cuda import graphs
+from tegula.driver.cuda.device import CudaDevice, cuda_device
 from tegula.driver.device import Device
 from tegula.driver.streams import BorrowedStream
 from tegula.errors import TegulaError
-from tegula.runtime.launch import ReadyLaunch
+from tegula.runtime.launch.plan import ReadyLaunch
 from tegula.runtime.observers import Observer, observing
-from tegula.runtime.timing import Stopwatch
+from tegula.runtime.tuning.timing import Stopwatch
 
 __all__ = ["Benchmark", "assert_close", "do_bench", "do_bench_cudagraph", "perf_report"]
 

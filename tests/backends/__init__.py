@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 
-from tegula.driver.cuda import cuda_device, cuda_devices
+from tegula.driver.cuda.device import cuda_device, cuda_devices
 from tegula.runtime import devices
 from tegula.runtime.interpreted import staged
 
@@ -46,7 +46,7 @@ def device_named(name):
     if name == "interpreter":
         return devices.interpreter(None)
     if name in HOST:
-        from tegula.driver.cpu import cpu_device
+        from tegula.driver.cpu.device import cpu_device
 
         return cpu_device() if name == "cpu" else cpu_device("cpu:avx2")
     if name in ON_GPU:

@@ -13,7 +13,7 @@ import tegula.language as tl
 from tegula.compat.compiler import ASTSource, CompiledKernel, compile
 from tegula.driver import Buffer, Stream
 from tegula.language.target_info import GPUTarget
-from tegula.runtime.launch import ReadyLaunch
+from tegula.runtime.launch.plan import ReadyLaunch
 from tests.runtime.test_cuda_paths import Gpu
 
 CPU = GPUTarget("cpu", 0, 1)

@@ -4,9 +4,9 @@ import ctypes
 from typing import NamedTuple
 
 from tegula.backends.artifact import Argument, Artifact, CudaLaunch
-from tegula.driver.census import Properties
-from tegula.driver.context import Context
-from tegula.driver.cuda import CudaDevice
+from tegula.driver.cuda.context import Context
+from tegula.driver.cuda.device import CudaDevice
+from tegula.driver.cuda.discovery import Properties
 from tests.emulator.driver import FakeDriver, Function
 
 SIZES = {"i1": 1, "i8": 1, "u8": 1, "f8e4": 1, "i16": 2, "f16": 2, "bf16": 2, "i32": 4, "u32": 4, "f32": 4}

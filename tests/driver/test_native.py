@@ -5,10 +5,10 @@ import pytest
 
 from tegula.backends.cpu.machine import MACHINES
 from tegula.backends.cpu.native import object_code
-from tegula.driver import native_launcher
+from tegula.driver.cuda import native_launcher
 from tegula.driver.native import Translation, int32, python, room, single
 from tegula.errors import InternalError
-from tegula.runtime import machine_code, shortcuts, surveys
+from tegula.runtime.launch import machine_code, shortcuts, surveys
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="native functions need Linux")
 BIAS = 1000

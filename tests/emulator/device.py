@@ -5,9 +5,9 @@ from functools import cache
 
 from cuda.bindings import driver as real
 
-from tegula.driver.census import Properties
-from tegula.driver.context import Context
-from tegula.driver.cuda import CudaDevice
+from tegula.driver.cuda.context import Context
+from tegula.driver.cuda.device import CudaDevice
+from tegula.driver.cuda.discovery import Properties
 from tegula.ir.types import element_named
 from tests.emulator import build, encode_tiled
 from tests.emulator.driver import FakeDriver, Function

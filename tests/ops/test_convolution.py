@@ -18,10 +18,10 @@ from tegula.ops.convolution import packing
 from tegula.runtime.devices import host_arrays_on, interpreter
 from tegula.runtime.observers import recording
 from tests.emulator.device import EmulatedDevice
+from tests.export.mock_driver import MockDriver
 from tests.ops.arrays import H100, kernel_names, planned_for, small_integers
 from tests.ops.convolutions import Case, stored
 from tests.ops.test_hopper import compiled_product, unset
-from tests.runtime.export.mock_driver import MockDriver
 
 BF16 = ml_dtypes.bfloat16
 SMALL = Case(2, 3, 5, (8, 6), (3, 3), stride=2, padding=1)

@@ -9,11 +9,12 @@ from numpy.testing import assert_array_equal
 
 import tegula
 from tegula import ops
-from tegula.driver import Buffer, Stream, graphs
-from tegula.driver.cuda import cuda_device
+from tegula.driver import Buffer, Stream
+from tegula.driver.cuda import graphs
+from tegula.driver.cuda.device import cuda_device
 from tegula.frameworks.torch import TorchAdapter
 from tegula.ops import blocksparse, calls, tuning
-from tegula.runtime import timing
+from tegula.runtime.tuning import timing
 from tests.emulator.device import EmulatedDevice
 
 SLICED = tegula.Config({"BLOCK_M": 16, "BLOCK_N": 16, "BLOCK_K": 16, "SPLIT_K": 2}, num_warps=1, num_stages=1)

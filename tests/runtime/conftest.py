@@ -6,7 +6,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from tegula.runtime import machine_code
+from tegula.runtime.launch import machine_code
 from tegula.runtime.observers import Observer, observing
 
 

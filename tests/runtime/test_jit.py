@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 import tegula
 import tegula.language as tl
 from tegula.driver import Buffer
-from tegula.driver.cpu import cpu_device
+from tegula.driver.cpu.device import cpu_device
 from tegula.ir.nodes import Facts
 from tegula.runtime.devices import interpreter
 from tests.runtime.kernels import add, copy_block, put, put_constant, store_then_load

@@ -12,9 +12,9 @@ import pytest
 import tegula
 from tegula import testing
 from tegula.ir.types import F16
-from tegula.runtime import timing
 from tegula.runtime.arrays import empty, view_of
 from tegula.runtime.observers import recording
+from tegula.runtime.tuning import timing
 from tests.runtime.kernels import increment, put
 
 

@@ -14,8 +14,8 @@ from tegula.compat.compiler import ASTSource
 from tegula.errors import TegulaError
 from tegula.language import target_info
 from tegula.runtime.arguments import integer_type, is_constant
+from tegula.runtime.compile.program import leaves
 from tegula.runtime.jit import JITFunction
-from tegula.runtime.program import leaves
 from tegula.runtime.stand_ins import element_for
 
 _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool, sympy.Basic

@@ -21,7 +21,7 @@ from tegula.compat.names import DEFERRED, contents
 from tegula.compat.wrappers import WrapperAdapter
 from tegula.errors import TegulaError
 from tegula.runtime.arrays import BY_METHOD
-from tegula.runtime.program import checked_target
+from tegula.runtime.compile.program import checked_target
 
 _FOLDER = str(Path(__file__).with_name("path"))
 _modules: dict[str, ModuleType] = {}

@@ -5,7 +5,7 @@ from concurrent.futures import Executor, Future
 from typing import Any, Self
 
 from tegula.errors import LaunchError
-from tegula.runtime.compiled import CompiledKernel
+from tegula.runtime.compile.compiled import CompiledKernel
 from tegula.runtime.jit import REQUEST
 
 

@@ -21,12 +21,12 @@ from tegula.ir.types import I1, I32, I64, SCALARS, Pointer, Scalar
 from tegula.language import target_info
 from tegula.language.constants import unwrap
 from tegula.language.target_info import GPUTarget
-from tegula.runtime import compiled
 from tegula.runtime.arguments import MISSING
-from tegula.runtime.declared import DeclaredKernel
+from tegula.runtime.compile import compiled
+from tegula.runtime.compile.declared import DeclaredKernel
 from tegula.runtime.devices import active_gpu
 from tegula.runtime.jit import JITFunction
-from tegula.runtime.launch import sides_of
+from tegula.runtime.launch.plan import sides_of
 
 Path = tuple[int, ...]  # a parameter's index, and then those inside its tuples
 
@@ -204,7 +204,7 @@ def _as_bytes(array: Any) -> Any:
 
 def _target_name(target: GPUTarget) -> str:
     if target.backend == "cpu" or target_info.posing_as:
-        from tegula.driver.cpu import cpu_device
+        from tegula.driver.cpu.device import cpu_device
 
         return cpu_device().target
     if target.backend != "cuda":

@@ -11,7 +11,7 @@ from typing import Any
 
 from tegula import testing
 from tegula.driver import devices
-from tegula.driver.cuda import cuda_device
+from tegula.driver.cuda.device import cuda_device
 from tegula.driver.streams import current_stream
 from tegula.errors import DeviceError
 from tegula.language.target_info import GPUTarget, current_target

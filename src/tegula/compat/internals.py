@@ -13,10 +13,11 @@ from tegula.compat.hardware import ActiveDriver
 from tegula.ir.options import Options
 from tegula.language import constexpr_function
 from tegula.language.target_info import GPUTarget
-from tegula.runtime import autotuner, cache, storage
+from tegula.runtime.compile import cache, storage
 from tegula.runtime.config import Config
-from tegula.runtime.copies import Untimeable
-from tegula.runtime.trials import Trials
+from tegula.runtime.tuning import autotuner
+from tegula.runtime.tuning.copies import Untimeable
+from tegula.runtime.tuning.trials import Trials
 from tegula.version import VERSION
 
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from tegula.runtime import cache, observers
-from tegula.runtime.launch import ReadyLaunch
+from tegula.runtime import observers
+from tegula.runtime.compile import cache
+from tegula.runtime.launch.plan import ReadyLaunch
 
 
 class _Variable:

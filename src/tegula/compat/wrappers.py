@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tegula.driver.cuda import cuda_device
+from tegula.driver.cuda.device import cuda_device
 from tegula.driver.device import Device
 from tegula.errors import DtypeError, LaunchError
 from tegula.language import target_info

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from tegula.driver import dlpack
-from tegula.driver.cuda import CudaDevice
+from tegula.driver.cuda.device import CudaDevice
+from tegula.driver.cuda.graphs import keep_for_graph
 from tegula.driver.device import Device
-from tegula.driver.graphs import keep_for_graph
 from tegula.driver.listing import chosen_device
 from tegula.driver.streams import current_stream
 from tegula.errors import DeviceError, DtypeError, ShapeError

@@ -1,13 +1,13 @@
 """The devices of this machine."""
 
-from tegula.driver.cuda import cuda_devices
+from tegula.driver.cuda.device import cuda_devices
 from tegula.driver.device import Device
 from tegula.errors import DeviceError
 
 
 def devices() -> list[Device]:
     """The GPUs in the driver's order, then the CPU. The first is the default. A process may fork after this."""
-    from tegula.driver.cpu import cpu_device
+    from tegula.driver.cpu.device import cpu_device
 
     return [*cuda_devices(), cpu_device()]
 

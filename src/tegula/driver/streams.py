@@ -2,7 +2,7 @@
 
 import threading
 
-from tegula.driver.cuda import CudaDevice
+from tegula.driver.cuda.device import CudaDevice
 from tegula.driver.device import Device
 from tegula.driver.listing import chosen_device
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
-from tegula.driver.cpu import cpu_device
-from tegula.driver.cuda import cuda_device
+from tegula.driver.cpu.device import cpu_device
+from tegula.driver.cuda.device import cuda_device
 from tegula.driver.device import Device
 from tegula.driver.streams import BorrowedStream
 from tegula.ir.dtypes import dtype_named

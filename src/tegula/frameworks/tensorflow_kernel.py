@@ -14,9 +14,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tegula.driver.context import describe_failure, start_driver
-from tegula.driver.cpu import cpu_device
-from tegula.driver.cuda import CudaDevice, cuda_device
+from tegula.driver.cpu.device import cpu_device
+from tegula.driver.cuda.context import describe_failure, start_driver
+from tegula.driver.cuda.device import CudaDevice, cuda_device
 from tegula.driver.device import Device
 from tegula.errors import DeviceError, DtypeError, LaunchError
 from tegula.ir.types import SCALARS, Scalar

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch.autograd import forward_ad
 
-from tegula.driver.cuda import cuda_device
+from tegula.driver.cuda.device import cuda_device
 from tegula.driver.device import Device
 from tegula.errors import DtypeError, LaunchError
 from tegula.frameworks.torch_layers import REPLACEMENTS

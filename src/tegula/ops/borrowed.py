@@ -45,7 +45,7 @@ register_adapter(Borrowed, _Adapter())
 
 def plan_function(plan: Plan, results: Sequence[Operand], function: Callable[..., None]) -> None:
     """Plans a call of `function` with the inputs and the results as row-major buffers, on the plan's stream."""
-    from tegula.driver.cpu import cpu_device
+    from tegula.driver.cpu.device import cpu_device
 
     def row_major(operand: Operand) -> Operand:
         steps = zip(operand.shape, operand.strides, dlpack.row_major_strides(operand.shape), strict=True)

@@ -15,10 +15,10 @@ from tegula.ops.workspaces import result_in
 from tegula.runtime import tracers
 from tegula.runtime.arrays import ArrayView, adapter_for, empty, view_of
 from tegula.runtime.devices import ENVIRONMENT, INTERPRET, stream_reader
-from tegula.runtime.launch import handing_over
-from tegula.runtime.machine_code import builtin
+from tegula.runtime.launch.machine_code import builtin
+from tegula.runtime.launch.plan import handing_over
+from tegula.runtime.launch.surveys import operands
 from tegula.runtime.observers import OBSERVED, STATE
-from tegula.runtime.surveys import operands
 
 MOST_PLANS = 2048
 OPS: dict[str, "Op"] = {}  # by name, which is how saved graphs refer to them

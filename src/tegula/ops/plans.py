@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from tegula.driver import Buffer, dlpack
-from tegula.driver.cuda import CudaDevice
-from tegula.driver.graphs import keep_for_graph
+from tegula.driver.cuda.device import CudaDevice
+from tegula.driver.cuda.graphs import keep_for_graph
 from tegula.driver.streams import ENTERED
 from tegula.errors import DtypeError, LaunchError, ShapeError, TegulaError
 from tegula.ir.types import I32, Scalar, Shape
@@ -26,10 +26,10 @@ from tegula.runtime.arrays import ArrayView
 from tegula.runtime.config import Config
 from tegula.runtime.devices import device_of, stream_readers
 from tegula.runtime.jit import plan_of
-from tegula.runtime.launch import ReadyLaunch
-from tegula.runtime.machine_code import quickened
+from tegula.runtime.launch.machine_code import quickened
+from tegula.runtime.launch.plan import ReadyLaunch
 from tegula.runtime.observers import OBSERVED, STATE
-from tegula.runtime.timing import has_clock
+from tegula.runtime.tuning.timing import has_clock
 
 _TILE = ("BLOCK_M", "BLOCK_N", "BLOCK_K")
 

@@ -7,12 +7,13 @@ from typing import Any
 
 from tegula.locks import ProcessLock
 from tegula.ops.plans import Plan
-from tegula.runtime import cache, observers
+from tegula.runtime import observers
 from tegula.runtime.arrays import view_of
-from tegula.runtime.copies import PrivateCopies, Untimeable
+from tegula.runtime.compile import cache
 from tegula.runtime.following import following
-from tegula.runtime.time_records import Timings
-from tegula.runtime.timing import Stopwatch, beside_captures, has_clock
+from tegula.runtime.tuning.copies import PrivateCopies, Untimeable
+from tegula.runtime.tuning.time_records import Timings
+from tegula.runtime.tuning.timing import Stopwatch, beside_captures, has_clock
 
 CANDIDATES = 6
 _ROUNDS, _ROUND_MILLISECONDS = 3, 10

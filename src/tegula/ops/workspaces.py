@@ -14,8 +14,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from tegula.driver import Buffer
-from tegula.driver.cuda import CudaDevice
-from tegula.driver.graphs import keep_for_graph
+from tegula.driver.cuda.device import CudaDevice
+from tegula.driver.cuda.graphs import keep_for_graph
 from tegula.driver.streams import BorrowedStream
 from tegula.ir.types import Scalar, Shape
 from tegula.runtime.arrays import DTYPES, ArrayView

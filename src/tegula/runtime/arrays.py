@@ -13,7 +13,7 @@ import numpy as np
 
 from tegula.driver import dlpack
 from tegula.driver.buffers import Buffer
-from tegula.driver.cuda import CudaDevice, cuda_device, devices_in_use
+from tegula.driver.cuda.device import CudaDevice, cuda_device, devices_in_use
 from tegula.driver.device import Device
 from tegula.errors import DtypeError, LaunchError, TegulaError
 from tegula.ir.dtypes import dtype_named, name_of

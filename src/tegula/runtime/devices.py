@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from tegula.driver.cuda import CudaDevice, cuda_device, cuda_devices
+from tegula.driver.cuda.device import CudaDevice, cuda_device, cuda_devices
 from tegula.driver.device import Device
 from tegula.driver.streams import ENTERED, current_stream
 from tegula.errors import LaunchError
@@ -73,7 +73,7 @@ def device_of(views: Mapping[str, ArrayView]) -> Device:
         return interpreter(home)
     if device := home or STATE.host:
         return device
-    from tegula.driver.cpu import cpu_device
+    from tegula.driver.cpu.device import cpu_device
 
     return cpu_device()
 

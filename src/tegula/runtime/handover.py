@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from tegula.driver import dlpack
-from tegula.driver.cuda import CudaDevice
+from tegula.driver.cuda.device import CudaDevice
 from tegula.driver.streams import current_stream
 from tegula.errors import LaunchError
 

@@ -17,15 +17,15 @@ from tegula.language.pickling import reference_to
 from tegula.language.source import SourceFunction
 from tegula.runtime import tracers
 from tegula.runtime.arguments import MISSING, OPTIONS, Arguments, KernelParameter, alias_groups, options_of, settings_of
-from tegula.runtime.compiled import CompiledKernel, Slot
-from tegula.runtime.declared import DeclaredKernel
-from tegula.runtime.descriptions import forget_description, source_digest
+from tegula.runtime.compile.compiled import CompiledKernel, Slot
+from tegula.runtime.compile.declared import DeclaredKernel
+from tegula.runtime.compile.descriptions import forget_description, source_digest
+from tegula.runtime.compile.program import Once, Program, Variation, checked_target
+from tegula.runtime.compile.translations import Translation, Translations
 from tegula.runtime.devices import device_of, interpreter, interpreting, is_set
-from tegula.runtime.dispatch import Dispatcher
-from tegula.runtime.launch import Plan, stream_handle
-from tegula.runtime.program import Once, Program, Variation, checked_target
+from tegula.runtime.launch.dispatch import Dispatcher
+from tegula.runtime.launch.plan import Plan, stream_handle
 from tegula.runtime.stand_ins import stands_in, view_for
-from tegula.runtime.translations import Translation, Translations
 
 
 class _Request(threading.local):

@@ -10,7 +10,7 @@ from tegula.locks import ProcessLock
 if TYPE_CHECKING:
     from tegula.driver.device import Device
     from tegula.runtime.arrays import ArrayView
-    from tegula.runtime.launch import ReadyLaunch
+    from tegula.runtime.launch.plan import ReadyLaunch
 
 
 class Observer:

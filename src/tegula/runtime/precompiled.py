@@ -9,10 +9,10 @@ from tegula.backends.artifact import Artifact
 from tegula.errors import CompilationError, FormatError, TegulaError
 from tegula.ir import recipes
 from tegula.ir.types import SCALARS
-from tegula.runtime import storage
-from tegula.runtime.compiled import CompiledKernel, Leaf, Slot
+from tegula.runtime.compile import storage
+from tegula.runtime.compile.compiled import CompiledKernel, Leaf, Slot
+from tegula.runtime.compile.program import Listing, Program, Variation, checked_target, parse_any
 from tegula.runtime.devices import device_of
-from tegula.runtime.program import Listing, Program, Variation, checked_target, parse_any
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from typing import Any
 
 from tegula.errors import TegulaError
 from tegula.locks import ProcessLock
-from tegula.runtime.launch import ReadyLaunch
+from tegula.runtime.launch.plan import ReadyLaunch
 from tegula.runtime.observers import Observer, observing
-from tegula.runtime.timing import has_clock
+from tegula.runtime.tuning.timing import has_clock
 
 
 class _Trace(Observer):

@@ -5,7 +5,7 @@ import numpy as np
 
 from tegula.backends.cpu import lower
 from tegula.backends.cpu.machine import MACHINES, runs_here
-from tegula.driver.cpu import cpu_device
+from tegula.driver.cpu.device import cpu_device
 from tegula.ir.builder import Builder, region_taking
 from tegula.ir.nodes import Facts, Kernel
 from tegula.ir.types import I32, SCALARS, Pointer, Type

@@ -14,7 +14,7 @@ from tegula.backends.cpu.machine import MACHINES, runs_here
 from tegula.bench.kernels.matmul import matmul_kernel
 from tegula.bench.kernels.softmax import softmax_kernel
 from tegula.bench.kernels.vector_add import add_kernel
-from tegula.driver.cpu import cpu_device
+from tegula.driver.cpu.device import cpu_device
 from tegula.errors import CompilationError, DeviceError
 from tegula.runtime.devices import host_arrays_on
 from tests.backends.cpu.running import TARGETS

@@ -11,7 +11,7 @@ import pytest
 
 import tegula
 import tegula.language as tl
-from tegula.driver.cpu import cpu_device
+from tegula.driver.cpu.device import cpu_device
 from tegula.runtime.devices import host_arrays_on
 from tests.backends.cpu.running import TARGETS
 

@@ -1,0 +1,1 @@
+"""The processor as a device, and the threads that run its programs."""

@@ -1,0 +1,97 @@
+"""The memory of an exported function: where each run of bytes comes from, and how to read, write and copy it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tegula.driver.dlpack import row_major_strides
+from tegula.errors import TegulaError
+from tegula.runtime.arrays import DTYPES, ArrayView, adapter_for, view_of
+from tegula.runtime.descriptors import TensorDescriptor
+from tegula.runtime.devices import stream_reader
+from tegula.runtime.tuning.copies import copy_bytes
+
+
+class ExportError(TegulaError):
+    """A function cannot be exported as it is, or its library cannot be built."""
+
+
+@dataclass
+class Region:
+    """Bytes that the library treats as one array: a parameter if it is public, else a workspace or a constant."""
+
+    name: str
+    view: ArrayView  # of an array in it, which for a parameter is the whole
+    start: int
+    stop: int
+    public: bool = False
+    written: bool = False
+    initial: bytes | None = None  # what it must hold before the first launch, where that is not the caller's affair
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    def read(self) -> bytes:
+        return read(self.view, self.start, self.stop)
+
+    def write(self, contents: bytes) -> None:
+        write(self.view, self.start, contents)
+
+
+def _copy(view: ArrayView, destination: int, source: int, size: int) -> None:
+    copy_bytes(view.device, destination, source, size, stream_reader([view])())
+
+
+def read(view: ArrayView, start: int, stop: int) -> bytes:
+    """Bytes from the device that `view` is on."""
+    contents = np.empty(stop - start, np.uint8)
+    _copy(view, contents.ctypes.data, start, contents.size)
+    return contents.tobytes()
+
+
+def write(view: ArrayView, start: int, contents: bytes) -> None:
+    _copy(view, start, np.frombuffer(contents, np.uint8).ctypes.data, len(contents))
+
+
+def elements(view: ArrayView, contents: bytes) -> np.ndarray:
+    """The elements that `view` would have if its span held `contents`."""
+    strides = [stride * view.element.size for stride in view.strides]
+    return np.ndarray(view.shape, DTYPES[view.element], contents, view.address - view.span[0], strides)
+
+
+def arrays_in(value: Any, name: str) -> Iterator[tuple[str, ArrayView]]:
+    """The arrays in a nest of lists, tuples, dictionaries and descriptors, with names such as "tiles_0_1"."""
+    if isinstance(value, list | tuple | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from arrays_in(item, f"{name}_{key}")
+    elif isinstance(value, TensorDescriptor):
+        yield from arrays_in(value.base, name)
+    elif adapter_for(type(value)):
+        yield name, view_of(value, name)
+
+
+def duplicate(value: Any, name: str) -> Any:
+    """The same nest with a copy of each array. Copies keep their strides, are aligned, and never overlap."""
+    if isinstance(value, list | tuple):
+        items = [duplicate(item, name) for item in value]
+        return getattr(type(value), "_make", type(value))(items)
+    if isinstance(value, dict):
+        return {key: duplicate(item, name) for key, item in value.items()}
+    if isinstance(value, TensorDescriptor):
+        return TensorDescriptor(**vars(value) | {"base": duplicate(value.base, name)})
+    if not adapter_for(type(value)):
+        return value
+    view = view_of(value, name)
+    (start, stop), size = view.span, view.element.size
+    if view.strides == row_major_strides(view.shape) or start == stop:
+        copy = view.adapter.empty(view, view.shape, view.element)
+    elif hasattr(flat := view.adapter.empty(view, ((stop - start) // size,), view.element), "as_strided"):
+        copy = flat.as_strided(view.shape, view.strides, (view.address - start) // size)
+    else:
+        copy = elements(view, flat)
+    made = view_of(copy, name)
+    write(made, made.span[0], read(view, start, stop))
+    return copy

@@ -1,0 +1,338 @@
+"""A compiled kernel: one artifact, the arguments that it accepts, and the more general variants behind it."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from types import SimpleNamespace
+from typing import Any
+
+from tegula.backends.artifact import Artifact
+from tegula.driver.device import Device, Launch
+from tegula.errors import CompilationError, LaunchError
+from tegula.frontend.signature import Constant, Descriptor, Dynamic, Specialised
+from tegula.ir import recipes
+from tegula.ir.types import element_named
+from tegula.runtime.arguments import MISSING, WIDE, Arguments, KernelParameter, options_of
+from tegula.runtime.compile.descriptions import describe_constant
+from tegula.runtime.compile.loading import load_once
+from tegula.runtime.compile.program import Listing, Once, Program, Variation, leaves
+from tegula.runtime.devices import device_of
+from tegula.runtime.interpreted import Interpreter
+from tegula.runtime.launch.dispatch import Dispatcher
+from tegula.runtime.launch.plan import Plan, stream_handle
+from tegula.runtime.tracers import untraced
+
+_ON_CPU = 1  # registers, and bytes of shared memory. Programs divide by both to work out their occupancy
+_OMITTED = type(MISSING)()  # a constexpr that was left out, and whose value is not kept
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """What the code assumes of one flat argument."""
+
+    type: str
+    divisor: int = 1
+    equals: int | None = None
+    group: int = 0
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One parameter, as it was compiled."""
+
+    name: str
+    leaves: tuple[Leaf, ...]
+    outline: str = "_"
+    is_constexpr: bool = False
+    converts: bool = False  # whether any number of a fitting kind becomes its type
+    default: tuple[bool | int | float | str | None, ...] = ()  # one value, if it may be left out
+
+    @staticmethod
+    def of(parameter: KernelParameter, argument: Specialised) -> "Slot":
+        flat = tuple(Leaf(str(each.element), **vars(each.facts)) for each in leaves(argument))
+        integer = isinstance(argument, Dynamic) and argument.element.is_integer and argument.element.bits > 1
+        value = argument.value if parameter.is_constexpr and isinstance(argument, Constant) else parameter.default
+        default = (value,) if type(value) in (type(None), bool, int, float, str) else ()
+        converts = integer or (isinstance(argument, Dynamic) and parameter.element is not None)
+        return Slot(parameter.name, flat, outline_of(argument), parameter.is_constexpr, converts, default)
+
+
+def outline_of(argument: Specialised, attributes: bool = True) -> str:
+    """All that is fixed about an argument, but for the types and facts of its leaves."""
+    if isinstance(argument, Dynamic):
+        return "_"
+    if isinstance(argument, Constant):
+        return repr(describe_constant(argument.value, attributes=attributes))[1:-1]
+    if isinstance(argument, Descriptor):
+        return f"a descriptor of {argument.block_shape} blocks, padded with {argument.padding}"
+    return f"({', '.join(outline_of(item, attributes) for item in argument.items)})"
+
+
+class _Stages(Mapping[str, Any]):
+    """A CPU's assembly takes a second run of the code generator, so it is made when somebody reads it."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        self._artifact = artifact
+        self._stages: dict[str, Any] = dict(artifact.asm)
+        if artifact.cuda:
+            self._stages["cubin"] = artifact.code
+        elif "llvm" in artifact.asm:
+            self._stages.setdefault("asm", None)
+
+    def __getitem__(self, stage: str) -> Any:
+        if stage not in self._stages:
+            raise KeyError(f"there is no stage {stage!r} for this target, only {', '.join(self)}")
+        if self._stages[stage] is None:
+            from tegula.backends.cpu import assembly
+
+            self._stages[stage] = assembly(self._artifact)
+        return self._stages[stage]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stages)
+
+    def __len__(self) -> int:
+        return len(self._stages)
+
+    def __repr__(self) -> str:
+        return f"<code at the stages {', '.join(self)}>"
+
+
+class CompiledKernel:
+    """Made by `kernel.compile`, `tegula.compile` and `tegula.load`, and returned by every launch."""
+
+    is_declared = False  # see `DeclaredKernel`
+
+    def __init__(
+        self, program: Program, slots: tuple[Slot, ...], target: str, variation: Variation, *, from_text: bool = False
+    ) -> None:
+        self.program, self.slots, self.target, self.variation = program, slots, target, variation
+        self.from_text = from_text  # such IR may already rely on its alias groups
+        self.name = program.name
+        self.artifact: Artifact = program.artifact(target, variation)
+        self._launchers, self._variants = Once(), Once()
+
+    def __repr__(self) -> str:
+        return f"<CompiledKernel {self.name} for {self.target}>"
+
+    @cached_property
+    def asm(self) -> Mapping[str, Any]:
+        """The code at each stage."""
+        return _Stages(self.artifact)
+
+    def explain(self) -> str:
+        """How each load, dot and store was lowered, by source line, and the resources that the kernel takes."""
+        return self.artifact.explanation
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file for `tegula.load`, with every variant that a launch can need."""
+        from tegula.runtime.precompiled import save
+
+        save(self, path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from tegula.runtime.precompiled import from_bytes, to_bytes
+
+        return from_bytes, (to_bytes(self),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledKernel":
+        return self  # nothing about it can be changed
+
+    @property
+    def n_regs(self) -> int:
+        return self.artifact.cuda.registers if self.artifact.cuda else _ON_CPU
+
+    @property
+    def n_spills(self) -> int:
+        return self.artifact.cuda.spilled_bytes // 4 if self.artifact.cuda else 0
+
+    @cached_property
+    def metadata(self) -> SimpleNamespace:
+        shared = self.artifact.cuda.shared_bytes if self.artifact.cuda else _ON_CPU
+        return SimpleNamespace(name=self.name, target=self.target, shared=shared, **vars(self.program.listing.options))
+
+    def _init_handles(self) -> None:
+        """Triton's tutorial calls this before it reads `n_regs`, which is known here without loading."""
+
+    @cached_property
+    def groups(self) -> tuple[int, ...]:
+        """The alias group of each pointer."""
+        pointers = (leaf for slot in self.slots for leaf in slot.leaves if leaf.type.startswith("*"))
+        return self.variation.groups or tuple(leaf.group for leaf in pointers)
+
+    def variant(self, **changes: Any) -> "CompiledKernel":
+        """The same kernel with other fields in its `Variation`."""
+        variation = replace(self.variation, **changes)
+        make = partial(type(self), self.program, self.slots, self.target, variation, from_text=self.from_text)
+        return self if variation == self.variation else self._variants.get(variation, make)
+
+    def for_overlaps(self, *, aligned: bool = True) -> "CompiledKernel":
+        """The variant that needs no guard and lets any arrays overlap."""
+        groups = (0,) * len(self.groups) if len(set(self.groups)) > 1 else self.variation.groups
+        return self.variant(groups=groups, general=True, aligned=aligned)
+
+    def past_guards(self, numbers: Sequence[Any], grid: Sequence[int]) -> "CompiledKernel":
+        """The variant for a launch that one of this artifact's guards has turned away."""
+        if not self.program.is_scheduled:
+            return self.variant(general=True)
+        # Its general variant keeps the guards of the schedule, and drops those that only make the code cheaper.
+        general = self
+        with suppress(CompilationError):
+            general = self.variant(general=True)
+        for guard in general.artifact.guards:
+            if not recipes.evaluate(guard.condition, numbers, grid):
+                raise LaunchError(
+                    f"{self.name} was scheduled on a condition that these arguments break: {guard.meaning}. "
+                    "Compile it from tile IR, which can do without."
+                )
+        return general
+
+    def launcher(self, device: Device) -> Launch:
+        if device in self._launchers.values:
+            return self._launchers.values[device]
+        if isinstance(device, Interpreter):
+            return self._launchers.get(device, lambda: device.load_kernel(self.variation.applied(self.program.kernel)))
+        return self._launchers.get(device, lambda: load_once(self.artifact, device))
+
+    def checks_bounds_on(self, device: Device) -> bool:
+        return self.program.listing.options.debug and device.target.startswith("cpu")
+
+    @cached_property
+    def bounds_checker(self) -> "CompiledKernel":
+        """The kernel with a check before each access. After its own numbers, it takes the limits of each array."""
+        from tegula.backends.cpu.bounds import with_bounds_checks
+
+        kernel = with_bounds_checks(self.program.kernel)
+        variation = replace(self.variation, general=True)
+        return CompiledKernel(Program(Listing.of(kernel), kernel), self.slots, self.target, variation)
+
+    def general_launcher(self, device: Device) -> Launch:
+        """Runs what `launcher` turned away. Its code is compiled when it is first needed."""
+        found: list[Launch] = []
+
+        def launch(x: int, y: int, z: int, stream: int, *numbers: Any) -> bool:
+            if not found or self.program.is_scheduled:  # whose general variant has guards too
+                found[:] = [self.past_guards(numbers, (x, y, z)).launcher(device)]
+            return found[0](x, y, z, stream, *numbers)
+
+        return launch
+
+    @untraced
+    def __getitem__(self, grid: Any) -> Callable[..., "CompiledKernel"]:
+        full, short = self._dispatchers
+        return full.on_grid(grid) if full is short else partial(self._choose, grid)
+
+    @untraced
+    def _choose(self, grid: Any, /, *arguments: Any, **keywords: Any) -> "CompiledKernel":
+        full, short = self._dispatchers
+        given = len(arguments) + len(self._run_time_names.intersection(keywords)) if keywords else len(arguments)
+        return (short if given <= len(self._run_time_names) else full).current(grid, *arguments, **keywords)
+
+    @cached_property
+    def _run_time_names(self) -> frozenset[str]:
+        return frozenset(slot.name for slot in self.slots if not slot.is_constexpr)
+
+    @cached_property
+    def _dispatchers(self) -> tuple[Dispatcher, Dispatcher]:
+        """For calls with the constexprs in their places, and for calls without."""
+        full, moved = self._dispatcher(self.slots), tuple(sorted(self.slots, key=lambda slot: slot.is_constexpr))
+        return full, full if moved == self.slots else self._dispatcher(moved)
+
+    def _dispatcher(self, slots: Sequence[Slot]) -> Dispatcher:
+        parameters = []
+        for index, slot in enumerate(slots):
+            default = slot.default[0] if slot.default else _OMITTED if slot.is_constexpr else MISSING
+            element = element_named(slot.leaves[0].type) if slot.converts else None
+            parameters.append(KernelParameter(index, slot.name, slot.is_constexpr, default, element))
+        return Dispatcher(self.name, parameters, partial(self._plan, slots, parameters))
+
+    def _plan(
+        self, slots: Sequence[Slot], parameters: list[KernelParameter], values: Sequence[Any], keywords: dict[str, Any]
+    ) -> Plan:
+        arguments = Arguments.of(parameters, values)
+        numbers = iter(arguments.numbers)
+        for slot, value in zip(slots, values, strict=True):
+            given = arguments.signature[slot.name]
+            if value is not _OMITTED and (problem := _mismatch(slot, given, numbers, self.program.listing.text)):
+                raise LaunchError(f"argument {slot.name!r} of {self.name} {problem}. Compile it for these arguments.")
+        compiled_with = vars(self.program.listing.options)
+        for option, value in vars(options_of(self.name, keywords, **compiled_with)).items():
+            if value != compiled_with[option] and option != "launch_pdl":  # which is only a permission
+                raise LaunchError(f"{self.name} was compiled with {option}={compiled_with[option]}, not {value}")
+        too_wide = [each for each in arguments.arrays if each.stop - each.start >= WIDE * each.view.element.size]
+        if too_wide and not (compiled_with["wide_offsets"] or self.is_declared):
+            raise LaunchError(
+                f"argument {too_wide[0].name!r} spans 2^31 elements or more, and {self.name} was compiled for 32-bit "
+                "offsets. Compile it with wide_offsets=True."
+            )
+        chosen = self._for_clashes(arguments)
+        if (
+            arguments.wide
+            and not compiled_with["wide_offsets"]
+            and chosen.artifact.guards
+            and not self.program.is_scheduled
+        ):
+            chosen = chosen.variant(general=True)  # a small view of a wide storage. Pointers reach further than TMA
+        flat = [leaf for slot in slots for leaf in slot.leaves]
+        repeatable = all(leaf.divisor in (1, 16) and leaf.equals in (None, 1) for leaf in flat)
+        # A launcher's key does not look inside objects, which may be changed.
+        repeatable &= all(outline_of(each) == outline_of(each, False) for each in arguments.signature.values())
+        named = {slot.name: value for slot, value in zip(slots, values, strict=True)}
+        stream = None if keywords.get("stream") is None else stream_handle(keywords["stream"])
+        return Plan(arguments, self._device_for(arguments), lambda: chosen, named, stream, repeatable)
+
+    def _for_clashes(self, arguments: Arguments) -> "CompiledKernel":
+        clashes = arguments.clashes(self.program.written)
+        broken = [pair for pair in clashes if self.groups[pair[0]] != self.groups[pair[1]]]
+        for pair in broken if self.from_text else ():
+            first, second = (arguments.arrays[place] for place in pair)
+            if first.start < second.stop and second.start < first.stop:
+                raise LaunchError(
+                    f"arguments {first.name!r} and {second.name!r} overlap, but the IR of {self.name} puts them in "
+                    "different groups. Pass separate arrays."
+                )
+        return self.for_overlaps() if broken and not self.program.is_scheduled else self
+
+    def _device_for(self, arguments: Arguments) -> Device:
+        device = device_of(arguments.views)
+        if isinstance(device, Interpreter) and not self.program.is_scheduled:
+            return device
+        family = self.target[:3]
+        if device.target[:3] != family:
+            raise LaunchError(
+                f"{self.name} was compiled for {self.target}, but its arguments run on {device.target}. "
+                f"Move them, or compile it for {device.target}."
+            )
+        if family == "cpu" and device.target != self.target:
+            from tegula.driver.cpu.device import cpu_device
+
+            return cpu_device(self.target)
+        return device
+
+
+def _names_same_functions(stored: str, outline: str, ir: str) -> bool:
+    """Older files hold a function as a digest that cannot be computed again. Their IR names what it inlined."""
+    pattern = r"function (\w+) \w+".join(map(re.escape, re.split(r"\b[0-9a-f]{64}\b", stored)))
+    match = re.fullmatch(pattern, outline)
+    return match is not None and all(f"function={json.dumps(name)}" in ir for name in match.groups())
+
+
+def _mismatch(slot: Slot, given: Specialised, numbers: Any, ir: str) -> str:
+    """How the argument differs from what the slot was compiled for, if it does."""
+    if (outline := outline_of(given)) != slot.outline and not _names_same_functions(slot.outline, outline, ir):
+        compiled, found = ("a run-time value" if text == "_" else text[:200] for text in (slot.outline, outline))
+        return f"was compiled as {compiled}, and is now {found}"
+    for leaf, argument, number in zip(slot.leaves, leaves(given), numbers, strict=False):
+        if leaf.type != str(argument.element) and (leaf.type, str(argument.element)) != ("i64", "i32"):
+            return f"was compiled as {leaf.type}, and is now {argument.element}"
+        if leaf.equals not in (None, number):
+            return f"was compiled for the value {leaf.equals}, and is now {number}"
+        if leaf.divisor > 1 and number % leaf.divisor:
+            if leaf.type.startswith("*"):
+                return f"was compiled for an address aligned to {leaf.divisor} bytes, which this array lacks"
+            return f"was compiled for multiples of {leaf.divisor}, and is now {number}"
+    return ""

@@ -1,0 +1,163 @@
+"""A launch, worked out in full by reflection. Generated launchers only remember what this path decided."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+from tegula.backends.artifact import Artifact
+from tegula.driver.device import Device
+from tegula.errors import LaunchError
+from tegula.runtime import observers
+from tegula.runtime.arguments import Arguments, ArrayArgument
+from tegula.runtime.arrays import Adapter, ArrayView, adapter_for
+from tegula.runtime.descriptors import TensorDescriptor
+from tegula.runtime.devices import readers_on, stream_readers
+from tegula.runtime.handover import Handover
+
+if TYPE_CHECKING:
+    from tegula.runtime.compile.compiled import CompiledKernel
+    from tegula.runtime.compile.translations import Translation
+
+Sides = tuple[int, int, int]
+LONGEST_SIDE = (1 << 31) - 1
+_HANDLE_NAMES = ("cuda_stream", "ptr", "handle")  # of streams without __cuda_stream__
+
+
+def sides_of(grid: Any) -> Sides:
+    """The grid's three sides, which are all zero if any is."""
+    try:
+        sides = [operator.index(side) for side in grid]
+    except TypeError:
+        sides = []
+    if not sides:
+        raise LaunchError(f"a grid is a tuple of one to three integers, or a function that returns one, not {grid!r}")
+    if any(side != 1 for side in sides[3:]):
+        raise LaunchError(f"a grid has three axes, so any further sides must be 1, unlike those of {tuple(sides)}")
+    if min(sides) < 0 or max(sides) > LONGEST_SIDE:
+        raise LaunchError(f"each side of a grid must be from 0 to {LONGEST_SIDE}, unlike those of {tuple(sides)}")
+    x, y, z, *_ = *sides, 1, 1
+    return (x, y, z) if x and y and z else (0, 0, 0)
+
+
+def stream_handle(stream: Any) -> int:
+    """The `CUstream` of any library's stream."""
+    if hasattr(stream, "__cuda_stream__"):
+        described = stream.__cuda_stream__  # early releases of cuda.core have a property
+        described = described() if callable(described) else described
+        is_known = isinstance(described, tuple | list) and len(described) == 2 and described[0] == 0
+        handle = described[1] if is_known else None
+    else:
+        handle = next((getattr(stream, name) for name in _HANDLE_NAMES if hasattr(stream, name)), stream)
+    if isinstance(handle, bool) or not isinstance(handle, Integral) or not 0 <= int(handle) < 1 << 64:
+        raise LaunchError(f"stream must be a stream or its handle, not {stream!r}")
+    return int(handle)
+
+
+def handing_over(values: Iterable[Any], stream: Any = None) -> Handover:
+    """For a launch with these arguments, and with this value for the keyword `stream`."""
+    return Handover(partial(_stream_on, values, stream))
+
+
+def _stream_on(values: Iterable[Any], chosen: Any, device: Device) -> int:
+    if chosen is not None:
+        return stream_handle(chosen)
+    current, _ = readers_on(device, _adapters_of(values))
+    return current()
+
+
+def _adapters_of(values: Iterable[Any]) -> Iterator[Adapter]:
+    for value in values:
+        if isinstance(value, ArrayView):
+            yield value.adapter
+        elif isinstance(value, tuple):
+            yield from _adapters_of(value)
+        elif adapter := adapter_for(type(value.base if isinstance(value, TensorDescriptor) else value)):
+            yield adapter
+
+
+@dataclass
+class ReadyLaunch:
+    """Compiled code with all that it takes. It keeps its arrays alive, and may be run again."""
+
+    compiled: "CompiledKernel"
+    device: Device
+    grid: Sides
+    stream: int
+    numbers: list[Any]
+    arrays: list[ArrayArgument]
+
+    @property
+    def artifact(self) -> Artifact:
+        return self.compiled.artifact
+
+    @property
+    def written(self) -> list[ArrayArgument]:
+        return [array for array in self.arrays if array.index in self.compiled.program.written]
+
+    @property
+    def write_notices(self) -> tuple[tuple[Callable[[Any], None], int], ...]:
+        """For each written array whose library must hear of that, the function to call and its place in `arrays`."""
+        if self.compiled.is_declared:
+            return ()
+        written = self.compiled.program.written
+        found = ((array.view.adapter.write_notice(), place) for place, array in enumerate(self.arrays))
+        return tuple((notice, place) for notice, place in found if notice and self.arrays[place].index in written)
+
+    def run(self) -> None:
+        """Launches, unseen by observers."""
+        if not self.grid[0]:
+            return
+        if self.compiled.checks_bounds_on(self.device):
+            self.compiled.bounds_checker.launcher(self.device)(*self.grid, self.stream, *self.numbers, *self._limits())
+            return
+        bounds = {"arrays": self.arrays} if getattr(self.device, "needs_arrays", False) else {}
+        if not self.compiled.launcher(self.device)(*self.grid, self.stream, *self.numbers, **bounds):
+            general = self.compiled.past_guards(self.numbers, self.grid)
+            general.launcher(self.device)(*self.grid, self.stream, *self.numbers, **bounds)
+
+    def _limits(self) -> Iterator[int]:
+        """The start and the end of each array's storage, moved with it if the tuner has passed a copy."""
+        for array in self.arrays:
+            shift = self.numbers[array.index] - array.view.address
+            yield from (limit + shift for limit in array.storage)
+
+    def run_observed(self) -> None:
+        with ExitStack() as stack:
+            for observer in observers.active() if self.grid[0] else ():
+                stack.enter_context(observer.launching(self))
+            self.run()
+
+
+@dataclass
+class Plan:
+    """A launch whose arguments have been read, and whose code may not exist yet."""
+
+    arguments: Arguments
+    device: Device
+    compile: Callable[[], "CompiledKernel"]  # any thread may call it
+    named: dict[str, Any]  # what a grid function is given
+    stream: int | None = None  # if the caller chose one
+    repeatable: bool = True  # whether every launch with the same launcher key may do the same
+    grid: Any = None
+    translate: Callable[[], "Translation"] | None = None  # the first step of `compile`, for a kernel with a source
+
+    def stream_readers(self) -> tuple[Callable[[], int], Callable[[], int]]:
+        if self.stream is not None:
+            return self.stream.__index__, self.stream.__index__
+        return stream_readers(self.arguments.views.values())
+
+    def ready(self) -> ReadyLaunch:
+        compiled, arrays = self.compile(), self.arguments.arrays
+        sides = sides_of(self.grid(self.named) if callable(self.grid) else self.grid)
+        stream, _ = self.stream_readers()
+        launch = ReadyLaunch(compiled, self.device, sides, stream(), self.arguments.numbers, arrays)
+        for array in launch.written:
+            if not array.view.writable:
+                raise LaunchError(
+                    f"argument {array.name!r} is read-only, and {compiled.name} writes to it. Pass a writable copy."
+                )
+        return launch

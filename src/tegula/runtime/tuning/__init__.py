@@ -1,0 +1,1 @@
+"""Chooses among configurations by timing them."""

@@ -1,0 +1,326 @@
+"""`@autotune` and `@heuristics`: wrappers that choose a kernel's constexprs and options."""
+
+import enum
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+from tegula import language
+from tegula.driver.streams import ENTERED
+from tegula.errors import LaunchError
+from tegula.language.pickling import layers
+from tegula.locks import ProcessLock
+from tegula.runtime import observers
+from tegula.runtime.arrays import adapter_for
+from tegula.runtime.compile.descriptions import describe_constant
+from tegula.runtime.config import Config
+from tegula.runtime.descriptors import TensorDescriptor
+from tegula.runtime.devices import ENVIRONMENT, INTERPRET, is_set
+from tegula.runtime.jit import REQUEST, KernelInterface
+from tegula.runtime.launch.dispatch import BadCall
+from tegula.runtime.tracers import untraced
+from tegula.runtime.tuning.copies import Untimeable
+from tegula.runtime.tuning.neighbours import best_neighbour, origin_of
+from tegula.runtime.tuning.rehearsals import arrays_in
+from tegula.runtime.tuning.time_records import TimeRecord
+from tegula.runtime.tuning.trials import Trials
+
+_NUMBERS = frozenset({int, float, bool, str, type(None)})
+_PLAIN = enum.Enum, type, language.dtype, language.constexpr
+_dtype_names: dict[Any, str] = {}  # NumPy takes microseconds to name one
+
+
+class ConflictingKeywords(LaunchError, ValueError):
+    """Also a ValueError, as in Triton."""
+
+
+def _do_nothing(named: dict[str, Any], exception: Exception | None) -> None:
+    """The default `post_hook`."""
+
+
+def _report(text: str) -> None:
+    if os.environ.get("TRITON_PRINT_AUTOTUNING") == "1":
+        print(text)
+
+
+def _kernel(fn: Any, decorator: str) -> Any:
+    if not (hasattr(fn, "run") and hasattr(fn, "arg_names")):
+        raise BadCall(f"@{decorator} belongs above @jit, but was given {fn!r}")
+    return fn
+
+
+class Autotuner(KernelInterface):
+    """Times every configuration once for each key and device, and then launches the fastest.
+
+    The constructor's order and the public attributes are Triton's, because its clients subclass this.
+    """
+
+    def __init__(
+        self,
+        fn: Any,
+        arg_names: list[str],
+        configs: Iterable[Config] | None,
+        key: Iterable[str],
+        reset_to_zero: Iterable[str] | None = None,
+        restore_value: Iterable[str] | None = None,
+        pre_hook: Callable[..., Any] | None = None,
+        post_hook: Callable[..., Any] | None = None,
+        prune_configs_by: Mapping[str, Any] | None = None,
+        warmup: float | None = None,
+        rep: float | None = None,
+        use_cuda_graph: bool = False,
+        do_bench: Callable[..., Any] | None = None,
+        cache_results: bool = False,
+    ) -> None:
+        self.fn, self.arg_names = fn, arg_names
+        *_, self.base_fn = layers(fn)
+        self.configs = ([configs] if isinstance(configs, Config) else list(configs or ())) or [Config({})]
+        for config in self.configs:
+            if not hasattr(config, "all_kwargs"):
+                raise BadCall(f"@autotune takes a list of Config, such as Config({{'BLOCK': 128}}), not {config!r}")
+        self.keys = [key] if isinstance(key, str) else list(key)
+        self.reset_to_zero, self.restore_value = list(reset_to_zero or ()), list(restore_value or ())
+        self.pre_hook = pre_hook or self._zero_arrays
+        self.post_hook = post_hook or _do_nothing
+        self.user_defined_pre_hook, self.user_defined_post_hook = bool(pre_hook), bool(post_hook)
+        self.restore_copies: dict[str, Any] = {}
+        pruning = prune_configs_by or {}
+        self.early_config_prune, self.perf_model = pruning.get("early_config_prune"), pruning.get("perf_model")
+        self.configs_top_k = pruning.get("top_k", 1.0)
+        self.num_warmups, self.num_reps, self.use_cuda_graph = warmup, rep, use_cuda_graph
+        self.do_bench, self.cache_results = do_bench, cache_results
+        self.cache: dict[tuple[Any, ...], Config] = {}
+        self.nargs: dict[str, Any] | None = None
+        self._by_place: dict[tuple[Any, ...], dict[Any, Config]] = {}  # `cache` cannot tell devices apart
+        self._lock = ProcessLock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out what tuning chose, which belongs to this machine's devices. The disk cache has the times."""
+        tuned = {key for key, chosen in self._by_place.items() if chosen[None] is self.cache.get(key)}
+        by_hand = {key: config for key, config in self.cache.items() if key not in tuned}
+        state = vars(self) | {"cache": by_hand, "_by_place": {}, "nargs": None}
+        del state["base_fn"]  # its name leads to the kernel, and not to the function
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        *_, self.base_fn = layers(self.fn)
+
+    @property
+    def has_hooks(self) -> bool:
+        """Whether code of the user's runs around each trial."""
+        only_zeroes = getattr(self.pre_hook, "__func__", None) is Autotuner._zero_arrays
+        return not (only_zeroes and self.post_hook is _do_nothing)
+
+    def _zero_arrays(self, named: dict[str, Any], reset_only: bool = False) -> None:
+        for name in self.reset_to_zero:
+            if isinstance(named.get(name), int | float):
+                raise BadCall(f"reset_to_zero names {name!r}, which is a number and not an array")
+            for _, array in arrays_in(name, named.get(name)):
+                if zero := getattr(array, "zero_", getattr(array, "zero", None)):
+                    zero()
+                else:
+                    array[...] = 0
+
+    def _key(self, named: dict[str, Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """Triton's key, and what tells where the launch runs."""
+        key, device, blocks = [], None, ()
+        for name in self.keys:
+            if name in named:
+                value = named[name]
+                key.append(value if type(value) in _NUMBERS else _hashable(value))
+        for value in named.values():
+            if type(value) in _NUMBERS:
+                continue
+            if (dtype := getattr(value, "dtype", None)) is not None:
+                key.append(_dtype_names.get(dtype) or _dtype_names.setdefault(dtype, str(dtype)))
+            else:
+                while isinstance(value, tuple) and value:
+                    value = value[0]
+                value = value.base if isinstance(value, TensorDescriptor) else value
+                blocks = (*blocks, getattr(value, "dtype", None))  # type: ignore[assignment]
+            if device is None:
+                device = getattr(value, "device", None)
+        return tuple(key), (device, blocks, observers.STATE.host, ENVIRONMENT.get(INTERPRET))
+
+    def _known(self, key: tuple[Any, ...], place: tuple[Any, ...]) -> Config | None:
+        config, chosen = self.cache.get(key), self._by_place.get(key)
+        if config is None or chosen is None or chosen.get(None) is not config:
+            return config  # not tuned, or put in the cache by hand
+        return chosen.get(place)
+
+    @untraced
+    def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        config: Config | None = self.configs[0]
+        if len(self.configs) > 1:
+            key, place = self._key(dict(zip(self.arg_names, args, strict=False), **kwargs))
+            config = None if warmup and REQUEST.target else self._known(key, place)
+            if config is None:
+                with self._lock.held(), closing(Trials(self, grid, args, kwargs)) as trials:
+                    config = self._choose(key, place, trials, warmup)
+        assert config is not None
+        self.best_config = origin_of(config)
+        keywords = self.keywords_with(config, kwargs)
+        if config.pre_hook:
+            named = dict(zip(self.arg_names, args, strict=False), **keywords)
+            if ENTERED or "stream" in kwargs:  # the launch may leave the library's current stream
+                with Trials(self, grid, args, kwargs).on_stream():
+                    config.pre_hook(named)
+            else:
+                config.pre_hook(named)
+        return self.fn.run(*args, grid=grid, warmup=warmup, **keywords)
+
+    def keywords_with(self, config: Config, keywords: dict[str, Any]) -> dict[str, Any]:
+        chosen = config.all_kwargs()
+        merged = keywords | chosen
+        if len(merged) < len(keywords) + len(chosen):
+            raise ConflictingKeywords(
+                f"{self.base_fn.__name__} is given {', '.join(sorted(keywords.keys() & chosen))} both by the launch "
+                "and by its configurations. Leave one out."
+            )
+        return merged
+
+    def _choose(self, key: tuple[Any, ...], place: tuple[Any, ...], trials: Trials, warmup: bool) -> Config:
+        if not REQUEST.target and (config := self._known(key, place)):
+            return config  # another thread has tuned it meanwhile
+        configs = self._pruned(trials.arguments, trials.keywords | {"grid": trials.grid, "warmup": warmup})
+        if REQUEST.target:
+            return trials.first_that_builds(configs, load=False)
+        is_untimed = trials.is_simulated or not is_set("TEGULA_TUNE", "1")
+        configs = configs if is_untimed else trials.distinct(configs)
+        if len(configs) == 1 or is_untimed:
+            config = (
+                configs[0] if len(configs) == 1 else trials.first_that_builds(configs, load=trials.grid is not None)
+            )
+        else:
+            config, settled = self._fastest(key, place, configs, trials)
+            if not settled:
+                return config
+        if not warmup:
+            with trials.on_stream():
+                self.pre_hook(trials.named | config.all_kwargs(), reset_only=True)
+        earlier = self._by_place.get(key, {}) if key in self.cache else {}
+        self._by_place[key] = earlier | {None: self.cache.setdefault(key, origin_of(config)), place: config}
+        return config
+
+    def _fastest(
+        self, key: tuple[Any, ...], place: tuple[Any, ...], configs: list[Config], trials: Trials
+    ) -> tuple[Config, bool]:
+        """The best configuration, and whether later launches should keep to it."""
+        record = TimeRecord(trials, key, problem=f"{describe_constant(key)} {place[1]}")
+        times = record.stored(configs)
+        untimed = [config for config in dict.fromkeys(configs) if config not in times]
+        ranked = sorted(configs, key=lambda config: times.get(config, math.inf))
+        if untimed and (trials.grid is None or trials.is_capturing):
+            return trials.first_that_builds(ranked, load=trials.grid is not None), False
+        started = time.perf_counter()
+        try:
+            times |= record.measured(untimed, min(times.values(), default=math.inf))
+        except Untimeable as reason:
+            _report(f"Did not tune {trials.name} for {key}, since {reason}")
+            return trials.first_that_builds(ranked, load=True), True
+        ranked = sorted(configs, key=times.__getitem__)
+        config = ranked[0]
+        # A stored time may come from constexprs outside the key, for which other configurations fitted.
+        if config not in untimed or times[config] == math.inf:
+            config = trials.first_that_builds(ranked, load=trials.grid is not None)
+        if times[config] == math.inf:
+            return config, False
+        if not (trials.is_empty or {"num_warps", "num_stages"} & {*self.arg_names, *trials.keywords}):
+            config = best_neighbour(config, times[config], record)
+        self.bench_time, self.configs_timings = time.perf_counter() - started, times
+        _report(f"Tuned {trials.name} for {key} in {self.bench_time:.2f} s: {config}")
+        return config, not trials.is_empty
+
+    def _pruned(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[Config]:
+        self.nargs = dict(zip(self.arg_names, arguments, strict=False))
+        try:
+            return self.prune_configs(keywords)
+        finally:
+            self.nargs = None
+
+    def prune_configs(self, kwargs: dict[str, Any]) -> list[Config]:
+        configs, named = list(self.configs), self.nargs or {}
+        if self.early_config_prune:
+            configs = list(self.early_config_prune(self.configs, named, **kwargs) or ())
+            if not configs:
+                raise LaunchError(f"early_config_prune has left {self.base_fn.__name__} with no configuration")
+        top = self.configs_top_k
+        count = max(int(len(configs) * top if isinstance(top, float) and top <= 1 else top), 1)
+        if (model := self.perf_model) and len(configs) > count:
+            configs = sorted(configs, key=lambda config: model(**named, **kwargs, **config.all_kwargs()))[:count]
+        return configs
+
+    def warmup(self, /, *args: Any, grid: Any = None, **kwargs: Any) -> list[Any]:
+        """Compiles every configuration that pruning leaves."""
+        with self._lock.held():
+            configs = self._pruned(args, kwargs)
+        return [self.fn.warmup(*args, grid=grid, **self.keywords_with(config, kwargs)) for config in configs]
+
+
+def _hashable(value: Any) -> Any:
+    """What stands for an argument in a key, which must keep neither an array alive nor an object that may hold one.
+
+    An array counts by its shape: by identity, each new one would be tuned afresh.
+    """
+    value = value.base if isinstance(value, TensorDescriptor) else value
+    if adapter_for(type(value)):
+        return tuple(value.shape)
+    if isinstance(value, list | tuple):
+        return tuple(map(_hashable, value))
+    is_plain = isinstance(value, _PLAIN) or not (hasattr(value, "__dict__") or hasattr(value, "__slots__"))
+    return value if is_plain else describe_constant(value)
+
+
+class Heuristics(KernelInterface):
+    def __init__(self, fn: Any, arg_names: list[str], values: Mapping[str, Callable[[dict[str, Any]], Any]]) -> None:
+        for name, heuristic in values.items():
+            if not callable(heuristic):
+                raise BadCall(f"the heuristic for {name} must be a function of the arguments, not {heuristic!r}")
+        self.fn, self.arg_names, self.values = fn, arg_names, values
+
+    @untraced
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.fn.run(*args, **self._completed(args, kwargs))
+
+    def _completed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        named = dict(zip(self.arg_names, args, strict=False), **kwargs)
+        for name, heuristic in self.values.items():
+            try:
+                kwargs[name] = named[name] = heuristic(named)
+            except KeyError as error:
+                if not (error.args and error.args[0] in self.arg_names and error.args[0] not in named):
+                    raise
+                raise BadCall(f"the heuristic for {name} reads the argument {error}, which is missing") from None
+        return kwargs
+
+
+def autotune(
+    configs: Iterable[Config],
+    key: Iterable[str],
+    prune_configs_by: Mapping[str, Any] | None = None,
+    reset_to_zero: Iterable[str] | None = None,
+    restore_value: Iterable[str] | None = None,
+    pre_hook: Callable[..., Any] | None = None,
+    post_hook: Callable[..., Any] | None = None,
+    warmup: float | None = None,
+    rep: float | None = None,
+    use_cuda_graph: bool = False,
+    do_bench: Callable[..., Any] | None = None,
+    cache_results: bool = False,
+) -> Callable[[Any], Autotuner]:
+    """Launches the fastest configuration for each value of the arguments that `key` names.
+
+    Trials run on private copies of the arrays, and their times are always kept on disk.
+    """
+    hooks = reset_to_zero, restore_value, pre_hook, post_hook, prune_configs_by
+    timing = warmup, rep, use_cuda_graph, do_bench, cache_results
+    return lambda fn: Autotuner(fn, _kernel(fn, "autotune").arg_names, configs, key, *hooks, *timing)
+
+
+def heuristics(values: Mapping[str, Callable[[dict[str, Any]], Any]]) -> Callable[[Any], Heuristics]:
+    """Computes keywords of each launch, in order, from a dictionary of its arguments."""
+    return lambda fn: Heuristics(fn, _kernel(fn, "heuristics").arg_names, values)

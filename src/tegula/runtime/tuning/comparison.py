@@ -1,0 +1,59 @@
+"""Under `debug`, the tuner compares what its configurations write."""
+
+import numpy as np
+
+from tegula.runtime.arrays import DTYPES, ArrayView
+from tegula.runtime.config import Config
+from tegula.runtime.launch.plan import ReadyLaunch
+from tegula.runtime.tuning.copies import copy_bytes
+
+_SAMPLES, _SAMPLE_BYTES = 8, 1 << 19
+# By width, as a share of the largest value. These let through another order of summation, and tf32.
+_TOLERANCES = {8: 0.25, 16: 0.05, 32: 0.01, 64: 1e-6}
+
+
+class Comparison:
+    """Holds each configuration's results against those of the first that wrote the same argument."""
+
+    def __init__(self, stream: int) -> None:
+        self.stream = stream
+        self.dissent: list[str] = []
+        self._before: dict[str, np.ndarray] = {}
+        self._references: dict[str, tuple[Config, np.ndarray]] = {}
+
+    def before(self, launch: ReadyLaunch) -> None:
+        self._before = {array.name: sample(array.view, self.stream) for array in launch.written}
+
+    def after(self, launch: ReadyLaunch, config: Config) -> None:
+        for array in launch.written:
+            result = sample(array.view, self.stream)
+            first, reference = self._references.setdefault(array.name, (config, result))
+            # A heuristic may give each configuration an array of another size.
+            if reference.shape == result.shape and _disagree(array.view, self._before[array.name], reference, result):
+                self.dissent.append(f"{array.name!r} differs between {first!r} and {config!r}")
+
+
+def sample(view: ArrayView, stream: int) -> np.ndarray:
+    """The array's span on the host, or evenly spread pieces of a long one."""
+    (start, stop), size = view.span, view.element.size
+    pieces = [(start, stop - start)]
+    if stop - start > _SAMPLES * _SAMPLE_BYTES:
+        last = (stop - start - _SAMPLE_BYTES) // size
+        pieces = [(start + last * index // (_SAMPLES - 1) * size, _SAMPLE_BYTES) for index in range(_SAMPLES)]
+    result = np.empty((len(pieces), pieces[0][1] // size), DTYPES[view.element])
+    for row, (source, length) in zip(result, pieces, strict=True):
+        if length:
+            copy_bytes(view.device, row.ctypes.data, source, length, stream)
+    return result.ravel()
+
+
+def _disagree(view: ArrayView, before: np.ndarray, first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two samples differ by more than rounding can explain."""
+    old, one, other = (each.view(f"u{each.itemsize}") for each in (before, first, second))
+    if np.array_equal(one, other) or not view.element.is_float:
+        return not np.array_equal(one, other)
+    touched = (one != old) | (other != old)  # what neither wrote may hold anything, and must not set the scale
+    with np.errstate(all="ignore"):
+        one, other = first[touched].astype(np.float64), second[touched].astype(np.float64)
+        scale = np.abs(one[np.isfinite(one)]).max(initial=0)
+        return not np.allclose(one, other, rtol=0, atol=_TOLERANCES[view.element.bits] * scale, equal_nan=True)

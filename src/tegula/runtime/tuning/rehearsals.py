@@ -1,0 +1,141 @@
+"""Where a tuner's trials run, so that the caller's arrays end as they began.
+
+As a rule they run on private copies, which hooks are given too. A kernel that writes through addresses that it loads
+would miss the copies. It runs in place, and only if the user has named the arrays at those addresses. A hook is no
+substitute, since nothing shows whether it undoes the writes or only looks at them.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tegula.runtime.arrays import ArrayView, adapter_for, view_of
+from tegula.runtime.descriptors import TensorDescriptor
+from tegula.runtime.launch.plan import ReadyLaunch
+from tegula.runtime.tuning.comparison import sample
+from tegula.runtime.tuning.copies import Copy, PrivateCopies, Untimeable, storage_of
+from tegula.runtime.tuning.footprints import Footprint, addresses_written
+
+Candidate = tuple[ReadyLaunch, Footprint]
+
+
+def arrays_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The arrays of an argument, which may be a descriptor or a tuple."""
+    value = value.base if isinstance(value, TensorDescriptor) else value
+    if isinstance(value, tuple):
+        for index, item in enumerate(value):
+            yield from arrays_in(f"{name}[{index}]", item)
+    elif adapter_for(type(value)):
+        yield name, value
+
+
+def _written(candidates: Sequence[Candidate]) -> list[ArrayView]:
+    return [each.view for launch, footprint in candidates for each in launch.arrays if each.index in footprint.written]
+
+
+def _read(candidates: Sequence[Candidate]) -> list[ArrayView]:
+    return [each.view for launch, footprint in candidates for each in launch.arrays if footprint.may_read(each.index)]
+
+
+class OnCopies:
+    """`hooked` are the arrays that a hook may write. They are copied at once, as hooks also run before compiling."""
+
+    def __init__(self, hooked: Sequence[ArrayView], views: Sequence[ArrayView], stream: int) -> None:
+        self._hooked = [view for view in hooked if view.writable]
+        self._private = PrivateCopies()
+        self._private.add(self._hooked, views)
+        self._fed_back: set[Copy] = set()  # those in which one trial reads what the last wrote
+        self.reset_all(stream)
+
+    def argument(self, value: Any) -> Any:
+        """What a hook or a heuristic is given in the argument's place."""
+        if isinstance(value, TensorDescriptor):
+            twin = copy.copy(value)
+            twin.base = self.argument(value.base)
+            return twin
+        if isinstance(value, tuple) and any(arrays_in("", value)):
+            return getattr(type(value), "_make", type(value))(map(self.argument, value))
+        if self._hooked and adapter_for(type(value)):
+            return self._private.twin(value, view_of(value, "array"))
+        return value
+
+    def launches(self, candidates: Sequence[Candidate]) -> list[ReadyLaunch]:
+        written = _written(candidates)
+        self._private.add(written, [array.view for launch, _ in candidates for array in launch.arrays])
+        changed = {self._private.find(view.address) for view in written}
+        read = {self._private.find(view.address) for view in _read(candidates)}
+        self._fed_back = {each for each in changed & read if each}
+        return [self._private.moved(launch) for launch, _ in candidates]
+
+    def reset(self, stream: int) -> None:
+        """Runs before every trial: a counter that kept growing could lead a kernel out of bounds."""
+        for each in self._fed_back:
+            each.refresh(stream)
+
+    def reset_all(self, stream: int) -> None:
+        for each in self._private.copies:
+            each.refresh(stream)
+
+    def prepare_first(self, prepare: Callable[[], None], stream: int) -> None:
+        """Before a configuration's first trial. A hook that holds on to the caller's arrays writes past the copies."""
+        if not self._hooked:
+            prepare()
+            return
+        self.reset_all(stream)
+        before = [sample(view, stream).view(np.uint8) for view in self._hooked]
+        prepare()
+        after = (sample(view, stream).view(np.uint8) for view in self._hooked)
+        if not all(map(np.array_equal, before, after)):
+            self.reset_all(stream)
+            prepare()
+
+    def close(self, stream: int) -> None:
+        """Nothing of the caller's has changed."""
+
+
+class InPlace:
+    """`listed` are the arrays that the user has named to be restored."""
+
+    def __init__(self, listed: Sequence[ArrayView]) -> None:
+        self._listed = [view for view in listed if view.writable]
+        self._saved: list[Copy] = []
+
+    def argument(self, value: Any) -> Any:
+        return value
+
+    def launches(self, candidates: Sequence[Candidate]) -> list[ReadyLaunch]:
+        if not all(self._covers(*candidate) for candidate in candidates):
+            raise Untimeable("it writes through addresses that it loads, to arrays that restore_value does not name")
+        named = {view.span for view in self._listed}
+        unlisted = [view for view in _written(candidates) if view.span not in named]
+        # Restoring gaps would undo others' writes to them, and a write beyond a view would not be restored.
+        if not all(map(_is_dense, self._listed)) or not all(_is_dense(x) and x.span == storage_of(x) for x in unlisted):
+            raise Untimeable("it writes through addresses that it loads, and to a part of a larger array")
+        saved = PrivateCopies(reach=lambda view: view.span)
+        saved.add([*self._listed, *unlisted])
+        for each in saved.copies:
+            each.refresh(candidates[0][0].stream)
+        self._saved = saved.copies
+        return [launch for launch, _ in candidates]
+
+    def _covers(self, launch: ReadyLaunch, footprint: Footprint) -> bool:
+        addresses = addresses_written(launch, footprint)
+        spans = [view.span for view in self._listed]
+        return addresses is not None and all(any(start <= at < stop for start, stop in spans) for at in addresses)
+
+    def reset(self, stream: int) -> None:
+        for each in self._saved:
+            each.write_back(stream)
+
+    reset_all = close = reset
+
+    def prepare_first(self, prepare: Callable[[], None], stream: int) -> None:
+        prepare()
+
+
+def _is_dense(view: ArrayView) -> bool:
+    start, stop = view.span
+    return stop - start == math.prod(view.shape) * view.element.size

@@ -1,0 +1,78 @@
+"""One kernel that needs all of a launcher: narrow scalars, a tensor map, clusters, persistence, much shared memory."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from tegula.backends.artifact import Argument, Artifact, CudaLaunch, Guard, TensorMap
+from tegula.backends.cuda.nvrtc import compile_source
+from tegula.driver import Buffer, Stream
+from tegula.driver.cuda.device import CudaDevice, cuda_device
+from tegula.runtime.launch.machine_code import quickened
+from tests.emulator.device import emulated_device
+
+
+@pytest.fixture(scope="module")
+def artifact():
+    source = Path(__file__).with_name("twice.cu").read_text()
+    types = {"negate": "i1", "source": "*f32", "result": "*f32", "scale": "bf16", "rows": "i32"}
+    rows = TensorMap("f32", ("argument", 1), (64, ("argument", 4)), (256,), (32, 1), 0)
+    return Artifact(
+        "sm_90a",
+        "twice",
+        compile_source(source, "twice", "sm_90a").cubin,
+        tuple(Argument(*pair) for pair in types.items()),
+        {"cuda": source},
+        guards=(Guard(("eq", ("and", ("argument", 1), 15), 0), "source is aligned"),),
+        cuda=CudaLaunch(32, 65536 + 128, cluster=2, persistent=True, tensor_maps=(rows,)),
+    )
+
+
+@pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def hopper(request):
+    device = emulated_device() if request.param == "emulator" else cuda_device(0)
+    if device.target != "sm_90a":
+        pytest.skip("needs a Hopper GPU")
+    return device
+
+
+def test_every_row_is_scaled_from_any_thread(hopper, artifact):
+    values = np.arange(600 * 64, dtype=np.float32).reshape(600, 64)
+    source, result = Buffer.from_numpy(values, hopper), Buffer(values.shape, np.float32, hopper)
+    launch, stream = hopper.load(artifact), Stream(hopper)
+    assert not launch(20, 10, 3, 0, True, source.address + 4, result.address, 2.0, 600)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(launch, 20, 10, 3, stream.handle, True, source.address, result.address, 2.0, 600).result()
+    stream.synchronize()
+    assert_array_equal(result.numpy(), -2 * values)
+
+
+def test_the_native_launcher_takes_tensor_maps_and_clusters_too(hopper, artifact):
+    """The scale travels as its bits, since only the generated launcher converts to a narrow float."""
+    arguments = tuple(replace(each, type="u16") if each.name == "scale" else each for each in artifact.arguments)
+    values = np.arange(8 * 64, dtype=np.float32).reshape(8, 64)
+    source, result = Buffer.from_numpy(values, hopper), Buffer(values.shape, np.float32, hopper)
+    hopper.load(artifact)  # which also builds it for the emulator
+    launch = quickened(CudaDevice.load(hopper, replace(artifact, arguments=arguments)))
+    for bits, scale in (0x4000, 2), (0x4080, 4), (0x4100, 8):
+        assert launch(4, 2, 1, 0, True, source.address, result.address, bits, 8)
+        assert_array_equal(result.numpy(), -scale * values)
+
+
+@pytest.mark.gpu
+def test_a_launch_is_captured_in_a_pytorch_graph(artifact):
+    torch, device = pytest.importorskip("torch"), cuda_device(0)
+    if device.target != "sm_90a" or not torch.cuda.is_available():
+        pytest.skip("needs a Hopper GPU that PyTorch can use")
+    source, result = torch.zeros(2, 8, 64, device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        stream = torch.cuda.current_stream().cuda_stream
+        assert device.is_capturing(stream)
+        device.load(artifact)(8, 1, 1, stream, False, source.data_ptr(), result.data_ptr(), 2.0, 8)
+    source.fill_(3)
+    graph.replay()
+    assert (result == 6).all()

@@ -1,0 +1,269 @@
+"""The native launch path: that it takes over, decides as the full path does, and counts its references."""
+
+import collections
+import gc
+import resource
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import tegula
+import tegula.language as tl
+from tegula import TensorDescriptor, ops
+from tests.runtime.kernels import add, copy_block, increment, put, put_constant, store_then_load
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="native functions need Linux")
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def python_calls(launch):
+    """The names of the Python functions that run in a launch once it is warm."""
+    for _ in range(4):
+        launch()
+    names = []
+    sys.setprofile(lambda frame, event, _: names.append(frame.f_code.co_name) if event == "call" else None)
+    try:
+        launch()
+    finally:
+        sys.setprofile(None)
+    return set(names) - {"<lambda>"}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_warm_launch_runs_no_launcher_in_python(device):
+    x, out = (torch.ones(64, 64, dtype=torch.float16, device=device) for _ in range(2))
+    kernel, copy = tegula.jit(add), tegula.jit(copy_block)
+    source, target = (TensorDescriptor.from_tensor(each, [64, 64]) for each in (x, out))
+    compiled = kernel.compile(x, x, out, 16)
+    assert python_calls(lambda: kernel[(1,)](x, x, n=16, out=out, num_warps=4)) == {"__getitem__"}
+    assert python_calls(lambda: compiled[lambda meta: (meta["n"] // 16,)](x, x, out, 16)) == {"__getitem__"}
+    assert python_calls(lambda: copy[(1, 1)](source, target)) == {"__getitem__"}
+    assert not {"layout", "launch", "_overlap"} & python_calls(lambda: ops.matmul(x, x, out=out))
+
+
+def test_tensors_always_run_the_variant_that_reflection_would_choose():
+    random, kernel, block = np.random.default_rng(0), tegula.jit(store_then_load), torch.zeros(64, dtype=torch.int32)
+    views = [block[:4], block[2:6], block[4:8], block[8:24:4], block[9:10].expand(3, 5), block[:32].view(4, 8).T[1:]]
+    views += [block[:4].view(torch.float32), torch.nn.Parameter(block[4:8], requires_grad=False)]
+    views += [torch.zeros(8, dtype=torch.int32)[start:] for start in (0, 4)]
+    for _ in range(600):
+        arrays = [views[index] for index in random.integers(len(views), size=2)]
+        assert kernel[(1,)](*arrays, block[32:]) is kernel.compile(*arrays, block[32:])
+
+
+def test_options_and_symbols_select_their_variants():
+    @tegula.jit
+    def converted(out, pair, KIND: tl.constexpr, MODE: tl.constexpr = "add"):
+        tl.store(out, (pair[0] + pair[1] if MODE == "add" else pair[0] - pair[1]).to(KIND))
+
+    out, named = np.zeros(1), collections.namedtuple("Pair", "first second")
+    calls = [
+        ((out, (2.5, 2), tl.float32), {}, 4.5),
+        ((out, named(3.5, 2), tl.int32), {}, 5),
+        ((out, (2.5, 2)), {"MODE": "".join(["s", "ub"]), "KIND": tl.float32}, 0.5),
+        ((out, (2.5, 3), tl.constexpr(tl.float32)), {"num_warps": 8}, 5.5),
+        ((out, (2.5, 3), tl.float32), {"num_stages": 8}, 5.5),
+        ((out, (tl.constexpr(2), 1.5), tl.float32), {}, 3.5),
+    ]
+    for arguments, keywords, expected in calls * 4:
+        assert converted[(1,)](*arguments, **keywords) is converted.compile(*arguments, **keywords)
+        assert out[0] == expected
+
+
+def test_annotated_numbers_are_converted_and_checked():
+    @tegula.jit
+    def annotated(out, flag: tl.int1, count: tl.uint32, real: tl.float64):
+        tl.store(out, tl.where(flag, count + real, 0))
+
+    out = np.zeros(1)
+    for flag, real in [(True, 0.5), (False, 0.5), (2, 0.5), (True, 3)] * 3:
+        annotated[(1,)](out, flag, 2**32 - 1, real)
+        assert out[0] == (2**32 - 1 + real if flag else 0)
+    for count in -1, 2**32 + 1:
+        with pytest.raises(tegula.LaunchError, match="u32 cannot hold"):
+            annotated[(1,)](out, True, count, 0.5)
+
+
+def test_a_bad_call_is_refused_once_the_shortcut_has_taken_over():
+    kernel, out, endless = tegula.jit(put), torch.zeros(1, dtype=torch.uint8), []
+    endless.append(endless)
+    assert python_calls(lambda: kernel[(1,)](out, 7)) == {"__getitem__"}
+    with pytest.raises(TypeError, match="multiple values"):
+        kernel[(1,)](out, 7, value=7)
+    with pytest.raises(tegula.LaunchError, match="'value' is a list"):
+        kernel[(1,)](out, endless)
+    with pytest.raises(tegula.DtypeError, match="uint4"):
+        kernel[(1,)](out.view(torch.uint4), 7)
+    with pytest.raises(ZeroDivisionError):
+        kernel[lambda meta: (1 // 0,)](out, 7)
+
+
+def test_a_lazy_clone_gets_its_own_memory_before_it_is_written():
+    kernel, original = tegula.jit(put), torch.zeros(4)
+    for _ in range(4):
+        kernel[(1,)](clone := torch._lazy_clone(original), 7)
+        assert (clone[0], original[0]) == (7, 0)
+
+
+def test_torch_compile_neither_traces_a_warm_launch_nor_warns():
+    kernel, ones, graphs = tegula.jit(add), torch.ones(16), []
+    assert python_calls(lambda: kernel[(1,)](ones, ones, ones.clone(), 16)) == {"__getitem__"}
+
+    def grid(meta):
+        return ((meta["x"] * 2).numel() // 16,)
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    def model(x):
+        kernel[grid](x, x, x, 16)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        for _ in range(3):
+            model(ones)
+    assert (ones == 8).all() and not graphs
+
+
+def test_an_op_notices_what_changes_after_it_has_become_warm():
+    a, out = torch.ones(16, 16), torch.empty(16, 16)
+    for _ in range(4):
+        ops.matmul(a, a, out=out)
+        assert not ops.matmul(a, a).requires_grad
+    assert out._version == 4
+    assert ops.matmul(a.clone().requires_grad_(), a).requires_grad
+    with torch.autocast("cpu", torch.bfloat16):
+        assert ops.matmul(a, a).dtype == torch.bfloat16
+    with pytest.raises(tegula.LaunchError, match="lazily negated"):
+        ops.matmul(torch._neg_view(a), a)
+    for _ in range(4):
+        both = torch.arange(256.0).view(16, 16)
+        expected = both @ a
+        assert torch.equal(ops.matmul(both, a, out=both), expected)
+
+
+def test_no_route_through_the_shortcut_leaks_a_reference():
+    kernel, constant, copy = tegula.jit(add), tegula.jit(put_constant), tegula.jit(copy_block)
+    x, out, count, side, grid = torch.ones(4, 4), np.zeros((4, 4), np.float32), int("1000"), int("300"), (1, 1)
+    source, target = (TensorDescriptor.from_tensor(each, [4, 4]) for each in (x, out))
+
+    def launch():
+        constant[(side,)](out, count)
+        constant[lambda meta: [1]](out, VALUE=tl.constexpr(count), num_warps=4)
+        constant[(0,)](out, count)
+        constant[grid](out, np.int64(3))
+        copy[grid](source, target)
+        ops.matmul(x, x)
+        with pytest.raises(tegula.LaunchError):
+            kernel[grid](x, x, out, "16")
+        with pytest.raises(tegula.LaunchError):
+            kernel[None](x, x, out, 16)
+        return kernel[grid](x, x, out, 16)
+
+    def counts():
+        for _ in range(300):
+            compiled = launch()
+        gc.collect()
+        watched = x, out, out.dtype, count, side, grid, source, source.shape, compiled
+        return [sys.getrefcount(each) for each in watched], sys.getallocatedblocks()
+
+    (references, blocks), (later_references, later_blocks) = counts(), counts()
+    assert later_references == references and later_blocks - blocks < 100
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_threads_launch_one_kernel_with_their_own_arguments(device):
+    kernel = tegula.jit(increment)
+
+    def count_up(size):
+        x = torch.zeros(64, device=device)
+        for _ in range(500):
+            kernel[(4,)](x, size, 16)
+        return x.sum().item()
+
+    sizes = [1, 16, 17, 64]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(count_up, sizes)) == [500 * size for size in sizes]
+
+
+def test_a_first_launch_loads_nothing_native_and_a_later_process_needs_no_llvm(run_script):
+    script = """
+        import sys
+        import numpy as np
+        import tegula
+        from tegula.runtime.launch import machine_code
+        from tegula.runtime.devices import host_arrays_on
+        from tests.emulator.device import emulated_device
+        from tests.runtime.kernels import put
+
+        kernel, device = tegula.jit(put), emulated_device()
+        device.needs_arrays = False  # so that launches become warm
+        with host_arrays_on(device):
+            for _ in range(2):
+                kernel[(1,)](np.zeros(1), 7)
+                print(machine_code._load.cache_info().currsize > 0)
+        print("llvmlite" in sys.modules)
+    """
+    assert run_script(script).split() == ["False", "True", "True"]
+    assert run_script(script).split() == ["False", "True", "False"]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_changing_tensors_sizes_and_descriptors_stay_right(device):
+    random, kernel, copy = np.random.default_rng(0), tegula.jit(add), tegula.jit(copy_block)
+    values = torch.arange(128 * 64, dtype=torch.float32, device=device)
+    for _ in range(200):
+        start, count, rows = 4 * int(random.integers(100)), int(random.integers(2, 3000)), int(random.integers(2, 70))
+        x, out = values[start : start + count], torch.zeros(count + 1, device=device)
+        kernel[(tegula.cdiv(count, 256),)](x, x, out, count, BLOCK=256)
+        assert torch.equal(out[:-1], 2 * x) and out[-1] == 0
+        matrix, target = values[start:][: rows * 64].view(rows, 64), torch.ones(64, 64, device=device)
+        for _ in range(2):  # the second finds its tensor maps in the cache
+            target.fill_(1)
+            copy[(1,)](*(TensorDescriptor.from_tensor(each, [64, 64]) for each in (matrix, target)))
+        assert torch.equal(target[:rows], matrix[:64]) and not target[rows:].any()
+
+
+@pytest.mark.gpu
+def test_warm_launches_and_ops_follow_the_stream_also_into_a_graph():
+    kernel, x = tegula.jit(increment), torch.zeros(64, 64, dtype=torch.float16, device="cuda")
+    out = torch.empty_like(x)
+
+    def delay_fill_and_launch():
+        torch.cuda._sleep(5_000_000)
+        x.fill_(1)
+        kernel[(4,)](x, 4096, 1024)
+        ops.matmul(x, x, out=out)
+
+    for _ in range(8):
+        x.zero_()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            delay_fill_and_launch()
+        torch.cuda.synchronize()
+        assert (out == 256).all()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        delay_fill_and_launch()
+    out.zero_()
+    graph.replay()
+    assert (out == 256).all()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_memory_stays_flat_over_a_million_launches(device):
+    kernel, x = tegula.jit(increment), torch.zeros(1000, 16, dtype=torch.int32, device=device)
+    rows = list(x)
+
+    def resident_bytes_after(rounds):
+        for step in range(rounds):
+            for row in rows:
+                kernel[(1,)](row, 1000 + step, 16)
+        assert x.min() == x.max()
+        with open("/proc/self/statm") as pages:
+            return int(pages.read().split()[1]) * resource.getpagesize()
+
+    before = resident_bytes_after(20)
+    assert resident_bytes_after(1000) - before < 8 << 20
+    assert (x == 1020).all()
