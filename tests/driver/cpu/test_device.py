@@ -45,8 +45,7 @@ def device():
 
 def in_new_process(script, **environment):
     prelude = (
-        "import os, sys\nimport numpy as np\n"
-    prelude += "from tests.driver.cpu.test_device import count, cpu_device, run_together\n"
+        "import os, sys\nimport numpy as np\nfrom tests.driver.cpu.test_device import count, cpu_device, run_together\n"
     )
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "TEGULA_NUM_THREADS": "", **environment}
     subprocess.run([sys.executable, "-c", prelude + textwrap.dedent(script)], check=True, timeout=120, env=variables)

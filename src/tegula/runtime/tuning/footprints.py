@@ -9,8 +9,8 @@ from tegula.ir.ops import OPS
 from tegula.ir.types import Pointer
 from tegula.passes.analysis.aliasing import ANYWHERE, Aliasing, is_access
 from tegula.passes.analysis.flow import merges
-from tegula.runtime.tuning.copies import copy_bytes
 from tegula.runtime.launch.plan import ReadyLaunch
+from tegula.runtime.tuning.copies import copy_bytes
 
 
 @dataclass
