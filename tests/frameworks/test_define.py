@@ -14,9 +14,9 @@ from tegula import ops
 from tegula.errors import FormatError, LaunchError, ShapeError, TegulaError
 from tegula.frameworks import torch as adapter
 from tegula.ir.types import F16, F32
-from tegula.ops.calls import OPS
-from tegula.ops.outlines import Outline, outline
-from tegula.ops.portable import decode, encode
+from tegula.library.planning.calls import OPS
+from tegula.library.planning.shape_inference import Outline, outline
+from tegula.library.serialization import decode, encode
 from tests.compat.processes import ROOT
 from tests.frameworks.cases import CASES, power
 

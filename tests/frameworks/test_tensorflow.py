@@ -141,7 +141,8 @@ def test_mistakes_are_named(call, kind, message):
 @pytest.mark.parametrize("size", [0, 3])
 def test_a_tensor_is_on_the_gpu_that_holds_it_whatever_tensorflow_calls_that(monkeypatch, size):
     """As after `set_visible_devices(gpus[1])`, when TensorFlow's GPU 0 is the driver's GPU 1."""
-    from tegula.frameworks import tensorflow, tensorflow_kernel
+    from tegula.frameworks import tensorflow
+    from tegula.frameworks.tensorflow import kernel as tensorflow_kernel
 
     def on_logical_gpu_0(capsule):
         found = read_capsule(capsule)

@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 import tegula
 import tegula.language as tl
 from tegula.errors import CompilationError
-from tests.ops.arrays import small_integers
+from tests.library.arrays import small_integers
 
 ROWS, COLUMNS = 64, 16
 

@@ -4,7 +4,7 @@ import torch
 
 import tegula
 import tegula.language as tl
-from tegula.ops import calls
+from tegula.library.planning import calls
 from tests.runtime.kernels import add, copy_block, increment, put_at
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -11,7 +11,7 @@ import tegula
 from tegula.backends import cpu
 from tegula.bench import results
 from tegula.errors import FormatError, LaunchError
-from tegula.ops import portable
+from tegula.library import serialization as portable
 from tegula.runtime.compile import storage
 
 SAMPLES = Path(__file__).with_name("samples")

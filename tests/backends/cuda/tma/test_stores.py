@@ -5,7 +5,7 @@ import pytest
 
 import tegula
 import tegula.language as tl
-from tests.ops.arrays import exact, small_integers
+from tests.library.arrays import exact, small_integers
 
 pytestmark = pytest.mark.parametrize("backend", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 WIDTH = 384

@@ -1,0 +1,176 @@
+"""PyTorch's tensors: their memory, their device, the current stream, and new tensors for results."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch.autograd import forward_ad
+
+from tegula.driver.cuda.device import cuda_device
+from tegula.driver.device import Device
+from tegula.errors import DtypeError, LaunchError
+from tegula.frameworks.torch.layers import REPLACEMENTS
+from tegula.frameworks.torch.operators import DTYPES, ELEMENTS, PLAIN, apply, intercepted, needs_gradient
+from tegula.frameworks.torch.versions import c_functions, count_write
+from tegula.ir.types import Scalar, Shape
+from tegula.runtime.arrays import Adapter, ArrayView, Exchange, elements_spanned
+
+__all__ = ["convert"]
+
+# Every call asks these. The public ways, where there are any, cost a microsecond each.
+_autocasting, _recording = torch._C._is_any_autocast_enabled, torch._C._is_tracing
+_modes, _precision = torch._C._len_torch_dispatch_stack, torch._C._get_fp32_precision_getter
+_increment_version, _FLOAT32 = torch._C._increment_version, torch.float32
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _word(address: int, index: int) -> int:
+    return ctypes.c_uint64.from_address(address + 8 * index).value
+
+
+def _check_storage(tensor: Any) -> None:
+    """FSDP and others free or shrink a storage, and keep its views."""
+    spanned = elements_spanned(tensor.shape, tensor.stride())
+    if spanned and tensor.untyped_storage().nbytes() < (tensor.storage_offset() + spanned) * tensor.itemsize:
+        raise LaunchError("it has no memory behind some elements, since its storage was freed or shrunk.")
+
+
+def convert(model: torch.nn.Module) -> torch.nn.Module:
+    """Makes the model's linear and convolution layers run on Tegula's ops, in place, and returns it.
+
+    Only the layers' classes change, so parameters, hooks and the state dict stay. Subclasses of them are left alone.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise DtypeError(f"convert takes a torch.nn.Module, not a {type(model).__name__}")
+    for layer in model.modules():
+        layer.__class__ = REPLACEMENTS.get(type(layer), type(layer))
+    return model
+
+
+class TorchAdapter(Adapter):
+    framework = "PyTorch"
+    is_told_stream = False
+    probe = (
+        "{address} = {array}.data_ptr()\n"
+        "{span} = {array}.nbytes if {array}.is_contiguous() else "
+        "torch_span({array}.shape, {array}.stride()) * {array}.itemsize\n"
+        "{view} = {array}.untyped_storage()\n"
+        "{start} = {view}.data_ptr()\n"
+        "{size} = {view}.nbytes()"
+    )
+    key = "{array}.dtype, {array}.get_device(), {array}.is_neg(), {address} + {span} <= {start} + {size}"
+    names: ClassVar[dict[str, Any]] = {"torch_span": elements_spanned}
+    address: Any = staticmethod(torch.Tensor.data_ptr)
+
+    def view(self, array: Any) -> ArrayView:
+        if array.is_neg() or array.is_conj():
+            raise LaunchError(
+                "it is a lazily negated or conjugated view, whose memory holds other values. "
+                "Call resolve_neg() or resolve_conj() on it."
+            )
+        if array.dtype not in ELEMENTS:
+            raise DtypeError(f"kernels have no type for {array.dtype} elements")
+        if not (array.is_cpu or array.is_cuda):
+            raise LaunchError(f"it is on {array.device}, which is neither a CPU nor an NVIDIA GPU")
+        try:
+            address, shape, strides = array.data_ptr(), tuple(array.shape), array.stride()
+        except RuntimeError:
+            raise LaunchError("it has no strided memory of its own. Pass a plain, dense tensor.") from None
+        if not address and 0 not in shape:
+            raise LaunchError("it has no memory behind it. Pass a plain, dense tensor.")
+        _check_storage(array)
+        device = cuda_device(array.get_device()) if array.is_cuda else None
+        return ArrayView(address, ELEMENTS[array.dtype], shape, strides, device, True, array, self)
+
+    def layout(self, array: Any) -> tuple[int, Any]:
+        if type(array) is not torch.Tensor and type(array).__torch_dispatch__ is not PLAIN:
+            raise LaunchError("it may have no address")
+        if _recording():
+            raise LaunchError("its sides are tensors, which torch.jit.trace is following")
+        address = array.data_ptr()  # a wrapper of torch.func has no address, and raises
+        _check_storage(array)
+        memory = array.dtype, array.shape, array.stride(), array.device, array.is_neg(), not address
+        return address, (memory, self.circumstances((array,)))
+
+    def circumstances(self, arrays: Sequence[Any]) -> Any:
+        tracked, dual, floats = _autocasting() or _modes() or _recording(), forward_ad._current_level >= 0, False
+        for array in arrays:
+            if array is not None:
+                tracked = tracked or ((dual or array.requires_grad) and needs_gradient(array))
+                floats = floats or (array.dtype is _FLOAT32 and array.is_cuda)
+        return (tracked, _precision("cuda", "matmul"), _precision("cuda", "conv")) if floats else tracked
+
+    def exchange(self, array: Any) -> Exchange | None:
+        """DLPack does not tell that a tensor is negated. Its dispatch keys do, and asking for them takes too long."""
+        capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+        if type(array) not in (torch.Tensor, torch.nn.Parameter) or capsule is None:
+            return None
+        api = _capsule_pointer(capsule, b"dlpack_exchange_api")
+        if _word(api, 0) & 0xFFFFFFFF != 1 or not _word(api, 5) or _word(id(array), 2) != array._cdata:
+            return None
+        keys = torch._C._dispatch_keys(array).raw_repr()  # a TensorImpl's last field, whose place varies by release
+        place = next((index for index in range(32) if _word(array._cdata, index) == keys), None)
+        storage = c_functions("aoti_torch_get_storage_size", "aoti_torch_get_storage_offset")  # of its stable ABI
+        return Exchange(_word(api, 5), place, *storage) if place is not None and storage else None
+
+    def permits_tf32(self, array: Any) -> bool:
+        return array.is_cuda and _precision("cuda", "matmul") == "tf32"
+
+    def convolves_in_tf32(self, array: Any) -> bool:
+        return array.is_cuda and _precision("cuda", "conv") == "tf32"
+
+    def permuted(self, array: Any, order: Shape) -> Any:
+        return array.permute(order).detach()  # autograd would forbid changing a view in place
+
+    def autodiff(self, array: Any) -> Callable[..., Any] | None:
+        return apply if needs_gradient(array) or _autocasting() or intercepted(array) else None
+
+    def overwritten(self, array: Any) -> None:
+        _increment_version((array,))  # so that autograd refuses a value that it saved earlier
+
+    def write_notice(self) -> Callable[[Any], None]:
+        return count_write
+
+    def stream_reader(self, device: Device) -> Callable[[], int]:
+        # The public way makes a Stream object, which costs more than the rest of a launch.
+        index = getattr(device, "index", 0)
+        if hasattr(torch._C, "_cuda_getCurrentRawStream"):
+            return partial(torch._C._cuda_getCurrentRawStream, index)
+        return lambda: torch.cuda.current_stream(index).cuda_stream
+
+    def on_stream(self, view: ArrayView, stream: int) -> AbstractContextManager[Any]:
+        place = view.owner.device
+        if place.type != "cuda" or stream == torch.cuda.current_stream(place).cuda_stream:
+            return nullcontext()
+        if stream in (0, 1):  # both are CUDA's names for the default stream
+            return torch.cuda.stream(torch.cuda.default_stream(place))
+        cuda_device(place.index).lend_stream(stream)
+        return torch.cuda.stream(torch.cuda.ExternalStream(stream, place))
+
+    def hand_back(self, array: Any) -> None:
+        # The default stream is ordered with Tegula's anyway, and an event on it would spoil a capture of one of those.
+        if array.is_cuda and (current := torch.cuda.current_stream(array.device)).cuda_stream:
+            array.record_stream(current)
+
+    def storage(self, view: ArrayView) -> tuple[int, int]:
+        storage = view.owner.untyped_storage()
+        return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+    def moved(self, view: ArrayView, block: Any, offset: int) -> Any:
+        whole = block if isinstance(block, torch.Tensor) else torch.from_dlpack(block)
+        moved = torch.empty(0, dtype=view.owner.dtype, device=whole.device)
+        return moved.set_(whole.untyped_storage(), offset // view.element.size, view.shape, view.strides)
+
+    def empty(self, like: ArrayView, shape: Shape, element: Scalar) -> Any:
+        return torch.empty(shape, dtype=DTYPES[element], device=like.owner.device)
+
+    def allocator(self, like: ArrayView, shape: Shape, element: Scalar) -> Callable[[], Any]:
+        return partial(torch.empty, *(shape or [()]), dtype=DTYPES[element], device=like.owner.device)
+
+
+ADAPTER = TorchAdapter()

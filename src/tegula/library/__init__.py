@@ -1,0 +1,1 @@
+"""The ops' kernels, planners and gradient rules. Nothing here knows a framework."""

@@ -1,0 +1,1 @@
+"""Products and the softmax of matrices that store only some of their square blocks."""

@@ -1,0 +1,139 @@
+"""Gives a convolution's operands the forms that its kernels read, with a copy where that is needed or pays.
+
+A window's tile is read along the channels, once for every tap. So an image whose channels are not contiguous is worth
+one pass that makes them so.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from tegula.ir.types import Shape
+from tegula.library.convolution import kernels
+from tegula.library.convolution.geometry import Axis, Geometry
+from tegula.library.planning.arithmetic import Arithmetic
+from tegula.library.planning.copies import WORTH_REPACKING, plan_copy, repacked
+from tegula.library.planning.operands import Operand, merge_axes, round_up
+from tegula.library.planning.plans import Plan
+from tegula.runtime.arithmetic import cdiv
+
+_FEW_CHANNELS = 8
+_WORTH_TURNING = 1 << 28  # multiply-adds
+_ROWS = 512  # pixels that a program copies
+
+
+class Slide(NamedTuple):
+    """The operands of `tl.make_window_descriptor` that concern the pixels."""
+
+    sizes: Shape  # the batch, and the spatial sizes
+    sides: Shape
+    extents: Shape
+    steps: Shape
+    padding: Shape
+
+
+def slide_of(batch: int, axes: tuple[Axis, ...]) -> Slide:
+    sizes, *window = zip(*((x.size, x.side, x.extent, x.stride, x.padding) for x in axes), strict=True)
+    return Slide((batch, *sizes), *window)
+
+
+def on_gpu(plan: Plan) -> bool:
+    return plan.device.target.startswith("sm_")
+
+
+def is_worth_copies(geometry: Geometry) -> bool:
+    # Without products to share them, each multiply-add of a depthwise convolution costs a load.
+    return geometry.work * (32 if geometry.channels == geometry.features == 1 else 1) >= WORTH_REPACKING
+
+
+def _is_quick(plan: Plan, array: Operand) -> bool:
+    return array.strides[-1] == 1 and (array.whole_vectors or not on_gpu(plan))
+
+
+def image_layout(image: Operand, groups: int) -> tuple[Any, ...]:
+    return groups, image.shape[-1] // groups, image.strides
+
+
+def with_channels_last(plan: Plan, image: Operand) -> Operand:
+    """A copy. On a GPU each pixel starts on a multiple of 16 elements, which lets every kind of load take vectors."""
+    *pixels, channels = image.shape
+    pitch = round_up(channels, 16) if on_gpu(plan) else channels
+    copy = plan.allocate(f"the copy of {image.name}", (*pixels, pitch), image.element)
+    outer, walks = merge_axes(tuple(pixels), [image.strides[:-1], copy.strides[:-1]])
+    pair = zip((image, copy), walks, strict=True)
+    plan_copy(plan, *(each.viewed((*outer, each.shape[-1]), (*walk, each.strides[-1])) for each, walk in pair))
+    return copy.viewed(image.shape, copy.strides)
+
+
+def readable_image(plan: Plan, image: Operand, geometry: Geometry) -> Operand:
+    return with_channels_last(plan, image) if is_worth_copies(geometry) and not _is_quick(plan, image) else image
+
+
+def image_to_slide_over(plan: Plan, image: Operand, geometry: Geometry, arithmetic: Arithmetic) -> Operand:
+    """A GPU's FMAs can take their rows along the pixels too. That is slower, but for small work less so than a copy."""
+    by_fma = on_gpu(plan) and image.element.size >= 4 and not arithmetic.tf32
+    in_place = by_fma and image.strides[-2] == 1 and geometry.work < _WORTH_TURNING
+    return image if in_place else readable_image(plan, image, geometry)
+
+
+def merged(array: Operand, start: int, stop: int) -> Operand | None:
+    """With those axes as one, if their strides allow it."""
+    shape, [walk] = merge_axes(array.shape[start:stop], [array.strides[start:stop]])
+    *others, stride = [step for side, step in zip(shape, walk, strict=True) if side != 1] or [0]
+    if others and 0 not in shape:
+        return None
+    pairs = zip(array.layout, (math.prod(shape), stride), strict=True)
+    return array.viewed(*((*each[:start], one, *each[stop:]) for each, one in pairs))
+
+
+def as_matrices(image: Operand, groups: int) -> Operand | None:
+    """[groups, pixels, channels], if the pixels are evenly spaced."""
+    if not (matrix := merged(image, 0, -1)):
+        return None
+    (pixels, channels), (down, across) = matrix.layout
+    return matrix.viewed((groups, pixels, channels // groups), (channels // groups * across, down, across)).tidied()
+
+
+def readable_filter(plan: Plan, w: Operand, geometry: Geometry, along_depth: bool) -> Operand:
+    """[groups, taps, depth, columns]. `along_depth` asks for that axis to be the contiguous one."""
+    stack = (stack := merged(w, 1, -2)) and stack.tidied()
+    quick = stack and _is_quick(plan, stack.transposed() if stack.by_columns or along_depth else stack)
+    if not stack or (is_worth_copies(geometry) and not quick):
+        stack = merged(repacked(plan, w, by_columns=along_depth or (on_gpu(plan) and w.shape[-2] > 1)), 1, -2)
+    assert stack
+    return stack
+
+
+def folds(geometry: Geometry) -> bool:
+    last, few = geometry.axes[-1], geometry.groups == 1 and geometry.channels <= _FEW_CHANNELS
+    return few and last.taps > 1 and last.dilation == 1 and is_worth_copies(geometry)
+
+
+def folded_image(plan: Plan, x: Operand, geometry: Geometry) -> tuple[Geometry, Operand]:
+    """An image of few channels, seen so that a row of the filter is a single tap.
+
+    With the channels last and the padding written out, the pixels under a row of taps are one run of memory. Three
+    channels under seven taps become 28 channels of an image whose pixels overlap, so nothing is stored twice. The
+    fourth channel is a zero that makes each run start on a multiple of 16 bytes.
+    """
+    *others, last = geometry.axes
+    unit = 16 // math.gcd(16, last.stride * x.element.size) if on_gpu(plan) else 1
+    pitch = round_up(geometry.channels, unit)
+    width = round_up((last.side - 1) * last.stride + last.taps, 16)
+    copy = plan.allocate(f"the copy of {x.name}", (*x.shape[:-2], width, pitch), x.element)
+    whole = (*(Axis(axis.size, axis.size, 1) for axis in others), Axis(last.size, width, 1, padding=last.padding))
+    pixels, reads = math.prod(copy.shape[:-1]), slide_of(geometry.batch, whole)
+    sizes = image_layout(x, 1), pixels
+    plan.launch(kernels.copy_padded, (cdiv(pixels, _ROWS),), (x, copy), *sizes, reads, ROWS=_ROWS, COLUMNS=pitch)
+    geometry = geometry._replace(channels=last.taps * pitch, axes=(*others, Axis(last.side, last.side, 1)))
+    return geometry, copy.viewed(
+        (*x.shape[:-2], last.side, geometry.channels), (*copy.strides[:-2], last.stride * pitch, 1)
+    )
+
+
+def folded_filter(plan: Plan, w: Operand, geometry: Geometry) -> Operand:
+    """The filter that goes with a folded image. Zeros stand against the added channels."""
+    *outer, taps, _, features = w.shape
+    row, pitch = round_up(geometry.channels, 16), geometry.channels // taps
+    copy = plan.allocate(f"the copy of {w.name}", (*outer, 1, features, row), w.element)
+    plan_copy(plan, w.transposed(), copy.viewed((*outer, taps, features, pitch), (*copy.strides[:-3], pitch, row, 1)))
+    return copy.viewed((*copy.shape[:-1], geometry.channels), copy.strides).transposed()

@@ -1,0 +1,1 @@
+"""Which tile suits a product, by a model of its time."""

@@ -1,0 +1,53 @@
+"""A product as the cost models see it, and what they choose for it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tegula.ir.types import Scalar
+from tegula.library.planning.operands import Operand
+
+
+class Storage(NamedTuple):
+    """How an operand lies in memory."""
+
+    along_k: bool
+    alignment: int = 128  # of its rows, in bytes, up to a cache line
+
+
+def storage_of(*matrices: Operand, is_first: bool) -> Storage:
+    pitches = (each.strides[-1 if each.by_columns else -2] * each.element.size for each in matrices)
+    return Storage(all(each.by_columns != is_first for each in matrices), math.gcd(128, *pitches))
+
+
+class Problem(NamedTuple):
+    """The result is cut at `ms` and `ns` if it is made of separate arrays."""
+
+    ms: Sequence[int]
+    ns: Sequence[int]
+    k: int
+    batches: int
+    element: Scalar
+    result: Scalar
+    tf32: bool = False
+    a: Storage = Storage(along_k=True)
+    b: Storage = Storage(along_k=False)
+    in_parts: bool = False  # whether float32 is multiplied as bf16 parts
+    scattered: bool = False  # whether threads store the result, which takes registers that TMA does not
+    windowed: bool = False  # whether A is read through a sliding window
+    narrow: bool = False  # whether fp8 may be summed in the tensor cores throughout
+
+    @property
+    def has_two_sums(self) -> bool:
+        """Whether Hopper needs registers for a narrow sum beside the float32 one."""
+        return self.element.is_float and self.element.size == 1 and not self.narrow
+
+
+class Choice(NamedTuple):
+    keywords: dict[str, Any]  # the kernel's constexprs, and the launch's options
+    slices: int = 1
+
+
+def group_rows(rows: int) -> int:
+    """The rows of tiles in a group, which makes a wave of large tiles about square."""
+    return min(max(2048 // rows, 1), 16)

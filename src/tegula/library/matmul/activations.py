@@ -1,0 +1,77 @@
+# mypy: ignore-errors
+"""The derivatives of `matmul`'s activations, as ops for the rules in `gradients` and `tangents`.
+
+SLOPE(u, x)        = u f'(x)
+CURVATURE(u, v, x) = u v f''(x)
+"""
+
+import tegula.language as tl
+from tegula.ir.types import F64
+from tegula.library.matmul.kernels import gather, normal_distribution, own_corner, scatter
+from tegula.library.planning.calls import Op
+from tegula.library.planning.copies import as_matrices, launch_by_tiles
+from tegula.library.planning.plans import Plan
+from tegula.runtime.jit import jit
+
+
+@jit
+def normal_density(x):
+    return tl.exp(-0.5 * x * x) * 0.3989422804014327
+
+
+@jit
+def times_slope(factor, x, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "relu":
+        factor = tl.where(x <= 0, 0, factor)
+    elif ACTIVATION == "gelu":
+        factor *= normal_distribution(x) + x * normal_density(x)
+    else:
+        factor *= tl.sigmoid(x) * (1 + x * tl.sigmoid(-x))
+    return factor
+
+
+@jit
+def times_curvature(factor, x, ACTIVATION: tl.constexpr):
+    """The rules leave relu out, since it has no curvature."""
+    if ACTIVATION == "gelu":
+        density = normal_density(x)
+        factor *= 2 * density - x * (x * density)  # x * x alone may overflow
+    else:
+        rising = tl.sigmoid(x)
+        falling = tl.sigmoid(-x)
+        factor *= rising * falling * (2 + x * (falling - rising))
+    return factor
+
+
+@jit
+def scale_by_derivative(
+    arrays, result, layouts, layout,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, SUM: tl.constexpr, ACTIVATION: tl.constexpr,
+):  # fmt: skip
+    """`arrays` are one factor for the slope or two for the curvature, and then the activation's input."""
+    corner = own_corner(layout[0], ROWS, COLUMNS)
+    x = gather(arrays[-1], layouts[-1], corner, ROWS, COLUMNS).to(SUM)
+    factor = gather(arrays[0], layouts[0], corner, ROWS, COLUMNS).to(SUM)
+    if len(arrays) == 2:
+        factor = times_slope(factor, x, ACTIVATION)
+    else:
+        factor *= gather(arrays[1], layouts[1], corner, ROWS, COLUMNS).to(SUM)
+        factor = times_curvature(factor, x, ACTIVATION)
+    scatter(result, layout, corner, factor)
+
+
+def _plan(plan: Plan, activation: str) -> None:
+    first = plan.inputs[0]
+    result = as_matrices(plan.result(first.shape, first.element))
+    arrays = tuple(map(as_matrices, plan.inputs))
+    layouts = tuple(array.layout for array in arrays)
+    wide = tl.float64 if any(array.element == F64 for array in arrays) else tl.float32
+    keywords = {"SUM": wide, "ACTIVATION": activation}
+    launch_by_tiles(
+        plan, scale_by_derivative, result.shape, (8, 256), (arrays, result), layouts, result.layout, **keywords
+    )
+
+
+SLOPE = Op("the activation's gradient", _plan, lambda _: ("the gradient", "the activation's input"))
+# It has no rules, so a third derivative through gelu or silu is an error.
+CURVATURE = Op("the activation's second derivative", _plan, lambda _: ("u", "v", "the activation's input"))

@@ -1,0 +1,1 @@
+"""What all ops share: their declaration, their operands, and the plans that allocate and launch."""

@@ -1,0 +1,70 @@
+"""Copies, and the repacking of operands that a GPU cannot read or write 16 bytes at a time.
+
+A row of 4095 bf16 elements starts at an odd multiple of 2 bytes, which rules out TMA and `cp.async`. A copy with
+padded rows costs one pass over the operand, while the product reads it once for every tile across.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tegula.ir.types import BF16, Scalar, Shape
+from tegula.library.matmul import kernels
+from tegula.library.planning.operands import Operand, round_up
+from tegula.library.planning.plans import Plan
+from tegula.runtime.arithmetic import cdiv
+
+WORTH_REPACKING = 1 << 24  # multiply-adds; a smaller product takes less than the extra launch
+_LINE_BYTES = 128
+
+
+def launch_by_tiles(
+    plan: Plan, kernel: Any, shape: Shape, tile: Shape, arrays: tuple[Any, ...], *others: Any, **keywords: Any
+) -> None:
+    """Launches one program for each tile of each matrix of `shape`."""
+    *batch, rows, columns = shape
+    grid = cdiv(rows, tile[0]) * cdiv(columns, tile[1]), math.prod(batch)
+    plan.launch(kernel, grid, arrays, *others, ROWS=tile[0], COLUMNS=tile[1], **keywords)
+
+
+def as_matrices(operand: Operand) -> Operand:
+    return operand if len(operand.shape) >= 2 else as_matrices(operand.with_axis(-1 - len(operand.shape)))
+
+
+def plan_copy(plan: Plan, source: Operand, destination: Operand) -> None:
+    source, destination = as_matrices(source), as_matrices(destination)
+    if destination.by_columns:
+        source, destination = source.transposed(), destination.transposed()
+    # An unaligned row's piece begins and ends within sectors, which memory is slow to write. So pieces are long.
+    columns = 64 if source.by_columns else 1024 if destination.shape[-1] >= 2048 else 256
+    tile, layouts = (4096 // columns, columns), (source.layout, destination.layout)
+    launch_by_tiles(plan, kernels.copy, destination.shape, tile, (source, destination), *layouts)
+
+
+def storable(result: Operand) -> bool:
+    """Whether TMA can write it. A store goes on to the next multiple of 16 bytes, so rows must end on one."""
+    return result.whole_vectors and not result.by_columns and result.shape[-1] * result.element.size % 16 == 0
+
+
+def padded(plan: Plan, name: str, shape: Sequence[int], element: Scalar) -> Operand:
+    """A workspace whose rows start on cache lines. Their length is rounded up to 16, which lets masks vectorise."""
+    *outer, columns = shape
+    whole = plan.allocate(name, (*outer, round_up(columns, _LINE_BYTES // element.size)), element)
+    return whole.viewed((*outer, round_up(columns, 16)), whole.strides)
+
+
+def repacked(plan: Plan, operand: Operand, by_columns: bool) -> Operand:
+    """A copy with padded rows, or columns. Zeros fill the padding."""
+    source = operand.transposed() if by_columns else operand
+    copy = padded(plan, f"the copy of {operand.name}", source.shape, operand.element)
+    plan_copy(plan, source, copy)
+    return copy.transposed() if by_columns else copy
+
+
+def in_parts(plan: Plan, operand: Operand) -> Operand:
+    """A float32 operand as three of bf16 along a new first axis, lying as it does and padded like a repacked one."""
+    source = operand.transposed() if operand.by_columns else operand
+    parts = padded(plan, f"the parts of {operand.name}", (3, *source.shape), BF16)
+    layouts = source.layout, parts.layout
+    launch_by_tiles(plan, kernels.cut_into_parts, parts.shape[1:], (8, 256), (source, parts), *layouts)
+    return parts.transposed() if operand.by_columns else parts

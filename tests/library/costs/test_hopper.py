@@ -1,0 +1,85 @@
+"""What makes the benchmark shapes fast on Hopper. They are planned and compiled at full size, and never run."""
+
+import random
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tegula
+from tegula import ops
+from tegula.ir import recipes
+from tegula.ir.types import BF16
+from tegula.library.costs import hopper
+from tegula.library.planning.plans import Plan
+from tegula.runtime.jit import plan_of
+from tests.library.arrays import H100, exact, planned_for, small_integers
+
+
+def unset(*shape, dtype=ml_dtypes.bfloat16):
+    return np.empty(shape, dtype)  # pages that nothing touches take no memory
+
+
+def compiled_product(call):
+    """The main kernel of the op that `call` calls, and the guards that its arguments break."""
+    found = []
+
+    def run(plan, arrays, addresses):
+        arrays = [*arrays, *(allocate() for allocate in plan._allocations)]
+        [step] = (step for step in plan.steps if "product" in step.kernel.__name__)
+        compiled = step.kernel.for_target("sm_90a").compile(*step.arguments(arrays), **step.keywords)
+        numbers = plan_of(step.kernel, step.grid, step.arguments(arrays), step.keywords).arguments.numbers
+        guards = compiled.artifact.guards
+        found.extend([compiled, [each for each in guards if not recipes.evaluate(each.condition, numbers, step.grid)]])
+        return [arrays[slot] for slot in plan.results]
+
+    with planned_for(H100), mock.patch.object(Plan, "run", run):
+        call()
+    return found
+
+
+FLOAT, FP8 = np.float32, ml_dtypes.float8_e4m3fn
+CALLS = {
+    "a b": lambda: ops.matmul(unset(4096, 4096), unset(4096, 4096)),
+    "aT bT with gelu": lambda: ops.matmul(
+        unset(4096, 4096).T, unset(4096, 4096).T, bias=unset(4096), activation="gelu"
+    ),
+    "broadcast batches": lambda: ops.matmul(unset(8, 1, 1024, 1024), unset(4, 1024, 1024)),
+    "unaligned": lambda: ops.matmul(unset(4095, 4095), unset(4095, 4095)),
+    "tf32": lambda: ops.matmul(unset(1152, 4096, dtype=FLOAT), unset(4096, 3072, dtype=FLOAT), precision="tf32"),
+    "float32": lambda: ops.dot(unset(2048, 2048, dtype=FLOAT), unset(2048, 2048, dtype=FLOAT), True),
+    "fp8": lambda: ops.matmul(unset(4096, 4096, dtype=FP8), unset(4096, 4096, dtype=FP8)),
+    "tiled": lambda: ops.tiled_matmul([[unset(4096, 1024)] * 2], [[unset(1024, 2048), unset(1024, 2048)]] * 2),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_tma_feeds_wgmma_in_a_persistent_cluster_with_no_spills(name):
+    compiled, broken_guards = compiled_product(CALLS[name])
+    resources, ptx = compiled.artifact.cuda, compiled.asm["ptx"]
+    assert not broken_guards
+    assert (resources.cluster, resources.persistent, resources.spilled_bytes) == (2, True, 0)
+    assert resources.threads > 32 * compiled.metadata.num_warps  # the rest are the producer's
+    assert "wgmma.mma_async" in ptx
+    assert "multicast" in ptx
+    assert "st.global" not in ptx
+
+
+def test_any_number_of_slices_may_be_asked_for():
+    a, b = small_integers(16, 512, dtype=np.float16), small_integers(512, 16, dtype=np.float16)
+    with planned_for(H100):
+        np.testing.assert_array_equal(ops.matmul(a, b, split_k=2**70), exact(a, b))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_compiler_gives_a_tile_what_the_cost_model_expects(seed):
+    chance, turned = random.Random(seed), (seed & 1, seed & 2)
+    m, n, depth, warps, down, across, _ = chance.choice(hopper.tiles_for(BF16, not turned[0], turned[1] > 0).tolist())
+    sides = {"BLOCK_M": m * down, "BLOCK_N": n * across, "BLOCK_K": depth // 2, "persistent": True}
+    config = tegula.Config(sides, num_warps=warps, num_stages=3, num_ctas=down * across)
+    a, b = (unset(4096, 4096).T if each else unset(4096, 4096) for each in turned)
+    compiled, broken_guards = compiled_product(lambda: ops.matmul(a, b, config=config))
+    wanted = ["dot: wgmma", "by a producer", " 0 bytes spilled"]
+    wanted += [f"share the {'rows' if down > 1 else 'columns'}", "multicast"] * (down * across > 1)
+    assert not broken_guards and all(words in compiled.explain() for words in wanted), compiled.explain()
