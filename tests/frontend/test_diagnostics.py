@@ -7,7 +7,7 @@ import pytest
 
 import tegula.language as tl
 from tegula.errors import CompilationError, TegulaError
-from tegula.language.directives import StaticAssertionError
+from tegula.language.builtins.directives import StaticAssertionError
 from tegula.language.source import SourceFunction
 from tests.frontend.translating import kernel_of
 

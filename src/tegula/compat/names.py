@@ -8,8 +8,8 @@ import tegula.language as tl
 from tegula import testing
 from tegula.compat import background, compiler, hardware, internals, knobs, ragged, wrappers
 from tegula.language import library, target_info
+from tegula.language.builtins.directives import StaticAssertionError
 from tegula.language.constants import unwrap
-from tegula.language.directives import StaticAssertionError
 from tegula.language.extra import cuda, libdevice
 from tegula.language.target_info import GPUTarget
 from tegula.runtime.jit import JITFunction, KernelInterface

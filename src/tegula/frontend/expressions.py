@@ -21,14 +21,14 @@ from tegula.ir.location import Location
 from tegula.ir.nodes import Region
 from tegula.ir.types import I1
 from tegula.language.aggregates import Aggregate
-from tegula.language.blocks import block_pointer
+from tegula.language.builtins.blocks import block_pointer
+from tegula.language.builtins.items import with_items
+from tegula.language.builtins.printing import Text, show, text_of
+from tegula.language.builtins.shapes import item
 from tegula.language.constants import constexpr_type, like_tuple, unwrap
 from tegula.language.context import compilation, mistake
-from tegula.language.items import with_items
 from tegula.language.known import decided, known
 from tegula.language.overflow import check_overflow
-from tegula.language.printing import Text, show, text_of
-from tegula.language.shapes import item
 from tegula.language.source import SourceFunction
 from tegula.language.tensors import NUMBERS, convert, spread, tensor, to_tensor, truth
 

@@ -20,7 +20,7 @@ from tegula.frontend.structures import (
 )
 from tegula.ir.nodes import Op, Region, Value
 from tegula.ir.types import I1, I32, Type
-from tegula.language import directives
+from tegula.language.builtins import directives
 from tegula.language.context import builder, mistake
 from tegula.language.promotion import fits, integer_type, promote
 from tegula.language.tensors import convert, element_of, number_type, shape_of, tensor, to_tensor

@@ -6,8 +6,8 @@ from functools import partial, reduce
 from typing import Any
 
 import tegula.language as tl
+from tegula.language.builtins.printing import show
 from tegula.language.constants import as_tuple, constexpr
-from tegula.language.printing import show
 from tegula.language.tensors import Structure, tensor
 
 

@@ -14,7 +14,7 @@ from tegula.ir.location import Location
 from tegula.ir.nodes import Region
 from tegula.ir.types import I1
 from tegula.language.aggregates import Aggregate
-from tegula.language.blocks import block_pointer
+from tegula.language.builtins.blocks import block_pointer
 from tegula.language.constants import unwrap
 from tegula.language.context import builder, compilation, mistake
 from tegula.language.source import SourceFunction

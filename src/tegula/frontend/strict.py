@@ -9,9 +9,9 @@ import tegula.language as tl
 from tegula.errors import CompilationError
 from tegula.frontend.statements import Translator
 from tegula.frontend.structures import at_run_time, leaves
+from tegula.language.builtins.printing import show
 from tegula.language.constants import as_tuple
 from tegula.language.context import mistake
-from tegula.language.printing import show
 from tegula.language.tensors import common_shape, is_pointer, sides, tensor
 
 _BUILTINS = frozenset(

@@ -17,7 +17,7 @@ from tegula.ir.nodes import Kernel, Region, Value
 from tegula.ir.options import Options
 from tegula.ir.types import Type
 from tegula.ir.verifier import verify
-from tegula.language.blocks import make_tensor_descriptor
+from tegula.language.builtins.blocks import make_tensor_descriptor
 from tegula.language.constants import unwrap
 from tegula.language.context import CURRENT, Compilation, Settings, compilation
 from tegula.language.source import SourceFunction

@@ -5,7 +5,7 @@ from builtins import slice, tuple
 from tegula.ir.types import MOST_ELEMENTS as TRITON_MAX_TENSOR_NUMEL
 from tegula.language import extra, math, target_info
 from tegula.language.aggregates import aggregate_replace
-from tegula.language.atomics import (
+from tegula.language.builtins.atomics import (
     atomic_add,
     atomic_and,
     atomic_cas,
@@ -17,7 +17,7 @@ from tegula.language.atomics import (
     atomic_xchg,
     atomic_xor,
 )
-from tegula.language.blocks import (
+from tegula.language.builtins.blocks import (
     advance,
     load_tensor_descriptor,
     make_block_ptr,
@@ -26,8 +26,7 @@ from tegula.language.blocks import (
     store_tensor_descriptor,
     tensor_descriptor,
 )
-from tegula.language.constants import PropagateNan, const, constexpr, constexpr_function, constexpr_type
-from tegula.language.directives import (
+from tegula.language.builtins.directives import (
     assume,
     condition,
     debug_barrier,
@@ -42,6 +41,31 @@ from tegula.language.directives import (
     static_print,
     static_range,
 )
+from tegula.language.builtins.mapping import map_elementwise
+from tegula.language.builtins.memory import load, store
+from tegula.language.builtins.printing import device_print
+from tegula.language.builtins.reductions import associative_scan, dot, gather, reduce
+from tegula.language.builtins.shapes import (
+    arange,
+    broadcast,
+    broadcast_to,
+    cat,
+    expand_dims,
+    full,
+    join,
+    num_programs,
+    permute,
+    program_id,
+    ravel,
+    reshape,
+    split,
+    squeeze,
+    trans,
+    unsqueeze,
+    view,
+    zeros,
+)
+from tegula.language.constants import PropagateNan, const, constexpr, constexpr_function, constexpr_type
 from tegula.language.dtypes import (
     bfloat16,
     block_type,
@@ -102,7 +126,6 @@ from tegula.language.library import (
     xor_sum,
     zeros_like,
 )
-from tegula.language.mapping import map_elementwise
 from tegula.language.math import (
     abs,
     add,
@@ -128,29 +151,6 @@ from tegula.language.math import (
     sub,
     umulhi,
     where,
-)
-from tegula.language.memory import load, store
-from tegula.language.printing import device_print
-from tegula.language.reductions import associative_scan, dot, gather, reduce
-from tegula.language.shapes import (
-    arange,
-    broadcast,
-    broadcast_to,
-    cat,
-    expand_dims,
-    full,
-    join,
-    num_programs,
-    permute,
-    program_id,
-    ravel,
-    reshape,
-    split,
-    squeeze,
-    trans,
-    unsqueeze,
-    view,
-    zeros,
 )
 from tegula.language.tensors import cast, tensor, to_tensor
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from tegula.errors import CompilationError, OutOfResources
 from tegula.frontend.signature import identity
 from tegula.ir.options import HINTS
-from tegula.language.directives import StaticAssertionError
+from tegula.language.builtins.directives import StaticAssertionError
 from tegula.runtime import observers
 from tegula.runtime.arrays import ArrayView, view_of
 from tegula.runtime.compile.compiled import CompiledKernel

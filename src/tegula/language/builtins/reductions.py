@@ -6,11 +6,11 @@ from typing import Any
 from tegula.ir.builder import region_taking
 from tegula.ir.ops import effects_of, is_fp8, narrow_depth_within, types_of, without
 from tegula.ir.types import BF16, F16, F32, F64, I8, I32, Scalar, Type
-from tegula.language.combiners import Combiner
+from tegula.language.builtins.combiners import Combiner
+from tegula.language.builtins.shapes import reshape
 from tegula.language.constants import as_tuple
 from tegula.language.context import builder, choice, compilation, mistake
 from tegula.language.dtypes import dtype, float32
-from tegula.language.shapes import reshape
 from tegula.language.tensors import axis_from, convert, element_from, filled, number_type, sides, tensor, to_tensor
 
 _PRECISIONS = ("tf32", "ieee", "tf32x3", "bf16x3", "bf16x6")

@@ -4,8 +4,8 @@ from typing import Any
 
 from tegula.ir.nodes import Value
 from tegula.ir.types import I1, Shape
-from tegula.language.atomics import pointee_of
-from tegula.language.blocks import block_pointer
+from tegula.language.builtins.atomics import pointee_of
+from tegula.language.builtins.blocks import block_pointer
 from tegula.language.context import builder, choice, mistake
 from tegula.language.tensors import common_shape, convert, element_of, spread, tensor
 

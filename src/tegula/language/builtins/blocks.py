@@ -8,7 +8,8 @@ from typing import Any
 from tegula.ir.nodes import Region
 from tegula.ir.ops import Block, Window
 from tegula.ir.types import I1, I32, I64, Pointer, Type
-from tegula.language import atomics, dtypes
+from tegula.language import dtypes
+from tegula.language.builtins import atomics
 from tegula.language.constants import as_tuple
 from tegula.language.context import builder, choice, mistake
 from tegula.language.math import where

@@ -13,9 +13,9 @@ from tegula.ir.builder import region_taking
 from tegula.ir.nodes import Op, Region, Value
 from tegula.ir.ops import OPS, types_of
 from tegula.ir.types import I1, I32, Shape, Type
+from tegula.language.builtins.shapes import broadcast_to, cat, ravel, reshape
 from tegula.language.constants import as_tuple
 from tegula.language.context import builder, compilation, mistake
-from tegula.language.shapes import broadcast_to, cat, ravel, reshape
 from tegula.language.tensors import common_shape, integer, tensor, to_tensor
 
 _MASKED = ("load", "store", "atomic")  # their second operand is a mask
