@@ -16,6 +16,7 @@ from tegula.backends.cuda.legalize.atomic_orders import weaken_orders
 from tegula.backends.cuda.legalize.branches import merge_branch_loads
 from tegula.backends.cuda.legalize.butterflies import unroll_butterflies
 from tegula.backends.cuda.legalize.expansions import legalize
+from tegula.backends.cuda.legalize.extremes import recognize_extremes
 from tegula.backends.cuda.legalize.inductions import simplify_loops
 from tegula.backends.cuda.memory.allocation import SharedMemoryFull
 from tegula.backends.cuda.memory.global_barriers import place_barriers
@@ -27,6 +28,7 @@ from tegula.backends.cuda.partition.long_rows import spread_long_rows
 from tegula.backends.cuda.partition.warps import choose_warps, needs_its_warps, pack_programs
 from tegula.backends.cuda.schedule.dependences import LOOPS
 from tegula.backends.cuda.schedule.depths import deeper, shallower
+from tegula.backends.cuda.schedule.early_launch import launch_early
 from tegula.backends.cuda.schedule.late_stores import defer_stores
 from tegula.backends.cuda.schedule.loops import schedule_loops
 from tegula.backends.cuda.schedule.persistence import make_persistent
@@ -34,7 +36,7 @@ from tegula.backends.cuda.schedule.roles import blocks_to_ask_for, crowds_out, s
 from tegula.backends.cuda.targets import Target
 from tegula.backends.cuda.tma.transfers import choose_transfers
 from tegula.errors import CompilationError, InternalError
-from tegula.ir.nodes import Kernel, Op
+from tegula.ir.nodes import Kernel
 from tegula.ir.printer import to_text
 from tegula.ir.verifier import verify
 from tegula.passes.analysis.addresses import Addresses
@@ -51,6 +53,7 @@ def schedule_kernel(kernel: Kernel, target: Target, notes: Notes, as_written: bo
     legalize(kernel)
     merge_branch_loads(kernel)
     simplify_loops(kernel)
+    recognize_extremes(kernel)
     widen_sums(kernel)
     weaken_orders(kernel)
     choose_warps(kernel, target, notes)
@@ -70,11 +73,7 @@ def schedule_kernel(kernel: Kernel, target: Target, notes: Notes, as_written: bo
     remove_dead_code(kernel)
     defer_stores(kernel)
     chain_products(kernel)
-    # A cooperative grid needs the room that the previous kernel still holds.
-    if kernel.options.launch_pdl and target.capability >= 90 and not kernel.options.launch_cooperative_grid:
-        # Setting up barriers touches no global memory, so it overlaps the previous kernel.
-        first = next((at for at, op in enumerate(kernel.body.ops) if op.name != "ring"), 0)
-        kernel.body.ops.insert(first, Op("await_previous", [], []))
+    launch_early(kernel, target, notes)
     write_guards(kernel)
     verify(kernel)
     return kernel

@@ -34,6 +34,10 @@ class Target:
         return self.capability >= 90
 
     @property
+    def has_early_launch(self) -> bool:
+        return self.capability >= 90
+
+    @property
     def has_fp8_mma(self) -> bool:
         """In hardware. For sm_90 and sm_100, ptxas widens the operands to float16 again at every instruction."""
         return self.capability == 89 or self.capability >= 120

@@ -95,11 +95,51 @@ def rotate(x, y, out):
     tl.store(out + at, a * b - (a + b))
 
 
-def test_what_is_only_read_takes_the_read_only_path_unless_the_kernel_starts_early():
+@tegula.jit
+def scaled_by_sum(x, y, out):
+    at = tl.arange(0, 1024)
+    total = tl.sum(tl.load(x + at))
+    tl.store(out + at, tl.load(y + at) * total)
+
+
+def test_a_kernel_starts_early_or_takes_the_read_only_path_but_never_both():
     x = np.zeros(1024, bf16)
-    assert compiled(rotate, x, x, x.copy()).asm["ptx"].count("ld.global.nc") >= 2
-    assert ".nc" not in compiled(rotate, x, x, x).asm["ptx"]
-    assert ".nc" not in compiled(rotate, x, x, x.copy(), launch_pdl=True).asm["ptx"]
+
+    def choice(kernel, out, **options):
+        ptx = compiled(kernel, x, x, out, **options).asm["ptx"]
+        return [name for name in ("griddepcontrol.wait", "ld.global.nc") if name in ptx]
+
+    assert choice(rotate, x.copy()) == ["griddepcontrol.wait"]
+    assert choice(rotate, x.copy(), binding_hints=True) == ["ld.global.nc"]
+    assert choice(rotate, x, binding_hints=True) == []
+    assert choice(scaled_by_sum, x.copy()) == ["ld.global.nc"]
+    assert choice(scaled_by_sum, x.copy(), launch_pdl=True) == ["griddepcontrol.wait"]
+    assert "launch: not early" in compiled(scaled_by_sum, x, x, x.copy()).explain()
+
+
+@tegula.jit
+def guarded_exponential(x, out):
+    at = tl.arange(0, 1024)
+    values = tl.load(x + at)
+    tl.store(out + at, tl.where(values < 0, 1.0, tl.extra.libdevice.exp(values)))
+
+
+def test_a_choice_between_long_expressions_is_no_branch():
+    x = np.zeros(1024, np.float32)
+    ptx = compiled(guarded_exponential, x, x.copy()).asm["ptx"]
+    assert "selp.f32" in ptx and " bra " not in ptx[ptx.index("ld.global") :]
+
+
+@tegula.jit
+def scale_channels(x, scales, out):
+    at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    tl.store(out + at, tl.load(x + at) * tl.load(scales + at % 256) + tl.load(scales + 256 + at % 256))
+
+
+def test_threads_hold_fewer_neighbours_where_wide_elements_would_use_half_of_each_line():
+    x = np.zeros(1024, bf16)
+    assert "store: 16 bytes" in compiled(scale_channels, x, x, x.copy()).explain()
+    assert "store: 8 bytes" in compiled(scale_channels, x, np.zeros(512, np.float32), x.copy()).explain()
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])

@@ -96,7 +96,7 @@ class Arithmetic:
             case "hint":
                 return operands[0]
             case "select":
-                return "{} ? {} : {}".format(*map(tight, operands))
+                return f"where<{c_type(result)}>({', '.join(operands)})"
             case "offset":
                 return (
                     f"{operands[0] if op.operands[0].made_by('offset') else tight(operands[0])} + {tight(operands[1])}"
@@ -122,6 +122,8 @@ class Arithmetic:
         if op.name == "compare":
             return infix
         if element.is_float:
+            if op.name in ("min", "max") and op["propagate_nan"] and element == F32:
+                return self.instruction(f"{op.name}.NaN.f32", "f", *(("f", operand) for operand in operands))
             if op.name in ("min", "max"):
                 chosen = f"f{op.name}{suffix}({listed})"
                 return f"keep_nan({listed}, {chosen})" if op["propagate_nan"] else chosen

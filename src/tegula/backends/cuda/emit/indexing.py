@@ -4,6 +4,7 @@ With `at = start + i * 1024 + thread`, where `i` counts registers and is a const
 
     x + at          (x + (start + thread)) + i * 1024       the step goes into the instruction
     at < n          i * 1024 < n - (start + thread)         so does the left side
+    at < 32000      (start + thread) < 32000                for all of a run that is known to be constant
     at % n          (start + thread) % n + i                within a run that is known to be contiguous
 
 Indices are also compared and divided in 32 bits, and without signs, where their ranges allow. NVRTC can do none of this
@@ -35,7 +36,7 @@ def cheaper_index(tiles: Reader, op: Op, point: Point) -> str | None:
     if isinstance(op.result.element, Pointer):
         return _stepped_pointer(tiles, op.result, point)
     if op.name == "compare" and op.operands[0].element in (I32, I64):
-        return _stepped_comparison(tiles, op, point)
+        return _within_run(tiles, op.result, point) or _stepped_comparison(tiles, op, point)
     if op.name in ("div", "rem") and op.result.element in (I32, I64):
         return _within_run(tiles, op.result, point) or _unsigned_division(tiles, op, point)
     return None

@@ -200,7 +200,9 @@ class KernelEmitter:
                 self.stores.resume(op)
             case "await_previous":
                 tiles.line("await_previous_kernel();")
-                if self.persistent:  # beside blocks that come and go, the next kernel's would crowd on a few processors
+                # Beside blocks that come and go, the next kernel's would crowd on a few processors. And a profiler
+                # counts their wait as that kernel's time, which nobody should see who has not asked for it.
+                if self.persistent and self.kernel.options.launch_pdl:
                     tiles.line("admit_next_kernel();")
             case "all_gather":
                 self.mailbox.all_gather(op)

@@ -60,6 +60,9 @@ template <class T> DEVICE T shift_right(T a, T count) {
   return (u64)count < 8 * sizeof(T) ? (T)(a >> count) : (T)(a < 0 ? -1 : 0);
 }
 
+// Computes both sides first. Written in place, a long one would become a branch for each element.
+template <class T> DEVICE T where(bool condition, T chosen, T other) { return condition ? chosen : other; }
+
 template <class T> DEVICE T least(T a, T b) { return b < a ? b : a; }
 
 template <class T> DEVICE T greatest(T a, T b) { return a < b ? b : a; }

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TypeAlias
 
-from tegula.backends.cuda.layout.access_widths import widest_access
-from tegula.backends.cuda.layout.folds import Folds
+from tegula.backends.cuda.layout.access_widths import Vectors, cheapest_run, widest_access
+from tegula.backends.cuda.layout.folds import Folds, with_depths
 from tegula.backends.cuda.layout.fragments import fragments_of
 from tegula.backends.cuda.layout.indices import ZERO
 from tegula.backends.cuda.layout.layouts import WARP, Layout, blocked
@@ -34,6 +34,7 @@ _Step: TypeAlias = Callable[[Layout], Layout | None]
 _ACCESSES = ("load", "store", "atomic", "compare_exchange", "copy")
 _IN_STEP = (*_ACCESSES, "scan", "inline_asm")
 _SECTOR = 32  # bytes; memory moves in these
+_TRIPS = 8  # that a loop is taken to have
 
 
 def assign_layouts(kernel: Kernel, addresses: Addresses, target: Target) -> Layouts:
@@ -116,6 +117,9 @@ class _Assigner:
         self.addresses, self.threads = addresses, kernel.options.num_warps * WARP
         self.body, self.ops = kernel.body, list(kernel.body.walk())
         self.free = recomputable(kernel)
+        self.depths = dict(with_depths(kernel.body))
+        accesses = [op for op in self.ops if op.name in _ACCESSES and op.operands[0].shape]
+        self.vectors = {op: best_vector(op, addresses, target) for op in accesses}
         self.layouts: Layouts = {}
         self.links: dict[Value, list[tuple[Value, _Step]]] = {}
         links = [link for op in self.ops for link in _links(op, self.users)]
@@ -138,8 +142,7 @@ class _Assigner:
         self._spread(*sums, *(factor for op, factor in factors.items() if op["in_flight"]))
         self._spread(*factors.values())
         self.folds = Folds(self.body, self.layouts)
-        accesses = [op for op in self.ops if op.name in _ACCESSES and op.operands[0].shape]
-        for op in sorted(accesses, key=self._urgency):
+        for op in sorted(self.vectors, key=self._urgency):
             for tile in self.folds.leading(math.prod(op.operands[0].shape)):
                 if tile not in self.layouts:
                     self._spread((tile, self._plain(tile)))
@@ -159,7 +162,7 @@ class _Assigner:
         return self.layouts
 
     def _urgency(self, access: Op) -> tuple[int, int]:
-        return -math.prod(access.operands[0].shape), -best_vector(access, self.addresses, self.target)[1]
+        return -math.prod(access.operands[0].shape), -self.vectors[access][1]
 
     def _spread(self, *seeds: tuple[Value, Layout]) -> None:
         pending = deque(seeds)
@@ -189,15 +192,30 @@ class _Assigner:
 
     def _coalesced(self, access: Op) -> Layout:
         pointer = access.operands[0]
-        least = 16 // pointer.scalar.size if access.name == "copy" else 1
-        axis, width = best_vector(access, self.addresses, self.target)
-        layout = self._blocked(pointer, axis, width, least)
-        return layout if access.name == "copy" else self.folds.suited(layout, pointer, axis)
+        axis, width = self.vectors[access]
+        if access.name == "copy":
+            return self._blocked(pointer, axis, width, least=16 // pointer.scalar.size)
+        layout = self._blocked(pointer, axis, self._shared_run(access, axis, width))
+        return self.folds.suited(layout, pointer, axis)
+
+    def _shared_run(self, access: Op, axis: int, width: int) -> int:
+        """The access's own width, or less where wider elements will come to share its layout."""
+        shape = access.operands[0].shape
+        # In a short row, fewer neighbours in a thread would mean more lanes to reduce across.
+        if width <= 2 or (shape in self.folds.folds and shape[axis] < WARP * width):
+            return width
+        peers = [
+            Vectors(most, op.operands[0].scalar.size, _TRIPS ** self.depths[op])
+            for op, (along, most) in self.vectors.items()
+            if op.operands[0].shape == shape and along == axis and most > 1 and op.name != "copy"
+        ]
+        return cheapest_run(width, peers) if peers else width
 
     def _for_store(self, store: Op) -> Layout:
         """The value's own layout, unless it would write parts of sectors where another writes whole ones."""
         best, own = self._coalesced(store), self.layouts.get(store.operands[2]) if store.name != "copy" else None
-        (axis, width), size = best_vector(store, self.addresses, self.target), store.operands[0].scalar.size
+        axis, width = self.vectors[store]
+        size = store.operands[0].scalar.size
 
         def span(layout: Layout) -> int:
             """The neighbouring bytes that a warp writes at once."""

@@ -3,7 +3,7 @@
 They go through the read-only path, `ld.global.nc`, which lets ptxas start them ahead of earlier stores.
 """
 
-from tegula.backends.cuda.schedule.dependences import has_dots
+from tegula.backends.cuda.schedule.dependences import LOOPS, has_dots
 from tegula.ir.nodes import Kernel, Op, Value, users_of
 from tegula.passes.analysis.aliasing import Aliasing, writes
 
@@ -21,6 +21,19 @@ def unchanging_loads(kernel: Kernel) -> set[Op]:
     carried = {value for loop in loops for value in loop.regions[0].results}
     loads = (op for op in ops if op.name == "load" and op["cache"] != ".cv" and op.result not in carried)
     return {load for load in loads if not any(aliasing.may_alias(load.operands[0], pointer) for pointer in written)}
+
+
+def first_load_held_back(kernel: Kernel) -> Op | None:
+    """A load that only this path can start ahead of a store, or of the barrier in a reduction or a scan."""
+    loads = unchanging_loads(kernel)
+    is_held = False
+    for op in kernel.body.walk():
+        if is_held and op in loads:
+            return op
+        # The end of one trip comes before the start of the next.
+        earlier = op.walk() if op.name in LOOPS else [op]
+        is_held = is_held or any(writes(each) or each.name in ("reduce", "scan") for each in earlier)
+    return None
 
 
 def _sees_other_writers(op: Op, used: set[Value]) -> bool:
