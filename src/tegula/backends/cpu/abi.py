@@ -27,9 +27,20 @@ from importlib import resources
 from tegula.backends.cpu.machine import machine_for
 from tegula.backends.cpu.native import object_code
 
-FAILURE, FAILED_PROGRAM, ARGUMENTS = 12, 16, 24  # offsets in the block
-NO_MEMORY, INTERRUPTED, NOT_RESIDENT, GUARD_BROKEN = -1, -2, -3, -4  # failures
-WAITING, COOPERATIVE = -1, -2  # in place of the work: programs may wait for each other, or must all run at once
+# Offsets in the block
+FAILURE = 12
+FAILED_PROGRAM = 16
+ARGUMENTS = 24
+
+# Failures
+NO_MEMORY = -1
+INTERRUPTED = -2
+NOT_RESIDENT = -3
+GUARD_BROKEN = -4
+
+# In place of the work
+WAITING = -1  # programs may wait for each other
+COOPERATIVE = -2  # programs must all run at once
 MOST_RESIDENT = 8192  # programs that run at once
 
 

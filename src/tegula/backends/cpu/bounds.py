@@ -24,7 +24,8 @@ def with_bounds_checks(kernel: Kernel) -> Kernel:
         if isinstance(parameter.element, Pointer)
     }
     for region in list(kernel.body.regions()):
-        ops, region.ops = region.ops, []
+        ops = region.ops
+        region.ops = []
         for op in ops:
             origins = aliasing.origins(op.operands[0]) if is_access(op) else frozenset()
             if origins and ANYWHERE not in origins:
@@ -42,7 +43,8 @@ def _check(emit: Builder, access: Op, arrays: dict[str, tuple[Value, Value]]) ->
     end = emit.binary("add", address, pointer.scalar.size)
 
     def is_within(start: Value, stop: Value) -> Value:
-        start, stop = emit.broadcast(start, pointer.shape), emit.broadcast(stop, pointer.shape)
+        start = emit.broadcast(start, pointer.shape)
+        stop = emit.broadcast(stop, pointer.shape)
         begins_within = emit.binary("and", emit.compare("ge", address, start), emit.compare("lt", address, stop))
         return emit.binary("and", begins_within, emit.compare("le", end, stop))
 

@@ -35,9 +35,11 @@ def lower(kernel: Kernel, target: str) -> Artifact:
     rewrite(kernel.body, _drop_hint)
     remove_dead_code(kernel)
     kernel.guards = None if kernel.options.general else {}
-    module, symbol = Module(machine), "tegula_kernel_" + re.sub(r"\W", "_", kernel.name, flags=re.ASCII)
+    module = Module(machine)
+    symbol = "tegula_kernel_" + re.sub(r"\W", "_", kernel.name, flags=re.ASCII)
     program = Program(kernel, module, symbol)
-    text, scratch = module.text(), program.tiles.arena.extent
+    text = module.text()
+    scratch = program.tiles.arena.extent
     return Artifact(
         target=target,
         symbol=symbol,

@@ -39,31 +39,41 @@ class Program:
         self.asserts = any(op.name == "assert" for op in kernel.body.walk())
         self.loop: Op | None = None  # the innermost `for`
         self.started: dict[Value, Term] = {}  # for an accumulator that is not zeroed: whether it holds anything yet
-        self.exit, self.failure = code.label(), self.block.at(abi.FAILURE)
+        self.exit = code.label()
+        self.failure = self.block.at(abi.FAILURE)
         self.grid = [code.load(self.block.at(axis, "i32"), "i32") for axis in range(3)]
         for number, value in enumerate(kernel.parameters):
-            element = value.element
-            slot = code.load(self.block.at(abi.ARGUMENTS + 8 * number), "double" if element.is_float else "i64")
-            self.tiles.scalars[value] = narrow(slot, element) if element.is_float else slot.resize(kind_of(element))
+            self.tiles.scalars[value] = self._argument(number, value)
         guards = Function(module, f"{symbol}_guards", ["ptr"], "i1")
         self._leave_unless(code.call(f"{symbol}_guards", [self.block], "i1"))
+        self._programs(kernel.body, first, last)
+        code.jump(self.exit)
+        code.place(self.exit)
+        code.write("ret void")
+        write_guards(guards, kernel)  # only now are they all known
+
+    def _argument(self, number: int, parameter: Value) -> Term:
+        slot = self.block.at(abi.ARGUMENTS + 8 * number)
+        if parameter.element.is_float:
+            return narrow(self.code.load(slot, "double"), parameter.element)
+        return self.code.load(slot, "i64").resize(kind_of(parameter.element))
+
+    def _programs(self, body: Region, first: Term, last: Term) -> None:
+        """The place in the grid counts on like an odometer, since a division would cost a small program too much."""
+        code = self.code
         x, y, _ = (side.resize("i64") for side in self.grid)
         place = [Variable(each.resize("i32")) for each in (first % x, first // x % y, first // x // y)]
         self.until_poll = Variable(code.constant(work.BETWEEN_POLLS))
         with code.loop(first, last) as self.number:
             self._stop_if_failed()
             self.place = [each.get() for each in place]
-            self.region(kernel.body)
-            self._count_work(work.work_outside_long_loops(kernel.body))
+            self.region(body)
+            self._count_work(work.work_outside_long_loops(body))
             carry = self.tiles.true
             for variable, now, side in zip(place, self.place, self.grid, strict=True):
                 following = now + carry.resize("i32", signed=False)
                 carry = following.equals(side)
                 variable.set(carry.select(0, following))
-        code.jump(self.exit)
-        code.place(self.exit)
-        code.write("ret void")
-        write_guards(guards, kernel)  # only now are they all known
 
     def _leave_unless(self, admitted: Term) -> None:
         """Every thread comes to the same verdict before it runs a program, so a refused launch has done nothing."""
@@ -75,7 +85,8 @@ class Program:
 
     def region(self, region: Region, slots: Sequence[Slot] = ()) -> None:
         """Emits the steps, and leaves the region's results in the slots, if there are any."""
-        tiles, steps = self.tiles, self.tiles.scheduler.steps(region)
+        tiles = self.tiles
+        steps = tiles.scheduler.steps(region)
         own = [*region.arguments, *(value for step in steps for op in step.ops for value in op.results)]
         yielded = set(tiles.scheduler.sources(region.results))
         last_use: dict[Value, Step | None] = dict.fromkeys(region.arguments)
@@ -85,7 +96,8 @@ class Program:
         for value in own:
             if value.shape and value not in yielded:
                 dying.setdefault(last_use[value], []).append(value)
-        homes, streams = _homes(region.results, slots), Streams(tiles, steps)
+        homes = _homes(region.results, slots)
+        streams = Streams(tiles, steps)
         self._release(dying.get(None, []))
         for step in steps:
             self._step(step, homes, dying.get(step, []), streams)
@@ -111,11 +123,15 @@ class Program:
             buffer = home
         else:
             buffer = next((each for each in free if not each.reserved), None) or self.tiles.arena.take(size)
-        buffer.holder, self.tiles.buffers[value] = value, buffer
+        buffer.holder = value
+        self.tiles.buffers[value] = buffer
         return buffer
 
     def _deliver(self, values: Sequence[Value], slots: Sequence[Slot]) -> None:
-        tiles, moves, aside = self.tiles, [], []
+        """Moves values into slots as if all at once: one that reads a slot about to be written is copied aside."""
+        tiles = self.tiles
+        moves = []
+        aside = []
         for value, slot in zip(values, slots, strict=True):
             if isinstance(slot, Variable):
                 slot.set(tiles.scalars[value])
@@ -132,7 +148,8 @@ class Program:
         self._release(aside)
 
     def _step(self, step: Step, homes: Mapping[Value, Buffer], dying: Sequence[Value], streams: Streams) -> None:
-        tiles, op = self.tiles, step.ops[0]
+        tiles = self.tiles
+        op = step.ops[0]
         spare = [value for value in dying if step.reads.get(value)]
         if op.name in ("for", "while", "if"):
             self._control(op, homes, spare)
@@ -141,7 +158,8 @@ class Program:
         for each in step.ops:
             in_order = each.name not in ("reduce", "reshape", "scan", "concat")
             for value in each.results:
-                if value.shape and not (step.shape and in_order and value in dying):
+                stays_in_registers = step.shape and in_order and value in dying
+                if value.shape and not stays_in_registers:
                     outputs[value] = self._claim(value, homes.get(value), spare if in_order else [])
         if step.shape:
             self._nest(step, outputs, streams)
@@ -173,7 +191,8 @@ class Program:
     # Ops on one vector, or on scalars
 
     def _execute(self, op: Op, point: Point) -> None:
-        tiles, result = self.tiles, None
+        tiles = self.tiles
+        result = None
         match op.name:
             case "program_id" | "num_programs":
                 result = (self.place if op.name == "program_id" else self.grid)[op["axis"]]
@@ -214,12 +233,14 @@ class Program:
         return [self.tiles.scalars[value] for value in region.results]
 
     def _assert(self, op: Op, fails: Term) -> None:
-        code, message = self.code, op.location.report(f"assertion failed{': ' * bool(op['message'])}{op['message']}")
+        code = self.code
+        message = op.location.report(f"assertion failed: {op['message']}" if op["message"] else "assertion failed")
         if message not in self.messages:
             self.messages.append(message)
         with code.when(fails):
             number = code.constant(self.messages.index(message) + 1, "i32")
-            with code.when(memory.exchange(self.failure, number.like(0), number, "monotonic").equals(0)):
+            earlier = memory.exchange(self.failure, number.like(0), number, "monotonic")
+            with code.when(earlier.equals(0)):  # only the first failure is reported
                 code.store(self.number, self.block.at(abi.FAILED_PROGRAM))
             code.leave_if(self.tiles.true, self.exit)
 
@@ -246,7 +267,8 @@ class Program:
     # Control flow
 
     def _control(self, op: Op, homes: Mapping[Value, Buffer], spare: Sequence[Value]) -> None:
-        tiles, code = self.tiles, self.code
+        tiles = self.tiles
+        code = self.code
         initial = [] if op.name == "if" else op.operands[len(op.operands) - len(op.results) :]
         slots: list[Slot] = []
         for number, value in enumerate(op.results):
@@ -260,24 +282,20 @@ class Program:
         self._deliver([initial[number] for number in given], [slots[number] for number in given])
         reserved = [(slot, slot.holder, slot.reserved) for slot in slots if isinstance(slot, Buffer)]
         for buffer, _, _ in reserved:
-            buffer.holder, buffer.reserved = None, True
+            buffer.holder = None
+            buffer.reserved = True
         if op.name == "for":
             self._for(op, slots, unzeroed)
         elif op.name == "while":
-            with code.forever() as end:
-                self._bind(op.regions[0].arguments, slots, holding=False)
-                self.region(op.regions[0])
-                code.leave_if(~tiles.scalars[op.regions[0].results[0]], end)
-                self._bind(op.regions[1].arguments, slots)
-                self.region(op.regions[1], slots)
-                self._count_trip(op)
+            self._while(op, slots)
         else:
             then, otherwise = op.regions
             condition = tiles.scalars[op.operands[0]]
             code.branch(condition, lambda: self.region(then, slots), lambda: self.region(otherwise, slots))
         self._bind(op.results, slots, holding=False)
         for buffer, holder, before in reserved:
-            buffer.holder, buffer.reserved = holder, before
+            buffer.holder = holder
+            buffer.reserved = before
 
     def _bind(self, values: Sequence[Value], slots: Sequence[Slot], holding: bool = True) -> None:
         for value, slot in zip(values, slots, strict=True):
@@ -287,19 +305,35 @@ class Program:
                 self.tiles.buffers[value] = slot
                 slot.holder = value if holding else None
 
+    def _while(self, op: Op, slots: Sequence[Slot]) -> None:
+        test, body = op.regions
+        with self.code.forever() as end:
+            self._bind(test.arguments, slots, holding=False)
+            self.region(test)
+            self.code.leave_if(~self.tiles.scalars[test.results[0]], end)
+            self._bind(body.arguments, slots)
+            self.region(body, slots)
+            self._count_trip(op)
+
     def _for(self, op: Op, slots: Sequence[Slot], unzeroed: Sequence[int]) -> None:
-        code, (body,), signed = self.code, op.regions, op.operands[0].element.is_signed
+        code = self.code
+        (body,) = op.regions
+        signed = op.operands[0].element.is_signed
         start, stop, step = (self.tiles.scalars[value] for value in op.operands[:3])
-        counter, outer, self.loop = Variable(start), self.loop, op
+        counter = Variable(start)
+        outer = self.loop
+        self.loop = op
         runs = start.compare("lt", stop, signed) & step.compare("gt", 0, signed)
         with code.when(~runs):
             self._deliver([op.operands[3 + number] for number in unzeroed], [slots[number] for number in unzeroed])
         with code.when(runs), self._stretches(op, counter, stop) as limit, code.forever() as end:
-            self.tiles.scalars[body.arguments[0]] = now = counter.get()
+            now = counter.get()
+            self.tiles.scalars[body.arguments[0]] = now
             self.started |= {body.arguments[1 + number]: now.differs(start) for number in unzeroed}
             self._bind(body.arguments[1:], slots)
             self.region(body, slots)
-            counter.set(following := now + step)
+            following = now + step
+            counter.set(following)
             if limit is stop:
                 self._count_trip(op)
                 is_last = (stop - now).compare("le", step, signed=False)  # unlike the sum, this cannot overflow
@@ -328,7 +362,8 @@ class Program:
 
 def _unzeroed(loop: Op) -> list[int]:
     """The carried tiles that start as zeros and that only a dot reads. Its first run can simply not read them."""
-    (body,), users = loop.regions, users_of(loop.regions[0])
+    (body,) = loop.regions
+    users = users_of(body)
     summed = [op.operands[2] for op in body.ops if op.name == "dot" and len(users[op.operands[2]]) == 1]
     carried = enumerate(zip(loop.operands[3:], body.arguments[1:], strict=True))
     return [number for number, (initial, value) in carried if initial.constant == 0 and value in summed]

@@ -18,7 +18,8 @@ _ROUNDED = {"add_rn": "fadd", "mul_rn": "fmul", "div_rn": "fdiv"}
 
 def elementwise(op: Op, terms: Sequence[Term], fuse: bool) -> Term:
     """`fuse` lets a product and a sum share one rounding."""
-    first, element = terms[0], op.operands[0].scalar
+    first = terms[0]
+    element = op.operands[0].scalar
     match op.name:
         case "trips":
             return first
@@ -44,7 +45,7 @@ def _real(op: Op, left: Term, right: Term, fuse: bool) -> Term:
         return _extreme(op.name, left, right, op["propagate_nan"])
     if op.name == "rem":
         return vector_math.fmod(left, right)
-    return left.apply(f"f{op.name}{' contract' * fuse}", right)
+    return left.apply(f"f{op.name} contract" if fuse else f"f{op.name}", right)
 
 
 def _extreme(name: str, left: Term, right: Term, propagate_nan: bool) -> Term:
@@ -60,7 +61,7 @@ def _extreme(name: str, left: Term, right: Term, propagate_nan: bool) -> Term:
 def integer_arithmetic(name: str, left: Term, right: Term, signed: bool) -> Term:
     width = BITS[left.kind]
     if name in ("min", "max"):
-        return left.intrinsic("us"[signed] + name, right)
+        return left.intrinsic(f"s{name}" if signed else f"u{name}", right)
     if name in ("shl", "shr"):
         inside = right.compare("le", width - 1, signed=False)
         if name == "shr" and signed:
@@ -73,7 +74,7 @@ def integer_arithmetic(name: str, left: Term, right: Term, signed: bool) -> Term
 
 
 def _divide(left: Term, right: Term, signed: bool) -> Term:
-    letter = "us"[signed]
+    letter = "s" if signed else "u"
     if right.number is not None and right.number > 0:
         return left.apply(f"{letter}div", right)
     # The hardware traps on a divisor of 0, and on the least integer divided by -1.
@@ -99,11 +100,11 @@ def _function(name: str, terms: Sequence[Term], element: Scalar) -> Term:
         return vector_math.FUNCTIONS[name](first)
     if name == "abs":
         if element.is_float and element.bits < 32:
-            return first & (1 << element.bits - 1) - 1
+            return first & ((1 << (element.bits - 1)) - 1)
         return first if element.kind == "unsigned" else abs(first)
     if name == "clz":
         return first.intrinsic("ctlz", flags=[first.code.constant(0, "i1")])
     if name == "mulhi":
         left, right = (term.resize(f"i{2 * element.bits}", element.is_signed) for term in terms)
-        return (left * right >> element.bits).resize(first.kind)
+        return ((left * right) >> element.bits).resize(first.kind)
     return special.by_lane(name, terms)

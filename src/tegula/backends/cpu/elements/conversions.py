@@ -62,11 +62,15 @@ def widen(term: Term, element: Element) -> Term:
         return (bits << 16).view("float")
     assert isinstance(element, Scalar)
     mantissa, bias, greatest, _, _ = _FORMATS[element]
-    magnitude = bits & (1 << element.bits - 1) - 1
-    moved = magnitude << 23 - mantissa
+    sign_bit = element.bits - 1
+    magnitude = bits & ((1 << sign_bit) - 1)
+    moved = magnitude << (23 - mantissa)
     subnormal = magnitude.convert("sitofp", "float") * 2.0 ** (1 - bias - mantissa)
-    finite = (magnitude < 1 << mantissa).select(subnormal.bits, moved + (127 - bias << 23))
-    return ((magnitude > greatest).select(moved | _INFINITY, finite) | bits >> element.bits - 1 << 31).view("float")
+    is_subnormal = magnitude < (1 << mantissa)
+    finite = is_subnormal.select(subnormal.bits, moved + ((127 - bias) << 23))
+    unsigned = (magnitude > greatest).select(moved | _INFINITY, finite)
+    sign = (bits >> sign_bit) << 31
+    return (unsigned | sign).view("float")
 
 
 def narrow(term: Term, element: Element, rounding: str = "nearest") -> Term:
@@ -79,17 +83,21 @@ def narrow(term: Term, element: Element, rounding: str = "nearest") -> Term:
         if rounding == "zero" or to_odd:
             back = single.resize("double")
             truncated = single.bits - (abs(back) > abs(term)).resize("i32", signed=False)
-            single = (truncated | back.differs(term).resize("i32", signed=False) if to_odd else truncated).view("float")
+            if to_odd:
+                truncated |= back.differs(term).resize("i32", signed=False)
+            single = truncated.view("float")
         return narrow(single, element, rounding)
     if element == F16 and rounding == "nearest" and term.code.machine.converts_halves:
         return term.resize("half").bits
-    bits, is_nan = term.bits, term.differs(term)
+    bits = term.bits
+    is_nan = term.differs(term)
     if element == BF16:
-        return is_nan.select(bits >> 16 & 0x8000 | 0x7FC0, _drop_bits(bits, 16, rounding)).resize("i16")
+        quiet_nan = ((bits >> 16) & 0x8000) | 0x7FC0
+        return is_nan.select(quiet_nan, _drop_bits(bits, 16, rounding)).resize("i16")
     assert isinstance(element, Scalar)
     mantissa, bias, greatest, nan, saturates = _FORMATS[element]
     size = abs(term)
-    normal = _drop_bits(size.bits - (127 - bias << 23), 23 - mantissa, rounding)
+    normal = _drop_bits(size.bits - ((127 - bias) << 23), 23 - mantissa, rounding)
     if rounding == "nearest":
         # Adding a number whose last place is the least subnormal makes the hardware round.
         magic = size.like(2.0 ** (24 - bias - mantissa))
@@ -102,12 +110,15 @@ def narrow(term: Term, element: Element, rounding: str = "nearest") -> Term:
     else:
         finite = magnitude.at_most(greatest + (rounding == "nearest"))
         magnitude = size.bits.equals(_INFINITY).select(greatest + 1, finite)
-    return (is_nan.select(nan, magnitude) | bits >> 31 << element.bits - 1).resize(kind_of(element))
+    unsigned = is_nan.select(nan, magnitude)
+    sign = (bits >> 31) << (element.bits - 1)
+    return (unsigned | sign).resize(kind_of(element))
 
 
 def _drop_bits(bits: Term, count: int, rounding: str) -> Term:
     if rounding == "nearest":
-        bits = bits + ((1 << count - 1) - 1) + (bits >> count & 1)
+        under_half = (1 << (count - 1)) - 1
+        bits = bits + under_half + ((bits >> count) & 1)  # a tie carries only into an odd number
     return bits >> count
 
 
@@ -130,15 +141,16 @@ def _from_integer(term: Term, source: Scalar, target: Scalar) -> Term:
     kind = "double" if target == F64 else "float"
     # Of the narrow floats, only bfloat16 reaches the integers that float32 cannot hold.
     if target == BF16 and source.bits >= 32:
-        kind, precision = ("double", 53) if source.bits == 64 else ("float", 24)
-        term = _to_odd(term, source, precision)
+        kind = "double" if source.bits == 64 else "float"
+        term = _to_odd(term, source, precision=53 if kind == "double" else 24)
     return narrow(term.convert("sitofp" if source.is_signed else "uitofp", kind), target)
 
 
 def _to_odd(term: Term, source: Scalar, precision: int) -> Term:
     """Rounds an integer that is too long for a float of that precision, so that it converts exactly."""
-    spare = (1 << source.bits - precision) - 1
-    odd = (term | (term & spare) + spare) & ~spare
+    spare = (1 << (source.bits - precision)) - 1
+    sticky = (term & spare) + spare  # carries into the lowest bit that is kept, if any below it is set
+    odd = (term | sticky) & ~spare
     size = abs(term) if source.is_signed else term
     return size.compare("lt", 1 << precision, signed=False).select(term, odd)
 

@@ -11,7 +11,8 @@ _ORDERS = {"relaxed": "monotonic", "acquire": "acquire", "release": "release", "
 
 
 def gather(pointers: Term, mask: Term, other: Term) -> Term:
-    code, name = pointers.code, f"llvm.masked.gather.{other.suffix}.{pointers.suffix}"
+    code = pointers.code
+    name = f"llvm.masked.gather.{other.suffix}.{pointers.suffix}"
     return code.call(name, [pointers, code.constant(1, "i32"), mask, other], other.kind, other.lanes)
 
 
@@ -22,7 +23,9 @@ def scatter(pointers: Term, mask: Term, data: Term) -> None:
 
 def load_run(first: Term, mask: Term, other: Term, lanes: int) -> Term:
     """Consecutive elements from a pointer."""
-    code, mask, other = first.code, mask.spread(lanes), other.spread(lanes)
+    code = first.code
+    mask = mask.spread(lanes)
+    other = other.spread(lanes)
     if mask.number == 1:
         return code.load(first, other.kind, lanes)
     if lanes > 1 and BITS[other.kind] >= 8 * code.machine.masked_from:
@@ -35,7 +38,9 @@ def load_run(first: Term, mask: Term, other: Term, lanes: int) -> Term:
 
 
 def store_run(first: Term, mask: Term, data: Term, lanes: int) -> None:
-    code, mask, data = first.code, mask.spread(lanes), data.spread(lanes)
+    code = first.code
+    mask = mask.spread(lanes)
+    data = data.spread(lanes)
     if mask.number == 1:
         code.store(data, first)
     elif lanes > 1 and BITS[data.kind] >= 8 * code.machine.masked_from:
@@ -47,10 +52,15 @@ def store_run(first: Term, mask: Term, data: Term, lanes: int) -> None:
         code.branch(mask.all(), lambda: code.store(data, first), lambda: store_each(pointers, mask, data))
 
 
+def _has_masked_gather(data: Term) -> bool:
+    """And a masked scatter."""
+    return BITS[data.kind] >= 32 and data.code.machine.vector_bytes == 64
+
+
 def load_each(pointers: Term, mask: Term, other: Term, volatile: bool = False) -> Term:
-    code, wide = pointers.code, BITS[other.kind] >= 32
+    code = pointers.code
     # Without the instruction, LLVM would write out a branch for every lane, which takes long to compile.
-    if pointers.lanes > 1 and not volatile and (mask.number == 1 or (wide and code.machine.vector_bytes == 64)):
+    if pointers.lanes > 1 and not volatile and (mask.number == 1 or _has_masked_gather(other)):
         return gather(*pointers.together(mask, other))
     if pointers.lanes == mask.lanes == 1:
         return code.choose(mask, lambda: code.load(pointers, other.kind, volatile=volatile), lambda: other, other)
@@ -59,7 +69,7 @@ def load_each(pointers: Term, mask: Term, other: Term, volatile: bool = False) -
 
 def store_each(pointers: Term, mask: Term, data: Term) -> None:
     code = pointers.code
-    if pointers.lanes > 1 and BITS[data.kind] >= 32 and code.machine.vector_bytes == 64:
+    if pointers.lanes > 1 and _has_masked_gather(data):
         scatter(*pointers.together(mask, data))
     else:
         code.each_lane(code.store, [data, pointers], mask)
@@ -72,7 +82,8 @@ def is_run(addresses: Term, mask: Term, size: int) -> Term:
 
 
 def exchange(pointer: Term, expected: Term, value: Term, order: str) -> Term:
-    code, failure = pointer.code, {"release": "monotonic"}.get(order, order)
+    code = pointer.code
+    failure = "monotonic" if order == "release" else order  # a failed exchange writes nothing that it could release
     pair = code.effect(f"{{{value.kind}, i1}}", 1, f"cmpxchg {pointer}, {expected}, {value} {order} {failure}")
     return code.pure(value.kind, 1, f"extractvalue {pair}, 0")
 
@@ -82,13 +93,16 @@ def _update(pointer: Term, kind: str, change: Callable[[Term], Term], order: str
     old = Variable(code.effect(kind, 1, f"load atomic {kind}, {pointer} monotonic, align {BITS[kind] // 8}"))
     with code.forever() as end:
         expected = old.get()
-        old.set(found := exchange(pointer, expected, change(expected), order))
+        found = exchange(pointer, expected, change(expected), order)
+        old.set(found)
         code.leave_if(found.equals(expected), end)
     return old.get()
 
 
 def atomic(op: Op, pointers: Term, mask: Term, value: Term, lanes: int) -> Term:
-    code, element, order = pointers.code, op.result.element, _ORDERS[op["order"]]
+    code = pointers.code
+    element = op.result.element
+    order = _ORDERS[op["order"]]
     sign = "" if element.is_signed else "u"
     names = {"exchange": "xchg", "min": f"{sign}min", "max": f"{sign}max", "add": "fadd" if element.is_float else "add"}
 
@@ -102,6 +116,7 @@ def atomic(op: Op, pointers: Term, mask: Term, value: Term, lanes: int) -> Term:
 
 
 def compare_exchange(op: Op, pointers: Term, live: Term, expected: Term, value: Term, lanes: int) -> Term:
-    order, terms = _ORDERS[op["order"]], [pointers.spread(lanes), expected.bits, value.bits]
+    order = _ORDERS[op["order"]]
+    terms = [pointers.spread(lanes), expected.bits, value.bits]
     old = pointers.code.each_lane(partial(exchange, order=order), terms, live, value.bits.like(0))
     return old.view(value.kind)

@@ -9,7 +9,8 @@ _ROOT_PI = math.sqrt(math.pi)
 
 
 def by_lane(name: str, terms: Sequence[Term]) -> Term:
-    code, kind = terms[0].code, "i32" if name == "ilogb" else terms[0].kind
+    code = terms[0].code
+    kind = "i32" if name == "ilogb" else terms[0].kind
 
     def compute(*scalars: Term) -> Term:
         if name == "nextafter" and kind == "float":
@@ -23,7 +24,8 @@ def by_lane(name: str, terms: Sequence[Term]) -> Term:
 def _call(name: str, first: Term, *others: Operand) -> Term:
     code = first.code
     if name in _BUILT:
-        definition, name = _BUILT[name], f"tegula.{name}"
+        definition = _BUILT[name]
+        name = f"tegula.{name}"
         if name not in code.module.functions:
             function = Function(code.module, name, ["double"], "double")
             function.write(f"ret {definition(*function.parameters)}")
@@ -96,13 +98,14 @@ def _bessel(x: Term, order: int) -> Term:
     """The modified function of the first kind: its power series up to 20, and its asymptotic series beyond."""
     size = abs(x).at_most(720.0)
     near = size < 20.0
-    term, total = Variable(x.like(1.0)), Variable(x.like(1.0))
+    term = Variable(x.like(1.0))
+    total = Variable(x.like(1.0))
     with x.code.loop(1, 40) as count:
         k = count.convert("sitofp", "double")
         asymptotic = ((k * 2.0 - 1.0) * (k * 2.0 - 1.0) - 4.0 * order) / (k * 8.0 * size)
         term.set(term.get() * near.select(size * size * 0.25 / (k * (k + order)), asymptotic))
         total.set(total.get() + term.get())
-    root = _call("exp", size * 0.5)
+    root = _call("exp", size * 0.5)  # exp(size) itself overflows before the result does
     far = total.get() * root / (size * (2 * math.pi)).intrinsic("sqrt") * root
     result = near.select(total.get() * size * 0.5 if order else total.get(), far)
     return result.intrinsic("copysign", x) if order else result

@@ -58,17 +58,20 @@ def _nearest(x: Term, factor: float) -> tuple[Term, Term]:
 
 
 def _power_of_two(exponent: Term, kind: str) -> Term:
-    return (exponent + _WIDTHS[kind].bias << _WIDTHS[kind].mantissa).view(kind)
+    width = _WIDTHS[kind]
+    return ((exponent + width.bias) << width.mantissa).view(kind)
 
 
 def _scaled(x: Term, whole: Term, exponent: Term) -> Term:
     """x 2^n, given n as a float and as an integer. 2^n alone may be out of range where the result is not."""
-    code, lanes = x.code, 512 // BITS[x.kind]
-    if code.machine.name != "avx512" or x.lanes < lanes:
+    code = x.code
+    lanes = 512 // BITS[x.kind]
+    if "avx512f" not in code.machine.flags or x.lanes < lanes:
         half = exponent.apply("ashr", 1)
         return x * _power_of_two(half, x.kind) * _power_of_two(exponent - half, x.kind)
     name = f"llvm.x86.avx512.mask.scalef.{'ps' if x.kind == 'float' else 'pd'}.512"
-    every_lane, usual_rounding = code.constant(-1, f"i{lanes}"), code.constant(4, "i32")
+    every_lane = code.constant(-1, f"i{lanes}")
+    usual_rounding = code.constant(4, "i32")
     pairs = zip(x.split(lanes), whole.split(lanes), strict=True)
     return joined([code.call(name, [a, b, a, every_lane, usual_rounding], x.kind, lanes) for a, b in pairs])
 
@@ -86,7 +89,8 @@ def _exp_series(x: Term, first: int = 0, scale: float = 1.0) -> Term:
 
 
 def _exponential(x: Term, base_two: bool) -> Term:
-    width, unit = _WIDTHS[x.kind], 1.0 if base_two else math.log(2)
+    width = _WIDTHS[x.kind]
+    unit = 1.0 if base_two else math.log(2)
     # Lanes that would underflow compute on 0. Masked lanes often hold -inf, and an underflow takes a hundred cycles.
     vanishes = x < -(width.bias + width.mantissa + 0.01) * unit
     x = vanishes.select(0.0, x).at_most((width.bias + 2) * unit)
@@ -143,14 +147,20 @@ def _log1p(x: Term) -> Term:
 
 def _sine(x: Term, name: str) -> Term:
     """The sine or the cosine. The argument is reduced in float64, and by the C library if it is huge."""
-    rest, terms = x.resize("double"), _WIDTHS[x.kind].sine_terms
+    rest = x.resize("double")
+    orders = range(1, _WIDTHS[x.kind].sine_terms + 1)
     whole, quarters = _nearest(rest, 2 / math.pi)
     for piece in _pieces(_HALF_PI, 33, 2 if x.kind == "float" else 3):
         rest = whole.fma(-piece, rest)
-    rest, quarters = rest.resize(x.kind), quarters.resize(x.bits.kind) + (name == "cos")
+    rest = rest.resize(x.kind)
+    quarters = quarters.resize(x.bits.kind)
+    if name == "cos":
+        quarters += 1
     square = rest * rest
-    odd, even = ([(-1) ** n / math.factorial(2 * n + shift) for n in range(1, terms + 1)] for shift in (1, 0))
-    sine, cosine = (rest * square).fma(_series(square, odd), rest), square.fma(_series(square, even), 1.0)
+    odd = [(-1) ** n / math.factorial(2 * n + 1) for n in orders]
+    even = [(-1) ** n / math.factorial(2 * n) for n in orders]
+    sine = (rest * square).fma(_series(square, odd), rest)
+    cosine = square.fma(_series(square, even), 1.0)
     size = (quarters & 1).equals(0).select(sine, cosine)
     signed = (quarters & 2).equals(0).select(size, -size)
     result = Variable(x.equals(0.0).select(x, signed) if name == "sin" else signed)
@@ -164,7 +174,8 @@ def _sine(x: Term, name: str) -> Term:
 def _erfc_fit(width: _Width) -> tuple[float, float, list[float]]:
     """a, b and the polynomial in a / x + b that gives erfc(x) exp(x²) from x = 1 to the limit."""
     scale = 2 / (1 - 1 / width.erf_limit)
-    shift, points = 1 - scale, chebyshev.chebpts1(256)
+    shift = 1 - scale
+    points = chebyshev.chebpts1(256)
     samples = [math.erfc(x) * math.exp(x * x) for x in scale / (points - shift)]
     return scale, shift, chebyshev.cheb2poly(chebyshev.chebfit(points, samples, width.erfc_terms - 1)).tolist()
 
@@ -186,7 +197,8 @@ def fmod(x: Term, y: Term) -> Term:
     """Exact. For float32 with a moderate quotient, float64 rounds nothing that matters."""
     if x.kind == "double":
         return by_lane("fmod", [x, y])
-    dividend, divisor = x.resize("double"), y.resize("double")
+    dividend = x.resize("double")
+    divisor = y.resize("double")
     quotient = (dividend / divisor).intrinsic("trunc")
     result = Variable((dividend - quotient * divisor).resize("float").intrinsic("copysign", x))
     with x.code.when(~((abs(quotient) < 2.0**24) & (abs(y) < math.inf)).all()):

@@ -38,7 +38,10 @@ def _variables(tiles: Tiles, values: Sequence[Value], lanes: int) -> list[Variab
 class Nest:
     def __init__(self, tiles: Tiles, step: Step, outputs: Mapping[Value, Buffer], combine: Combine) -> None:
         assert step.shape
-        self.tiles, self.step, self.outputs, self.combine = tiles, step, outputs, combine
+        self.tiles = tiles
+        self.step = step
+        self.outputs = outputs
+        self.combine = combine
         axis = innermost(step.shape) if step.axis is None else step.axis
         windows = [Window(tiles, op, [axis]) for op in step.ops if op.name in ("load", "store")]
         self.sweep = Sweep(tiles, step.shape, axis, int(_branches(step.ops)), windows)
@@ -59,7 +62,8 @@ class Nest:
                     pending.append((op.result, place, self.tiles.get(op.operands[0], point)))
                 else:
                     execute(op, point)
-                    pending += [(v, place, self.tiles.get(v, point)) for v in op.results if v in self.outputs]
+                    stored = [value for value in op.results if value in self.outputs]
+                    pending += [(value, place, self.tiles.get(value, point)) for value in stored]
             # A result may have taken over an operand's buffer, so writes wait for all the reads.
             for value, at, term in pending:
                 self.tiles.write(self.outputs[value], at, term, point)
@@ -75,7 +79,8 @@ class Nest:
         return position(self.tiles.code, index[: op["axis"]] + index[op["axis"] + 1 :], op.results[0].shape)
 
     def _accumulate(self, op: Op, point: Point) -> list[tuple[Value, Coordinate, Term]]:
-        tiles, first = self.tiles, point.index[op["axis"]].first.equals(0)
+        tiles = self.tiles
+        first = point.index[op["axis"]].first.equals(0)
         terms = [tiles.get(value, point) for value in op.operands]
         if op in self.totals:
             before = [total.get() for total in self.totals[op]]
@@ -95,10 +100,14 @@ class Nest:
         return [total.get() for total in totals]
 
     def _finish(self, op: Op, row: Point) -> None:
-        terms, lanes = [total.get() for total in self.totals[op]], self.sweep.lanes
-        while lanes := lanes // 2:
-            halves = (range(lanes), range(lanes, 2 * lanes))
-            terms = self.combine(op, *([term.spread(2 * lanes).shuffle(half) for term in terms] for half in halves))
+        """Combines the lanes' totals, by halving the vector until one is left."""
+        terms = [total.get() for total in self.totals[op]]
+        lanes = self.sweep.lanes
+        while lanes > 1:
+            lower = [term.spread(lanes).shuffle(range(lanes // 2)) for term in terms]
+            upper = [term.spread(lanes).shuffle(range(lanes // 2, lanes)) for term in terms]
+            terms = self.combine(op, lower, upper)
+            lanes //= 2
         for value, term in zip(op.results, terms, strict=True):
             if value.shape:
                 self.tiles.write(self.outputs[value], self._place(op, row.index), term, row)
@@ -107,12 +116,16 @@ class Nest:
 
 
 def scan(tiles: Tiles, op: Op, outputs: Mapping[Value, Buffer], combine: Combine) -> None:
-    code, shape, axis, direction = tiles.code, op.operands[0].shape, op["axis"], -1 if op["reverse"] else 1
+    code = tiles.code
+    shape = op.operands[0].shape
+    axis = op["axis"]
+    direction = -1 if op["reverse"] else 1
+    start = shape[axis] - 1 if op["reverse"] else 0
     sweep = Sweep(tiles, shape, lanes=int(_branches([op])))
     carried = _variables(tiles, op.operands, 1)
 
     def place(index: Index, back: int = 0) -> tuple[Index, Coordinate]:
-        first = (index[axis].first - back) * direction + (shape[axis] - 1) * op["reverse"]
+        first = (index[axis].first - back) * direction + start
         moved = (*index[:axis], Coordinate(first, index[axis].step * direction), *index[axis + 1 :])
         return moved, position(code, moved, shape)
 
@@ -123,13 +136,15 @@ def scan(tiles: Tiles, op: Op, outputs: Mapping[Value, Buffer], combine: Combine
         while axis == sweep.axis and distance < point.lanes:  # a vector scans itself by doubling
             earlier = [term.shuffle([max(lane - distance, 0) for lane in range(point.lanes)]) for term in terms]
             reached = code.vector([lane >= distance for lane in range(point.lanes)], "i1")
-            terms, distance = _either(reached, combine(op, earlier, terms), terms), 2 * distance
+            terms = _either(reached, combine(op, earlier, terms), terms)
+            distance *= 2
         prefixes = [Variable(term) for term in terms]
         with code.when(point.index[axis].first > 0):
             if axis == sweep.axis:
                 earlier = [variable.get() for variable in carried]
             else:
-                earlier = [tiles.read(outputs[v], v.element, place(point.index, 1)[1], point) for v in op.results]
+                _, behind = place(point.index, back=1)
+                earlier = [tiles.read(outputs[value], value.element, behind, point) for value in op.results]
             _set(prefixes, combine(op, earlier, terms))
         for value, prefix, last in zip(op.results, prefixes, carried, strict=True):
             tiles.write(outputs[value], at, prefix.get(), point)

@@ -22,13 +22,15 @@ def print_values(tiles: Tiles, op: Op, program: Sequence[Term]) -> None:
 
 
 def _print_template(tiles: Tiles, op: Op, program: Sequence[Term]) -> None:
-    code, parts = tiles.code, pieces(op)
+    code = tiles.code
+    parts = pieces(op)
     numbers = {cell: _number(tiles, op.operands[cell.operand], cell) for cell in parts if isinstance(cell, Cell)}
     widths = [code.constant(0, "i32")] * len(op.operands)
     for cell, number in numbers.items():
         if cell.is_aligned:
             widths[cell.operand] = widths[cell.operand].at_least(_width(tiles, _in_c(cell), number))
-    pattern, terms = "", []
+    pattern = ""
+    terms = []
     for part in parts:
         if isinstance(part, str):
             pattern += "%s"
@@ -52,7 +54,8 @@ def _in_c(cell: Cell, width: str = "") -> str:
     """The cell's conversion for a double or a 64-bit integer."""
     flags, dot, precision = cell.conversion[:-1].partition(".")
     letter = cell.conversion[-1]
-    return f"{flags}{width}{dot}{precision}{'ll' * (letter in 'duxX')}{letter}"
+    length = "ll" if letter in "duxX" else ""
+    return f"{flags}{width}{dot}{precision}{length}{letter}"
 
 
 def _width(tiles: Tiles, conversion: str, number: Term) -> Term:
@@ -68,11 +71,14 @@ def _print_value(tiles: Tiles, value: Value, label: Term, in_hex: bool, program:
     def body(point: Point) -> None:
         term = tiles.get(value, point)
         if in_hex or isinstance(element, Pointer):
-            pattern, term = f"0x%0{2 * element.size}llx", term.bits.resize("i64", signed=False)
+            pattern = f"0x%0{2 * element.size}llx"
+            term = term.bits.resize("i64", signed=False)
         elif element.is_float:
-            pattern, term = "%f", widen(term, element).resize("double")
+            pattern = "%f"
+            term = widen(term, element).resize("double")
         else:
-            pattern, term = "%lld" if element.is_signed else "%llu", term.resize("i64", element.is_signed)
+            pattern = "%lld" if element.is_signed else "%llu"
+            term = term.resize("i64", element.is_signed)
         index = [each.first for each in point.index]
         _line(tiles, f"idx ({', '.join(['%lld'] * len(index))}) %s{pattern}", program, [*index, label, term])
 

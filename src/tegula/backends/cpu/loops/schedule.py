@@ -50,9 +50,11 @@ def feeding(operand: Value) -> list[Op]:
 
 class Scheduler:
     def __init__(self, kernel: Kernel, addresses: Addresses) -> None:
-        self._aliasing, self._addresses = Aliasing(kernel), addresses
+        self._aliasing = Aliasing(kernel)
+        self._addresses = addresses
         self.leaves: dict[Value, tuple[Value, ...]] = {}  # of each lazy tile: the other values that it is made from
-        deferred, depths = set(_deferred(kernel)), dict[Value, int]()
+        deferred = set(_deferred(kernel))
+        depths: dict[Value, int] = {}
         for op in kernel.body.walk():
             if len(op.results) == 1 and op.result.shape:
                 depth = max((depths.get(value, _DEEPEST) for value in op.operands), default=0) + 1
@@ -91,15 +93,15 @@ class Scheduler:
     def _alone(self, op: Op) -> Step:
         nested = (op.name in _NESTED or OPS[op.name].elementwise) and not is_view(op)
         # A gather runs over its indices, and reads its source anywhere.
-        roaming, direct = (op.operands[:1], op.operands[1:]) if op.name == "gather" else ([], op.operands)
+        roaming = op.operands[:1] if op.name == "gather" else []
+        direct = op.operands[len(roaming) :]
         step = Step([op], (direct[0].shape or None) if nested else None)
         uses = self.sources(op.reads())
         if step.shape:
             moved = {*roaming, *self.sources(value for value in op.operands if value in self.leaves)}
             aligned = {value for value in direct if value not in moved}
         else:
-            taken_over = op.operands[2:] if op.name in ("dot", "for") else op.operands if op.name == "while" else []
-            aligned = {value for value in taken_over if uses.count(value) == 1}
+            aligned = {value for value in _taken_over(op) if uses.count(value) == 1}
         step.reads = {value: value in aligned for value in uses}
         step.effectful = [op] if effects_of(op) else []
         if step.shape and op.name in ("load", "store"):
@@ -135,6 +137,13 @@ class Scheduler:
             if (writes(op) or writes(other)) and self._aliasing.may_alias(op.operands[0], other.operands[0]):
                 return True
         return False
+
+
+def _taken_over(op: Op) -> list[Value]:
+    """The operands whose buffers the op's results may go on living in."""
+    if op.name in ("dot", "for"):
+        return op.operands[2:]
+    return op.operands if op.name == "while" else []
 
 
 def _deferred(kernel: Kernel) -> Iterator[Op]:

@@ -31,7 +31,8 @@ class Arena:
         self.extent = 0
 
     def take(self, size: int) -> Buffer:
-        size, offset = -(-size // CACHE_LINE) * CACHE_LINE, MARGIN
+        size += -size % CACHE_LINE
+        offset = MARGIN
         for taken in sorted(self._taken, key=lambda buffer: buffer.offset):
             if taken.offset - offset >= size:
                 break

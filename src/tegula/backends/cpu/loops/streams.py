@@ -37,7 +37,8 @@ class Streams:
 
     def record(self, op: Op, pointer: Term) -> None:
         if op in self._places:
-            (last, guess), address = self._places[op], pointer.bits
+            last, guess = self._places[op]
+            address = pointer.bits
             guess.set(address + address - last.get())
             last.set(address)
 

@@ -22,14 +22,21 @@ def innermost(shape: Shape) -> int:
 
 def lanes_for(side: int, register: int) -> int:
     """Two registers at a time hide an instruction's latency. A row's first vector is always full."""
-    return 2 * register if side % (2 * register) == 0 else min(register, 1 << side.bit_length() - 1)
+    if side % (2 * register) == 0:
+        return 2 * register
+    return min(register, power_of_two_within(side))
+
+
+def power_of_two_within(number: int) -> int:
+    return 1 << (number.bit_length() - 1)
 
 
 class Sweep:
     def __init__(
         self, tiles: Tiles, shape: Shape, axis: int | None = None, lanes: int = 0, windows: Sequence[Window] = ()
     ) -> None:
-        self.tiles, self.shape = tiles, shape
+        self.tiles = tiles
+        self.shape = shape
         self.axis = innermost(shape) if axis is None else axis
         self.lanes = lanes or lanes_for(shape[self.axis], tiles.code.machine.lanes)
         self.windows = windows if self.lanes > 1 else ()
@@ -40,7 +47,9 @@ class Sweep:
             stride = window.stride(self.axis)
             if stride is not None and stride.constant in (1, None) and not window.op.attributes.get("volatile"):
                 self.runs.append(window)
-                self.bounds += window.wraps + ([] if stride == 1 else [stride - 1, -stride + 1])
+                self.bounds += window.wraps
+                if stride != 1:  # it is known only at run time, and must be neither less than 1 nor more
+                    self.bounds += [stride - 1, -stride + 1]
 
     @contextmanager
     def rows(self, corner: Sequence[Term] = ()) -> Iterator[list[Term]]:
@@ -51,7 +60,9 @@ class Sweep:
             yield [at + start for at, start in zip(row, corner, strict=True)] if corner else row
 
     def across(self, row: Sequence[Term], body: Callable[[Point], None]) -> None:
-        tiles, code, side = self.tiles, self.tiles.code, self.shape[self.axis]
+        tiles = self.tiles
+        code = tiles.code
+        side = self.shape[self.axis]
         split = code.constant(side - side % self.lanes)
         if self.bounds:
             split = leading(tiles, self.bounds, row, self.shape, self.axis) & -self.lanes
@@ -82,12 +93,16 @@ class Sweep:
     def describe(self, window: Window) -> str:
         """How an access is done, for the explanation."""
         pointer, mask = window.op.operands[:2]
-        stride, vectors = window.stride(self.axis), f"vectors of {self.lanes} along axis {self.axis}"
+        stride = window.stride(self.axis)
+        vectors = f"vectors of {self.lanes} along axis {self.axis}"
         if self.lanes == 1 or window.op.attributes.get("volatile"):
             return "one element at a time"
         if window in self.runs:
-            how = vectors + (" where the stride is 1" if stride != 1 else "")
-            how += " where the index does not wrap" if window.wraps else ""
+            how = vectors
+            if stride != 1:
+                how += " where the stride is 1"
+            if window.wraps:
+                how += " where the index does not wrap"
         elif stride is not None:
             how = f"element by element, since the stride along axis {self.axis} is {stride}"
         elif self.tiles.addresses.contiguity(pointer, list(window.axes).index(self.axis)) % self.lanes == 0:

@@ -57,7 +57,9 @@ def position(code: Function, index: Index, shape: Shape) -> Coordinate:
 
 class Tiles:
     def __init__(self, kernel: Kernel, code: Function, scratch: Term) -> None:
-        self.code, self.scratch, self.arena = code, scratch, Arena()
+        self.code = code
+        self.scratch = scratch
+        self.arena = Arena()
         self.addresses = Addresses(kernel)
         self.scheduler = Scheduler(kernel, self.addresses)
         self.fuse = kernel.options.enable_fp_fusion
@@ -65,7 +67,8 @@ class Tiles:
         self.scalars: dict[Value, Term] = {}
         self.buffers: dict[Value, Buffer] = {}
         self.notes: list[tuple[Location, str]] = []
-        self.zero, self.true = Coordinate(code.constant(0)), code.constant(1, "i1")
+        self.zero = Coordinate(code.constant(0))
+        self.true = code.constant(1, "i1")
 
     def is_lazy(self, value: Value) -> bool:
         return value in self.scheduler.leaves
@@ -108,9 +111,12 @@ class Tiles:
                 return self.get(op.operands[0], point, moved)
             case "gather":
                 source, indices = op.operands
-                axis, signed = op["axis"], indices.element.is_signed
+                axis = op["axis"]
+                signed = indices.element.is_signed
                 chosen = self.get(indices, point, index).resize("i64", signed)
-                chosen = (chosen.at_least(0) if signed else chosen).intrinsic("umin", source.shape[axis] - 1)
+                if signed:
+                    chosen = chosen.at_least(0)
+                chosen = chosen.intrinsic("umin", source.shape[axis] - 1)  # a bad index must not leave the buffer
                 return self.get(source, point, (*index[:axis], Coordinate(chosen), *index[axis + 1 :]))
             case "load":
                 return self._load(op, point, index)
@@ -119,7 +125,9 @@ class Tiles:
     # Scratch memory
 
     def read(self, buffer: Buffer, element: Element, place: Coordinate, point: Point) -> Term:
-        code, kind, (first, step) = self.code, stored_kind(element), place
+        code = self.code
+        kind = stored_kind(element)
+        first, step = place
         if first.lanes > 1 or abs(step) > 4:
             offsets = point.live.select(place.term(point.lanes).resize("i32"), 0)
             pointers = self.pointer(buffer).at(offsets, kind)
@@ -127,18 +135,23 @@ class Tiles:
         if step in (0, 1):
             run = code.load(self.pointer(buffer).at(first, kind), kind, point.lanes if step else 1)
             return from_stored(run, element)
+        # For a short step, loading the whole span and picking from it is faster than a gather.
         lowest = min(step * (point.lanes - 1), 0)
         span = code.load(self.pointer(buffer).at(first + lowest, kind), kind, abs(step) * point.lanes)
         return from_stored(span.shuffle([lane * step - lowest for lane in range(point.lanes)]), element)
 
     def write(self, buffer: Buffer, place: Coordinate, term: Term, point: Point) -> None:
-        term, live, (first, step) = to_stored(term).spread(point.lanes), point.live.spread(point.lanes), place
+        term = to_stored(term).spread(point.lanes)
+        live = point.live.spread(point.lanes)
+        first, step = place
         if abs(step) > 1:
             memory.scatter(self.pointer(buffer).at(place.term(point.lanes), term.kind), live, term)
             return
         if step < 0:
             backwards = range(point.lanes)[::-1]
-            first, term, live = first - (point.lanes - 1), term.shuffle(backwards), live.shuffle(backwards)
+            first -= point.lanes - 1
+            term = term.shuffle(backwards)
+            live = live.shuffle(backwards)
         pointer = self.pointer(buffer).at(first, term.kind)
         if live.number != 1:  # the memory is this thread's own, so writing back what was there is as good as a mask
             term = live.select(term, self.code.load(pointer, term.kind, point.lanes))
@@ -151,11 +164,13 @@ class Tiles:
         if op in point.runs:
             return point.runs[op], self.true, point.runs[op]
         pointer = op.operands[0]
-        addresses, follows = self.get(pointer, point, index), self.true.like(0)
+        addresses = self.get(pointer, point, index)
+        follows = self.true.like(0)
         first = addresses.lane(0)
         if addresses.lanes > 1 and not op.attributes.get("volatile"):
             axis = next(axis for axis, each in enumerate(index) if each.step)
-            stride, runs = self.addresses.stride(pointer, axis), self.addresses.contiguity(pointer, axis)
+            stride = self.addresses.stride(pointer, axis)
+            runs = self.addresses.contiguity(pointer, axis)
             if runs == pointer.shape[axis] or runs % point.lanes == 0:
                 follows = self.true
                 if self.is_lazy(pointer):
@@ -165,7 +180,8 @@ class Tiles:
         return first.view("ptr"), follows, addresses.view("ptr")
 
     def _load(self, op: Op, point: Point, index: Index) -> Term:
-        mask, other = self.get(op.operands[1], point, index) & point.live, self.get(op.operands[2], point, index)
+        mask = self.get(op.operands[1], point, index) & point.live
+        other = self.get(op.operands[2], point, index)
         first, follows, pointers = self._run(op, point, index, mask)
         other = to_stored(other)
         loaded = self.code.choose(
@@ -177,7 +193,8 @@ class Tiles:
         return from_stored(loaded, op.result.element)
 
     def store(self, op: Op, point: Point) -> None:
-        mask, data = self.get(op.operands[1], point) & point.live, to_stored(self.get(op.operands[2], point))
+        mask = self.get(op.operands[1], point) & point.live
+        data = to_stored(self.get(op.operands[2], point))
         first, follows, pointers = self._run(op, point, point.index, mask)
         self.code.branch(
             follows,

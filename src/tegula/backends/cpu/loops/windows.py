@@ -25,7 +25,9 @@ class Window:
     """
 
     def __init__(self, tiles: Tiles, op: Op, along: Sequence[int], axes: Sequence[int] | None = None) -> None:
-        self.tiles, self.op, self.along = tiles, op, along
+        self.tiles = tiles
+        self.op = op
+        self.along = along
         pointer, mask = op.operands[:2]
         self.axes = range(len(pointer.shape)) if axes is None else axes
         self.wraps: list[Polynomial] = []  # the bounds within which `address` is right
@@ -91,7 +93,8 @@ class Window:
 
 
 def evaluate(tiles: Tiles, form: Polynomial, index: Sequence[Term] = (), kind: str = "i64") -> Term:
-    point, total = tiles.point(), tiles.code.constant(0, kind)
+    point = tiles.point()
+    total = tiles.code.constant(0, kind)
     # What does not change from row to row comes first, so that it can leave the loops.
     for monomial, coefficient in sorted(form.terms.items(), key=lambda term: any(atom.varies for atom in term[0])):
         product = tiles.code.constant(coefficient, kind)
@@ -115,7 +118,10 @@ def _bits_for(bound: Polynomial) -> int:
     """That hold it, whatever its atoms are. An address may wrap as the machine's does, but a bound's sign must not."""
 
     def magnitude(atom: Atom) -> int:
-        return 1 << atom.value.element.bits - atom.value.element.is_signed if atom.value else MOST_ELEMENTS
+        if not atom.value:
+            return MOST_ELEMENTS
+        element = atom.value.element
+        return 1 << (element.bits - element.is_signed)
 
     largest = sum(abs(count) * math.prod(map(magnitude, atoms)) for atoms, count in bound.terms.items())
     return largest.bit_length() + 1

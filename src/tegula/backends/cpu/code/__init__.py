@@ -1,0 +1,13 @@
+"""Writes LLVM IR as text, from Python expressions and structured control flow.
+
+A term is a scalar or a vector, and an operation on both repeats the scalar. So one piece of Python serves scalar code
+and vector code, and what is the same in every lane stays scalar:
+
+    with code.loop(0, count, 16) as index:
+        code.store(code.load(source.at(index, "float"), "float", 16) * 2.0 + bias, result.at(index, "float"))
+"""
+
+from tegula.backends.cpu.code.functions import Function, Module
+from tegula.backends.cpu.code.terms import BITS, Operand, Term, Variable, joined
+
+__all__ = ["BITS", "Function", "Module", "Operand", "Term", "Variable", "joined"]
