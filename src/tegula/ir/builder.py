@@ -22,7 +22,8 @@ class Builder:
 
     @contextmanager
     def inside(self, region: Region) -> Iterator[Region]:
-        outer, self.region = self.region, region
+        outer = self.region
+        self.region = region
         try:
             yield region
         finally:

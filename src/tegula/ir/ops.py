@@ -100,7 +100,8 @@ def check_region(region: Region, arguments: Sequence[Type], results: Sequence[Ty
 @declare("constant", value=int | float)
 def _constant(op: Op) -> None:
     """A tile with `value` in every element."""
-    element, value = op.result.element, op["value"]
+    element = op.result.element
+    value = op["value"]
     require(isinstance(element, Scalar) and isinstance(value, float) == element.is_float, f"{value} is no {element}")
     require(element.is_float or op.result.scalar.wrap(value) == value, f"{value} does not fit in {element}")
 
@@ -127,7 +128,8 @@ def _keeps_element(op: Op) -> None:
 def _broadcast(op: Op) -> None:
     """Repeats a scalar, or a tile of the same rank along its sides of 1."""
     _keeps_element(op)
-    old, new = op.operands[0].shape, op.result.shape
+    old = op.operands[0].shape
+    new = op.result.shape
     fits = len(old) == len(new) and all(side in (1, wanted) for side, wanted in zip(old, new, strict=True))
     require(fits or not old, f"cannot broadcast {old} to {new}")
 
@@ -161,7 +163,8 @@ def _slice(op: Op) -> None:
 @declare("concat", "left right", axis=int)
 def _concat(op: Op) -> None:
     _keeps_element(op)
-    axis, (left, right) = op["axis"], op.operands
+    axis = op["axis"]
+    left, right = op.operands
     for value in (left, right, op.result):
         _is_axis(axis, value)
         require(without(value.shape, axis) == without(left.shape, axis), "the other sides must match")
@@ -348,7 +351,8 @@ _KINDS = ("add", "min", "max", "and", "or", "xor", "exchange")
 def _atomic(op: Op) -> None:
     """Gives the old values, and 0 where the mask is false. Floats take `exchange`, and `add` from 16 bits up."""
     _check_access(op.operands[0], op.operands[1], op.operands[2], op.result)
-    element, kind = op.result.element, op["kind"]
+    element = op.result.element
+    kind = op["kind"]
     if element.is_float:
         require(element.bits >= {"add": 16, "exchange": 32}.get(kind, 128), f"no atomic {kind} of {element}")
     require(element.is_float or element.bits >= 32, f"no atomic {kind} of {element}")
@@ -425,7 +429,8 @@ class Window(NamedTuple):
     @staticmethod
     def of(values: Sequence[Value]) -> "Window":
         """Reads an op's operands. A stored tile, which comes last, is left out."""
-        rank, rest = len(values) // 7 - 1, iter(values[1:])
+        rank = len(values) // 7 - 1
+        rest = iter(values[1:])
         counts = (rank + 2, rank + 2, rank, rank, rank, rank, 2, rank)
         return Window(values[0], *([next(rest) for _ in range(count)] for count in counts))
 
@@ -506,7 +511,8 @@ def _barrier(op: Op) -> None:
 def _for(op: Op) -> None:
     """Counts up while below `stop`, or not at all if the step is under 1. The body takes the counter first."""
     _alike(*op.operands[:3])
-    counter, carried = op.operands[0].type, types_of(op.operands[3:])
+    counter = op.operands[0].type
+    carried = types_of(op.operands[3:])
     require(counter.element.is_integer and counter.element.bits >= 32 and not counter.shape, "bad bounds")
     check_region(op.regions[0], [counter, *carried], carried)
     require(types_of(op.results) == carried, "the results must be what the loop carries")

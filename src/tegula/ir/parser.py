@@ -94,7 +94,8 @@ class _Parser:
 
     def record(self, defaults: Any) -> dict[str, Any]:
         """Attributes for the fields of a dataclass, whose optional ones are all integers."""
-        known, given = asdict(defaults), self.attributes()
+        known = asdict(defaults)
+        given = self.attributes()
         for name, value in given.items():
             if name not in known:
                 self.fail(f"{name!r} is not one of {', '.join(known)}")
@@ -170,7 +171,8 @@ class _Parser:
         return kernel
 
     def parameter(self, kernel: Kernel) -> None:
-        value, facts = self.argument(), Facts(**self.record(Facts()))
+        value = self.argument()
+        facts = Facts(**self.record(Facts()))
         if value.shape or not 1 <= facts.divisor <= 1 << 30:
             self.fail("a parameter is a scalar or a pointer, with a divisor from 1 to 2^30")
         if facts.equals is not None and not (
@@ -181,7 +183,8 @@ class _Parser:
         kernel.facts.append(facts)
 
     def location(self, locations: dict[int, Location]) -> None:
-        number, parts = self.integer(), self.record(UNKNOWN)
+        number = self.integer()
+        parts = self.record(UNKNOWN)
         if parts.get("caller") is not None:
             parts["caller"] = locations.get(parts["caller"]) or self.fail("its caller must come first")
         if any(not 0 <= parts.get(name, 0) < 1 << 24 for name in ("line", "column", "end_column")):
@@ -200,7 +203,8 @@ class _Parser:
             self.expect("=")
         if (name := self.take("an op")) not in OPS:
             self.fail(f"there is no op {name[:40]!r}")
-        operands, attributes = self.uses(), OPS[name].defaults | self.attributes()
+        operands = self.uses()
+        attributes = OPS[name].defaults | self.attributes()
         types = self.several(self.type) if self.accept(":") else []
         if len(types) != len(names):
             self.fail("each result needs one type")

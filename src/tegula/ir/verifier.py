@@ -13,7 +13,8 @@ class InvalidIR(InternalError):
     """The compiler's own fault, unless the IR came from text, in which case the parser reports it with its line."""
 
     def __init__(self, op: Op | None, reason: str) -> None:
-        self.op, self.reason = op, f"{op.name}: {reason}" if op else reason
+        self.op = op
+        self.reason = f"{op.name}: {reason}" if op else reason
         super().__init__(op.location.report(f"invalid IR: {self.reason}") if op else f"invalid IR: {reason}")
 
 

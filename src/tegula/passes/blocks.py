@@ -12,7 +12,8 @@ from tegula.passes.rewriting import rewrite
 
 def expand_block(builder: Builder, block: Block, shape: Shape) -> tuple[Value, Value]:
     """The pointer to each element of the tile, and whether it lies in the array."""
-    pointers, mask = builder.broadcast(block.base, shape), builder.constant(1, I1, shape)
+    pointers = builder.broadcast(block.base, shape)
+    mask = builder.constant(1, I1, shape)
     for axis, (size, stride, start) in enumerate(zip(block.shape, block.strides, block.starts, strict=True)):
         element = I32 if size.element == start.element == I32 else I64
         first, end = (builder.broadcast(builder.cast(each, element), shape) for each in (start, size))

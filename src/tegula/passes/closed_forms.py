@@ -20,13 +20,18 @@ def close_forms(kernel: Kernel) -> None:
 def _close(builder: Builder, loop: Op) -> list[Value] | None:
     if loop.name != "for":
         return None
-    body, (start, stop, step) = loop.regions[0], loop.operands[:3]
-    counter, varying = body.arguments[0], defined_in(loop)
+    body = loop.regions[0]
+    start, stop, step = loop.operands[:3]
+    counter = body.arguments[0]
+    varying = defined_in(loop)
     prologue = Builder(Region(), loop.location)
-    trip, trips, inside = counter, stop, {}
+    trip = counter
+    trips = stop
+    inside = {}
     if (start.constant, step.constant) != (0, 1):
         count = _trip_count(builder, start, stop, step)
-        trip, trips = Value(count.type, "trip"), builder.value("trips", [count, start, stop, step], count.type)
+        trip = Value(count.type, "trip")
+        trips = builder.value("trips", [count, start, stop, step], count.type)
         advance = prologue.binary("mul", prologue.cast(trip, start.scalar), step)
         inside[counter] = prologue.binary("add", start, advance)
     loop.operands[:3] = [builder.like(0, trip), trips, builder.like(1, trip)]

@@ -14,7 +14,8 @@ Rule: TypeAlias = Callable[[Builder, Op], Value | Sequence[Value] | None]
 def rewrite(region: Region, rule: Rule, replacements: dict[Value, Value] | None = None) -> None:
     """Goes in program order, inner regions before their op. The rule sees operands that are already replaced."""
     replacements = {} if replacements is None else replacements
-    ops, region.ops = region.ops, []
+    ops = region.ops
+    region.ops = []
     builder = Builder(region)
     for op in ops:
         op.operands = [replacements.get(value, value) for value in op.operands]

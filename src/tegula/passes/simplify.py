@@ -54,7 +54,8 @@ def _simpler(builder: Builder, op: Op) -> Value | Sequence[Value] | None:
 
 
 def _simpler_shape(builder: Builder, op: Op) -> Value | None:
-    source, result = op.operands[0], op.result
+    source = op.operands[0]
+    result = op.result
     if source.constant is not None:
         return builder.like(source.constant, result)
     if scalar := splat(builder, source):
@@ -80,7 +81,8 @@ def splat(builder: Builder, value: Value) -> Value | None:
 
 def _folded(builder: Builder, op: Op) -> Value | None:
     numbers = [value.constant for value in op.operands]
-    source, result = op.operands[0].element, op.result
+    source = op.operands[0].element
+    result = op.result
     if None in numbers:
         return None
     first = numbers[0] or 0
@@ -98,7 +100,8 @@ def _folded(builder: Builder, op: Op) -> Value | None:
 
 
 def _identity(builder: Builder, op: Op) -> Value | None:
-    first, last = op.operands[0], op.operands[-1]
+    first = op.operands[0]
+    last = op.operands[-1]
     if op.name == "select":
         if op.operands[1] is last or (last.element.is_integer and op.operands[1].constant == last.constant is not None):
             return last  # as for the unit stride that all of a tuple's descriptors share
@@ -116,7 +119,8 @@ def _identity(builder: Builder, op: Op) -> Value | None:
 
 def _undivided(multiple: Value, rest: Value) -> Value | None:
     """The x in `x // n * n + x % n`, which is how a program's number returns from two dimensions to one."""
-    product, remainder = multiple.made_by("mul"), rest.made_by("rem")
+    product = multiple.made_by("mul")
+    remainder = rest.made_by("rem")
     for quotient, factor in (product.operands, product.operands[::-1]) if product and remainder else ():
         division = quotient.made_by("div")
         if division and remainder and division.operands == remainder.operands and factor is remainder.operands[1]:

@@ -82,7 +82,8 @@ class _Twins:
 
     def _make(self, value: Value) -> Value:
         owner, region = self.owners.get(value, (None, self.body))
-        op, type = value.op, Type(I1 if value.element == I1 else I64, value.shape)
+        op = value.op
+        type = Type(I1 if value.element == I1 else I64, value.shape)
         builder = Builder(self.added[op or region], *([place.location] if (place := op or owner) else []))
         if value in self.hashes:
             return builder.cast(value, I64)
@@ -100,7 +101,8 @@ class _Twins:
 
     def _count_wide(self, loop: Op, builder: Builder) -> Value:
         body = loop.regions[0]
-        narrow, body.arguments[0] = body.arguments[0], Value(Type(I64), body.arguments[0].name)
+        narrow = body.arguments[0]
+        body.arguments[0] = Value(Type(I64), body.arguments[0].name)
         loop.operands[:3] = map(self.wide, loop.operands[:3])
         builder.region.ops.append(Op("cast", body.arguments[:1], [narrow], {"rounding": "nearest"}, [], loop.location))
         return body.arguments[0]
@@ -112,7 +114,8 @@ class _Twins:
         holders = [op.results] if op.name == "if" else [op.results, *(region.arguments for region in op.regions)]
         from_end = next(values.index(value) - len(values) for values in holders if value in values)
         for values in holders:
-            old, new = values[from_end], Value(type, value.name, op if values is op.results else None)
+            old = values[from_end]
+            new = Value(type, value.name, op if values is op.results else None)
             values.append(new)
             self.twins[old] = new
         lists = [region.results for region in op.regions] if op.name == "if" else [op.operands, op.regions[-1].results]

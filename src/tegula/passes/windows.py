@@ -25,7 +25,8 @@ def expand_window(builder: Builder, window: Window, shape: Shape) -> tuple[Value
     (batch, *sizes, channels), *per_axis, (pixel, channel), tap = (
         [builder.cast(value, element) for value in part] for part in (window.shape, *window[3:])
     )
-    both, last = partial(builder.binary, "and"), builder.binary("sub", batch, 1)
+    both = partial(builder.binary, "and")
+    last = builder.binary("sub", batch, 1)
 
     def apply(name: str, left: Value, right: Value) -> Value:
         return builder.binary(name, left, builder.broadcast(right, left.shape))
@@ -37,11 +38,13 @@ def expand_window(builder: Builder, window: Window, shape: Shape) -> tuple[Value
         return apply("mul", builder.cast(index, I64), builder.cast(stride, I64))
 
     rest = rows = apply("add", builder.arange(shape[0], element), pixel)
-    inside, offsets = [builder.compare("ge", rows, 0)], []
+    inside = [builder.compare("ge", rows, 0)]
+    offsets = []
     axes = zip(sizes, window.strides[1:-1], tap, *per_axis, strict=True)
     for size, stride, offset, side, extent, step, padding in reversed(list(axes)):
         divisor = builder.binary("max", side, 1)
-        position, rest = apply("rem", rest, divisor), apply("div", rest, divisor)
+        position = apply("rem", rest, divisor)
+        rest = apply("div", rest, divisor)
         index = apply("add", apply("mul", position, step), builder.binary("sub", offset, padding))
         inside.append(within(index, size))
         offsets.append(scaled(index, stride))

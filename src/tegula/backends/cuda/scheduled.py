@@ -109,7 +109,8 @@ def _product(op: Op) -> None:
     elif op["instruction"] != "fma":
         require(depth % 32 == 0 and op.result.element.bits == 32, "tensor cores add 32 bytes of K to 32-bit sums")
     if op["instruction"] == "wgmma":
-        (down, across), shape = op["warps"], op.result.shape
+        down, across = op["warps"]
+        shape = op.result.shape
         fits = len(shape) == 2 and down % 4 == 0 and shape[0] % (16 * down) == 0 and shape[1] % (8 * across) == 0
         require(fits, "each group of 4 warps needs a multiple of 64 rows and of 8 columns")
     special = op["in_flight"] or op["interleaved"] or op["narrow_depth"]

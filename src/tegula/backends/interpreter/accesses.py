@@ -18,7 +18,8 @@ class Accesses:
     """One program's way to the memory. There is a method for each op, with the op's name and operands."""
 
     def __init__(self, memory: Memory, clock: Clock, waits: bool) -> None:
-        self.memory, self.clock = memory, clock
+        self.memory = memory
+        self.clock = clock
         self.waits = waits  # whether the kernel has a loop that could wait for a change
 
     def load(self, op: Op, pointer: Any, mask: Array, other: Any) -> Array:
@@ -48,7 +49,8 @@ class Accesses:
         return self._modify(op, pointer, mask, lambda old, lanes: np.where(old == wanted[lanes], tile[lanes], old))
 
     def block_load(self, op: Op, *block: Any) -> Array:
-        element, shape = op.result.scalar, op.result.shape
+        element = op.result.scalar
+        shape = op.result.shape
         padding = convert(np.float64(np.nan if op["padding"] == "nan" else 0), F64, element)
         return self.load(op, *_block_pointers(block, element, shape), np.broadcast_to(padding, shape))
 
@@ -62,7 +64,8 @@ class Accesses:
         if not len(lanes):
             return
         pointer = pointer if type(pointer) is Traced else Traced(pointer)
-        size, writing = op.operands[0].scalar.size, "write" in OPS[op.name].effects
+        size = op.operands[0].scalar.size
+        writing = "write" in OPS[op.name].effects
         addresses = np.ravel(pointer.data)[lanes]
         origin = pointer.origin if type(pointer.origin) is int else np.ravel(pointer.origin)[lanes]
         try:
@@ -73,7 +76,8 @@ class Accesses:
             raise _with_overflow(fault, op, pointer) from None
 
     def _write(self, op: Op, area: Area, addresses: Array, lanes: Array, bits: Array) -> None:
-        view, indices = area.view(bits.itemsize), (addresses - area.base) // bits.itemsize
+        view = area.view(bits.itemsize)
+        indices = (addresses - area.base) // bits.itemsize
         old = view[indices]
         view[indices] = bits
         new = view[indices]  # of several elements with one address, the one that won
@@ -102,7 +106,8 @@ class Accesses:
         try:
             enter(self.clock, op, addresses, size, *more)
         except Race as race:
-            target, earlier = area.describe(int(addresses[race.position]), size), race.earlier
+            target = area.describe(int(addresses[race.position]), size)
+            earlier = race.earlier
             did = "wrote" if "write" in OPS[earlier.op.name].effects else "read"
             deed = f"{'writes' if more else 'reads'} {target}, in a race with program {earlier.program}"
             advice = (

@@ -99,6 +99,7 @@ def _narrow(tile: Array, target: Scalar) -> Array:
 def _truncate(tile: Array, target: Scalar) -> Array:
     low, high = (dtype_of(target).type(limit) for limit in target.limits)
     tile = tile.astype(np.float64)
-    under, over = tile <= float(low), tile >= float(high)
+    under = tile <= float(low)
+    over = tile >= float(high)
     inside = np.where(under | over | np.isnan(tile), 0, tile).astype(dtype_of(target))
     return np.where(under, low, np.where(over, high, inside))

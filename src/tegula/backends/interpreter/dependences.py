@@ -16,7 +16,8 @@ _PLAIN_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "rem", "min", "max", 
 def keeps_magnitude(op: Op) -> bool:
     """False for bitwise ops, and casts that narrow or only drop the sign: a hash that wraps before one is meant to."""
     if op.name == "cast":
-        source, target = op.operands[0].element, op.result.element
+        source = op.operands[0].element
+        target = op.result.element
         return source.is_integer and target.is_integer and target.bits >= source.bits + (not target.is_signed)
     return op.name in MOVERS or op.name in _PLAIN_ARITHMETIC
 

@@ -21,7 +21,8 @@ Combiner = Callable[[list[Array], list[Array]], list[Array]]
 
 def function_of(op: Op, reaches_address: bool) -> Function:
     """The op as a function that also takes Traced operands, and gives a Traced result where one is due."""
-    apply, element = _on_arrays(op), op.result.element
+    apply = _on_arrays(op)
+    element = op.result.element
     if not op.operands:
         tile = apply()
         return lambda: tile
@@ -33,7 +34,9 @@ def function_of(op: Op, reaches_address: bool) -> Function:
 
 
 def _on_arrays(op: Op) -> Function:
-    shape, element, dtype = op.result.shape, op.result.scalar, dtype_of(op.result.element)
+    shape = op.result.shape
+    element = op.result.scalar
+    dtype = dtype_of(op.result.element)
     source = op.operands[0].scalar if op.operands else element
     if op.name == "hint" or (op.name in MOVERS and len(op.operands) == 1 and not shape + op.operands[0].shape):
         return lambda tile: tile
@@ -104,9 +107,11 @@ def _tracing_overflow(op: Op, apply: Function) -> Function:
 
     def evaluate(*operands: Any) -> Any:
         if Traced in map(type, operands):
-            result, exact = apply(*map(plain, operands)), widely(*_exact(op, operands))
+            result = apply(*map(plain, operands))
+            exact = widely(*_exact(op, operands))
         elif may_overflow:
-            result, exact = apply(*operands), widely(operands[0].astype(np.int64), operands[1])
+            result = apply(*operands)
+            exact = widely(operands[0].astype(np.int64), operands[1])
         else:
             return apply(*operands)
         return Traced(result, NO_ORIGIN, exact, _overflowed(operands) or op) if (result != exact).any() else result
@@ -150,7 +155,8 @@ def reduce(tiles: list[Array], axis: int, combine: Combiner) -> list[Array]:
 def scan(tiles: list[Array], axis: int, reverse: bool, combine: Combiner) -> list[Array]:
     """Each step doubles the run of elements that every prefix covers."""
     direction = slice(None, None, -1 if reverse else 1)
-    tiles, reach = [np.moveaxis(tile, axis, 0)[direction] for tile in tiles], 1
+    tiles = [np.moveaxis(tile, axis, 0)[direction] for tile in tiles]
+    reach = 1
     while reach < len(tiles[0]):
         longer = combine([tile[:-reach] for tile in tiles], [tile[reach:] for tile in tiles])
         tiles = [np.concatenate([tile[:reach], rest]) for tile, rest in zip(tiles, longer, strict=True)]

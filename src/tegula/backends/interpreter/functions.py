@@ -26,7 +26,8 @@ def _each(function: Function, dtype: object = np.float64) -> Function:
 def _from_c(name: str, count: int = 1) -> Function:
     """C's own function, which NumPy lacks. Python's would raise where this gives an infinity or a NaN."""
     function = getattr(ctypes.CDLL(ctypes.util.find_library("m")), name)
-    function.argtypes, function.restype = [ctypes.c_double] * count, ctypes.c_double
+    function.argtypes = [ctypes.c_double] * count
+    function.restype = ctypes.c_double
     return function
 
 
@@ -117,7 +118,8 @@ _FLOAT: dict[str, Function] = {
 
 
 def _of_integers(name: str, element: Scalar) -> Function:
-    width, ones = element.bits, (1 << element.bits) - 1
+    width = element.bits
+    ones = (1 << element.bits) - 1
     functions: dict[str, Callable[..., int]] = {
         "brev": lambda x: int(f"{x & ones:0{width}b}"[::-1], 2),
         "clz": lambda x: width - (x & ones).bit_length(),

@@ -26,7 +26,8 @@ class Area:
     """An extent, with views of it, and the history of its accesses if programs could race there."""
 
     def __init__(self, extent: Extent, pointer: int, history: History | None) -> None:
-        self.extent, self.history = extent, history
+        self.extent = extent
+        self.history = history
         self.pointer = pointer  # what messages count elements from
         self.base = extent.start & -8
         self.views: dict[int, Array] = {}
@@ -45,14 +46,16 @@ class Area:
         )
 
     def check(self, addresses: Array, lanes: Array, size: int, writing: bool) -> None:
-        extent, verb = self.extent, "writes" if writing else "reads"
+        extent = self.extent
+        verb = "writes" if writing else "reads"
 
         def refuse(wrong: Array, reason: str, advice: str, kind: type[Fault] = Fault) -> Fault:
             first = int(wrong.argmax())
             return kind(f"{verb} {self.describe(int(addresses[first]), size)}, {reason}", advice, int(lanes[first]))
 
         if addresses.min() < extent.start or addresses.max() > extent.stop - size:
-            low, high = (extent.start - self.pointer) // size, (extent.stop - self.pointer) // size - 1
+            low = (extent.start - self.pointer) // size
+            high = (extent.stop - self.pointer) // size - 1
             span = f"spans the elements from {low} to {high}" if high >= low else "is empty"
             advice = f"{extent.name or 'The memory there'} {span}. Correct the offset, or mask the access."
             outside = (addresses < extent.start) | (addresses > extent.stop - size)

@@ -33,7 +33,8 @@ class Launch:
     """What all programs share."""
 
     def __init__(self, dependences: Dependences, grid: Place, memory: Memory) -> None:
-        self.grid, self.memory = grid, memory
+        self.grid = grid
+        self.memory = memory
         addressing = dependences.on_the_way_to_addresses()
         self.functions: dict[Op, Function] = {
             op: function_of(op, op.result in addressing)
@@ -46,12 +47,14 @@ class Launch:
 
 class Program:
     def __init__(self, launch: Launch, clock: Clock) -> None:
-        self.launch, self.place = launch, clock.place
+        self.launch = launch
+        self.place = clock.place
         self.accesses = Accesses(launch.memory, clock, bool(launch.steering))
         self.values: dict[Value, Any] = {}
 
     def run(self, region: Region, arguments: Sequence[Any]) -> Run:
-        values, functions = self.values, self.launch.functions
+        values = self.values
+        functions = self.launch.functions
         values.update(zip(region.arguments, arguments, strict=True))
         for op in region.ops:
             operands = [values[each] for each in op.operands]
@@ -75,14 +78,17 @@ class Program:
 
     def _repeat(self, loop: Op, carried: list[Any]) -> Run:
         """A turn that ends in the state in which it began would be repeated for ever, so the program pauses."""
-        (test, body), steering = loop.regions, self.launch.steering[loop]
-        before, turns = None, 0
+        test, body = loop.regions
+        steering = self.launch.steering[loop]
+        before = None
+        turns = 0
         while True:
             state = [plain(each).tobytes() for each, steers in zip(carried, steering, strict=True) if steers]
             stuck = before == (state, self.launch.memory.fingerprint)
             if stuck or (turns % _PATIENCE == _PATIENCE - 1 and loop in self.launch.polling):
                 yield Pause(loop, stuck)
-            before, turns = (state, self.launch.memory.fingerprint), turns + 1
+            before = state, self.launch.memory.fingerprint
+            turns = turns + 1
             if not (yield from self.run(test, carried))[0]:
                 return carried
             carried = yield from self.run(body, carried)
@@ -119,7 +125,8 @@ class Program:
 
     def _fold(self, op: Op, tiles: list[Array]) -> list[Array]:
         def combine(left: list[Array], right: list[Array]) -> list[Array]:
-            results, shape = self._side_by_side(op.regions[0], left + right), left[0].shape
+            results = self._side_by_side(op.regions[0], left + right)
+            shape = left[0].shape
             return [each if each.shape == shape else np.broadcast_to(each, shape) for each in results]
 
         if op.name == "reduce":

@@ -28,7 +28,8 @@ class Access(NamedTuple):
 
 class Race(Exception):
     def __init__(self, position: int, earlier: Access) -> None:
-        self.position, self.earlier = position, earlier
+        self.position = position
+        self.earlier = earlier
 
 
 class Ledger:
@@ -43,7 +44,9 @@ class Clock:
     """One program's place in the order of events. A set of epochs is the bits of an integer."""
 
     def __init__(self, ledger: Ledger, place: Place, number: int) -> None:
-        self.ledger, self.place, self.number = ledger, place, number + 1
+        self.ledger = ledger
+        self.place = place
+        self.number = number + 1
         self.known = 0
         self.epoch = 0
         self.stamps: dict[Op, int] = {}  # of this epoch
@@ -51,7 +54,8 @@ class Clock:
     def stamp(self, op: Op) -> int:
         if op not in self.stamps:
             if not self.stamps:
-                self.epoch, self.ledger.epochs = self.ledger.epochs, self.ledger.epochs + 1
+                self.epoch = self.ledger.epochs
+                self.ledger.epochs = self.ledger.epochs + 1
             self.stamps[op] = self.number << 32 | len(self.ledger.accesses)
             self.ledger.accesses.append(Access(self.place, op, self.epoch))
         return self.stamps[op]
@@ -76,7 +80,8 @@ class History:
     """Who last touched the elements in a range of addresses, and what was released there."""
 
     def __init__(self, start: int, stop: int) -> None:
-        self.start, self.stop = start, stop
+        self.start = start
+        self.stop = stop
         self.grain = 16  # bytes to a slot: those of the narrowest access so far
         self.flags: dict[int, int] = {}  # the epochs released at each address
         self.unplaced = self.released = 0  # those released at addresses not in `flags`, and those released anywhere

@@ -38,12 +38,14 @@ def run(kernel: Kernel, grid: Place, arguments: Sequence[int | float], extents: 
     """Pointers are host addresses. `extents` has an entry for each array, in the order of the pointer parameters."""
     _check(kernel)
     with np.errstate(all="ignore"):
-        dependences, memory = Dependences(kernel), Memory(extents, contested=max(grid) > 1)
+        dependences = Dependences(kernel)
+        memory = Memory(extents, contested=max(grid) > 1)
         values = _bind(kernel, arguments, memory)
         pointers = dependences.written()
         pairs = zip(kernel.parameters, values, strict=True)
         memory.watch(None if pointers is None else {value.origin for each, value in pairs if each in pointers})
-        launch, ledger = Launch(dependences, grid, memory), Ledger()
+        launch = Launch(dependences, grid, memory)
+        ledger = Ledger()
 
         def start() -> Iterator[_Task]:
             for number in range(grid[0] * grid[1] * grid[2]):
@@ -90,7 +92,8 @@ def _advance(tasks: Iterable[_Task], memory: Memory) -> list[_Task]:
 
 
 def _deadlock(waiting: list[_Task]) -> LaunchError:
-    first, count = min(waiting, key=lambda task: task.place[::-1]), len(waiting)
+    first = min(waiting, key=lambda task: task.place[::-1])
+    count = len(waiting)
     assert first.pause
     others = f"All {count} programs that are left wait like this, and none is able"
     rest = others if count > 1 else "No other program is left"

@@ -26,7 +26,10 @@ class Fault(Exception):
     """A program's mistake, in the element with the given row-major index. The program adds who made it, and where."""
 
     def __init__(self, deed: str, advice: str = "", element: int | None = None, op: Op | None = None) -> None:
-        self.deed, self.advice, self.element, self.op = deed, advice, element, op
+        self.deed = deed
+        self.advice = advice
+        self.element = element
+        self.op = op
 
 
 class OutOfBounds(Fault):

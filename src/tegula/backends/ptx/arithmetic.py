@@ -141,7 +141,8 @@ def _lop3(emit: Builder, modifiers: set[str], a: Value, b: Value, c: Value, tabl
 
 def _prmt(emit: Builder, modifiers: set[str], a: Value, b: Value, selector: Value) -> Value:
     """Each of the selector's four low digits picks one of eight bytes, or with its top bit that byte's sign."""
-    source, picked = merge(emit, [a, b], 64), []
+    source = merge(emit, [a, b], 64)
+    picked = []
     for place in range(4):
         digit = emit.binary("shr", selector, 4 * place)
         start = emit.cast(emit.binary("shl", emit.binary("and", digit, 7), 3), U64)

@@ -30,7 +30,8 @@ def expand_inline_ptx(kernel: Kernel) -> None:
 def _expand(emit: Builder, op: Op) -> list[Value] | None:
     if op.name != "inline_asm" or (op["text"] == CLOCK and not op.results[0].shape):
         return None
-    pack, shape = op["pack"], op.results[0].shape
+    pack = op["pack"]
+    shape = op.results[0].shape
     registers = Registers(emit, shape if pack == 1 else (-(-math.prod(shape) // pack),))
     slots = _slots(op)
     for _, names in slots[: len(op.results)]:
@@ -65,7 +66,9 @@ def _slots(op: Op) -> list[tuple[Value, list[tuple[str, int]]]]:
     """For each result and then each operand, the names and widths of the registers that hold `pack` of its elements."""
     letters = [each.strip().lstrip("=&") for each in op["constraints"].split(",")]
     widths = [_WIDTHS.get(letter, 0) for letter in letters if not letter.startswith("~")]
-    slots, used, fits = [], 0, True
+    slots = []
+    used = 0
+    fits = True
     for value in (*op.results, *op.operands):
         size = op["pack"] * value.element.size
         count = -(-size // max(value.element.size, 4))
@@ -133,7 +136,8 @@ def _declared(text: str) -> Iterator[str]:
 
 
 def _execute(registers: Registers, words: list[str], operands: list[str]) -> None:
-    emit, name = registers.emit, words[0]
+    emit = registers.emit
+    name = words[0]
     if name == "griddepcontrol":  # launches on a CPU do not overlap
         return
     types = [word for word in words[1:] if word in TYPES]

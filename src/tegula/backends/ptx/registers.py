@@ -70,7 +70,8 @@ class Registers:
 
     def read(self, operand: str, type: str) -> list[Value]:
         """The one or two numbers that a register, a vector of registers or a literal holds."""
-        element, count = TYPES[type], count_of(type)
+        element = TYPES[type]
+        count = count_of(type)
         if operand.startswith("!"):
             return [self.emit.binary("xor", self.read(operand[1:], "pred")[0], 1)]
         if operand.startswith("{"):
@@ -83,7 +84,8 @@ class Registers:
         return split(self.emit, word, element, count)
 
     def _literal(self, text: str, type: str) -> Value:
-        emit, element = self.emit, TYPES[type]
+        emit = self.emit
+        element = TYPES[type]
         bits = unsigned(element.bits * count_of(type))
         if exact := re.fullmatch(r"0([fFdD])([0-9a-fA-F]{8}|[0-9a-fA-F]{16})", text):
             written = F32 if exact[1] in "fF" else F64
@@ -100,7 +102,8 @@ class Registers:
     def write(self, operand: str, numbers: Sequence[Value]) -> None:
         emit = self.emit
         if operand.startswith("{"):
-            names, [whole] = _names_in(operand), numbers
+            names = _names_in(operand)
+            [whole] = numbers
             word = emit.bitcast(whole, unsigned(whole.element.bits))
             fields = split(emit, word, unsigned(whole.element.bits // len(names)), len(names))
             for name, field in zip(names, fields, strict=True):

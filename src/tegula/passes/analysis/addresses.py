@@ -50,7 +50,8 @@ class Addresses(Ranges):
         test = condition.made_by("compare")
         remainder = test and test["predicate"] == "eq" and test.operands[1].constant == 0 and test.operands[0].op
         if remainder and remainder.name == "rem" and remainder.result.element.is_integer:
-            value, divisor = remainder.operands[0], int(remainder.operands[1].constant or 1)
+            value = remainder.operands[0]
+            divisor = int(remainder.operands[1].constant or 1)
             self._promised[value] = math.lcm(self._promised.get(value, 1), divisor)
 
     def contiguity(self, value: Value, axis: int) -> int:
@@ -184,7 +185,8 @@ class Addresses(Ranges):
         return 1
 
     def _opaque_constancy(self, value: Value, axis: int) -> int:
-        op, side = value.op, value.shape[axis]
+        op = value.op
+        side = value.shape[axis]
         if op and op.name == "constant":
             return side
         if self.is_arithmetic(value):
@@ -227,7 +229,8 @@ class Addresses(Ranges):
 
     def _hinted_divisor(self, value: Value, axis: int, run: int, size: int) -> int:
         """`multiple_of` speaks of the first element of each contiguous run, whichever hint in a chain gives those."""
-        source, said = value, 1
+        source = value
+        said = 1
         while hint := source.made_by("hint"):
             source = hint.operands[0]
             if hint["kind"] == "multiple_of":

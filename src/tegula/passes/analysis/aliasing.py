@@ -31,7 +31,9 @@ class Aliasing:
     def origins(self, pointer: Value) -> frozenset[int]:
         """The indices of the parameters that the pointer may be derived from, and perhaps ANYWHERE."""
         if pointer not in self._origins:
-            found, seen, pending = set(), set(), [pointer]
+            found = set()
+            seen = set()
+            pending = [pointer]
             while pending:
                 if (value := pending.pop()) in seen:
                     continue
@@ -52,7 +54,8 @@ class Aliasing:
 
     def may_alias(self, a: Value, b: Value) -> bool:
         """Whether a write through one of the pointers may touch what is reached through the other."""
-        first, second = self.origins(a), self.origins(b)
+        first = self.origins(a)
+        second = self.origins(b)
         if ANYWHERE in first | second:
             return True
         return not {self._groups[index] for index in first}.isdisjoint(self._groups[index] for index in second)

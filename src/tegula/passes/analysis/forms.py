@@ -32,7 +32,8 @@ _SEEN_THROUGH = ("constant", "arange", *REARRANGING, "add", "offset", "sub", "mu
 
 def source_axes(op: Op) -> list[int] | None:
     """For an op that only renames axes, the result's axis for each of the source's, or -1 for a side of 1."""
-    old, new = op.operands[0].shape, op.result.shape
+    old = op.operands[0].shape
+    new = op.result.shape
     if op.name == "transpose":
         axes: Sequence[int] = [op["order"].index(axis) for axis in range(len(old))]
     elif op.name == "broadcast":
@@ -117,7 +118,8 @@ class Forms:
         raise NotImplementedError
 
     def _algebra(self, op: Op) -> Polynomial | None:
-        parts, element = [self._forms[value] for value in op.operands], op.result.element
+        parts = [self._forms[value] for value in op.operands]
+        element = op.result.element
         if op.name == "constant":
             return Polynomial.of(op["value"])
         if op.name in ("broadcast", "reshape", "transpose"):
@@ -155,7 +157,8 @@ class Forms:
         if (axes := source_axes(op)) is not None:
             return source.renamed(axes)
         # Any reshape keeps a form that is linear in the row-major position.
-        old, new = _position(op.operands[0].shape), _position(op.result.shape)
+        old = _position(op.operands[0].shape)
+        new = _position(op.result.shape)
         varying = source.part(lambda atom: atom.varies)
         innermost = max(axis for axis, side in enumerate(op.operands[0].shape) if side > 1)
         scale, _ = varying.divide(Polynomial.of(coordinate(innermost)))
@@ -216,7 +219,8 @@ def _position(shape: Shape) -> Polynomial:
 
 def materialize(builder: Builder, form: Polynomial, element: Scalar = I64) -> Value:
     """Emits a polynomial in scalars. One that holds a pointer gives a pointer."""
-    total, base = builder.constant(form.terms.get((), 0), element), None
+    total = builder.constant(form.terms.get((), 0), element)
+    base = None
     for monomial, coefficient in form.terms.items():
         factors = [builder.reshape(atom.value, ()) for atom in monomial if atom.value]
         if factors and isinstance(factors[0].element, Pointer):

@@ -44,7 +44,9 @@ def _original(value: Value) -> Value:
 
 
 def _arithmetic_behind(values: Iterable[Value], sources: dict[Value, list[Value]]) -> set[Op]:
-    found, seen, pending = set(), set(), list(values)
+    found = set()
+    seen = set()
+    pending = list(values)
     while pending:
         if (value := pending.pop()) in seen or not value.element.is_integer:
             continue

@@ -17,10 +17,14 @@ class Combiner:
     """The op's region as a C++ lambda, and tiles of partial results, one for each operand."""
 
     def __init__(self, tiles: Tiles, op: Op, emit_region: EmitRegion, padded: bool = False) -> None:
-        self.tiles, self.op, self.axis = tiles, op, op["axis"]
+        self.tiles = tiles
+        self.op = op
+        self.axis = op["axis"]
         # A last operand says whether a partial result holds anything yet, since the region has no neutral element.
         self.elements: list[Element] = [value.element for value in op.operands] + [I1] * padded
-        self.name, region, count = tiles.source.name("combine"), op.regions[0], len(op.operands)
+        self.name = tiles.source.name("combine")
+        region = op.regions[0]
+        count = len(op.operands)
         outs, lefts, rights = ([tiles.source.name(stem) for _ in self.elements] for stem in ("out", "left", "right"))
         for value, name in zip(region.arguments, lefts[:count] + rights[:count], strict=True):
             tiles.name_scalar(value, name)

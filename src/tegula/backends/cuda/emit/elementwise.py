@@ -18,7 +18,8 @@ _SIZES = {"h": 2, "r": 4, "l": 8, "f": 4, "d": 8}
 
 def in_registers(tiles: Tiles, value: Value, model: Value | None = None) -> Registers:
     """The value in an array: its own, or a copy laid out like `model`."""
-    home, layout = tiles.homes.get(value), model and tiles.layout_of(model)
+    home = tiles.homes.get(value)
+    layout = model and tiles.layout_of(model)
     if isinstance(home, Registers) and layout in (None, home.layout):
         return home
     copy = tiles.declare(value.name, value.type, layout or blocked(value.shape, tiles.threads))
@@ -48,12 +49,14 @@ def emit_elementwise(tiles: Tiles, op: Op) -> None:
 
 
 def _emit_pairs(tiles: Tiles, op: Op, result: Registers) -> None:
-    value, layout = op.result, result.layout
+    value = op.result
+    layout = result.layout
     sources = [in_registers(tiles, operand, value) for operand in op.operands]
     # Neighbours stay together, since they will be stored or multiplied as one word.
     axes = [axis for axis in range(len(value.shape)) if layout.run(axis) % 2 == 0]
     with tiles.each(layout.registers // 2) as pair:
-        low, high = pair * 2, pair * 2 + 1
+        low = pair * 2
+        high = pair * 2 + 1
         if axes:
             point = layout.point(pair, vector=(axes[-1], 2))
             low, high = (layout.locate(moved(point, axes[-1], at))[0] for at in (0, 1))
@@ -70,7 +73,8 @@ def emit_fetch(tiles: Tiles, op: Op) -> None:
 
 
 def emit_concat(tiles: Tiles, op: Op) -> None:
-    result, axis = tiles.allocate(op.result), op["axis"]
+    result = tiles.allocate(op.result)
+    axis = op["axis"]
     first, second = (part.shape[axis] for part in op.operands)
     with tiles.each(result.layout.registers) as register:
         point = result.layout.point(register)
@@ -118,15 +122,18 @@ def _in_cuda_syntax(match: re.Match[str]) -> str:
 
 def emit_inline_asm(tiles: Tiles, op: Op) -> None:
     """As in Triton, `pack` elements of each operand fill as many registers as they need, in order."""
-    sources, pack = [in_registers(tiles, value, op.results[0]) for value in op.operands], op["pack"]
+    sources = [in_registers(tiles, value, op.results[0]) for value in op.operands]
+    pack = op["pack"]
     results = [tiles.allocate(value, tiles.layout_of(op.results[0])) for value in op.results]
-    count, letters = results[0].layout.registers, [each.strip().lstrip("=&") for each in op["constraints"].split(",")]
+    count = results[0].layout.registers
+    letters = [each.strip().lstrip("=&") for each in op["constraints"].split(",")]
     letters = [letter for letter in letters if not letter.startswith("~")]
     slots: list[str] = []
     endings = []
     with tiles.each(-(-count // pack)) as group:
         for tile in results + sources:
-            element, name = tile.type.element, tiles.source.name("operand")
+            element = tile.type.element
+            name = tiles.source.name("operand")
             needed = -(-pack * element.size // max(element.size, 4))
             mine = letters[len(slots) : len(slots) + needed]
             if len(mine) < needed or len(set(mine)) != 1 or _SIZES.get(mine[0], 0) * needed < pack * element.size:
@@ -159,7 +166,8 @@ def emit_print(tiles: Tiles, op: Op) -> None:
     if not op.operands:
         tiles.line(f'if (thread == 0) printf("pid (%d, %d, %d) %s\\n", {_PROGRAM}, {quoted(op["text"])});')
     for number, value in enumerate(op.operands):
-        tile, label = in_registers(tiles, value), op["text"] + f"(operand {number}) " * (len(op.operands) > 1)
+        tile = in_registers(tiles, value)
+        label = op["text"] + f"(operand {number}) " * (len(op.operands) > 1)
         with tiles.each(tile.layout.registers) as register:
             point = tile.layout.point(register)
             pattern, shown = _shown(tile[register], value, op["hex"])
@@ -178,7 +186,8 @@ def _shown(text: str, value: Value, in_hex: bool) -> tuple[str, str]:
 
 
 def emit_assert(tiles: Tiles, op: Op) -> None:
-    layout, message = tiles.layouts[op], quoted(op.location.report(f"assertion failed: {op['message']}"))
+    layout = tiles.layouts[op]
+    message = quoted(op.location.report(f"assertion failed: {op['message']}"))
     with tiles.each(layout.registers) as register:
         point = layout.point(register)
         failed = f"!{tight(tiles.read(op.operands[0], point))}"

@@ -14,7 +14,8 @@ from tegula.backends.cuda.layout.indices import ZERO, Point, placed
 from tegula.backends.cuda.layout.layouts import Layout
 from tegula.ir.nodes import Op
 
-_LOAD_CACHES, _STORE_CACHES = (".ca", ".cg", ".cs", ".cv"), (".wb", ".cg", ".cs", ".wt")
+_LOAD_CACHES = ".ca", ".cg", ".cs", ".cv"
+_STORE_CACHES = ".wb", ".cg", ".cs", ".wt"
 PREDICATED = '"{{\\n.reg .pred p;\\nsetp.ne.b32 p, %{}, 0;\\n@p {};\\n}}"'
 
 
@@ -34,7 +35,8 @@ def vector_of(tiles: Tiles, op: Op, layout: Layout) -> tuple[int, int]:
 
 
 def _why_not_wider(tiles: Tiles, op: Op, width: int) -> str:
-    (pointer, mask), (axis, possible) = op.operands[:2], best_vector(op, tiles.addresses, tiles.target)
+    pointer, mask = op.operands[:2]
+    axis, possible = best_vector(op, tiles.addresses, tiles.target)
     if width * pointer.scalar.size == 16:
         return ""
     if width == widest_access(op, tiles.target):
@@ -55,23 +57,28 @@ def liveness(tiles: Tiles, op: Op, point: Point, *conditions: str) -> str:
 
 def _mover(tiles: Tiles, op: Op, size: int) -> str:
     """Defines the function that loads or stores `size` bytes with the op's hints."""
-    loads, cache, eviction = op.name == "load", op["cache"], op["eviction"]
+    loads = op.name == "load"
+    cache = op["cache"]
+    eviction = op["eviction"]
     hints = cache if cache in (_LOAD_CACHES if loads else _STORE_CACHES) else f".L1::{eviction}" if eviction else ""
     if op in tiles.unchanging:
         hints = f"{hints}.nc" if hints in _LOAD_CACHES else f".nc{hints}"
-    count, bits = max(size // 4, 1), min(size, 4) * 8
+    count = max(size // 4, 1)
+    bits = min(size, 4) * 8
     instruction = (
         f"{'ld' if loads else 'st'}{'.volatile.global' if op.attributes.get('volatile') else '.global' + hints}"
     )
     instruction += f".v{count}" * (count > 1) + f".{'u' if bits == 8 else 'b'}{bits}"
     name = "ptx_" + instruction.replace(".L1::", "_").replace(".", "_")
     slots = ", ".join(f"%{at}" for at in range(count))
-    slots, address = f"{{{slots}}}" if count > 1 else slots, f"[%{count}]"
+    slots = f"{{{slots}}}" if count > 1 else slots
+    address = f"[%{count}]"
     text = PREDICATED.format(
         count + 1, f"{instruction} {slots}, {address}" if loads else f"{instruction} {address}, {slots}"
     )
     words = ", ".join(f'"{"+" * loads}{"r" if bits == 32 else "h"}"(words.at[{at}])' for at in range(count))
-    held, rest = f"Pack<u{max(bits, 16)}, {count}>", '"l"(address), "r"((int)live)'
+    held = f"Pack<u{max(bits, 16)}, {count}>"
+    rest = '"l"(address), "r"((int)live)'
     lines = [
         f"template <class T> DEVICE void {name}(T{'&' * loads} value, const void* address, bool live) {{",
         f"  {held} words = " + ("{{bit_cast<u8>(value)}};" if bits == 8 else f"bit_cast<{held}>(value);"),
@@ -84,16 +91,17 @@ def _mover(tiles: Tiles, op: Op, size: int) -> str:
 
 
 def emit_load(tiles: Tiles, op: Op) -> None:
-    layout, (pointer, _, other), element = tiles.layouts[op], op.operands, op.result.element
-    (axis, width), result = vector_of(tiles, op, layout), tiles.allocate(op.result, layout)
+    layout = tiles.layouts[op]
+    pointer, _, other = op.operands
+    element = op.result.element
+    axis, width = vector_of(tiles, op, layout)
+    result = tiles.allocate(op.result, layout)
     load = _mover(tiles, op, width * element.size)
     with tiles.each(layout.registers // width) as vector:
         point = layout.point(vector, vector=(axis, width))
         # Threads that read a changing value each for themselves could disagree, and part ways at a branch.
-        address, live = (
-            tiles.read(pointer, point),
-            liveness(tiles, op, point, owning(layout) if op["volatile"] else "true"),
-        )
+        address = tiles.read(pointer, point)
+        live = liveness(tiles, op, point, owning(layout) if op["volatile"] else "true")
         if width == 1:
             filler = tiles.read(other, point)
             first, is_first = _first_alike(tiles, op, point)
@@ -125,7 +133,8 @@ def _first_alike(tiles: Tiles, load: Op, point: Point) -> tuple[Point, str]:
 
 
 def emit_store(tiles: Tiles, op: Op) -> None:
-    layout, (pointer, _, value) = tiles.layouts[op], op.operands
+    layout = tiles.layouts[op]
+    pointer, _, value = op.operands
     axis, width = vector_of(tiles, op, layout)
     store = _mover(tiles, op, width * value.element.size)
     with tiles.each(layout.registers // width) as vector:

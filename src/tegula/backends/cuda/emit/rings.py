@@ -64,9 +64,11 @@ def _rival(ring: Value, body: Region) -> Op | None:
 
 class Ring:
     def __init__(self, tiles: Tiles, transfers: Transfers, op: Op) -> None:
-        self.tiles, self.transfers = tiles, transfers
+        self.tiles = tiles
+        self.transfers = transfers
         self.op = op
-        self.stages, self.filler = op["stages"], op["filled_by"]
+        self.stages = op["stages"]
+        self.filler = op["filled_by"]
         users = [user for user in tiles.users.get(op.result, []) if isinstance(user, Op)]
         waits = [user for user in users if user.name == "wait"]
         if len({(*(tile.type for tile in wait.results), wait["axes"]) for wait in waits}) != 1:
@@ -188,7 +190,10 @@ class Ring:
             load_window(self.tiles, self.transfers.maps, op, self._tile(op), self.barrier, blocks)
 
     def copy(self, op: Op) -> None:
-        tiles, tile, layout, (pointer, mask, _) = self.tiles, self._tile(op), self.tiles.layouts[op], op.operands
+        tiles = self.tiles
+        tile = self._tile(op)
+        layout = self.tiles.layouts[op]
+        pointer, mask, _ = op.operands
         axis, width = vector_of(tiles, op, layout)
         size = width * tile.element.size
         if size < 4 or (width > 1 and axis != tile.axis) or pointer.shape != tile.shape:
@@ -201,7 +206,8 @@ class Ring:
         tiles.source.define(name, f"DEVICE void {name}(u32 to, const void* from, bool live) {{\n{body}\n}}")
         with tiles.each(layout.registers // width) as vector:
             point = layout.point(vector, vector=(axis, width))
-            address, live = tiles.read(pointer, point), tiles.read(mask, point)
+            address = tiles.read(pointer, point)
+            live = tiles.read(mask, point)
             with tiles.only_if(all_of(owning(layout), inside(point, tile.shape))):
                 tiles.line(f"{name}(shared_base + {tile.address(point)}, {address}, {live});")
 
@@ -222,7 +228,8 @@ class Ring:
 
     def release(self, op: Op) -> None:
         if self.filler == "producer":
-            barrier, line = f"{self.empty} + 8 * {self.releasing}.slot", self.tiles.line
+            barrier = f"{self.empty} + 8 * {self.releasing}.slot"
+            line = self.tiles.line
             if self.fences:
                 line("fence_async_proxy();")
             line("__syncwarp();")

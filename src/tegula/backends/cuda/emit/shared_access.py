@@ -82,7 +82,9 @@ class _Matrices:
 
     @staticmethod
     def fitting(tile: SharedTile, layout: Layout, place: Placement) -> "_Matrices | None":
-        per_word, groups, within = 4 // tile.element.size, Variable("group", 8), Variable("within", 4)
+        per_word = 4 // tile.element.size
+        groups = Variable("group", 8)
+        within = Variable("within", 4)
         first, condition = place(layout.point(ZERO, ZERO))
         if not (tile.swizzled and per_word and condition == "true" and first[tile.axis] % (4 * per_word) == ZERO):
             return None
@@ -114,14 +116,16 @@ class _Matrices:
     def row_of_lane(self, instruction: Index) -> Point:
         thread = self.layout.thread
         word = self._number(instruction, thread // 8 % self.count)
-        warp, row = thread // WARP * WARP, thread % 8
+        warp = thread // WARP * WARP
+        row = thread % 8
         if self.transposed:
             return moved(self.layout.point(word, warp + row // 2, self.word), self.word[0], row % 2)
         return self.layout.point(word, warp + row * 4, self.word)
 
     def call(self, writer: Writer, verb: str, words: str, address: str) -> None:
         instruction = f"{verb}.sync.aligned.m8n8.x{self.count}{'.trans' * self.transposed}.shared.b16"
-        name, loads = f"ptx_{verb}_x{self.count}{'_transposed' * self.transposed}", verb == "ldmatrix"
+        name = f"ptx_{verb}_x{self.count}{'_transposed' * self.transposed}"
+        loads = verb == "ldmatrix"
         slots = ", ".join(f"%{at + (not loads)}" for at in range(self.count))
         registers = ", ".join(f'"{"=" * loads}r"(words[{at}])' for at in range(self.count))
         if loads:

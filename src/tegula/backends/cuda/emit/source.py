@@ -73,7 +73,8 @@ class Source:
         self._names = {*_KEYWORDS.split(), *_TAKEN.split(), *functions, *self._definitions}
         self._counts: dict[str, int] = {}
         self._claims: list[tuple[Claim, str]] = []
-        self._directive, self._file = "", ""
+        self._directive = ""
+        self._file = ""
 
     def name(self, hint: str) -> str:
         stem = identifier(hint) or "t"
@@ -121,11 +122,13 @@ class Source:
                 yield indentation + barrier
 
     def _take_directive(self) -> list[str]:
-        directive, self._directive = self._directive, ""
+        directive = self._directive
+        self._directive = ""
         if not directive:
             return []
         _, line, file = directive.split(" ", 2)
-        same, self._file = file == self._file, file
+        same = file == self._file
+        self._file = file
         return [f"#line {line}" if same else directive]
 
     @contextmanager
@@ -174,7 +177,8 @@ class Source:
         """The lines as the body of a function, after the definitions that it needs."""
         lines = (line if line[0] == "#" else f"  {line}" for line in self._resolved(self._blocks[0].lines))
         body = "\n".join([f"{header} {{", *lines, "}"])
-        used, pending = set(), _WORD.findall(body)
+        used = set()
+        pending = _WORD.findall(body)
         while pending:
             if (word := pending.pop()) in self._definitions and word not in used:
                 used.add(word)

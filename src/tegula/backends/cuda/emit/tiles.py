@@ -33,7 +33,8 @@ _LARGEST_EXCHANGE = 48 * 1024  # bytes at a time, since more would cost the kern
 class Tiles(Writer):
     def __init__(self, kernel: Kernel, target: Target, notes: Notes, layouts: Layouts, addresses: Addresses) -> None:
         super().__init__(kernel, target, notes)
-        self.layouts, self.addresses = layouts, addresses
+        self.layouts = layouts
+        self.addresses = addresses
         self.users = users_of(kernel.body)
         self.unstored = factored(kernel)
         self.unchanging = unchanging_loads(kernel)
@@ -64,7 +65,8 @@ class Tiles(Writer):
 
     def keep(self, op: Op) -> None:
         """Makes a copy that later reads in this block take, wherever it holds their elements."""
-        value, layout = op.operands[0], self.layouts[op]
+        value = op.operands[0]
+        layout = self.layouts[op]
         copies = self.source.recall(("kept", value)) or ()
         if all(copy.layout != layout for copy in copies):
             copy = self.declare(value.name, value.type, layout)
@@ -141,7 +143,8 @@ class Tiles(Writer):
         return self.spilled[registers]
 
     def _exchange(self, source: Registers, into: Registers, origin: Point) -> None:
-        shape, element = source.type.shape, source.type.element
+        shape = source.type.shape
+        element = source.type.element
         if math.prod(shape) > self.threads and self.op.name not in ("reduce", "scan"):
             self.notes.add(self.op, f"a {source.type} tile changes threads through shared memory")
         axis = max(

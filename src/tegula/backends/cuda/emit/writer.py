@@ -65,9 +65,12 @@ class BarrierInTurn(CompilationError):
 
 class Writer:
     def __init__(self, kernel: Kernel, target: Target, notes: Notes) -> None:
-        self.kernel, self.target, self.notes = kernel, target, notes
+        self.kernel = kernel
+        self.target = target
+        self.notes = notes
         self.source = Source()
-        self.line, self.block = self.source.line, self.source.block
+        self.line = self.source.line
+        self.block = self.source.block
         self.arithmetic = Arithmetic(self.source, target)
         self.memory = SharedMemory(target.shared_bytes, self._record_free)
         self._lingering: set[Allocation] = set()
@@ -122,7 +125,8 @@ class Writer:
         return Registers(name, type, layout)
 
     def bind(self, hint: str, type: Element | str, expression: str) -> str:
-        name, spelled = self.source.name(hint), type if isinstance(type, str) else c_type(type)
+        name = self.source.name(hint)
+        spelled = type if isinstance(type, str) else c_type(type)
         self.line(
             f"{spelled} const {name} = {expression};" if "*" in spelled else f"const {spelled} {name} = {expression};"
         )

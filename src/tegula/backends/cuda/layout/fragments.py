@@ -102,7 +102,8 @@ def _outer_products(batches: Shape, m: int, n: int, threads: int, runs: tuple[bo
     down = across = 1
     while down * across < threads & -threads and (down < m or across < n):
         down, across = (down * 2, across) if m / down > n / across else (down, across * 2)
-    height, run = math.gcd(4 ** runs[0], -(-m // down)), math.gcd(4 ** runs[1], -(-n // across))
+    height = math.gcd(4 ** runs[0], -(-m // down))
+    run = math.gcd(4 ** runs[1], -(-n // across))
     rows = (Factor(-(-m // (down * height))), Factor(down, across), Factor(height))
     columns = (Factor(-(-n // (across * run))), Factor(across, 1), Factor(run))
     return Fragments(_batch(batches, threads, down * across), rows, columns, threads, 0)

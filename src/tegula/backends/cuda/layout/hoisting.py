@@ -36,7 +36,8 @@ class _Hoister:
 
     def visit(self, region: Region) -> None:
         self.depths |= dict.fromkeys(region.arguments, len(self.loops))
-        ops, region.ops = region.ops, []
+        ops = region.ops
+        region.ops = []
         for op in ops:
             if op.name in ("for", "while"):
                 self.loops.append({})

@@ -82,7 +82,8 @@ class Index:
 
     @_remembered
     def __divmod__(self, radix: int) -> "tuple[Index, Index]":
-        high, low = [], []
+        high = []
+        low = []
         for digit in self.digits:
             fitting = radix // digit.weight
             if digit.weight % radix == 0:
@@ -92,7 +93,8 @@ class Index:
                 low.append(digit._replace(size=fitting))
             else:
                 low.append(digit)
-        quotient, rest = Index.sum(high, self.constant // radix), Index.sum(low, self.constant % radix)
+        quotient = Index.sum(high, self.constant // radix)
+        rest = Index.sum(low, self.constant % radix)
         if rest.limit <= radix:
             return quotient, rest
         carry, rest = divmod(opaque(f"({rest})", rest.limit, rest.static), radix)

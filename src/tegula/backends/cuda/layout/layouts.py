@@ -56,7 +56,8 @@ class Layout:
         """The layout that holds just what threads reach at a point as its static variables run, if there is one."""
         axes = []
         for index in point:
-            weight, factors = 1, []
+            weight = 1
+            factors = []
             for digit in reversed(index.digits):
                 variable = digit.variable
                 if digit.weight != weight or variable.opaque or not (variable.static or variable.name == "thread"):
@@ -111,13 +112,16 @@ class Layout:
 
     def locate(self, point: Point) -> tuple[Index, Index]:
         """The register that holds an element, and the thread that owns it."""
-        register, owner, stride = ZERO, ZERO, 1
+        register = ZERO
+        owner = ZERO
+        stride = 1
         for axis, weight, factor in self.factors():
             digit = point[axis] // weight % factor.size
             if factor.stride:
                 owner += digit * factor.stride
             else:
-                register, stride = register + digit * stride, stride * factor.size
+                register = register + digit * stride
+                stride = stride * factor.size
         return register, owner
 
     @cached_property
@@ -144,11 +148,13 @@ def blocked(shape: Shape, threads: int, order: Sequence[int] | None = None, widt
     """Deals a tile out `width` neighbours at a time, to threads that run along the axes in `order`, fastest first."""
     order = [axis for axis in (range(len(shape))[::-1] if order is None else order) if shape[axis] > 1]
     axes: list[list[Factor]] = [[] for _ in shape]
-    used, even = 1, threads & -threads
+    used = 1
+    even = threads & -threads
     for axis in order:
         run = width if axis == order[0] else 1
         count = -(-shape[axis] // run)
-        dividing, covering = count & -count, 1 << (count - 1).bit_length()
+        dividing = count & -count
+        covering = 1 << (count - 1).bit_length()
         rest = math.prod(shape[later] for later in order[order.index(axis) + 1 :])
         # Padding wastes threads, so prefer a factor of the side while later axes can employ the others.
         spread = min(even // used, dividing if dividing >= 4 and dividing * rest * used >= even else covering)

@@ -17,7 +17,8 @@ from tegula.ir.types import F32, F64, Type
 def defer_reductions(kernel: Kernel, layouts: Layouts) -> None:
     users = users_of(kernel.body)
     for region in list(kernel.body.regions()):
-        ops, region.ops = region.ops, []
+        ops = region.ops
+        region.ops = []
         for op in ops:
             finishing = []
             for at in range(len(op.results) if op.name == "for" else 0):

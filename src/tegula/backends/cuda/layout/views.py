@@ -37,12 +37,14 @@ def beneath(value: Value) -> tuple[Value, list[int]]:
     """The tile under any transposes and unit sides, and its axis for each of the value's, or -1 for a side of 1."""
     axes = [axis if side > 1 else -1 for axis, side in enumerate(value.shape)]
     while (view := value.made_by("transpose", "reshape")) and (renamed := source_axes(view)) is not None:
-        value, axes = view.operands[0], [renamed.index(axis) if axis >= 0 else -1 for axis in axes]
+        value = view.operands[0]
+        axes = [renamed.index(axis) if axis >= 0 else -1 for axis in axes]
     return value, axes
 
 
 def viewed(value: Value, point: Point) -> tuple[Value, Point]:
     """The tile under all views, and the point in it."""
     while view := value.made_by(*REARRANGING):
-        value, point = view.operands[0], source_point(view, point)
+        value = view.operands[0]
+        point = source_point(view, point)
     return value, point

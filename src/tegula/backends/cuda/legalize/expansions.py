@@ -66,7 +66,8 @@ def _legal(builder: Builder, op: Op) -> Value | list[Value] | None:
 
 def _equals_narrowly(builder: Builder, tile: Value, other: Value) -> Value | None:
     """32-bit indices against one 64-bit number, such as a label. A wide comparison takes three instructions."""
-    cast, spread = tile.made_by("cast"), other.made_by("broadcast")
+    cast = tile.made_by("cast")
+    spread = other.made_by("broadcast")
     if not (cast and spread and (cast.operands[0].element, tile.element) == (I32, I64)) or spread.operands[0].shape:
         return None
     narrow = builder.cast(wide := spread.operands[0], I32)
@@ -82,7 +83,8 @@ def _flipped(builder: Builder, tile: Value, axis: int) -> Value:
 
 def _in_pieces(builder: Builder, dot: Op) -> Value:
     """Splits float32 operands into short pieces, and adds the products of pieces that matter, smallest first."""
-    count, tf32 = _PIECES[dot["precision"]], dot["precision"] == "tf32x3"
+    count = _PIECES[dot["precision"]]
+    tf32 = dot["precision"] == "tf32x3"
     a, b = (_pieces(builder, operand, count, tf32) for operand in dot.operands[:2])
     precision = "tf32" if tf32 else "ieee"
     total = builder.like(0, dot.result)

@@ -32,11 +32,14 @@ def _is_plain_access(op: Op) -> bool:
 
 class _Placer:
     def __init__(self, aliasing: Aliasing, layouts: Layouts, addresses: Addresses, rank: Op | None) -> None:
-        self.aliasing, self.layouts, self.addresses = aliasing, layouts, addresses
+        self.aliasing = aliasing
+        self.layouts = layouts
+        self.addresses = addresses
         self.rank = rank  # where the threads are those of a whole cluster
 
     def visit(self, region: Region, pending: _Pending) -> _Pending:
-        ops, region.ops = region.ops, []
+        ops = region.ops
+        region.ops = []
         for op in ops:
             if self._synchronizes(op):
                 pending = {}
@@ -61,7 +64,8 @@ class _Placer:
     def _conflict(self, earlier: Op, later: Op, loops: frozenset[Op]) -> bool:
         if acquires(earlier) or releases(later):
             return earlier is not later or bool(later.result.shape)
-        first, second = earlier.operands[0], later.operands[0]
+        first = earlier.operands[0]
+        second = later.operands[0]
         if not (writes(earlier) or writes(later)) or not self.aliasing.may_alias(first, second):
             return False
         layout = self.layouts[later]

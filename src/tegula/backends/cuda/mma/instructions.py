@@ -45,7 +45,8 @@ class _Chooser:
         if reason := self._needs_fma(dot):
             self.notes.add(dot, f"dot: FMA, because {reason}")
             return self._product(builder, self._staged(builder, a), self._staged(builder, b), total, "fma", (1, 1))
-        from_registers, tf32 = a.element.size == 2 and bool(self.arranger.dots_behind(a)), a.element == F32
+        from_registers = a.element.size == 2 and bool(self.arranger.dots_behind(a))
+        tf32 = a.element == F32
         could_use_wgmma = self.target.has_wgmma and a.element != F64
         if could_use_wgmma and not self.spills and (arrangement := self.arranger.factors(dot).arrange(total.shape)):
             return self._wgmma(builder, dot, arrangement, from_registers)
@@ -53,15 +54,18 @@ class _Chooser:
         self.notes.add(dot, "dot: mma.sync" + reason * could_use_wgmma)
         if is_fp8(a) and (reason := self._needs_f16(a, b)):
             self.notes.add(dot, f"dot: widened to float16, because {reason}")
-            a, b = builder.cast(a, F16), builder.cast(b, F16)
+            a = builder.cast(a, F16)
+            b = builder.cast(b, F16)
         warps = self._warp_grid(total, from_registers or dot in self.arranger.chained)
         a_axis, b_axis = (-1, -2) if is_fp8(a) else (None, None)
         a = a if from_registers and warps[1] == 1 else self._staged(builder, a, a_axis, tf32)
         return self._product(builder, a, self._staged(builder, b, b_axis, tf32), total, "mma", warps)
 
     def _wgmma(self, builder: Builder, dot: Op, arrangement: Arrangement, from_registers: bool) -> Value:
-        (a, b, total), (columns, exchanged, warps) = dot.operands, arrangement
-        picky, tf32 = a.element.size != 2, a.element == F32  # only 16-bit operands may lie across in shared memory
+        a, b, total = dot.operands
+        columns, exchanged, warps = arrangement
+        picky = a.element.size != 2
+        tf32 = a.element == F32  # only 16-bit operands may lie across in shared memory
         across = picky and bool(self.arranger.lies_across(b, -2) if exchanged else self.arranger.lies_across(a, -1))
         gathered = across or (from_registers and warps[1] == 1 and not exchanged)
         # Putting it back in shared memory would cost a barrier in every trip.
@@ -137,9 +141,12 @@ def _carry_transposed(builder: Builder, loop: Op) -> list[Value] | None:
     places = [at for at, op in turns.items() if op["order"] == _TRANSPOSED and op.operands[0].made_by("product", "for")]
     if not places:
         return None
-    body, initial, entry = loop.regions[0], loop.operands[3:], Builder(Region(), loop.location)
+    body = loop.regions[0]
+    initial = loop.operands[3:]
+    entry = Builder(Region(), loop.location)
     for at in places:
-        initial[at], body.results[at] = builder.transpose(initial[at], _TRANSPOSED), turns[at].operands[0]
+        initial[at] = builder.transpose(initial[at], _TRANSPOSED)
+        body.results[at] = turns[at].operands[0]
         old = body.arguments[1 + at]
         body.arguments[1 + at] = Value(initial[at].type, old.name)
         body.substitute({old: entry.transpose(body.arguments[1 + at], _TRANSPOSED)})

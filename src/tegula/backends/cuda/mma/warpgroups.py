@@ -60,7 +60,8 @@ def contiguous_axis(load: Op, addresses: Addresses) -> int:
     if load.name == "window_load":
         return 1 if Window.of(load.operands).strides[-1].constant == 1 else -1
     if load.name.startswith("block"):
-        strides, shape = Block.of(load.operands).strides, (load.results or load.operands)[-1].shape
+        strides = Block.of(load.operands).strides
+        shape = (load.results or load.operands)[-1].shape
         runs = [side if stride.constant == 1 else 1 for side, stride in zip(shape, strides, strict=True)]
     else:
         runs = [addresses.usual_contiguity(load.operands[0], axis) for axis in range(len(load.result.shape))]
@@ -69,8 +70,10 @@ def contiguous_axis(load: Op, addresses: Addresses) -> int:
 
 class Arranger:
     def __init__(self, kernel: Kernel, as_written: bool = False) -> None:
-        self.warps, self.registers = kernel.options.num_warps, most_registers(kernel)
-        self.addresses, self.merges = Addresses(kernel), merges(kernel.body)
+        self.warps = kernel.options.num_warps
+        self.registers = most_registers(kernel)
+        self.addresses = Addresses(kernel)
+        self.merges = merges(kernel.body)
         dots = [op for op in kernel.body.walk() if op.name == "dot"]
         self.chained = {source for dot in dots for source in self.dots_behind(dot.operands[0])}  # they make an A
         self.may_exchange = not (as_written or self.chained or any(self.dots_behind(dot.operands[1]) for dot in dots))
@@ -79,7 +82,9 @@ class Arranger:
 
     def dots_behind(self, value: Value) -> list[Op]:
         """The dots whose accumulators reach the value element by element."""
-        found, seen, pending = [], set(), [value]
+        found = []
+        seen = set()
+        pending = [value]
         while pending:
             if (value := pending.pop()) not in seen:
                 seen.add(value)
@@ -119,7 +124,8 @@ class Factors(NamedTuple):
         """None where `wgmma` cannot make such a result."""
         if self.warps % 4 or len(shape) != 2:
             return None
-        direct, exchanged = self._divide(shape, self.b_across, False), self._divide(shape[::-1], self.a_across, True)
+        direct = self._divide(shape, self.b_across, False)
+        exchanged = self._divide(shape[::-1], self.a_across, True)
         # wgmma reads 8-bit and 32-bit operands from shared memory only with K contiguous. It can gather A itself.
         if self.element.size != 2 and (self.a_across or self.b_across):
             return direct if self.a_across else exchanged or direct

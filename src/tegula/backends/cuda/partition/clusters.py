@@ -55,7 +55,8 @@ def _check(kernel: Kernel, dimension: Dimension, side: int, blocks: int) -> None
         raise Unsplittable(f"a side of {side} is not a multiple of {blocks * 8}")
     if not dimension.independent:
         raise Unsplittable("values would cross from one block to another")
-    aliasing, accesses = Aliasing(kernel), [op for op in kernel.body.walk() if is_access(op)]
+    aliasing = Aliasing(kernel)
+    accesses = [op for op in kernel.body.walk() if is_access(op)]
     for op in kernel.body.walk():
         if op.name not in ("for", "if", "assume") and effects_of(op) - {"read"} and op not in dimension.uses:
             raise Unsplittable(f"every block would repeat the {op.name} at {op.location}")
@@ -71,7 +72,8 @@ def _check(kernel: Kernel, dimension: Dimension, side: int, blocks: int) -> None
 
 def _slides(kernel: Kernel, store: Op, dimension: Dimension, side: int) -> bool:
     """Whether a loop is seen to move the store along the dimension by other than whole tiles."""
-    addresses, (_, axis) = Addresses(kernel), dimension.uses[store][0]
+    addresses = Addresses(kernel)
+    _, axis = dimension.uses[store][0]
     if store.name == "block_store":
         start = addresses.usual_form(Block.of(store.operands).starts[axis])
     elif (stride := addresses.stride(store.operands[0], axis)) and len(stride.terms) == 1:
@@ -85,15 +87,19 @@ def _slides(kernel: Kernel, store: Op, dimension: Dimension, side: int) -> bool:
 
 class Splitter:
     def __init__(self, kernel: Kernel, dimension: Dimension, blocks: int, cooperating: bool = False) -> None:
-        self.kernel, self.dimension, self.blocks = kernel, dimension, blocks
+        self.kernel = kernel
+        self.dimension = dimension
+        self.blocks = blocks
         self.rank = Builder().emit("cluster_rank", [], [Type(U16)], blocks=blocks, cooperating=cooperating)
 
     def split(self) -> None:
-        tiles, merged = self.dimension.tiles, merges(self.kernel.body)
+        tiles = self.dimension.tiles
+        merged = merges(self.kernel.body)
         for value, axis in tiles.items():
             value.type = self._shrunk(value.type, axis)
         for region in list(self.kernel.body.regions()):
-            ops, region.ops = region.ops, []
+            ops = region.ops
+            region.ops = []
             for op in ops:
                 self._split_operands(Builder(region, op.location), op)
                 region.ops.append(op)
@@ -110,7 +116,8 @@ class Splitter:
             op.operands[at] = self._part(builder, op.operands[at], axis)
         if op.name in ("block_load", "block_store", "window_load") and op in self.dimension.uses:
             tile = op.result if op.results else op.operands[-1]
-            block, axis = (Window if op.name == "window_load" else Block).of(op.operands), self.dimension.tiles[tile]
+            block = (Window if op.name == "window_load" else Block).of(op.operands)
+            axis = self.dimension.tiles[tile]
             start = block.starts[axis]
             block.starts[axis] = builder.binary("add", start, self._first(builder, start, tile.shape[axis]))
             op.operands[: len(block.operands)] = block.operands
@@ -137,7 +144,8 @@ class Splitter:
         if value in self.dimension.tiles or not (op := value.op):
             return value
         if (value, axis) not in made:
-            type, operands = self._shrunk(value.type, axis), list(op.operands)
+            type = self._shrunk(value.type, axis)
+            operands = list(op.operands)
             tied = [] if op.name in ("constant", "arange") else tied_operands(op, axis)
             if tied is None:
                 raise Unsplittable(f"the {op.name} at {op.location} mixes the axes")

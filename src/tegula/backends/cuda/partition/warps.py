@@ -47,7 +47,8 @@ class _Work:
 
     @staticmethod
     def of(kernel: Kernel) -> "_Work":
-        ops, unstored = list(kernel.body.walk()), factored(kernel)
+        ops = list(kernel.body.walk())
+        unstored = factored(kernel)
         accesses = {op: (op.results or op.operands)[-1] for op in ops if is_access(op)}
         made = {op: op.results[0] for op in ops if op.results and op.name not in REARRANGING}
         tiles = {op: value for op, value in made.items() if value not in unstored} | accesses
@@ -83,7 +84,8 @@ def needs_its_warps(kernel: Kernel) -> bool:
 def choose_warps(kernel: Kernel, target: Target, notes: Notes) -> None:
     if kernel.options.binding_hints or needs_its_warps(kernel) or not any(map(is_access, kernel.body.walk())):
         return
-    work, hint = _Work.of(kernel), kernel.options.num_warps
+    work = _Work.of(kernel)
+    hint = kernel.options.num_warps
     if not (work.dots or work.loops) and work.moved_bytes <= _TINY_BYTES and work.elements <= WARP * _FOR_ROWS:
         notes.add(work.largest, f"warps: 1, and {TEAMS} programs at a time in a block, because each moves so little")
         kernel.options = replace(kernel.options, num_warps=1, persistent=True)

@@ -9,7 +9,8 @@ from tegula.backends.cuda.schedule.lookahead import LOADS, depth_of, feeding_dot
 from tegula.ir.nodes import Kernel
 from tegula.passes.rewriting import defined_in
 
-REGISTER_FILE, SHARED_MEMORY = 65536, 228 * 1024  # of a multiprocessor
+REGISTER_FILE = 65536
+SHARED_MEMORY = 228 * 1024  # of a multiprocessor
 _BESIDE_SUMS = 56  # registers
 
 

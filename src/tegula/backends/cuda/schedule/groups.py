@@ -18,7 +18,8 @@ from tegula.passes.analysis.addresses import Addresses
 
 # Two blocks of 4 warps fit on a multiprocessor with any registers, but with a fifth warp only if ptxas can
 # be held to 168, which takes an estimate of at most this many.
-_SHARED_BY_TWO, _REGISTERS_FOR_TWO = 113 * 1024, 200
+_SHARED_BY_TWO = 113 * 1024
+_REGISTERS_FOR_TWO = 200
 
 
 @dataclass

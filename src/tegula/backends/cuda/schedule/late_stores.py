@@ -28,7 +28,8 @@ def defer_stores(kernel: Kernel) -> None:
     if not loop or (registers := spare_registers(kernel)) < _FEWEST_REGISTERS:
         return
     program = loop.regions[0]
-    stores, loops = [op for op in program.walk() if writes(op)], [op for op in program.ops if op.regions]
+    stores = [op for op in program.walk() if writes(op)]
+    loops = [op for op in program.ops if op.regions]
     if len(stores) != 1 or stores[0] is not program.ops[-1] or stores[0].name != "block_store":
         return
     tiled = (op for op in program.walk() if any(value.shape for value in op.results))

@@ -28,8 +28,10 @@ from tegula.ir.types import I32, I64, Type
 from tegula.passes.analysis.addresses import Addresses
 from tegula.passes.analysis.recompute import recomputable
 
-_BESIDE_DOTS, _WITHOUT_DOTS = 16, 32  # registers for loads in flight
-_SECTOR, _LONG_ROW = 32, 2048  # bytes
+_BESIDE_DOTS = 16
+_WITHOUT_DOTS = 32  # registers for loads in flight
+_SECTOR = 32
+_LONG_ROW = 2048  # bytes
 _FEW_PROGRAMS = 288  # two for each multiprocessor of a large GPU
 _SHORT_TRIP = 64  # ops
 _LIGHT_TRIP = 40  # registers for tiles

@@ -44,17 +44,16 @@ class Array:
 
 class Raiser:
     def __init__(self, kernel: Kernel, addresses: Addresses) -> None:
-        self.kernel, self.addresses = kernel, addresses
+        self.kernel = kernel
+        self.addresses = addresses
 
     def array_of(self, access: Op) -> Array:
         shape = (access.results or access.operands)[-1].shape
         form = self.addresses.form
         if access.name.startswith("block"):
             block = Block.of(access.operands)
-            base, axes = (
-                form(block.base),
-                [Axis(form(size), form(stride), form(start)) for size, stride, start in zip(*block[1:], strict=True)],
-            )
+            base = form(block.base)
+            axes = [Axis(form(size), form(stride), form(start)) for size, stride, start in zip(*block[1:], strict=True)]
         else:
             base, axes = self._raise(access, shape)
         base = self._absorb(base, axes)
@@ -85,7 +84,8 @@ class Raiser:
 
     def wraps_nowhere(self, form: Polynomial) -> bool:
         """Whether the host, whose arithmetic does not wrap, works out the same as the kernel would."""
-        pending, seen = [atom.value for atom in form.atoms() if atom.value], set()
+        pending = [atom.value for atom in form.atoms() if atom.value]
+        seen = set()
         while pending:
             if (value := pending.pop()) in seen or not (op := value.op):
                 continue

@@ -64,10 +64,13 @@ def cut(tile: SharedTile, layout: Layout, most: int) -> list[Run]:
 def _cuts(tile: SharedTile, layout: Layout) -> Iterator[list[Run]]:
     """Every way to cut that leaves each part the same registers of every thread."""
     across, down = (driver_order(tile) * 2)[:2]
-    width, height, slab = tile.shape[across], tile.shape[down], tile.width // tile.element.size
+    width = tile.shape[across]
+    height = tile.shape[down]
+    slab = tile.width // tile.element.size
 
     def run_of(columns: int, rows: int, count: int, top: int) -> Run | None:
-        sides, counts = {down: rows, across: columns}, {down: count, across: width // columns}
+        sides = {down: rows, across: columns}
+        counts = {down: count, across: width // columns}
         smaller: Layout | None = layout
         for axis, side in sides.items():
             smaller = smaller if not smaller or side == tile.shape[axis] else smaller.resized(axis, side)

@@ -19,7 +19,8 @@ MOST_AXES = 5
 LONGEST_AXIS = (1 << 31) - 1
 _LONGEST_BOX = 256
 _MOST_MAPS = 64  # for one access; the parameters hold 32 KB
-_DEEPEST, _MOST_STEPS = 40, 500  # of a recipe, which spells out each use of a value anew
+_DEEPEST = 40
+_MOST_STEPS = 500  # of a recipe, which spells out each use of a value anew
 _LONGEST_STEP = 8
 _WINDOW_BITS = {1: 16, 2: 8, 3: 5}  # of a corner and of a tap in im2col mode, by the number of spatial axes
 
@@ -169,7 +170,8 @@ class TensorMaps:
         self, recipes: list[Recipe], order: list[int], tile: SharedTile, rows: int, how: Mapping[str, object], name: str
     ) -> TensorMap:
         size = tile.element.size
-        base, shape = recipes[0], tuple(recipes[1 + axis] for axis in order)
+        base = recipes[0]
+        shape = tuple(recipes[1 + axis] for axis in order)
         given = [recipes[1 + len(order) + axis] for axis in order]
         # The stride of an axis with one element is never used, and frameworks put anything there.
         strides = tuple(

@@ -20,7 +20,9 @@ def fragment_words(tiles: Tiles, operand: Value, layout: Layout, depth_axis: int
     """An array with a fragment's elements packed in words, in the order of its registers."""
     rank = len(operand.shape)
     word_type, per_word = ("double", 1) if operand.element == F64 else ("u32", 4 // operand.element.size)
-    name, vector, tile = tiles.source.name("fragment"), (depth_axis % rank, per_word), beneath(operand)[0]
+    name = tiles.source.name("fragment")
+    vector = depth_axis % rank, per_word
+    tile = beneath(operand)[0]
     rounds = operand.element == F32 and not _is_rounded(tiles, tile)
 
     def read(point: Point) -> str:

@@ -26,7 +26,9 @@ def uses_wgmma(tiles: Tiles) -> bool:
 
 
 def emit_stage(tiles: Tiles, op: Op) -> Allocation | None:
-    source, layout, shape = op.operands[0], tiles.layouts[op], op.result.shape
+    source = op.operands[0]
+    layout = tiles.layouts[op]
+    shape = op.result.shape
     axis = op["axis"] if op["axis"] >= 0 else max(range(len(shape)), key=lambda a: (shape[a] > 1, layout.run(a) > 1, a))
     tile, allocation = tiles.buffer(SharedTile(source.element, shape, axis), "a dot's operand")
 
@@ -42,11 +44,10 @@ def emit_stage(tiles: Tiles, op: Op) -> Allocation | None:
 
 
 def emit_product(tiles: Tiles, op: Op, in_place: bool) -> None:
-    fragments, previous = fragments_of(op, tiles.threads), op.operands[2]
-    total, overwrites = (
-        tiles.homes.get(previous),
-        op["instruction"] == "wgmma" and repr(previous.constant) in ("0", "0.0") and not op["narrow_depth"],
-    )
+    fragments = fragments_of(op, tiles.threads)
+    previous = op.operands[2]
+    total = tiles.homes.get(previous)
+    overwrites = op["instruction"] == "wgmma" and repr(previous.constant) in ("0", "0.0") and not op["narrow_depth"]
     if not (in_place and isinstance(total, Registers) and total.layout == fragments.accumulator):
         total = tiles.declare(op.result.name, op.result.type, fragments.accumulator)
         if not overwrites:
@@ -111,7 +112,8 @@ class _Wgmma:
     def __init__(self, tiles: Tiles, op: Op, fragments: Fragments) -> None:
         self.tiles = tiles
         a, b, _ = op.operands
-        self.a, self.b = a, b
+        self.a = a
+        self.b = b
         self.down, self.across = op["warps"]
         a_tile, b_tile = (tiles.homes.get(beneath(value)[0]) for value in (a, b))
         has_warps = self.down * self.across * WARP <= tiles.threads
@@ -164,7 +166,9 @@ def _descriptor(tiles: Tiles, operand: Value, corner: Point, across: bool) -> st
 
 
 def _wgmma(tiles: Tiles, op: Op, width: int, from_registers: bool, a_across: bool, b_across: bool) -> str:
-    element, count, types = op.operands[0].element, width // 2, ptx_types(op)
+    element = op.operands[0].element
+    count = width // 2
+    types = ptx_types(op)
     instruction = f"m64n{width}k{STEP_BYTES // element.size}.{'.'.join(types)}"
     name = f"ptx_wgmma_{instruction.replace('.', '_')}_{'r' if from_registers else 'nt'[a_across]}{'nt'[b_across]}"
     b_slot = count + (4 if from_registers else 1)
@@ -182,7 +186,9 @@ def _wgmma(tiles: Tiles, op: Op, width: int, from_registers: bool, a_across: boo
 
 
 def _emit_fma(tiles: Tiles, op: Op, fragments: Fragments, total: Registers) -> None:
-    (a, b, _), sums, rank = op.operands, op.result.scalar, len(op.result.shape)
+    a, b, _ = op.operands
+    sums = op.result.scalar
+    rank = len(op.result.shape)
     depth = math.gcd(a.shape[-1], 2 if sums == F64 else 4)
 
     def widened(operand: Value, layout: Layout, axis: int, start: Index) -> Registers:
@@ -193,10 +199,13 @@ def _emit_fma(tiles: Tiles, op: Op, fragments: Fragments, total: Registers) -> N
         return copy
 
     with tiles.steps(a.shape[-1] // depth, unroll=2) as step:
-        left, right = widened(a, fragments.a(depth), -1, step * depth), widened(b, fragments.b(depth), -2, step * depth)
+        left = widened(a, fragments.a(depth), -1, step * depth)
+        right = widened(b, fragments.b(depth), -2, step * depth)
         with tiles.each(depth) as within, tiles.each(total.layout.registers) as register:
             at = partial(placed, total.layout.point(register), index=within)
-            x, y, z = left.at(at(rank - 1)), right.at(at(rank - 2)), total[register]
+            x = left.at(at(rank - 1))
+            y = right.at(at(rank - 2))
+            z = total[register]
             tiles.line(
                 f"{z} = fma{'f' * (sums == F32)}({x}, {y}, {z});" if sums.is_float else f"{z} = add({z}, {x} * {y});"
             )

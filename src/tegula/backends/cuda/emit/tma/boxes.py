@@ -24,8 +24,11 @@ class Transfers:
         self, op: Op, tile: SharedTile, origin: Point, copy: Callable[[str, str, str], str], parts: int = 1
     ) -> None:
         """Emits `copy(map, shared address, coordinates)` for each box, or for this block's share of them."""
-        tiles, block, order = self.tiles, Block.of(op.operands), driver_order(tile)
-        rows, columns = box_rows(tile, parts), tile.width // tile.element.size
+        tiles = self.tiles
+        block = Block.of(op.operands)
+        order = driver_order(tile)
+        rows = box_rows(tile, parts)
+        columns = tile.width // tile.element.size
         try:
             if not (rows and tiles.target.has_tma and len(order) == len(block.starts) <= MOST_AXES):
                 raise NotOnHost
@@ -39,7 +42,8 @@ class Transfers:
             corner = placed(corner, order[1], band * rows) if bands > 1 else corner
             coordinates = []
             for axis in order:
-                start, within = tiles.read(block.starts[axis]), corner[axis] + origin[axis]
+                start = tiles.read(block.starts[axis])
+                within = corner[axis] + origin[axis]
                 start = f"tma_coordinate({start})" if block.starts[axis].element == I64 else start
                 coordinates.append(start if within == ZERO else f"add<int>({tight(start)}, {within})")
             tiles.line(copy(pointer, plus("shared_base", tile.start, tile.unswizzled(corner)), ", ".join(coordinates)))
@@ -56,7 +60,8 @@ class Transfers:
         )
 
     def load(self, op: Op, tile: SharedTile, barrier: str, blocks: int) -> None:
-        rank, everyone = len(tile.shape), [f'"h"((u16){(1 << blocks) - 1})'] * (blocks > 1)
+        rank = len(tile.shape)
+        everyone = [f'"h"((u16){(1 << blocks) - 1})'] * (blocks > 1)
         instruction = "shared::cluster.global.mbarrier::complete_tx::bytes"
         instruction += ".multicast::cluster [%0], {map}, [%1], %2" if everyone else " [%0], {map}, [%1]"
         name = f"ptx_tma_load_{rank}d{'_multicast' * bool(everyone)}"
@@ -64,6 +69,7 @@ class Transfers:
         self.boxes(op, tile, (ZERO,) * rank, lambda map, to, at: f"{name}({map}, {to}, {barrier}, {at});", blocks)
 
     def store(self, op: Op, part: SharedTile, origin: Point) -> None:
-        rank, instruction = len(origin), "global.shared::cta.bulk_group {map}, [%0]"
+        rank = len(origin)
+        instruction = "global.shared::cta.bulk_group {map}, [%0]"
         name = self._wrapper(f"ptx_tma_store_{rank}d", rank, "u32 from", instruction, ['"r"(from)'])
         self.boxes(op, part, origin, lambda map, source, at: f"{name}({map}, {source}, {at});")

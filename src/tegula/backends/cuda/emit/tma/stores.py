@@ -27,7 +27,8 @@ _MODEST_BYTES = 32 * 1024  # of staging, where more could cost a block on each m
 
 class Stores:
     def __init__(self, tiles: Tiles, transfers: Transfers) -> None:
-        self.tiles, self.transfers = tiles, transfers
+        self.tiles = tiles
+        self.transfers = transfers
         # By the number of teams: its start, and each team's bytes. One thread waits for all of a team's stores.
         self.staging: dict[int, tuple[int, int]] = {}
         self.late: _LateStore | None = None
@@ -54,7 +55,8 @@ class Stores:
 
     def room(self, store: Op, teams: int) -> int:
         """The bytes of staging that each team may have."""
-        memory, ops = self.tiles.memory, list(self.tiles.kernel.body.walk())
+        memory = self.tiles.memory
+        ops = list(self.tiles.kernel.body.walk())
         is_last = not any(value.shape for op in ops[ops.index(store) + 1 :] for value in op.operands)
         is_alone = 2 * (memory.peak + _MODEST_BYTES) > memory.capacity
         room = memory.room if self._recycles() else memory.untouched_room
@@ -84,18 +86,25 @@ class _Route:
     """How one store's tile is cut, and the buffers that its parts take turns in."""
 
     def __init__(self, stores: Stores, op: Op, repeated: bool) -> None:
-        tiles, value = stores.tiles, op.operands[-1]
-        self.tiles, self.transfers, self.op, layout = tiles, stores.transfers, op, tiles.layouts[op]
+        tiles = stores.tiles
+        value = op.operands[-1]
+        self.tiles = tiles
+        self.transfers = stores.transfers
+        self.op = op
+        layout = tiles.layouts[op]
         tile = SharedTile(value.element, value.shape, max(contiguous_axis(op, tiles.addresses), 0))
         self.overwrites = self._may_overwrite_itself()
         self.share = share = (not self.overwrites and share_of_warpgroups(tile, layout)) or Share(1, 0, layout)
-        own, room = replace(tile, shape=share.layout.extents) if share.teams > 1 else tile, stores.room(op, share.teams)
+        own = replace(tile, shape=share.layout.extents) if share.teams > 1 else tile
+        room = stores.room(op, share.teams)
         self.runs = cut(own, share.layout, min(room, _PART_BYTES * tiles.threads // share.teams))
-        self.span, self.size = own.shape[share.axis], round_up(self.runs[0].part.size, 1024)
+        self.span = own.shape[share.axis]
+        self.size = round_up(self.runs[0].part.size, 1024)
         self.bands = value.shape[share.axis] // (self.span * share.teams)
         # The bytes of each part, in order.
         self.parts = [run.part.size for run in self.runs for _ in range(self.bands * math.prod(run.counts))]
-        self.buffers, self.in_use = max(1, min(len(self.parts), room // self.size)), repeated or bool(stores.staging)
+        self.buffers = max(1, min(len(self.parts), room // self.size))
+        self.in_use = repeated or bool(stores.staging)
         self.team = layout.thread // (tiles.threads // share.teams)
         start, stride = stores.reserve(op, share.teams, self.buffers * self.size)
         self.start = self.team * stride + start
@@ -104,10 +113,13 @@ class _Route:
 
     def send(self, read: Reader, when: Callable[[Index], str] = lambda turn: "true") -> None:
         """Stores the parts whose numbers meet the condition. They must all leave in order."""
-        tiles, share, done = self.tiles, self.share, 0
+        tiles = self.tiles
+        share = self.share
+        done = 0
         for run in self.runs:
             with tiles.steps(count := self.bands * math.prod(run.counts)) as step, tiles.only_if(when(step + done)):
-                turn, (band, within) = step + done, divmod(step, count // self.bands)
+                turn = step + done
+                band, within = divmod(step, count // self.bands)
                 origin = moved(run.corner(within), share.axis, (band * share.teams + self.team) * self.span)
                 buffer = run.part.at(str(turn % self.buffers * self.size + self.start))
                 if self.in_use and not done:
@@ -140,7 +152,8 @@ class _Route:
         loops = [loop for loop in self.tiles.loops if loop.name != "each_program"]
         if len(loops) != 1 or loops[0].name != "for":
             return bool(loops)
-        block, advance = Block.of(self.op.operands), partial(self.tiles.addresses.advance, loop=loops[0])
+        block = Block.of(self.op.operands)
+        advance = partial(self.tiles.addresses.advance, loop=loops[0])
         steps = zip(map(advance, block.starts), self.op.operands[-1].shape, strict=True)
         moves_on = any(step is not None and abs(step.constant or 0) >= side for step, side in steps)
         return not (moves_on and advance(block.base) == 0)
@@ -154,9 +167,16 @@ class _LateStore:
     """A store whose tile, packed in words, and whose place outlive its program."""
 
     def __init__(self, route: _Route, registers: int, is_last: str) -> None:
-        self.route, self.is_last, tiles, op = route, is_last, route.tiles, route.op
-        value, layout, block = op.operands[-1], tiles.layouts[op], Block.of(op.operands)
-        self.tiles, self.value, self.layout = tiles, value, layout
+        self.route = route
+        self.is_last = is_last
+        tiles = route.tiles
+        op = route.op
+        value = op.operands[-1]
+        layout = tiles.layouts[op]
+        block = Block.of(op.operands)
+        self.tiles = tiles
+        self.value = value
+        self.layout = layout
         self.axis = max(range(len(value.shape)), key=lambda axis: (layout.run(axis) % 2 == 0, axis))
         self.width = math.gcd(layout.run(self.axis), max(4 // value.element.size, 1))
         *outer, (run, _) = layout.axes[self.axis] if self.width > 1 else (*layout.axes[self.axis], Factor(1))
@@ -175,7 +195,8 @@ class _LateStore:
             tiles.notes.add(op, f"store: {count} of the parts leave during the next program's loop")
 
     def begin(self) -> None:
-        tiles, read = self.tiles, partial(self.tiles.read, self.value)
+        tiles = self.tiles
+        read = partial(self.tiles.read, self.value)
         with tiles.each(self.words.registers) as word:
             point = self.layout.point(word, vector=(self.axis, self.width))
             tiles.line(f"{self.held}[{word}] = {pack(tiles, self.value.element, read, point, self.axis, self.width)};")
@@ -194,7 +215,8 @@ class _LateStore:
             self.tiles.line(f"{self.next} = {len(self.route.parts)};" if everything else f"{self.next}++;")
 
     def _send(self, when: Callable[[Index], str]) -> None:
-        tiles, homes = self.tiles, self.tiles.homes
+        tiles = self.tiles
+        homes = self.tiles.homes
         tiles.homes = homes | self.place
         self.route.send(self._read, when)
         tiles.homes = homes

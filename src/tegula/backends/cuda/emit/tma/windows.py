@@ -24,7 +24,9 @@ DEVICE u32 ptx_window_quotient(u32 pixel, u32 side) {
 
 def load_window(tiles: Tiles, maps: TensorMaps, op: Op, tile: SharedTile, barrier: str, blocks: int) -> None:
     """With several `blocks`, each loads its share of the boxes for all of them."""
-    window, rows, columns = Window.of(op.operands), box_rows(tile, blocks), tile.width // tile.element.size
+    window = Window.of(op.operands)
+    rows = box_rows(tile, blocks)
+    columns = tile.width // tile.element.size
     try:
         fits = len(window.shape) <= MOST_AXES and len(tile.shape) == 2 and tile.axis == 1
         if not (rows and fits and tiles.target.has_tma):
@@ -41,7 +43,9 @@ def load_window(tiles: Tiles, maps: TensorMaps, op: Op, tile: SharedTile, barrie
     pairs = zip(window.tap, window.extents, strict=True)
     inside = tiles.bind("inside", "bool", " && ".join(f"({unsigned}){read(t)} < (u32){read(e)}" for t, e in pairs))
     taps = [f"{inside} ? {read(tap)} : 0" for tap in reversed(window.tap)]
-    channel, batch, bands = read(window.starts[1]), read(window.shape[0]), tile.shape[0] // rows
+    channel = read(window.starts[1])
+    batch = read(window.shape[0])
+    bands = tile.shape[0] // rows
     if window.starts[1].element == I64:
         channel = f"tma_coordinate({channel})"
     with tiles.each(bands * tile.shape[1] // columns // blocks) as box:
@@ -65,14 +69,16 @@ def _divider(tiles: Tiles) -> str:
 
 
 def _wrapper(tiles: Tiles, rank: int, blocks: int) -> str:
-    places, taps = [f"x{axis}" for axis in range(rank + 2)], [f"tap{axis}" for axis in range(rank)]
+    places = [f"x{axis}" for axis in range(rank + 2)]
+    taps = [f"tap{axis}" for axis in range(rank)]
     inputs = ['"r"(to)', '"l"(map)', '"r"(barrier)', *(f'"r"({x})' for x in places), *(f'"h"({x})' for x in taps)]
     slots = [f"%{number}" for number in range(3, len(inputs))]
     instruction = f"cp.async.bulk.tensor.{rank + 2}d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
     operands = f"[%0], [%1, {{{', '.join(slots[:-rank])}}}], [%2], {{{', '.join(slots[-rank:])}}}"
     name = f"ptx_tma_load_window_{rank}d"
     if blocks > 1:
-        name, instruction = f"{name}_multicast", f"{instruction}.multicast::cluster"
+        name = f"{name}_multicast"
+        instruction = f"{instruction}.multicast::cluster"
         operands += f", %{len(inputs)}"
         inputs.append(f'"h"((u16){(1 << blocks) - 1})')
     parameters = ", ".join([*(f"int {x}" for x in places), *(f"u16 {x}" for x in taps)])
