@@ -45,6 +45,8 @@ class Declaration:
 
 
 OPS: dict[str, Declaration] = {}
+# For an op that only stored text still has: from its attributes, today's name and attributes.
+UPGRADES: dict[str, Callable[[dict[str, Any]], tuple[str, dict[str, Any]]]] = {}
 
 
 def declare(

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 from tegula.errors import CompilationError
 from tegula.ir.location import UNKNOWN, Location
 from tegula.ir.nodes import Facts, Kernel, Op, Region, Value
-from tegula.ir.ops import OPS
+from tegula.ir.ops import OPS, UPGRADES
 from tegula.ir.options import Options
 from tegula.ir.printer import FORMAT_VERSION
 from tegula.ir.types import Type, element_named
@@ -201,14 +201,17 @@ class _Parser:
         names = self.several(self.name) if self.peek().startswith("%") else []
         if names:
             self.expect("=")
-        if (name := self.take("an op")) not in OPS:
+        name = self.take("an op")
+        if name not in OPS and name not in UPGRADES:
             self.fail(f"there is no op {name[:40]!r}")
         operands = self.uses()
-        attributes = OPS[name].defaults | self.attributes()
+        attributes = self.attributes()
+        if name in UPGRADES:
+            name, attributes = UPGRADES[name](attributes)
         types = self.several(self.type) if self.accept(":") else []
         if len(types) != len(names):
             self.fail("each result needs one type")
-        op = Op(name, operands, list(map(self.define, names, types)), attributes)
+        op = Op(name, operands, list(map(self.define, names, types)), OPS[name].defaults | attributes)
         self.line_of[op] = number
         if self.accept("@"):
             self.place_of[op] = self.integer()

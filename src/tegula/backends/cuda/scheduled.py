@@ -9,11 +9,23 @@ with room for the tiles that its `wait` gives. Its positions run on from one loo
 A `block_store` that is still there goes through TMA.
 """
 
+from typing import Any
+
 from tegula.ir.nodes import Op, Value
-from tegula.ir.ops import NARROW_DEPTHS, OPS, check_block, check_region, check_window, declare, require, types_of
+from tegula.ir.ops import (
+    NARROW_DEPTHS,
+    OPS,
+    UPGRADES,
+    check_block,
+    check_region,
+    check_window,
+    declare,
+    require,
+    types_of,
+)
 from tegula.ir.types import F64, I1, I32, U16, Pointer, Type
 
-INSTRUCTIONS = ("fma", "mma", "wgmma")
+INSTRUCTIONS = ("fma", "mma.sync", "wgmma")
 
 
 def in_shared_memory(value: Value) -> bool:
@@ -88,7 +100,7 @@ def _fetch(op: Op) -> None:
 
 
 @declare(
-    "product",
+    "mma",
     "a b accumulator",
     instruction=INSTRUCTIONS,
     warps=tuple,
@@ -96,15 +108,15 @@ def _fetch(op: Op) -> None:
     in_flight=(False, True),
     narrow_depth=NARROW_DEPTHS,
 )
-def _product(op: Op) -> None:
-    """A dot with its instruction, and its warps down and across. One in flight is not readable before `settle`.
+def _mma(op: Op) -> None:
+    """A dot with its instruction, and its warps down and across. One in flight is not readable before `mma_wait`.
 
     `interleaved` deals the rows out in the order that suits an A in which they are the contiguous axis.
     """
     OPS["dot"].check(op)
     require(len(op["warps"]) == 2 and min(op["warps"]) >= 1, "warps are given down and across")
     depth = op.operands[0].shape[-1] * op.operands[0].element.size
-    if op["instruction"] == "mma" and op.result.element == F64:
+    if op["instruction"] == "mma.sync" and op.result.element == F64:
         require(depth % 64 == 0, "tensor cores take 8 of K in float64")
     elif op["instruction"] != "fma":
         require(depth % 32 == 0 and op.result.element.bits == 32, "tensor cores add 32 bytes of K to 32-bit sums")
@@ -118,8 +130,8 @@ def _product(op: Op) -> None:
     require(not (op["in_flight"] and op["narrow_depth"]), "a narrow sum must be waited for, to be added")
 
 
-@declare("settle", "*accumulators", results=None, effects="other", pending=int)
-def _settle(op: Op) -> None:
+@declare("mma_wait", "*accumulators", results=None, effects="other", pending=int)
+def _mma_wait(op: Op) -> None:
     """Waits until at most `pending` products are in flight, and gives its operands back."""
     require(types_of(op.results) == types_of(op.operands) and 0 <= op["pending"] < 64, "it keeps its operands' types")
 
@@ -210,3 +222,16 @@ def _copy_window(op: Op) -> None:
     *window, ring = op.operands
     check_window(window, Type(window[0].scalar, (1, 1)))
     require(ring.op and ring.op.attributes.get("filled_by") in ("tma", "producer"), "it needs a ring filled by TMA")
+
+
+# Text that earlier releases printed
+
+
+def _from_product(attributes: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    if attributes.get("instruction") == "mma":
+        attributes = attributes | {"instruction": "mma.sync"}
+    return "mma", attributes
+
+
+UPGRADES["product"] = _from_product
+UPGRADES["settle"] = lambda attributes: ("mma_wait", attributes)

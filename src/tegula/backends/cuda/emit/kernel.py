@@ -46,7 +46,7 @@ _SIMPLE: dict[str, Callable[[Tiles, Op], None]] = {
     "inline_asm": elementwise.emit_inline_asm,
     "print": elementwise.emit_print,
     "assert": elementwise.emit_assert,
-    "settle": products.emit_settle,
+    "mma_wait": products.emit_mma_wait,
     "keep_packed": prefetch.emit_keep_packed,
     "prefetch": prefetch.emit_prefetch,
     "take_turn": turns.emit_take_turn,
@@ -136,7 +136,7 @@ class KernelEmitter:
             for allocation in (*tiles.scratch, *holding.pop(position, [])):
                 tiles.memory.free(allocation)
             tiles.scratch, tiles.spilled, tiles.converted = scratch, {}, {}
-            if any(value.shape for value in op.operands) or op.regions or is_access(op) or op.name == "settle":
+            if any(value.shape for value in op.operands) or op.regions or is_access(op) or op.name == "mma_wait":
                 tiles.just_synchronized &= op.name == "stage"
         tiles.op, tiles.region = outer
 
@@ -189,8 +189,8 @@ class KernelEmitter:
                 (reductions.emit_reduce if op.name == "reduce" else scans.emit_scan)(tiles, op, self.region)
             case "stage":
                 return products.emit_stage(tiles, op)
-            case "product":
-                products.emit_product(tiles, op, op.operands[2] in local and len(tiles.users[op.operands[2]]) == 1)
+            case "mma":
+                products.emit_mma(tiles, op, op.operands[2] in local and len(tiles.users[op.operands[2]]) == 1)
             case "ring":
                 self.rings[op.result] = ring = Ring(tiles, self.transfers, op)
                 return ring.allocation if op["filled_by"] == "cp.async" or not tiles.has_producer else None
@@ -260,7 +260,7 @@ class KernelEmitter:
         start, stop, step = (tight(tiles.read(bound)) for bound in op.operands[:3])
         tiles.name_scalar(counter, name := tiles.source.name(counter.name))
         self._enter(op)
-        if any(inner.name in ("acquire", "wait", "product") for inner in op.walk()):
+        if any(inner.name in ("acquire", "wait", "mma") for inner in op.walk()):
             tiles.line("#pragma unroll 1")
         stepping = f"{name} < {stop}; {name}++" if step == "1" else f"{name} < {stop} && {step} > 0; {name} += {step}"
         with tiles.block(f"for ({c_type(counter.element)} {name} = {start}; {stepping})"):

@@ -87,7 +87,7 @@ class Writer:
 
     def limit_unrolling(self, registers: int) -> None:
         """Keeps loops rolled if the largest tile must spill anyway, so that compile time does not grow with it."""
-        instructions = {op["instruction"] for op in self.kernel.body.walk() if op.name == "product"}
+        instructions = {op["instruction"] for op in self.kernel.body.walk() if op.name == "mma"}
         most = MOST_BESIDE_PRODUCTS if instructions else _MOST_REGISTERS
         self.rolls_loops = registers > most and "wgmma" not in instructions
 
@@ -164,7 +164,7 @@ class Writer:
 
     @cached_property
     def _leaves_products_in_flight(self) -> bool:
-        return any(op.name == "settle" for op in self.kernel.body.walk())
+        return any(op.name == "mma_wait" for op in self.kernel.body.walk())
 
     def _record_free(self, allocation: Allocation) -> None:
         self.source.record(Free(allocation, lingers=allocation in self._lingering))

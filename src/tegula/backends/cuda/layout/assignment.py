@@ -101,9 +101,9 @@ def _links(op: Op, users: dict[Value, list[Op | Region]]) -> Iterator[tuple[Valu
         reduced = Layout.with_axis if is_spread_again(op, users) else shared_out
         yield from ((op.operands[0], result, lambda layout: reduced(layout, op["axis"])) for result in op.results)
     else:
-        if op.name == "settle":
+        if op.name == "mma_wait":
             groups = [list(pair) for pair in zip(op.operands, op.results, strict=True)]
-        elif op.name in ("product", "gather"):
+        elif op.name in ("mma", "gather"):
             groups = [[op.operands[-1], op.result]]
         else:
             groups = [tiles] if OPS[op.name].elementwise or op.name in _IN_STEP else []
@@ -132,7 +132,7 @@ class _Assigner:
                 self.links.setdefault(source, []).append((reached, step))
 
     def assign(self) -> Layouts:
-        products = [(op, fragments_of(op, self.threads)) for op in self.ops if op.name == "product"]
+        products = [(op, fragments_of(op, self.threads)) for op in self.ops if op.name == "mma"]
         sums = [(op.result, fragments.accumulator) for op, fragments in products]
         # What is in flight cannot be copied, so the loop must carry it as it lies.
         sums += [(op.operands[2], fragments.accumulator) for op, fragments in products if op["in_flight"]]

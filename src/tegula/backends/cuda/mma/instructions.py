@@ -44,7 +44,7 @@ class _Chooser:
         a, b, total = dot.operands
         if reason := self._needs_fma(dot):
             self.notes.add(dot, f"dot: FMA, because {reason}")
-            return self._product(builder, self._staged(builder, a), self._staged(builder, b), total, "fma", (1, 1))
+            return self._mma(builder, self._staged(builder, a), self._staged(builder, b), total, "fma", (1, 1))
         from_registers = a.element.size == 2 and bool(self.arranger.dots_behind(a))
         tf32 = a.element == F32
         could_use_wgmma = self.target.has_wgmma and a.element != F64
@@ -59,7 +59,7 @@ class _Chooser:
         warps = self._warp_grid(total, from_registers or dot in self.arranger.chained)
         a_axis, b_axis = (-1, -2) if is_fp8(a) else (None, None)
         a = a if from_registers and warps[1] == 1 else self._staged(builder, a, a_axis, tf32)
-        return self._product(builder, a, self._staged(builder, b, b_axis, tf32), total, "mma", warps)
+        return self._mma(builder, a, self._staged(builder, b, b_axis, tf32), total, "mma.sync", warps)
 
     def _wgmma(self, builder: Builder, dot: Op, arrangement: Arrangement, from_registers: bool) -> Value:
         a, b, total = dot.operands
@@ -80,7 +80,7 @@ class _Chooser:
         b = self._staged(builder, b, 0 if picky or (warps[1] > 1 and columns % SLAB) else None, tf32)
         if depth := dot["narrow_depth"]:
             self.notes.add(dot, f"dot: added in float32 after every {depth} of K")
-        product = self._product(builder, a, b, total, "wgmma", warps, interleaved=across and tf32, narrow_depth=depth)
+        product = self._mma(builder, a, b, total, "wgmma", warps, interleaved=across and tf32, narrow_depth=depth)
         return builder.transpose(product, _TRANSPOSED) if exchanged else product
 
     def _needs_fma(self, dot: Op) -> str:
@@ -121,7 +121,7 @@ class _Chooser:
         builder.region.ops += [view.copy(copies) for view in reversed(views)]
         return builder.region.ops[-1].result
 
-    def _product(
+    def _mma(
         self,
         builder: Builder,
         a: Value,
@@ -131,14 +131,14 @@ class _Chooser:
         warps: tuple[int, int],
         **how: object,
     ) -> Value:
-        return builder.value("product", [a, b, total], total.type, instruction=instruction, warps=warps, **how)
+        return builder.value("mma", [a, b, total], total.type, instruction=instruction, warps=warps, **how)
 
 
 def _carry_transposed(builder: Builder, loop: Op) -> list[Value] | None:
     """Makes a loop carry an exchanged product's sum as it lies, so that the transposes within it cancel."""
     yielded = loop.regions[0].results if loop.name == "for" else []
     turns = {at: turn for at, value in enumerate(yielded) if (turn := value.made_by("transpose"))}
-    places = [at for at, op in turns.items() if op["order"] == _TRANSPOSED and op.operands[0].made_by("product", "for")]
+    places = [at for at, op in turns.items() if op["order"] == _TRANSPOSED and op.operands[0].made_by("mma", "for")]
     if not places:
         return None
     body = loop.regions[0]

@@ -89,7 +89,7 @@ class Arranger:
             if (value := pending.pop()) not in seen:
                 seen.add(value)
                 pending += self.merges.get(value, [])
-                if op := value.made_by("dot", "product"):
+                if op := value.made_by("dot", "mma"):
                     found.append(op)
                 elif value.op and OPS[value.op.name].elementwise:
                     pending += value.op.operands

@@ -127,7 +127,7 @@ def _without_products(work: _Work, hint: int) -> tuple[int, str]:
 def pack_programs(kernel: Kernel) -> None:
     """Gives a persistent block of one warp several, each with programs of its own."""
     ops = list(kernel.body.walk())
-    packs = kernel.options.num_warps == 1 and not any(op.name in ("product", "ring", "cluster_rank") for op in ops)
+    packs = kernel.options.num_warps == 1 and not any(op.name in ("mma", "ring", "cluster_rank") for op in ops)
     for op in ops:
         if op.name == "each_program":
             op.attributes["teams"] = TEAMS if packs else 1

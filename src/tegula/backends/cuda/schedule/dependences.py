@@ -8,7 +8,7 @@ from tegula.ir.nodes import Op, Region, Value
 from tegula.passes.analysis.flow import merges
 from tegula.passes.analysis.recompute import REARRANGING
 
-DOTS = ("dot", "product")
+DOTS = ("dot", "mma")
 LOOPS = ("for", "while")
 
 

@@ -4,7 +4,7 @@ A 16-bit result takes half the registers of its sum. So it can wait in those tha
 part with each trip of the next program's loop, while the tensor cores work:
 
     for each program:
-        for each trip: product, in flight; resume_store one
+        for each trip: mma, in flight; resume_store one
         resume_store all
         block_store
 """
@@ -19,7 +19,7 @@ from tegula.passes.analysis.recompute import REARRANGING
 
 _FEWEST_REGISTERS = 16  # that hold one part
 # Ops on tiles that are sure to leave the store its shared memory, and the sums their registers.
-_LIGHT = ("constant", "arange", "for", "wait", "product", "settle", "load", *REARRANGING)
+_LIGHT = ("constant", "arange", "for", "wait", "mma", "mma_wait", "load", *REARRANGING)
 
 
 def defer_stores(kernel: Kernel) -> None:
@@ -47,7 +47,7 @@ def defer_stores(kernel: Kernel) -> None:
 
 
 def _ends_with_products_in_flight(region: Region) -> bool:
-    return any(op.name == "settle" and op["pending"] and not op.operands for op in region.ops)
+    return any(op.name == "mma_wait" and op["pending"] and not op.operands for op in region.ops)
 
 
 def _put_after(program: Region, loop: Op, rest: Op) -> None:

@@ -115,7 +115,7 @@ class _Scheduler:
         groups = self.groups.get(body, [])
         if not (groups and is_chained(body)):
             return None
-        product = next(op for op in reversed(body.ops) if op.name == "product")
+        product = next(op for op in reversed(body.ops) if op.name == "mma")
         try:
             if [group.filler for group in groups] != ["producer"] or groups[0].stages < 2:
                 raise NotRotated("a producer does not fill all of the loop's rings")

@@ -9,7 +9,7 @@ from tegula.backends.cuda.mma.instructions import may_follow
 from tegula.backends.cuda.schedule.dependences import behind, downstream, operands_of
 from tegula.backends.cuda.schedule.ordering import orders_memory
 from tegula.backends.cuda.schedule.registers import Liveness
-from tegula.backends.cuda.schedule.waits import let_fly, with_settles
+from tegula.backends.cuda.schedule.waits import leave_in_flight, with_mma_waits
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Op, Region, Value, users_of
 from tegula.passes.analysis.aliasing import is_access, writes
@@ -17,7 +17,7 @@ from tegula.passes.analysis.aliasing import is_access, writes
 
 def asynchronous_products(body: Region) -> list[Op]:
     """The loop's products, if every trip runs all of them and none has to be waited for at once."""
-    products = [op for op in body.walk() if op.name == "product"]
+    products = [op for op in body.walk() if op.name == "mma"]
     are_free = all(op["instruction"] == "wgmma" and not op["narrow_depth"] and op in body.ops for op in products)
     return products if are_free else []
 
@@ -62,14 +62,14 @@ def keep_in_flight(builder: Builder, loop: Op, rings: list[Value]) -> None:
     for product in products:
         product.attributes["in_flight"] = True
     with builder.inside(body):
-        builder.emit("settle", pending=len(products))  # those of this trip
+        builder.emit("mma_wait", pending=len(products))  # those of this trip
         _release_if(builder, builder.compare("gt", body.arguments[0], 0), rings)
     places = [at for at, value in enumerate(body.results) if value.op in products]
-    settled = [loop.results[at] for at in places]
+    finished = [loop.results[at] for at in places]
     for at in places:
         loop.results[at] = Value(loop.results[at].type, loop.results[at].name, loop)
     sums = [loop.results[at] for at in places]
-    builder.region.ops.append(Op("settle", sums, settled, {"pending": 0}, [], loop.location))
+    builder.region.ops.append(Op("mma_wait", sums, finished, {"pending": 0}, [], loop.location))
     _release_if(builder, builder.compare("gt", loop.operands[1], 0), rings)
 
 
@@ -100,9 +100,9 @@ def overlap_within_trip(body: Region, liveness: Liveness, budget: int) -> bool:
     # The filling of a ring may share an address's arithmetic, and has to keep its place.
     may_move &= all(op.results or op.name == "keep_packed" for op in aside)
     for order in [issued_together, body.ops] if may_move else [body.ops]:
-        ops = with_settles(order, body)
+        ops = with_mma_waits(order, body)
         if liveness.peak(Region(body.arguments, ops, body.results)) <= budget:
-            let_fly(ops, body)
+            leave_in_flight(ops, body)
             body.ops = ops
             return True
     return False

@@ -42,9 +42,9 @@ class Liveness:
         most = held
         for op in reversed(region.ops):
             made = live.intersection(op.results)
-            # A product in flight reads its first factor until it is settled.
-            settled = [value.op for value in op.operands if value.op and op.name == "settle"]
-            needed = self._stored([*op.operands, *(product.operands[0] for product in settled)]) - live
+            # A product in flight reads its first factor until its wait.
+            awaited = [value.op for value in op.operands if value.op and op.name == "mma_wait"]
+            needed = self._stored([*op.operands, *(product.operands[0] for product in awaited)]) - live
             live -= made
             live |= needed
             held += self._total(needed) - self._total(made)
@@ -74,9 +74,9 @@ def accumulator_registers(kernel: Kernel) -> int:
     warps = kernel.options.num_warps
 
     def held(loop: Op) -> int:
-        products = [op for op in loop.walk() if op.name == "product"]
+        products = [op for op in loop.walk() if op.name == "mma"]
         # A product that adds to another's result does so in the same registers.
-        sums = sum(math.prod(op.result.shape) for op in products if not op.operands[2].made_by("product"))
+        sums = sum(math.prod(op.result.shape) for op in products if not op.operands[2].made_by("mma"))
         narrow = [narrow_width(op, warps) // 2 for op in products if op["narrow_depth"]]
         return sums // (warps * WARP) + max(narrow, default=0)
 
@@ -85,7 +85,7 @@ def accumulator_registers(kernel: Kernel) -> int:
 
 
 def _holds_a_product(loop: Op) -> bool:
-    return any(op.name == "product" for op in loop.regions[-1].ops)
+    return any(op.name == "mma" for op in loop.regions[-1].ops)
 
 
 def consumer_budget(kernel: Kernel) -> int:

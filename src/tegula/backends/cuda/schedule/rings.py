@@ -155,7 +155,7 @@ class RingBuilder:
         def rounds(user: Op | Region) -> bool:
             if not isinstance(user, Op):
                 return False
-            if user.name == "product":
+            if user.name == "mma":
                 return user["instruction"] != "fma" and user.operands[2] is not tile
             return self._only_tf32(user.result) if user.name in REARRANGING else user.attributes.get("tf32", False)
 

@@ -20,7 +20,7 @@ from tegula.backends.cuda.schedule.groups import Group
 from tegula.backends.cuda.schedule.ordering import orders_memory
 from tegula.backends.cuda.schedule.overlap import asynchronous_products, leading_products
 from tegula.backends.cuda.schedule.registers import Liveness
-from tegula.backends.cuda.schedule.waits import let_fly, with_settles
+from tegula.backends.cuda.schedule.waits import leave_in_flight, with_mma_waits
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 from tegula.passes.analysis.aliasing import writes
@@ -40,13 +40,13 @@ class Rotation:
 
 
 def is_chained(body: Region) -> bool:
-    products = [op for op in body.ops if op.name == "product"]
-    return any(op.name == "product" for op in behind([each.operands[0] for each in products], body.ops))
+    products = [op for op in body.ops if op.name == "mma"]
+    return any(op.name == "mma" for op in behind([each.operands[0] for each in products], body.ops))
 
 
 def registers_when_overlapped(body: Region, liveness: Liveness) -> int:
     """For the tiles of a loop with chained products. What the last ones read and make is live beside the first ones."""
-    products = [op for op in body.ops if op.name == "product"]
+    products = [op for op in body.ops if op.name == "mma"]
     leading = leading_products(body, products)
     trailing = [op for op in products if op not in leading]
     tiles = [op.operands[0] for op in trailing]
@@ -75,7 +75,7 @@ def plan_rotation(loop: Op, group: Group, kernel: Kernel, liveness: Liveness, bu
     deferred = _deferred(body, trailing)
     late = _late(body, deferred)
     factors = behind([*operands_of(leading), *(factor for op in trailing for factor in op.operands[:2])], body.ops)
-    is_chain = any(op.name == "product" for op in downstream([op.result for op in trailing], deferred))
+    is_chain = any(op.name == "mma" for op in downstream([op.result for op in trailing], deferred))
     if is_chain or any(op in factors or op.regions for op in late) or any(op.regions for op in deferred):
         raise NotRotated("a trip does more with the sums of its last products than scale and add them")
     own = _own_loads(body, trailing, group)
@@ -138,7 +138,7 @@ def _may_change_threads(loop: Op, products: list[Op], leading: list[Op], kernel:
     inside = defined_in(loop)
     given = {tile.type for tile in tiles if tile not in inside}
     # A tile from before the loop may be another product's sum, which keeps that product's layout.
-    others = (op for op in kernel.body.walk() if op.name == "product" and op.result.type in given)
+    others = (op for op in kernel.body.walk() if op.name == "mma" and op.result.type in given)
     return any(
         op["instruction"] != "wgmma" or op["warps"] != products[0]["warps"] or op["interleaved"] for op in others
     )
@@ -171,7 +171,7 @@ def rotate(builder: Builder, loop: Op, rotation: Rotation) -> list[Op]:
     zero, trips, one, *initial = loop.operands
     results = loop.results
     deferred = _deferred(body, rotation.trailing)
-    finishing = [op for op in downstream([op.result for op in rotation.trailing], deferred) if op.name != "product"]
+    finishing = [op for op in downstream([op.result for op in rotation.trailing], deferred) if op.name != "mma"]
     issuing = [op for op in deferred if op not in finishing]
     # Packing a factor overwrites the one that a product in flight still reads, so that is late too.
     users = users_of(body)
@@ -194,8 +194,8 @@ def rotate(builder: Builder, loop: Op, rotation: Rotation) -> list[Op]:
     runs.ops = [op.copy(copies) for op in (*inputs, take, *rotation.leading, give, *rest, *late)]
     runs.results = [copies.get(value, value) for value in body.results]
     shared += [op for op in runs.ops if any(op.operands == wait.operands and op.name == "wait" for wait in shared)]
-    runs.ops = with_settles(runs.ops, runs)
-    let_fly(runs.ops, runs)
+    runs.ops = with_mma_waits(runs.ops, runs)
+    leave_in_flight(runs.ops, runs)
 
     loop.results = [Value(value.type, value.name, loop) for value in results]
     loop.operands = [one, trips, one, *runs.results[: len(initial)]]
@@ -211,9 +211,9 @@ def rotate(builder: Builder, loop: Op, rotation: Rotation) -> list[Op]:
 
     factors = [op.operands[0] for op in rotation.trailing if op.operands[0] in carried.values()]
     packed = [Op("keep_packed", [factor], [], {}, [], loop.location) for factor in factors]
-    overlapped = with_settles([*packed, *inputs, take, *rotation.leading, *issuing, give, *rest], body)
+    overlapped = with_mma_waits([*packed, *inputs, take, *rotation.leading, *issuing, give, *rest], body)
     body.ops = [*overlapped, *finishing, *late]
-    let_fly(body.ops, body)
+    leave_in_flight(body.ops, body)
     is_entered = builder.compare("gt", trips, 0)
     builder.region.ops.append(Op("if", [is_entered], results, {}, [runs, Region([], [], initial)], loop.location))
     return shared

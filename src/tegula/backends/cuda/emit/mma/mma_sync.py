@@ -13,7 +13,7 @@ from tegula.ir.ops import is_fp8
 from tegula.ir.types import F64
 
 
-def emit_mma(tiles: Tiles, op: Op, fragments: Fragments, total: Registers) -> None:
+def emit_mma_sync(tiles: Tiles, op: Op, fragments: Fragments, total: Registers) -> None:
     """As `bands` of 16 rows by `parts` of 8 columns, for each step along K."""
     a, b, _ = op.operands
     depth = step_depth(a.element)

@@ -4,7 +4,7 @@ import math
 from functools import partial
 
 from tegula.backends.cuda.emit.arithmetic import c_type
-from tegula.backends.cuda.emit.mma.mma_sync import emit_mma
+from tegula.backends.cuda.emit.mma.mma_sync import emit_mma_sync
 from tegula.backends.cuda.emit.mma.operands import A_WORDS, fragment_words, origin_along, ptx_types, slots, sum_operands
 from tegula.backends.cuda.emit.shared_access import shifted, store_tile
 from tegula.backends.cuda.emit.tiles import Tiles
@@ -43,7 +43,7 @@ def emit_stage(tiles: Tiles, op: Op) -> Allocation | None:
     return allocation
 
 
-def emit_product(tiles: Tiles, op: Op, in_place: bool) -> None:
+def emit_mma(tiles: Tiles, op: Op, in_place: bool) -> None:
     fragments = fragments_of(op, tiles.threads)
     previous = op.operands[2]
     total = tiles.homes.get(previous)
@@ -56,11 +56,11 @@ def emit_product(tiles: Tiles, op: Op, in_place: bool) -> None:
     if op["instruction"] == "wgmma":
         _emit_wgmma(tiles, op, fragments, total, overwrites)
     else:
-        (emit_mma if op["instruction"] == "mma" else _emit_fma)(tiles, op, fragments, total)
+        (emit_mma_sync if op["instruction"] == "mma.sync" else _emit_fma)(tiles, op, fragments, total)
     tiles.just_synchronized = False
 
 
-def emit_settle(tiles: Tiles, op: Op) -> None:
+def emit_mma_wait(tiles: Tiles, op: Op) -> None:
     tiles.line(f"wgmma_wait<{op['pending']}>();")
     for source, result in zip(op.operands, op.results, strict=True):
         tiles.homes[result] = home = tiles.homes[source]
