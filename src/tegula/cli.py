@@ -21,10 +21,10 @@ from rich.text import Text
 from typer import Argument, Option
 
 import tegula
+from tegula import cache
 from tegula.errors import CompilationError, DeviceError, TegulaError, users_frames
 from tegula.requirements import require
 from tegula.runtime import observers
-from tegula.runtime.compile import cache
 from tegula.runtime.compile.compiled import CompiledKernel
 
 _PASS_ON = {"allow_interspersed_args": False, "ignore_unknown_options": True}

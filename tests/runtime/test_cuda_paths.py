@@ -9,8 +9,8 @@ from numpy.testing import assert_array_equal
 
 import tegula
 import tegula.language as tl
+from tegula import cache
 from tegula.driver import Buffer, Stream
-from tegula.runtime.compile import cache
 from tegula.runtime.tuning import timing
 from tests.emulator.device import EmulatedDevice
 from tests.runtime.kernels import increment, put

@@ -9,11 +9,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from tegula import cache, storage
 from tegula.compat.hardware import ActiveDriver
 from tegula.ir.options import Options
 from tegula.language import constexpr_function
 from tegula.language.target_info import GPUTarget
-from tegula.runtime.compile import cache, storage
 from tegula.runtime.config import Config
 from tegula.runtime.tuning import autotuner
 from tegula.runtime.tuning.copies import Untimeable

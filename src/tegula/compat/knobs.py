@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from tegula import cache
 from tegula.runtime import observers
-from tegula.runtime.compile import cache
 from tegula.runtime.launch.plan import ReadyLaunch
 
 

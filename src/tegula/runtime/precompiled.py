@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tegula import storage
 from tegula.backends.artifact import Artifact
 from tegula.errors import CompilationError, FormatError, TegulaError
 from tegula.ir import recipes
 from tegula.ir.types import SCALARS
-from tegula.runtime.compile import storage
 from tegula.runtime.compile.compiled import CompiledKernel, Leaf, Slot
 from tegula.runtime.compile.program import Listing, Program, Variation, checked_target, parse_any
 from tegula.runtime.devices import device_of

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tegula
-from tegula.runtime.compile import cache
+from tegula import cache
 from tegula.runtime.compile.program import Listing
 from tegula.runtime.tuning.time_records import Timings
 from tests.runtime.kernels import put, put_constant

@@ -12,11 +12,12 @@ from numpy.testing import assert_array_equal
 
 import tegula
 import tegula.language as tl
+from tegula import cache
 from tegula.backends import cpu
 from tegula.backends.artifact import Guard
 from tegula.driver.cpu.device import CpuDevice
 from tegula.ir import recipes
-from tegula.runtime.compile import cache, loading
+from tegula.runtime.compile import loading
 from tests.runtime.kernels import add, put, store_then_load
 
 SAMPLE = Path(__file__).with_name("samples") / "version1.kernel"

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import tegula
+from tegula import storage
 from tegula.backends import cpu
 from tegula.bench import results
 from tegula.errors import FormatError, LaunchError
 from tegula.library import serialization as portable
-from tegula.runtime.compile import storage
 
 SAMPLES = Path(__file__).with_name("samples")
 FORMS = {

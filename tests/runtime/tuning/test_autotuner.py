@@ -121,7 +121,7 @@ def test_rounding_is_no_disagreement_and_untouched_memory_hides_none():
             warnings.simplefilter("always")
             kernel[(1,)](np.array([0, 1e30], np.float32), debug=True)
         assert len(caught) == warned
-        tegula.runtime.compile.cache.clear()
+        tegula.cache.clear()
 
 
 def test_eight_threads_share_one_tuning_run(work):
@@ -282,7 +282,7 @@ def test_tuning_keeps_no_argument_alive(without_collector):
 
     for sizes, settings in ((16, 32, 64), {}), ((32, 64), {"reset_to_zero": ["x"]}), ((8, 16), {}):
         alive = weakref.ref(x := np.zeros(1))
-        tegula.runtime.compile.cache.clear()
+        tegula.cache.clear()
         with contextlib.suppress(tegula.CompilationError):
             tegula.autotune(blocks(*sizes), [], rep=1, **settings)(picky)[(1,)](x)
         del x

@@ -127,7 +127,7 @@ def test_descriptors_and_tuples_are_copied_too():
     for hook in None, lambda named: named["pair"].first.__imul__(2):
         first, second, third = np.ones(1), np.zeros(1), np.zeros(4)
         pair = namedtuple("Pair", "first second")(first, (second,))
-        tegula.runtime.compile.cache.clear()
+        tegula.cache.clear()
         tuned(both, Timer(), hook)[(1,)](pair, tegula.TensorDescriptor.from_tensor(third, [4]))
         assert first[0] == second[0] == (2 if hook else 1)
         assert_array_equal(third, 1)

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from tegula import cache
 from tegula.library.planning.plans import Plan
 from tegula.locks import ProcessLock
 from tegula.runtime import observers
 from tegula.runtime.arrays import view_of
-from tegula.runtime.compile import cache
 from tegula.runtime.following import following
 from tegula.runtime.tuning.copies import PrivateCopies, Untimeable
 from tegula.runtime.tuning.time_records import Timings

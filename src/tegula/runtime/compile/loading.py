@@ -9,9 +9,9 @@ import weakref
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from tegula import cache, storage
 from tegula.backends.artifact import Artifact
 from tegula.driver.device import Device, Launch
-from tegula.runtime.compile import cache, storage
 from tegula.runtime.compile.program import Once, toolchain
 
 if TYPE_CHECKING:

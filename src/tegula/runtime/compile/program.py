@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from tegula import cache
 from tegula.backends.artifact import Argument, Artifact
 from tegula.errors import CompilationError, OutOfResources
 from tegula.frontend.signature import Constant, Descriptor, Dynamic, Specialised
@@ -23,7 +24,6 @@ from tegula.ir.parser import parse
 from tegula.ir.printer import to_text
 from tegula.ir.types import Pointer
 from tegula.runtime import observers
-from tegula.runtime.compile import cache
 
 _TARGET = re.compile(r"interpreter|cpu(:\w+)?|sm_[0-9]{2,3}[af]?", re.ASCII)
 

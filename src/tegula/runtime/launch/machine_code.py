@@ -9,10 +9,10 @@ from collections.abc import Callable
 from functools import cache as once
 from typing import Any, TypeVar
 
+from tegula import cache
 from tegula.backends.artifact import Artifact
 from tegula.driver.native import Native, Translation
 from tegula.errors import DeviceError
-from tegula.runtime.compile import cache
 
 T = TypeVar("T")
 _FASTCALL_WITH_KEYWORDS = 0x82

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tegula import cache
 from tegula.runtime import observers
-from tegula.runtime.compile import cache
 from tegula.runtime.compile.descriptions import describe_constant
 from tegula.runtime.config import Config
 from tegula.runtime.tuning.trials import Trials

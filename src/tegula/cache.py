@@ -14,8 +14,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tegula import storage
 from tegula.errors import FormatError, TegulaError
-from tegula.runtime.compile import storage
 from tegula.version import VERSION
 
 DEFAULT_MEGABYTES = 2048
@@ -54,7 +54,7 @@ def size_limit() -> int:
 @cache
 def compiler_digest() -> str:
     """Covers the compiler's own source, so that no edit to it can meet a stale entry."""
-    package = Path(__file__).parents[2]
+    package = Path(__file__).parent
     digest = hashlib.sha256(VERSION.encode())
     for parent, folders, names in os.walk(package):
         folders[:] = sorted(set(folders) - {"__pycache__"})
