@@ -32,6 +32,11 @@ def summary(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:1500]}"
 
 
+def empty_caches(folder: Path) -> dict[str, str]:
+    """The environment that puts each compiler's cache in the folder."""
+    return {f"{name}_CACHE_DIR": str(folder / name) for name in ("TORCHINDUCTOR", "TRITON", "TEGULA")}
+
+
 class Worker:
     """Calls the methods of `service(*arguments)`, where `service` is a name such as "module:Class".
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.inductor.results import Row
 from benchmarks.kernels import Code, write_code
-from benchmarks.workers import Failure, Worker
+from benchmarks.workers import Failure, Worker, empty_caches
 
 _SLOWER = 0.95  # below this speed, Tegula also tries the candidates that Inductor turned down for Triton
 _COMPILE_PATIENCE = 45  # seconds
@@ -18,8 +18,7 @@ _TIME_PATIENCE = 15
 
 def start_worker(service: str, arguments: list[object], scratch: Path) -> Worker:
     scratch.mkdir()
-    environment = {f"{name}_CACHE_DIR": str(scratch / name) for name in ("TORCHINDUCTOR", "TRITON", "TEGULA")}
-    environment |= {
+    environment = empty_caches(scratch) | {
         "TORCHINDUCTOR_COMPILE_THREADS": "1",  # compiles in the worker, where it can be timed
         "TORCHINDUCTOR_FX_GRAPH_CACHE": "0",
         "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",

@@ -1,7 +1,6 @@
 """`torch.compile` under the alias. test_inductor.py runs this in a child, on the device that INDUCTOR_DEVICE names."""
 
 import copy
-import inspect
 import logging
 import os
 import pickle
@@ -12,14 +11,17 @@ import triton
 import triton.language as tl
 from torch import nn
 from torch._dynamo.utils import counters
-from torch._inductor import config
+from torch._inductor import config, select_algorithm
 from torch._inductor.async_compile import AsyncCompile, shutdown_compile_workers
 from torch._inductor.codecache import PyCodeCache
+from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
 from torch.nn.attention import flex_attention as flex
 from torch.testing import assert_close
 from triton.language.extra.libdevice import tanh
 from triton.tools.tensor_descriptor import TensorDescriptor
+
+from benchmarks.training.trainer import Trainer, use_flex_templates_on_cpu
 
 DEVICE = os.environ.get("INDUCTOR_DEVICE", "cpu")
 on_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
@@ -58,116 +60,67 @@ def launched(function, *arguments):
         triton.knobs.runtime.launch_enter_hook.remove(note)
 
 
-def train(model, compiled_model, batches):
-    """The losses of plain gradient descent."""
-    losses = []
-    for batch in batches:
-        loss = compiled_model(batch)
-        loss.backward()
-        losses.append(loss.item())
-        for parameter in model.parameters():
-            parameter.data -= 0.2 * parameter.grad
-            parameter.grad = None
-    return losses
+def assert_trains_as_eager(model, mode):
+    """Takes 20 steps, and gives the names of one more step's kernels."""
+    wanted = Trainer(model, mode, DEVICE, is_compiled=False, is_tiny=True).train()
+    trainer = Trainer(model, mode, DEVICE, is_compiled=True, is_tiny=True)
+    found = trainer.train()
+    assert wanted.losses[-1] < 0.9 * wanted.losses[0]
+    assert found.losses == pytest.approx(wanted.losses, rel=1e-4)
+    assert found.gradient_norms == pytest.approx(wanted.gradient_norms, rel=1e-4)
+    return launched(trainer.step)[1]
 
 
-def assert_trains_as_eager(model, batches, **options):
-    """Gives the names of one step's kernels."""
-    twin = copy.deepcopy(model.to(DEVICE))
-    compiled = torch.compile(twin, fullgraph=True, **options)
-    wanted = train(model, model, batches)
-    found = train(twin, compiled, batches)
-    assert found == pytest.approx(wanted, rel=1e-4) and wanted[-1] < wanted[0]
-    assert_close(twin.state_dict(), model.state_dict(), atol=1e-4, rtol=1e-4)
-    return launched(train, twin, compiled, batches[-1:])[1]
-
-
-class Llama(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.embedding = nn.Embedding(24, 16)
-        self.norm = nn.RMSNorm(16)
-        self.attend = nn.Linear(16, 48, bias=False)
-        self.up = nn.Linear(16, 32, bias=False)
-
-    def forward(self, tokens):
-        x = self.embedding(tokens)
-        q, k, v = self.attend(self.norm(x)).chunk(3, -1)
-        places = torch.arange(len(tokens), device=tokens.device)
-        scores = torch.where(places[:, None] >= places, q @ k.T / 4, -torch.inf)
-        x = x + scores.softmax(-1) @ v
-        gate, up = self.up(x).chunk(2, -1)
-        return functional.cross_entropy((x + functional.silu(gate) * up) @ self.embedding.weight.T, tokens.roll(1))
-
-
-class ResNetBlock(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.body = nn.Sequential(nn.Conv2d(4, 4, 3, padding=1, bias=False), nn.BatchNorm2d(4))
-
-    def forward(self, images):
-        return torch.relu(self.body(images) + images).square().mean()
-
-
-class Perceptron(nn.Sequential):
-    def __init__(self):
-        super().__init__(nn.Linear(16, 16), nn.GELU())
-
-    def forward(self, x):
-        return (super().forward(x) - 1).square().mean()
-
-
-class Attention(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weights = nn.Parameter(torch.randn(3, 16, 16) / 4)
-
-    def forward(self, x):
-        q, k, v = (x @ weight for weight in self.weights)
-        if torch.compiler.is_compiling():
-            out = flex.flex_attention(q, k, v, causal)
-        else:
-            out = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        return (out - x).square().mean()
-
-
-def causal(score, batch, head, query, key):
-    return torch.where(query >= key, score, -torch.inf)
-
-
-def test_a_llama_block_trains():
-    names = assert_trains_as_eager(Llama(), [torch.randint(24, (12,), device=DEVICE)] * 3)
+def test_a_llama_trains():
+    names = assert_trains_as_eager("llama", "default")
     assert any("softmax" in name for name in names) and any("embedding" in name for name in names)
 
 
-def test_a_resnet_block_trains():
-    names = assert_trains_as_eager(ResNetBlock(), [randn(2, 4, 6, 6)] * 3)
-    assert any("batch_norm" in name for name in names)
+def test_a_resnet_trains():
+    assert any("batch_norm" in name for name in assert_trains_as_eager("resnet", "default"))
 
 
-def test_one_graph_trains_on_every_size():
-    assert assert_trains_as_eager(Perceptron(), [randn(rows, 16) for rows in (20, 33, 7)], dynamic=True)
+@pytest.mark.parametrize("mode", ["default", "dynamic"])
+def test_flex_attention_trains(monkeypatch, mode):
+    if DEVICE == "cpu":
+        use_flex_templates_on_cpu(monkeypatch.setattr)
+    names = assert_trains_as_eager("flex", mode)
+    assert sum(name.startswith("triton_tem") for name in names) == 2
     assert counters["stats"]["unique_graphs"] == 1
 
 
-def _use_flex_templates_on_cpu(monkeypatch):
-    """PyTorch has C++ for FlexAttention on a CPU, and no backward pass. This takes it down the path for GPUs."""
-    from torch._inductor.kernel.flex import flex_attention as lowering
+def assert_descends_as_eager(batches, **options):
+    """Trains a perceptron, and gives the names of one more step's kernels."""
+    model = nn.Sequential(nn.Linear(16, 16), nn.GELU()).to(DEVICE)
+    twin = copy.deepcopy(model)
 
-    function = inspect.unwrap(lowering.flex_attention)
-    source = inspect.getsource(function).replace('.type == "cpu"', '.type == "none"')
-    (code,) = filter(inspect.iscode, compile(source, "<lowering>", "exec").co_consts)
-    monkeypatch.setattr(function, "__code__", code)
-    options = flex._apply_kernel_options
-    monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
-    monkeypatch.setattr(flex, "_apply_kernel_options", lambda *given: {**options(*given), "OUTPUT_LOGSUMEXP": True})
+    def loss_of(model, batch):
+        return (model(batch) - 1).square().mean()
+
+    def step(loss_of, model, batch):
+        loss = loss_of(model, batch)
+        loss.backward()
+        for parameter in model.parameters():
+            parameter.data -= 0.2 * parameter.grad
+            parameter.grad = None
+        return loss.item()
+
+    compiled = torch.compile(loss_of, fullgraph=True, **options)
+    for batch in batches:
+        assert step(compiled, twin, batch) == pytest.approx(step(loss_of, model, batch), rel=1e-4)
+    assert_close(twin.state_dict(), model.state_dict(), atol=1e-4, rtol=1e-4)
+    return launched(step, compiled, twin, batches[-1])[1]
 
 
-def test_flex_attention_trains(monkeypatch):
-    if DEVICE == "cpu":
-        _use_flex_templates_on_cpu(monkeypatch)
-    names = assert_trains_as_eager(Attention(), [randn(1, 1, 128, 16)] * 3)
-    assert sum(name.startswith("triton_tem") for name in names) == 2
+def test_one_graph_trains_on_every_size():
+    assert assert_descends_as_eager([randn(rows, 16) for rows in (20, 33, 7)], dynamic=True)
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+def test_max_autotune_trains():
+    with config.patch({"benchmark_epilogue_fusion": False, "test_configs.max_mm_configs": 1}):
+        assert_descends_as_eager([randn(32, 16)] * 5, mode="max-autotune")
+    assert counters["inductor"]["select_algorithm_autotune"] and counters["inductor"]["coordesc_tuning_bench"]
 
 
 def test_a_template_is_tuned_and_takes_an_epilogue():
@@ -184,8 +137,70 @@ def test_a_template_is_tuned_and_takes_an_epilogue():
 
 @on_gpu
 def test_cuda_graphs_replay_the_kernels():
-    assert assert_trains_as_eager(Perceptron(), [randn(32, 16)] * 5, mode="reduce-overhead") == []
+    assert assert_descends_as_eager([randn(32, 16)] * 5, mode="reduce-overhead") == []
     assert not counters["inductor"]["cudagraph_skips"]
+
+
+def small_integers(*shape, dtype=torch.float32):
+    """Their sums and products are exact in any order."""
+    return torch.randint(-2, 3, shape, device=DEVICE).to(dtype)
+
+
+def assert_exact(function, *arguments, marker, **options):
+    """The marker is what the generated code has only if Inductor took the path under test."""
+    compiled = torch.compile(function, fullgraph=True, options=options)
+    first, sources = run_and_get_code(compiled, *arguments)
+    assert marker in "".join(sources)
+    for result in (first, compiled(*arguments), compiled(*arguments)):  # a repeated launch takes a shorter route
+        assert_close(result, function(*arguments), atol=0, rtol=0)
+
+
+@on_gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_a_split_scan_looks_back_over_other_programs(dtype):
+    assert_exact(lambda x: x.cumsum(-1), small_integers(3, 1_000_003, dtype=dtype), marker="decoupled_lookback")
+
+
+@on_gpu
+def test_a_cooperative_reduction_waits_for_its_grid():
+    def function(x):
+        return x.sum(1), x.argmax(1), x - x.amax(1, keepdim=True)
+
+    options = {"triton.cooperative_reductions": True, "triton.force_cooperative_reductions": True}
+    assert_exact(function, small_integers(3, 1_000_003), marker="x_grid_barrier", **options)
+
+
+@on_gpu
+@pytest.mark.parametrize(
+    ("template", "marker"), [("triton_mm_[0-9]", "tl.dot"), ("persistent_tma", "make_tensor_descriptor")]
+)
+def test_every_candidate_of_a_matmul_template_is_right(monkeypatch, template, marker):
+    monkeypatch.setattr(select_algorithm, "VERIFY", {"atol": 0.1, "rtol": 0.02})  # each against the first
+    options = {
+        "max_autotune_gemm": True,
+        "max_autotune_gemm_backends": "TRITON",
+        "triton.enable_persistent_tma_matmul": True,
+        "test_configs.autotune_choice_name_regex": template,
+        "test_configs.max_mm_configs": 4,
+    }
+    a = small_integers(2000, 328, dtype=torch.float16)
+    b = small_integers(328, 1544, dtype=torch.float16)
+    assert_exact(lambda a, b: torch.relu(a @ b), a, b, marker=marker, **options)
+
+
+@on_gpu
+def test_flex_decoding_splits_the_keys():
+    q = randn(2, 8, 1, 64, dtype=torch.bfloat16)
+    k, v = (randn(2, 2, 1000, 64, dtype=torch.bfloat16) for _ in range(2))
+    out, sources = run_and_get_code(torch.compile(flex.flex_attention), q, k, v, enable_gqa=True)
+    assert "SPLIT_KV" in "".join(sources)
+    wanted = functional.scaled_dot_product_attention(q.float(), k.float(), v.float(), enable_gqa=True)
+    assert_close(out.float(), wanted, atol=3e-3, rtol=1e-2)
+
+
+def test_the_kernels_of_a_list_of_tensors_are_combined():
+    tensors = [small_integers(size) for size in (5, 3000, 64)]
+    assert_exact(lambda tensors: torch._foreach_mul(tensors, 3), tensors, marker="foreach")
 
 
 SCALE: tl.constexpr = tl.constexpr(2.0)
@@ -228,6 +243,15 @@ def test_a_users_kernel_joins_the_graph_and_its_trials_leave_no_trace():
     wanted = total + x.tanh()
     assert_close(torch.compile(function, fullgraph=True)(x, total), 1 + 6 * x.tanh() + wanted)
     assert_close(total, wanted)
+
+
+@on_gpu
+def test_a_users_kernel_replays_in_a_cuda_graph():
+    compiled = torch.compile(lambda x: accumulated(x) * 2, fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        x = randn(50)
+        assert_close(compiled(x), 2 + 12 * x.tanh())
+    assert launched(compiled, x)[1] == []
 
 
 @triton.heuristics({"BLOCK": lambda named: triton.next_power_of_2(named["n"])})
