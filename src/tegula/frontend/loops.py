@@ -1,7 +1,7 @@
 """Builds `for` and `while` ops around a translated body, carrying only the scalars and tiles that it changes."""
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple
@@ -140,14 +140,14 @@ class Loop:
         test.arguments = [each.argument for each in self.carries]
         self._emit("while", [], [test.copy({}), self.body])
 
-    def emit_for(self, bounds: Bounds, counter: Value, num_stages: int | None) -> None:
+    def emit_for(self, bounds: Bounds, counter: Value, hints: Mapping[str, Any]) -> None:
         """A loop that may break becomes a `while`."""
         if position := bounds.position:
             with builder().inside(self.body):
                 self.carry(position.start, position.argument, builder().binary("add", position.argument, position.step))
         if not self.broke:
             self.body.arguments = [counter]
-            return self._emit("for", list(bounds[:3]), [self.body], num_stages=num_stages)
+            return self._emit("for", list(bounds[:3]), [self.body], **hints)
         start, stop, step = map(tensor, bounds[:3])
         with builder().inside(self.body):
             following = tensor(counter) + step

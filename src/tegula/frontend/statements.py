@@ -175,7 +175,7 @@ class Translator(Evaluator):
             self._loop_body(node.body)
         self.at(node)
         loop.close(self.scope)
-        loop.emit_for(bounds, counter, span.num_stages)
+        loop.emit_for(bounds, counter, {"num_stages": span.num_stages, "split_ctas": span.split_ctas})
         self.scope = loop.after
 
     def _unroll(self, node: ast.For, values: Any) -> None:

@@ -509,7 +509,9 @@ def _barrier(op: Op) -> None:
 # Control flow
 
 
-@declare("for", "start stop step *initial", results=None, regions=1, num_stages=(None, *range(65)))
+@declare(
+    "for", "start stop step *initial", results=None, regions=1, num_stages=(None, *range(65)), split_ctas=(False, True)
+)
 def _for(op: Op) -> None:
     """Counts up while below `stop`, or not at all if the step is under 1. The body takes the counter first."""
     _alike(*op.operands[:3])

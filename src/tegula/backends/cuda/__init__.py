@@ -25,6 +25,7 @@ from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.nvrtc import compile_source
 from tegula.backends.cuda.partition.clusters import split_over_cluster
 from tegula.backends.cuda.partition.long_rows import spread_long_rows
+from tegula.backends.cuda.partition.split_k import split_trips
 from tegula.backends.cuda.partition.warps import choose_warps, needs_its_warps, pack_programs
 from tegula.backends.cuda.schedule.dependences import LOOPS
 from tegula.backends.cuda.schedule.depths import deeper, shallower
@@ -59,6 +60,7 @@ def schedule_kernel(kernel: Kernel, target: Target, notes: Notes, as_written: bo
     choose_warps(kernel, target, notes)
     unroll_butterflies(kernel)
     spread_long_rows(kernel, target, notes)
+    split_trips(kernel, target, notes)
     if target.has_wgmma:
         split_over_cluster(kernel, notes, as_written)
     tidy(kernel)

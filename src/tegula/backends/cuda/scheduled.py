@@ -22,8 +22,9 @@ from tegula.ir.ops import (
     declare,
     require,
     types_of,
+    without,
 )
-from tegula.ir.types import F64, I1, I32, U16, Pointer, Type
+from tegula.ir.types import F32, F64, I1, I32, U16, Pointer, Type
 
 INSTRUCTIONS = ("fma", "mma.sync", "wgmma")
 
@@ -44,6 +45,17 @@ def _all_gather(op: Op) -> None:
     require(op.results and op.results[0].shape, "the results are tiles")
     stacked = [Type(part.element, (op.results[0].shape[0], *part.shape)) for part in op.operands]
     require(types_of(op.results) == stacked, "each result stacks the blocks' parts")
+
+
+@declare("reduce_scatter", "part", effects="other", axis=int)
+def _reduce_scatter(op: Op) -> None:
+    """Adds up the tiles of the cluster's blocks. Each gets an equal share of the sum along the axis."""
+    (part,) = op.operands
+    axis = op["axis"]
+    require(0 <= axis < len(part.shape) == len(op.result.shape), "the axis must be one of both tiles")
+    require(part.element == op.result.element and part.element in (F32, F64, I32), "a sum has 32 bits or more")
+    require(without(part.shape, axis) == without(op.result.shape, axis), "only the axis changes")
+    require(part.shape[axis] in [blocks * op.result.shape[axis] for blocks in (2, 4, 8)], "the shares are equal")
 
 
 @declare("guard", results=0, effects="other", condition=str, meaning=str)

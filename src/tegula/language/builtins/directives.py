@@ -49,7 +49,10 @@ class static_range:
 
 
 class range(static_range):
-    """A run-time loop. `num_stages` pipelines its loads; the other hints are accepted and left to the compiler."""
+    """A run-time loop. `num_stages` pipelines its loads, and Triton's other hints are left to the compiler.
+
+    With `split_ctas`, the `num_ctas` blocks of a program share the trips of a loop that only sums products.
+    """
 
     def __init__(
         self,
@@ -62,8 +65,11 @@ class range(static_range):
         flatten: bool = False,
         warp_specialize: bool = False,
         disable_licm: bool = False,
+        *,
+        split_ctas: bool = False,
     ) -> None:
         super().__init__(arg1, arg2, step)
+        self.split_ctas = bool(integer(split_ctas, "split_ctas"))
         self.num_stages = None if num_stages is None else integer(num_stages, "num_stages")
         if not 0 <= (self.num_stages or 0) <= 64:
             raise mistake(f"num_stages must be from 0 to 64, not {num_stages}")

@@ -6,6 +6,7 @@ from tegula.backends.artifact import CudaLaunch
 from tegula.backends.cuda.emit import (
     atomics,
     butterflies,
+    cluster_sums,
     elementwise,
     global_access,
     prefetch,
@@ -41,6 +42,7 @@ _SIMPLE: dict[str, Callable[[Tiles, Op], None]] = {
     "compare_exchange": atomics.emit_atomic,
     "fetch": elementwise.emit_fetch,
     "keep": Tiles.keep,
+    "reduce_scatter": cluster_sums.emit_reduce_scatter,
     "concat": elementwise.emit_concat,
     "gather": butterflies.emit_gather,
     "inline_asm": elementwise.emit_inline_asm,

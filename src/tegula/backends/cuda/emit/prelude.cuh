@@ -224,6 +224,21 @@ DEVICE u32 address_in_block(u32 address, u32 rank) {
   return mapped;
 }
 
+// Reads what lies at the same place in another block of the cluster.
+template <class T> DEVICE T load_from_block(const char* from, u32 rank) {
+  const u32 address = address_in_block(shared_address(from), rank);
+  Pack<u32, sizeof(T) / 4> words;
+  u32* w = words.at;
+  if constexpr (sizeof(T) == 16) {
+    asm volatile("ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "r"(address));
+  } else if constexpr (sizeof(T) == 8) {
+    asm volatile("ld.shared::cluster.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "r"(address));
+  } else {
+    asm volatile("ld.shared::cluster.b32 %0, [%1];" : "=r"(w[0]) : "r"(address));
+  }
+  return bit_cast<T>(words);
+}
+
 // Writes to a block of the cluster, and counts the bytes on a barrier there. A short element fills a word.
 template <class T> DEVICE void store_async(u32 address, T value, u32 barrier) {
   if constexpr (sizeof(T) == 8) {

@@ -28,14 +28,14 @@ class Unsplittable(Exception):
 
 def split_over_cluster(kernel: Kernel, notes: Notes, as_written: bool) -> None:
     blocks = min(kernel.options.num_ctas, MOST_BLOCKS)
-    if blocks == 1 or not (dots := _largest_dots(kernel)):
+    if blocks == 1 or cluster_size(kernel.body) > 1 or not (dots := _largest_dots(kernel)):
         return
     axes = [-2, -1] if as_written else Arranger(kernel).factors(dots[0]).cluster_axes(dots[0].result.shape, blocks)
     for axis in axes:
         dot = _largest_dots(trial := kernel.copy())[0]
         dimension = follow(trial, dot.result, axis % len(dot.result.shape))
         try:
-            _check(trial, dimension, dot.result.shape[axis], blocks)
+            check_parts(trial, dimension, dot.result.shape[axis], blocks)
             Splitter(trial, dimension, blocks).split()
         except Unsplittable as reason:
             if axis == axes[-1]:
@@ -50,7 +50,7 @@ def _largest_dots(kernel: Kernel) -> list[Op]:
     return sorted((op for op in kernel.body.walk() if op.name == "dot"), key=lambda op: -math.prod(op.result.shape))
 
 
-def _check(kernel: Kernel, dimension: Dimension, side: int, blocks: int) -> None:
+def check_parts(kernel: Kernel, dimension: Dimension, side: int, blocks: int) -> None:
     if side % (blocks * 8):
         raise Unsplittable(f"a side of {side} is not a multiple of {blocks * 8}")
     if not dimension.independent:
@@ -58,7 +58,11 @@ def _check(kernel: Kernel, dimension: Dimension, side: int, blocks: int) -> None
     aliasing = Aliasing(kernel)
     accesses = [op for op in kernel.body.walk() if is_access(op)]
     for op in kernel.body.walk():
-        if op.name not in ("for", "if", "assume") and effects_of(op) - {"read"} and op not in dimension.uses:
+        if (
+            op.name not in ("for", "if", "assume", "reduce_scatter")
+            and effects_of(op) - {"read"}
+            and op not in dimension.uses
+        ):
             raise Unsplittable(f"every block would repeat the {op.name} at {op.location}")
         if acquires(op) or releases(op):
             raise Unsplittable(f"the {op.name} at {op.location} orders the accesses of the whole program")

@@ -55,6 +55,10 @@ def _ties(op: Op) -> Iterator[tuple[list[tuple[int, int]], list[Side], bool]]:
             kept = axis - (op.name == "reduce" and axis > op["axis"])
             results = [] if op.name == "reduce" and axis == op["axis"] else [(value, kept) for value in op.results]
             yield [(at, axis) for at, _ in tiles], results, axis != op["axis"]
+    elif op.name == "reduce_scatter":
+        for axis in range(len(op.result.shape)):
+            yield [(0, axis)], [], False
+            yield [], [(op.result, axis)], True
     elif OPS[op.name].elementwise or op.name in _ACCESSES:
         for axis in range(max(len(value.shape) for value in op.operands + op.results)):
             yield [(at, axis) for at, _ in tiles], [(value, axis) for value in op.results], True

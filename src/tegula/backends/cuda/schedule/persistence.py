@@ -20,7 +20,8 @@ def make_persistent(kernel: Kernel) -> None:
 def may_wait_for_others(program: Region) -> bool:
     """Also in ways that the IR does not show for sure: by polling with a plain load, or in a loop of inline PTX."""
     polls = any(is_access(op) for loop in program.walk() if loop.name == "while" for op in loop.walk())
-    return polls or any(op.name == "inline_asm" and not op["pure"] for op in program.walk())
+    meets = any(op.name == "reduce_scatter" for op in program.walk())
+    return polls or meets or any(op.name == "inline_asm" and not op["pure"] for op in program.walk())
 
 
 def _behind_lengths(program: Region) -> list[Op]:
