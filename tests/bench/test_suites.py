@@ -16,7 +16,7 @@ from tegula.bench import peers
 from tegula.bench import race as racing
 from tegula.bench.kernels import descriptor_matmul
 from tegula.bench.machine import Machine
-from tegula.bench.suites import SUITES, blocksparse, kernels, overheads, products, tiled
+from tegula.bench.suites import SUITES, blocksparse, kernels, limits, overheads, products, tiled
 from tegula.driver import Buffer, devices
 from tegula.runtime.devices import host_arrays_on, interpreter
 
@@ -138,4 +138,15 @@ def test_rows_have_names_of_their_own_and_some_are_quick(target):
     for name, suite in SUITES.items():
         rows = list(suite.rows(machine))
         assert len({row.name for row in rows}) == len(rows)
-        assert any(row.quick for row in rows) or (name, target) == ("threads", "sm_90a")
+        assert any(row.quick for row in rows) or (name, target) in [("threads", "sm_90a"), ("limits", "cpu")]
+
+
+def test_a_yardstick_is_timed_although_it_does_other_work(machine):
+    contest = limits.long_softmax_contest(machine, "float32", 3, 1000)
+    assert states(machine, contest) == {"Tegula": "timed", "A copy": "timed"}
+
+
+def test_attention_beside_cudnn_takes_only_tiles_that_divide_the_length(machine):
+    contest = limits.attention_contest(machine, "float32", 1, 1, 256, 16, causal=True)
+    assert len(contest.entrants["Tegula"]) == 2
+    assert states(machine, contest)["Tegula"] == "timed"

@@ -35,6 +35,7 @@ class Contest:
     clock: Literal["device", "host", "own"] = "device"
     # The peers that cannot write `outputs` and return their one result instead, each with any remark that this needs.
     returning: dict[str, str] = field(default_factory=dict)
+    yardsticks: Sequence[str] = ()  # peers that do other work to show a limit, and so are not checked
 
 
 @dataclass(frozen=True)

@@ -89,6 +89,8 @@ def take_turns(clock: _Clock, runs: list[Run], turns: int) -> list[float]:
 
 def _check(machine: Machine, contest: Contest, who: str, run: Run) -> float | None:
     """The largest relative error, in the 2-norm, of the outputs that the run writes."""
+    if who in contest.yardsticks:
+        return None
     for output in contest.outputs:  # so that no entrant passes on another's result
         machine.write(output, -1 if "int" in str(output.dtype) else math.nan)
     returned = run()

@@ -1,11 +1,12 @@
 """Every suite, under the name that `tegula bench` takes."""
 
 from tegula.bench.contest import Suite
-from tegula.bench.suites import blocksparse, convolutions, kernels, overheads, products, tiled
+from tegula.bench.suites import blocksparse, convolutions, kernels, limits, overheads, products, tiled
 
 SUITES = {
     "matmul": Suite("Matrix products", products.main_rows),
     "kernels": Suite("Everyday kernels", kernels.rows),
+    "limits": Suite("Plain kernels beside cuDNN and a copy", limits.rows),
     "family": Suite("Products of other types and shapes", products.family_rows),
     "shapes": Suite("Products of random shapes", products.random_rows),
     "tiled": Suite("Tiled products of LLaMA's layers", tiled.rows),

@@ -26,7 +26,7 @@ from tegula.bench.kernels import (
 )
 from tegula.bench.machine import Machine
 
-_TOLERANCES = {"float32": 1e-5, "float16": 4e-3, "bfloat16": 2e-2}
+TOLERANCES = {"float32": 1e-5, "float16": 4e-3, "bfloat16": 2e-2}
 
 
 def _entrants(
@@ -43,7 +43,7 @@ def _bytes(*arrays: Any) -> int:
     return sum(array.nbytes for array in arrays)
 
 
-def _softmax(xp: Any, x: Any) -> tuple[Any, Any]:
+def exact_softmax(xp: Any, x: Any) -> tuple[Any, Any]:
     """The probabilities along the last axis, and the logarithm of their denominator."""
     largest = xp.amax(x, axis=-1, keepdims=True)
     weights = xp.exp(x - largest)
@@ -64,7 +64,7 @@ def add_contest(machine: Machine, dtype: str, rows: int, columns: int) -> Contes
         entrants["PyTorch"] = peers.torch_peer(machine, lambda torch, x, y, out: torch.add(x, y, out=out), x, y, out)
         entrants["NumPy"] = lambda: np.add(x, y, out=out)
     exact = machine.exact(x) + machine.exact(y)
-    return Contest(entrants, [out], [exact], _TOLERANCES[dtype], traffic=_bytes(x, y, out))
+    return Contest(entrants, [out], [exact], TOLERANCES[dtype], traffic=_bytes(x, y, out))
 
 
 def softmax_contest(machine: Machine, dtype: str, rows: int, columns: int) -> Contest:
@@ -72,8 +72,8 @@ def softmax_contest(machine: Machine, dtype: str, rows: int, columns: int) -> Co
     entrants = _entrants(machine, softmax, "softmax", (x, out), softmax.CONFIGS)
     if not machine.gpu:
         entrants["PyTorch"] = peers.torch_peer(machine, lambda torch, x, out: torch.softmax(x, 1, out=out), x, out)
-    exact, _ = _softmax(machine.math, machine.exact(x))
-    return Contest(entrants, [out], [exact], _TOLERANCES[dtype], traffic=_bytes(x, out))
+    exact, _ = exact_softmax(machine.math, machine.exact(x))
+    return Contest(entrants, [out], [exact], TOLERANCES[dtype], traffic=_bytes(x, out))
 
 
 def layer_norm_contest(machine: Machine, dtype: str, rows: int, columns: int) -> Contest:
@@ -82,7 +82,7 @@ def layer_norm_contest(machine: Machine, dtype: str, rows: int, columns: int) ->
     arrays = x, weight, bias, y, machine.empty([rows], "float32"), machine.empty([rows], "float32")
     entrants = _entrants(machine, layer_norm, "layer_norm", arrays, layer_norm.CONFIGS)
     exact = _normalise(machine.exact(x))[0] * machine.exact(weight) + machine.exact(bias)
-    contest = Contest(entrants, [y], [exact], _TOLERANCES[dtype], traffic=_bytes(x, y))
+    contest = Contest(entrants, [y], [exact], TOLERANCES[dtype], traffic=_bytes(x, y))
     if machine.gpu:
         return contest
 
@@ -106,7 +106,7 @@ def layer_norm_backward_contest(machine: Machine, dtype: str, rows: int, columns
     scaled = slopes * machine.exact(weight)
     along = normalised * (scaled * normalised).mean(axis=1, keepdims=True)
     exact = (scaled - scaled.mean(axis=1, keepdims=True) - along) * rstd, (slopes * normalised).sum(0), slopes.sum(0)
-    return Contest(entrants, [dx, dweight, dbias], exact, _TOLERANCES[dtype], traffic=_bytes(x, dy, dx))
+    return Contest(entrants, [dx, dweight, dbias], exact, TOLERANCES[dtype], traffic=_bytes(x, dy, dx))
 
 
 def cross_entropy_contest(machine: Machine, dtype: str, rows: int, classes: int) -> Contest:
@@ -115,10 +115,10 @@ def cross_entropy_contest(machine: Machine, dtype: str, rows: int, classes: int)
     labels, loss = machine.write(machine.empty([rows], "int64"), chosen), machine.empty([rows], "float32")
     arrays = logits, labels, loss, gradient
     entrants = _entrants(machine, cross_entropy, "cross_entropy", arrays, cross_entropy.CONFIGS)
-    slopes, _ = _softmax(machine.math, machine.exact(logits))
+    slopes, _ = exact_softmax(machine.math, machine.exact(logits))
     losses = -machine.math.log(slopes[each, chosen])
     slopes[each, chosen] -= 1
-    return Contest(entrants, [loss, gradient], [losses, slopes], _TOLERANCES[dtype], traffic=_bytes(logits, gradient))
+    return Contest(entrants, [loss, gradient], [losses, slopes], TOLERANCES[dtype], traffic=_bytes(logits, gradient))
 
 
 def matmul_contest(machine: Machine, dtype: str, m: int, n: int, k: int) -> Contest:
@@ -127,10 +127,10 @@ def matmul_contest(machine: Machine, dtype: str, m: int, n: int, k: int) -> Cont
         machine, matmul, "matmul", (a, b, c), matmul.TF32_CONFIGS if dtype == "float32" else matmul.CONFIGS
     )
     exact = machine.exact(a) @ machine.exact(b)
-    return Contest(entrants, [c], [exact], max(_TOLERANCES[dtype], 2e-3), operations=2 * m * n * k)
+    return Contest(entrants, [c], [exact], max(TOLERANCES[dtype], 2e-3), operations=2 * m * n * k)
 
 
-def _each_head(machine: Machine, function: Callable[..., Sequence[Any]], *arrays: Any) -> list[Any]:
+def each_head(machine: Machine, function: Callable[..., Sequence[Any]], *arrays: Any) -> list[Any]:
     """Applies a reference to one head at a time, because the scores of all of them would not fit in memory."""
     batch, heads, length, dim = arrays[0].shape
     inputs = [machine.exact(array).reshape(batch * heads, length, dim) for array in arrays]
@@ -142,7 +142,7 @@ def _attend(xp: Any, causal: bool, q: Any, k: Any, v: Any, dout: Any) -> Sequenc
     """The output, the base-2 logarithms of the denominators, and the gradients of q, k and v."""
     scale = q.shape[1] ** -0.5
     scores = q @ k.T * scale
-    p, lse = _softmax(xp, scores + xp.triu(xp.full_like(scores, -math.inf), 1) if causal else scores)
+    p, lse = exact_softmax(xp, scores + xp.triu(xp.full_like(scores, -math.inf), 1) if causal else scores)
     dp = dout @ v.T
     dscores = p * (dp - (p * dp).sum(axis=1, keepdims=True)) * scale
     return p @ v, lse / math.log(2), dscores @ k, dscores.T @ q, p.T @ dout
@@ -153,22 +153,22 @@ def attention_contest(
 ) -> Contest:
     q, k, v, dout, out, dq, dk, dv = (machine.normal(shape, dtype) for _ in range(8))
     lse, delta = machine.empty(shape[:3], "float32"), machine.empty(shape[:3], "float32")
-    exact = _each_head(machine, functools.partial(_attend, machine.math, causal), q, k, v, dout)
+    exact = each_head(machine, functools.partial(_attend, machine.math, causal), q, k, v, dout)
     operations = 4 * math.prod(shape) * shape[2] // (2 if causal else 1)
     if not backward:
         entrants = _entrants(machine, attention, "attention", (q, k, v, out, lse), attention.CONFIGS, causal=causal)
-        return Contest(entrants, [out, lse], exact[:2], _TOLERANCES[dtype], operations=operations)
+        return Contest(entrants, [out, lse], exact[:2], TOLERANCES[dtype], operations=operations)
     arrays = q, k, v, machine.write(out, exact[0]), machine.write(lse, exact[1]), dout, dq, dk, dv, delta
     entrants = _entrants(machine, attention, "attention_backward", arrays, attention.BACKWARD_CONFIGS, causal=causal)
-    return Contest(entrants, [dq, dk, dv], exact[2:], _TOLERANCES[dtype], operations=operations * 5 // 2)
+    return Contest(entrants, [dq, dk, dv], exact[2:], TOLERANCES[dtype], operations=operations * 5 // 2)
 
 
 def linear_attention_contest(machine: Machine, dtype: str, *shape: int) -> Contest:
     q, k, v, out = (machine.normal(shape, dtype) for _ in range(4))
     state = machine.empty((*shape[:2], shape[3], shape[3]), "float32")
     entrants = _entrants(machine, linear_attention, "linear_attention", (q, k, v, out, state), linear_attention.CONFIGS)
-    exact = _each_head(machine, lambda q, k, v: (machine.math.tril(q @ k.T) @ v * shape[3] ** -0.5, k.T @ v), q, k, v)
-    return Contest(entrants, [out, state], exact, _TOLERANCES[dtype], traffic=_bytes(q, k, v, out))
+    exact = each_head(machine, lambda q, k, v: (machine.math.tril(q @ k.T) @ v * shape[3] ** -0.5, k.T @ v), q, k, v)
+    return Contest(entrants, [out, state], exact, TOLERANCES[dtype], traffic=_bytes(q, k, v, out))
 
 
 def row_max_contest(machine: Machine, dtype: str, m: int, n: int, k: int) -> Contest:
@@ -182,7 +182,7 @@ def row_max_contest(machine: Machine, dtype: str, m: int, n: int, k: int) -> Con
     def digest(out: Any, maxima: Any) -> Sequence[Any]:  # wider tiles leave the last rows of `maxima` unwritten
         return out, xp.amax(xp.nan_to_num(maxima, nan=-1e30), axis=0)
 
-    return Contest(entrants, [out, maxima], [exact, xp.amax(exact, axis=1)], _TOLERANCES[dtype], digest, 2 * m * n * k)
+    return Contest(entrants, [out, maxima], [exact, xp.amax(exact, axis=1)], TOLERANCES[dtype], digest, 2 * m * n * k)
 
 
 def gated_contest(machine: Machine, dtype: str, m: int, n: int, k: int) -> Contest:
@@ -191,7 +191,7 @@ def gated_contest(machine: Machine, dtype: str, m: int, n: int, k: int) -> Conte
     entrants = _entrants(machine, fused_products, "gated_linear", (x, gate, up, out), fused_products.GATED_CONFIGS)
     gates, values = (machine.exact(x) @ machine.exact(weight).T for weight in (gate, up))
     exact = gates / (1 + machine.math.exp(-gates)) * values
-    return Contest(entrants, [out], [exact], _TOLERANCES[dtype], operations=4 * m * n * k)
+    return Contest(entrants, [out], [exact], TOLERANCES[dtype], operations=4 * m * n * k)
 
 
 _causal = functools.partial(attention_contest, causal=True)
