@@ -17,9 +17,9 @@ from importlib import resources
 from typing import Any
 
 from tegula.backends.artifact import Argument, Artifact, TensorMap
-from tegula.backends.cpu.abi import pool_text
 from tegula.backends.cpu.machine import MACHINES
 from tegula.backends.cpu.native import object_code
+from tegula.backends.cpu.pool import pool_text
 from tegula.driver.cuda import parameters as cuda_parameters
 from tegula.export import interface
 from tegula.export.recording import Recording, Step
@@ -52,7 +52,7 @@ class _Cpu:
 
     def objects(self) -> dict[str, bytes]:
         # The variants of a kernel share one symbol, so each is compiled again under its number.
-        texts = {"pool.o": pool_text()}
+        texts = {"pool.o": pool_text(self.machine)}
         for number, artifact in enumerate(self.artifacts):
             symbol = rf"@{re.escape(artifact.symbol)}\("
             texts[f"kernel{number}.o"] = re.sub(symbol, f"@tegula_code_{number}(", artifact.asm["llvm"])

@@ -10,7 +10,9 @@ import pytest
 
 import tegula
 import tegula.language as tl
-from tegula.backends.cpu.abi import pool_object
+from tegula.backends.cpu.machine import host_machine
+from tegula.backends.cpu.native import object_code
+from tegula.backends.cpu.pool import pool_text
 from tegula.driver.cpu.device import cpu_device
 from tegula.errors import DeviceError, LaunchError
 
@@ -186,7 +188,7 @@ def test_the_launcher_refuses_what_is_not_its_numbers(device):
 def test_a_kernel_and_the_pool_link_into_a_c_program(tmp_path):
     artifact = count.compile(np.zeros(16, np.int32)).artifact
     (tmp_path / "kernel.o").write_bytes(artifact.code)
-    (tmp_path / "pool.o").write_bytes(pool_object())
+    (tmp_path / "pool.o").write_bytes(object_code(pool_text(host_machine()), host_machine()))
     (tmp_path / "main.c").write_text(f"""
         #include <stdint.h>
         void {artifact.symbol}(void *, int64_t, int64_t, void *), tegula_run(void *, void *, int64_t, int64_t);

@@ -5,8 +5,9 @@ program         control flow, and the buffers of stored tiles
 loops/          tiles as fused loops over vectors
 dot/            matrix products
 elements/       what an op does to one vector
-code, native    writing LLVM IR, and calling LLVM
-abi             how the result is called, and the thread pool
+code/, native   writing LLVM IR, and calling LLVM
+abi             how the result is called
+pool/           the threads that call it
 """
 
 from tegula.backends.cpu.lowering import assembly, lower

@@ -10,7 +10,7 @@
     // Runs programs first to last - 1, with resources["scratch"] bytes of its own that are aligned to 64.
     void kernel(struct block *, int64_t first, int64_t last, void *scratch);
 
-The thread pool, pool.ll and waiting.ll, needs only the C library and its threads:
+The thread pool needs only the C library and its threads:
 
     // Runs the whole grid. `scratch` and `work` are the artifact's resources of those names.
     void tegula_run(void *kernel, struct block *, int64_t scratch, int64_t work);
@@ -20,12 +20,6 @@ The thread pool, pool.ll and waiting.ll, needs only the C library and its thread
 
     int32_t tegula_threads;      // how many may run programs, the caller included. 1 at first
 """
-
-from functools import cache
-from importlib import resources
-
-from tegula.backends.cpu.machine import machine_for
-from tegula.backends.cpu.native import object_code
 
 # Offsets in the block
 FAILURE = 12
@@ -42,12 +36,3 @@ GUARD_BROKEN = -4
 WAITING = -1  # programs may wait for each other
 COOPERATIVE = -2  # programs must all run at once
 MOST_RESIDENT = 8192  # programs that run at once
-
-
-def pool_text() -> str:
-    return "".join(resources.files(__package__).joinpath(name).read_text() for name in ("pool.ll", "waiting.ll"))
-
-
-@cache
-def pool_object(target: str = "cpu") -> bytes:
-    return object_code(pool_text(), machine_for(target))

@@ -31,4 +31,4 @@ def write_guards(code: Function, kernel: Kernel) -> None:
     admitted = code.constant(1, "i1")
     for condition in kernel.guards or ():
         admitted &= evaluated(condition)
-    code.write(f"ret {admitted}")
+    code.finish(admitted)

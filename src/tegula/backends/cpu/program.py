@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from tegula.backends.cpu import abi, work
-from tegula.backends.cpu.code import Function, Module, Term, Variable
+from tegula.backends.cpu.code import Cell, Function, Module, Term, Variable
 from tegula.backends.cpu.dot.operands import dot
 from tegula.backends.cpu.elements import memory
 from tegula.backends.cpu.elements.conversions import kind_of, narrow
@@ -21,6 +21,7 @@ from tegula.backends.cpu.loops.scratch import Buffer, size_of
 from tegula.backends.cpu.loops.streams import Streams
 from tegula.backends.cpu.loops.sweeps import copy
 from tegula.backends.cpu.loops.tiles import Point, Tiles
+from tegula.backends.cpu.pool.system import nanoseconds
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 
 Slot = Buffer | Variable  # where a loop or a branch keeps one of its results
@@ -49,7 +50,7 @@ class Program:
         self._programs(kernel.body, first, last)
         code.jump(self.exit)
         code.place(self.exit)
-        code.write("ret void")
+        code.finish()
         write_guards(guards, kernel)  # only now are they all known
 
     def _argument(self, number: int, parameter: Value) -> Term:
@@ -79,7 +80,7 @@ class Program:
         """Every thread comes to the same verdict before it runs a program, so a refused launch has done nothing."""
         with self.code.when(~admitted):
             self.code.store(self.code.constant(abi.GUARD_BROKEN, "i32"), self.failure)
-            self.code.leave_if(self.tiles.true, self.exit)
+            self.code.leave(self.exit)
 
     # Regions and buffers
 
@@ -211,19 +212,13 @@ class Program:
             case "barrier":
                 pass  # a program is one thread
             case "inline_asm":  # the clock, since all other PTX has been expanded
-                result = self._nanoseconds()
+                result = nanoseconds(self.code, time.CLOCK_MONOTONIC)
             case _:
                 result = tiles.compute(op, point, point.index)
         if result and op.result.shape:
             point.define(op.result, result)
         elif result:
             tiles.scalars[op.result] = result
-
-    def _nanoseconds(self) -> Term:
-        code = self.code
-        now = code.stack("[2 x i64]")
-        code.call("clock_gettime", [code.constant(time.CLOCK_MONOTONIC, "i32"), now], "i32")
-        return code.load(now, "i64") * 1_000_000_000 + code.load(now.at(1, "i64"), "i64")
 
     def _combine(self, op: Op, earlier: Sequence[Term], later: Sequence[Term]) -> list[Term]:
         """The region is written for scalars, and its code serves vectors as well."""
@@ -239,10 +234,10 @@ class Program:
             self.messages.append(message)
         with code.when(fails):
             number = code.constant(self.messages.index(message) + 1, "i32")
-            earlier = memory.exchange(self.failure, number.like(0), number, "monotonic")
+            earlier = Cell(self.failure, "i32").compare_exchange(0, number, "monotonic")
             with code.when(earlier.equals(0)):  # only the first failure is reported
                 code.store(self.number, self.block.at(abi.FAILED_PROGRAM))
-            code.leave_if(self.tiles.true, self.exit)
+            code.leave(self.exit)
 
     def _stop_if_failed(self) -> None:
         if self.asserts:

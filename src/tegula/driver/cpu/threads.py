@@ -11,9 +11,9 @@ import threading
 from collections.abc import Callable
 from importlib import resources
 
-from tegula.backends.cpu.abi import pool_text
 from tegula.backends.cpu.machine import Machine, host_machine
 from tegula.backends.cpu.native import link, object_code
+from tegula.backends.cpu.pool import pool_text
 from tegula.errors import DeviceError
 
 _FUNCTIONS = ("tegula_launch", "tegula_poll", "tegula_handle_signals")
@@ -71,7 +71,7 @@ class Threads:
         """The addresses of the launcher's and the pool's functions, which the first call compiles."""
         with self._lock:
             if not self._addresses:
-                text = pool_text() + resources.files(__package__).joinpath("launcher.ll").read_text()
+                text = pool_text(host_machine()) + resources.files(__package__).joinpath("launcher.ll").read_text()
                 self._addresses = link(compile(text, host_machine()), _EXPORTS)
         self._configure()
         return {name: self._addresses[name] for name in _FUNCTIONS}

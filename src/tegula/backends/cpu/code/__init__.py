@@ -8,6 +8,21 @@ and vector code, and what is the same in every lane stays scalar:
 """
 
 from tegula.backends.cpu.code.functions import Function, Module
+from tegula.backends.cpu.code.routines import routine
+from tegula.backends.cpu.code.storage import Cell, Field, Global, Record
 from tegula.backends.cpu.code.terms import BITS, Operand, Term, Variable, joined
 
-__all__ = ["BITS", "Function", "Module", "Operand", "Term", "Variable", "joined"]
+__all__ = [
+    "BITS",
+    "Cell",
+    "Field",
+    "Function",
+    "Global",
+    "Module",
+    "Operand",
+    "Record",
+    "Term",
+    "Variable",
+    "joined",
+    "routine",
+]

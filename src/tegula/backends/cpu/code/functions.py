@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tegula.backends.cpu.code.terms import BITS, Term, Variable, type_text
-from tegula.backends.cpu.machine import Machine
+from tegula.backends.cpu.machine import CACHE_LINE, Machine
 from tegula.ir.types import F32, Number
 
 
@@ -39,7 +39,7 @@ class Function:
         self._known: dict[str, Term] = {}  # the pure instructions that dominate this place
         self._terms = {term.text: term for term in self.parameters}
         self.name = name
-        self.block = "entry"
+        self.null = Term(self, "ptr", 1, "null", 0)
         module.functions[name] = self
 
     def text(self) -> str:
@@ -65,6 +65,8 @@ class Function:
         if kind in ("float", "double"):
             number = F32.wrap(number) if kind == "float" else float(number)
             return Term(self, kind, 1, "0x" + struct.pack(">d", number).hex(), number)
+        if kind == "ptr" and number == 0:
+            return self.null
         if kind == "i1":
             return Term(self, kind, 1, "true" if int(number) & 1 else "false", int(number) & 1)
         half = 1 << BITS[kind] - 1
@@ -87,12 +89,15 @@ class Function:
         return Term(self, "ptr", 1, name)
 
     def call(
-        self, name: str, arguments: Sequence[Term], kind: str = "void", lanes: int = 1, pure: bool = False
+        self, callee: str | Term, arguments: Sequence[Term], kind: str = "void", lanes: int = 1, pure: bool = False
     ) -> Term:
+        """Calls a function by its name, or through a pointer."""
         result = type_text(kind, lanes)
-        if name not in self.module.functions and name not in self.module.globals:
-            self.module.globals[name] = f"declare {result} @{name}({', '.join(term.type for term in arguments)})"
-        instruction = f"call {result} @{name}({', '.join(map(str, arguments))})"
+        if isinstance(callee, str) and callee not in self.module.functions:
+            declaration = f"declare {result} @{callee}({', '.join(term.type for term in arguments)})"
+            self.module.globals.setdefault(callee, declaration)
+        address = f"@{callee}" if isinstance(callee, str) else callee.text
+        instruction = f"call {result} {address}({', '.join(map(str, arguments))})"
         if kind == "void":
             self.write(instruction)
             return Term(self, kind, 1, "")
@@ -105,6 +110,13 @@ class Function:
         self._terms[term.text] = term
         self._head.append(f"  {term.text} = alloca {type}")
         return term
+
+    def zeros_on_stack(self, size: Term | int) -> Term:
+        """Bytes that start on a cache line. They last until the function returns, so this has no place in a loop."""
+        size = self.index(size)
+        pointer = self.effect("ptr", 1, f"alloca i8, {size}, align {CACHE_LINE}")
+        self.call("llvm.memset.p0.i64", [pointer, self.constant(0, "i8"), size, self.constant(0, "i1")])
+        return pointer
 
     def lasting(self, kind: str) -> Variable:
         """A variable that is 0 when the function starts, and not each time that control comes here."""
@@ -131,10 +143,21 @@ class Function:
 
     def place(self, label: str) -> None:
         self._lines.append(f"{label}:")
-        self.block = label
 
     def jump(self, label: str) -> None:
         self.write(f"br label %{label}")
+
+    def leave(self, label: str) -> None:
+        """Jumps from the end of a `when`."""
+        self.jump(label)
+        self.place(self.label())
+
+    def finish(self, result: Term | None = None) -> None:
+        self.write(f"ret {result or 'void'}")
+
+    def return_early(self) -> None:
+        self.finish()
+        self.place(self.label())
 
     def leave_if(self, condition: Term, label: str, likely: bool = False) -> None:
         onward = self.label()
@@ -167,8 +190,7 @@ class Function:
         with self.scope() as end:
             with self.when(condition):
                 then()
-                self.jump(end)
-                self.place(self.label())
+                self.leave(end)
             otherwise()
 
     def choose(self, condition: Term, then: Callable[[], Term], otherwise: Callable[[], Term], model: Term) -> Term:
@@ -185,8 +207,7 @@ class Function:
             self.jump(top)
             self.place(top)
             yield end
-            self.jump(top)
-            self.place(self.label())
+            self.leave(top)
 
     @contextmanager
     def loop(self, start: "Term | int", stop: "Term | int", step: int = 1) -> Iterator[Term]:
@@ -207,11 +228,11 @@ class Function:
     @contextmanager
     def outlined(self) -> Iterator[None]:
         """Code that becomes a function of its own. It cannot jump out, and only `Variable`s carry its results."""
-        outer = self._head, self._lines, self._known, self._terms, self.block
-        self._head, self._lines, self._known, self._terms, self.block = [], [], {}, {}, "entry"
+        outer = self._head, self._lines, self._known, self._terms
+        self._head, self._lines, self._known, self._terms = [], [], {}, {}
         yield
         body = "\n".join(["entry:", *self._head, *self._lines, "  ret void"])
-        self._head, self._lines, self._known, self._terms, self.block = outer
+        self._head, self._lines, self._known, self._terms = outer
         used = dict.fromkeys(re.findall(r"%[pv]\d+", body))
         listed = ", ".join(str(self._terms[text]) for text in used if text in self._terms)
         name = f"{self.name}.part{next(self._numbers)}"

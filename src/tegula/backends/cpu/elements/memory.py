@@ -1,9 +1,8 @@
 """Loads, stores and atomics on global memory, a vector at a time. A lane whose mask is false touches nothing."""
 
 from collections.abc import Callable
-from functools import partial
 
-from tegula.backends.cpu.code import BITS, Term, Variable
+from tegula.backends.cpu.code import BITS, Cell, Term, Variable
 from tegula.backends.cpu.elements.conversions import narrow, widen
 from tegula.ir.nodes import Op
 
@@ -81,19 +80,12 @@ def is_run(addresses: Term, mask: Term, size: int) -> Term:
     return ~(addresses.differs(expected) & mask).any()
 
 
-def exchange(pointer: Term, expected: Term, value: Term, order: str) -> Term:
-    code = pointer.code
-    failure = "monotonic" if order == "release" else order  # a failed exchange writes nothing that it could release
-    pair = code.effect(f"{{{value.kind}, i1}}", 1, f"cmpxchg {pointer}, {expected}, {value} {order} {failure}")
-    return code.pure(value.kind, 1, f"extractvalue {pair}, 0")
-
-
-def _update(pointer: Term, kind: str, change: Callable[[Term], Term], order: str) -> Term:
-    code = pointer.code
-    old = Variable(code.effect(kind, 1, f"load atomic {kind}, {pointer} monotonic, align {BITS[kind] // 8}"))
+def _update(cell: Cell, change: Callable[[Term], Term], order: str) -> Term:
+    code = cell.pointer.code
+    old = Variable(cell.get("monotonic"))
     with code.forever() as end:
         expected = old.get()
-        found = exchange(pointer, expected, change(expected), order)
+        found = cell.compare_exchange(expected, change(expected), order)
         old.set(found)
         code.leave_if(found.equals(expected), end)
     return old.get()
@@ -107,16 +99,19 @@ def atomic(op: Op, pointers: Term, mask: Term, value: Term, lanes: int) -> Term:
     names = {"exchange": "xchg", "min": f"{sign}min", "max": f"{sign}max", "add": "fadd" if element.is_float else "add"}
 
     def apply(pointer: Term, operand: Term) -> Term:
+        cell = Cell(pointer, value.kind)
         if element.bits == 16:
             addend = widen(operand, element)
-            return _update(pointer, "i16", lambda old: narrow(widen(old, element) + addend, element), order)
-        return code.effect(value.kind, 1, f"atomicrmw {names.get(op['kind'], op['kind'])} {pointer}, {operand} {order}")
+            return _update(cell, lambda old: narrow(widen(old, element) + addend, element), order)
+        return cell.update(names.get(op["kind"], op["kind"]), operand, order)
 
     return code.each_lane(apply, [pointers.spread(lanes), value], mask, value.like(0))
 
 
 def compare_exchange(op: Op, pointers: Term, live: Term, expected: Term, value: Term, lanes: int) -> Term:
-    order = _ORDERS[op["order"]]
+    def apply(pointer: Term, wanted: Term, replacement: Term) -> Term:
+        return Cell(pointer, replacement.kind).compare_exchange(wanted, replacement, _ORDERS[op["order"]])
+
     terms = [pointers.spread(lanes), expected.bits, value.bits]
-    old = pointers.code.each_lane(partial(exchange, order=order), terms, live, value.bits.like(0))
+    old = pointers.code.each_lane(apply, terms, live, value.bits.like(0))
     return old.view(value.kind)

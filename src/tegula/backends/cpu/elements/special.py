@@ -28,7 +28,7 @@ def _call(name: str, first: Term, *others: Operand) -> Term:
         name = f"tegula.{name}"
         if name not in code.module.functions:
             function = Function(code.module, name, ["double"], "double")
-            function.write(f"ret {definition(*function.parameters)}")
+            function.finish(definition(*function.parameters))
     return code.call(name, [first, *map(first.like, others)], "double")
 
 
