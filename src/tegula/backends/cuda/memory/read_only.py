@@ -4,8 +4,12 @@ They go through the read-only path, `ld.global.nc`, which lets ptxas start them 
 """
 
 from tegula.backends.cuda.schedule.dependences import LOOPS, has_dots
+from tegula.backends.cuda.schedule.registers import registers_of
 from tegula.ir.nodes import Kernel, Op, Value, users_of
 from tegula.passes.analysis.aliasing import Aliasing, writes
+
+_WITH_BARRIERS = ("reduce", "scan", "mma")
+_FEW_REGISTERS = 16
 
 
 def unchanging_loads(kernel: Kernel) -> set[Op]:
@@ -24,15 +28,20 @@ def unchanging_loads(kernel: Kernel) -> set[Op]:
 
 
 def first_load_held_back(kernel: Kernel) -> Op | None:
-    """A load that only this path can start ahead of a store, or of the barrier in a reduction or a scan."""
+    """A load that ptxas would move across a store or a barrier, which only this path allows.
+
+    It starts a load early to hide the wait, and puts a large one off to save registers.
+    """
     loads = unchanging_loads(kernel)
-    is_held = False
-    for op in kernel.body.walk():
+    ops = list(kernel.body.walk())
+    are_large = sum(registers_of(load.result, kernel) for load in loads) > _FEW_REGISTERS
+    is_held = are_large and any(op.name in _WITH_BARRIERS for op in ops)
+    for op in ops:
         if is_held and op in loads:
             return op
         # The end of one trip comes before the start of the next.
         earlier = op.walk() if op.name in LOOPS else [op]
-        is_held = is_held or any(writes(each) or each.name in ("reduce", "scan") for each in earlier)
+        is_held = is_held or any(writes(each) or each.name in _WITH_BARRIERS for each in earlier)
     return None
 
 
