@@ -68,3 +68,30 @@ def test_a_product_is_not_exchanged_where_its_epilogue_would_not_fit(backend):
     left, right = np.zeros((2, 256, 64))
     halves[(1,)](a, b, left, right, num_warps=8)
     np.testing.assert_array_equal(np.hstack([left, right]), exact(a, b))
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_tma_stores_rows_whose_ends_are_loaded_and_no_others(backend, persistent):
+    @tegula.jit
+    def kernel(a, b, c, spans, width, steps):
+        begin = tl.load(spans + 2 * tl.program_id(0))
+        end = tl.load(spans + 2 * tl.program_id(0) + 1)
+        left = tl.make_tensor_descriptor(a, [1, 400, 64], [0, 64, 1], [1, 128, 64]).load([0, begin, 0])
+        right = tl.make_tensor_descriptor(b, [128, 128], [128, 1], [64, 128])
+        total = tl.zeros((128, 128), tl.float32)
+        for step in range(steps):
+            total = tl.dot(left.reshape(128, 64), right.load([step * 64, 0]), total)
+        rows = tl.arange(0, 128)[:, None]
+        columns = tl.arange(0, 128)[None, :]
+        tl.store(c + (begin + rows) * 128 + columns, total.to(tl.float16), (rows < end - begin) & (columns < width))
+
+    a = small_integers(400, 64, dtype=np.float16)
+    b = small_integers(128, 128, dtype=np.float16)
+    spans = np.array([(0, 1), (2, 2), (9, 3), (5, 70), (71, 199), (200, 263), (399, 400)], np.int32)
+    c, expected = np.full((2, 400, 128), 7, np.float16)
+    explanation = kernel[(len(spans),)](a, b, c, spans, 80, 2, num_warps=8, persistent=persistent).explain()
+    assert "store: TMA" in explanation
+    assert "load: TMA into shared memory" in explanation  # although its descriptor has a batch axis
+    for begin, end in spans:
+        expected[begin:end, :80] = exact(a[begin:end], b[:64] + b[64:])[:, :80]
+    np.testing.assert_array_equal(c, expected)

@@ -1,4 +1,4 @@
-"""Lets TMA load a tile of which the host knows only the argument and the rows' stride.
+"""Lets TMA load or store a tile of which the host knows only the argument and the rows' stride.
 
 raising.py needs an array whose sizes the host knows, and coordinates that are shown not to wrap. Pages, experts and
 sequences of many lengths have neither. Their tile is still a patch of evenly spaced rows, so the map describes only
@@ -7,7 +7,7 @@ that patch, and has one more axis that slides it over the argument, 16 bytes at 
     sizes (any, rows, columns), strides (16 bytes, stride, 1)
 
 A mask that leaves `n` of the rows becomes the start `rows - n`, so that the others fall off the map's end, and the
-slide makes up for that. The offset needs no proof of range: a load stays within its argument, which has under 2^31
+slide makes up for that. The offset needs no proof of range: an access stays within its argument, which has under 2^31
 elements, so 32-bit arithmetic gives it exactly, however it wraps on the way.
 
 The slide may be negative, and a coordinate may not. Nor may the map start before the argument, since a box that is all
@@ -37,7 +37,7 @@ class Patch:
     offset: Polynomial  # of the tile's first element
     sides: Shape
     strides: list[Polynomial]
-    bounds: list[list[Polynomial]]  # for each axis. An element is loaded where none is negative
+    bounds: list[list[Polynomial]]  # for each axis. An element is accessed where none is negative
 
     @property
     def tile(self) -> Shape:
@@ -84,19 +84,19 @@ def _at_origin(form: Polynomial) -> Polynomial:
     return form - form.part(lambda atom: atom.varies)
 
 
-def patch_of(load: Op, raiser: Raiser) -> Patch:
+def patch_of(access: Op, raiser: Raiser) -> Patch:
     addresses, kernel = raiser.addresses, raiser.kernel
-    pointer, mask, other = load.operands
-    sides = load.result.shape
+    pointer, mask, data = access.operands
+    sides = pointer.shape
     chunk = _CHUNK // pointer.scalar.size
-    if repr(other.constant) not in ("0", "0.0"):
+    if access.results and repr(data.constant) not in ("0", "0.0"):
         raise NotABlock("masked elements are not zero")
     if kernel.options.wide_offsets or chunk < 4 or min(sides) == 1 or len(sides) > 2:
         raise NotABlock("its array is not known to the host")
     if (given := addresses.bounds(mask)) is None:
         raise NotABlock("its mask is not a set of bounds")
     bounds = list(given)
-    address = addresses.usual_form(pointer).replace(lambda atom: raiser.unwrapped(atom, load, bounds))
+    address = addresses.usual_form(pointer).replace(lambda atom: raiser.unwrapped(atom, access, bounds))
     slopes = [address.slope(axis) for axis in range(len(sides))]
     strides = [slope for slope in slopes if slope is not None]
     if len(strides) < len(sides):

@@ -69,6 +69,11 @@ def _element_for(form: Polynomial) -> Scalar:
     return I64 if wide or any(abs(coefficient) >> 31 for coefficient in form.terms.values()) else I32
 
 
+def _is_matrix(tile: Value) -> bool:
+    """A descriptor's tile also has a side of 1 for each batch axis."""
+    return len(tile.shape) >= 2 and math.prod(tile.shape[:-2]) == 1
+
+
 class _Chooser:
     def __init__(self, kernel: Kernel, addresses: Addresses, notes: Notes) -> None:
         self.kernel, self.addresses, self.notes = kernel, addresses, notes
@@ -105,7 +110,7 @@ class _Chooser:
             return []
         regions = {self.nesting.region_of[load] for load in chosen}
         found = []
-        for load in (op for op in self.kernel.body.ops if op.name in LOADS and len(op.result.shape) == 2):
+        for load in (op for op in self.kernel.body.ops if op.name in LOADS and _is_matrix(op.result)):
             uses = [op for op in readers([load.result], self.ops) if op.name not in ("for", "while", "if")]
             is_factor = all(op.name == "dot" and self.nesting.region_of[op] in regions for op in uses)
             if uses and is_factor and load.result.element.size == 2:
@@ -131,7 +136,7 @@ class _Chooser:
         try:
             array = self.raiser.array_of(access)
         except NotABlock:
-            if access.name != "load":
+            if access.name not in ("load", "store"):
                 raise
             patch = patch_of(access, self.raiser)
             self._check_box(access, patch.sides, patch.strides)
