@@ -38,6 +38,11 @@ class Value:
         """The number in every element, if the value comes from a `constant` op."""
         return self.op.attributes["value"] if self.op and self.op.name == "constant" else None
 
+    @property
+    def is_zero(self) -> bool:
+        """Whether it is a constant with no bit set, which -0.0 is not."""
+        return repr(self.constant) in ("0", "0.0")
+
     def made_by(self, *names: str) -> "Op | None":
         return self.op if self.op and self.op.name in names else None
 

@@ -255,7 +255,7 @@ def _inline_asm(op: Op) -> None:
 # Across elements
 
 
-def _check_combiner(op: Op) -> Shape:
+def check_combiner(op: Op) -> Shape:
     require(op.operands and len({value.shape for value in op.operands}) == 1, "the operands need one shape")
     _is_axis(op["axis"], op.operands[0])
     scalars = [Type(value.element) for value in op.operands]
@@ -269,14 +269,14 @@ def _check_combiner(op: Op) -> Shape:
 @declare("reduce", "*sources", results=None, regions=1, axis=int)
 def _reduce(op: Op) -> None:
     """Folds an axis away, in any order. The region takes one scalar of each source, twice over, and combines them."""
-    shape = without(_check_combiner(op), op["axis"])
+    shape = without(check_combiner(op), op["axis"])
     require(types_of(op.results) == [Type(value.element, shape) for value in op.operands], "wrong result types")
 
 
 @declare("scan", "*sources", results=None, regions=1, axis=int, reverse=(False, True))
 def _scan(op: Op) -> None:
     """Inclusive prefixes. The region need only be associative: what the scan met earlier comes first."""
-    _check_combiner(op)
+    check_combiner(op)
     require(types_of(op.results) == types_of(op.operands), "wrong result types")
 
 

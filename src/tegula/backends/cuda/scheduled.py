@@ -17,6 +17,7 @@ from tegula.ir.ops import (
     OPS,
     UPGRADES,
     check_block,
+    check_combiner,
     check_region,
     check_window,
     declare,
@@ -31,6 +32,13 @@ INSTRUCTIONS = ("fma", "mma.sync", "wgmma")
 
 def in_shared_memory(value: Value) -> bool:
     return bool(value.made_by("stage", "wait"))
+
+
+def filler_of(op: Op) -> str:
+    """Who fills the ring that is the op's last operand."""
+    ring = op.operands[-1].op
+    assert ring
+    return str(ring["filled_by"])
 
 
 @declare("cluster_rank", blocks=(2, 4, 8), cooperating=(False, True))
@@ -56,6 +64,14 @@ def _reduce_scatter(op: Op) -> None:
     require(part.element == op.result.element and part.element in (F32, F64, I32), "a sum has 32 bits or more")
     require(without(part.shape, axis) == without(op.result.shape, axis), "only the axis changes")
     require(part.shape[axis] in [blocks * op.result.shape[axis] for blocks in (2, 4, 8)], "the shares are equal")
+
+
+@declare("reduce_in_threads", "source", regions=1, axis=int)
+def _reduce_in_threads(op: Op) -> None:
+    """The first step of a reduction. It leaves one element along the axis for each thread that holds some."""
+    shape = check_combiner(op)
+    require(len(op.result.shape) == len(shape), "the axis stays")
+    require(without(op.result.shape, op["axis"]) == without(shape, op["axis"]), "only the axis changes")
 
 
 @declare("guard", results=0, effects="other", condition=str, meaning=str)
@@ -177,7 +193,13 @@ def _ring(op: Op) -> None:
     require(op.result.type == Type(I32) and least <= op["stages"] <= 64, f"a ring is an i32, of {least} to 64 stages")
 
 
-@declare("acquire commit release drain", "ring", results=0, effects="other")
+@declare("acquire", "ring", results=0, effects="other", follows_barrier=(False, True))
+def _acquire(op: Op) -> None:
+    """Waits until nobody reads the next stage any more. One that `follows_barrier` needs no barrier of its own."""
+    _takes_ring(op)
+
+
+@declare("commit release drain", "ring", results=0, effects="other")
 def _takes_ring(op: Op) -> None:
     """`drain` waits until every stage is released."""
     require(op.operands[0].made_by("ring"), "the first operand must be a ring")

@@ -5,14 +5,19 @@ import numpy as np
 import tegula
 import tegula.language as tl
 from tegula.backends.cuda.memory.allocation import Allocation
-from tegula.backends.cuda.memory.reuse import Barrier, Claim, Conditional, Free, claims_that_wait
+from tegula.backends.cuda.memory.reuse import claims_that_wait
+from tegula.backends.cuda.statements import Barrier, Claim, Free, Scope
 from tegula.ir.location import UNKNOWN
 from tests.language.tiles import assert_equal, small_integers
 
 
 def exchange(start, lingers=False):
-    allocation = Allocation(start, 64, "a test", UNKNOWN)
-    return [Claim(allocation), Barrier(), Free(allocation, lingers)]
+    allocation = Allocation(start, 64, "a test", UNKNOWN, lingers)
+    return [Claim(allocation), Barrier(), Free(allocation)]
+
+
+def loop(body):
+    return Scope("while (true)", body)
 
 
 def test_only_a_claim_of_memory_freed_since_the_last_barrier_waits():
@@ -21,25 +26,25 @@ def test_only_a_claim_of_memory_freed_since_the_last_barrier_waits():
 
 
 def test_a_barrier_that_may_not_run_frees_nothing():
-    for repeats in (False, True):
+    for header in ("if (x)", "while (x)"):
         later = exchange(0)
-        assert claims_that_wait([*exchange(0), Conditional([Barrier()], repeats), *later]) == {later[0]}
+        assert claims_that_wait([*exchange(0), Scope(header, [Barrier()]), *later]) == {later[0]}
 
 
 def test_a_loop_waits_for_its_own_last_trip_unless_another_barrier_comes_between():
     alone = exchange(0)
-    assert claims_that_wait([Conditional(alone, repeats=True)]) == {alone[0]}
-    assert claims_that_wait([Conditional(exchange(0) + exchange(64), repeats=True)]) == set()
+    assert claims_that_wait([loop(alone)]) == {alone[0]}
+    assert claims_that_wait([loop(exchange(0) + exchange(64))]) == set()
 
 
 def test_a_buffer_that_is_freed_after_its_loop_is_in_use_at_each_claim():
     claim, barrier, free = exchange(0)
-    assert claims_that_wait([Conditional([claim, barrier], repeats=True), free]) == {claim}
+    assert claims_that_wait([loop([claim, barrier]), free]) == {claim}
 
 
 def test_a_loop_may_be_left_before_its_last_barrier():
     later = exchange(0)
-    assert claims_that_wait([Conditional([*exchange(0), Barrier()], repeats=True), *later]) == {later[0]}
+    assert claims_that_wait([loop([*exchange(0), Barrier()]), *later]) == {later[0]}
 
 
 def test_a_barrier_does_not_free_what_a_product_in_flight_reads():

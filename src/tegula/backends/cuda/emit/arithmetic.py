@@ -6,10 +6,11 @@ import struct
 import numpy as np
 
 from tegula.backends.cuda.emit.source import Source, tight
+from tegula.backends.cuda.layout.pairs import is_native_in_16_bits, narrows_pairs
 from tegula.backends.cuda.targets import Target
 from tegula.ir.dtypes import dtype_named
 from tegula.ir.nodes import Op
-from tegula.ir.types import BF16, F8E4, F16, F32, F64, I1, I32, Element, Number, Pointer, Scalar
+from tegula.ir.types import BF16, F8E4, F32, F64, I1, I32, Element, Number, Pointer, Scalar
 
 TYPES_BY_CONSTRAINT = {"h": "u16", "r": "u32", "l": "u64", "f": "float", "d": "double"}
 _NATIVE = {"i1": "bool", "i32": "int", "f32": "float", "f64": "double"}
@@ -107,7 +108,7 @@ class Arithmetic:
                 return self.cast(operands[0], op.operands[0].scalar, op.result.scalar, op["rounding"])
             case "math" if op["function"] == "abs" and is_short_float(result):
                 return f"({result})({tight(operands[0])} & {(1 << result.bits - 1) - 1:#x})"
-        if self.is_native_in_16_bits(op):
+        if is_native_in_16_bits(op, self.target):
             return self.instruction(f"{op.name}.rn.{result}", "h", *(("h", operand) for operand in operands))
         if is_short_float(source):
             wide = self._computed(op, [f"widen_{source}({operand})" for operand in operands], F32)
@@ -168,7 +169,7 @@ class Arithmetic:
             value = _on_the_way_down(value, source, result)
             if result.size == 2:
                 return self.instruction(f"cvt.{mode}.{result}.f32", "h", ("f", value))
-            if mode == "rn" and self.narrows_pairs(result):
+            if mode == "rn" and narrows_pairs(result, self.target):
                 return f"({result}){self.narrow_pair(value, '0.0f', result)}"
             return f"narrow_to_8_bits<{_F8_FORMATS[result.name]}, {str(mode == 'rn').lower()}>({value})"
         if source.is_float and result.is_integer:
@@ -184,14 +185,6 @@ class Arithmetic:
         low, high = result.limits
         return whole if wide == result else f"({result})greatest<int>(least<int>({whole}, {high}), {low})"
 
-    def is_native_in_16_bits(self, op: Op) -> bool:
-        """Rounding once gives the same as going through float32, which has more than twice the bits."""
-        has_instruction = op.result.element == F16 or (op.result.element == BF16 and self.target.capability >= 90)
-        return op.name in ("add", "sub", "mul") and has_instruction
-
-    def narrows_pairs(self, result: Element) -> bool:
-        return result in (F16, BF16) or (is_short_float(result) and self.target.capability >= 89)
-
     def narrow_pair(self, low: str, high: str, result: Scalar) -> str:
         """Two float32 rounded by one instruction, into the halves of an integer."""
         if result.size == 2:
@@ -202,5 +195,5 @@ class Arithmetic:
 
     def round_to_tf32(self, value: str) -> str:
         # Ties to even is one instruction where it exists, and ties away from zero is three.
-        mode = "rn" if self.target.capability >= 90 else "rna"
+        mode = "rn" if self.target.rounds_tf32_to_even else "rna"
         return f"bit_cast<float>({self.instruction(f'cvt.{mode}.tf32.f32', 'r', ('f', value))})"

@@ -65,7 +65,7 @@ def _access(tiles: Tiles, kind: str, element: Scalar, width: int, ordering: str,
     instruction = f"{'atom' if answers else 'red'}.{ordering}.global.{_operation(kind, element, words, in_pairs)}"
     name = f"ptx_{instruction.replace('.', '_')}_{element}"
     values = ["expected", "value"] if kind == "cas" else ["value"]
-    if element == BF16 and kind == "add" and tiles.target.capability < 90:
+    if element == BF16 and kind == "add" and not tiles.target.has_vector_atomics:
         swap = _access(tiles, "cas", element, 1, ordering, answers=True)
         body = [f"return live ? atomic_add_bf16<{swap}>(address, value) : 0;"]
     else:

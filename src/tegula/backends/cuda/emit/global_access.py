@@ -111,7 +111,7 @@ def emit_load(tiles: Tiles, op: Op) -> None:
             if first != point:
                 tiles.line(f"else {result.at(point)} = {result.at(first)};")
         else:
-            if repr(other.constant) in ("0", "0.0"):
+            if other.is_zero:
                 tiles.line(f"{pack_type(element, width)} {(packed := tiles.source.name('pack'))} = {{}};")
             else:
                 packed = pack(tiles, element, partial(tiles.read, other), point, axis, width)

@@ -143,7 +143,6 @@ def load_tile(
 ) -> None:
     """`ldmatrix` fills neighbouring registers, and does so along the `fastest` axes first."""
     layout = into.layout
-    writer.just_synchronized = False
     if matrices := _Matrices.fitting(tile, layout, place):
         matrices = replace(matrices, fastest=fastest)
         with writer.each(matrices.instructions) as instruction:
@@ -164,9 +163,8 @@ def load_tile(
 
 
 def store_tile(writer: Writer, tile: SharedTile, layout: Layout, read: Reader, place: Placement = whole) -> None:
-    writer.just_synchronized = False
     unpadded = all(extent <= side for extent, side in zip(layout.extents, tile.shape, strict=True))
-    if writer.target.capability >= 90 and unpadded and (matrices := _Matrices.fitting(tile, layout, place)):
+    if writer.target.has_stmatrix and unpadded and (matrices := _Matrices.fitting(tile, layout, place)):
         with writer.each(matrices.instructions) as instruction:
             words = writer.source.name("words")
             writer.line(f"u32 {words}[{matrices.count}];")

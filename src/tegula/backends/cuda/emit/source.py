@@ -1,21 +1,20 @@
-"""C++ text under construction: nested blocks, names that cannot clash, and the definitions that the text uses."""
+"""Statements under construction: nested scopes, names that cannot clash, and the definitions that they may call."""
 
 import re
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from tegula.backends.cuda.memory.reuse import Claim, Conditional, Event, claims_that_wait
+from tegula.backends.cuda.statements import Free, Scope, Statement
 from tegula.ir.functions import SIGNATURES
 from tegula.ir.location import Location
 
-_WORD = re.compile(r"[A-Za-z_]\w*")
 _DEFINED = re.compile(r"^typedef .* (\w+);|^#define (\w+)|struct (?:alignas\(.*\) )?(\w+) \{|DEVICE \w+ (\w+)\(", re.M)
-_BRANCH = re.compile(r"(if|else)\b")
-_CLAIM = "@claim "  # stands for a barrier that may turn out to be needed
+# Macros are in capitals or start with "cuda". What is defined for a kernel starts with "ptx" or "tensor_map".
+_RESERVED = re.compile(r"\d|ptx|cuda|tensor_map|[A-Z][A-Z_\d]{2,}")
 _KEYWORDS = """alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t
     class compl concept const const_cast consteval constexpr constinit continue co_await co_return co_yield decltype
     default delete do double dynamic_cast else enum explicit export extern false float for friend goto if inline int
@@ -30,8 +29,13 @@ _TAKEN = """assert errno linux offsetof stderr stdin stdout unix printf blockIdx
 
 @cache
 def _prelude() -> dict[str, str]:
-    parts = (files(__package__) / "prelude.cuh").read_text().strip().split("\n\n")
-    return {found[found.lastindex or 0]: part for part in parts if (found := _DEFINED.search(part))}
+    """Each paragraph of the file, by the name that it defines."""
+    text = (files(__package__) / "prelude.cuh").read_text()
+    definitions = {}
+    for paragraph in text.strip().split("\n\n"):
+        if found := _DEFINED.search(paragraph):
+            definitions[found[found.lastindex or 0]] = paragraph
+    return definitions
 
 
 def quoted(text: str) -> str:
@@ -51,136 +55,104 @@ def tight(expression: str) -> str:
     """The expression as an operand of any operator."""
     depth = 0
     for character in expression:
-        depth += (character in "([") - (character in ")]")
-        if depth == 0 and character in " -!":
+        if character in "([":
+            depth += 1
+        elif character in ")]":
+            depth -= 1
+        elif depth == 0 and character in " -!":
             return f"({expression})"
     return expression
 
 
 @dataclass
-class _Block:
-    lines: list[str] = field(default_factory=list)
+class _OpenScope:
+    body: list[Statement] = field(default_factory=list)
     known: dict[Hashable, Any] = field(default_factory=dict)  # what is computed already, and still in scope
     unrolled: bool = False
-    events: list[Event] = field(default_factory=list)  # what it does with shared memory
 
 
 class Source:
     def __init__(self) -> None:
-        self._blocks = [_Block()]
-        self._definitions = dict(_prelude())
+        self.body: list[Statement] = []
+        self.definitions = dict(_prelude())
+        self._open = [_OpenScope(self.body)]
         functions = {name + suffix for name in SIGNATURES for suffix in ("", "f")}
-        self._names = {*_KEYWORDS.split(), *_TAKEN.split(), *functions, *self._definitions}
+        self._names = {*_KEYWORDS.split(), *_TAKEN.split(), *functions, *self.definitions}
         self._counts: dict[str, int] = {}
-        self._claims: list[tuple[Claim, str]] = []
-        self._directive = ""
-        self._file = ""
+        self._place: Location | None = None  # that the next statement comes from
+        self._file: str | None = None  # that the last `#line` named
 
     def name(self, hint: str) -> str:
         stem = identifier(hint) or "t"
-        # Macros are in capitals or start with "cuda". What is defined for a kernel starts with "ptx" or "tensor_map".
-        stem = f"v_{stem}" if re.match(r"\d|ptx|cuda|tensor_map|[A-Z][A-Z_\d]{2,}", stem) else stem
+        if _RESERVED.match(stem):
+            stem = f"v_{stem}"
+        separator = "" if stem == "t" else "_"
         name = stem
         while name in self._names:
             self._counts[stem] = self._counts.get(stem, 1) + 1
-            name = f"{stem}{'_' * (stem != 't')}{self._counts[stem]}"
+            name = f"{stem}{separator}{self._counts[stem]}"
         self._names.add(name)
         return name
 
     def define(self, name: str, definition: str) -> str:
-        self._definitions.setdefault(name, definition)
+        self.definitions.setdefault(name, definition)
         return name
 
     def point_at(self, location: Location) -> None:
         """Makes the next statement appear to a profiler as the user's line."""
-        place = location.for_user
-        # NVRTC copies the name into PTX, where ptxas has no way to escape a quote.
-        file = re.sub(r'["\x00-\x1f]', "_", place.file)
-        self._directive = f"#line {place.line} {quoted(file)}" if place.line else ""
+        self._place = location.for_user
 
-    def line(self, text: str) -> None:
-        self._blocks[-1].lines += [*self._take_directive(), text]
+    def line(self, statement: Statement) -> None:
+        if not isinstance(statement, Free):
+            self._mark_place()
+        self._open[-1].body.append(statement)
 
-    def record(self, event: Event) -> None:
-        self._blocks[-1].events.append(event)
-
-    def claim(self, claim: Claim, barrier: str) -> None:
-        """Writes the barrier here, if the finished kernel shows that the claim must wait."""
-        self.record(claim)
-        self.line(f"{_CLAIM}{len(self._claims)}")
-        self._claims.append((claim, barrier))
-
-    def _resolved(self, lines: list[str]) -> Iterator[str]:
-        waiting = claims_that_wait(self._blocks[0].events)
-        for line in lines:
-            if not line.lstrip().startswith(_CLAIM):
-                yield line
-                continue
-            indentation, number = line.split(_CLAIM)
-            claim, barrier = self._claims[int(number)]
-            if claim in waiting:
-                yield indentation + barrier
-
-    def _take_directive(self) -> list[str]:
-        directive = self._directive
-        self._directive = ""
-        if not directive:
-            return []
-        _, line, file = directive.split(" ", 2)
-        same = file == self._file
-        self._file = file
-        return [f"#line {line}" if same else directive]
+    def _mark_place(self) -> None:
+        place = self._place
+        self._place = None
+        if not place or not place.line:
+            return
+        directive = f"#line {place.line}"
+        if place.file != self._file:
+            self._file = place.file
+            # NVRTC copies the name into PTX, where ptxas has no way to escape a quote.
+            directive += " " + quoted(re.sub(r'["\x00-\x1f]', "_", place.file))
+        self._open[-1].body.append(directive)
 
     @contextmanager
     def block(self, header: str, closer: str = "}", *, unrolled: bool = False) -> Iterator[None]:
-        """With no header, the lines join the enclosing block's."""
-        self._blocks[-1].lines += self._take_directive()
-        self._blocks.append(block := _Block(unrolled=unrolled))
+        """The scope joins its parent only when it ends, so that `before_unrolled_loops` can write in front of it."""
+        self._mark_place()
+        scope = Scope(header, [], closer)
+        self._open.append(_OpenScope(scope.body, unrolled=unrolled))
         yield
-        self._blocks.pop()
-        if not header:
-            self._blocks[-1].events += block.events
-        elif block.events:
-            self.record(Conditional(block.events, repeats=not _BRANCH.match(header)))
-        lines = self._blocks[-1].lines
-        if not header:
-            lines += block.lines
-        elif len(block.lines) == 1 and header.startswith("EACH"):
-            lines.append(f"{header} {block.lines[0]}")
-        else:
-            header = f"{lines.pop()} else" if header == "else" and lines[-1] == "}" else header
-            lines += [f"{header} {{", *(line if line[0] == "#" else f"  {line}" for line in block.lines), closer]
+        self._open.pop()
+        self._open[-1].body.append(scope)
 
-    def gap(self) -> Callable[[str], None]:
-        """A function that writes a line here later."""
-        return partial((lines := self._blocks[-1].lines).insert, len(lines))
+    def gap(self) -> list[Statement]:
+        """A place for statements that are only known later."""
+        scope = Scope()
+        self._open[-1].body.append(scope)
+        return scope.body
 
     @property
     def unrolled_depth(self) -> int:
-        return sum(block.unrolled for block in self._blocks)
+        return sum(scope.unrolled for scope in self._open)
 
     @contextmanager
     def before_unrolled_loops(self) -> Iterator[None]:
         """Writes in front of the loops over registers that are open."""
-        outermost = next((at for at, block in enumerate(self._blocks) if block.unrolled), len(self._blocks))
-        self._blocks, inner = self._blocks[:outermost], self._blocks[outermost:]
+        outermost = next((at for at, scope in enumerate(self._open) if scope.unrolled), len(self._open))
+        inner = self._open[outermost:]
+        del self._open[outermost:]
         yield
-        self._blocks += inner
+        self._open += inner
 
     def recall(self, key: Hashable) -> Any:
-        return next((block.known[key] for block in reversed(self._blocks) if key in block.known), None)
+        for scope in reversed(self._open):
+            if scope.known and key in scope.known:
+                return scope.known[key]
+        return None
 
     def remember(self, key: Hashable, value: Any) -> None:
-        self._blocks[-1].known[key] = value
-
-    def text(self, header: str) -> str:
-        """The lines as the body of a function, after the definitions that it needs."""
-        lines = (line if line[0] == "#" else f"  {line}" for line in self._resolved(self._blocks[0].lines))
-        body = "\n".join([f"{header} {{", *lines, "}"])
-        used = set()
-        pending = _WORD.findall(body)
-        while pending:
-            if (word := pending.pop()) in self._definitions and word not in used:
-                used.add(word)
-                pending += _WORD.findall(re.sub("//.*", "", self._definitions[word]))
-        return "\n".join(text for name, text in self._definitions.items() if name in used) + f"\n\n{body}\n"
+        self._open[-1].known[key] = value

@@ -18,29 +18,58 @@ from tegula.backends.cuda.layout.indices import ZERO, Index, Point, placed
 from tegula.backends.cuda.layout.layouts import WARP, Layout
 from tegula.backends.cuda.layout.shared_tiles import SharedTile, round_up
 from tegula.backends.cuda.layout.views import reshaped, source_point
+from tegula.backends.cuda.memory.buffers import Buffers
 from tegula.backends.cuda.memory.read_only import unchanging_loads
+from tegula.backends.cuda.memory.spaces import Space, Spaces
 from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.targets import Target
 from tegula.errors import InternalError
 from tegula.ir.nodes import Kernel, Op, Value, users_of
 from tegula.ir.types import I32, Type
 from tegula.passes.analysis.addresses import Addresses
-from tegula.passes.analysis.recompute import REARRANGING, factored
+from tegula.passes.analysis.recompute import REARRANGING
 
 _LARGEST_EXCHANGE = 48 * 1024  # bytes at a time, since more would cost the kernel a block on each multiprocessor
 
 
 class Tiles(Writer):
-    def __init__(self, kernel: Kernel, target: Target, notes: Notes, layouts: Layouts, addresses: Addresses) -> None:
-        super().__init__(kernel, target, notes)
-        self.layouts = layouts
+    def __init__(
+        self,
+        kernel: Kernel,
+        target: Target,
+        notes: Notes,
+        addresses: Addresses,
+        layouts: Layouts,
+        spaces: Spaces,
+        buffers: Buffers,
+    ) -> None:
+        super().__init__(kernel, target, notes, layouts, buffers)
         self.addresses = addresses
+        self.spaces = spaces
         self.users = users_of(kernel.body)
-        self.unstored = factored(kernel)
         self.unchanging = unchanging_loads(kernel)
         self.homes: dict[Value, Registers | SharedTile] = {}
         self.converted: dict[Value, Registers] = {}  # copies for the current op
         self.spilled: dict[Registers, SharedTile] = {}  # copies that the current op reads element by element
+
+    @contextmanager
+    def emitting(self, op: Op) -> Iterator[None]:
+        """At its end, the op's own buffers and copies are given up, and so are the buffers that it was last to read."""
+        outer = self.op
+        outer_scratch = self.scratch
+        self.op = op
+        self.scratch = []
+        if op.results or op.operands:
+            self.source.point_at(op.location)
+        yield
+        for allocation in self.scratch:
+            self.free(allocation)
+        for value in self.buffers.freed_after.get(op, []):
+            self.free(self.allocations[value])
+        self.op = outer
+        self.scratch = outer_scratch
+        self.spilled = {}
+        self.converted = {}
 
     def layout_of(self, value: Value) -> Layout:
         return self.layouts[value] if value.shape else self.scalar_layout
@@ -101,7 +130,8 @@ class Tiles(Writer):
         """The element of an elementwise op's result, from its operands'."""
         op = value.op
         assert op
-        if (value in self.unstored or not value.shape) and (cheaper := cheaper_index(self, op, point)):
+        is_index = not value.shape or self.spaces[value] is Space.RECOMPUTED
+        if is_index and (cheaper := cheaper_index(self, op, point)):
             return cheaper
         return self.arithmetic.expression(op, [self.read(operand, point) for operand in op.operands])
 
@@ -145,7 +175,7 @@ class Tiles(Writer):
     def _exchange(self, source: Registers, into: Registers, origin: Point) -> None:
         shape = source.type.shape
         element = source.type.element
-        if math.prod(shape) > self.threads and self.op.name not in ("reduce", "scan"):
+        if math.prod(shape) > self.threads and self.op.name not in ("reduce", "reduce_in_threads", "scan"):
             self.notes.add(self.op, f"a {source.type} tile changes threads through shared memory")
         axis = max(
             range(len(shape)), key=lambda axis: (into.layout.run(axis), source.layout.run(axis), shape[axis] > 1, axis)
@@ -187,7 +217,7 @@ class Tiles(Writer):
             if rounds > 1:
                 self.barrier()
         while len(self.scratch) > held:
-            self.memory.free(self.scratch.pop())
+            self.free(self.scratch.pop())
 
     def publish(self, registers: Registers) -> None:
         """Gives the threads that hold copies what the owners hold."""

@@ -42,6 +42,6 @@ def widest_access(access: Op, target: Target) -> int:
         return 16 // element.size
     if access.attributes.get("kind") != "add":
         return 1
-    if target.capability >= 90 and element in (F32, F16, BF16):
+    if target.has_vector_atomics and element in (F32, F16, BF16):
         return 16 // element.size
     return 2 if element == F16 else 1

@@ -59,7 +59,7 @@ def _defer(before: Builder, loop: Op, at: int, reduction: Op, layouts: Layouts) 
     total = loop.results[at]
     loop.operands[3 + at] = before.constant(neutral_of(update), total.scalar, partials.shape)
     loop.results[at] = Value(partials, "partial", loop)
-    reduction.attributes["within_threads"] = True
+    reduction.name = "reduce_in_threads"
     for value in (body.arguments[1 + at], reduction.result, update.result, loop.results[at]):
         value.type = partials
         layouts[value] = spread

@@ -73,8 +73,6 @@ def distances(factors: list[Factor]) -> list[int]:
 
 
 def crosses_warps(op: Op, layout: Layout) -> bool:
-    if op.attributes.get("within_threads"):
-        return False
     return any(size * stride > WARP for size, stride in layout.axes[op["axis"]])
 
 

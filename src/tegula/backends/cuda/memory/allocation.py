@@ -1,6 +1,9 @@
-"""Hands out a block's shared memory in program order."""
+"""Gives each buffer its address in a block's shared memory, in program order.
 
-from collections.abc import Callable
+Rings and staged tiles have fixed sizes. An exchange between threads, and a store's staging, are cut to the `room` that
+is left at their place. So the addresses are handed out while the statements are made.
+"""
+
 from dataclasses import dataclass
 
 from tegula.backends.cuda.layout.shared_tiles import round_up
@@ -8,6 +11,7 @@ from tegula.errors import OutOfResources
 from tegula.ir.location import Location
 
 _SMALL = 1024  # bytes
+_SPARE = 8 * 1024  # bytes that may be spent on keeping buffers apart
 _CROWDED = 24 * 1024  # bytes. A block that takes more may keep another off its multiprocessor
 
 
@@ -21,6 +25,7 @@ class Allocation:
     size: int
     purpose: str
     location: Location
+    lingers: bool = False  # whether an mma in flight may read it even after a barrier
 
     def overlaps(self, other: "Allocation") -> bool:
         return other.start < self.start + self.size and self.start < other.start + other.size
@@ -36,13 +41,13 @@ def _lowest(size: int, alignment: int, avoided: list[Allocation]) -> int:
 
 
 class SharedMemory:
-    def __init__(self, capacity: int, on_free: Callable[[Allocation], None]) -> None:
+    def __init__(self, capacity: int, warps: int) -> None:
         self.capacity = capacity
         self.peak = 0
         self._live: list[Allocation] = []
         self._all: list[Allocation] = []
         self._just_freed: list[Allocation] = []  # since the last barrier
-        self._on_free = on_free
+        self._spare = _SPARE if warps > 1 else 0  # one warp waits for nobody
 
     def allocate(
         self, size: int, alignment: int, purpose: str, location: Location, untouched: bool = False
@@ -51,16 +56,18 @@ class SharedMemory:
         start = _lowest(size, alignment, self._all if untouched else self._live)
         return self._take(Allocation(start, size, purpose, location))
 
-    def allocate_apart(self, size: int, alignment: int, purpose: str, location: Location, spare: int) -> Allocation:
-        """A range up to `spare` bytes above the lowest, if that may save waiting for an earlier buffer's readers."""
-        lowest = _lowest(size, alignment, self._live)
-        limit = min(lowest + size + spare, self.capacity)
+    def allocate_apart(self, size: int, alignment: int, purpose: str, location: Location, lingers: bool) -> Allocation:
+        """A range a little above the lowest, if that may save waiting for an earlier buffer's readers."""
+        start = _lowest(size, alignment, self._live)
+        limit = min(start + size + self._spare, self.capacity)
         if size > _SMALL:
             limit = min(limit, max(self.peak, _CROWDED))
         for avoided in (self._all, self._live + self._just_freed):
-            if (start := _lowest(size, alignment, avoided)) + size <= limit:
-                return self._take(Allocation(start, size, purpose, location))
-        return self._take(Allocation(lowest, size, purpose, location))
+            apart = _lowest(size, alignment, avoided)
+            if apart + size <= limit:
+                start = apart
+                break
+        return self._take(Allocation(start, size, purpose, location, lingers))
 
     def _take(self, allocation: Allocation) -> Allocation:
         self._live.append(allocation)
@@ -75,7 +82,6 @@ class SharedMemory:
     def free(self, allocation: Allocation) -> None:
         self._live.remove(allocation)
         self._just_freed.append(allocation)
-        self._on_free(allocation)
 
     def pass_barrier(self) -> None:
         self._just_freed = []
@@ -87,4 +93,5 @@ class SharedMemory:
     @property
     def room(self) -> int:
         """A size that is sure to fit."""
-        return self.capacity - round_up(max((each.start + each.size for each in self._live), default=0), 1024)
+        top = max((each.start + each.size for each in self._live), default=0)
+        return self.capacity - round_up(top, 1024)

@@ -17,7 +17,7 @@ from tegula.passes.analysis.aliasing import Aliasing, is_access, writes
 _Pending = dict[Op, frozenset[Op]]
 
 
-def place_barriers(kernel: Kernel, layouts: Layouts, addresses: Addresses) -> None:
+def order_global_accesses(kernel: Kernel, layouts: Layouts, addresses: Addresses) -> None:
     _Placer(Aliasing(kernel), layouts, addresses, cooperating_rank(kernel.body)).visit(kernel.body, {})
 
 

@@ -21,7 +21,7 @@ from tegula.passes.rewriting import rewrite
 _TRANSPOSED = (1, 0)
 
 
-def choose_products(kernel: Kernel, target: Target, notes: Notes, as_written: bool) -> None:
+def choose_instructions(kernel: Kernel, target: Target, notes: Notes, as_written: bool) -> None:
     largest = max((math.prod(tile.shape) for op in kernel.body.walk() for tile in op.results), default=0)
     spills = largest > MOST_BESIDE_PRODUCTS * kernel.options.num_warps * WARP
     prologues = prologue_results(kernel) if target.has_wgmma else set()

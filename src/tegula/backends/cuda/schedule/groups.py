@@ -116,7 +116,7 @@ def _can_copy(load: Op, addresses: Addresses, notes: Notes) -> bool:
     axis = max(contiguous_axis(load, addresses), 0)
     if is_vector(load.result) and addresses.constancy(pointer, axis) > 1:
         return False  # a thread needs few of its elements
-    if repr(other.constant) not in ("0", "0.0"):
+    if not other.is_zero:
         notes.add(load, "load: no ring, because cp.async can fill only with zeros")
     elif addresses.vector_width(pointer, axis, 16 // size, mask) * size < 4:
         notes.add(load, "load: no ring, because cp.async needs 4 aligned bytes under one mask")

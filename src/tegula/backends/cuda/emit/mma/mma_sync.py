@@ -42,7 +42,7 @@ def _instruction(tiles: Tiles, op: Op) -> str:
     """The function that adds one step's product to 16x8 of the sum."""
     a = op.operands[0]
     if a.element == F64:
-        return "mma_f64_m16n8k8" if tiles.target.capability >= 90 else "mma_f64_in_quarters"
+        return "mma_f64_m16n8k8" if tiles.target.has_wide_f64_mma else "mma_f64_in_quarters"
     sums, *factors = ptx_types(op)
     type = c_type(op.result.element)
     instruction = f"m16n8k{step_depth(a.element)}.row.col.{'.'.join([sums, *factors, sums])}"

@@ -14,57 +14,55 @@ from tegula.backends.cuda.layout.indices import Index, Point, Variable, placed
 from tegula.backends.cuda.layout.layouts import WARP, Layout
 from tegula.backends.cuda.layout.shared_tiles import SharedTile
 from tegula.backends.cuda.layout.views import beneath, viewed
-from tegula.backends.cuda.memory.allocation import Allocation
 from tegula.backends.cuda.schedule.registers import narrow_width
 from tegula.errors import CompilationError
 from tegula.ir.nodes import Op, Value
 from tegula.ir.types import F32, F64, Type
 
 
-def uses_wgmma(tiles: Tiles) -> bool:
-    return any(op.attributes.get("instruction") == "wgmma" for op in tiles.kernel.body.walk())
-
-
-def emit_stage(tiles: Tiles, op: Op) -> Allocation | None:
-    source = op.operands[0]
-    layout = tiles.layouts[op]
-    shape = op.result.shape
-    axis = op["axis"] if op["axis"] >= 0 else max(range(len(shape)), key=lambda a: (shape[a] > 1, layout.run(a) > 1, a))
-    tile, allocation = tiles.buffer(SharedTile(source.element, shape, axis), "a dot's operand")
+def emit_stage(tiles: Tiles, op: Op) -> None:
+    tile = tiles.buffers.staged[op.result]
+    allocation = tiles.buffer(tile, "a dot's operand")
+    tile = tile.at(allocation.start)
 
     def read(point: Point) -> str:
-        return tiles.arithmetic.round_to_tf32(tiles.read(source, point)) if op["tf32"] else tiles.read(source, point)
+        element = tiles.read(op.operands[0], point)
+        return tiles.arithmetic.round_to_tf32(element) if op["tf32"] else element
 
-    store_tile(tiles, tile, layout, read)
-    if uses_wgmma(tiles):
-        tiles.line("fence_async_proxy();")
+    store_tile(tiles, tile, tiles.layouts[op], read)
+    if tiles.uses_wgmma:
+        tiles.line("fence_async_proxy();")  # `wgmma` reads through another path than the threads write
     tiles.barrier()
     tiles.homes[op.result] = tile
-    return allocation
+    tiles.allocations[op.result] = allocation
 
 
 def emit_mma(tiles: Tiles, op: Op, in_place: bool) -> None:
     fragments = fragments_of(op, tiles.threads)
-    previous = op.operands[2]
-    total = tiles.homes.get(previous)
-    overwrites = op["instruction"] == "wgmma" and repr(previous.constant) in ("0", "0.0") and not op["narrow_depth"]
+    accumulator = op.operands[2]
+    total = tiles.homes.get(accumulator)
+    # `wgmma` can be told to ignore what the registers hold.
+    overwrites = op["instruction"] == "wgmma" and accumulator.is_zero and not op["narrow_depth"]
     if not (in_place and isinstance(total, Registers) and total.layout == fragments.accumulator):
         total = tiles.declare(op.result.name, op.result.type, fragments.accumulator)
         if not overwrites:
-            tiles.assign(total, previous)
+            tiles.assign(total, accumulator)
     tiles.homes[op.result] = total
     if op["instruction"] == "wgmma":
         _emit_wgmma(tiles, op, fragments, total, overwrites)
+    elif op["instruction"] == "mma.sync":
+        emit_mma_sync(tiles, op, fragments, total)
     else:
-        (emit_mma_sync if op["instruction"] == "mma.sync" else _emit_fma)(tiles, op, fragments, total)
-    tiles.just_synchronized = False
+        _emit_fma(tiles, op, fragments, total)
 
 
 def emit_mma_wait(tiles: Tiles, op: Op) -> None:
     tiles.line(f"wgmma_wait<{op['pending']}>();")
     for source, result in zip(op.operands, op.results, strict=True):
-        tiles.homes[result] = home = tiles.homes[source]
-        tiles.line(f"pin({getattr(home, 'name', '')});")
+        home = tiles.homes[source]
+        assert isinstance(home, Registers)
+        tiles.homes[result] = home
+        tiles.line(f"pin({home.name});")  # so that the compiler moves no read in front of the wait
 
 
 def _emit_wgmma(tiles: Tiles, op: Op, fragments: Fragments, total: Registers, overwrites: bool) -> None:

@@ -15,11 +15,9 @@ def _call(tiles: Tiles, name: str, instruction: str, group: str) -> str:
 
 def emit_take_turn(tiles: Tiles, op: Op) -> None:
     tiles.line(_call(tiles, "ptx_await_turn", "bar.sync", "warp / 4"))
-    tiles.has_turn = True
 
 
 def emit_pass_turn(tiles: Tiles, op: Op) -> None:
-    tiles.has_turn = False
     groups = tiles.threads // GROUP
     with tiles.only_if(f"warp / 4 == {groups - 1}" if op["first"] else "true"):
         tiles.line(_call(tiles, "ptx_give_turn", "bar.arrive", f"(warp / 4 + 1) % {groups}"))

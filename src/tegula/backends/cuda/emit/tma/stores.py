@@ -15,6 +15,7 @@ from tegula.backends.cuda.emit.tma.boxes import Transfers
 from tegula.backends.cuda.layout.indices import Index, Point, moved, placed
 from tegula.backends.cuda.layout.layouts import Factor
 from tegula.backends.cuda.layout.shared_tiles import SharedTile, round_up
+from tegula.backends.cuda.memory.staging import Staging
 from tegula.backends.cuda.mma.warpgroups import contiguous_axis
 from tegula.backends.cuda.tma.store_parts import GROUP, Share, cut, share_of_warpgroups
 from tegula.backends.cuda.tma.tensor_maps import conditions_of, on_host
@@ -22,15 +23,13 @@ from tegula.ir.nodes import Op
 from tegula.ir.ops import Block
 
 _PART_BYTES = 64  # for each thread
-_MODEST_BYTES = 32 * 1024  # of staging, where more could cost a block on each multiprocessor, or a later op its room
 
 
 class Stores:
     def __init__(self, tiles: Tiles, transfers: Transfers) -> None:
         self.tiles = tiles
         self.transfers = transfers
-        # By the number of teams: its start, and each team's bytes. One thread waits for all of a team's stores.
-        self.staging: dict[int, tuple[int, int]] = {}
+        self.staging = Staging(tiles.kernel, tiles.memory)
         self.late: _LateStore | None = None
 
     def begin_programs(self, loop: Op, is_last: str) -> None:
@@ -50,32 +49,8 @@ class Stores:
         self.late.resume(op["parts"] == "all")
 
     def finish(self) -> None:
-        for teams in self.staging:
+        for teams in self.staging.areas:
             self.tiles.line(f"if ({_leader(teams)}) tma_store_wait_read<0>();  // TMA still reads shared memory")
-
-    def room(self, store: Op, teams: int) -> int:
-        """The bytes of staging that each team may have."""
-        memory = self.tiles.memory
-        ops = list(self.tiles.kernel.body.walk())
-        is_last = not any(value.shape for op in ops[ops.index(store) + 1 :] for value in op.operands)
-        is_alone = 2 * (memory.peak + _MODEST_BYTES) > memory.capacity
-        room = memory.room if self._recycles() else memory.untouched_room
-        room = room if is_last and is_alone else min(room, _MODEST_BYTES)
-        return max(room // teams, self.staging.get(teams, (0, 0))[1])
-
-    def reserve(self, store: Op, teams: int, size: int) -> tuple[int, int]:
-        if self.staging.get(teams, (0, 0))[1] < size:
-            untouched = not self._recycles()
-            made = self.tiles.memory.allocate(teams * size, 1024, "a store's staging", store.location, untouched)
-            if not untouched:
-                self.tiles.claim(made)
-            self.staging[teams] = made.start, size
-        return self.staging[teams]
-
-    def _recycles(self) -> bool:
-        """Using a ring's memory again costs a barrier. That pays where it may leave room for another block."""
-        is_repeated = self.tiles.loops or any(op.name == "each_program" for op in self.tiles.kernel.body.walk())
-        return not is_repeated and 2 * self.tiles.memory.peak < self.tiles.memory.capacity
 
 
 def _leader(teams: int) -> str:
@@ -87,29 +62,45 @@ class _Route:
 
     def __init__(self, stores: Stores, op: Op, repeated: bool) -> None:
         tiles = stores.tiles
-        value = op.operands[-1]
+        staging = stores.staging
         self.tiles = tiles
         self.transfers = stores.transfers
         self.op = op
+        self.overwrites = self._may_overwrite_itself()
+        self.in_use = repeated or bool(staging.areas)  # whether TMA may still be reading the buffers
+
+        # Each team takes a share of the tile.
+        value = op.operands[-1]
         layout = tiles.layouts[op]
         tile = SharedTile(value.element, value.shape, max(contiguous_axis(op, tiles.addresses), 0))
-        self.overwrites = self._may_overwrite_itself()
-        self.share = share = (not self.overwrites and share_of_warpgroups(tile, layout)) or Share(1, 0, layout)
+        share = None if self.overwrites else share_of_warpgroups(tile, layout)
+        self.share = share = share or Share(1, 0, layout)
         own = replace(tile, shape=share.layout.extents) if share.teams > 1 else tile
-        room = stores.room(op, share.teams)
-        self.runs = cut(own, share.layout, min(room, _PART_BYTES * tiles.threads // share.teams))
-        self.span = own.shape[share.axis]
-        self.size = round_up(self.runs[0].part.size, 1024)
-        self.bands = value.shape[share.axis] // (self.span * share.teams)
-        # The bytes of each part, in order.
-        self.parts = [run.part.size for run in self.runs for _ in range(self.bands * math.prod(run.counts))]
-        self.buffers = max(1, min(len(self.parts), room // self.size))
-        self.in_use = repeated or bool(stores.staging)
         self.team = layout.thread // (tiles.threads // share.teams)
-        start, stride = stores.reserve(op, share.teams, self.buffers * self.size)
-        self.start = self.team * stride + start
-        how = f", in {len(self.parts)} parts" * (len(self.parts) > 1) + " from each warpgroup" * (share.teams > 1)
-        tiles.notes.add(op, f"store: TMA{how}")
+        self.span = own.shape[share.axis]
+        self.bands = value.shape[share.axis] // (self.span * share.teams)
+
+        # It cuts its share into parts. `parts` has the bytes of each, in order.
+        room = staging.room(op, share.teams, repeated)
+        self.runs = cut(own, share.layout, min(room, _PART_BYTES * tiles.threads // share.teams))
+        self.parts = [run.part.size for run in self.runs for _ in range(self.bands * math.prod(run.counts))]
+
+        # The parts take turns in as many buffers as there is room for.
+        self.size = round_up(self.runs[0].part.size, 1024)
+        self.buffers = max(1, min(len(self.parts), room // self.size))
+        if recycled := staging.reserve(op, share.teams, self.buffers * self.size, repeated):
+            tiles.claim(recycled)
+        area = staging.areas[share.teams]
+        self.start = self.team * area.size + area.start
+        self._explain()
+
+    def _explain(self) -> None:
+        how = "TMA"
+        if len(self.parts) > 1:
+            how += f", in {len(self.parts)} parts"
+        if self.share.teams > 1:
+            how += " from each warpgroup"
+        self.tiles.notes.add(self.op, f"store: {how}")
 
     def send(self, read: Reader, when: Callable[[Index], str] = lambda turn: "true") -> None:
         """Stores the parts whose numbers meet the condition. They must all leave in order."""
@@ -117,13 +108,14 @@ class _Route:
         share = self.share
         done = 0
         for run in self.runs:
-            with tiles.steps(count := self.bands * math.prod(run.counts)) as step, tiles.only_if(when(step + done)):
+            count = self.bands * math.prod(run.counts)
+            with tiles.steps(count) as step, tiles.only_if(when(step + done)):
                 turn = step + done
                 band, within = divmod(step, count // self.bands)
                 origin = moved(run.corner(within), share.axis, (band * share.teams + self.team) * self.span)
                 buffer = run.part.at(str(turn % self.buffers * self.size + self.start))
                 if self.in_use and not done:
-                    # An earlier iteration's store may even be to the same place.
+                    # An earlier trip's store may even be to the same place.
                     self._wait(f"{turn} == 0", "tma_store_wait_all" if self.overwrites else "tma_store_wait_read<0>")
                 if done + count > self.buffers:
                     self._wait(f"{turn} >= {self.buffers}", f"tma_store_wait_read<{self.buffers - 1}>")
@@ -134,7 +126,6 @@ class _Route:
                     self.transfers.store(self.op, buffer, origin)
                     tiles.line("tma_store_commit();")
             done += count
-        tiles.just_synchronized = False
 
     def _wait(self, condition: str, function: str) -> None:
         with self.tiles.only_if(condition):

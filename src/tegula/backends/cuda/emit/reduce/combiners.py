@@ -1,16 +1,15 @@
 """The function that a reduction or a scan combines with."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from tegula.backends.cuda.emit.arithmetic import c_type
+from tegula.backends.cuda.emit.control_flow import EmitRegion
 from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.emit.writer import Registers
 from tegula.backends.cuda.layout.indices import Index
 from tegula.backends.cuda.layout.layouts import Layout
-from tegula.ir.nodes import Op, Region
+from tegula.ir.nodes import Op
 from tegula.ir.types import I1, Element, Type
-
-EmitRegion = Callable[[Region], None]
 
 
 class Combiner:

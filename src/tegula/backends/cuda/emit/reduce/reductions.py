@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from tegula.backends.cuda.emit.arithmetic import c_type, literal
-from tegula.backends.cuda.emit.combiners import Combiner, EmitRegion
+from tegula.backends.cuda.emit.control_flow import EmitRegion
+from tegula.backends.cuda.emit.reduce.combiners import Combiner
 from tegula.backends.cuda.emit.shared_access import Reader, store_tile
 from tegula.backends.cuda.emit.source import tight
 from tegula.backends.cuda.emit.tiles import Tiles
@@ -36,35 +37,22 @@ _SHUFFLE = 3  # what one costs, in instructions of arithmetic
 _LARGEST_BUFFER = 16 * 1024  # bytes of partial results. More go through the general exchange, in rounds
 
 
-def emit_reduce(tiles: Tiles, op: Op, emit_region: EmitRegion) -> None:
-    """Emits the independent reductions across warps that follow the op too, with one barrier for all."""
-    if op.results[0] in tiles.homes:
-        return
-    if op.attributes.get("within_threads"):
-        _Reduction(tiles, op, emit_region).leave_in_threads()
-        return
-    reductions = [_Reduction(tiles, each, emit_region) for each in _sharing_a_barrier(tiles, op)]
+def emit_reduce_in_threads(tiles: Tiles, op: Op, emit_region: EmitRegion) -> None:
+    _Reduction(tiles, op, emit_region).leave_in_threads()
+
+
+def emit_reductions(tiles: Tiles, ops: list[Op], emit_region: EmitRegion) -> None:
+    """Independent ones, with one barrier for all."""
+    reductions = [_Reduction(tiles, op, emit_region) for op in ops]
     for reduction in reductions:
         reduction.within_warps()
-    if crosses_warps(op, tiles.layouts[op]):
+    if crosses_warps(ops[0], tiles.layouts[ops[0]]):
         readers = _exchanged(tiles, reductions)
         with tiles.block(""):  # so that nothing read from the buffer is recalled when it holds something else
             for reduction in reductions:
                 reduction.across_warps([readers[total] for total in reduction.totals])
     for reduction in reductions:
         reduction.finish()
-
-
-def _sharing_a_barrier(tiles: Tiles, first: Op) -> list[Op]:
-    group: list[Op] = []
-    ops = tiles.region.ops
-    for op in ops[ops.index(first) :]:
-        if op.name != "reduce" or not crosses_warps(op, tiles.layouts[op]):
-            break
-        if any(operand.op in group for operand in op.operands):
-            break
-        group.append(op)
-    return group or [first]
 
 
 def _exchanged(tiles: Tiles, reductions: Sequence["_Reduction"]) -> dict[Registers, Reader]:

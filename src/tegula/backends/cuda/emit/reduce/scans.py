@@ -6,8 +6,9 @@ back, each part takes in what comes before its whole block. So only the innermos
 
 from collections.abc import Sequence
 
-from tegula.backends.cuda.emit.combiners import Combiner, EmitRegion
+from tegula.backends.cuda.emit.control_flow import EmitRegion
 from tegula.backends.cuda.emit.elementwise import in_registers
+from tegula.backends.cuda.emit.reduce.combiners import Combiner
 from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.emit.writer import Registers
 from tegula.backends.cuda.layout.indices import placed

@@ -65,7 +65,6 @@ class Mailbox:
         for gathered, start in zip(op.results, starts, strict=True):
             self._receive(gathered, start)
         tiles.line(f"{self.name}.cursor.advance();")
-        tiles.just_synchronized = False
         tiles.notes.add(op, "reduction: finished through the shared memory of the cluster's blocks")
 
     def _send(self, part: Value, gathered: Value, start: int) -> None:

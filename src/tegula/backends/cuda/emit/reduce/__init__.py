@@ -1,0 +1,1 @@
+"""C++ for reductions and scans, within a block and across a cluster."""
