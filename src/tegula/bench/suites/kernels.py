@@ -10,6 +10,7 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from tegula.bench import peers
@@ -21,6 +22,7 @@ from tegula.bench.kernels import (
     layer_norm,
     linear_attention,
     matmul,
+    mxfp4_matmul,
     softmax,
     vector_add,
 )
@@ -130,6 +132,23 @@ def matmul_contest(machine: Machine, dtype: str, m: int, n: int, k: int) -> Cont
     return Contest(entrants, [c], [exact], max(TOLERANCES[dtype], 2e-3), operations=2 * m * n * k)
 
 
+def mxfp4_contest(machine: Machine, dtype: str, m: int, n: int, k: int) -> Contest:
+    random = np.random.default_rng(0)
+    codes = random.integers(16, size=(n, k), dtype=np.uint8)
+    exponents = random.integers(120, 128, (n, k // 32), dtype=np.uint8)
+    packed = codes[:, ::2] | codes[:, 1::2] << 4
+    weight, scale = (machine.write(machine.empty(each.shape, "uint8"), each) for each in (packed, exponents))
+    x = machine.matrix(m, k, dtype)
+    out = machine.empty((m, n), dtype)
+    configs = mxfp4_matmul.DECODING_CONFIGS if m <= 16 else mxfp4_matmul.CONFIGS
+    configs = [config for config in configs if k % config["BLOCK_K"] == 0]
+    entrants = _entrants(machine, mxfp4_matmul, "mxfp4_matmul", (x, weight, scale, out), configs)
+    numbers = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+    numbers *= exponents.view(ml_dtypes.float8_e8m0fnu).astype(np.float32).repeat(32, axis=1)
+    exact = machine.exact(x) @ machine.exact(machine.write(machine.empty((n, k), "float32"), numbers)).T
+    return Contest(entrants, [out], [exact], TOLERANCES[dtype], operations=2 * m * n * k)
+
+
 def each_head(machine: Machine, function: Callable[..., Sequence[Any]], *arrays: Any) -> list[Any]:
     """Applies a reference to one head at a time, because the scores of all of them would not fit in memory."""
     batch, heads, length, dim = arrays[0].shape
@@ -213,6 +232,8 @@ GPU_CASES: list[_Case] = [
     ("linear attention", linear_attention_contest, "bfloat16", (8, 32, 4096, 64)),
     ("bias and row max", row_max_contest, "bfloat16", (4096, 4096, 4096)),
     ("gated linear", gated_contest, "bfloat16", (4096, 4096, 4096)),
+    ("MXFP4 matmul", mxfp4_contest, "bfloat16", (4096, 8192, 8192)),
+    ("MXFP4 decoding", mxfp4_contest, "bfloat16", (16, 8192, 8192)),
 ]
 CPU_CASES: list[_Case] = [
     (name, contest, "float32", (4096, columns))

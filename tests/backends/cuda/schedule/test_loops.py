@@ -1,11 +1,12 @@
 """The loop scheduler: each kind of loop keeps its rings, and gives the same result as it would without them."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import tegula
 import tegula.language as tl
-from tegula.bench.kernels import attention
+from tegula.bench.kernels import attention, mxfp4_matmul
 
 pytestmark = pytest.mark.parametrize("backend", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 
@@ -388,6 +389,38 @@ def test_a_factor_that_is_scaled_on_its_way_from_the_ring_stays_in_registers(bac
     remarks(compiled, "with A from registers")
     assert "= stage" not in compiled.asm["scheduled"]
     np.testing.assert_array_equal(c, times((a.transpose(0, 2, 1) if turned else a) * scales, b).sum(0))
+
+
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_second_factor_that_is_widened_from_bytes_goes_first(backend, turned):
+    @tegula.jit
+    def kernel(a, b, c, steps, TURNED: tl.constexpr):
+        total = tl.zeros((64, 64), tl.float32)
+        for step in range(steps):
+            y = tl.load(square(b + step * 4096, 64, 64)).to(tl.float16)
+            total = tl.dot(tl.load(square(a + step * 4096, 64, 64)), tl.trans(y) if TURNED else y, total)
+        tl.store(square(c, 64, 64), total)
+
+    a, b, c = integers(5, 64, 64), integers(6, 64, 64, dtype=np.int8)[:5], np.zeros((64, 64), np.float32)
+    compiled = kernel[(1,)](a, b, c, 5, turned)
+    remarks(compiled, "the second then stays in registers")
+    assert "= stage" not in compiled.asm["scheduled"]
+    np.testing.assert_array_equal(c, times(a, b.transpose(0, 2, 1) if turned else b).sum(0))
+
+
+@pytest.mark.parametrize(("rows", "warps", "depth"), [(16, 4, 512), (16, 4, 640), (48, 8, 512)])
+def test_mxfp4_weights_are_decoded_in_the_registers_that_multiply_them(backend, rows, warps, depth):
+    random = np.random.default_rng(0)
+    codes = random.integers(16, size=(16 * warps, depth), dtype=np.uint8)
+    exponents = random.integers(126, 129, (16 * warps, depth // 32), dtype=np.uint8)
+    x = integers(rows, depth, dtype=ml_dtypes.bfloat16)
+    out = np.zeros((rows, len(codes)), np.float32)
+    config = {"BLOCK_M": rows, "BLOCK_N": len(codes), "BLOCK_K": 128, "num_warps": warps}
+    compiled = mxfp4_matmul.mxfp4_matmul(x, codes[:, ::2] | codes[:, 1::2] << 4, exponents, out, config)
+    remarks(compiled, "the second then stays in registers")
+    assert "= stage" not in compiled.asm["scheduled"] and "upper_half(" in compiled.asm["cuda"]
+    weights = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float32) * 2.0 ** (exponents.repeat(32, 1) - 127.0)
+    np.testing.assert_array_equal(out, times(x, weights.T))
 
 
 @pytest.mark.parametrize("warps", [2, 4])

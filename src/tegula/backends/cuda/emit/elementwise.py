@@ -6,7 +6,8 @@ from tegula.backends.cuda.emit.writer import Registers
 from tegula.backends.cuda.layout.indices import moved, placed
 from tegula.backends.cuda.layout.layouts import blocked
 from tegula.backends.cuda.layout.pairs import works_in_pairs
-from tegula.ir.nodes import Op, Value
+from tegula.ir.nodes import Op, Region, Value
+from tegula.ir.types import I32, U16, U32
 
 
 def in_registers(tiles: Tiles, value: Value, model: Value | None = None) -> Registers:
@@ -28,10 +29,28 @@ def emit_elementwise(tiles: Tiles, op: Op) -> None:
     result = tiles.declare(value.name, value.type, tiles.layout_of(value))
     if works_in_pairs(op, result.layout, tiles.target):
         _emit_pairs(tiles, op, result)
+    elif half := _half_of_word(tiles, op):
+        function, word = half
+        with tiles.each(result.layout.registers) as register:
+            tiles.line(f"{result[register]} = {function}({tiles.read(word, result.layout.point(register))});")
     else:
         with tiles.each(result.layout.registers) as register:
             tiles.line(f"{result[register]} = {tiles.compute(value, result.layout.point(register))};")
     tiles.homes[value] = result
+
+
+def _half_of_word(tiles: Tiles, op: Op) -> tuple[str, Value] | None:
+    """For a cast that is one of the two which take a word apart: the function that takes its half, and the word."""
+
+    def takes_upper_half(shift: Op | Region | None) -> bool:
+        return isinstance(shift, Op) and shift.name == "shr" and shift.operands[1].constant == 16
+
+    source = op.operands[0] if op.name == "cast" else None
+    if source is None or source.element not in (I32, U32) or op.result.element != U16:
+        return None
+    if source.op and takes_upper_half(source.op) and source not in tiles.homes:
+        return "upper_half", source.op.operands[0]
+    return ("lower_half", source) if any(map(takes_upper_half, tiles.users[source])) else None
 
 
 def _emit_pairs(tiles: Tiles, op: Op, result: Registers) -> None:

@@ -79,6 +79,10 @@ template <class T> DEVICE void swap_if(bool condition, T& a, T& b) {
 DEVICE void split(u32 pair, u16& low, u16& high) { asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair)); }
 DEVICE void split(u32 pair, u8& low, u8& high) { low = pair, high = pair >> 8; }
 
+DEVICE u16 lower_half(u32 pair) { u16 low, high; split(pair, low, high); return low; }
+
+DEVICE u16 upper_half(u32 pair) { u16 low, high; split(pair, low, high); return high; }
+
 DEVICE u32 join(u16 low, u16 high) { u32 pair; asm("mov.b32 %0, {%1, %2};" : "=r"(pair) : "h"(low), "h"(high)); return pair; }
 
 // Joining takes one instruction from either half of a word, and a shift would take two from the upper.

@@ -7,6 +7,7 @@ A ring is one buffer. Each of its stages has room for all the tiles of a `wait`:
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from tegula.backends.cuda.partition.clusters import cluster_size
 from tegula.backends.cuda.scheduled import filler_of
 from tegula.errors import CompilationError
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
+from tegula.ir.ops import OPS
 from tegula.passes.analysis.recompute import REARRANGING
 
 SWIZZLE_PERIOD = 1024  # bytes, on which a swizzled tile has to start
@@ -143,11 +145,12 @@ def _ends_in_wgmma(wait: Op, kernel: Kernel) -> bool:
     later = ops[ops.index(wait) :]
     held = set(takewhile(lambda op: op.name != "release" or op.operands != wait.operands, later))
 
+    @cache
     def is_seen_read(tile: Value) -> bool:
         return all(isinstance(user, Op) and user in held and shows_read(user) for user in users.get(tile, []))
 
     def shows_read(user: Op) -> bool:
-        if user.name in ("fetch", *REARRANGING):
+        if user.name in ("fetch", "concat", *REARRANGING) or OPS[user.name].elementwise:
             return is_seen_read(user.result)
         return user.attributes.get("instruction") == "wgmma"
 

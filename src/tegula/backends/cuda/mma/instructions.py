@@ -7,7 +7,7 @@ from itertools import pairwise
 from tegula.backends.cuda.layout.fragments import MOST_BESIDE_PRODUCTS, step_depth
 from tegula.backends.cuda.layout.layouts import WARP
 from tegula.backends.cuda.layout.views import beneath
-from tegula.backends.cuda.mma.warpgroups import SLAB, Arrangement, Arranger
+from tegula.backends.cuda.mma.warpgroups import BESIDE_ACCUMULATORS, SLAB, Arrangement, Arranger, consumer_registers
 from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.schedule.lookahead import prologue_results
 from tegula.backends.cuda.targets import Target
@@ -24,7 +24,7 @@ _TRANSPOSED = (1, 0)
 def choose_instructions(kernel: Kernel, target: Target, notes: Notes, as_written: bool) -> None:
     largest = max((math.prod(tile.shape) for op in kernel.body.walk() for tile in op.results), default=0)
     spills = largest > MOST_BESIDE_PRODUCTS * kernel.options.num_warps * WARP
-    prologues = prologue_results(kernel) if target.has_wgmma else set()
+    prologues = prologue_results(kernel) if target.has_wgmma else {}
     rewrite(kernel.body, _Chooser(target, Arranger(kernel, as_written), notes, spills, prologues).lower)
     rewrite(kernel.body, _carry_transposed)
     _stage_early(kernel.body)
@@ -36,7 +36,7 @@ class _Chooser:
     arranger: Arranger
     notes: Notes
     spills: bool  # whether tiles lie in local memory, where `wgmma` cannot add to them
-    prologues: set[Value]  # made from a ring's tiles, which `ldmatrix` reads in any order
+    prologues: dict[Value, int]  # made from a ring's tiles, which a thread reads in any order
 
     def lower(self, builder: Builder, dot: Op) -> Value | None:
         if dot.name != "dot":
@@ -48,7 +48,7 @@ class _Chooser:
         from_registers = a.element.size == 2 and bool(self.arranger.dots_behind(a))
         tf32 = a.element == F32
         could_use_wgmma = self.target.has_wgmma and a.element != F64
-        if could_use_wgmma and not self.spills and (arrangement := self.arranger.factors(dot).arrange(total.shape)):
+        if could_use_wgmma and not self.spills and (arrangement := self._arrange(dot)):
             return self._wgmma(builder, dot, arrangement, from_registers)
         reason = ", because wgmma needs 64 rows for each 4 warps, registers for its whole sum, and no batch"
         self.notes.add(dot, "dot: mma.sync" + reason * could_use_wgmma)
@@ -61,6 +61,26 @@ class _Chooser:
         a = a if from_registers and warps[1] == 1 else self._staged(builder, a, a_axis, tf32)
         return self._mma(builder, a, self._staged(builder, b, b_axis, tf32), total, "mma.sync", warps)
 
+    def _arrange(self, dot: Op) -> Arrangement | None:
+        """A factor that is unpacked from bytes comes first if it can, since only the first may stay in registers."""
+        a, b, total = dot.operands
+        factors = self.arranger.factors(dot)
+        if b.element.size == 2 and self.prologues.get(b) == 1 and a not in self.prologues:
+            exchanged = factors.exchange(total.shape)
+            if exchanged and self._stays_in_registers(b, total, exchanged):
+                return exchanged
+        return factors.arrange(total.shape)
+
+    def _stays_in_registers(self, first: Value, total: Value, arrangement: Arrangement) -> bool:
+        """Putting what a loop computes back in shared memory would cost a barrier in every trip."""
+        if first.element.size != 2 or arrangement.warps[1] > 1 or first not in self.prologues:
+            return False
+        # What was loaded in 16 bits has taken these registers already.
+        words = math.prod(first.shape) // 2 + math.prod(total.shape)
+        needed = words // (self.arranger.warps * WARP) + BESIDE_ACCUMULATORS
+        available = min(consumer_registers(self.arranger.warps) or 255, self.arranger.registers)
+        return self.prologues[first] == 2 or needed <= available
+
     def _wgmma(self, builder: Builder, dot: Op, arrangement: Arrangement, from_registers: bool) -> Value:
         a, b, total = dot.operands
         columns, exchanged, warps = arrangement
@@ -68,10 +88,11 @@ class _Chooser:
         tf32 = a.element == F32  # only 16-bit operands may lie across in shared memory
         across = picky and bool(self.arranger.lies_across(b, -2) if exchanged else self.arranger.lies_across(a, -1))
         gathered = across or (from_registers and warps[1] == 1 and not exchanged)
-        # Putting it back in shared memory would cost a barrier in every trip.
-        gathered |= not picky and warps[1] == 1 and (b if exchanged else a) in self.prologues
+        gathered |= self._stays_in_registers(b if exchanged else a, total, arrangement)
         if exchanged:
             reason = "K is not contiguous in the second" if across else "that suits the tile's sides"
+            if gathered and not across:
+                reason = "the second then stays in registers"
             self.notes.add(dot, f"dot: wgmma with the operands exchanged, because {reason}")
             a, b, total = (builder.transpose(each, _TRANSPOSED) for each in (b, a, total))
         else:

@@ -133,6 +133,12 @@ class Factors(NamedTuple):
         keeps_rows = self.wants_rows and direct and direct.warps[1] == 1
         return exchanged if wider and self.may_exchange and not keeps_rows else direct
 
+    def exchange(self, shape: Shape) -> Arrangement | None:
+        """The arrangement for the transposed result, whether or not it is the wider, unless it has another cost."""
+        if self.warps % 4 or len(shape) != 2 or self.wants_rows or not self.may_exchange:
+            return None
+        return self._divide(shape[::-1], self.a_across, True)
+
     def cluster_axes(self, shape: Shape, blocks: int) -> list[int]:
         """The axes that a cluster could divide, the better first.
 

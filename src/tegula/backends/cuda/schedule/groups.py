@@ -13,13 +13,14 @@ from tegula.backends.cuda.schedule.dependences import Nesting
 from tegula.backends.cuda.schedule.lookahead import depth_of, early_loads, irregular_loads, is_short, is_vector
 from tegula.backends.cuda.schedule.registers import BESIDE_TILES, Liveness
 from tegula.backends.cuda.schedule.roles import producer_obstacle
-from tegula.ir.nodes import Kernel, Op, Region
+from tegula.ir.nodes import Kernel, Op, Region, Value
 from tegula.passes.analysis.addresses import Addresses
 
 # Two blocks of 4 warps fit on a multiprocessor with any registers, but with a fifth warp only if ptxas can
 # be held to 168, which takes an estimate of at most this many.
 _SHARED_BY_TWO = 113 * 1024
 _REGISTERS_FOR_TWO = 200
+_MOST_SCALES = 8  # of a row in one trip
 
 
 @dataclass
@@ -74,13 +75,19 @@ def group_loads(kernel: Kernel, notes: Notes, liveness: Liveness, thrifty: bool)
     for loop, loads in early.items():
         copied = [load for load in loads if load.name == "load" and _can_copy(load, addresses, notes)]
         # Beside TMA, a second ring's barriers in every trip would cost more than a vector gains.
-        is_minor = loop.regions[0] in groups and all(is_vector(load.result) for load in copied)
+        is_minor = loop.regions[0] in groups and all(_is_minor(load.result, kernel) for load in copied)
         if copied and not is_minor:
             add(copied, "cp.async")
     if mapped:
         is_crowded = thrifty or max(map(liveness.peak, [kernel.body, *groups])) + BESIDE_TILES > _REGISTERS_FOR_TWO
         _choose_filler(kernel, notes, mapped, _cost_of_producer(kernel, groups) if is_crowded else "")
     return groups
+
+
+def _is_minor(tile: Value, kernel: Kernel) -> bool:
+    """A vector, or a few bytes of scales for each row, whose barrier would keep several groups of warps in step."""
+    has_scales = tile.element.size == 1 and min(tile.shape) <= _MOST_SCALES
+    return is_vector(tile) or (has_scales and kernel.options.num_warps > 4)
 
 
 def _choose_filler(kernel: Kernel, notes: Notes, mapped: list[Group], objection: str) -> None:

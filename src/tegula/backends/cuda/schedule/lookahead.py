@@ -96,20 +96,31 @@ def early_loads(kernel: Kernel, notes: Notes) -> dict[Op, list[Op]]:
     return found
 
 
-def prologue_results(kernel: Kernel) -> set[Value]:
-    """The tiles that a loop computes element by element from the 16-bit tiles of its ring, and from vectors."""
+def prologue_results(kernel: Kernel) -> dict[Value, int]:
+    """The tiles that a loop computes element by element from the 8-bit and 16-bit tiles of its ring, and from vectors.
+
+    Each comes with the size of the elements that it started from.
+    """
     loaded = {load.result for loads in early_loads(kernel, Notes()).values() for load in loads}
-    from_ring = {tile for tile in loaded if tile.element.size == 2 and not is_vector(tile)}
-    computed: set[Value] = set()
+    from_ring = {tile: tile.element.size for tile in loaded if tile.element.size <= 2 and not is_vector(tile)}
+    computed: dict[Value, int] = {}
     for op in kernel.body.walk() if from_ring else ():
-        if not (OPS[op.name].elementwise or op.name in ("reshape", "transpose")):
+        computes = OPS[op.name].elementwise or op.name == "concat"
+        if not (computes or op.name in ("reshape", "transpose")):
             continue
-        tiles = [value for value in op.operands if not (value.constant is not None or value.made_by("broadcast"))]
-        if tiles and from_ring.issuperset(tiles):
-            from_ring.add(op.result)
-            if OPS[op.name].elementwise or not computed.isdisjoint(tiles):
-                computed.add(op.result)
+        tiles = [value for value in op.operands if not _is_repeated(value)]
+        if tiles and from_ring.keys() >= set(tiles):
+            from_ring[op.result] = max(from_ring[tile] for tile in tiles)
+            if computes or any(tile in computed for tile in tiles):
+                computed[op.result] = from_ring[op.result]
     return computed
+
+
+def _is_repeated(tile: Value) -> bool:
+    """Whether it is a constant or a broadcast, such as a scale for each group of 32."""
+    while view := tile.made_by("reshape", "transpose"):
+        tile = view.operands[0]
+    return tile.constant is not None or bool(tile.made_by("broadcast"))
 
 
 def irregular_loads(kernel: Kernel) -> list[Op]:

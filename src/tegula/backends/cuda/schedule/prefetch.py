@@ -138,6 +138,12 @@ class Prefetcher:
         distinct = math.prod(tile.shape) // self.addresses.constancy(tile, len(tile.shape) - 1)
         return min(self.liveness.registers_of(tile), distinct)
 
+    def _is_packed(self, load: Op) -> bool:
+        """Whether its elements come several to a word. Those that come one by one would be waited for, to be packed."""
+        pointer = load.operands[0]
+        widths = [self.addresses.vector_width(pointer, axis, 2) for axis in range(len(pointer.shape))]
+        return load.result.element.size < 4 and 2 in widths
+
     def _prefetch(self, builder: Builder, loop: Op, loads: list[Op], room: int) -> None:
         body = loop.regions[0]
         # The load at the end of a chain goes one trip ahead, the one that gives its address two, and so on.
@@ -154,7 +160,7 @@ class Prefetcher:
                     self.notes.add(load, "load: not started early, because there are no registers to spare")
             if not chosen:
                 return
-            loads = _one_trip_ahead(builder, loop, chosen)
+            loads = _one_trip_ahead(builder, loop, chosen, packed=list(filter(self._is_packed, chosen)))
 
 
 def _is_scattered_row(load: Op, addresses: Addresses) -> bool:
@@ -190,7 +196,7 @@ def _has_few_programs(builder: Builder) -> Value:
     return builder.compare("le", programs, _FEW_PROGRAMS)
 
 
-def _one_trip_ahead(builder: Builder, loop: Op, loads: list[Op]) -> list[Op]:
+def _one_trip_ahead(builder: Builder, loop: Op, loads: list[Op], packed: list[Op]) -> list[Op]:
     """Makes the loop carry the loads' values. Gives the loads that their addresses now wait for."""
     body = loop.regions[0]
     trip = body.arguments[0]
@@ -202,9 +208,8 @@ def _one_trip_ahead(builder: Builder, loop: Op, loads: list[Op]) -> list[Op]:
     ahead = _run_if(head, fetch, following, head.compare("lt", following, trips))
     arguments = {load.result: carry(loop, first[load.result]) for load in loads}
     body.substitute(arguments)
-    for argument in arguments.values():
-        if argument.shape and argument.element.size < 4:
-            head.emit("keep_packed", [argument])
+    for load in packed:
+        head.emit("keep_packed", [arguments[load.result]])
     body.results += [ahead[load.result] for load in loads]
     body.ops = [*head.region.ops, *(op for op in body.ops if op not in loads)]
     carried = {ahead[load.result] for load in loads}
