@@ -68,7 +68,8 @@ def test_edited_scheduled_ir_compiles_and_runs(backend):
 
 
 @pytest.mark.parametrize("twist", ["", "all rows"])
-def test_mangled_scheduled_ir_gives_code_or_a_compilation_error(backend, twist):
+@pytest.mark.parametrize("verified_passes", ["off"])
+def test_mangled_scheduled_ir_gives_code_or_a_compilation_error(backend, twist, verified_passes):
     lines, chance, generated = run(twist)[0].asm["scheduled"].splitlines(), random.Random(0), 0
     code = [at for at, line in enumerate(lines) if not line.startswith("location")]
     for _ in range(150):

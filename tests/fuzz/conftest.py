@@ -1,0 +1,1 @@
+from tests.backends.cuda.verifying import verified_passes  # noqa: F401
