@@ -96,6 +96,7 @@ def bench(
     device: _Device = None,
     threads: Annotated[int | None, Option(min=1, max=1024, help="CPU threads, for every entrant.")] = None,
     turns: Annotated[int | None, Option(min=1, help="Timed turns for each entrant.")] = None,
+    seed: Annotated[int, Option(min=0, help="Chooses the data, and the work that the suite 'wide' draws.")] = 0,
     save: Annotated[str | None, Option(metavar="LABEL", help="Save the results under this label.")] = None,
     compare: Annotated[str | None, Option(metavar="LABEL", help="Compare with saved results.")] = None,
     fail_on_regression: Annotated[bool, Option("--fail-on-regression", help="Fail if any row is slower.")] = False,
@@ -114,7 +115,7 @@ def bench(
         raise TegulaError(f"there is no suite {unknown[0]!r}. The suites are {', '.join(SUITES)}.")
     chosen = SUITES if "all" in suites else {name: SUITES[name] for name in suites}
     settings = Settings(quick, only, turns, threads, folder, save, compare, fail_on_regression, tolerance / 100, chart)
-    if faults := run_suites(_console(), Machine(_device(device)), chosen, settings):
+    if faults := run_suites(_console(), Machine(_device(device), seed), chosen, settings):
         raise TegulaError("\n  ".join(["the benchmark failed", *faults]))
 
 

@@ -32,6 +32,7 @@ _SUMMARIES: dict[str, Callable[[list[float]], Any]] = {
     "all": list,
 }
 _REPLAYS = 10
+_MOST_CAPTURED = 2000  # calls in a graph
 _DEFAULT_STREAMS = 0, 1  # CUDA's two names for the one stream that cannot be captured
 
 
@@ -95,7 +96,8 @@ def do_bench(
 
     On a GPU the times are the GPU's, and its L2 cache is evicted before each call.
     """
-    summarise, forget = _summary(quantiles, return_mode), _forgetting(grad_to_none)
+    summarise = _summary(quantiles, return_mode)
+    forget = _forgetting(grad_to_none)
     stopwatch = Stopwatch(*_run_once(fn))
     stopwatch.during(fn, warmup, forget)
     return summarise(stopwatch.during(fn, rep, forget))
@@ -130,9 +132,11 @@ def do_bench_cudagraph(
     return_mode: str = "mean",
 ) -> Any:
     """Like `do_bench`, but replays `rep` ms of calls as one CUDA graph. A CPU makes the calls back to back."""
-    summarise, forget = _summary(quantiles, return_mode), _forgetting(grad_to_none)
+    summarise = _summary(quantiles, return_mode)
+    forget = _forgetting(grad_to_none)
     device, stream = _run_once(fn)
-    count = min(max(int(rep / max(min(Stopwatch(device, stream).runs(fn, 3, forget)), 1e-3)), 1), 2000)
+    once = max(min(Stopwatch(device, stream).runs(fn, 3, forget)), 1e-3)
+    count = min(max(int(rep / once), 1), _MOST_CAPTURED)
 
     def work() -> None:
         for _ in range(count):
@@ -185,7 +189,8 @@ class Benchmark:
 class _Table:
     def __init__(self, benchmark: Benchmark, fn: Callable[..., Any], keywords: dict[str, Any]) -> None:
         self.benchmark = benchmark
-        names, unit = benchmark.x_names, f" ({benchmark.ylabel})" if benchmark.ylabel else ""
+        names = benchmark.x_names
+        unit = f" ({benchmark.ylabel})" if benchmark.ylabel else ""
         self.columns = [*names, *(f"{line}{unit}" for line in benchmark.line_names)]
         self.points = [list(x) if isinstance(x, list | tuple) else [x] * len(names) for x in benchmark.x_vals]
         if any(len(point) != len(names) for point in self.points):
@@ -212,7 +217,8 @@ class _Table:
             from matplotlib import pyplot
         except ImportError:
             raise TegulaError("charts need matplotlib. Install it with: pip install 'tegula[plot]'") from None
-        benchmark, xs = self.benchmark, [point[0] for point in self.points]
+        benchmark = self.benchmark
+        xs = [point[0] for point in self.points]
         figure, axes = pyplot.subplots()
         for index, name in enumerate(benchmark.line_names):
             colour, dashes = benchmark.styles[index] if benchmark.styles else (None, None)
@@ -234,7 +240,8 @@ class Mark:
     """A function with its benchmarks, as `perf_report` returns it."""
 
     def __init__(self, fn: Callable[..., Any], benchmarks: Benchmark | Sequence[Benchmark]) -> None:
-        self.fn, self.benchmarks = fn, benchmarks
+        self.fn = fn
+        self.benchmarks = benchmarks
 
     def run(
         self,
@@ -247,9 +254,12 @@ class Mark:
         **kwargs: Any,
     ) -> Any:
         """Measures every point. `save_path` is a folder for tables and charts. `return_df` needs pandas."""
-        single, folder, tables = isinstance(self.benchmarks, Benchmark), Path(save_path), []
+        single = isinstance(self.benchmarks, Benchmark)
+        folder = Path(save_path)
+        tables = []
         for benchmark in [self.benchmarks] if isinstance(self.benchmarks, Benchmark) else self.benchmarks:
-            tables.append(table := _Table(benchmark, self.fn, kwargs))
+            table = _Table(benchmark, self.fn, kwargs)
+            tables.append(table)
             if diff_col and len(benchmark.line_vals) == 2:
                 table.columns.append("Diff")
                 table.rows = [[*row, row[-1] - row[-2]] for row in table.rows]

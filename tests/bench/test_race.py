@@ -9,6 +9,7 @@ from tegula.bench.contest import Absent, Contest
 from tegula.bench.machine import Machine
 from tegula.bench.race import race, take_turns
 from tegula.driver import devices
+from tegula.driver.cuda.device import cuda_device
 
 
 @pytest.fixture
@@ -32,6 +33,22 @@ def test_turns_rotate_and_the_median_counts():
 
     assert take_turns(clock, list("abc"), 3) == [2, 5, 7]
     assert "".join(order) == "abcbcacab"
+
+
+def test_a_speed_up_is_the_median_of_the_ratios_within_turns(machine):
+    # After the check, the card slows by half in the middle of the second turn, which the peer begins.
+    own = iter([1, 1, 2, 2])
+    peer = iter([1, 1.1, 1.1, 2.2])
+    outcome = race(machine, "row", Contest({"subject": own.__next__, "peer": peer.__next__}, clock="own"), 3)
+    assert [each.seconds for each in outcome.standings.values()] == [2, 1.1]
+    assert outcome.speedups() == {"peer": 1.1}
+
+
+@pytest.mark.gpu
+def test_a_gpus_clock_is_recorded():
+    pytest.importorskip("cuda.bindings.nvml")
+    outcome = race(Machine(cuda_device(0)), "row", Contest({"subject": int}), 3)
+    assert 100 < outcome.megahertz < 5000
 
 
 def test_only_right_entrants_are_timed(machine):

@@ -49,7 +49,7 @@ def test_quick_and_only_choose_rows(bench):
 def test_results_are_saved_with_their_hardware_and_versions(bench, tmp_path):
     bench({"first": (1, 2)}, save="v1.0", threads=3)
     stored = json.loads((tmp_path / "v1.0" / "suite.json").read_text())
-    assert stored["format"] == 1
+    assert stored["format"] == 2
     assert stored["hardware"].endswith(", 3 threads")
     assert {"tegula", "python", "numpy", "llvmlite"} <= stored["versions"].keys()
     assert results.load(tmp_path, "v1.0", "suite").outcomes[0].speedups() == {"peer": 2}
@@ -113,7 +113,8 @@ def test_bad_settings_are_refused(bench, settings, message):
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        ('"format": 1', '"format": 2'),
+        ('"format": 2', '"format": 3'),
+        ('"ratio": 2', '"ratio": -2'),
         ('"seconds": 2', '"seconds": "2"'),
         ('"row"', '"line"'),
         ("{", "["),

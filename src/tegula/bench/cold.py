@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,12 +23,22 @@ from tegula.errors import TegulaError
 
 _SIDE = 256  # of every array
 _TILES = {"BLOCK_M": 128, "BLOCK_N": 128, "BLOCK_K": 64, "GROUP_M": 8}
-# The module, the kernel, the arrays' type and number, the numbers after them, and the constexprs.
-_KERNELS: dict[str, tuple[str, str, str, int, tuple[int, ...], dict[str, int]]] = {
-    "add": ("vector_add", "add_kernel", "float32", 3, (1024,), {"BLOCK": 1024}),
-    "softmax": ("softmax", "softmax_kernel", "float32", 2, (1024,) * 3, {"BLOCK": 1024}),
-    "wide softmax": ("softmax", "softmax_kernel", "float32", 2, (16384,) * 3, {"BLOCK": 16384}),
-    "matmul": ("matmul", "matmul_kernel", "float16", 3, (_SIDE,) * 3 + (_SIDE, 1) * 3, _TILES),
+
+
+class _Kernel(NamedTuple):
+    module: str  # in tegula.bench.kernels
+    name: str
+    dtype: str
+    arrays: int
+    numbers: tuple[int, ...]  # the arguments after the arrays
+    constants: dict[str, int]
+
+
+_KERNELS = {
+    "add": _Kernel("vector_add", "add_kernel", "float32", 3, (1024,), {"BLOCK": 1024}),
+    "softmax": _Kernel("softmax", "softmax_kernel", "float32", 2, (1024,) * 3, {"BLOCK": 1024}),
+    "wide softmax": _Kernel("softmax", "softmax_kernel", "float32", 2, (16384,) * 3, {"BLOCK": 16384}),
+    "matmul": _Kernel("matmul", "matmul_kernel", "float16", 3, (_SIDE,) * 3 + (_SIDE, 1) * 3, _TILES),
 }
 
 
@@ -70,7 +80,7 @@ def _time(compiler: str, place: str, name: str) -> float:
         return time.perf_counter() - start
     machine = Machine(devices()[int(place)])
     if machine.tensors:
-        machine.torch.cuda.set_device(machine.device.index)
+        machine.torch.cuda.set_device(machine.index)
     arguments = [*(machine.normal((_SIDE, _SIDE), dtype) for _ in range(count)), *numbers]
     machine.device.synchronize(0)
     start = time.perf_counter()

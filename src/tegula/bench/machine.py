@@ -6,6 +6,7 @@ import functools
 import importlib
 import importlib.metadata
 import math
+import os
 import platform
 from collections.abc import Iterator, Sequence
 from types import ModuleType
@@ -14,11 +15,14 @@ from typing import Any
 import numpy as np
 
 from tegula.driver import Buffer
+from tegula.driver.cuda.device import CudaDevice
 from tegula.driver.device import Device
+from tegula.errors import DeviceError
 from tegula.ir.dtypes import dtype_named
 from tegula.version import VERSION
 
 _PACKAGES = ("numpy", "llvmlite", "torch", "triton", "cuda-bindings", "nvidia-cuda-nvrtc")
+_BUS_ID_BYTES = 32
 _BLAS_THREAD_SETTERS = (
     "scipy_openblas_set_num_threads64_",
     "openblas_set_num_threads64_",
@@ -55,12 +59,14 @@ def _set_numpy_threads(count: int) -> None:
 class Machine:
     """Arrays are NumPy's on a CPU. On a GPU they are PyTorch's, which the peers need, or else Buffers."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, seed: int = 0) -> None:
         self.device: Any = device
         self.gpu = device.target != "cpu"
         self.processors = device.processors
-        self.place = f"cuda:{getattr(device, 'index', 0)}" if self.gpu else "cpu"  # PyTorch's name for it
-        self._random = np.random.default_rng(0)
+        self.index = getattr(device, "index", 0)
+        self.place = f"cuda:{self.index}" if self.gpu else "cpu"  # PyTorch's name for it
+        self.seed = seed  # of the data, and of the work that a suite draws
+        self._random = np.random.default_rng(seed)
 
     @functools.cached_property
     def torch(self) -> Any:
@@ -72,6 +78,28 @@ class Machine:
     def triton(self) -> Any:
         """Triton itself, if it is installed: the alias that tegula.compat installs is no peer."""
         return _installed("triton") if "triton" in versions() else None
+
+    @functools.cached_property
+    def jax_device(self) -> Any:
+        """JAX's name for the device, if it is installed and can use it."""
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or it would leave the others no memory
+        with contextlib.suppress(RuntimeError, IndexError):
+            if jax := _installed("jax"):
+                return jax.devices("cuda")[self.index] if self.gpu else jax.devices("cpu")[0]
+        return None
+
+    def megahertz(self) -> int | None:
+        """The multiprocessors' clock just now, where NVML tells it."""
+        if not isinstance(self.device, CudaDevice) or not (nvml := _installed("cuda.bindings.nvml")):
+            return None
+        with contextlib.suppress(nvml.NvmlError, DeviceError, RuntimeError):
+            nvml.init_v2()
+            # NVML has its own order of the GPUs.
+            context = self.device.context
+            bus = context.call("cuDeviceGetPCIBusId", _BUS_ID_BYTES, context.call("cuDeviceGet", self.index))
+            handle = nvml.device_get_handle_by_pci_bus_id_v2(bus.partition(b"\0")[0].decode())
+            return nvml.device_get_clock_info(handle, nvml.ClockType.SM)
+        return None
 
     @property
     def tensors(self) -> bool:
@@ -86,10 +114,11 @@ class Machine:
     def selected(self, threads: int | None = None) -> Iterator[None]:
         """Points the peers at the GPU, or gives every library the same number of CPU threads."""
         if self.gpu:
-            with self.torch.cuda.device(self.device.index) if self.tensors else contextlib.nullcontext():
+            with self.torch.cuda.device(self.index) if self.tensors else contextlib.nullcontext():
                 yield
             return
-        before, torch_threads = self.processors, self.torch and self.torch.get_num_threads()
+        before = self.processors
+        torch_threads = self.torch and self.torch.get_num_threads()
         self._set_threads(threads or before)
         try:
             yield
@@ -107,7 +136,8 @@ class Machine:
 
     def hardware(self) -> str:
         unit = "multiprocessor" if self.gpu else "thread"
-        return f"{self.device.name}, {self.processors} {unit}{'s' * (self.processors != 1)}"
+        plural = "" if self.processors == 1 else "s"
+        return f"{self.device.name}, {self.processors} {unit}{plural}"
 
     def empty(self, shape: Sequence[int], dtype: str) -> Any:
         if self.tensors:
@@ -143,13 +173,25 @@ class Machine:
             return self.transpose(self.normal((columns, rows), dtype, scale))
         return self.normal((rows, columns), dtype, scale)
 
-    def transpose(self, matrix: Any) -> Any:
-        return matrix.transpose() if isinstance(matrix, Buffer) else matrix.T
+    def transpose(self, matrices: Any) -> Any:
+        rank = len(matrices.shape)
+        return self.permute(matrices, (*range(rank - 2), rank - 1, rank - 2))
+
+    def permute(self, array: Any, order: Sequence[int]) -> Any:
+        return array.permute(*order) if self.tensors else array.transpose(*order)
 
     def exact(self, array: Any) -> Any:
         """A float64 copy."""
-        return array.double() if self.tensors else np.asarray(array).astype(np.float64)
+        if self.tensors and self.torch.is_tensor(array):
+            return array.double()
+        if hasattr(array, "double"):  # NumPy cannot read PyTorch's narrow floats
+            array = array.double()
+        values = np.asarray(array).astype(np.float64)
+        return self.torch.as_tensor(values, device=self.place) if self.tensors else values
 
     def tensor(self, array: Any) -> Any:
         """PyTorch's view of an array."""
-        return array if self.gpu else self.torch.from_numpy(array)
+        if not isinstance(array, np.ndarray):
+            return array
+        bits = array.view(f"i{array.itemsize}")  # PyTorch does not know NumPy's bfloat16
+        return self.torch.from_numpy(bits).view(getattr(self.torch, array.dtype.name))

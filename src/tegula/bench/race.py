@@ -1,7 +1,11 @@
-"""The method: check every entrant against float64, let them take turns in rotating order, and keep the medians."""
+"""The method: check every entrant against float64, let them take turns in rotating order, and keep the medians.
+
+A card's clock drifts by more than entrants differ. So a speed-up is the median of the ratios within single turns.
+"""
 
 import contextlib
 import math
+import operator
 import re
 import statistics
 import time
@@ -54,7 +58,8 @@ def _clock(machine: Machine, kind: str) -> _Clock:
         device.synchronize(0)
         _pause()
         # Not counted: this entrant's own workers were asleep, and may wake on the caller's core.
-        awake, seconds = time.perf_counter() + 4 * _SHORTEST_TURN, _repeat(run, 1)
+        awake = time.perf_counter() + 4 * _SHORTEST_TURN
+        seconds = _repeat(run, 1)
         while time.perf_counter() < awake:
             seconds = _repeat(run, 1)
         device.synchronize(0)
@@ -67,7 +72,8 @@ def _clock(machine: Machine, kind: str) -> _Clock:
     flush = device.allocate(_FLUSH_BYTES)
 
     def events(run: Run) -> Callable[[], float]:
-        start, end = device.event(), device.event()
+        start = device.event()
+        end = device.event()
         device.fill(flush[0], 0, _FLUSH_BYTES, 0)
         start.record(0)
         run()
@@ -77,14 +83,28 @@ def _clock(machine: Machine, kind: str) -> _Clock:
     return events
 
 
-def take_turns(clock: _Clock, runs: list[Run], turns: int) -> list[float]:
-    """Each run's median seconds. Every turn starts one run later, so that none always follows the same other."""
+def _turns(clock: _Clock, runs: list[Run], turns: int, midway: Callable[[], Any] = int) -> list[list[float]]:
+    """Each run's seconds in each turn. Every turn starts one run later, so that none always follows the same other.
+
+    `midway` is called when the device has come to the middle turn.
+    """
     readings: list[list[Callable[[], float]]] = [[] for _ in runs]
     for turn in range(turns):
         for place in range(len(runs)):
             index = (turn + place) % len(runs)
             readings[index].append(clock(runs[index]))
-    return [statistics.median(read() for read in reads) for reads in readings]
+    seconds: list[list[float]] = [[] for _ in runs]
+    for turn in range(turns):
+        for own, reads in zip(seconds, readings, strict=True):
+            own.append(reads[turn]())
+        if turn == turns // 2:
+            midway()
+    return seconds
+
+
+def take_turns(clock: _Clock, runs: list[Run], turns: int) -> list[float]:
+    """Each run's median seconds."""
+    return list(map(statistics.median, _turns(clock, runs, turns)))
 
 
 def _check(machine: Machine, contest: Contest, who: str, run: Run) -> float | None:
@@ -94,7 +114,8 @@ def _check(machine: Machine, contest: Contest, who: str, run: Run) -> float | No
     for output in contest.outputs:  # so that no entrant passes on another's result
         machine.write(output, -1 if "int" in str(output.dtype) else math.nan)
     returned = run()
-    errors, found = [], [machine.exact(each) for each in ([returned] if who in contest.returning else contest.outputs)]
+    found = [machine.exact(each) for each in ([returned] if who in contest.returning else contest.outputs)]
+    errors = []
     for values, exact in zip(contest.digest(*found) if contest.digest else found, contest.exact, strict=True):
         difference = values - exact
         error = math.sqrt(float((difference * difference).sum() / (exact * exact).sum()))
@@ -141,7 +162,8 @@ def _extra_memory(machine: Machine, run: Run) -> int | None:
 def _best_form(machine: Machine, contest: Contest, who: str, clock: _Clock) -> tuple[Run, float | None]:
     """The fastest form and its error. A form may fail to compile, as one too large does, but none may be wrong."""
     forms: Any = contest.entrants[who]
-    working, failures = [], []
+    working = []
+    failures = []
     for form in forms if isinstance(forms, list) else [forms]:
         try:
             working.append((form, _check(machine, contest, who, form)))
@@ -164,7 +186,8 @@ def _summary(failure: Exception) -> str:
 def race(machine: Machine, name: str, contest: Contest, turns: int) -> Outcome:
     """An entrant that is absent, fails or is wrong is recorded as such, and the others still race."""
     clock = _clock(machine, contest.clock)
-    standings, runs = {}, {}
+    standings = {}
+    runs = {}
     for who, entrant in contest.entrants.items():
         if isinstance(entrant, Absent):
             standings[who] = Standing("absent", note=entrant.reason)
@@ -177,9 +200,19 @@ def race(machine: Machine, name: str, contest: Contest, turns: int) -> Outcome:
         except Exception as failure:
             standings[who] = Standing("failed", note=_summary(failure))
         else:
-            standings[who], runs[who] = Standing("timed", None, error, memory, contest.returning.get(who, "")), run
+            standings[who] = Standing("timed", None, error, memory, contest.returning.get(who, ""))
+            runs[who] = run
     if contest.clock == "own":  # each turn starts a process
         turns = min(turns, 5)
-    for who, seconds in zip(runs, take_turns(clock, list(runs.values()), turns), strict=True):
-        standings[who].seconds = seconds
-    return Outcome(name, standings, contest.operations, contest.traffic)
+    outcome = Outcome(name, standings, contest.operations, contest.traffic)
+
+    def read_clock() -> None:
+        outcome.megahertz = machine.megahertz() if contest.clock == "device" else None
+
+    times = dict(zip(runs, _turns(clock, list(runs.values()), turns, read_clock), strict=True))
+    subject = next(iter(standings))
+    for who, seconds in times.items():
+        standings[who].seconds = statistics.median(seconds)
+        if who != subject and subject in times and all(times[subject]):
+            standings[who].ratio = statistics.median(map(operator.truediv, seconds, times[subject]))
+    return outcome

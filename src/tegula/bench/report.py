@@ -19,14 +19,19 @@ _CHART_FORMATS = (".png", ".svg", ".pdf")
 
 
 def duration(seconds: float) -> str:
-    scale, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "µs")
+    # What would round to 1000 takes the next unit.
+    units = (("s", 1), ("ms", 1e3), ("µs", 1e6))
+    unit, scale = next(((unit, scale) for unit, scale in units if seconds * scale >= 0.9995), units[-1])
     return f"{seconds * scale:#.3g}".rstrip(".") + f" {unit}"
 
 
 def _rate(outcome: Outcome, seconds: float) -> str:
-    amount, unit = (outcome.operations, "FLOP/s") if outcome.operations else (outcome.traffic, "B/s")
+    amount = outcome.operations or outcome.traffic
+    if not amount:
+        return ""
+    unit = "FLOP/s" if outcome.operations else "B/s"
     giga = amount / seconds / 1e9
-    return "" if not amount else f"{giga / 1000:.1f} T{unit}" if giga >= 10_000 else f"{giga:,.1f} G{unit}"
+    return f"{giga / 1000:.1f} T{unit}" if giga >= 10_000 else f"{giga:,.1f} G{unit}"
 
 
 def _table(*headers: str, left: int) -> Table:
@@ -38,12 +43,13 @@ def _table(*headers: str, left: int) -> Table:
 
 def _cells(outcome: Outcome, standing: Standing) -> list[Text | str]:
     if standing.seconds is None:
-        return [Text(standing.state, "dim" if standing.state == "absent" else "bold red"), "", "", ""]
+        return [Text(standing.state, "dim" if standing.state == "absent" else "bold red"), "", "", "", ""]
     return [
         duration(standing.seconds),
         _rate(outcome, standing.seconds),
         "" if standing.error is None else f"{standing.error:.1e}",
         "" if standing.extra_bytes is None else f"{standing.extra_bytes / 2**20:.1f}",
+        str(outcome.megahertz) if outcome.megahertz and standing is outcome.subject else "",
     ]
 
 
@@ -53,7 +59,7 @@ def _figures(results: Results) -> Table:
         for outcome in results.outcomes
         for place, (who, standing) in enumerate(outcome.standings.items())
     ]
-    headers = "", "", "Time", "Rate", "Error", "Extra MiB"
+    headers = "", "", "Time", "Rate", "Error", "Extra MiB", "MHz"
     shown = [column for column in range(len(headers)) if any(line[column] for line in lines)]
     table = _table(*(headers[column] for column in shown), left=2)
     for line in lines:
@@ -72,7 +78,9 @@ def speedups(results: Results) -> list[tuple[str, str, float]]:
 
 
 def _bars(results: Results, plain: bool) -> Table:
-    table, bars, last = _table("Speed-up", "over", "", "", left=3), speedups(results), None
+    table = _table("Speed-up", "over", "", "", left=3)
+    bars = speedups(results)
+    last = None
     longest = max(1.0, *(ratio for _, _, ratio in bars))
     for row, peer, ratio in bars:
         bar = ("#" if plain else "█") * max(1, round(_BAR_WIDTH * ratio / longest))
@@ -85,6 +93,8 @@ def _bars(results: Results, plain: bool) -> Table:
 def show(console: Console, title: str, results: Results) -> None:
     console.print(Text(f"{title} on {results.hardware}", "bold"))
     setting = [*map(" ".join, results.versions.items()), *map("=".join, results.environment.items())]
+    if results.seed:
+        setting.append(f"seed {results.seed}")
     console.print(Text(", ".join(setting) + "\n", "dim"))
     console.print(_figures(results), "")
     if speedups(results):

@@ -9,7 +9,7 @@ from typing import Any
 
 from tegula.errors import FormatError, TegulaError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the first has no paired ratios, clocks or seed
 
 
 def _require(holds: object, what: str) -> None:
@@ -30,6 +30,7 @@ class Standing:
     error: float | None = None
     extra_bytes: int | None = None
     note: str = ""
+    ratio: float | None = None  # the median, over the turns, of a peer's time divided by the subject's
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Outcome:
     standings: dict[str, Standing]  # the subject's first
     operations: int = 0
     traffic: int = 0
+    megahertz: int | None = None  # a GPU's clock in the middle of the turns
 
     @property
     def subject(self) -> Standing:
@@ -45,8 +47,9 @@ class Outcome:
 
     def speedups(self) -> dict[str, float]:
         """The subject's speed over that of each peer that was timed."""
-        own, peers = self.subject.seconds, list(self.standings.items())[1:]
-        return {peer: standing.seconds / own for peer, standing in peers if own and standing.seconds}
+        own = self.subject.seconds
+        peers = list(self.standings.items())[1:]
+        return {peer: each.ratio or each.seconds / own for peer, each in peers if own and each.seconds}
 
 
 @dataclass
@@ -57,6 +60,7 @@ class Results:
     date: str
     outcomes: list[Outcome]
     environment: dict[str, str] = field(default_factory=dict)  # the variables that steer Tegula or a peer
+    seed: int = 0
 
 
 def results_path(folder: Path, label: str, suite: str) -> Path:
@@ -86,6 +90,7 @@ def _read_outcome(fields: dict[str, Any]) -> Outcome:
     outcome = Outcome(**{**fields, "standings": standings})
     _require(isinstance(outcome.row, str) and standings, "a row")
     _require(all(each.seconds is None or _is_amount(each.seconds) for each in standings.values()), "a time")
+    _require(all(each.ratio is None or _is_amount(each.ratio) for each in standings.values()), "a ratio")
     return outcome
 
 
@@ -99,8 +104,8 @@ def load(folder: Path, label: str, suite: str) -> Results:
         )
     try:
         fields = json.loads(path.read_bytes())
-        if (version := fields.pop("format")) != FORMAT_VERSION:
-            raise FormatError(f"{path} is of format {version!r}, and this release reads {FORMAT_VERSION}.")
+        if (version := fields.pop("format")) not in range(1, FORMAT_VERSION + 1):
+            raise FormatError(f"{path} is of format {version!r}, and this release reads 1 to {FORMAT_VERSION}.")
         return Results(**{**fields, "outcomes": [_read_outcome(outcome) for outcome in fields["outcomes"]]})
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise FormatError(f"{path} is damaged, or holds no benchmark results ({error}). Save them again.") from None

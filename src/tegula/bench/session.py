@@ -34,9 +34,11 @@ class Settings:
 
 
 def _run(machine: Machine, name: str, rows: list[Row], settings: Settings) -> results.Results:
-    turns = settings.turns or (5 if settings.quick else 15) * (3 if machine.gpu else 1)
+    usual_turns = 45 if machine.gpu else 15
+    turns = settings.turns or (usual_turns // 3 if settings.quick else usual_turns)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    terminal, outcomes = Console(stderr=True), []
+    terminal = Console(stderr=True)
+    outcomes = []
     # Redrawn only between rows: a thread that animates the bar would take time from the entrants.
     bar = Progress(*columns, console=terminal, auto_refresh=False, transient=True)
     with bar if terminal.is_terminal else nullcontext():  # older releases of rich print a line even if it is disabled
@@ -46,14 +48,15 @@ def _run(machine: Machine, name: str, rows: list[Row], settings: Settings) -> re
             outcomes.append(race(machine, row.name, row.build(machine), turns))
     date = datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M UTC")
     environment = {key: value for key, value in sorted(os.environ.items()) if key.startswith(_STEERING)}
-    return results.Results(name, machine.hardware(), versions(), date, outcomes, environment)
+    return results.Results(name, machine.hardware(), versions(), date, outcomes, environment, machine.seed)
 
 
 def _chosen_rows(machine: Machine, suites: dict[str, Suite], settings: Settings) -> dict[str, list[Row]]:
     offered = {
         name: [row for row in suite.rows(machine) if row.quick or not settings.quick] for name, suite in suites.items()
     }
-    chosen = {name: kept for name, rows in offered.items() if (kept := [r for r in rows if settings.only in r.name])}
+    matching = {name: [row for row in rows if settings.only in row.name] for name, rows in offered.items()}
+    chosen = {name: rows for name, rows in matching.items() if rows}
     if not chosen:
         names = "; ".join(row.name for rows in offered.values() for row in rows)
         raise TegulaError(
@@ -70,7 +73,8 @@ def run_suites(console: Console, machine: Machine, suites: dict[str, Suite], set
         raise TegulaError("--fail-on-regression needs saved results to compare with: add --compare LABEL")
     if settings.chart:
         report.check_chart(settings.chart)
-    faults, runs = [], []
+    faults = []
+    runs = []
     with machine.selected(settings.threads):
         rows = _chosen_rows(machine, suites, settings)
         label = settings.compare
@@ -78,7 +82,8 @@ def run_suites(console: Console, machine: Machine, suites: dict[str, Suite], set
         if settings.save is not None:  # a bad label or folder should not cost a whole run
             results.results_path(settings.folder, settings.save, "").parent.mkdir(parents=True, exist_ok=True)
         for name in rows:
-            runs.append(now := _run(machine, name, rows[name], settings))
+            now = _run(machine, name, rows[name], settings)
+            runs.append(now)
             report.show(console, suites[name].title, now)
             faults += [f"{name}, {each.row}: {each.subject.note}" for each in now.outcomes if not each.subject.seconds]
             if label is not None:

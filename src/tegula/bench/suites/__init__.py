@@ -1,7 +1,7 @@
 """Every suite, under the name that `tegula bench` takes."""
 
 from tegula.bench.contest import Suite
-from tegula.bench.suites import blocksparse, convolutions, kernels, limits, overheads, products, tiled
+from tegula.bench.suites import blocksparse, convolutions, kernels, limits, overheads, products, tiled, wide
 
 SUITES = {
     "matmul": Suite("Matrix products", products.main_rows),
@@ -12,6 +12,7 @@ SUITES = {
     "tiled": Suite("Tiled products of LLaMA's layers", tiled.rows),
     "conv": Suite("Convolutions", convolutions.rows),
     "blocksparse": Suite("Block-sparse ops", blocksparse.rows),
+    "wide": Suite("Random work for every op", wide.rows),
     "threads": Suite("Scaling with threads", products.thread_rows),
     "launch": Suite("Host time of a warm call", overheads.launch_rows),
     "compile": Suite("Time to compile", overheads.compile_rows),

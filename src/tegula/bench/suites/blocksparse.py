@@ -22,7 +22,8 @@ def _random_layout(side: int, block: int, percent: int) -> np.ndarray:
 
 def _blocks(matrices: Any, layout: np.ndarray) -> Any:
     """A view of square matrices as [batch, block rows, block columns, block, block]."""
-    count, block = len(layout), matrices.shape[-1] // len(layout)
+    count = len(layout)
+    block = matrices.shape[-1] // count
     return matrices.reshape(-1, count, block, count, block).swapaxes(2, 3)
 
 
@@ -58,16 +59,19 @@ def product(mode: str, side: int, block: int, percent: int, machine: Machine) ->
     def digest(result: Any) -> list[Any]:
         return [_packed(result, layout) if mode == "sdd" and result.ndim == 2 else result]
 
-    wanted, operations = digest(exact[0][0, 0] @ exact[1][0, 0]), 2 * int(layout.sum()) * block**2 * side
+    wanted = digest(exact[0][0, 0] @ exact[1][0, 0])
+    operations = 2 * int(layout.sum()) * block**2 * side
     return Contest(entrants, (), wanted, tolerance, digest, operations, returning=dict.fromkeys(entrants, ""))
 
 
 def softmax(side: int, block: int, percent: int, machine: Machine) -> Contest:
-    dtype, tolerance, batch = ("bfloat16", 1e-2, 8) if machine.gpu else ("float32", 1e-5, 1)
+    dtype, tolerance = ("bfloat16", 1e-2) if machine.gpu else ("float32", 1e-5)
+    batch = 8 if machine.gpu else 1
     layout = _random_layout(side, block, percent) | np.eye(side // block, dtype=bool)
     scores = machine.exact(machine.normal((batch, side, side), dtype))
     _blocks(scores, layout)[:, *(~layout).nonzero()] = -np.inf
-    a, weights = _on_device(machine, _packed(scores, layout), dtype), machine.math.exp(scores)
+    a = _on_device(machine, _packed(scores, layout), dtype)
+    weights = machine.math.exp(scores)
     entrants: dict[str, Entrant] = {
         "Tegula": functools.partial(blocksparse.softmax(layout, block), a),
         "dense torch.softmax": peers.torch_peer(
@@ -78,7 +82,8 @@ def softmax(side: int, block: int, percent: int, machine: Machine) -> Contest:
     def digest(result: Any) -> list[Any]:
         return [_packed(result, layout) if result.ndim == 3 else result]
 
-    wanted, returning = digest(weights / weights.sum(-1)[..., None]), dict.fromkeys(entrants, "")
+    wanted = digest(weights / weights.sum(-1)[..., None])
+    returning = dict.fromkeys(entrants, "")
     return Contest(entrants, (), wanted, tolerance, digest, traffic=2 * a.nbytes, returning=returning)
 
 

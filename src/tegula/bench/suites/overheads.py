@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tegula import TensorDescriptor, ops
+from tegula import ops
 from tegula.bench import cold, peers
 from tegula.bench.contest import Absent, Contest, Entrant, Row
 from tegula.bench.kernels import descriptor_matmul, vector_add
@@ -32,10 +32,10 @@ def _peer(machine: Machine, name: str, a: Any, b: Any, out: Any) -> Entrant:
 
 
 def _triton(machine: Machine) -> Absent | None:
-    """Why Triton cannot launch here, if it cannot."""
-    return (
-        peers.NO_TRITON if machine.triton is None else None if machine.tensors else Absent("it needs PyTorch with CUDA")
-    )
+    """Why Triton cannot take part, if it cannot."""
+    if machine.triton is None:
+        return peers.NO_TRITON
+    return Absent("it needs PyTorch with CUDA") if machine.gpu and not machine.tensors else None
 
 
 def add_launch(machine: Machine, precompiled: bool = False, numpy: bool = False) -> Contest:
@@ -62,20 +62,20 @@ def descriptor_launch(machine: Machine) -> Contest:
     arrays = _operands(machine, (_SIDE, _SIDE), "float16")
     constants = {"BLOCK_M": _SIDE, "BLOCK_N": _SIDE, "BLOCK_K": _SIDE, "TURN_A": False, "TURN_B": False}
 
-    def jit(module: Any, descriptor: Any) -> Entrant:
-        kernel, (a, b, c) = module.matmul_kernel, (descriptor.from_tensor(x, [_SIDE, _SIDE]) for x in arrays)
+    def jit(module: Any) -> Entrant:
+        kernel = module.matmul_kernel
+        a, b, c = (module.TensorDescriptor.from_tensor(each, [_SIDE, _SIDE]) for each in arrays)
         return lambda: kernel[(1,)](a, b, c, _SIDE, _SIDE, _SIDE, **constants)
 
-    entrants = {"Tegula": jit(descriptor_matmul, TensorDescriptor)}
+    entrants = {"Tegula": jit(descriptor_matmul)}
     if machine.gpu:
-        entrants["Triton"] = _triton(machine) or jit(
-            twin := peers.triton_twin(descriptor_matmul), twin.TensorDescriptor
-        )
+        entrants["Triton"] = _triton(machine) or jit(peers.triton_twin(descriptor_matmul))
     return Contest(entrants, arrays[2:], [machine.exact(arrays[0]) @ machine.exact(arrays[1])], 2e-3, clock="host")
 
 
 def op_launch(machine: Machine) -> Contest:
-    a, b, c = _operands(machine, *(((_SIDE, _SIDE), "float16") if machine.gpu else ((16, 16), "float32")))
+    side = _SIDE if machine.gpu else 16
+    a, b, c = _operands(machine, (side, side), "float16" if machine.gpu else "float32")
     entrants = {"Tegula": lambda: ops.matmul(a, b, out=c), "PyTorch": _peer(machine, "mm", a, b, c)}
     return Contest(entrants, [c], [machine.exact(a) @ machine.exact(b)], 2e-3, clock="host")
 
@@ -103,9 +103,8 @@ def compilation(kernels: tuple[str, ...], machine: Machine, warm: bool = False, 
         return lambda: cold.seconds(compiler, place, *kernels, cache=folder.name if folder else None)
 
     theirs = entrant("triton", place if machine.gpu else "sm_90")
-    absent = _triton(machine) if machine.gpu else None if machine.triton else peers.NO_TRITON
     name = "Triton" if machine.gpu or place == "sm_90" else "Triton, for sm_90"
-    return Contest({"Tegula": entrant("tegula", place), name: absent or theirs}, clock="own")
+    return Contest({"Tegula": entrant("tegula", place), name: _triton(machine) or theirs}, clock="own")
 
 
 def growth(machine: Machine) -> Contest:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -20,7 +21,7 @@ ORDERS = ("a b", "a bᵀ", "aᵀ b", "aᵀ bᵀ")
 CPU_POINTER_CONFIG = {"BLOCK_M": 128, "BLOCK_N": 128, "BLOCK_K": 64, "GROUP_M": 8}
 
 # What a row calls its type: the operands' type, the result's, and the error allowed.
-_TYPES = {
+TYPES = {
     "bf16": ("bfloat16", "bfloat16", 1e-2),
     "float16": ("float16", "float16", 2e-3),
     "float16 to float32": ("float16", "float32", 1e-3),
@@ -28,6 +29,7 @@ _TYPES = {
     "tf32": ("float32", "float32", 2e-3),
     "float32": ("float32", "float32", 1e-5),
     "float64": ("float64", "float64", 1e-13),
+    "int8": ("int8", "int32", 0),
 }
 
 
@@ -39,30 +41,62 @@ class Product:
     k: int
     order: str = "a b"
     pointers: bool = False  # whether the subject is the pointer kernel instead of the op
+    batch: tuple[int, ...] = ()
+    shares_b: bool = False  # whether one b serves the whole batch
+    gap: int = 0  # elements between one of an operand's rows, or columns, and the next
+    with_triton: bool = True
+    on_tensors: bool = False  # whether Tegula is given PyTorch's arrays on a CPU too
+
+    @property
+    def name(self) -> str:
+        words = [self.kind]
+        if self.batch:
+            words.append(f"{'x'.join(map(str, self.batch))} of")
+        words.append(f"{self.m}³" if self.m == self.n == self.k else f"{self.m}x{self.n}x{self.k}")
+        remarks = {
+            self.order: self.order != "a b",
+            "with one b": self.shares_b,
+            f"with gaps of {self.gap}": self.gap,
+            "with pointers": self.pointers,
+            "on tensors": self.on_tensors,
+        }
+        return " ".join(words + [remark for remark, applies in remarks.items() if applies])
+
+    @property
+    def operations(self) -> int:
+        return 2 * math.prod(self.batch) * self.m * self.n * self.k
 
     def row(self, quick: bool = False) -> Row:
-        sizes = f"{self.m}³" if self.m == self.n == self.k else f"{self.m}x{self.n}x{self.k}"
-        words = self.kind, sizes, self.order * (self.order != "a b"), "with pointers" * self.pointers
-        return Row(" ".join(filter(None, words)), self.contest, quick)
+        return Row(self.name, self.contest, quick)
+
+    def _operand(self, machine: Machine, batch: tuple[int, ...], rows: int, columns: int, transposed: bool) -> Any:
+        lines, length = (columns, rows) if transposed else (rows, columns)
+        scale = 16 if self.kind == "int8" else 1
+        stored = machine.normal((*batch, lines, length + self.gap), TYPES[self.kind][0], scale)
+        if self.gap:
+            stored = stored[..., :length]
+        return machine.transpose(stored) if transposed else stored
 
     def contest(self, machine: Machine) -> Contest:
-        dtype, out_dtype, tolerance = _TYPES[self.kind]
-        a = machine.matrix(self.m, self.k, dtype, transposed="aᵀ" in self.order)
-        b = machine.matrix(self.k, self.n, dtype, transposed="bᵀ" in self.order)
-        c = machine.empty((self.m, self.n), out_dtype)
+        _, out_dtype, tolerance = TYPES[self.kind]
+        a = self._operand(machine, self.batch, self.m, self.k, "aᵀ" in self.order)
+        b = self._operand(machine, () if self.shares_b else self.batch, self.k, self.n, "bᵀ" in self.order)
+        c = machine.empty((*self.batch, self.m, self.n), out_dtype)
         entrants: dict[str, Entrant] = {}
         if self.pointers:
             entrants["Tegula"] = peers.forms(pointer_matmul, "matmul", (a, b, c), [CPU_POINTER_CONFIG])
         else:
+            left, right, out = map(machine.tensor, (a, b, c)) if self.on_tensors else (a, b, c)
             precision = "tf32" if self.kind == "tf32" else "highest"
-            entrants["Tegula"] = lambda: ops.matmul(a, b, out=c, precision=precision)
+            entrants["Tegula"] = lambda: ops.matmul(left, right, out=out, precision=precision)
         entrants["cuBLAS" if machine.gpu else "torch.mm"] = self._vendor(machine, a, b, c)
-        if not machine.gpu:
+        has_blas = self.kind in ("float32", "float64")  # Triton's kernels would multiply these in tf32
+        if has_blas and not machine.gpu:
             entrants["NumPy"] = lambda: np.matmul(a, b, out=c)
-        elif self.kind not in ("float32", "float64"):  # Triton's kernels would multiply these in tf32
+        if machine.gpu and self.with_triton and not has_blas:
             entrants["Triton"] = self._triton(machine, a, b, c)
         exact = machine.exact(a) @ machine.exact(b)
-        return Contest(entrants, [c], [exact], tolerance, operations=2 * self.m * self.n * self.k)
+        return Contest(entrants, [c], [exact], tolerance, operations=self.operations)
 
     def _vendor(self, machine: Machine, a: Any, b: Any, c: Any) -> Entrant:
         if machine.tensors:
@@ -74,12 +108,17 @@ class Product:
                 torch._scaled_mm(a, b, one, one, out_dtype=c.dtype, out=c)
 
             return peers.torch_peer(machine, scaled, a, b, c)
+        if self.kind == "int8":
+            return peers.torch_peer(machine, lambda torch, a, b, c: torch._int_mm(a, b, out=c), a, b, c)
+        if self.batch:
+            return peers.torch_peer(machine, lambda torch, a, b, c: torch.matmul(a, b, out=c), a, b, c)
         if a.dtype != c.dtype:
             return peers.torch_peer(machine, lambda torch, a, b, c: torch.mm(a, b, c.dtype, out=c), a, b, c)
         return peers.torch_peer(machine, lambda torch, a, b, c: torch.mm(a, b, out=c), a, b, c)
 
     def _triton(self, machine: Machine, a: Any, b: Any, c: Any) -> Entrant:
-        turn_a, turn_b = "aᵀ" in self.order, "bᵀ" in self.order
+        turn_a = "aᵀ" in self.order
+        turn_b = "bᵀ" in self.order
         stored = machine.transpose(a) if turn_a else a, machine.transpose(b) if turn_b else b, c
         keywords = {"blocks": machine.processors, "turn_a": turn_a, "turn_b": turn_b}
         best = peers.triton_peer(machine, descriptor_matmul, "matmul", stored, descriptor_matmul.CONFIGS, **keywords)
@@ -123,7 +162,9 @@ def family_rows(machine: Machine) -> Iterator[Row]:
 
 def random_rows(machine: Machine) -> Iterator[Row]:
     """Sides are multiples of 8 whose logarithms are spread evenly."""
-    kind, count, smallest, largest = ("bf16", 40, 256, 16384) if machine.gpu else ("float32", 12, 64, 2048)
+    kind = "bf16" if machine.gpu else "float32"
+    count = 40 if machine.gpu else 12
+    smallest, largest = (256, 16384) if machine.gpu else (64, 2048)
     draw = random.Random(0).random
     for index in range(count):
         m, n, k = (round(smallest * (largest / smallest) ** draw() / 8) * 8 for _ in range(3))
@@ -144,7 +185,8 @@ def scaling(product: Product, machine: Machine) -> Contest:
     contest = product.contest(machine)
     run: Any = contest.entrants["Tegula"]
     counts = [machine.processors >> halvings for halvings in range(machine.processors.bit_length())]
-    entrants: dict[str, Entrant] = {f"{n} thread{'s' * (n > 1)}": _threads(machine, n)(run) for n in counts}
+    names = {count: "1 thread" if count == 1 else f"{count} threads" for count in counts}
+    entrants: dict[str, Entrant] = {name: _threads(machine, count)(run) for count, name in names.items()}
     return replace(contest, entrants=entrants)
 
 

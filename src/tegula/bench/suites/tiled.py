@@ -35,7 +35,9 @@ def contest(ms: Sequence[int], ns: Sequence[int], ks: Sequence[int], machine: Ma
     whole = [machine.matrix(sum(down), sum(across), dtype) for down, across in ((ms, ks), (ks, ns), (ms, ns))]
     exact_a, exact_b = map(machine.exact, whole[:2])
     exact = exact_a @ exact_b
-    a, b, c = cut(exact_a, ms, ks), cut(exact_b, ks, ns), cut(exact, ms, ns)
+    a = cut(exact_a, ms, ks)
+    b = cut(exact_b, ks, ns)
+    c = cut(exact, ms, ns)
 
     def joined(torch: Any, a: Any, b: Any, c: Any) -> Any:
         return torch.mm(a, b, out=c)
@@ -57,19 +59,22 @@ def contest(ms: Sequence[int], ns: Sequence[int], ks: Sequence[int], machine: Ma
         "joined torch.mm": peers.torch_peer(machine, joined, *whole),
         "torch.mm by tiles": peers.torch_peer(machine, by_tiles),
     }
-    outputs, operations = [tile for row in c for tile in row], 2 * sum(ms) * sum(ns) * sum(ks)
+    outputs = [tile for row in c for tile in row]
+    operations = 2 * sum(ms) * sum(ns) * sum(ks)
     return Contest(entrants, outputs, [exact], tolerance, digest, operations, returning={"joined torch.mm": ""})
 
 
 def rows(machine: Machine) -> Iterator[Row]:
     divisor = 1 if machine.gpu else _CPU_DIVISOR
+    remark = "" if machine.gpu else " (reduced)"
     tokens = [TOKENS if machine.gpu else TOKENS // (2 * divisor)]
     for index, (layer, (full_width, full_parts)) in enumerate(LAYERS.items()):
-        width, parts = [full_width // divisor], [part // divisor for part in full_parts]
+        width = [full_width // divisor]
+        parts = [part // divisor for part in full_parts]
         passes = {
             "forward": (tokens, parts, width),
             "input gradient": (tokens, width, parts),
             "weight gradient": (width, parts, tokens),
         }
         for name, sizes in passes.items():
-            yield Row(f"{layer} {name}{' (reduced)' * (divisor > 1)}", functools.partial(contest, *sizes), index == 0)
+            yield Row(f"{layer} {name}{remark}", functools.partial(contest, *sizes), index == 0)
