@@ -1,5 +1,6 @@
 """A program that uses Triton's insides as kernel packages do. It is run under the alias."""
 
+import importlib
 import inspect
 import multiprocessing
 import os
@@ -93,6 +94,23 @@ def check_settings():
     assert files.cache_dir.startswith(triton.knobs.cache.dir)
 
 
+def check_what_is_missing():
+    statements = {
+        "from triton.knobs import CompileTimes": ImportError,
+        "from triton import experimental": ImportError,
+        "triton.knobs.nvidia.ptxas": AttributeError,
+        "triton.runtime.driver.active.launcher_cls": AttributeError,
+    }
+    for statement, kind in statements.items():
+        try:
+            exec(statement)
+            raise AssertionError(statement)
+        except kind as error:
+            assert isinstance(error, tegula.TegulaError) and statement.replace(".", " ").split()[-1] in str(error)
+    assert importlib.reload(triton.testing) is triton.testing
+    assert tl.str_to_ty("*kfp16", None) == tl.pointer_type(tl.float16) and tl.str_to_ty("u8", None) == tl.uint8
+
+
 def version():
     return triton.__version__
 
@@ -108,5 +126,6 @@ if __name__ == "__main__":
     check_names()
     check_wrappers()
     check_settings()
+    check_what_is_missing()
     check_children()
     print(os.path.basename(sys.argv[0]), *sys.argv[1:], os.path.dirname(os.path.realpath(__file__)) in sys.path)

@@ -82,3 +82,13 @@ def test_an_aggregate_of_constants_is_an_argument():
         results.check()
     with pytest.raises(tegula.CompilationError, match="cannot be changed"):
         Shape(1).side = 2
+
+
+def test_on_the_host_an_aggregates_constants_are_wrapped():
+    @tegula.aggregate
+    class Layout:
+        strides: tl.tuple
+        side: tl.constexpr = 4
+
+    layout = tl.aggregate_replace(Layout((8, tl.constexpr(1))), side=5)
+    assert layout.side.value == 5 and [stride.value for stride in layout.strides] == [8, 1]

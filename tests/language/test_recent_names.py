@@ -109,3 +109,32 @@ def square(x):
 def test_a_launch_sets_the_default_precision(precision):
     compiled = square.compile(np.zeros(1, np.float32), default_dot_input_precision=precision)
     assert [op["precision"] for op in ops_of(compiled.program.kernel, "dot")] == [precision or "tf32"]
+
+
+def test_a_tuple_has_a_type():
+    @tegula.jit
+    def kernel(out, SHAPE: tl.constexpr):
+        mixed = (tl.program_id(0), (out, SHAPE))
+        tl.static_assert(SHAPE.type == tl.constexpr_type((2, 3)) and mixed.type[1][0] == out.type)
+        tl.store(out, (mixed[0], mixed[0] > 0).type == tl.tuple_type([tl.int32, tl.int1]))
+
+    out = np.zeros(1, np.int32)
+    kernel[(1,)](out, (2, 3))
+    assert out[0] == 1
+
+
+def test_a_function_that_is_an_argument_may_be_given_another_text():
+    @tegula.jit
+    def number():
+        return 1
+
+    @tegula.jit
+    def kernel(out, FUNCTION: tl.constexpr):
+        tl.store(out, FUNCTION())
+
+    out = np.zeros(1, np.int32)
+    for wanted in (2, 3):
+        number._unsafe_update_src(f"def number():\n    return {wanted}\n")
+        for _ in range(3):
+            kernel[(1,)](out, number)
+            assert out[0] == wanted

@@ -18,6 +18,7 @@ from typing import Any
 
 from tegula.compat.inductor import adapt_pytorch
 from tegula.compat.names import DEFERRED, contents
+from tegula.compat.unsupported import UnsupportedModule, lacks, refuse_member
 from tegula.compat.wrappers import WrapperAdapter
 from tegula.errors import TegulaError
 from tegula.runtime.arrays import BY_METHOD
@@ -27,30 +28,21 @@ _FOLDER = str(Path(__file__).with_name("path"))
 _modules: dict[str, ModuleType] = {}
 
 
-class Unsupported(TegulaError, AttributeError):
-    """A name of Triton's that the alias lacks. `hasattr` still says no."""
-
-
-class UnsupportedModule(TegulaError, ModuleNotFoundError):
-    """A module of Triton's that the alias lacks."""
-
-
-def _lacks(name: str) -> str:
-    return f"Tegula has no {name}. Its manual lists what is missing under 'Moving from Triton'."
-
-
 class _Refuser(MetaPathFinder):
-    def find_spec(self, fullname: str, path: Any, target: ModuleType | None = None) -> None:
+    def find_spec(self, fullname: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
         """Refuses an import. Packages also probe with `importlib.util.find_spec`, which must only say no."""
+        if fullname in _modules:  # it is being reloaded
+            return _modules[fullname].__spec__
         if fullname.startswith("triton.") and sys._getframe(2).f_globals.get("__name__") != "importlib.util":
-            raise UnsupportedModule(_lacks(fullname), name=fullname)
+            raise UnsupportedModule(lacks(fullname), name=fullname)
+        return None
 
 
 def _look_up(module: str, name: str) -> Any:
     """What an alias module's `__getattr__` gives."""
     if source := DEFERRED.get(module, {}).get(name):
         return getattr(importlib.import_module(source), name)
-    raise Unsupported(_lacks(f"{module}.{name}"))
+    refuse_member(module, name)
 
 
 class _Filler(Loader):
@@ -61,6 +53,18 @@ class _Filler(Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module).update(self.names)
+
+
+def _add_module(name: str, names: dict[str, Any]) -> None:
+    loader = _Filler(names | {"__getattr__": partial(_look_up, name)})
+    spec = ModuleSpec(name, loader, origin=os.path.join(_FOLDER, "triton.py"), is_package=True)
+    spec.has_location = True
+    module = module_from_spec(spec)
+    loader.exec_module(module)
+    parent, _, child = name.rpartition(".")
+    if parent:
+        vars(_modules[parent]).setdefault(child, module)  # `triton.runtime.driver` is an object, too
+    _modules[name] = module
 
 
 def install(device: str | None = None, strict: str | None = None) -> None:
@@ -85,14 +89,7 @@ def install(device: str | None = None, strict: str | None = None) -> None:
         BY_METHOD["data_ptr"] = WrapperAdapter()
         adapt_pytorch()
         for name, names in contents().items():
-            loader = _Filler(names | {"__getattr__": partial(_look_up, name)})
-            spec = ModuleSpec(name, loader, origin=os.path.join(_FOLDER, "triton.py"), is_package=True)
-            spec.has_location = True
-            loader.exec_module(module := module_from_spec(spec))
-            parent, _, child = name.rpartition(".")
-            if parent:
-                vars(_modules[parent]).setdefault(child, module)  # `triton.runtime.driver` is an object, too
-            _modules[name] = module
+            _add_module(name, names)
     sys.modules.update(_modules)
     if _FOLDER not in sys.path:
         sys.path.insert(0, _FOLDER)

@@ -14,10 +14,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from tegula import language
+from tegula.compat.unsupported import Unsupported, lacks
 from tegula.errors import CompilationError, DtypeError, LaunchError, OutOfResources
 from tegula.frontend.signature import Constant, Descriptor, Dynamic, Specialised, Tuple
 from tegula.ir.nodes import Facts
-from tegula.ir.types import I1, I32, I64, SCALARS, Pointer, Scalar
+from tegula.ir.types import I32, I64, SCALARS, Pointer
 from tegula.language import target_info
 from tegula.language.constants import unwrap
 from tegula.language.target_info import GPUTarget
@@ -33,15 +34,15 @@ Path = tuple[int, ...]  # a parameter's index, and then those inside its tuples
 _DESCRIPTOR = re.compile(r"tensordesc<(\w+)\[([\d, ]+)\]>")
 
 
-def _scalar_named(name: str) -> Scalar:
-    """Integers have the same short names as in the IR, and floats those of `tl.dtype`."""
-    if name in SCALARS:
-        return SCALARS[name]
+def str_to_ty(name: str, value: Any = None) -> Any:
+    """The type that a signature's word stands for. Integers have the IR's short names, and floats `tl.dtype`'s."""
+    if name == "constexpr":
+        return language.constexpr_type(value)
+    if name.startswith("*"):  # "*k" marks a tl.const pointer
+        return language.pointer_type(str_to_ty(name[1:].removeprefix("k")), const=name.startswith("*k"))
     if name == "u1":
-        return I1
-    element = language.dtype(name).element
-    assert isinstance(element, Scalar)
-    return element
+        return language.int1
+    return language.dtype.of(SCALARS[name]) if name in SCALARS else language.dtype(name)
 
 
 class ASTSource:
@@ -90,16 +91,15 @@ class ASTSource:
             items = (self._argument(item, (*path, index), MISSING, groups) for index, item in enumerate(kind))
             return Tuple(tuple(items), getattr(kind, "_fields", ()))
         if match := _DESCRIPTOR.fullmatch(str(kind)):
-            base = Dynamic(Pointer(_scalar_named(match[1])), Facts(16, group=next(groups)))
+            base = Dynamic(str_to_ty(f"*{match[1]}").element, Facts(16, group=next(groups)))
             block = tuple(map(int, match[2].split(",")))
             shape = (Dynamic(I32, Facts()),) * len(block)
             outer_strides = (Dynamic(I64, Facts()),) * (len(block) - 1)
             return Descriptor(base, shape, (*outer_strides, Dynamic(I64, Facts(1, 1))), block)
         divisor = dict(self.attrs.get(path, ())).get("tt.divisibility", 1)
-        if str(kind).startswith("*"):
-            pointee = _scalar_named(kind[1:].removeprefix("k"))  # "k" marks a tl.const pointer
-            return Dynamic(Pointer(pointee), Facts(divisor, group=next(groups)))
-        element = _scalar_named(str(kind))
+        element = str_to_ty(str(kind)).element
+        if isinstance(element, Pointer):
+            return Dynamic(element, Facts(divisor, group=next(groups)))
         return Dynamic(element, Facts(divisor if element.is_integer else 1))
 
 
@@ -145,7 +145,7 @@ class CompiledKernel(metaclass=_AlsoTegulas):
     def __getattr__(self, name: str) -> Any:
         if name in ("asm", "explain", "n_spills"):
             return getattr(self.kernel, name)
-        raise AttributeError(f"a kernel that Tegula has compiled has no {name!r}")
+        raise Unsupported(lacks(f"triton.compiler.CompiledKernel.{name}"))
 
     def _init_handles(self) -> None:
         """Loads the code, which shows whether it fits this GPU."""

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tegula import testing
+from tegula.compat.unsupported import Partial
 from tegula.driver import devices
 from tegula.driver.cuda.device import cuda_device
 from tegula.driver.streams import current_stream
@@ -31,7 +32,9 @@ def _on_gpu() -> bool:
     return active_gpu() is not None
 
 
-class ActiveDriver:
+class ActiveDriver(Partial):
+    triton_name = "triton.runtime.driver.active"
+
     @property
     def utils(self) -> "ActiveDriver":
         return self

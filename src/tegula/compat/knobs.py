@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from tegula import cache
+from tegula.compat.unsupported import Partial
 from tegula.runtime import observers
 from tegula.runtime.launch.plan import ReadyLaunch
 
@@ -32,7 +33,7 @@ class _Variable:
         os.environ.pop(self.name, None)
 
 
-class _Knobs:
+class _Knobs(Partial):
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Undoes what is set inside."""
@@ -101,6 +102,7 @@ class _Launches(observers.Observer):
 
 
 class _RuntimeKnobs(_Knobs):
+    triton_name = "triton.knobs.runtime"
     debug = _Variable("TRITON_DEBUG", False)
     interpret = _Variable("TEGULA_INTERPRET", False)
     launch_enter_hook = HookChain()
@@ -122,20 +124,28 @@ class _RuntimeKnobs(_Knobs):
 
 
 class _CacheKnobs(_Knobs):
+    triton_name = "triton.knobs.cache"
     dir = _Variable("TEGULA_CACHE_DIR", lambda: str(cache.folder()))
 
 
 class _LanguageKnobs(_Knobs):
+    triton_name = "triton.knobs.language"
     default_fp_fusion = _Variable("TRITON_DEFAULT_FP_FUSION", True)
     fp32_default = _Variable("TRITON_F32_DEFAULT")
 
 
 class _AutotuningKnobs(_Knobs):
+    triton_name = "triton.knobs.autotuning"
     print = _Variable("TRITON_PRINT_AUTOTUNING", False)
     listener = None
 
 
+class _CompilationKnobs(_Knobs):
+    triton_name = "triton.knobs.compilation"
+
+
 class _NvidiaKnobs(_Knobs):
+    triton_name = "triton.knobs.nvidia"
     libdevice_path = None
 
 
@@ -148,7 +158,7 @@ _RUNTIME = _RuntimeKnobs()
 KNOBS: dict[str, Any] = {
     "autotuning": _AutotuningKnobs(),
     "cache": _CacheKnobs(),
-    "compilation": _Knobs(),
+    "compilation": _CompilationKnobs(),
     "language": _LanguageKnobs(),
     "nvidia": _NvidiaKnobs(),
     "runtime": _RUNTIME,

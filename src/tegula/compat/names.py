@@ -33,7 +33,7 @@ def _from(module: ModuleType, names: str = "") -> dict[str, Any]:
 
 
 def contents() -> dict[str, dict[str, Any]]:
-    language = _from(tl)
+    language = _from(tl) | _from(compiler, "str_to_ty")
     mathematics = "abs ceil cos div_rn erf exp exp2 fdiv floor fma log log2 rsqrt sin sqrt sqrt_rn umulhi"
     compiling = {"CompilationError": tegula.CompilationError, "CompileTimeAssertionFailure": StaticAssertionError}
     failures = {"OutOfResources": tegula.OutOfResources, "InterpreterError": tegula.LaunchError}

@@ -25,7 +25,7 @@ from tegula.language.builtins.blocks import block_pointer
 from tegula.language.builtins.items import with_items
 from tegula.language.builtins.printing import Text, show, text_of
 from tegula.language.builtins.shapes import item
-from tegula.language.constants import constexpr_type, like_tuple, unwrap
+from tegula.language.constants import constexpr_type, like_tuple, tuple_type, unwrap
 from tegula.language.context import compilation, mistake
 from tegula.language.known import decided, known
 from tegula.language.overflow import check_overflow
@@ -72,6 +72,14 @@ def _size_bound(operation: ast.AST, left: Any, right: Any) -> int:
 
 def _pairs(keywords: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:
     return tuple({**keywords}.items())
+
+
+def _type_of(value: Any) -> Any:
+    if not leaves(value):
+        return constexpr_type(value)
+    if isinstance(value, tuple):
+        return tuple_type([_type_of(each) for each in value], getattr(value, "_fields", None))
+    return getattr(value, "type", type(value))
 
 
 def assigned_inside(node: ast.expr) -> list[str]:
@@ -242,8 +250,8 @@ class Evaluator:
         if isinstance(owner, ModuleType) and (value := self.reads.attribute(owner, name)) is not ABSENT:
             return unwrap(value)
         self.at(node)
-        if name == "type" and isinstance(owner, (*NUMBERS, str, NoneType)):
-            return constexpr_type(owner)
+        if name == "type" and isinstance(owner, (*NUMBERS, str, NoneType, tuple)) and not hasattr(owner, name):
+            return _type_of(owner)
         if isinstance(owner, Aggregate) and (member := self._member(owner, name)) is not ABSENT:
             return member
         if isinstance(owner, NUMBERS) and name != "value" and not hasattr(owner, name):

@@ -144,7 +144,10 @@ class Reads:
     def argument(self, place: tuple[int, ...], value: Any) -> None:
         """Notes a constant that the launch passed, in a parameter and perhaps inside tuples."""
         if not is_fixed(value):  # those that are fixed select the translation
-            self._observe(f"unwrap(arguments{''.join(f'[{index}]' for index in place)})", value)
+            indices = "".join(f"[{index}]" for index in place)
+            self._observe(f"unwrap(arguments{indices})", value)
+            if isinstance(value, SourceFunction):  # a client may give it another text
+                self._observe(f"{self._expression(value)}._replacement", value._replacement)
 
     def name(self, function: Callable[..., Any], name: str) -> Any:
         """What a global or a closure variable means. Raises KeyError if it means nothing."""

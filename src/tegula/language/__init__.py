@@ -65,7 +65,7 @@ from tegula.language.builtins.shapes import (
     view,
     zeros,
 )
-from tegula.language.constants import PropagateNan, const, constexpr, constexpr_function, constexpr_type
+from tegula.language.constants import PropagateNan, const, constexpr, constexpr_function, constexpr_type, tuple_type
 from tegula.language.dtypes import (
     bfloat16,
     block_type,
@@ -292,7 +292,7 @@ __all__ = [
     "to_tensor",
     "topk",
     "trans",
-    "tuple",
+    "tuple", "tuple_type",
     "uint8",
     "uint16",
     "uint32",

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 from tegula.errors import CompilationError, DtypeError
-from tegula.language.constants import unwrap
+from tegula.language.constants import constexpr, like_tuple, unwrap
 from tegula.language.context import CURRENT, compilation, mistake
 from tegula.language.source import SourceFunction
 from tegula.language.tensors import NUMBERS, Structure, tensor, to_tensor
@@ -31,6 +31,12 @@ class Aggregate(Structure):
             given = dict(vars(self))
         _fill(self, given)
 
+    def __getattribute__(self, name: str) -> Any:
+        """Outside kernels, constants are wrapped, as they are in Triton."""
+        value = super().__getattribute__(name)
+        annotation = type(self).__aggregate_fields__.get(name)
+        return _wrapped(value, annotation) if annotation and not CURRENT.get(None) else value
+
     def __setattr__(self, name: str, value: Any) -> None:
         if not hasattr(self, "_is_building"):
             raise _error(f"a {type(self).__name__} cannot be changed", "Make another with `tl.aggregate_replace`.")
@@ -39,6 +45,12 @@ class Aggregate(Structure):
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
         return f"{type(self).__name__}({fields})"
+
+
+def _wrapped(value: Any, annotation: str) -> Any:
+    if annotation == "tuple" and isinstance(value, tuple):
+        return like_tuple(value, map(constexpr, value))
+    return constexpr(value) if annotation == "constexpr" else value
 
 
 def _error(message: str, advice: str = "") -> CompilationError:

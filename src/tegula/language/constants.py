@@ -1,7 +1,7 @@
 """Values known at compile time. A `constexpr` only marks one: kernels compute on the Python value inside."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, TypeVar
@@ -16,6 +16,20 @@ class constexpr_type:
     """The `.type` of a constant. Two are equal if their values are."""
 
     value: Any
+
+
+@dataclass(frozen=True)
+class tuple_type:
+    """The `.type` of a tuple that holds run-time values: the type of each item, and a named tuple's fields."""
+
+    types: Sequence[Any]
+    fields: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "types", tuple(self.types))  # a list and a tuple must compare equal
+
+    def __getitem__(self, index: int) -> Any:
+        return self.types[index]
 
 
 class constexpr:

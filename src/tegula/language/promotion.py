@@ -37,8 +37,9 @@ def kind(element: Scalar) -> int:
 def promote(left: Scalar, right: Scalar, dividing: bool = False) -> Scalar:
     if left.is_integer and right.is_integer:
         if dividing and left.is_signed != right.is_signed:
-            message = f"cannot divide {dtype.of(left)} by {dtype.of(right)}, as only one of them has a sign"
-            raise mistake(message, "Convert one of them with `.to`.")
+            operands = f"{dtype.of(left)} and {dtype.of(right)}"
+            message = f"Cannot use `/`, `//` or `%` on {operands} because they have different signedness"
+            raise mistake(message, "As only one of them has a sign, convert one with `.to`.")
         return max(left, right, key=lambda each: (each.bits, not each.is_signed))
     pair = (left, right)
     if F64 in pair:
@@ -59,5 +60,8 @@ def promote_weakly(element: Scalar, number: Number, dividing: bool = False) -> S
     literal = F32 if isinstance(number, int) and element.is_float else literal_type(number)
     result = promote(element, element if kind(literal) <= kind(element) else literal, dividing)
     if not fits(number, result):
-        raise mistake(f"{number} does not fit in {dtype.of(result)}", "Convert the other operand to a wider type.")
+        raise mistake(
+            f"{number} does not fit in {dtype.of(result)}",
+            "It is out of range. Convert the other operand to a wider type.",
+        )
     return result

@@ -316,7 +316,7 @@ def binary(name: str, left: Any, right: Any) -> tensor:
     elif element.is_float and name == "div":
         raise mistake(f"`//` takes integers, not {dtypes.dtype.of(element)}", "Use `tl.floor(x / y)`.")
     elif element.is_float and name not in ("add", "sub", "mul", "rem"):
-        message = f"bitwise operators take integers, not {dtypes.dtype.of(element)}"
+        message = f"invalid operands of type {dtypes.dtype.of(element)}: bitwise operators take integers"
         raise mistake(message, "Put comparisons in parentheses, or get at the bits with `.to(..., bitcast=True)`.")
     first, second = operands(element, left, right)
     if name == "shr" and isinstance(left, tensor) and left.element.is_signed and not element.is_signed:

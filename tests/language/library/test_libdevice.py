@@ -63,6 +63,30 @@ def test_bits(backend):
     assert_array_equal(list(found.values()), [*wanted, product >> 32, total >> 1, total + 1 >> 1])
 
 
+def test_bytes_halves_and_lengths(backend):
+    @tegula.jit
+    def kernel(words, doubles):
+        x = tl.load(words)
+        y = tl.load(words + 1)
+        double = tl.load(doubles)
+        high = libdevice.double2hiint(double)
+        low = libdevice.double2loint(double)
+        integers = libdevice.byte_perm(x, y, 0x7F14), libdevice.mul24(x, -2), libdevice.sad(x, y, 5), high, low
+        lengths = libdevice.norm3d(double * 0 + 1, 2, 2), libdevice.rnorm4d(1.0, 1.0, 1.0, double * 0 + 1)
+        for place, value in enumerate(integers):
+            tl.store(words + place, value)
+        for place, value in enumerate((libdevice.hiloint2double(high, low), *lengths)):
+            tl.store(doubles + place, value)
+
+    words = np.array([0x04030201, 0x88070605, 0, 0, 0], np.uint32).view(np.int32)
+    doubles = np.full(3, -0.1)
+    kernel[(1,)](words, doubles)
+    distance = 0x04030201 - (0x88070605 - 2**32) + 5
+    assert words.view(np.uint32).tolist() == [0x88880205, 2**32 - 2 * 0x030201, distance, 0xBFB99999, 0x9999999A]
+    assert doubles[0] == -0.1
+    assert_allclose(doubles[1:], [3, 0.5], rtol=1e-15)
+
+
 def test_directed_division_brackets_the_exact_quotient(backend):
     x, y = np.random.default_rng(0).integers(1, 40, (2, 64)).astype(np.float32) * np.float32(
         [[1, -1] * 32, [1, 1, -1, -1] * 16]

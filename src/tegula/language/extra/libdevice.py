@@ -109,7 +109,36 @@ def rcbrt(x):
 @library_function
 def rhypot(x, y):
     """`1 / sqrt(x * x + y * y)`."""
-    return rcp_rn(tl.math.apply("hypot", _real(x, y), _real(y, x)))
+    return rcp_rn(_length(x, y))
+
+
+@library_function
+def _length(x, y):
+    return tl.math.apply("hypot", _real(x, y), _real(y, x))
+
+
+@library_function
+def norm3d(x, y, z):
+    """The length of a vector, without overflow on the way."""
+    return _length(_length(_real(_real(x, y), z), y), z)
+
+
+@library_function
+def norm4d(x, y, z, w):
+    """The length of a vector, without overflow on the way."""
+    return _length(norm3d(_real(x, w), y, z), w)
+
+
+@library_function
+def rnorm3d(x, y, z):
+    """1 over the length of a vector."""
+    return rcp_rn(norm3d(x, y, z))
+
+
+@library_function
+def rnorm4d(x, y, z, w):
+    """1 over the length of a vector."""
+    return rcp_rn(norm4d(x, y, z, w))
 
 
 @library_function
@@ -247,7 +276,55 @@ _define("float_as_uint", _cast(dtypes.uint32, bitcast=True))
 _define("double_as_longlong", _cast(dtypes.int64, bitcast=True))
 
 
+@library_function
+def double2loint(x):
+    """The low 32 bits of a float64."""
+    return tl.cast(x, tl.int64, bitcast=True).to(tl.int32)
+
+
+@library_function
+def double2hiint(x):
+    """The high 32 bits of a float64."""
+    return (tl.cast(x, tl.int64, bitcast=True) >> 32).to(tl.int32)
+
+
+@library_function
+def _joined(high, low):
+    return tl.cast(high, tl.uint32).to(tl.uint64) << 32 | tl.cast(low, tl.uint32).to(tl.uint64)
+
+
+@library_function
+def hiloint2double(high, low):
+    """The float64 with these halves."""
+    return _joined(high, low).to(tl.float64, bitcast=True)
+
+
 # Bits of integers of 32 and 64 bits
+
+
+@library_function
+def byte_perm(x, y, selectors):
+    """Four of the eight bytes of `x` and `y`, each chosen by the low three bits of a hexadecimal digit."""
+    both = _joined(y, x)
+    result = 0
+    for place in tl.static_range(4):
+        chosen = (tl.cast(selectors, tl.uint64) >> 4 * place) & 7
+        byte = (both >> 8 * chosen) & 0xFF
+        result |= byte.to(tl.int32) << 8 * place
+    return result
+
+
+@library_function
+def mul24(x, y):
+    """The low 32 bits of the product of the low 24 bits of each."""
+    return (tl.to_tensor(x) << 8 >> 8) * (tl.to_tensor(y) << 8 >> 8)
+
+
+@library_function
+def sad(x, y, z):
+    """`abs(x - y) + z`."""
+    difference = tl.maximum(x, y) - tl.minimum(x, y)
+    return difference + tl.cast(z, difference.dtype)
 
 
 @library_function
