@@ -59,12 +59,13 @@ def _short_float_bits(number: Number, element: Scalar) -> int:
         return 0
     if element == BF16:  # without ml_dtypes, which takes longer to import than a kernel to compile
         bits = int(np.float32(number).view(np.uint32))
-        return bits >> 16 | 0x40 if math.isnan(number) else (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        if math.isnan(number):
+            return bits >> 16 | 0x40
+        return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16  # ties to even
     largest = {"f8e4": 448.0, "f8e5": 57344.0}.get(element.name, math.inf)
     with np.errstate(over="ignore"):
-        return int(
-            np.clip(np.float32(number), -largest, largest).astype(dtype_named(element.numpy)).view(f"u{element.size}")
-        )
+        saturated = np.clip(np.float32(number), -largest, largest)
+        return int(saturated.astype(dtype_named(element.numpy)).view(f"u{element.size}"))
 
 
 def _on_the_way_down(value: str, source: Scalar, result: Scalar) -> str:
@@ -77,31 +78,73 @@ def _on_the_way_down(value: str, source: Scalar, result: Scalar) -> str:
     return f"(float){tight(value)}"
 
 
+def _infix(name: str, operands: list[str]) -> str:
+    return f" {_SYMBOLS[name]} ".join(map(tight, operands))
+
+
+def _is_defined_in_cpp(op: Op, element: Scalar) -> bool:
+    """Whether C++'s operator gives the IR's result for all operands. It may assume that signed sums do not wrap."""
+    right = op.operands[1].constant
+    if op.name == "shr" or (op.name == "shl" and not element.is_signed):
+        return right is not None and 0 <= right < element.bits
+    if op.name in ("div", "rem"):
+        return right is not None and right > 0
+    if op.name in ("add", "sub", "mul"):
+        return element.bits >= 32 and not element.is_signed
+    return op.name in ("and", "or", "xor")
+
+
+def _on_integers(op: Op, operands: list[str], element: Scalar) -> str:
+    if _is_defined_in_cpp(op, element):
+        infix = _infix(op.name, operands)
+        return infix if element.bits >= 32 or element == I1 else f"({c_type(element)})({infix})"
+    function = _CAREFUL.get(op.name, op.name)
+    listed = ", ".join(operands)
+    if element == I1:
+        return f"(bool)({function}<u8>({listed}) & 1)"
+    return f"{function}<{c_type(element)}>({listed})"
+
+
+def _integer_function(name: str, operands: list[str], element: Scalar) -> str:
+    first = tight(operands[0])
+    if name == "abs":
+        return f"{first} < 0 ? sub<{c_type(element)}>(0, {first}) : {first}" if element.is_signed else first
+    if name == "mulhi":
+        sign = "" if element.is_signed else "u"
+        name = f"{sign}mul64hi" if element.bits == 64 else f"{sign}mulhi"
+    elif element.bits == 64:
+        name += "ll"
+    return f"({c_type(element)})__{name}({', '.join(operands)})"
+
+
 class Arithmetic:
     def __init__(self, source: Source, target: Target) -> None:
-        self.source, self.target = source, target
+        self.source = source
+        self.target = target
 
     def instruction(self, text: str, result: str, *operands: tuple[str, str]) -> str:
         """A call of one PTX instruction. The result and each (operand, expression) are given by constraint letter."""
-        name, letters = "ptx_" + text.replace(".", "_"), [letter for letter, _ in operands]
+        name = "ptx_" + text.replace(".", "_")
+        letters = [letter for letter, _ in operands]
         parameters = ", ".join(f"{TYPES_BY_CONSTRAINT[letter]} {'abc'[at]}" for at, letter in enumerate(letters))
         inputs = ", ".join(f'"{letter}"({"abc"[at]})' for at, letter in enumerate(letters))
-        slots, type = ", ".join(f"%{at}" for at in range(len(letters) + 1)), TYPES_BY_CONSTRAINT[result]
+        slots = ", ".join(f"%{at}" for at in range(len(letters) + 1))
+        type = TYPES_BY_CONSTRAINT[result]
         statement = f'asm("{text} {slots};" : "={result}"(r) : {inputs});'
         self.source.define(name, f"DEVICE {type} {name}({parameters}) {{ {type} r; {statement} return r; }}")
         return f"{name}({', '.join(expression for _, expression in operands)})"
 
     def expression(self, op: Op, operands: list[str]) -> str:
-        source, result = op.operands[-1].element, op.result.element
+        source = op.operands[-1].element
+        result = op.result.element
         match op.name:
             case "hint":
                 return operands[0]
             case "select":
                 return f"where<{c_type(result)}>({', '.join(operands)})"
             case "offset":
-                return (
-                    f"{operands[0] if op.operands[0].made_by('offset') else tight(operands[0])} + {tight(operands[1])}"
-                )
+                pointer = operands[0] if op.operands[0].made_by("offset") else tight(operands[0])
+                return f"{pointer} + {tight(operands[1])}"
             case "bitcast":
                 return f"bit_cast<{c_type(result)}>({operands[0]})"
             case "cast":
@@ -116,55 +159,49 @@ class Arithmetic:
         return self._computed(op, operands, op.operands[0].scalar)
 
     def _computed(self, op: Op, operands: list[str], element: Scalar) -> str:
-        listed, suffix = ", ".join(operands), "f" * (element == F32)
         if op.name == "math":
             return self._function(op["function"], operands, element)
-        infix = f" {_SYMBOLS.get(op.attributes.get('predicate', op.name))} ".join(map(tight, operands))
         if op.name == "compare":
-            return infix
+            return _infix(op["predicate"], operands)
         if element.is_float:
-            if op.name in ("min", "max") and op["propagate_nan"] and element == F32:
-                return self.instruction(f"{op.name}.NaN.f32", "f", *(("f", operand) for operand in operands))
-            if op.name in ("min", "max"):
-                chosen = f"f{op.name}{suffix}({listed})"
-                return f"keep_nan({listed}, {chosen})" if op["propagate_nan"] else chosen
-            if op.name == "div" and op.result.element == F32:
-                return self.instruction("div.full.f32", "f", *(("f", operand) for operand in operands))
-            return f"fmod{suffix}({listed})" if op.name == "rem" else infix
-        right = op.operands[1].constant
-        plain = op.name in ("and", "or", "xor") or (op.name in ("div", "rem") and right is not None and right > 0)
-        plain |= op.name in ("add", "sub", "mul") and element.bits >= 32 and not element.is_signed
-        if op.name == "shr" or (op.name == "shl" and not element.is_signed):
-            plain = right is not None and 0 <= right < element.bits
-        if plain:
-            return infix if element.bits >= 32 or element == I1 else f"({c_type(element)})({infix})"
-        careful = f"{_CAREFUL.get(op.name, op.name)}<{'u8' if element == I1 else c_type(element)}>({listed})"
-        return f"(bool)({careful} & 1)" if element == I1 else careful
+            return self._on_floats(op, operands, element)
+        return _on_integers(op, operands, element)
+
+    def _on_floats(self, op: Op, operands: list[str], element: Scalar) -> str:
+        listed = ", ".join(operands)
+        suffix = "f" if element == F32 else ""
+        if op.name in ("min", "max") and op["propagate_nan"] and element == F32:
+            return self.instruction(f"{op.name}.NaN.f32", "f", *(("f", operand) for operand in operands))
+        if op.name in ("min", "max"):
+            chosen = f"f{op.name}{suffix}({listed})"
+            return f"keep_nan({listed}, {chosen})" if op["propagate_nan"] else chosen
+        if op.name == "div" and op.result.element == F32:
+            return self.instruction("div.full.f32", "f", *(("f", operand) for operand in operands))
+        return f"fmod{suffix}({listed})" if op.name == "rem" else _infix(op.name, operands)
 
     def _function(self, name: str, operands: list[str], element: Scalar) -> str:
-        listed, first, long = ", ".join(operands), tight(operands[0]), element.bits == 64
         if element.is_integer:
-            if name == "abs":
-                return f"{first} < 0 ? sub<{c_type(element)}>(0, {first}) : {first}" if element.is_signed else first
-            intrinsic = f"{'u' * (not element.is_signed)}mul{'64' * long}hi" if name == "mulhi" else name + "ll" * long
-            return f"({c_type(element)})__{intrinsic}({listed})"
+            return _integer_function(name, operands, element)
+        listed = ", ".join(operands)
         if element == F32 and name == "exp":
-            return self.instruction("ex2.approx.f32", "f", ("f", f"{first} * 1.44269504f"))
+            return self.instruction("ex2.approx.f32", "f", ("f", f"{tight(operands[0])} * 1.44269504f"))
         if element == F32 and name in _APPROXIMATE:
             return self.instruction(_APPROXIMATE[name], "f", ("f", listed))
         if name in _ROUNDED:
-            return f"__{'d' if long else 'f'}{name}({listed})"
+            return f"__{'f' if element == F32 else 'd'}{name}({listed})"
         name = "fabs" if name == "abs" else name.removeprefix("precise_").removeprefix("fast_")
-        return f"{name}{'f' * (not long)}({listed})"
+        return f"{name}f({listed})" if element == F32 else f"{name}({listed})"
 
     def cast(self, value: str, source: Scalar, result: Scalar, rounding: str = "nearest") -> str:
         mode = "rn" if rounding == "nearest" else "rz"
         if is_short_float(source):
-            value, source = f"widen_{source}({value})", F32
+            value = f"widen_{source}({value})"
+            source = F32
         if result == I1:
             return f"{tight(value)} != 0"
         if source == F64 and result.is_float and result != F64 and (result == F32 or mode == "rz"):
-            value, source = self.instruction(f"cvt.{mode}.f32.f64", "f", ("d", value)), F32
+            value = self.instruction(f"cvt.{mode}.f32.f64", "f", ("d", value))
+            source = F32
         if is_short_float(result):
             value = _on_the_way_down(value, source, result)
             if result.size == 2:
@@ -189,9 +226,8 @@ class Arithmetic:
         """Two float32 rounded by one instruction, into the halves of an integer."""
         if result.size == 2:
             return self.instruction(f"cvt.rn.{result}x2.f32", "r", ("f", high), ("f", low))
-        return self.instruction(
-            f"cvt.rn.satfinite.{'e4m3' if result == F8E4 else 'e5m2'}x2.f32", "h", ("f", high), ("f", low)
-        )
+        format = "e4m3" if result == F8E4 else "e5m2"
+        return self.instruction(f"cvt.rn.satfinite.{format}x2.f32", "h", ("f", high), ("f", low))
 
     def round_to_tf32(self, value: str) -> str:
         # Ties to even is one instruction where it exists, and ties away from zero is three.

@@ -51,7 +51,8 @@ def _operation(kind: str, element: Scalar, words: int, in_pairs: bool) -> str:
     if kind == "add" and element.is_float:
         subnormals = ".noftz" if element.bits == 16 else ""
         vector = f".v{words}" if words > 1 else ""
-        return f"add{subnormals}{vector}.{element}{'x2' * in_pairs}"
+        pairs = "x2" if in_pairs else ""
+        return f"add{subnormals}{vector}.{element}{pairs}"
     if kind in ("add", "min", "max"):
         return f"{kind}.{'s' if element.is_signed and kind != 'add' else 'u'}{element.bits}"
     return f"{kind[:4]}.b{element.bits}"

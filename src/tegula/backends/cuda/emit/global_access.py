@@ -23,24 +23,22 @@ def vector_of(tiles: Tiles, op: Op, layout: Layout) -> tuple[int, int]:
     """The axis and the width of the access's vectors in a layout."""
     pointer, mask = op.operands[:2]
     most = widest_access(op, tiles.target)
-    widths = [
-        tiles.addresses.vector_width(pointer, a, math.gcd(most, layout.run(a)), mask) for a in range(len(layout.axes))
-    ]
+    runs = [math.gcd(most, layout.run(axis)) for axis in range(len(layout.axes))]
+    widths = [tiles.addresses.vector_width(pointer, axis, run, mask) for axis, run in enumerate(runs)]
     width = max(widths, default=1)
     if math.prod(pointer.shape) > 1 and op.name != "copy":
-        tiles.notes.add(
-            op, f"{op.name}: {width * pointer.scalar.size} bytes at a time{_why_not_wider(tiles, op, width)}"
-        )
+        reason = _why_not_wider(tiles, op, width)
+        tiles.notes.add(op, f"{op.name}: {width * pointer.scalar.size} bytes at a time{reason}")
     return widths.index(width) if widths else 0, width
 
 
 def _why_not_wider(tiles: Tiles, op: Op, width: int) -> str:
     pointer, mask = op.operands[:2]
-    axis, possible = best_vector(op, tiles.addresses, tiles.target)
     if width * pointer.scalar.size == 16:
         return ""
     if width == widest_access(op, tiles.target):
         return f", because {tiles.target.name} has no wider atomic of this kind"
+    axis, possible = best_vector(op, tiles.addresses, tiles.target)
     if possible > width or math.prod(pointer.shape) <= tiles.threads:
         return ", because a thread holds no more neighbours"
     if tiles.addresses.contiguity(pointer, axis) % (2 * width):
@@ -55,39 +53,54 @@ def liveness(tiles: Tiles, op: Op, point: Point, *conditions: str) -> str:
     return all_of(*conditions, inside(point, op.operands[0].shape), mask)
 
 
-def _mover(tiles: Tiles, op: Op, size: int) -> str:
-    """Defines the function that loads or stores `size` bytes with the op's hints."""
+def _instruction(tiles: Tiles, op: Op, count: int, bits: int) -> str:
+    """The PTX that moves `count` words with the op's hints."""
     loads = op.name == "load"
-    cache = op["cache"]
-    eviction = op["eviction"]
-    hints = cache if cache in (_LOAD_CACHES if loads else _STORE_CACHES) else f".L1::{eviction}" if eviction else ""
+    hint = ""
+    if op["cache"] in (_LOAD_CACHES if loads else _STORE_CACHES):
+        hint = op["cache"]
+    elif op["eviction"]:
+        hint = f".L1::{op['eviction']}"
     if op in tiles.unchanging:
-        hints = f"{hints}.nc" if hints in _LOAD_CACHES else f".nc{hints}"
+        hint = f"{hint}.nc" if hint in _LOAD_CACHES else f".nc{hint}"
+    space = ".volatile.global" if op.attributes.get("volatile") else f".global{hint}"
+    vector = f".v{count}" if count > 1 else ""
+    word = ".u8" if bits == 8 else f".b{bits}"
+    return ("ld" if loads else "st") + space + vector + word
+
+
+def _mover(tiles: Tiles, op: Op, size: int) -> str:
+    """Defines the function that loads or stores `size` bytes."""
+    loads = op.name == "load"
     count = max(size // 4, 1)
     bits = min(size, 4) * 8
-    instruction = (
-        f"{'ld' if loads else 'st'}{'.volatile.global' if op.attributes.get('volatile') else '.global' + hints}"
-    )
-    instruction += f".v{count}" * (count > 1) + f".{'u' if bits == 8 else 'b'}{bits}"
+    instruction = _instruction(tiles, op, count, bits)
     name = "ptx_" + instruction.replace(".L1::", "_").replace(".", "_")
     slots = ", ".join(f"%{at}" for at in range(count))
-    slots = f"{{{slots}}}" if count > 1 else slots
-    address = f"[%{count}]"
-    text = PREDICATED.format(
-        count + 1, f"{instruction} {slots}, {address}" if loads else f"{instruction} {address}, {slots}"
-    )
-    words = ", ".join(f'"{"+" * loads}{"r" if bits == 32 else "h"}"(words.at[{at}])' for at in range(count))
+    if count > 1:
+        slots = f"{{{slots}}}"
+    # A byte travels in a register of 16 bits. What is not loaded keeps its value.
     held = f"Pack<u{max(bits, 16)}, {count}>"
+    letter = "r" if bits == 32 else "h"
+    constraint = f"+{letter}" if loads else letter
+    words = ", ".join(f'"{constraint}"(words.at[{at}])' for at in range(count))
     rest = '"l"(address), "r"((int)live)'
+    if loads:
+        text = PREDICATED.format(count + 1, f"{instruction} {slots}, [%{count}]")
+        operands = f": {words} : {rest}"
+    else:
+        text = PREDICATED.format(count + 1, f"{instruction} [%{count}], {slots}")
+        operands = f':: {words}, {rest} : "memory"'
+    initial = "{{bit_cast<u8>(value)}}" if bits == 8 else f"bit_cast<{held}>(value)"
     lines = [
-        f"template <class T> DEVICE void {name}(T{'&' * loads} value, const void* address, bool live) {{",
-        f"  {held} words = " + ("{{bit_cast<u8>(value)}};" if bits == 8 else f"bit_cast<{held}>(value);"),
-        f"  asm volatile({text}\n               "
-        + (f": {words} : {rest});" if loads else f':: {words}, {rest} : "memory");'),
-        *[f"  value = bit_cast<T>({'(u8)words.at[0]' if bits == 8 else 'words'});"] * loads,
-        "}",
+        f"template <class T> DEVICE void {name}({'T&' if loads else 'T'} value, const void* address, bool live) {{",
+        f"  {held} words = {initial};",
+        f"  asm volatile({text}",
+        f"               {operands});",
     ]
-    return tiles.source.define(name, "\n".join(lines))
+    if loads:
+        lines.append(f"  value = bit_cast<T>({'(u8)words.at[0]' if bits == 8 else 'words'});")
+    return tiles.source.define(name, "\n".join([*lines, "}"]))
 
 
 def emit_load(tiles: Tiles, op: Op) -> None:
@@ -99,8 +112,8 @@ def emit_load(tiles: Tiles, op: Op) -> None:
     load = _mover(tiles, op, width * element.size)
     with tiles.each(layout.registers // width) as vector:
         point = layout.point(vector, vector=(axis, width))
-        # Threads that read a changing value each for themselves could disagree, and part ways at a branch.
         address = tiles.read(pointer, point)
+        # Threads that read a changing value each for themselves could disagree, and part ways at a branch.
         live = liveness(tiles, op, point, owning(layout) if op["volatile"] else "true")
         if width == 1:
             filler = tiles.read(other, point)
@@ -112,7 +125,8 @@ def emit_load(tiles: Tiles, op: Op) -> None:
                 tiles.line(f"else {result.at(point)} = {result.at(first)};")
         else:
             if other.is_zero:
-                tiles.line(f"{pack_type(element, width)} {(packed := tiles.source.name('pack'))} = {{}};")
+                packed = tiles.source.name("pack")
+                tiles.line(f"{pack_type(element, width)} {packed} = {{}};")
             else:
                 packed = pack(tiles, element, partial(tiles.read, other), point, axis, width)
             tiles.line(f"{load}({packed}, {address}, {live});")

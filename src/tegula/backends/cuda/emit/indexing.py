@@ -24,14 +24,16 @@ from tegula.passes.analysis.polynomials import Polynomial
 _SYMBOLS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
 
-class Reader(Protocol):
+class Elements(Protocol):
+    """The part of `Tiles` that is needed here."""
+
     kernel: Kernel
     addresses: Addresses
 
     def read(self, value: Value, point: Point = ()) -> str: ...
 
 
-def cheaper_index(tiles: Reader, op: Op, point: Point) -> str | None:
+def cheaper_index(tiles: Elements, op: Op, point: Point) -> str | None:
     """C++ for a scalar, or an element of a tile without storage, if the analysis knows a better way."""
     if isinstance(op.result.element, Pointer):
         return _stepped_pointer(tiles, op.result, point)
@@ -48,7 +50,7 @@ def _split(index: Index) -> tuple[Index, Index]:
     return own, Index.sum((digit for digit in index.digits if digit.variable.static), index.constant)
 
 
-def _stepped_pointer(tiles: Reader, pointer: Value, point: Point) -> str | None:
+def _stepped_pointer(tiles: Elements, pointer: Value, point: Point) -> str | None:
     steps = []
     for axis, index in enumerate(point):
         own, step = _split(index)
@@ -59,16 +61,18 @@ def _stepped_pointer(tiles: Reader, pointer: Value, point: Point) -> str | None:
     return " + ".join([tight(tiles.read(pointer, point)), *map(tight, steps)]) if steps else None
 
 
-def _in_64_bits(tiles: Reader, form: Polynomial) -> str:
+def _in_64_bits(tiles: Elements, form: Polynomial) -> str:
     """Unsigned, since an address may wrap as the machine's does."""
     terms = []
     for atoms, coefficient in form.terms.items():
         factors = [f"(u64){tight(tiles.read(atom.value))}" for atom in atoms if atom.value]
-        terms.append(" * ".join([*factors, *[f"{coefficient % (1 << 64)}ull"] * (coefficient != 1 or not atoms)]))
+        if coefficient != 1 or not atoms:
+            factors.append(f"{coefficient % (1 << 64)}ull")
+        terms.append(" * ".join(factors))
     return tight(" + ".join(terms))
 
 
-def _fits_32_bits(tiles: Reader, form: Polynomial, model: Value) -> bool:
+def _fits_32_bits(tiles: Elements, form: Polynomial, model: Value) -> bool:
     """An argument is an int64 mostly because it is large, and then a guard that it is small would always fail."""
     given = (atom.value for atom in form.atoms() if atom.value and not atom.value.op)
     if model.element == I64 and (tiles.kernel.options.wide_offsets or any(each.element == I64 for each in given)):
@@ -76,7 +80,7 @@ def _fits_32_bits(tiles: Reader, form: Polynomial, model: Value) -> bool:
     return tiles.addresses.fits(form, I32, model.shape)
 
 
-def _stepped_comparison(tiles: Reader, compare: Op, point: Point) -> str | None:
+def _stepped_comparison(tiles: Elements, compare: Op, point: Point) -> str | None:
     left, right = compare.operands
     if left.element == I32 and all(_split(index)[1] == ZERO for index in point):
         return None
@@ -94,8 +98,9 @@ def _stepped_comparison(tiles: Reader, compare: Op, point: Point) -> str | None:
     return f"{tight(' + '.join(steps) or '0')} {_SYMBOLS[compare['predicate']]} {room}"
 
 
-def _unsigned_division(tiles: Reader, division: Op, point: Point) -> str | None:
-    addresses, value = tiles.addresses, division.result
+def _unsigned_division(tiles: Elements, division: Op, point: Point) -> str | None:
+    addresses = tiles.addresses
+    value = division.result
     forms = [addresses.form(operand) for operand in division.operands]
     # A guard on a divisor's sign nearly always holds. One on a dividend's might not, and is not worth the risk.
     if not addresses.range_of(division.operands[0]).is_nonnegative or division.operands[1].constant == 0:
@@ -120,7 +125,7 @@ def run_start(index: Index, run: int) -> tuple[Index, Index]:
     return index // run * run + own, step
 
 
-def _within_run(tiles: Reader, value: Value, point: Point) -> str | None:
+def _within_run(tiles: Elements, value: Value, point: Point) -> str | None:
     for axis, index in enumerate(point):
         if _split(index)[1] == ZERO:
             continue

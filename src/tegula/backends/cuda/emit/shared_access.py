@@ -38,7 +38,11 @@ def pack(writer: Writer, element: Element, read: Reader, point: Point, axis: int
 
 def unpack(writer: Writer, packed: str, into: Registers, point: Point, axis: int, width: int) -> None:
     with writer.each(width) as within:
-        writer.line(f"{into.at(moved(point, axis, within))} = {packed}{f'.at[{within}]' * (width > 1)};")
+        writer.line(f"{into.at(moved(point, axis, within))} = {element_of(packed, within, width)};")
+
+
+def element_of(packed: str, within: Index, width: int) -> str:
+    return f"{packed}.at[{within}]" if width > 1 else packed
 
 
 def pack_type(element: Element, width: int) -> str:
@@ -64,6 +68,7 @@ def renumbered(visit: Index, layout: Layout, vector: tuple[int, int], fastest: S
 
 
 def _width(tile: SharedTile, layout: Layout, place: Placement) -> int:
+    """The most neighbours that a thread holds, and that are aligned in the tile."""
     size = tile.element.size
     width = math.gcd(layout.run(tile.axis), 16 // size, tile.row_bytes // size)
     while place(layout.point(ZERO))[0][tile.axis] % width != ZERO:
@@ -82,6 +87,7 @@ class _Matrices:
 
     @staticmethod
     def fitting(tile: SharedTile, layout: Layout, place: Placement) -> "_Matrices | None":
+        """If the layout is an mma's: lane l holds the (l % 4)-th word of row l / 4, as the tile lies or transposed."""
         per_word = 4 // tile.element.size
         groups = Variable("group", 8)
         within = Variable("within", 4)
@@ -123,18 +129,23 @@ class _Matrices:
         return self.layout.point(word, warp + row * 4, self.word)
 
     def call(self, writer: Writer, verb: str, words: str, address: str) -> None:
-        instruction = f"{verb}.sync.aligned.m8n8.x{self.count}{'.trans' * self.transposed}.shared.b16"
-        name = f"ptx_{verb}_x{self.count}{'_transposed' * self.transposed}"
-        loads = verb == "ldmatrix"
-        slots = ", ".join(f"%{at + (not loads)}" for at in range(self.count))
-        registers = ", ".join(f'"{"=" * loads}r"(words[{at}])' for at in range(self.count))
-        if loads:
-            statement = f'"{instruction} {{{slots}}}, [%{self.count}];" : {registers} : "r"(address)'
+        instruction = f"{verb}.sync.aligned.m8n8.x{self.count}"
+        name = f"ptx_{verb}_x{self.count}"
+        if self.transposed:
+            instruction += ".trans"
+            name += "_transposed"
+        instruction += ".shared.b16"
+        numbers = range(self.count)
+        if verb == "ldmatrix":
+            slots = ", ".join(f"%{at}" for at in numbers)
+            outputs = ", ".join(f'"=r"(words[{at}])' for at in numbers)
+            statement = f'"{instruction} {{{slots}}}, [%{self.count}];" : {outputs} : "r"(address)'
         else:
-            statement = f'"{instruction} [%0], {{{slots}}};" :: "r"(address), {registers}'
-        writer.source.define(
-            name, f'DEVICE void {name}(u32* words, u32 address) {{\n  asm volatile({statement} : "memory");\n}}'
-        )
+            slots = ", ".join(f"%{at + 1}" for at in numbers)
+            inputs = ", ".join(f'"r"(words[{at}])' for at in numbers)
+            statement = f'"{instruction} [%0], {{{slots}}};" :: "r"(address), {inputs}'
+        body = f'  asm volatile({statement} : "memory");'
+        writer.source.define(name, f"DEVICE void {name}(u32* words, u32 address) {{\n{body}\n}}")
         writer.line(f"{name}({words}, shared_base + {address});")
 
 
@@ -159,7 +170,9 @@ def load_tile(
         there, present = place(point)
         with writer.only_if(present):
             loaded = f"load_shared<{pack_type(tile.element, width)}>(shared + {tile.address(there)})"
-            unpack(writer, writer.bind("pack", "auto", loaded) if width > 1 else loaded, into, point, tile.axis, width)
+            if width > 1:
+                loaded = writer.bind("pack", "auto", loaded)
+            unpack(writer, loaded, into, point, tile.axis, width)
 
 
 def store_tile(writer: Writer, tile: SharedTile, layout: Layout, read: Reader, place: Placement = whole) -> None:

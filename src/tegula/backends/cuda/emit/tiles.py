@@ -89,7 +89,8 @@ class Tiles(Writer):
     def convert(self, value: Value, layout: Layout) -> None:
         """Makes the current op read the value from a copy in that layout, if it is not in it already."""
         if getattr(self.homes.get(value), "layout", None) != layout:
-            self.assign(copy := self.declare(value.name, value.type, layout), value)
+            copy = self.declare(value.name, value.type, layout)
+            self.assign(copy, value)
             self.converted[value] = copy
 
     def keep(self, op: Op) -> None:
@@ -102,12 +103,17 @@ class Tiles(Writer):
             self.assign(copy, value)
             self.source.remember(("kept", value), (*copies, copy))
 
-    def read(self, value: Value, point: Point = ()) -> str:
-        for copy in (point and self.source.recall(("kept", value))) or ():
+    def _read_kept(self, value: Value, point: Point) -> str | None:
+        for copy in self.source.recall(("kept", value)) or ():
             register, owner = copy.layout.locate(point)
             is_inside = all(index.limit <= extent for index, extent in zip(point, copy.layout.extents, strict=True))
             if register.static and owner == copy.layout.owner and is_inside:
                 return str(copy[register])
+        return None
+
+    def read(self, value: Value, point: Point = ()) -> str:
+        if point and (kept := self._read_kept(value, point)):
+            return kept
         if home := self.converted.get(value) or self.homes.get(value):
             return self.read_from(home, point, value)
         if not (op := value.op):
@@ -123,7 +129,8 @@ class Tiles(Writer):
         expression = self.compute(value, point)
         if not value.name and len(self.users.get(value, ())) < 2:
             return expression
-        self.source.remember((value, point), name := self.bind(value.name, value.element, expression))
+        name = self.bind(value.name, value.element, expression)
+        self.source.remember((value, point), name)
         return name
 
     def compute(self, value: Value, point: Point) -> str:
@@ -136,30 +143,34 @@ class Tiles(Writer):
         return self.arithmetic.expression(op, [self.read(operand, point) for operand in op.operands])
 
     def read_from(self, home: Registers | SharedTile, point: Point, value: Value | None = None) -> str:
-        """A home is used again for other values, so a copy serves only this value, or else only the current op."""
         if isinstance(home, Registers):
             register, owner = home.layout.locate(point)
             if register.static and owner == home.layout.owner:
                 return home[register]
             if register.static and owner // WARP == home.layout.owner // WARP:
                 return self.bind("", home.type.element, f"shuffle({home[register]}, {owner % WARP})")
-        # What the open loops and the thread add to the point makes a layout. The rest is the same for all of it.
-        varying = tuple(Index.sum(d for d in index.digits if _is_spread(d.variable.name)) for index in point)
-        origin = tuple(Index.sum((d for d in i.digits if not _is_spread(d.variable.name)), i.constant) for i in point)
+        return self._read_through_shared_memory(home, point, value)
+
+    def _read_through_shared_memory(self, home: Registers | SharedTile, point: Point, value: Value | None) -> str:
+        """Fetches all that the open loops will ask for at once, if that is a layout, and else just this element."""
+        varying, origin = _split(point)
         layout = Layout.visiting(varying, self.threads)
         if not layout or any(digit.variable.opaque for index in origin for digit in index.digits):
             tile = self.spill(home) if isinstance(home, Registers) else home
             return f"load_shared<{c_type(tile.element)}>(shared + {tile.address(point)})"
-        if not (copy := self.source.recall(key := (value or self.op, home, layout, origin))):
-            with self.source.before_unrolled_loops():
-                element = home.type.element if isinstance(home, Registers) else home.element
-                copy = self.declare(getattr(home, "name", "fragment"), Type(element, layout.extents), layout)
-                if isinstance(home, Registers):
-                    self._exchange(home, copy, origin)
-                else:
-                    load_tile(self, home, copy, lambda point: (shifted(point, origin), "true"), _first_steps(varying))
-                self.source.remember(key, copy)
-        return str(copy.at(varying))
+        # A home is used again for other values, so a copy serves only this value, or else only the current op.
+        key = (value or self.op, home, layout, origin)
+        if copy := self.source.recall(key):
+            return str(copy.at(varying))
+        with self.source.before_unrolled_loops():
+            if isinstance(home, Registers):
+                copy = self.declare(home.name, Type(home.type.element, layout.extents), layout)
+                self._exchange(home, copy, origin)
+            else:
+                copy = self.declare("fragment", Type(home.element, layout.extents), layout)
+                load_tile(self, home, copy, lambda point: (shifted(point, origin), "true"), _first_steps(varying))
+            self.source.remember(key, copy)
+        return copy.at(varying)
 
     def spill(self, registers: Registers) -> SharedTile:
         """A copy in shared memory, from which any thread may read any element until the op is done."""
@@ -177,14 +188,18 @@ class Tiles(Writer):
         element = source.type.element
         if math.prod(shape) > self.threads and self.op.name not in ("reduce", "reduce_in_threads", "scan"):
             self.notes.add(self.op, f"a {source.type} tile changes threads through shared memory")
-        axis = max(
-            range(len(shape)), key=lambda axis: (into.layout.run(axis), source.layout.run(axis), shape[axis] > 1, axis)
-        )
-        tile = SharedTile(
-            element, shape, axis, swizzled=shape[axis] * element.size >= 32 and math.prod(shape) >= 8 * shape[axis]
-        )
+
+        def merit(axis: int) -> tuple[int, ...]:
+            return into.layout.run(axis), source.layout.run(axis), shape[axis] > 1, axis
+
+        axis = max(range(len(shape)), key=merit)
+        # A swizzle pads a tile to 8 rows of 32 bytes.
+        swizzled = shape[axis] * element.size >= 32 and math.prod(shape) >= 8 * shape[axis]
+        tile = SharedTile(element, shape, axis, swizzled)
+        room = self.memory.room
         # Rounds would cut across the vectors of a part that does not start at the origin, so they are a last resort.
-        room = self.memory.room if any(index != ZERO for index in origin) else min(self.memory.room, _LARGEST_EXCHANGE)
+        if all(index == ZERO for index in origin):
+            room = min(room, _LARGEST_EXCHANGE)
         with self.in_rounds(source, tile, room) as (part, window):
             load_tile(self, part, into, lambda point: window(shifted(point, origin)))
 
@@ -237,5 +252,12 @@ def _first_steps(point: Point) -> tuple[int, ...]:
     return tuple(axis for bit in (1, 2) for axis, digit in counted if digit.divisor <= bit < digit.divisor * digit.size)
 
 
-def _is_spread(variable: str) -> bool:
-    return variable == "thread" or variable in tuple(LOOP_VARIABLES)
+def _split(point: Point) -> tuple[Point, Point]:
+    """What the thread and the open loops over registers add to a point, and the rest, which is the same for all."""
+    varying = []
+    origin = []
+    for index in point:
+        spread = [digit for digit in index.digits if digit.variable.name in ("thread", *LOOP_VARIABLES)]
+        varying.append(Index.sum(spread))
+        origin.append(Index.sum((digit for digit in index.digits if digit not in spread), index.constant))
+    return tuple(varying), tuple(origin)

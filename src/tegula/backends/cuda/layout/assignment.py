@@ -70,7 +70,8 @@ def _into_source(view: Op, layout: Layout) -> Layout | None:
 
 
 def _out_of_source(view: Op, layout: Layout) -> Layout | None:
-    point, source = layout.any_point(), view.operands[0]
+    point = layout.any_point()
+    source = view.operands[0]
     if view.name == "slice":
         return _resized(view.result, layout) if set(view["steps"]) == {1} else None
     if (axes := source_axes(view)) is None:
@@ -81,7 +82,8 @@ def _out_of_source(view: Op, layout: Layout) -> Layout | None:
 
 def _resized(tile: Value, layout: Layout | None) -> Layout | None:
     for axis, side in enumerate(tile.shape):
-        layout = layout if not layout or layout.extents[axis] == side else layout.resized(axis, side)
+        if layout and layout.extents[axis] != side:
+            layout = layout.resized(axis, side)
     return layout
 
 
@@ -114,8 +116,10 @@ class _Assigner:
     def __init__(self, kernel: Kernel, addresses: Addresses, target: Target) -> None:
         self.target = target
         self.users = users_of(kernel.body)
-        self.addresses, self.threads = addresses, kernel.options.num_warps * WARP
-        self.body, self.ops = kernel.body, list(kernel.body.walk())
+        self.addresses = addresses
+        self.threads = kernel.options.num_warps * WARP
+        self.body = kernel.body
+        self.ops = list(kernel.body.walk())
         self.free = recomputable(kernel)
         self.depths = dict(with_depths(kernel.body))
         accesses = [op for op in self.ops if op.name in _ACCESSES and op.operands[0].shape]
@@ -132,26 +136,39 @@ class _Assigner:
                 self.links.setdefault(source, []).append((reached, step))
 
     def assign(self) -> Layouts:
+        self._spread_from_mmas()
+        self.folds = Folds(self.body, self.layouts)
+        self._spread_from_accesses()
+        self._fill_in_the_rest()
+        self._assign_to_ops()
+        return self.layouts
+
+    def _spread_from_mmas(self) -> None:
         products = [(op, fragments_of(op, self.threads)) for op in self.ops if op.name == "mma"]
         sums = [(op.result, fragments.accumulator) for op, fragments in products]
         # What is in flight cannot be copied, so the loop must carry it as it lies.
         sums += [(op.operands[2], fragments.accumulator) for op, fragments in products if op["in_flight"]]
         factors = {op: (op.operands[0], fragments.a(op.operands[0].shape[-1])) for op, fragments in products}
-        # Nor can a factor change threads while the groups of warps take turns.
         self._spread(*rows_across_lanes(self.body, self.threads, self.addresses))
+        # Nor can a factor change threads while the groups of warps take turns.
         self._spread(*sums, *(factor for op, factor in factors.items() if op["in_flight"]))
         self._spread(*factors.values())
-        self.folds = Folds(self.body, self.layouts)
+
+    def _spread_from_accesses(self) -> None:
         for op in sorted(self.vectors, key=self._urgency):
             for tile in self.folds.leading(math.prod(op.operands[0].shape)):
                 if tile not in self.layouts:
                     self._spread((tile, self._plain(tile)))
             self._spread(*((tile, self._coalesced(op)) for tile in op.results + op.operands if tile.shape))
+
+    def _fill_in_the_rest(self) -> None:
         tiles = [value for region in self.body.regions() for value in region.arguments]
         tiles += [value for op in self.ops for value in op.results]
         for tile in sorted(tiles, key=lambda tile: -math.prod(tile.shape)):
             if tile not in self.layouts:
                 self._spread((tile, self._plain(tile)))
+
+    def _assign_to_ops(self) -> None:
         for op in self.ops:
             only_writes = op.name in ("store", "copy") or (op.name == "atomic" and op.result not in self.users)
             if only_writes and op.operands[0].shape:
@@ -159,7 +176,6 @@ class _Assigner:
             elif op.name in ("load", "store", "atomic", "compare_exchange", "reduce", "stage", "block_store", "assert"):
                 tile = op.operands[0] if op.name in ("reduce", "stage") else (op.results or op.operands)[-1]
                 self.layouts[op] = self.layouts.get(tile) or self._plain(tile)
-        return self.layouts
 
     def _urgency(self, access: Op) -> tuple[int, int]:
         return -math.prod(access.operands[0].shape), -self.vectors[access][1]
@@ -213,13 +229,15 @@ class _Assigner:
 
     def _for_store(self, store: Op) -> Layout:
         """The value's own layout, unless it would write parts of sectors where another writes whole ones."""
-        best, own = self._coalesced(store), self.layouts.get(store.operands[2]) if store.name != "copy" else None
+        best = self._coalesced(store)
+        own = self.layouts.get(store.operands[2]) if store.name != "copy" else None
         axis, width = self.vectors[store]
         size = store.operands[0].scalar.size
 
         def span(layout: Layout) -> int:
             """The neighbouring bytes that a warp writes at once."""
-            run, lanes = layout.run(axis), 1
+            run = layout.run(axis)
+            lanes = 1
             if run <= width:
                 for factor in reversed(layout.axes[axis][: -1 if run > 1 else None]):
                     if not 0 < factor.stride < WARP:

@@ -60,8 +60,9 @@ class Fragments:
 def fragments_of(product: Op, threads: int) -> Fragments:
     *batches, m, n = product.result.shape
     if product["instruction"] == "fma":
-        runs = _is_contiguous(product.operands[0], -2) is True, _is_contiguous(product.operands[1], -1) is not False
-        return _outer_products(tuple(batches), m, n, threads, runs)
+        has_column_runs = _is_contiguous(product.operands[0], -2) is True
+        has_row_runs = _is_contiguous(product.operands[1], -1) is not False
+        return _outer_products(tuple(batches), m, n, threads, (has_column_runs, has_row_runs))
     down, across = product["warps"]
     rows = [Factor(-(-m // (16 * down))), Factor(down, WARP), Factor(2), Factor(8, 4)]
     if product["interleaved"]:
@@ -101,9 +102,12 @@ def _outer_products(batches: Shape, m: int, n: int, threads: int, runs: tuple[bo
     """
     down = across = 1
     while down * across < threads & -threads and (down < m or across < n):
-        down, across = (down * 2, across) if m / down > n / across else (down, across * 2)
-    height = math.gcd(4 ** runs[0], -(-m // down))
-    run = math.gcd(4 ** runs[1], -(-n // across))
+        if m / down > n / across:
+            down *= 2
+        else:
+            across *= 2
+    height = math.gcd(4 if runs[0] else 1, -(-m // down))
+    run = math.gcd(4 if runs[1] else 1, -(-n // across))
     rows = (Factor(-(-m // (down * height))), Factor(down, across), Factor(height))
     columns = (Factor(-(-n // (across * run))), Factor(across, 1), Factor(run))
     return Fragments(_batch(batches, threads, down * across), rows, columns, threads, 0)

@@ -34,8 +34,14 @@ class Digit(NamedTuple):
         return self.divisor * self.size >= self.variable.extent
 
     def __str__(self) -> str:
-        divided = f" / {self.divisor}" * (self.divisor > 1) + f" % {self.size}" * (not self.is_leading)
-        return self.variable.name + divided + f" * {self.weight}" * (self.weight > 1)
+        text = self.variable.name
+        if self.divisor > 1:
+            text += f" / {self.divisor}"
+        if not self.is_leading:
+            text += f" % {self.size}"
+        if self.weight > 1:
+            text += f" * {self.weight}"
+        return text
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,7 @@ class Index:
 
     @staticmethod
     def sum(digits: Iterable[Digit], constant: int = 0) -> "Index":
+        """Neighbouring digits of one variable become one: `x / 4 * 4 + x % 4` is `x`."""
         merged: list[Digit] = []
         for digit in sorted(digit for digit in digits if digit.size > 1 and digit.weight):
             for at, low in enumerate(merged):
@@ -76,9 +83,8 @@ class Index:
 
     @_remembered
     def __mul__(self, factor: int) -> "Index":
-        return Index.sum(
-            (digit._replace(weight=digit.weight * factor) for digit in self.digits), self.constant * factor
-        )
+        digits = (digit._replace(weight=digit.weight * factor) for digit in self.digits)
+        return Index.sum(digits, self.constant * factor)
 
     @_remembered
     def __divmod__(self, radix: int) -> "tuple[Index, Index]":
@@ -89,6 +95,7 @@ class Index:
             if digit.weight % radix == 0:
                 high.append(digit._replace(weight=digit.weight // radix))
             elif radix % digit.weight == 0 and digit.size > fitting and (digit.size % fitting == 0 or digit.is_leading):
+                # The radix falls inside this digit, and cuts it in two.
                 high.append(Digit(1, digit.variable, digit.divisor * fitting, -(-digit.size // fitting)))
                 low.append(digit._replace(size=fitting))
             else:
@@ -107,7 +114,10 @@ class Index:
         return divmod(self, radix)[1]
 
     def __str__(self) -> str:
-        return " + ".join(map(str, (*self.digits, self.constant) if self.constant or not self.digits else self.digits))
+        terms = [str(digit) for digit in self.digits]
+        if self.constant or not terms:
+            terms.append(str(self.constant))
+        return " + ".join(terms)
 
 
 def opaque(source: str, extent: int, static: bool = False) -> Index:

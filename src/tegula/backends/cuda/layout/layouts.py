@@ -26,8 +26,11 @@ class Factor(NamedTuple):
     stride: int = 0  # between the numbers of its threads, or 0 for a factor that lies in registers
 
     def __str__(self) -> str:
-        unit = "threads" if self.stride * self.size > WARP else "lanes"
-        return f"{self.size} {'warps' if self.stride >= WARP else unit if self.stride else 'registers'}"
+        if not self.stride:
+            return f"{self.size} registers"
+        if self.stride >= WARP:
+            return f"{self.size} warps"
+        return f"{self.size} threads" if self.stride * self.size > WARP else f"{self.size} lanes"
 
 
 def _merged(factors: Iterable[Factor]) -> tuple[Factor, ...]:
@@ -146,22 +149,28 @@ class Layout:
 
 def blocked(shape: Shape, threads: int, order: Sequence[int] | None = None, width: int = 1) -> Layout:
     """Deals a tile out `width` neighbours at a time, to threads that run along the axes in `order`, fastest first."""
-    order = [axis for axis in (range(len(shape))[::-1] if order is None else order) if shape[axis] > 1]
+    if order is None:
+        order = range(len(shape))[::-1]
+    order = [axis for axis in order if shape[axis] > 1]
     axes: list[list[Factor]] = [[] for _ in shape]
+    even = threads & -threads  # the greatest power of two that divides them
     used = 1
-    even = threads & -threads
-    for axis in order:
-        run = width if axis == order[0] else 1
+    for at, axis in enumerate(order):
+        run = width if at == 0 else 1
         count = -(-shape[axis] // run)
         dividing = count & -count
         covering = 1 << (count - 1).bit_length()
-        rest = math.prod(shape[later] for later in order[order.index(axis) + 1 :])
+        rest = math.prod(shape[later] for later in order[at + 1 :])
         # Padding wastes threads, so prefer a factor of the side while later axes can employ the others.
-        spread = min(even // used, dividing if dividing >= 4 and dividing * rest * used >= even else covering)
+        wanted = dividing if dividing >= 4 and dividing * rest * used >= even else covering
+        spread = min(even // used, wanted)
         axes[axis] = [Factor(-(-count // spread)), Factor(spread, used), Factor(run)]
         used *= spread
+    # Of 12 warps, the factor of 3 goes to the slowest axis that has it.
+    odd = threads // even
     for axis in reversed(order):
-        if used == even and axes[axis][0].size % (odd := threads // even) == 0:
-            axes[axis][:1] = [Factor(axes[axis][0].size // odd), Factor(odd, used)]
+        outermost = axes[axis][0]
+        if used == even and outermost.size % odd == 0:
+            axes[axis][:1] = [Factor(outermost.size // odd), Factor(odd, used)]
             break
     return Layout.build(axes, threads)

@@ -29,7 +29,7 @@ def weaken_orders(kernel: Kernel) -> None:
     """Orders at the system's scope stay, since the host and other GPUs do what this kernel does not show."""
     if not any(acquires(op) or releases(op) for op in kernel.body.walk()):
         return
-    accesses = _Accesses(kernel)
+    accesses = _AccessOrder(kernel)
     atomics = [op for op in accesses.around if op.name in ATOMICS and op["scope"] != "sys"]
     for op in atomics:
         must_acquire = acquires(op) and accesses.observe_others and accesses.follow(op)
@@ -53,7 +53,7 @@ def _accesses_in(region: Region, around: tuple[Op, ...] = ()) -> Iterator[tuple[
             yield from _accesses_in(inner, (*around, op))
 
 
-class _Accesses:
+class _AccessOrder:
     def __init__(self, kernel: Kernel) -> None:
         self.around = dict(_accesses_in(kernel.body))  # the loops and branches around each, in program order
         self.merges = merges(kernel.body)

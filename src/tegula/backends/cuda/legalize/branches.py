@@ -1,7 +1,9 @@
 """Makes one load of a branch that only chooses how to mask it, so that a ring can serve it.
 
-if at_edge: x = load(p, inside)
-else: x = load(p)                   ->    x = load(p, inside | ~at_edge)
+For example:
+
+    if at_edge: x = load(p, inside)
+    else: x = load(p)                   ->    x = load(p, inside | ~at_edge)
 """
 
 from tegula.ir.builder import Builder
@@ -36,7 +38,9 @@ def _only_loads(branch: Op) -> bool:
 
 
 def _hoist_addresses(builder: Builder, branch: Op) -> None:
-    for arm in branch.regions if _only_loads(branch) else ():
+    if not _only_loads(branch):
+        return
+    for arm in branch.regions:
         builder.region.ops += [op for op in arm.ops if op.name != "load"]
         arm.ops = [op for op in arm.ops if op.name == "load"]
 

@@ -1,4 +1,10 @@
-"""Rewrites what the GPU has no instruction for in terms of what it has."""
+"""Rewrites what the GPU has no instruction for in terms of what it has. These become:
+
+a load or a store of booleans     one of bytes
+a scan in reverse                 a flip, a scan and a flip
+a dot that sums in float16        one that sums in float32, and a cast
+`tf32x3`, `bf16x3`, `bf16x6`      several dots of the operands' pieces
+"""
 
 import math
 
@@ -70,7 +76,8 @@ def _equals_narrowly(builder: Builder, tile: Value, other: Value) -> Value | Non
     spread = other.made_by("broadcast")
     if not (cast and spread and (cast.operands[0].element, tile.element) == (I32, I64)) or spread.operands[0].shape:
         return None
-    narrow = builder.cast(wide := spread.operands[0], I32)
+    wide = spread.operands[0]
+    narrow = builder.cast(wide, I32)
     fits = builder.compare("lt", builder.cast(builder.binary("add", wide, 1 << 31), U64), 1 << 32)
     equal = builder.compare("eq", cast.operands[0], builder.broadcast(narrow, tile.shape))
     return builder.binary("and", equal, builder.broadcast(fits, tile.shape))

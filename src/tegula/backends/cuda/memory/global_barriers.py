@@ -51,7 +51,8 @@ class _Placer:
             elif op.regions:
                 repeated = filter(_is_plain_access, op.walk() if op.name in ("for", "while") else ())
                 before = _joined(pending, dict.fromkeys(repeated, frozenset([op])))
-                for inner in op.regions[1:] if op.name == "roles" else op.regions:
+                regions = op.regions[1:] if op.name == "roles" else op.regions  # a producer only uses TMA
+                for inner in regions:
                     pending = _joined(pending, self.visit(inner, before))
             region.ops.append(op)
         return pending
@@ -81,6 +82,7 @@ class _Placer:
         # Rows may overlap. Those of a store do not where its mask is true, but another mask may reach further.
         if len(strides) > 1 and earlier.operands[1] is not later.operands[1]:
             return True
+        # In another trip, the same address must be this thread's again, or the tile must have moved past itself.
         advances = [self.addresses.advance(second, loop) if loop.name == "for" else None for loop in loops]
         side = max(second.shape, default=1) * (self.rank["blocks"] if self.rank else 1)
         clear = strides == [1] and len(loops) == 1 and abs((advances[0] and advances[0].constant) or 0) >= side

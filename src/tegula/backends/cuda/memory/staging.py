@@ -12,7 +12,7 @@ from tegula.ir.nodes import Kernel, Op
 _MODEST_BYTES = 32 * 1024  # where more could cost a block on each multiprocessor, or a later op its room
 
 
-class Area(NamedTuple):
+class StagingArea(NamedTuple):
     start: int = 0
     size: int = 0  # for each team
 
@@ -21,7 +21,9 @@ class Staging:
     def __init__(self, kernel: Kernel, memory: SharedMemory) -> None:
         self.ops = list(kernel.body.walk())
         self.memory = memory
-        self.areas: dict[int, Area] = {}  # by the number of teams, since one thread waits for all of a team's stores
+        self.areas: dict[
+            int, StagingArea
+        ] = {}  # by the number of teams, since one thread waits for all of a team's stores
 
     def room(self, store: Op, teams: int, repeated: bool) -> int:
         """The bytes that each team may have."""
@@ -32,15 +34,15 @@ class Staging:
         is_alone = 2 * (memory.peak + _MODEST_BYTES) > memory.capacity  # on its multiprocessor
         if not (is_last and is_alone):
             room = min(room, _MODEST_BYTES)
-        return max(room // teams, self.areas.get(teams, Area()).size)
+        return max(room // teams, self.areas.get(teams, StagingArea()).size)
 
     def reserve(self, store: Op, teams: int, size: int, repeated: bool) -> Allocation | None:
         """Makes the teams' area that large. Gives what must be claimed, if it may have had an earlier use."""
-        if self.areas.get(teams, Area()).size >= size:
+        if self.areas.get(teams, StagingArea()).size >= size:
             return None
         recycles = self._recycles(repeated)
         made = self.memory.allocate(teams * size, SWIZZLE_PERIOD, "a store's staging", store.location, not recycles)
-        self.areas[teams] = Area(made.start, size)
+        self.areas[teams] = StagingArea(made.start, size)
         return made if recycles else None
 
     def _recycles(self, repeated: bool) -> bool:

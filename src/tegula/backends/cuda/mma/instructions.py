@@ -1,4 +1,9 @@
-"""Chooses each dot's instruction, how its warps divide the result, and where its operands lie."""
+"""Chooses each dot's instruction, how its warps divide the result, and where its operands lie.
+
+A `stage` puts an operand in shared memory. The loop scheduler later replaces that of a loaded tile by a ring's.
+
+    c = dot a, b, c      ->      c = mma (stage a), (stage b), c {instruction="wgmma", warps=[4, 1]}
+"""
 
 import math
 from dataclasses import dataclass
@@ -25,13 +30,13 @@ def choose_instructions(kernel: Kernel, target: Target, notes: Notes, as_written
     largest = max((math.prod(tile.shape) for op in kernel.body.walk() for tile in op.results), default=0)
     spills = largest > MOST_BESIDE_PRODUCTS * kernel.options.num_warps * WARP
     prologues = prologue_results(kernel) if target.has_wgmma else {}
-    rewrite(kernel.body, _Chooser(target, Arranger(kernel, as_written), notes, spills, prologues).lower)
+    rewrite(kernel.body, _InstructionChooser(target, Arranger(kernel, as_written), notes, spills, prologues).lower)
     rewrite(kernel.body, _carry_transposed)
     _stage_early(kernel.body)
 
 
 @dataclass
-class _Chooser:
+class _InstructionChooser:
     target: Target
     arranger: Arranger
     notes: Notes
@@ -51,7 +56,7 @@ class _Chooser:
         if could_use_wgmma and not self.spills and (arrangement := self._arrange(dot)):
             return self._wgmma(builder, dot, arrangement, from_registers)
         reason = ", because wgmma needs 64 rows for each 4 warps, registers for its whole sum, and no batch"
-        self.notes.add(dot, "dot: mma.sync" + reason * could_use_wgmma)
+        self.notes.add(dot, f"dot: mma.sync{reason}" if could_use_wgmma else "dot: mma.sync")
         if is_fp8(a) and (reason := self._needs_f16(a, b)):
             self.notes.add(dot, f"dot: widened to float16, because {reason}")
             a = builder.cast(a, F16)
@@ -84,9 +89,10 @@ class _Chooser:
     def _wgmma(self, builder: Builder, dot: Op, arrangement: Arrangement, from_registers: bool) -> Value:
         a, b, total = dot.operands
         columns, exchanged, warps = arrangement
-        picky = a.element.size != 2
-        tf32 = a.element == F32  # only 16-bit operands may lie across in shared memory
-        across = picky and bool(self.arranger.lies_across(b, -2) if exchanged else self.arranger.lies_across(a, -1))
+        needs_k_contiguous = a.element.size != 2  # only 16-bit operands may lie across in shared memory
+        tf32 = a.element == F32
+        first_lies_across = self.arranger.lies_across(b, -2) if exchanged else self.arranger.lies_across(a, -1)
+        across = needs_k_contiguous and bool(first_lies_across)
         gathered = across or (from_registers and warps[1] == 1 and not exchanged)
         gathered |= self._stays_in_registers(b if exchanged else a, total, arrangement)
         if exchanged:
@@ -96,9 +102,9 @@ class _Chooser:
             self.notes.add(dot, f"dot: wgmma with the operands exchanged, because {reason}")
             a, b, total = (builder.transpose(each, _TRANSPOSED) for each in (b, a, total))
         else:
-            self.notes.add(dot, "dot: wgmma" + ", with A from registers" * gathered)
-        a = a if gathered else self._staged(builder, a, 1 if picky else None, tf32)
-        b = self._staged(builder, b, 0 if picky or (warps[1] > 1 and columns % SLAB) else None, tf32)
+            self.notes.add(dot, "dot: wgmma, with A from registers" if gathered else "dot: wgmma")
+        a = a if gathered else self._staged(builder, a, 1 if needs_k_contiguous else None, tf32)
+        b = self._staged(builder, b, 0 if needs_k_contiguous or (warps[1] > 1 and columns % SLAB) else None, tf32)
         if depth := dot["narrow_depth"]:
             self.notes.add(dot, f"dot: added in float32 after every {depth} of K")
         product = self._mma(builder, a, b, total, "wgmma", warps, interleaved=across and tf32, narrow_depth=depth)
@@ -125,14 +131,18 @@ class _Chooser:
         *_, m, n = total.shape
         down = across = 1
         while self.arranger.warps % (down * across * 2) == 0 and (16 * down < m or 8 * across < n):
-            taller = 16 * down < m and (whole_rows or m / down >= n / across or 8 * across >= n)
-            down, across = (down * 2, across) if taller else (down, across * 2)
+            if 16 * down < m and (whole_rows or m / down >= n / across or 8 * across >= n):
+                down *= 2
+            else:
+                across *= 2
         return down, across
 
     def _staged(self, builder: Builder, operand: Value, axis: int | None = None, tf32: bool = False) -> Value:
         """Stages the tile under the operand's transposes, so that these cost nothing."""
         tile, axes = beneath(operand)
-        tile, axes = (tile, axes) if len(tile.shape) >= 2 and -1 not in axes else (operand, list(range(len(axes))))
+        if len(tile.shape) < 2 or -1 in axes:
+            tile = operand
+            axes = list(range(len(axes)))
         copies = {tile: builder.value("stage", [tile], tile.type, axis=-1 if axis is None else axes[axis], tf32=tf32)}
         builder.region.ops[-1].location = tile.op.location if tile.op else builder.location
         views = []

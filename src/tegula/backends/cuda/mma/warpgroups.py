@@ -158,8 +158,11 @@ class Factors(NamedTuple):
             across = self.warps // down
             # Groups side by side must each start on a slab of the second operand, unless K is its contiguous axis.
             in_slabs = across > 1 and self.element.size == 2 and second_across is not False
-            unit = SLAB if in_slabs else 16 if self.element.is_integer else 8
+            unit = 16 if self.element.is_integer else 8
+            if in_slabs:
+                unit = SLAB
             if self.warps % down == 0 and shape[0] % (16 * down) == 0 and shape[1] % (unit * across) == 0:
-                fits = wgmma_registers(columns := shape[1] // across) <= self.registers
+                columns = shape[1] // across
+                fits = wgmma_registers(columns) <= self.registers
                 return Arrangement(columns, exchanged, (down, across)) if fits else None
         return None

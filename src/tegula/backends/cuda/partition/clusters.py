@@ -32,7 +32,8 @@ def split_over_cluster(kernel: Kernel, notes: Notes, as_written: bool) -> None:
         return
     axes = [-2, -1] if as_written else Arranger(kernel).factors(dots[0]).cluster_axes(dots[0].result.shape, blocks)
     for axis in axes:
-        dot = _largest_dots(trial := kernel.copy())[0]
+        trial = kernel.copy()  # a split may fail halfway
+        dot = _largest_dots(trial)[0]
         dimension = follow(trial, dot.result, axis % len(dot.result.shape))
         try:
             check_parts(trial, dimension, dot.result.shape[axis], blocks)
@@ -58,11 +59,8 @@ def check_parts(kernel: Kernel, dimension: Dimension, side: int, blocks: int) ->
     aliasing = Aliasing(kernel)
     accesses = [op for op in kernel.body.walk() if is_access(op)]
     for op in kernel.body.walk():
-        if (
-            op.name not in ("for", "if", "assume", "reduce_scatter")
-            and effects_of(op) - {"read"}
-            and op not in dimension.uses
-        ):
+        has_effect = op.name not in ("for", "if", "assume", "reduce_scatter") and effects_of(op) - {"read"}
+        if has_effect and op not in dimension.uses:
             raise Unsplittable(f"every block would repeat the {op.name} at {op.location}")
         if acquires(op) or releases(op):
             raise Unsplittable(f"the {op.name} at {op.location} orders the accesses of the whole program")
@@ -109,7 +107,8 @@ class Splitter:
                 region.ops.append(op)
         for op in list(self.kernel.body.walk()):
             if op.results and op.results[0] in merged:
-                for region in op.regions if op.name == "if" else op.regions[-1:]:
+                yielding = op.regions if op.name == "if" else op.regions[-1:]
+                for region in yielding:
                     region.results = self._carried(Builder(region, op.location), region.results, op)
         self.kernel.body.ops.insert(0, self.rank)
 
@@ -157,9 +156,8 @@ class Splitter:
                 operands[at] = self._part(builder, operands[at], each, made)
             part = operands[0] if op.name == "hint" else builder.value(op.name, operands, type, **op.attributes)
             if op.name == "arange":
-                part = builder.binary(
-                    "add", part, builder.broadcast(self._first(builder, part, *type.shape), type.shape)
-                )
+                first = self._first(builder, part, *type.shape)
+                part = builder.binary("add", part, builder.broadcast(first, type.shape))
             made[value, axis] = part
         return made[value, axis]
 

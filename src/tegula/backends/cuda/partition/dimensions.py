@@ -42,11 +42,12 @@ def _ties(op: Op) -> Iterator[tuple[list[tuple[int, int]], list[Side], bool]]:
     """Groups of operands' and results' axes that run in step, and whether the op keeps their positions apart."""
     tiles = [(at, value) for at, value in enumerate(op.operands) if value.shape]
     if op.name == "dot":
-        rank = len(op.result.shape)
-        for axis in range(rank):
-            factors = [(0, axis)] * (axis != rank - 1) + [(1, axis)] * (axis != rank - 2)
-            yield [*factors, (2, axis)], [(op.result, axis)], True
-        yield [(0, rank - 1), (1, rank - 2)], [], False
+        *batches, rows, columns = range(len(op.result.shape))
+        for axis in batches:
+            yield [(0, axis), (1, axis), (2, axis)], [(op.result, axis)], True
+        yield [(0, rows), (2, rows)], [(op.result, rows)], True
+        yield [(1, columns), (2, columns)], [(op.result, columns)], True
+        yield [(0, columns), (1, rows)], [], False  # K
     elif op.name in ("broadcast", "reshape", "transpose") and (axes := source_axes(op)) is not None:
         for axis in range(len(op.result.shape)):
             yield [(0, axes.index(axis))] if axis in axes else [], [(op.result, axis)], True
@@ -69,7 +70,7 @@ def _ties(op: Op) -> Iterator[tuple[list[tuple[int, int]], list[Side], bool]]:
             yield from (([], [(value, axis)], False) for axis in range(len(value.shape)))
 
 
-class _Group(NamedTuple):
+class _Tie(NamedTuple):
     """Axes that run in step, at an op or where a loop or a branch merges values."""
 
     op: Op | None
@@ -81,48 +82,50 @@ class _Group(NamedTuple):
 class Ties:
     def __init__(self, kernel: Kernel) -> None:
         free = recomputable(kernel)
-        self._of_op: dict[Op, list[_Group]] = {}
-        self._of_side: dict[Side, list[_Group]] = {}
+        self._of_op: dict[Op, list[_Tie]] = {}
+        self._of_side: dict[Side, list[_Tie]] = {}
         for op in kernel.body.walk():
-            for operands, results, apart in _ties(op) if free.isdisjoint(op.results) else ():
+            if not free.isdisjoint(op.results):
+                continue
+            for operands, results, apart in _ties(op):
                 sides = [(op.operands[at], axis) for at, axis in operands if op.operands[at] not in free]
-                self._add(_Group(op, operands, sides + results, apart))
+                self._add(_Tie(op, operands, sides + results, apart))
         for value, sources in merges(kernel.body).items():
             for axis in range(len(value.shape)):
-                self._add(_Group(None, [], [(each, axis) for each in (value, *sources) if each not in free], True))
+                self._add(_Tie(None, [], [(each, axis) for each in (value, *sources) if each not in free], True))
 
-    def _add(self, group: _Group) -> None:
-        if group.op:
-            self._of_op.setdefault(group.op, []).append(group)
-        for side in group.sides:
-            self._of_side.setdefault(side, []).append(group)
+    def _add(self, tie: _Tie) -> None:
+        if tie.op:
+            self._of_op.setdefault(tie.op, []).append(tie)
+        for side in tie.sides:
+            self._of_side.setdefault(side, []).append(tie)
 
     def walks(self, op: Op) -> bool:
         """Whether the op goes over the elements of a tile, rather than leaving that to its users."""
         return op in self._of_op
 
     def follow(self, tile: Value, axis: int) -> Dimension:
-        return self._from(_Group(None, [], [(tile, axis)], True))
+        return self._from(_Tie(None, [], [(tile, axis)], True))
 
     def follow_op(self, op: Op, axis: int) -> Dimension:
         """Follows an axis of the op's largest tile, which need not be a stored one."""
         tile = max(op.results + op.operands, key=lambda value: math.prod(value.shape))
-        for group in self._of_op[op]:
-            if (tile, axis) in group.sides + [(op.operands[at], each) for at, each in group.operands]:
-                return self._from(group)
+        for tie in self._of_op[op]:
+            if (tile, axis) in tie.sides + [(op.operands[at], each) for at, each in tie.operands]:
+                return self._from(tie)
         return Dimension(crossings=[op])
 
-    def _from(self, first: _Group) -> Dimension:
+    def _from(self, first: _Tie) -> Dimension:
         found = Dimension()
         seen: set[Side] = set()
         pending = [first]
         while pending:
-            group = pending.pop()
-            if group.op:
-                found.uses[group.op] = group.operands
-                if not group.apart and group.op not in found.crossings:
-                    found.crossings.append(group.op)
-            for side in group.sides:
+            tie = pending.pop()
+            if tie.op:
+                found.uses[tie.op] = tie.operands
+                if not tie.apart and tie.op not in found.crossings:
+                    found.crossings.append(tie.op)
+            for side in tie.sides:
                 if side not in seen:
                     seen.add(side)
                     found.tangled |= found.tiles.setdefault(*side) != side[1]

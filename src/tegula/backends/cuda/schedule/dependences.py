@@ -39,7 +39,10 @@ def reached_from(source: Value, body: Region) -> set[Value]:
     successors: dict[Value, list[Value]] = {}
     for op in body.walk():
         # A loop's results come from what it carries, and depend on its bounds.
-        for operand in op.operands[:3] if op.name == "for" else () if op.name == "while" else op.operands:
+        if op.name == "while":
+            continue
+        operands = op.operands[:3] if op.name == "for" else op.operands
+        for operand in operands:
             successors.setdefault(operand, []).extend(op.results)
     for merged, sources in merges(body).items():
         for value in sources:

@@ -9,8 +9,9 @@ from tegula.backends.cuda.schedule.lookahead import LOADS, depth_of, feeding_dot
 from tegula.ir.nodes import Kernel
 from tegula.passes.rewriting import defined_in
 
+# What a multiprocessor has.
 REGISTER_FILE = 65536
-SHARED_MEMORY = 228 * 1024  # of a multiprocessor
+SHARED_MEMORY = 228 * 1024
 _BESIDE_SUMS = 56  # registers
 
 

@@ -34,11 +34,8 @@ def defer_stores(kernel: Kernel) -> None:
         return
     tiled = (op for op in program.walk() if any(value.shape for value in op.results))
     bodies = [region for region in program.regions() if _ends_with_products_in_flight(region)]
-    if (
-        len(bodies) != 1
-        or bodies[0] is program
-        or not all(op.name in _LIGHT or OPS[op.name].elementwise for op in tiled)
-    ):
+    is_light = all(op.name in _LIGHT or OPS[op.name].elementwise for op in tiled)
+    if len(bodies) != 1 or bodies[0] is program or not is_light:
         return
     Builder(bodies[0], stores[0].location).emit("resume_store", parts="one", registers=registers)
     outermost = next(op for op in loops if any(bodies[0] in region.regions() for region in op.regions))
@@ -58,4 +55,5 @@ def _put_after(program: Region, loop: Op, rest: Op) -> None:
     needed = behind([value for op in before if op not in free for value in op.reads()], before)
     moved = [op for op in free if op not in needed] if all(op in free or op in before for op in place) else []
     program.ops = [op for op in program.ops if op not in moved]
-    program.ops[program.ops.index(loop) + 1 : program.ops.index(loop) + 1] = [*moved, rest]
+    after = program.ops.index(loop) + 1
+    program.ops[after:after] = [*moved, rest]

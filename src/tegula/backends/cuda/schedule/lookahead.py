@@ -103,8 +103,10 @@ def prologue_results(kernel: Kernel) -> dict[Value, int]:
     """
     loaded = {load.result for loads in early_loads(kernel, Notes()).values() for load in loads}
     from_ring = {tile: tile.element.size for tile in loaded if tile.element.size <= 2 and not is_vector(tile)}
+    if not from_ring:
+        return {}
     computed: dict[Value, int] = {}
-    for op in kernel.body.walk() if from_ring else ():
+    for op in kernel.body.walk():
         computes = OPS[op.name].elementwise or op.name == "concat"
         if not (computes or op.name in ("reshape", "transpose")):
             continue

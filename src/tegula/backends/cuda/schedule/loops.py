@@ -16,7 +16,7 @@ from tegula.backends.cuda.schedule.held_factors import hold_factors
 from tegula.backends.cuda.schedule.lookahead import depth_of
 from tegula.backends.cuda.schedule.overlap import keep_in_flight, only_accumulates, overlap_within_trip
 from tegula.backends.cuda.schedule.persistence import may_wait_for_others, shares_out_evenly
-from tegula.backends.cuda.schedule.prefetch import Prefetcher
+from tegula.backends.cuda.schedule.prefetch import EarlyLoads
 from tegula.backends.cuda.schedule.registers import BESIDE_TILES, Liveness, consumer_budget
 from tegula.backends.cuda.schedule.rings import RingBuilder, multicasts
 from tegula.backends.cuda.schedule.rotation import (
@@ -39,17 +39,17 @@ _BESIDE_PRODUCED_TILES = 20  # registers, in a loop whose addresses a producer w
 def schedule_loops(kernel: Kernel, notes: Notes, thrifty: bool) -> None:
     """A `thrifty` schedule does nothing that would hold more in registers."""
     if any(op.name in LOOPS for op in kernel.body.walk()):
-        _Scheduler(kernel, notes, thrifty).run()
+        _LoopScheduler(kernel, notes, thrifty).run()
 
 
-class _Scheduler:
+class _LoopScheduler:
     def __init__(self, kernel: Kernel, notes: Notes, thrifty: bool) -> None:
         self.kernel = kernel
         self.notes = notes
         self.nesting = Nesting(kernel.body)
         self.liveness = Liveness(kernel)
         self.groups = group_loads(kernel, notes, self.liveness, thrifty)
-        self.prefetcher = Prefetcher(kernel, notes, self.liveness)
+        self.early_loads = EarlyLoads(kernel, notes, self.liveness)
         self.is_produced = any(group.filler == "producer" for groups in self.groups.values() for group in groups)
         available = consumer_budget(kernel) if self.is_produced else most_registers(kernel)
         self.registers = 0 if thrifty else available
@@ -92,7 +92,9 @@ class _Scheduler:
         spare = {
             body: self.registers - BESIDE_TILES - registers_when_overlapped(body, self.liveness) for body in bodies
         }
-        for stage in hold_factors(self.kernel, self.nesting, spare) if spare else ():
+        if not spare:
+            return
+        for stage in hold_factors(self.kernel, self.nesting, spare):
             self.notes.add(stage, "load: held in registers for the loop's products")
 
     def _ask_for_persistence(self, loop: Op) -> None:
@@ -143,7 +145,7 @@ class _Scheduler:
         before = Builder(Region(), loop.location)
         after = Builder(Region(), loop.location)
         if depth_of(loop, self.kernel) >= 2:
-            self.prefetcher.start_early(before, loop, groups, self.registers)
+            self.early_loads.start_early(before, loop, groups, self.registers)
         rings = [
             RingBuilder(self.kernel, group, body, self._ring(group, kind=number), self.notes)
             for number, group in enumerate(groups)

@@ -46,10 +46,12 @@ def only_accumulates(body: Region) -> bool:
             return False
     for first in (op for op in products if op.operands[2].op not in products):
         last = first
-        while isinstance(later := users[last.result][0], Op):
-            if later not in products or not may_follow(first, later):
+        (user,) = users[last.result]
+        while isinstance(user, Op):
+            if user not in products or not may_follow(first, user):
                 return False
-            last = later
+            last = user
+            (user,) = users[last.result]
         if carried.get(last.result) is not first.operands[2]:
             return False
     return bool(products)
@@ -99,7 +101,8 @@ def overlap_within_trip(body: Region, liveness: Liveness, budget: int) -> bool:
     may_move = not (moves_accesses and any(writes(op) or orders_memory(op) for op in body.walk()))
     # The filling of a ring may share an address's arithmetic, and has to keep its place.
     may_move &= all(op.results or op.name == "keep_packed" for op in aside)
-    for order in [issued_together, body.ops] if may_move else [body.ops]:
+    orders = [issued_together, body.ops] if may_move else [body.ops]
+    for order in orders:
         ops = with_mma_waits(order, body)
         if liveness.peak(Region(body.arguments, ops, body.results)) <= budget:
             leave_in_flight(ops, body)

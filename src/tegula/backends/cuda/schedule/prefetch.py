@@ -28,9 +28,9 @@ from tegula.ir.types import I32, I64, Type
 from tegula.passes.analysis.addresses import Addresses
 from tegula.passes.analysis.recompute import recomputable
 
-_BESIDE_DOTS = 16
-_WITHOUT_DOTS = 32  # registers for loads in flight
-_SECTOR = 32
+_BESIDE_DOTS = 16  # registers for loads in flight
+_WITHOUT_DOTS = 32  # likewise
+_SECTOR = 32  # bytes
 _LONG_ROW = 2048  # bytes
 _FEW_PROGRAMS = 288  # two for each multiprocessor of a large GPU
 _SHORT_TRIP = 64  # ops
@@ -39,7 +39,7 @@ _MANY_WARPS = 8
 _LONGEST_CHAIN = 3  # of loads that give each other's addresses
 
 
-class Prefetcher:
+class EarlyLoads:
     def __init__(self, kernel: Kernel, notes: Notes, liveness: Liveness) -> None:
         self.kernel = kernel
         self.notes = notes

@@ -85,11 +85,12 @@ def _at_origin(form: Polynomial) -> Polynomial:
 
 
 def patch_of(access: Op, raiser: Raiser) -> Patch:
-    addresses, kernel = raiser.addresses, raiser.kernel
+    addresses = raiser.addresses
+    kernel = raiser.kernel
     pointer, mask, data = access.operands
     sides = pointer.shape
     chunk = _CHUNK // pointer.scalar.size
-    if access.results and repr(data.constant) not in ("0", "0.0"):
+    if access.results and not data.is_zero:
         raise NotABlock("masked elements are not zero")
     if kernel.options.wide_offsets or chunk < 4 or min(sides) == 1 or len(sides) > 2:
         raise NotABlock("its array is not known to the host")

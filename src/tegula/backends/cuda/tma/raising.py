@@ -24,7 +24,7 @@ class NotABlock(Exception):
 
 
 @dataclass
-class Axis:
+class ArrayAxis:
     size: Polynomial | None  # None for an axis without end
     stride: Polynomial
     start: Polynomial
@@ -32,9 +32,9 @@ class Axis:
 
 
 @dataclass
-class Array:
+class StridedArray:
     base: Polynomial
-    axes: list[Axis]  # the further ones first
+    axes: list[ArrayAxis]  # the further ones first
     tile: Shape
 
     @property
@@ -47,17 +47,19 @@ class Raiser:
         self.kernel = kernel
         self.addresses = addresses
 
-    def array_of(self, access: Op) -> Array:
+    def array_of(self, access: Op) -> StridedArray:
         shape = (access.results or access.operands)[-1].shape
         form = self.addresses.form
         if access.name.startswith("block"):
             block = Block.of(access.operands)
             base = form(block.base)
-            axes = [Axis(form(size), form(stride), form(start)) for size, stride, start in zip(*block[1:], strict=True)]
+            axes = [
+                ArrayAxis(form(size), form(stride), form(start)) for size, stride, start in zip(*block[1:], strict=True)
+            ]
         else:
             base, axes = self._raise(access, shape)
         base = self._absorb(base, axes)
-        array = Array(base, axes, (1,) * (len(axes) - len(shape)) + shape)
+        array = StridedArray(base, axes, (1,) * (len(axes) - len(shape)) + shape)
         if len(axes) > MOST_AXES:
             raise NotABlock(f"it would need {len(axes)} axes, and TMA has {MOST_AXES}")
         parts = [base, *array.sizes, *(axis.stride for axis in axes)]
@@ -69,7 +71,7 @@ class Raiser:
             axis.coordinate = self._coordinate_type(axis, side)
         return array
 
-    def _coordinate_type(self, axis: Axis, side: int) -> Scalar:
+    def _coordinate_type(self, axis: ArrayAxis, side: int) -> Scalar:
         if axis.size is None:
             # Only the 32 bits of TMA's coordinates end such an axis, and an array of 2^31 elements may go on.
             if self.addresses.fits(axis.start + side * self.kernel.options.wide_offsets, I32):
@@ -111,7 +113,7 @@ class Raiser:
     def _on_device(self, atom: Atom) -> bool:
         return not self._known_to_host(atom)
 
-    def _absorb(self, base: Polynomial, axes: list[Axis]) -> Polynomial:
+    def _absorb(self, base: Polynomial, axes: list[ArrayAxis]) -> Polynomial:
         """Moves the part of the base that the host cannot know into coordinates, and returns the rest."""
         moving = base.part(lambda atom: self._on_device(atom) and not _is_pointer(atom))
         endless = [axis for axis in axes if axis.size is None and len(axis.stride.terms) == 1]
@@ -122,7 +124,7 @@ class Raiser:
             # Coordinates have 32 bits, so one must not take in a size or a stride.
             fitting = [axis for axis in fitting if stride.divide(axis.stride)[0].constant is not None]
             if not fitting:
-                fitting = [Axis(None, stride, Polynomial())]
+                fitting = [ArrayAxis(None, stride, Polynomial())]
                 axes.insert(0, fitting[0])
                 endless += fitting
             home = max(fitting, key=lambda axis: abs(*axis.stride.terms.values()))
@@ -131,9 +133,9 @@ class Raiser:
             raise NotABlock("a coordinate may be negative")
         return base - moving
 
-    def _raise(self, access: Op, shape: Shape) -> tuple[Polynomial, list[Axis]]:
+    def _raise(self, access: Op, shape: Shape) -> tuple[Polynomial, list[ArrayAxis]]:
         pointer, mask, data = access.operands
-        if access.results and repr(data.constant) not in ("0", "0.0"):
+        if access.results and not data.is_zero:
             raise NotABlock("masked elements are not zero")
         if (given := self.addresses.bounds(mask)) is None:
             raise NotABlock("its mask is not a set of bounds")
@@ -146,7 +148,7 @@ class Raiser:
         for number in range(len(shape)):
             along = Polynomial.of(coordinate(number))
             stride, address = address.divide(along)
-            axis = Axis(None, stride, Polynomial())
+            axis = ArrayAxis(None, stride, Polynomial())
             for bound in dict.fromkeys(bounds):
                 # size - 1 - (start + coordinate) >= 0
                 room = bound + along + 1

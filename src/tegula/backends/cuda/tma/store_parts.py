@@ -40,7 +40,9 @@ class Run(NamedTuple):
 
 def share_of_warpgroups(tile: SharedTile, layout: Layout) -> Share | None:
     """If one factor tells the groups apart, and leaves each of them whole boxes."""
-    for axis, factors in enumerate(layout.axes if layout.threads > GROUP and layout.extents == tile.shape else ()):
+    if layout.threads <= GROUP or layout.extents != tile.shape:
+        return None
+    for axis, factors in enumerate(layout.axes):
         at, outermost = next(((at, factor) for at, factor in enumerate(factors) if factor.stride), (0, Factor(1)))
         if outermost.size * outermost.stride == layout.threads and GROUP % outermost.stride == 0:
             own = layout.with_axis(axis, (Factor(GROUP // outermost.stride, outermost.stride), *factors[at + 1 :]))
@@ -58,7 +60,9 @@ def cut(tile: SharedTile, layout: Layout, most: int) -> list[Run]:
         return max(first.size, most), sum(math.prod(run.counts) for run in runs), len(runs), first.row_bytes, first.size
 
     whole = [Run((1,) * len(tile.shape), (ZERO,) * len(tile.shape), tile, layout)]
-    return min([whole, *(_cuts(tile, layout) if layout.extents == tile.shape and tile.size > most else ())], key=cost)
+    if layout.extents != tile.shape or tile.size <= most:
+        return whole
+    return min([whole, *_cuts(tile, layout)], key=cost)
 
 
 def _cuts(tile: SharedTile, layout: Layout) -> Iterator[list[Run]]:
@@ -73,8 +77,12 @@ def _cuts(tile: SharedTile, layout: Layout) -> Iterator[list[Run]]:
         counts = {down: count, across: width // columns}
         smaller: Layout | None = layout
         for axis, side in sides.items():
-            smaller = smaller if not smaller or side == tile.shape[axis] else smaller.resized(axis, side)
-        if not smaller or not box_rows(part := replace(tile, shape=smaller.extents)):
+            if smaller and side != tile.shape[axis]:
+                smaller = smaller.resized(axis, side)
+        if not smaller:
+            return None
+        part = replace(tile, shape=smaller.extents)
+        if not box_rows(part):
             return None
         axes = range(len(tile.shape))
         return Run(tuple(counts.get(axis, 1) for axis in axes), moved((ZERO,) * len(axes), down, top), part, smaller)

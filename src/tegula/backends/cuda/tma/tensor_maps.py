@@ -19,8 +19,9 @@ MOST_AXES = 5
 LONGEST_AXIS = (1 << 31) - 1
 _LONGEST_BOX = 256
 _MOST_MAPS = 64  # for one access; the parameters hold 32 KB
+# A recipe spells out each use of a value anew.
 _DEEPEST = 40
-_MOST_STEPS = 500  # of a recipe, which spells out each use of a value anew
+_MOST_STEPS = 500
 _LONGEST_STEP = 8
 _WINDOW_BITS = {1: 16, 2: 8, 3: 5}  # of a corner and of a tap in im2col mode, by the number of spatial axes
 
@@ -70,13 +71,13 @@ def _recipe(value: Value, kernel: Kernel, known: Mapping[Value, bool], steps: It
 
 
 @dataclass(frozen=True)
-class Choice:
+class ArrayChoice:
     condition: Value
     chosen: "Arrays"
     other: "Arrays"
 
 
-Arrays: TypeAlias = Choice | list[Recipe]
+Arrays: TypeAlias = ArrayChoice | list[Recipe]
 
 
 def on_host(values: list[Value], kernel: Kernel) -> Arrays:
@@ -89,13 +90,13 @@ def on_host(values: list[Value], kernel: Kernel) -> Arrays:
         except NotOnHost as unknown:
             if (condition := unknown.condition) is None or next(budget, None) is None:
                 raise NotOnHost from None
-            return Choice(condition, under(known | {condition: True}), under(known | {condition: False}))
+            return ArrayChoice(condition, under(known | {condition: True}), under(known | {condition: False}))
 
     return under({})
 
 
 def conditions_of(arrays: Arrays) -> list[Value]:
-    if not isinstance(arrays, Choice):
+    if not isinstance(arrays, ArrayChoice):
         return []
     return [arrays.condition, *conditions_of(arrays.chosen), *conditions_of(arrays.other)]
 
@@ -135,7 +136,7 @@ class TensorMaps:
         """C++ for the address of the block's map. `how` holds the access's attributes, and none for a store."""
 
         def chosen(arrays: Arrays) -> str:
-            if isinstance(arrays, Choice):
+            if isinstance(arrays, ArrayChoice):
                 return f"({spell(arrays.condition)} ? {chosen(arrays.chosen)} : {chosen(arrays.other)})"
             name = block.base.name or "an array"
             if isinstance(block, Window):

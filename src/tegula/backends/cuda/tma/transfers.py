@@ -13,7 +13,7 @@ from tegula.backends.cuda.schedule.lookahead import LOADS, early_loads, irregula
 from tegula.backends.cuda.schedule.ordering import Ordering, orders_memory
 from tegula.backends.cuda.targets import Target
 from tegula.backends.cuda.tma.patches import Patch, patch_of
-from tegula.backends.cuda.tma.raising import Array, NotABlock, Raiser
+from tegula.backends.cuda.tma.raising import NotABlock, Raiser, StridedArray
 from tegula.backends.cuda.tma.tensor_maps import MOST_AXES, NotOnHost, box_rows, on_host
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Value
@@ -26,14 +26,16 @@ from tegula.passes.blocks import expand_blocks
 from tegula.passes.rewriting import rewrite
 from tegula.passes.windows import expand_windows
 
-_Mapping: TypeAlias = Array | Patch | Window
+_Mapping: TypeAlias = StridedArray | Patch | Window
 
 _SMALLEST_STORE = 4096  # bytes; under that, staging costs more than it saves
 
 
 def choose_transfers(kernel: Kernel, target: Target, notes: Notes) -> None:
     addresses = Addresses(kernel)
-    arrays = _Chooser(kernel, addresses, notes).choose() if target.has_tma and not kernel.options.general else {}
+    arrays = (
+        _TransferChooser(kernel, addresses, notes).choose() if target.has_tma and not kernel.options.general else {}
+    )
     kept: set[Op] = set()
 
     def as_block(builder: Builder, op: Op) -> list[Value] | None:
@@ -56,7 +58,7 @@ def choose_transfers(kernel: Kernel, target: Target, notes: Notes) -> None:
     expand_windows(kernel, keep=kept.__contains__)
 
 
-def _block_of(builder: Builder, array: Array) -> Block:
+def _block_of(builder: Builder, array: StridedArray) -> Block:
     # Only the host computes the sizes and the strides.
     sizes = [materialize(builder, size, _element_for(size)) for size in array.sizes]
     strides = [materialize(builder, axis.stride, _element_for(axis.stride)) for axis in array.axes]
@@ -74,9 +76,11 @@ def _is_matrix(tile: Value) -> bool:
     return len(tile.shape) >= 2 and math.prod(tile.shape[:-2]) == 1
 
 
-class _Chooser:
+class _TransferChooser:
     def __init__(self, kernel: Kernel, addresses: Addresses, notes: Notes) -> None:
-        self.kernel, self.addresses, self.notes = kernel, addresses, notes
+        self.kernel = kernel
+        self.addresses = addresses
+        self.notes = notes
         self.ordering = Ordering(kernel)
         self.nesting = Nesting(kernel.body)
         self.raiser = Raiser(kernel, addresses)
@@ -92,7 +96,9 @@ class _Chooser:
                 chosen |= self._arrays(loads)
         chosen |= self._arrays(irregular_loads(self.kernel))
         chosen |= self._arrays(self._lasting_factors(chosen))
-        for op in self.ops if chosen else ():
+        if not chosen:
+            return {}
+        for op in self.ops:
             if op.name in ("store", "block_store") and self._stores_product(op) and (array := self._array(op)):
                 chosen[op] = array
         return chosen
@@ -132,7 +138,7 @@ class _Chooser:
             self.notes.add(access, f"{access.name.rpartition('_')[2]}: no TMA, because {reason}")
             return None
 
-    def _array_or_patch(self, access: Op) -> Array | Patch:
+    def _array_or_patch(self, access: Op) -> StridedArray | Patch:
         try:
             array = self.raiser.array_of(access)
         except NotABlock:
@@ -145,7 +151,8 @@ class _Chooser:
         return array
 
     def _window(self, load: Op) -> Window:
-        window, tile = Window.of(load.operands), SharedTile(load.result.element, load.result.shape, 1)
+        window = Window.of(load.operands)
+        tile = SharedTile(load.result.element, load.result.shape, 1)
         if len(window.shape) > MOST_AXES:
             raise NotABlock(f"im2col mode has {MOST_AXES - 2} spatial axes at most")
         if window.strides[-1].constant != 1:
@@ -187,7 +194,7 @@ class _Chooser:
             raise NotABlock("its rows are not multiples of 32 bytes, or cannot be cut into boxes")
         return tile
 
-    def _check_tile(self, access: Op, array: Array) -> None:
+    def _check_tile(self, access: Op, array: StridedArray) -> None:
         element = access.operands[0].scalar
         tile = self._check_box(access, array.tile, [axis.stride for axis in array.axes])
         if self.addresses.form_divisor(array.axes[tile.axis].start) * element.size % 16:

@@ -10,6 +10,7 @@ from tegula.ir.nodes import Op, Value
 from tegula.ir.types import F32, F64
 
 _PTX_TYPES = {"f32": "tf32", "i8": "s8", "f8e4": "e4m3", "f8e5": "e5m2"}
+A_WORDS = '"r"(a_upper[0]), "r"(a_lower[0]), "r"(a_upper[1]), "r"(a_lower[1])'
 
 
 def origin_along(rank: int, axis: int, index: Index) -> Point:
@@ -41,14 +42,16 @@ def fragment_words(tiles: Tiles, operand: Value, layout: Layout, depth_axis: int
 
 def _is_rounded(tiles: Tiles, tile: Value) -> bool:
     """Whether it became tf32 on its way into shared memory."""
-    tile = fetch.operands[0] if (fetch := tile.made_by("fetch")) else tile
-    if not (wait := tile.made_by("wait")):
-        return bool((stage := tile.made_by("stage")) and stage["tf32"])
+    if fetch := tile.made_by("fetch"):
+        tile = fetch.operands[0]
+    if stage := tile.made_by("stage"):
+        return bool(stage["tf32"])
+    wait = tile.made_by("wait")
+    if not wait:
+        return False
     number = wait.results.index(tile)
-    copies = [
-        user for user in tiles.users[wait.operands[0]] if isinstance(user, Op) and user.attributes.get("tile") == number
-    ]
-    return all(copy.attributes.get("tf32") for copy in copies)
+    ring_ops = [user for user in tiles.users[wait.operands[0]] if isinstance(user, Op)]
+    return all(op.attributes.get("tf32") for op in ring_ops if op.attributes.get("tile") == number)
 
 
 def ptx_types(op: Op) -> tuple[str, str, str]:
@@ -67,6 +70,3 @@ def sum_operands(op: Op, columns: int) -> str:
         f"{row}[{pair + at}]" for pair in range(0, columns // 4, 2) for row in ("upper", "lower") for at in (0, 1)
     )
     return ", ".join(f'"+{letter}"({place})' for place in places)
-
-
-A_WORDS = '"r"(a_upper[0]), "r"(a_lower[0]), "r"(a_upper[1]), "r"(a_lower[1])'

@@ -1,7 +1,9 @@
-"""Products by `wgmma` and FMA, and the staging of their operands."""
+"""The `mma` op by `wgmma` and by FMA, and the staging of its operands.
+
+A `wgmma` of 64x256x64 in bf16 is a fence, four instructions that each take 16 of K, a commit, and perhaps a wait.
+"""
 
 import math
-from functools import partial
 
 from tegula.backends.cuda.emit.arithmetic import c_type
 from tegula.backends.cuda.emit.mma.mma_sync import emit_mma_sync
@@ -117,20 +119,26 @@ class _Wgmma:
         has_warps = self.down * self.across * WARP <= tiles.threads
         if not (isinstance(b_tile, SharedTile) and tiles.target.has_wgmma and has_warps):
             raise CompilationError(op.location.report("wgmma needs sm_90a, its warps, and B in shared memory"))
+        # An operand lies across if K is not its contiguous axis.
         self.b_across = b_tile.axis != beneath(b)[1][0]
         self.a_across = isinstance(a_tile, SharedTile) and a_tile.axis != beneath(a)[1][1]
         self.columns = op.result.shape[1] // self.across
-        if op["narrow_depth"]:
-            self.width = narrow_width(op, tiles.threads // WARP)
-        else:
-            unit = b_tile.width // 2 if self.b_across and self.columns > WIDEST else 16 if a.element.is_integer else 8
-            self.width = next((each for each in range(WIDEST, 0, -unit) if self.columns % each == 0), 8)
+        self.width = self._width(op, b_tile)
         self.step_depth = STEP_BYTES // a.element.size
         self.steps = a.shape[1] // self.step_depth
         self.bands = op.result.shape[0] // (16 * self.down)
         self.parts = self.columns // self.width
         self.words = None if isinstance(a_tile, SharedTile) else fragment_words(tiles, a, fragments.a(a.shape[1]), 1)
         self.call = _wgmma(tiles, op, self.width, bool(self.words), self.a_across, self.b_across)
+
+    def _width(self, op: Op, b_tile: SharedTile) -> int:
+        """The most columns of one instruction that divide the group's own."""
+        if op["narrow_depth"]:
+            return narrow_width(op, self.tiles.threads // WARP)
+        unit = 16 if self.a.element.is_integer else 8
+        if self.b_across and self.columns > WIDEST:
+            unit = b_tile.width // 2  # each part must start on a slab
+        return next((width for width in range(WIDEST, 0, -unit) if self.columns % width == 0), 8)
 
     def first_register(self, band: Index, half: Index | int, part: Index) -> Index:
         """Of the sum, in a thread's upper or lower row."""
@@ -164,23 +172,35 @@ def _descriptor(tiles: Tiles, operand: Value, corner: Point, across: bool) -> st
 
 
 def _wgmma(tiles: Tiles, op: Op, width: int, from_registers: bool, a_across: bool, b_across: bool) -> str:
+    """Defines the function for one instruction."""
     element = op.operands[0].element
-    count = width // 2
-    types = ptx_types(op)
-    instruction = f"m64n{width}k{STEP_BYTES // element.size}.{'.'.join(types)}"
-    name = f"ptx_wgmma_{instruction.replace('.', '_')}_{'r' if from_registers else 'nt'[a_across]}{'nt'[b_across]}"
-    b_slot = count + (4 if from_registers else 1)
-    operands = [slots(0, count), slots(count, 4) if from_registers else f"%{count}", f"%{b_slot}", "p"]
-    operands += ["1", "1"] * element.is_float
-    operands += [str(int(flag)) for flag in ([a_across] * (not from_registers) + [b_across]) if element.size == 2]
+    instruction = f"m64n{width}k{STEP_BYTES // element.size}.{'.'.join(ptx_types(op))}"
+    count = width // 2  # registers of the sum
+    if from_registers:
+        a_place = "r"
+        a_slots = slots(count, 4)
+        a_parameters = "const u32* a_upper, const u32* a_lower"
+        a_inputs = A_WORDS
+        b_slot = count + 4
+    else:
+        a_place = "t" if a_across else "n"
+        a_slots = f"%{count}"
+        a_parameters = "u64 a"
+        a_inputs = '"l"(a)'
+        b_slot = count + 1
+    name = f"ptx_wgmma_{instruction.replace('.', '_')}_{a_place}{'t' if b_across else 'n'}"
+    operands = [slots(0, count), a_slots, f"%{b_slot}", "p"]  # `p` says whether to add to the sum
+    if element.is_float:
+        operands += ["1", "1"]  # the signs of A and B
+    if element.size == 2:
+        transposed = [b_across] if from_registers else [a_across, b_across]
+        operands += [str(int(flag)) for flag in transposed]
     text = f"wgmma.mma_async.sync.aligned.{instruction} {', '.join(operands)};"
     text = f"{{\\n.reg .pred p;\\nsetp.ne.b32 p, %{b_slot + 1}, 0;\\n{text}\\n}}"
     sums = c_type(op.result.element)
-    a, inputs = ("const u32* a_upper, const u32* a_lower", A_WORDS) if from_registers else ("u64 a", '"l"(a)')
-    body = f'  asm volatile("{text}"\n    : {sum_operands(op, width)}\n    : {inputs}, "l"(b), "r"((int)adds));'
-    return tiles.source.define(
-        name, f"DEVICE void {name}({sums}* upper, {sums}* lower, {a}, u64 b, bool adds) {{\n{body}\n}}"
-    )
+    header = f"DEVICE void {name}({sums}* upper, {sums}* lower, {a_parameters}, u64 b, bool adds)"
+    body = f'  asm volatile("{text}"\n    : {sum_operands(op, width)}\n    : {a_inputs}, "l"(b), "r"((int)adds));'
+    return tiles.source.define(name, f"{header} {{\n{body}\n}}")
 
 
 def _emit_fma(tiles: Tiles, op: Op, fragments: Fragments, total: Registers) -> None:
@@ -200,10 +220,11 @@ def _emit_fma(tiles: Tiles, op: Op, fragments: Fragments, total: Registers) -> N
         left = widened(a, fragments.a(depth), -1, step * depth)
         right = widened(b, fragments.b(depth), -2, step * depth)
         with tiles.each(depth) as within, tiles.each(total.layout.registers) as register:
-            at = partial(placed, total.layout.point(register), index=within)
-            x = left.at(at(rank - 1))
-            y = right.at(at(rank - 2))
+            point = total.layout.point(register)
+            x = left.at(placed(point, rank - 1, within))
+            y = right.at(placed(point, rank - 2, within))
             z = total[register]
-            tiles.line(
-                f"{z} = fma{'f' * (sums == F32)}({x}, {y}, {z});" if sums.is_float else f"{z} = add({z}, {x} * {y});"
-            )
+            if sums.is_float:
+                tiles.line(f"{z} = {'fmaf' if sums == F32 else 'fma'}({x}, {y}, {z});")
+            else:
+                tiles.line(f"{z} = add({z}, {x} * {y});")

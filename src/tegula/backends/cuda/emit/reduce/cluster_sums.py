@@ -2,7 +2,7 @@
 
 import math
 
-from tegula.backends.cuda.emit.shared_access import pack_type, store_tile
+from tegula.backends.cuda.emit.shared_access import element_of, pack_type, store_tile
 from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.layout.indices import moved, opaque
 from tegula.backends.cuda.layout.shared_tiles import SharedTile
@@ -28,7 +28,7 @@ def emit_reduce_scatter(tiles: Tiles, op: Op) -> None:
         packed = tiles.bind("part", kind, f"load_from_block<{kind}>(shared + {address}, {block})")
         with tiles.each(width) as within:
             total = result.at(moved(point, axis, within))
-            addend = f"{packed}.at[{within}]" if width > 1 else packed
+            addend = element_of(packed, within, width)
             added = f"{total} + {addend}" if element.is_float else f"add<int>({total}, {addend})"
             tiles.line(f"{total} = {block} == 0 ? {addend} : {added};")
     # No block may end, or use the buffer again, while another still reads it.

@@ -8,7 +8,7 @@ from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.emit.writer import Registers
 from tegula.backends.cuda.layout.indices import Index
 from tegula.backends.cuda.layout.layouts import Layout
-from tegula.ir.nodes import Op
+from tegula.ir.nodes import Op, Region
 from tegula.ir.types import I1, Element, Type
 
 
@@ -19,24 +19,29 @@ class Combiner:
         self.tiles = tiles
         self.op = op
         self.axis = op["axis"]
-        # A last operand says whether a partial result holds anything yet, since the region has no neutral element.
-        self.elements: list[Element] = [value.element for value in op.operands] + [I1] * padded
+        self.elements: list[Element] = [value.element for value in op.operands]
+        if padded:
+            # A last operand says whether a partial result holds anything yet, since the region has no neutral element.
+            self.elements.append(I1)
         self.name = tiles.source.name("combine")
-        region = op.regions[0]
-        count = len(op.operands)
+        self._define(op.regions[0], emit_region, padded)
+
+    def _define(self, region: Region, emit_region: EmitRegion, padded: bool) -> None:
+        tiles = self.tiles
         outs, lefts, rights = ([tiles.source.name(stem) for _ in self.elements] for stem in ("out", "left", "right"))
+        count = len(self.op.operands)
         for value, name in zip(region.arguments, lefts[:count] + rights[:count], strict=True):
             tiles.name_scalar(value, name)
-        groups = ((outs, "&"), (lefts, ""), (rights, ""))
-        listed = ", ".join(
-            f"{c_type(e)}{mark} {n}" for names, mark in groups for e, n in zip(self.elements, names, strict=True)
-        )
-        with tiles.block(f"const auto {self.name} = [&]({listed})", "};"):
+        types = [c_type(element) for element in self.elements]
+        parameters = [f"{type}& {name}" for type, name in zip(types, outs, strict=True)]
+        parameters += [f"{type} {name}" for type, name in zip(types * 2, lefts + rights, strict=True)]
+        with tiles.block(f"const auto {self.name} = [&]({', '.join(parameters)})", "};"):
             emit_region(region)
             for at, value in enumerate(region.results):
-                both = tiles.read(value)
-                chosen = f"!{lefts[-1]} ? {rights[at]} : !{rights[-1]} ? {lefts[at]} : ({both})" if padded else both
-                tiles.line(f"{outs[at]} = {chosen};")
+                combined = tiles.read(value)
+                if padded:
+                    combined = f"!{lefts[-1]} ? {rights[at]} : !{rights[-1]} ? {lefts[at]} : ({combined})"
+                tiles.line(f"{outs[at]} = {combined};")
             if padded:
                 tiles.line(f"{outs[-1]} = {lefts[-1]} || {rights[-1]};")
 

@@ -258,7 +258,9 @@ def _across_a_warp(tiles: Tiles, operation: str, element: Scalar, value: str) ->
         key = f"{value} != {value} ? {losing} : {_FLIPPED.format(bits)}"
         winner = tiles.bind("winner", I32, _across_a_warp(tiles, operation, I32, key))
         return f"bit_cast<float>({_FLIPPED.format(winner)})"
-    kind = "b32" if operation in ("and", "or", "xor") else "s32" if element.is_signed else "u32"
+    kind = "s32" if element.is_signed else "u32"
+    if operation in ("and", "or", "xor"):
+        kind = "b32"
     name = f"ptx_redux_{operation}_{kind}"
     statement = f'asm volatile("redux.sync.{operation}.{kind} %0, %1, 0xffffffff;" : "=r"(all) : "r"(mine));'
     tiles.source.define(name, f"DEVICE u32 {name}(u32 mine) {{ u32 all; {statement} return all; }}")

@@ -1,4 +1,7 @@
-"""Copies between shared memory and arrays through TMA, one box at a time."""
+"""Copies between shared memory and arrays through TMA, one box at a time.
+
+A box is at most 256 rows of one slab. A row of 128 bf16 is two slabs, so a tile of 128x128 is two boxes.
+"""
 
 import math
 from collections.abc import Callable
@@ -60,12 +63,18 @@ class Transfers:
         )
 
     def load(self, op: Op, tile: SharedTile, barrier: str, blocks: int) -> None:
+        """With several `blocks`, each loads its share of the boxes for all of them."""
         rank = len(tile.shape)
-        everyone = [f'"h"((u16){(1 << blocks) - 1})'] * (blocks > 1)
+        name = f"ptx_tma_load_{rank}d"
         instruction = "shared::cluster.global.mbarrier::complete_tx::bytes"
-        instruction += ".multicast::cluster [%0], {map}, [%1], %2" if everyone else " [%0], {map}, [%1]"
-        name = f"ptx_tma_load_{rank}d{'_multicast' * bool(everyone)}"
-        self._wrapper(name, rank, "u32 to, u32 barrier", instruction, ['"r"(to)', '"r"(barrier)', *everyone])
+        operands = "[%0], {map}, [%1]"
+        inputs = ['"r"(to)', '"r"(barrier)']
+        if blocks > 1:
+            name += "_multicast"
+            instruction += ".multicast::cluster"
+            operands += ", %2"
+            inputs.append(f'"h"((u16){(1 << blocks) - 1})')
+        self._wrapper(name, rank, "u32 to, u32 barrier", f"{instruction} {operands}", inputs)
         self.boxes(op, tile, (ZERO,) * rank, lambda map, to, at: f"{name}({map}, {to}, {barrier}, {at});", blocks)
 
     def store(self, op: Op, part: SharedTile, origin: Point) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from tegula.backends.cuda.emit.shared_access import Reader, pack, pack_type, shifted, store_tile
+from tegula.backends.cuda.emit.shared_access import Reader, element_of, pack, pack_type, shifted, store_tile
 from tegula.backends.cuda.emit.tiles import Tiles
 from tegula.backends.cuda.emit.tma.boxes import Transfers
 from tegula.backends.cuda.layout.indices import Index, Point, moved, placed
@@ -158,28 +158,31 @@ class _LateStore:
     """A store whose tile, packed in words, and whose place outlive its program."""
 
     def __init__(self, route: _Route, registers: int, is_last: str) -> None:
-        self.route = route
-        self.is_last = is_last
         tiles = route.tiles
         op = route.op
-        value = op.operands[-1]
-        layout = tiles.layouts[op]
-        block = Block.of(op.operands)
+        self.route = route
         self.tiles = tiles
-        self.value = value
-        self.layout = layout
+        self.is_last = is_last  # C++ for whether no program follows in this block
+        self.value = value = op.operands[-1]
+        self.layout = layout = tiles.layouts[op]
+
+        # The tile, with neighbours along one axis packed in a word.
         self.axis = max(range(len(value.shape)), key=lambda axis: (layout.run(axis) % 2 == 0, axis))
         self.width = math.gcd(layout.run(self.axis), max(4 // value.element.size, 1))
         *outer, (run, _) = layout.axes[self.axis] if self.width > 1 else (*layout.axes[self.axis], Factor(1))
         self.words = layout.with_axis(self.axis, (*outer, Factor(run // self.width)))
         self.held = tiles.source.name("held")
         tiles.line(f"{pack_type(value.element, self.width)} {self.held}[{self.words.registers}];")
-        # The first parts leave at once if the registers cannot hold all.
-        room = registers * self.width * value.element.size * tiles.threads // route.share.teams
-        self.first = next(at for at in range(len(route.parts) + 1) if sum(route.parts[at:]) <= room)
+
+        # Its place: the coordinates, and whatever chooses among tensor maps.
+        block = Block.of(op.operands)
         choices = conditions_of(on_host([block.base, *block.shape, *block.strides], tiles.kernel))
         scalars = [each for each in dict.fromkeys([*block.starts, *choices]) if each.constant is None]
         self.place = {each: tiles.declare("held_at", each.type, tiles.scalar_layout) for each in scalars}
+
+        # The first parts leave at once if the registers cannot hold all.
+        room = registers * self.width * value.element.size * tiles.threads // route.share.teams
+        self.first = next(at for at in range(len(route.parts) + 1) if sum(route.parts[at:]) <= room)
         self.next = tiles.source.name("next_part")
         tiles.line(f"int {self.next} = {len(route.parts)};")
         if count := len(route.parts) - self.first:
@@ -197,15 +200,23 @@ class _LateStore:
         tiles.line(f"{self.next} = {self.first};")
 
     def resume(self, everything: bool) -> None:
-        for value in self.place if everything else ():
-            if value in self.tiles.homes:
-                self.tiles.line(f"compute_by_now({self.tiles.read(value)});")
-        test = "<=" if everything else "=="
-        with self.tiles.block(f"if ({self.next} < {len(self.route.parts)})"):
-            self._send(lambda turn: f"{turn} >= {self.first} && " * bool(self.first) + f"{self.next} {test} {turn}")
-            self.tiles.line(f"{self.next} = {len(self.route.parts)};" if everything else f"{self.next}++;")
+        tiles = self.tiles
+        count = len(self.route.parts)
+        if everything:
+            for value in self.place:
+                if value in tiles.homes:
+                    tiles.line(f"compute_by_now({tiles.read(value)});")
+
+        def is_due(turn: Index) -> str:
+            is_next = f"{self.next} {'<=' if everything else '=='} {turn}"
+            return f"{turn} >= {self.first} && {is_next}" if self.first else is_next
+
+        with tiles.block(f"if ({self.next} < {count})"):
+            self._send(is_due)
+            tiles.line(f"{self.next} = {count};" if everything else f"{self.next}++;")
 
     def _send(self, when: Callable[[Index], str]) -> None:
+        """To the place that was held, and not to the current program's."""
         tiles = self.tiles
         homes = self.tiles.homes
         tiles.homes = homes | self.place
@@ -215,4 +226,4 @@ class _LateStore:
     def _read(self, point: Point) -> str:
         word, within = divmod(point[self.axis], self.width)
         register = self.words.locate(placed(point, self.axis, word))[0]
-        return f"{self.held}[{register}]" + f".at[{within}]" * (self.width > 1)
+        return element_of(f"{self.held}[{register}]", within, self.width)

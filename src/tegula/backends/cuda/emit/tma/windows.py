@@ -54,7 +54,8 @@ def load_window(tiles: Tiles, maps: TensorMaps, op: Op, tile: SharedTile, barrie
         place = [f"add<int>({channel}, {slab * columns})"]
         for side, step, padding in reversed(list(zip(window.sides, window.steps, window.padding, strict=True))):
             quotient = f"{rest} / {read(side)}" if unsigned == "u64" else f"{_divider(tiles)}({rest}, {read(side)})"
-            rest, whole = tiles.bind("pixel", unsigned, quotient), rest
+            whole = rest
+            rest = tiles.bind("pixel", unsigned, quotient)
             position = f"(int)({whole} - {rest} * {read(side)})"
             place.append(tiles.bind("at", "int", f"{position} * {read(step)} - {read(padding)}"))
         # The image after the last one is all zeros, which is what a tap outside the window reads.
