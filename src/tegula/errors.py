@@ -57,5 +57,9 @@ class DtypeError(TegulaError, TypeError):
     """An op does not take its operands' element types."""
 
 
+class OptionError(TegulaError, ValueError):
+    """An op does not know an option's value."""
+
+
 class InternalError(TegulaError):
     """A fault in Tegula itself, as opposed to a mistake in the user's program."""

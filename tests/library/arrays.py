@@ -6,7 +6,8 @@ from unittest import mock
 
 import numpy as np
 
-from tegula.library.planning import calls, plans
+from tegula.library import calls
+from tegula.library.planning import plans
 from tegula.runtime.devices import host_arrays_on, interpreter
 from tegula.runtime.observers import recording
 

@@ -1,10 +1,12 @@
+import functools
+
 import numpy as np
 import pytest
 import torch
 
 import tegula
 import tegula.language as tl
-from tegula.library.planning import calls
+from tegula.library import calls
 from tests.runtime.kernels import add, copy_block, increment, put_at
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -73,7 +75,8 @@ def test_a_view_past_the_end_of_its_storage_is_refused_cold_and_warm(route, monk
         kernel[(16,)](view, view, out := torch.empty_like(view), 256)
         return out / 2
 
-    monkeypatch.setattr(calls, "_survey", None)  # so that ops follow the route too
+    # So that ops follow the route too.
+    monkeypatch.setattr(calls, "_native_reader", functools.cache(calls._native_reader.__wrapped__))
     kernel, flat = tegula.jit(add), torch.ones(1024, device=device)
     view = flat[256:512].view(16, 16)
     for value in 1, 2, 3:

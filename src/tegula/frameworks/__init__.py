@@ -1,1 +1,1 @@
-"""Thin adapters, imported only when a framework's arrays appear."""
+"""The adapters of PyTorch, TensorFlow and JAX, each imported when its arrays appear, and what their graphs share."""

@@ -1,11 +1,10 @@
-"""Ops: kernels in the public language, with their shape checks and gradient rules."""
+"""The public ops. Each function spells its options, and hands the call to the adapter of its arrays."""
 
-from tegula.library.convolution import conv, conv_bprop, conv_transpose, conv_wgrad
-from tegula.library.custom import define
-from tegula.library.matmul.planner import dot, matmul
-from tegula.library.matmul.tiled import tiled_matmul, tiled_matmul_out
-from tegula.library.planning.bench_registry import bench_registry as bench_registry
+from tegula.frameworks.bench_registry import bench_registry as bench_registry
 from tegula.ops import blocksparse
+from tegula.ops.convolutions import conv, conv_bprop, conv_transpose, conv_wgrad
+from tegula.ops.custom import define
+from tegula.ops.products import dot, matmul, tiled_matmul, tiled_matmul_out
 
 __all__ = [
     "blocksparse",

@@ -127,36 +127,13 @@ class Adapter:
         """How native code reads arrays of this one's class, if it can."""
         return None
 
-    def circumstances(self, arrays: Sequence[Any]) -> Any:
-        """The part of `layout` that native code cannot read, for all of an op's arrays. Some may be None."""
-        return None
-
     def allocator(self, like: ArrayView, shape: Shape, element: Scalar) -> Callable[[], Any]:
         """`empty` with its arguments bound, for a plan to call on every run."""
         return partial(self.empty, like, shape, element)
 
-    def permits_tf32(self, array: Any) -> bool:
-        """Whether the library's own setting lets a product of this float32 array use tf32."""
-        return False
-
-    def convolves_in_tf32(self, array: Any) -> bool:
-        """The same for a convolution, which may have a setting of its own."""
-        return self.permits_tf32(array)
-
     def permuted(self, array: Any, order: Shape) -> Any:
         """A new result from `empty`, with its axes in another order and its memory as it is."""
         return array.transpose(*order)
-
-    def autodiff(self, array: Any) -> Callable[..., Any] | None:
-        """If the library is tracking the array's gradient, the function through which an op must be applied to it."""
-        return None
-
-    def times_later(self, result: Any, count: int) -> bool:
-        """Whether the result is in a graph, which will now time the op that makes it whenever it runs."""
-        return False
-
-    def overwritten(self, array: Any) -> None:
-        """Tells the library that an op has written into the array."""
 
     def write_notice(self) -> Callable[[Any], None] | None:
         """If the library must hear that a kernel's launch writes into an array, the function that tells it."""

@@ -70,7 +70,7 @@ def test_every_mode_and_transpose_with_random_layouts_and_strides(host_backend):
 
 
 def test_hoppers_plans_for_random_layouts_and_strides(monkeypatch):
-    monkeypatch.setattr("tegula.library.blocksparse.products.WORTH_REPACKING", 1)
+    monkeypatch.setattr("tegula.library.planning.copies.WORTH_REPACKING", 1)
     with planned_for(H100) as record:
         for seed, (mode, flags) in list(enumerate(FORMS))[::3]:
             rng = random.Random(seed)

@@ -37,7 +37,7 @@ def interpreted():
 @pytest.fixture
 def copies_pay(monkeypatch):
     monkeypatch.setattr(packing, "WORTH_REPACKING", 0)
-    monkeypatch.setattr("tegula.library.planning.calls._plans", {})
+    monkeypatch.setattr("tegula.library.calls._plans", {})
 
 
 def tile(m, n, k, split=None, **options):

@@ -32,7 +32,7 @@ def compiled_product(call):
         numbers = plan_of(step.kernel, step.grid, step.arguments(arrays), step.keywords).arguments.numbers
         guards = compiled.artifact.guards
         found.extend([compiled, [each for each in guards if not recipes.evaluate(each.condition, numbers, step.grid)]])
-        return [arrays[slot] for slot in plan.results]
+        return [arrays[result.slot] for result in plan.results]
 
     with planned_for(H100), mock.patch.object(Plan, "run", run):
         call()

@@ -15,7 +15,7 @@ import tegula.language as tl
 from tegula import ops
 from tegula.driver import Buffer, devices
 from tegula.frameworks.torch import ADAPTER
-from tegula.library.planning import calls
+from tegula.library import calls
 from tegula.runtime.devices import host_arrays_on, interpreter
 from tegula.runtime.observers import recording
 from tests.library.arrays import H100, LAYOUTS, exact, kernel_names, laid_out, planned_for, small_integers
@@ -78,8 +78,8 @@ def test_tf32_rounds_to_nearest_on_a_gpu(backend):
 def test_cuda_tensors_follow_pytorchs_precision(setting, permitted):
     torch.set_float32_matmul_precision(setting)
     try:
-        assert ADAPTER.permits_tf32(SimpleNamespace(is_cuda=True)) == permitted
-        assert not ADAPTER.permits_tf32(torch.ones(1))
+        assert ADAPTER.tf32(SimpleNamespace(is_cuda=True, dtype=torch.float32)).products == permitted
+        assert not ADAPTER.tf32(torch.ones(1)).products
     finally:
         torch.set_float32_matmul_precision("highest")
 
@@ -160,7 +160,7 @@ def test_random_shapes_strides_and_types(quick_backend):
 
 
 def test_random_cases_as_a_gpu_plans_them(monkeypatch, parts):
-    monkeypatch.setattr("tegula.library.matmul.planner.WORTH_REPACKING", 1)
+    monkeypatch.setattr("tegula.library.planning.copies.WORTH_REPACKING", 1)
     with planned_for(H100) as record:
         for seed in range(100, 125):
             a, b, keywords, wanted = random_case(random.Random(seed), [1, 16, 17, 40, 64, 131])

@@ -60,7 +60,7 @@ def test_random_sizes_and_mixed_strides(quick_backend):
 
 
 def test_a_gpu_repacks_the_tiles_that_lie_differently(monkeypatch):
-    monkeypatch.setattr("tegula.library.matmul.tiled.WORTH_REPACKING", 1)
+    monkeypatch.setattr("tegula.library.planning.copies.WORTH_REPACKING", 1)
     with planned_for(H100) as record:
         for seed in range(20, 25):
             a, b, out = random_grids(seed)

@@ -13,7 +13,8 @@ from tegula.driver import Buffer, Stream
 from tegula.driver.cuda import graphs
 from tegula.driver.cuda.device import cuda_device
 from tegula.frameworks.torch import TorchAdapter
-from tegula.library.planning import calls, tuning
+from tegula.library import calls
+from tegula.library.planning import tuning
 from tegula.ops import blocksparse
 from tegula.runtime.tuning import timing
 from tests.emulator.device import EmulatedDevice

@@ -12,7 +12,7 @@ from tegula import storage
 from tegula.backends import cpu
 from tegula.bench import results
 from tegula.errors import FormatError, LaunchError
-from tegula.library import serialization as portable
+from tegula.frameworks import serialization
 
 SAMPLES = Path(__file__).with_name("samples")
 FORMS = {
@@ -78,7 +78,7 @@ def test_a_call_in_an_exported_graph_runs():
     text = '{"version": 1, "op": "matmul", "absent": [2], "options": [false, false, "relu", null, null, null, null]}'
     a, b = np.array([[1, -2]], np.float32), np.array([[3, 1], [1, 1]], np.float32)
     assert tegula.ops.matmul(a, b, activation="relu").tolist() == [[1, 0]]
-    assert portable.decode(text).run([a, b])[0].tolist() == [[1, 0]]
+    assert serialization.decode(text).run([a, b])[0].tolist() == [[1, 0]]
 
 
 @pytest.mark.parametrize("change", [*FORMS.values(), lambda data: data.replace(b"\n", b"\r")], ids=[*FORMS, "CR"])

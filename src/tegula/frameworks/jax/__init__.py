@@ -12,49 +12,48 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from tegula.errors import DtypeError, LaunchError
+from tegula.frameworks.adapter import FrameworkAdapter
+from tegula.frameworks.graphs import Call
 from tegula.frameworks.jax.derivatives import leading, placed, tangents_of
 from tegula.frameworks.jax.handler import HANDLERS
-from tegula.library.matmul.planner import DOT, MATMUL
-from tegula.library.planning.calls import Op
-from tegula.library.planning.shape_inference import Outline, outline
-from tegula.library.serialization import Call, check_immutable, decode, encode
+from tegula.frameworks.serialization import decode, encode
+from tegula.library.operators import OPERATORS, Operator
+from tegula.library.shape_inference import ArrayType
 from tegula.requirements import require
-from tegula.runtime.arrays import DTYPES, Adapter, ArrayView, element_of
+from tegula.runtime.arrays import DTYPES, ArrayView, element_of
 
 require("JAX", jax.__version__)
 for _platform, _handler in HANDLERS.items():
     jax.ffi.register_ffi_target("tegula", jax.ffi.pycapsule(_handler), _platform)
 
 
+class _Jax:
+    def call(self, name: str, inputs: Sequence[Any], options: Any) -> list[Any]:
+        return _call(OPERATORS[name], inputs, options)
+
+    def full(self, shape: Sequence[int], value: int, like: Any) -> Any:
+        return jnp.full(shape, value, like.dtype)
+
+    def convert(self, array: Any, dtype: str) -> Any:
+        return array.astype(dtype)
+
+    def broadcast(self, array: Any, shape: Sequence[int]) -> Any:
+        return jnp.broadcast_to(array, shape)
+
+    def transpose(self, linear: Callable[..., Sequence[Any]], at: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
+        given, pull_back = jax.vjp(linear, *at)
+        pairs = zip(given, arrays, strict=True)
+        return list(pull_back([None if like is None else array.astype(like.dtype) for like, array in pairs]))
+
+
 def _results(called: Call, arrays: Sequence[Any]) -> list[Any]:
-    try:
-        given = [Outline(array.shape, element_of(array.dtype)) for array in arrays]
-    except DtypeError as error:
-        raise DtypeError(f"{called.op.name}: {error}") from None
-    results = [jax.ShapeDtypeStruct(each.shape, DTYPES[each.element]) for each in outline(called, given)]
+    with called.op.naming_errors():
+        given = [ArrayType(array.shape, element_of(array.dtype)) for array in arrays]
+    results = [jax.ShapeDtypeStruct(each.shape, DTYPES[each.element]) for each in called.results(given)]
     for result in results:
         if jax.dtypes.canonicalize_dtype(result.dtype) != result.dtype:
             raise DtypeError(f"{called.op.name}: JAX has no {result.dtype} results unless jax_enable_x64 is set")
     return results
-
-
-def _mapped_product(function: Any, called: Call, mapped: Sequence[bool], arrays: Sequence[Any]) -> list[Any]:
-    """vmap's axis becomes a batch axis of the product, which broadcasts its operands, so one launch does it all."""
-    size = len(arrays[mapped.index(True)])
-    stacks = [array if flag else array[None] for array, flag in zip(arrays, mapped, strict=True)]
-    [result] = _results(called, [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in stacks])
-    a, b, *bias = stacks
-    # A vector becomes a matrix of one row or one column, and the bias gets that axis too.
-    if b.ndim == 2:
-        bias = [x[..., None] for x in bias]
-    if a.ndim == 2:
-        bias = [x[..., None, :] if x.ndim > 1 else x for x in bias]
-    a, b = a[:, None] if a.ndim == 2 else a, b[..., None] if b.ndim == 2 else b
-    if not any(mapped[:2]):  # a bias alone cannot add an axis to the result
-        a = jnp.broadcast_to(a, (size, *a.shape[1:]))
-    rank = max(a.ndim, b.ndim)
-    [whole] = function(*(jnp.expand_dims(x, range(1, 1 + rank - x.ndim)) for x in (a, b, *bias)))
-    return [whole.reshape(size, *result.shape)]
 
 
 def _varying_like(sources: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
@@ -68,28 +67,31 @@ def _varying_like(sources: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
     return [jnp.where(never, array, array) for array in arrays]
 
 
-def _launch(*arrays: Any, op: Op, text: str) -> list[Any]:
+def _launch(*arrays: Any, op: Operator, text: str) -> list[Any]:
     results = jax.ffi.ffi_call("tegula", _results(decode(text), arrays))(*arrays, call=text)
     return _varying_like(arrays, results)
 
 
-def _run(*arrays: Any, op: Op, text: str) -> list[Any]:
+def _run(*arrays: Any, op: Operator, text: str) -> list[Any]:
     with jax.disable_jit(False):  # or the call would come back here
         return _function(op, text)(*arrays)
 
 
-def _differentiate(arrays: Sequence[Any], tangents: Sequence[Any], *, op: Op, text: str) -> tuple[Any, Any]:
+def _differentiate(arrays: Sequence[Any], tangents: Sequence[Any], *, op: Operator, text: str) -> tuple[Any, Any]:
     results = _function(op, text)(*arrays)
-    return results, tangents_of(decode(text), arrays, results, tangents)
+    return results, tangents_of(_Jax(), decode(text), arrays, results, tangents)
 
 
-def _map(arrays: Sequence[Any], axes: Sequence[int | None], *, op: Op, text: str) -> tuple[Any, Any]:
+def _map(arrays: Sequence[Any], axes: Sequence[int | None], *, op: Operator, text: str) -> tuple[Any, Any]:
     function = _function(op, text)
     arrays = leading(arrays, axes)
     mapped = [axis is not None for axis in axes]
-    if op in (MATMUL, DOT):
-        return _mapped_product(function, decode(text), mapped, arrays), [0]
-    results = jax.lax.map(lambda slices: function(*placed(mapped, slices, arrays)), list(compress(arrays, mapped)))
+    if op.batched:
+        stacks = [array if is_mapped else array[None] for array, is_mapped in zip(arrays, mapped, strict=True)]
+        types = [ArrayType(stack.shape[1:], element_of(stack.dtype)) for stack in stacks]
+        results = decode(text).batched(_Jax(), stacks, types)
+    else:
+        results = jax.lax.map(lambda slices: function(*placed(mapped, slices, arrays)), list(compress(arrays, mapped)))
     return results, [0] * len(results)
 
 
@@ -104,7 +106,7 @@ batching.primitive_batchers[_CALL] = _map
 
 
 @lru_cache(1024)
-def _function(op: Op, text: str) -> Callable[..., Any]:
+def _function(op: Operator, text: str) -> Callable[..., Any]:
     """`op` is in the key, here and in JAX's caches, because a name may be defined again."""
 
     def tegula_op(*arrays: Any) -> list[Any]:
@@ -119,24 +121,19 @@ def _home(array: Any) -> str | None:
     return ", ".join(sorted(map(str, array.devices()))) if pinned else None
 
 
-def apply(op: Op, inputs: Sequence[Any], options: tuple[Any, ...], outputs: Sequence[Any] = ()) -> list[Any]:
-    arrays = check_immutable(ADAPTER, op, inputs, options, outputs, _home)
-    return list(_function(op, encode(op, inputs, options))(*arrays))
+def _call(op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any] = ()) -> list[Any]:
+    arrays = ADAPTER.immutable_arrays(op, inputs, options, outputs, _home)
+    return list(_function(op, encode(Call.of(op, inputs, options)))(*arrays))
 
 
-class JaxAdapter(Adapter):
+class JaxAdapter(FrameworkAdapter):
     framework = "JAX"
+    call = staticmethod(_call)
 
     def view(self, array: Any) -> ArrayView:
         if isinstance(array, jax.core.Tracer):
             raise LaunchError("JAX is tracing it, so it has no memory yet. Launch kernels in a tegula.ops.define.")
         return super().view(array)._replace(writable=False)
-
-    def layout(self, array: Any) -> tuple[int, Any]:
-        return 0, None  # it never has a plan of its own
-
-    def autodiff(self, array: Any) -> Callable[..., Any]:
-        return apply
 
 
 ADAPTER = JaxAdapter()

@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from tegula.errors import ShapeError
-from tegula.library.serialization import Call
+from tegula.frameworks.graphs import Call, ForwardFramework
 
 
 def _is_float(array: Any) -> bool:
@@ -37,22 +37,6 @@ def _filled(values: Sequence[Any], like: Sequence[Any], chosen: Sequence[bool]) 
 def leading(arrays: Sequence[Any], axes: Sequence[int | None]) -> list[Any]:
     """The arrays with their mapped axes first."""
     return [array if axis is None else jnp.moveaxis(array, axis, 0) for array, axis in zip(arrays, axes, strict=True)]
-
-
-class _Jax:
-    def ones(self, shape: Sequence[int], like: Any) -> Any:
-        return jnp.ones(shape, like.dtype)
-
-    def zeros(self, shape: Sequence[int], like: Any) -> Any:
-        return jnp.zeros(shape, like.dtype)
-
-    def convert(self, array: Any, dtype: str) -> Any:
-        return array.astype(dtype)
-
-    def transpose(self, linear: Callable[..., Sequence[Any]], at: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
-        given, pull_back = jax.vjp(linear, *at)
-        pairs = zip(given, arrays, strict=True)
-        return list(pull_back([None if like is None else array.astype(like.dtype) for like, array in pairs]))
 
 
 class _Linear(NamedTuple):
@@ -119,27 +103,29 @@ def _fitted(called: Call, gradient: Any, array: Any) -> Any:
     return gradient.astype(array.dtype)
 
 
-def tangents_of(called: Call, arrays: Sequence[Any], results: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+def tangents_of(
+    framework: ForwardFramework, called: Call, arrays: Sequence[Any], results: Sequence[Any], tangents: Sequence[Any]
+) -> list[Any]:
     """The results' tangents, as a primitive's rule gives them."""
     count = len(arrays)
     moving = [_is_float(x) and type(dx) is not ad.Zero for x, dx in zip(arrays, tangents, strict=True)]
     floats = list(map(_is_float, results))
-    outlines = [jax.typeof(result) for result in results]
+    types = [jax.typeof(result) for result in results]
 
     def forward(coefficients: Sequence[Any], given: Sequence[Any]) -> list[Any]:
         spread = placed(moving, given, [None] * count)
-        found = called.forward(_Jax(), coefficients[:count], coefficients[count:] or outlines, spread)
-        return _filled(found, outlines, floats)
+        found = called.forward(framework, coefficients[:count], coefficients[count:] or types, spread)
+        return _filled(found, types, floats)
 
     def backward(coefficients: Sequence[Any], given: Sequence[Any]) -> list[Any]:
-        spread = placed(floats, given, [jnp.zeros(each.shape, each.dtype) for each in outlines])
-        found = called.backward(_Jax(), coefficients[:count], coefficients[count:], spread, moving)
+        spread = placed(floats, given, [jnp.zeros(each.shape, each.dtype) for each in types])
+        found = called.backward(framework, coefficients[:count], coefficients[count:], spread, moving)
         gradients = _filled(found, coefficients[:count], moving)
         return list(map(partial(_fitted, called), gradients, compress(coefficients[:count], moving)))
 
-    zeros = [ad.Zero(each.to_tangent_aval()) for each in outlines]
+    zeros = [ad.Zero(each.to_tangent_aval()) for each in types]
     if not (any(moving) and any(floats)):
         return zeros
-    coefficients = [*arrays, *(results if called.needs_results else ())]
-    linear = _Linear(forward, backward, len(coefficients), tuple(compress(outlines, floats)))
+    coefficients = [*arrays, *(results if called.saves_results else ())]
+    linear = _Linear(forward, backward, len(coefficients), tuple(compress(types, floats)))
     return placed(floats, _TANGENTS.bind(*coefficients, *compress(tangents, moving), linear=linear), zeros)

@@ -12,9 +12,9 @@ from tegula.driver.cpu.device import cpu_device
 from tegula.driver.cuda.device import cuda_device
 from tegula.driver.device import Device
 from tegula.driver.streams import BorrowedStream
+from tegula.frameworks.serialization import decode
 from tegula.ir.dtypes import dtype_named
-from tegula.library.planning.external_buffers import Borrowed
-from tegula.library.serialization import decode
+from tegula.library.external_buffers import ExternalBuffer
 
 _TYPES = {1: "bool", 10: "float16", 11: "float32", 12: "float64", 16: "bfloat16", 19: "float8_e5m2"}
 _TYPES |= {20: "float8_e4m3fn"} | {2 + at: f"int{8 << at}" for at in range(4)}
@@ -52,9 +52,9 @@ def _ask(frame: Any, function: int) -> int:
     return question.answer
 
 
-def _arrays(buffers: Any, device: Device) -> list[Borrowed]:
+def _arrays(buffers: Any, device: Device) -> list[ExternalBuffer]:
     each = (pointer[0] for pointer in buffers.items[: buffers.count])
-    return [Borrowed(x.data, tuple(x.sides[: x.rank]), dtype_named(_TYPES[x.dtype]), device) for x in each]
+    return [ExternalBuffer(x.data, tuple(x.sides[: x.rank]), dtype_named(_TYPES[x.dtype]), device) for x in each]
 
 
 def _handler(place: Callable[[Any], BorrowedStream]) -> Any:

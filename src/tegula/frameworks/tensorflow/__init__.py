@@ -13,26 +13,26 @@ from tensorflow.python.framework import op_def_library
 
 from tegula.driver import dlpack
 from tegula.driver.device import Device
-from tegula.errors import DtypeError, LaunchError, ShapeError
+from tegula.errors import LaunchError, ShapeError
+from tegula.frameworks.adapter import FrameworkAdapter
+from tegula.frameworks.graphs import Call
+from tegula.frameworks.serialization import decode, encode
 from tegula.frameworks.tensorflow import kernel
-from tegula.frameworks.tensorflow.deferred import DEFERRED
-from tegula.library.gradients import RULES
-from tegula.library.planning.calls import Op, call
-from tegula.library.planning.shape_inference import Outline, remembered_outline
-from tegula.library.serialization import check_immutable, decode, encode
-from tegula.runtime.arrays import Adapter, ArrayView, element_of, register_adapter
+from tegula.frameworks.tensorflow.deferred import DEFERRED, DeferredOptions
+from tegula.library.operators import OPERATORS, Operator
+from tegula.library.shape_inference import ArrayType
+from tegula.runtime.arrays import ArrayView, element_of
 
 kernel.register()
 
 
 class _Sized:
-    """A tensor of known sizes, as a gradient rule expects an array to be."""
+    """A tensor of known sizes, as a gradient rule that computes with them expects an array to be."""
 
     def __init__(self, tensor: Any) -> None:
-        self.tensor, self.shape, self.dtype = tensor, tuple(tensor.shape), tensor.dtype
-
-    def __tf_tensor__(self, dtype: Any = None, name: Any = None) -> Any:
-        return self.tensor
+        self.tensor = tensor
+        self.shape = tuple(tensor.shape)
+        self.dtype = tensor.dtype
 
     def reshape(self, *shape: Any) -> "_Sized":
         sides = shape[0] if shape and isinstance(shape[0], tuple) else shape
@@ -40,23 +40,28 @@ class _Sized:
 
 
 class _TensorFlow:
-    def ones(self, shape: Sequence[int], like: Any) -> Any:
-        with tf.device(like.tensor.device):
-            return _Sized(tf.ones(shape, like.dtype))
+    def __init__(self, wrap: Callable[[Any], Any]) -> None:
+        self.wrap = wrap  # makes of a tensor what the rule works on
+
+    def call(self, name: str, inputs: Sequence[Any], options: Any) -> list[Any]:
+        return list(map(self.wrap, _call(OPERATORS[name], list(map(_tensor, inputs)), options)))
+
+    def full(self, shape: Sequence[int], value: int, like: Any) -> Any:
+        with tf.device(_tensor(like).device):
+            return self.wrap(tf.fill(shape, tf.cast(value, like.dtype)))
 
     def convert(self, array: Any, dtype: str) -> Any:
-        if array.dtype.name == dtype:
-            return array
-        return _Sized(tf.cast(array.tensor, dtype)) if isinstance(array, _Sized) else tf.cast(array, dtype)
+        return array if array.dtype.name == dtype else self.wrap(tf.cast(_tensor(array), dtype))
 
 
-def _outline(op: Op, tensor: Any) -> Outline:
+def _tensor(array: Any) -> Any:
+    return array.tensor if isinstance(array, _Sized) else array
+
+
+def _type_of(tensor: Any) -> ArrayType:
     if tensor.shape.rank is None:
-        raise ShapeError(f"{op.name}: {tensor.name} has an unknown number of axes. Give it one with tf.ensure_shape.")
-    try:
-        return Outline(tuple(tensor.shape), kernel.element_of(tensor.dtype.as_datatype_enum))
-    except DtypeError as error:
-        raise DtypeError(f"{op.name}: {error}") from None
+        raise ShapeError(f"{tensor.name} has an unknown number of axes. Give it one with tf.ensure_shape.")
+    return ArrayType(tuple(tensor.shape), kernel.element_of(tensor.dtype.as_datatype_enum))
 
 
 def _home(array: Any) -> str | None:
@@ -64,39 +69,43 @@ def _home(array: Any) -> str | None:
     return getattr(array, "device", None) if tf.executing_eagerly() else None
 
 
-def apply(op: Op, inputs: Sequence[Any], options: tuple[Any, ...], outputs: Sequence[Any] = ()) -> list[Any]:
-    given = check_immutable(ADAPTER, op, inputs, options, outputs, _home)
-    tensors, text = [tf.convert_to_tensor(array) for array in given], encode(op, inputs, options)
-    outlines = remembered_outline(decode(text), tuple([_outline(op, tensor) for tensor in tensors]))
-    types = [kernel.CODES[each.element] for each in outlines]
+def _call(op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any] = ()) -> list[Any]:
+    tensors = list(map(tf.convert_to_tensor, ADAPTER.immutable_arrays(op, inputs, options, outputs, _home)))
+    text = encode(Call.of(op, inputs, options))
+    with op.naming_errors():
+        types = list(map(_type_of, tensors))
+    inferred = decode(text).results(types, cached=True)
+    codes = [kernel.CODES[each.element] for each in inferred]
     if tf.executing_eagerly():
-        attributes = "call", text, "timing", "", "Tin", [x.dtype.as_datatype_enum for x in tensors], "Tout", types
-        results = execute.execute(kernel.NAME.encode(), len(types), tensors, attributes, context.context())
+        attributes = "call", text, "timing", "", "Tin", [x.dtype.as_datatype_enum for x in tensors], "Tout", codes
+        results = execute.execute(kernel.NAME.encode(), len(codes), tensors, attributes, context.context())
     else:
-        results = op_def_library.apply_op(kernel.NAME, arrays=tensors, call=text, timing="", Tout=types)
-        for result, each in zip(results, outlines, strict=True):
+        results = op_def_library.apply_op(kernel.NAME, arrays=tensors, call=text, timing="", Tout=codes)
+        for result, each in zip(results, inferred, strict=True):
             result.set_shape(each.shape)
         tensors = results[0].op.inputs  # a function has captured those from outside
     tf.__internal__.record_gradient(kernel.NAME, tensors, ("call", text), results)
-    return list(map(_Sized, results) if isinstance(given[0], _Sized) else results)
+    return list(results)
 
 
 @tf.RegisterGradient(kernel.NAME)
 def _gradient(node: Any, *incoming: Any) -> list[Any]:
-    text, skipped = tf.compat.as_str(node.get_attr("call")), getattr(node, "skip_input_indices", None) or ()
-    called, arrays, results = decode(text), list(node.inputs), list(node.outputs)
+    text = tf.compat.as_str(node.get_attr("call"))
+    called = decode(text)
+    arrays, results = list(node.inputs), list(node.outputs)
+    skipped = getattr(node, "skip_input_indices", None) or ()
     wanted = tuple([array.dtype.is_floating and place not in skipped for place, array in enumerate(arrays)])
     gradients = [
         tf.zeros_like(result) if gradient is None else tf.ensure_shape(gradient, result.shape)
         for result, gradient in zip(results, incoming, strict=True)
     ]
-    if called.op not in RULES or not RULES[called.op].needs_sizes:
-        return called.backward(_TensorFlow(), arrays, results, gradients, wanted)
-    if all(tensor.shape.is_fully_defined() for tensor in (*arrays, *results)):
-        arrays, results, gradients = (list(map(_Sized, each)) for each in (arrays, results, gradients))
-        return [each and each.tensor for each in called.backward(_TensorFlow(), arrays, results, gradients, wanted)]
-    found = iter(call(DEFERRED, arrays + results + gradients, (text, wanted, len(results))) if any(wanted) else ())
-    return [next(found) if kept else None for kept in wanted]
+    if called.op.needs_sizes and not all(tensor.shape.is_fully_defined() for tensor in arrays + results):
+        options = DeferredOptions(text, wanted, len(results))
+        found = iter(_call(DEFERRED, arrays + results + gradients, options) if any(wanted) else ())
+        return [next(found) if kept else None for kept in wanted]
+    wrap = _Sized if called.op.needs_sizes else _tensor
+    arrays, results, gradients = (list(map(wrap, each)) for each in (arrays, results, gradients))
+    return list(map(_tensor, called.backward(_TensorFlow(wrap), arrays, results, gradients, wanted)))
 
 
 def _shared(tensor: Any) -> dlpack.Tensor:
@@ -111,8 +120,9 @@ def _gpu_of(found: dlpack.Tensor) -> Device:
     return kernel.gpu_holding(found.address)
 
 
-class TensorFlowAdapter(Adapter):
+class TensorFlowAdapter(FrameworkAdapter):
     framework = "TensorFlow"
+    call = staticmethod(_call)
 
     def view(self, array: Any) -> ArrayView:
         if tf.is_symbolic_tensor(tensor := tf.convert_to_tensor(array)):
@@ -123,12 +133,6 @@ class TensorFlowAdapter(Adapter):
         kernel.settle(device)
         return ArrayView(found.address, element_of(found.dtype), found.shape, found.strides, device, False, found, self)
 
-    def layout(self, array: Any) -> tuple[int, Any]:
-        return 0, None  # it never has a plan of its own
-
-    def autodiff(self, array: Any) -> Callable[..., Any]:
-        return apply
-
     def times_later(self, result: Any, count: int) -> bool:
         if symbolic := tf.is_symbolic_tensor(result):
             kernel.timed[timing := f"{count} {uuid.uuid4()}".encode()] = result
@@ -137,4 +141,3 @@ class TensorFlowAdapter(Adapter):
 
 
 ADAPTER = TensorFlowAdapter()
-register_adapter(_Sized, ADAPTER)

@@ -1,41 +1,58 @@
 """A gradient rule as an op, for a graph that does not know all its sizes. The rule then runs when the graph does."""
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple
 
+from tegula.frameworks.serialization import decode
 from tegula.ir.dtypes import dtype_named
-from tegula.library.planning.calls import COPY, Op, call
-from tegula.library.planning.external_buffers import allocated, copied, plan_function
+from tegula.library.calls import COPY, run
+from tegula.library.external_buffers import allocated, copied, plan_function
+from tegula.library.operators import OPERATORS, Operator
+from tegula.library.planning.operands import Result
 from tegula.library.planning.plans import Plan
-from tegula.library.serialization import decode
+
+
+class DeferredOptions(NamedTuple):
+    """The inputs are the call's arrays, its results and their gradients. The results are the wanted gradients."""
+
+    text: str  # of the call
+    wanted: tuple[bool, ...]
+    results: int
 
 
 class _Buffers:
-    def ones(self, shape: Sequence[int], like: Any) -> Any:
+    def call(self, name: str, inputs: Sequence[Any], options: Any) -> list[Any]:
+        return run(OPERATORS[name], inputs, options)
+
+    def full(self, shape: Sequence[int], value: int, like: Any) -> Any:
         array = allocated(shape, like.dtype, like.device)
-        array.write(1)
+        array.write(value)
         return array
 
     def convert(self, array: Any, dtype: str) -> Any:
         return array if array.dtype == dtype_named(dtype) else copied(array, dtype)
 
 
-def _plan(plan: Plan, text: str, wanted: Sequence[bool], results: int) -> None:
-    """The inputs are the call's arrays, its results and their gradients. The results are the wanted gradients."""
-    first, second, third = len(wanted), len(wanted) + results, len(plan.inputs)
+def _plan(plan: Plan, options: DeferredOptions) -> None:
+    first_result = len(options.wanted)
+    first_gradient = first_result + options.results
+    first_output = len(plan.inputs)
 
-    def run(*arrays: Any) -> None:
-        found = decode(text).backward(_Buffers(), arrays[:first], arrays[first:second], arrays[second:third], wanted)
-        for gradient, out in zip(filter(None, found), arrays[third:], strict=True):
-            call(COPY, [gradient], (), [out])
+    def differentiate(*arrays: Any) -> None:
+        results, gradients = arrays[first_result:first_gradient], arrays[first_gradient:first_output]
+        found = decode(options.text).backward(_Buffers(), arrays[:first_result], results, gradients, options.wanted)
+        for gradient, out in zip(compress(found, options.wanted), arrays[first_output:], strict=True):
+            run(COPY, [gradient], (), [out])
 
-    gradients = [plan.result(x.shape, x.element) for x, kept in zip(plan.inputs, wanted, strict=False) if kept]
-    plan_function(plan, gradients, run)
-
-
-def _names(options: tuple[Any, ...]) -> list[str]:
-    _, wanted, results = options
-    return [f"array {place}" for place in range(len(wanted) + 2 * results + sum(wanted))]
+    plan_function(plan, differentiate)
 
 
-DEFERRED = Op("a gradient with unknown sizes", _plan, _names)
+DEFERRED = Operator(
+    "a gradient with unknown sizes",
+    lambda options: [f"array {place}" for place in range(len(options.wanted) + 2 * options.results)],
+    DeferredOptions,
+    infer=lambda inputs, outputs, options: [Result(x.shape, x.element) for x in compress(inputs, options.wanted)],
+    planner=_plan,
+    outputs=lambda options: [f"gradient {place}" for place in range(sum(options.wanted))],
+)

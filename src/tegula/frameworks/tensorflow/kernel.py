@@ -19,12 +19,12 @@ from tegula.driver.cuda.context import describe_failure, start_driver
 from tegula.driver.cuda.device import CudaDevice, cuda_device
 from tegula.driver.device import Device
 from tegula.errors import DeviceError, DtypeError, LaunchError
+from tegula.frameworks.bench_registry import bench_registry
+from tegula.frameworks.serialization import decode
 from tegula.ir.types import SCALARS, Scalar
-from tegula.library.planning.bench_registry import bench_registry
-from tegula.library.planning.calls import seconds
-from tegula.library.planning.external_buffers import Borrowed
-from tegula.library.planning.shape_inference import Outline, remembered_outline
-from tegula.library.serialization import decode
+from tegula.library.calls import seconds
+from tegula.library.external_buffers import ExternalBuffer
+from tegula.library.shape_inference import ArrayType
 from tegula.runtime.arrays import DTYPES
 
 NAME = "Tegula"
@@ -109,25 +109,28 @@ def _create(construction: int) -> int:
 
 
 def _run(text: bytes, timing: bytes, context: int, device: Device, status: int, stack: ExitStack) -> None:
-    def borrowed(tensor: Any, each: Outline) -> Borrowed:
-        return Borrowed(_data(tensor), each.shape, DTYPES[each.element], device)
+    def buffer_of(tensor: Any, described: Any) -> ExternalBuffer:
+        return ExternalBuffer(_data(tensor), described.shape, DTYPES[described.element], device)
 
-    called, given, arrays, outputs = decode(text), [], [], []
+    called = decode(text)
+    types, arrays, outputs = [], [], []
     for index in range(_input_count(context)):
         _input(context, index, byref(tensor := c_void_p()), status)
         _check(status)
         stack.callback(_release, tensor)
-        given.append(Outline(tuple([_side(tensor, axis) for axis in range(_rank(tensor))]), element_of(_type(tensor))))
-        arrays.append(borrowed(tensor, given[-1]))
-    results = remembered_outline(called, tuple(given))
+        shape = tuple([_side(tensor, axis) for axis in range(_rank(tensor))])
+        types.append(ArrayType(shape, element_of(_type(tensor))))
+        arrays.append(buffer_of(tensor, types[-1]))
+    results = called.results(types, cached=True)
     if [CODES[x.element] for x in results] != [_output_type(context, at) for at in range(_output_count(context))]:
         raise DtypeError(f"{called.op.name}: its results are not of the types that it had when the graph was built")
     for index, each in enumerate(results):
-        rank, size = len(each.shape), math.prod(each.shape) * each.element.size
+        rank = len(each.shape)
+        size = math.prod(each.shape) * each.element.size
         tensor = _output(context, index, CODES[each.element], (c_int64 * rank)(*each.shape), rank, size, status)
         _check(status)
         stack.callback(_release, tensor)
-        outputs.append(borrowed(tensor, each))
+        outputs.append(buffer_of(tensor, each))
     settle(device)
     stack.callback(settle, device)
     called.run(arrays, outputs)
@@ -157,7 +160,8 @@ _COMPUTE = {b"CPU": _compute(False), b"GPU": _compute(True)}
 
 
 def register() -> None:
-    name, status = NAME.encode(), _new_status()
+    name = NAME.encode()
+    status = _new_status()
     definition = c_void_p(_function("NewOpDefinitionBuilder", c_void_p, c_char_p)(name))
     for attribute in b"call: string", b"timing: string = ''", b"Tin: list(type)", b"Tout: list(type)":
         _C.TF_OpDefinitionBuilderAddAttr(definition, attribute)

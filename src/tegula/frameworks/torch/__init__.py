@@ -1,29 +1,27 @@
 """PyTorch's tensors: their memory, their device, the current stream, and new tensors for results."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, ClassVar
 
 import torch
-from torch.autograd import forward_ad
 
 from tegula.driver.cuda.device import cuda_device
 from tegula.driver.device import Device
 from tegula.errors import DtypeError, LaunchError
+from tegula.frameworks.adapter import FrameworkAdapter
+from tegula.frameworks.torch import calls, dispatcher
 from tegula.frameworks.torch.layers import REPLACEMENTS
-from tegula.frameworks.torch.operators import DTYPES, ELEMENTS, PLAIN, apply, intercepted, needs_gradient
+from tegula.frameworks.torch.operators import DTYPES, ELEMENTS
 from tegula.frameworks.torch.versions import c_functions, count_write
 from tegula.ir.types import Scalar, Shape
-from tegula.runtime.arrays import Adapter, ArrayView, Exchange, elements_spanned
+from tegula.runtime.arrays import ArrayView, Exchange, elements_spanned
 
 __all__ = ["convert"]
 
-# Every call asks these. The public ways, where there are any, cost a microsecond each.
-_autocasting, _recording = torch._C._is_any_autocast_enabled, torch._C._is_tracing
-_modes, _precision = torch._C._len_torch_dispatch_stack, torch._C._get_fp32_precision_getter
-_increment_version, _FLOAT32 = torch._C._increment_version, torch.float32
+dispatcher.register()
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -52,7 +50,7 @@ def convert(model: torch.nn.Module) -> torch.nn.Module:
     return model
 
 
-class TorchAdapter(Adapter):
+class TorchAdapter(FrameworkAdapter):
     framework = "PyTorch"
     is_told_stream = False
     probe = (
@@ -66,6 +64,8 @@ class TorchAdapter(Adapter):
     key = "{array}.dtype, {array}.get_device(), {array}.is_neg(), {address} + {span} <= {start} + {size}"
     names: ClassVar[dict[str, Any]] = {"torch_span": elements_spanned}
     address: Any = staticmethod(torch.Tensor.data_ptr)
+    call = staticmethod(calls.call)
+    tf32 = staticmethod(calls.tf32_for)
 
     def view(self, array: Any) -> ArrayView:
         if array.is_neg() or array.is_conj():
@@ -88,22 +88,9 @@ class TorchAdapter(Adapter):
         return ArrayView(address, ELEMENTS[array.dtype], shape, strides, device, True, array, self)
 
     def layout(self, array: Any) -> tuple[int, Any]:
-        if type(array) is not torch.Tensor and type(array).__torch_dispatch__ is not PLAIN:
-            raise LaunchError("it may have no address")
-        if _recording():
-            raise LaunchError("its sides are tensors, which torch.jit.trace is following")
-        address = array.data_ptr()  # a wrapper of torch.func has no address, and raises
         _check_storage(array)
-        memory = array.dtype, array.shape, array.stride(), array.device, array.is_neg(), not address
-        return address, (memory, self.circumstances((array,)))
-
-    def circumstances(self, arrays: Sequence[Any]) -> Any:
-        tracked, dual, floats = _autocasting() or _modes() or _recording(), forward_ad._current_level >= 0, False
-        for array in arrays:
-            if array is not None:
-                tracked = tracked or ((dual or array.requires_grad) and needs_gradient(array))
-                floats = floats or (array.dtype is _FLOAT32 and array.is_cuda)
-        return (tracked, _precision("cuda", "matmul"), _precision("cuda", "conv")) if floats else tracked
+        address = array.data_ptr()
+        return address, (array.dtype, array.shape, array.stride(), array.device, array.is_neg(), not address)
 
     def exchange(self, array: Any) -> Exchange | None:
         """DLPack does not tell that a tensor is negated. Its dispatch keys do, and asking for them takes too long."""
@@ -118,20 +105,8 @@ class TorchAdapter(Adapter):
         storage = c_functions("aoti_torch_get_storage_size", "aoti_torch_get_storage_offset")  # of its stable ABI
         return Exchange(_word(api, 5), place, *storage) if place is not None and storage else None
 
-    def permits_tf32(self, array: Any) -> bool:
-        return array.is_cuda and _precision("cuda", "matmul") == "tf32"
-
-    def convolves_in_tf32(self, array: Any) -> bool:
-        return array.is_cuda and _precision("cuda", "conv") == "tf32"
-
     def permuted(self, array: Any, order: Shape) -> Any:
         return array.permute(order).detach()  # autograd would forbid changing a view in place
-
-    def autodiff(self, array: Any) -> Callable[..., Any] | None:
-        return apply if needs_gradient(array) or _autocasting() or intercepted(array) else None
-
-    def overwritten(self, array: Any) -> None:
-        _increment_version((array,))  # so that autograd refuses a value that it saved earlier
 
     def write_notice(self) -> Callable[[Any], None]:
         return count_write

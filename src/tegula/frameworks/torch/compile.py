@@ -5,17 +5,21 @@ from typing import Any
 
 import torch
 
-from tegula.frameworks.torch.operators import apply
-from tegula.library.planning.calls import OPS, Op, run
-from tegula.library.serialization import plain, restored
+from tegula.frameworks.serialization import plain, restored
+from tegula.frameworks.torch.calls import call
+from tegula.library.operators import OPERATORS, Operator
 
 
 @torch.compiler.allow_in_graph
 def tegula_op(name: str, inputs: list[Any], options: list[Any], outputs: list[Any]) -> list[Any]:
-    return apply(OPS[name], inputs, restored(options), outputs)
+    op = OPERATORS[name]
+    return call(op, inputs, op.options(*restored(options)), outputs, in_graph=True)
 
 
-def traced(op: Op, inputs: Sequence[Any], options: tuple[Any, ...], outputs: Sequence[Any]) -> list[Any]:
-    if all(array is None or isinstance(array, torch.Tensor) for array in (*inputs, *outputs)):
-        return tegula_op(op.name, list(inputs), plain(options), list(outputs))
-    return run(op, inputs, options, outputs, True)  # this ends the graph
+def can_trace(arrays: Sequence[Any]) -> bool:
+    """A call with other arrays ends the graph."""
+    return all(array is None or isinstance(array, torch.Tensor) for array in arrays)
+
+
+def traced(op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any] = ()) -> list[Any]:
+    return tegula_op(op.name, list(inputs), plain(options), list(outputs))

@@ -8,12 +8,23 @@ import torch
 from torch import nn
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from tegula.library.convolution import conv, conv_transpose
-from tegula.library.matmul.planner import MATMUL, ProductOptions
-from tegula.library.planning.calls import call
+from tegula.frameworks.torch import calls
+from tegula.library.convolution import CONV, CONV_TRANSPOSE
+from tegula.library.convolution.geometry import options_of
+from tegula.library.matmul import MATMUL
+from tegula.library.matmul.shapes import ProductOptions
+from tegula.library.operators import Operator
 
 # A flag, unlike `weight.T`, gives the weight's gradient the weight's own layout.
-_BY_TRANSPOSE = tuple(ProductOptions(transpose_b=True))
+_BY_TRANSPOSE = ProductOptions(transpose_b=True)
+
+
+def _call(op: Operator, inputs: tuple[Any, ...], options: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        from tegula.frameworks.torch.compile import traced  # here, since it imports all of Dynamo
+
+        return traced(op, inputs, options)[0]
+    return calls.call(op, inputs, options)[0]
 
 
 def _overridable(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -30,21 +41,32 @@ def _overridable(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @_overridable
 def linear(input: Any, weight: Any, bias: Any) -> Any:
-    return call(MATMUL, (input, weight, bias), _BY_TRANSPOSE)[0]
+    if not input.is_nested:
+        return _call(MATMUL, (input, weight, bias), _BY_TRANSPOSE)
+    if input.layout is not torch.jagged:
+        return torch.nested.as_nested_tensor([linear(each, weight, bias) for each in input.unbind()])
+    ragged_axis = input._ragged_idx
+    values = _call(MATMUL, (input.values(), weight, bias), _BY_TRANSPOSE)
+    return torch.nested.nested_tensor_from_jagged(values, input.offsets(), input.lengths(), ragged_axis)
 
 
-def _with_batch(op: Callable[..., Any], input: Any, weight: Any, *rest: Any) -> Any:
-    return op(input[None], weight, *rest)[0] if input.ndim == weight.ndim - 1 else op(input, weight, *rest)
+def _with_batch(op: Operator, input: Any, weight: Any, bias: Any, options: Any) -> Any:
+    if input.ndim == weight.ndim - 1:
+        return _call(op, (input[None], weight, bias), options)[0]
+    return _call(op, (input, weight, bias), options)
 
 
 @_overridable
-def convolution(input: Any, weight: Any, bias: Any, *options: Any) -> Any:
-    return _with_batch(conv, input, weight, bias, *options)
+def convolution(input: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int) -> Any:
+    return _with_batch(CONV, input, weight, bias, options_of(stride, padding, dilation, groups))
 
 
 @_overridable
-def transposed_convolution(input: Any, weight: Any, bias: Any, *options: Any) -> Any:
-    return _with_batch(conv_transpose, input, weight, bias, *options)
+def transposed_convolution(
+    input: Any, weight: Any, bias: Any, stride: Any, padding: Any, output_padding: Any, groups: int, dilation: Any
+) -> Any:
+    options = options_of(stride, padding, dilation, groups, None, None, output_padding)
+    return _with_batch(CONV_TRANSPOSE, input, weight, bias, options)
 
 
 class Linear(nn.Linear):

@@ -1,13 +1,13 @@
 # mypy: ignore-errors
 # ruff: noqa: RUF005
-"""The block-sparse kernels, for every device. layouts.py describes their tables.
+"""The block-sparse kernels, for every device. sparsity.py describes their tables.
 
 Dense arrays are [batch, heads, rows, columns], and sparse ones [batch, blocks, BLOCK, BLOCK]. A table's entry is only
 ever a coordinate of a descriptor, so on Hopper a producer reads the table and TMA fetches the tiles.
 """
 
 import tegula.language as tl
-from tegula.library.matmul.kernels import broadcast, read, tiles, write
+from tegula.library.planning.kernels import broadcast, read, tiles, write
 from tegula.runtime.jit import jit
 
 
@@ -19,7 +19,8 @@ def product_with_sparse(
 ):  # fmt: skip
     """c = sparse dense, or dense sparse, on a grid of (tasks, batches). A task is a line times a strip of `dense`."""
     order: tl.constexpr = 1 if SPARSE_FIRST else -1  # of every pair below
-    batch, (head, strip, line, first, last) = tl.program_id(1), record(tasks, tl.program_id(0), 5)
+    batch = tl.program_id(1)
+    head, strip, line, first, last = record(tasks, tl.program_id(0), 5)
     sparse_tiles = tiles(sparse, sparse_layout, *(BLOCK, BLOCK_K)[::order])
     dense_tiles = tiles(dense, dense_layout, *(BLOCK_K, STRIP)[::order])
     total = tl.zeros((BLOCK, STRIP)[::order], SUM)
@@ -45,13 +46,16 @@ def sampled_product(
 
     The columns that fill a short group lie past the end of b, so they cost no traffic.
     """
-    group, batch = record(groups, tl.program_id(0), 3 + GROUP), tl.program_id(1)
-    (head, row, first), columns = group[:3], group[3:]
+    group = record(groups, tl.program_id(0), 3 + GROUP)
+    batch = tl.program_id(1)
+    head, row, first = group[:3]
+    columns = group[3:]
     in_a, in_b = broadcast((batch, head), a_layout[0]), broadcast((batch, head), b_layout[0])
     a_tiles, b_tiles = tiles(a, a_layout, BLOCK, BLOCK_K), tiles(b, b_layout, BLOCK_K, BLOCK)
     totals = (tl.zeros((BLOCK, BLOCK), SUM),) * GROUP
     for step in range(tl.cdiv(a_layout[0][-1], BLOCK_K)):
-        shared, added = read(a_tiles, in_a + (row * BLOCK, step * BLOCK_K)), ()
+        shared = read(a_tiles, in_a + (row * BLOCK, step * BLOCK_K))
+        added = ()
         for each in tl.static_range(GROUP):
             own = read(b_tiles, in_b + (step * BLOCK_K, columns[each] * BLOCK))
             added += (tl.dot(shared, own, totals[each], PRECISION, out_dtype=SUM),)
@@ -90,7 +94,8 @@ def softmax(
     for start in range(first + CHUNK, last, CHUNK):
         further = scores(*scoring, start, BLOCK, CHUNK, CAUSAL)
         higher = tl.maximum(peak, row_max(further))
-        peak, total = higher, total * tl.exp(peak - higher) + row_sum(tl.exp(further - higher))
+        total = total * tl.exp(peak - higher) + row_sum(tl.exp(further - higher))
+        peak = higher
     share = tl.where(total == 0, 0, 1 / total)
     store_chunk(y, y_strides, first, last, rows, held * (tl.exp(held_peak - peak) * share))
     for start in range(first + CHUNK, last, CHUNK):
@@ -157,7 +162,8 @@ def scores(
 
 @jit
 def chunk_pointers(array, strides, start, last, rows, BLOCK: tl.constexpr, CHUNK: tl.constexpr):
-    blocks, columns = start + tl.arange(0, CHUNK)[:, None, None], tl.arange(0, BLOCK)[None, None, :]
+    blocks = start + tl.arange(0, CHUNK)[:, None, None]
+    columns = tl.arange(0, BLOCK)[None, None, :]
     array += tl.program_id(1) * strides[0]
     return array + blocks * strides[1] + rows * strides[2] + columns * strides[3], blocks < last
 

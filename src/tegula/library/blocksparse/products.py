@@ -1,25 +1,24 @@
 """`blocksparse.matmul`: the shape checks, and the plan that brings every mode and transpose to one of two kernels."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tegula.errors import ShapeError
 from tegula.library.blocksparse import kernels
 from tegula.library.blocksparse.configurations import WGMMA_ROWS, ranked_groups, ranked_strips
-from tegula.library.blocksparse.layouts import BoundOp, Layout, check_element, check_sparse, layout_of, table
+from tegula.library.blocksparse.sparsity import Sparsity, check_divides_block, check_element, check_sparse, table
 from tegula.library.costs.problems import Problem
-from tegula.library.planning.arithmetic import Arithmetic, arithmetic_of
-from tegula.library.planning.calls import Op, call
-from tegula.library.planning.copies import WORTH_REPACKING, padded, plan_copy, repacked, storable
-from tegula.library.planning.operands import Operand
-from tegula.library.planning.plans import OptionError, Plan
+from tegula.library.matmul.shapes import cannot_multiply
+from tegula.library.planning.arithmetic import arithmetic_of, result_type
+from tegula.library.planning.copies import is_worth_repacking, repacked, staged
+from tegula.library.planning.operands import Operand, Result
+from tegula.library.planning.plans import Plan, check_config
 from tegula.runtime.arithmetic import cdiv
-
-MODES = ("sdd", "dsd", "dds")
 
 
 class SparseOptions(NamedTuple):
-    layout: Layout
-    mode: str
+    sparsity: Sparsity
+    mode: str  # "s" or "d" for each of the result, a and b
     trans_a: bool = False
     trans_b: bool = False
     trans_c: bool = False
@@ -27,130 +26,106 @@ class SparseOptions(NamedTuple):
     config: Any = None
 
 
-class _Matmul(BoundOp):
-    def __call__(self, a: Any, b: Any, *, config: Any = None) -> Any:
-        return call(SPARSE_MATMUL, (a, b), self.options if config is None else (*self.options[:-1], config))[0]
-
-
-def matmul(
-    layout: Any,
-    block: int,
-    mode: str,
-    device: Any = None,
-    trans_a: bool = False,
-    trans_b: bool = False,
-    trans_c: bool = False,
-    *,
-    precision: str | None = None,
-    config: Any = None,
-) -> _Matmul:
-    """Returns `op(a, b)`, the product of a and b. Each of the three is transposed if its flag says so.
-
-    The letters of `mode` say which of the result, a and b is sparse. `layout` is 0 or 1 for each block of that one as
-    it is stored, and is shaped [heads, block rows, block columns]. Dense arrays are [batch, heads, rows, columns], and
-    sparse ones [batch, blocks, block, block]. `device` is ignored, since the op runs wherever its operands are.
-    """
-    if not (isinstance(mode, str) and mode in MODES):
-        raise OptionError(f"{SPARSE_MATMUL.name}: mode must be 'sdd', 'dsd' or 'dds', not {mode!r}")
-    flags = bool(trans_a), bool(trans_b), bool(trans_c)
-    return _Matmul(layout_of(SPARSE_MATMUL.name, layout, block), mode, *flags, precision, config)
-
-
-def _result_shape(plan: Plan, options: SparseOptions) -> tuple[int, ...]:
-    layout, mode, (a, b) = options.layout, options.mode, plan.inputs
-    whole, sides = (layout.rows * layout.block, layout.columns * layout.block), []
-    for operand, letter, transposed in zip((a, b), mode[1:], (options.trans_a, options.trans_b), strict=True):
-        check_element(plan, operand)
-        if letter == "s":
-            check_sparse(plan, operand, layout)
-        elif len(operand.shape) != 4 or operand.shape[1] != layout.heads:
-            raise ShapeError(
-                f"{plan.op}: {operand} does not fit {layout}. "
-                f"In mode {mode} it must be shaped (batch, {layout.heads}, rows, columns)."
-            )
-        sides.append((whole if letter == "s" else operand.shape[2:])[:: -1 if transposed else 1])
-    (m, k), (depth, n) = sides
-    told = f"{a}{', transposed,' * options.trans_a} by {b}{', transposed,' * options.trans_b} with {layout}"
-    if a.shape[0] != b.shape[0]:
-        raise ShapeError(f"{plan.op}: cannot multiply {told}. The batches, {a.shape[0]} and {b.shape[0]}, must match.")
-    if k != depth:
-        raise ShapeError(f"{plan.op}: cannot multiply {told}. The inner sizes, {k} and {depth}, must match.")
-    m, n = (n, m) if options.trans_c else (m, n)
-    if mode != "sdd":
-        return a.shape[0], layout.heads, m, n
-    if (m, n) != whole:
+def _sides(operand: Operand, letter: str, transposed: bool, options: SparseOptions) -> Sequence[int]:
+    """The rows and columns of a factor's matrices, as they are multiplied."""
+    sparsity = options.sparsity
+    check_element(operand)
+    if letter == "s":
+        check_sparse(operand, sparsity)
+    elif len(operand.shape) != 4 or operand.shape[1] != sparsity.heads:
         raise ShapeError(
-            f"{plan.op}: cannot multiply {told}. The result is {m}x{n}, but the layout covers {whole[0]}x{whole[1]}."
+            f"{operand} does not fit {sparsity}. "
+            f"In mode {options.mode} it must be shaped (batch, {sparsity.heads}, rows, columns)."
         )
-    return a.shape[0], layout.stored, layout.block, layout.block
+    sides = sparsity.sides if letter == "s" else operand.shape[2:]
+    return sides[::-1] if transposed else sides
 
 
-def _plan_product(plan: Plan, *given: Any) -> None:
-    options = SparseOptions(*given)
-    layout, mode, turn_a, turn_b = options[:4]
-    shape = _result_shape(plan, options)
-    arithmetic = arithmetic_of(plan, plan.inputs, None, options.precision)
-    (a, b), c = plan.inputs, plan.result(shape, arithmetic.result)
+def infer_product(inputs: Sequence[Operand], outputs: Sequence[Operand], options: SparseOptions) -> list[Result]:
+    a, b = inputs
+    sparsity = options.sparsity
+
+    def mismatch(reason: str) -> ShapeError:
+        return ShapeError(f"{cannot_multiply(a, b, options.trans_a, options.trans_b)} with {sparsity}. {reason}.")
+
+    m, k = _sides(a, options.mode[1], options.trans_a, options)
+    depth, n = _sides(b, options.mode[2], options.trans_b, options)
+    if a.shape[0] != b.shape[0]:
+        raise mismatch(f"The batches, {a.shape[0]} and {b.shape[0]}, must match")
+    if k != depth:
+        raise mismatch(f"The inner sizes, {k} and {depth}, must match")
+    if options.trans_c:
+        m, n = n, m
+    element = result_type(inputs, options.precision, outputs[0].element if outputs else None)
+    if options.mode != "sdd":
+        check_config(options.config, ("STRIP", "BLOCK_K", "GROUP"))
+        check_divides_block(options.config, "BLOCK_K", sparsity)
+        return [Result((a.shape[0], sparsity.heads, m, n), element)]
+    if (m, n) != sparsity.sides:
+        raise mismatch(f"The result is {m}x{n}, but the layout covers {sparsity.sides[0]}x{sparsity.sides[1]}")
+    check_config(options.config, ("BLOCK_K", "GROUP"))
+    return [Result((a.shape[0], sparsity.stored, sparsity.block, sparsity.block), element)]
+
+
+def plan_product(plan: Plan, options: SparseOptions) -> None:
+    sparsity, mode, turn_a, turn_b = options[:4]
+    a, b = plan.inputs
+    [c] = plan.results
     if options.trans_c:  # the transpose of a b is bᵀ aᵀ
-        a, b, turn_a, turn_b, mode = b, a, not turn_b, not turn_a, mode[0] + mode[:0:-1]
-    a, b = a.transposed() if turn_a else a, b.transposed() if turn_b else b
-    free = {"sdd": a.shape[3], "dsd": shape[3], "dds": shape[2]}[mode]
-    repacks = (
-        plan.device.target.startswith("sm_") and shape[0] * layout.stored * layout.block**2 * free >= WORTH_REPACKING
-    )
-    a, b = (each.compacted().tidied() for each in (a, b))
-    if repacks:
+        a, b = b, a
+        turn_a, turn_b = not turn_b, not turn_a
+        mode = mode[0] + mode[2] + mode[1]
+    a = (a.transposed() if turn_a else a).compacted().tidied()
+    b = (b.transposed() if turn_b else b).compacted().tidied()
+    dense_side = {"sdd": a.shape[3], "dsd": c.shape[3], "dds": c.shape[2]}[mode]
+    if repacks := is_worth_repacking(plan, c.shape[0] * sparsity.stored * sparsity.block**2 * dense_side):
         a, b = (each if each.whole_vectors else repacked(plan, each, each.by_columns) for each in (a, b))
-    into = padded(plan, "the padded result", c.shape, c.element) if repacks and not storable(c) else c
-    if mode == "sdd":
-        _plan_sampled(plan, options, arithmetic, a, b, into)
-    elif mode == "dsd":
-        _plan_lines(plan, options, arithmetic, a, b, into, by_columns=turn_a, sparse_first=True)
-    else:
-        _plan_lines(plan, options, arithmetic, b, a, into, by_columns=not turn_b, sparse_first=False)
-    if into is not c:
-        plan_copy(plan, into, c)
+    with staged(plan, c, repacks) as into:
+        if mode == "sdd":
+            _plan_sampled(plan, options, a, b, into)
+        elif mode == "dsd":
+            _plan_lines(plan, options, a, b, into, by_columns=turn_a, sparse_first=True)
+        else:
+            _plan_lines(plan, options, b, a, into, by_columns=not turn_b, sparse_first=False)
 
 
-def _plan_sampled(
-    plan: Plan, options: SparseOptions, arithmetic: Arithmetic, a: Operand, b: Operand, c: Operand
-) -> None:
-    layout = options.layout
+def _plan_sampled(plan: Plan, options: SparseOptions, a: Operand, b: Operand, c: Operand) -> None:
+    sparsity = options.sparsity
+    arithmetic = arithmetic_of(plan, options.precision)
     problem = Problem([], [], a.shape[3], c.shape[0], arithmetic.element, arithmetic.result, arithmetic.tf32)
-    ranked = ranked_groups(layout.block, problem, layout.present().sum(2), plan.device)
-    keywords = plan.pick(ranked, options.config, ("BLOCK_K", "GROUP")).keywords | arithmetic.keywords
-    groups = table(plan, layout, Layout.groups, keywords["GROUP"])
-    grid, layouts = (groups.shape[0], c.shape[0]), (a.layout, b.layout, c.layout)
-    plan.launch(kernels.sampled_product, grid, (a, b, c, groups), *layouts, BLOCK=layout.block, **keywords)
+    ranked = ranked_groups(sparsity.block, problem, sparsity.present().sum(2), plan.device)
+    keywords = plan.pick(ranked, options.config).keywords | arithmetic.keywords | {"BLOCK": sparsity.block}
+    groups = table(plan, sparsity, Sparsity.groups, keywords["GROUP"])
+    grid = groups.shape[0], c.shape[0]
+    plan.launch(kernels.sampled_product, grid, (a, b, c, groups), a.layout, b.layout, c.layout, **keywords)
 
 
 def _plan_lines(
     plan: Plan,
     options: SparseOptions,
-    arithmetic: Arithmetic,
     sparse: Operand,
     dense: Operand,
     c: Operand,
     by_columns: bool,
     sparse_first: bool,
 ) -> None:
-    layout, block = options.layout, options.layout.block
+    sparsity = options.sparsity
+    block = sparsity.block
+    arithmetic = arithmetic_of(plan, options.precision)
     if sparse_first and block < WGMMA_ROWS and plan.device.target == "sm_90a":
         # A small block is too short for wgmma's rows but not for its columns, so the transpose is computed.
-        sparse, dense, c, sparse_first = sparse.transposed(), dense.transposed(), c.transposed(), False
-    batches, heads, (held, free) = *c.shape[:2], c.shape[2:][:: 1 if sparse_first else -1]
-    mean_depth = block * cdiv(layout.stored, max(heads * held // block, 1))
+        sparse, dense, c = sparse.transposed(), dense.transposed(), c.transposed()
+        sparse_first = False
+    batches, heads, held, free = (c if sparse_first else c.transposed()).shape
+    mean_depth = block * cdiv(sparsity.stored, max(heads * held // block, 1))
     problem = Problem([held], [free], mean_depth, batches * heads, arithmetic.element, c.element, arithmetic.tf32)
     ranked = ranked_strips(block, problem, dense.shape[2 if sparse_first else 3], plan.device)
-    keywords = plan.pick(ranked, options.config, ("STRIP", "BLOCK_K", "GROUP")).keywords | arithmetic.keywords
-    if block % keywords["BLOCK_K"]:
-        raise OptionError(f"{plan.op}: the config's BLOCK_K, {keywords['BLOCK_K']}, must divide the block, {block}")
+    keywords = plan.pick(ranked, options.config).keywords | arithmetic.keywords
+    keywords |= {"BLOCK": block, "SPARSE_FIRST": sparse_first}
     processors = max(plan.processors // keywords.get("num_ctas", 1), 1) if keywords.get("persistent") else 1
-    strips, band = cdiv(free, keywords["STRIP"]), keywords.pop("GROUP")
-    tasks = table(plan, layout, Layout.tasks, by_columns, strips, band, processors)
-    arrays = sparse, dense, c, tasks, table(plan, layout, Layout.entries, by_columns)
-    layouts, keywords = (each.layout for each in arrays[:3]), keywords | {"BLOCK": block, "SPARSE_FIRST": sparse_first}
-    plan.launch(kernels.product_with_sparse, (tasks.shape[0], batches), arrays, *layouts, **keywords)
-
-
-SPARSE_MATMUL = Op("blocksparse.matmul", _plan_product, lambda _: ("a", "b"))
+    band = keywords.pop("GROUP")
+    tasks = table(plan, sparsity, Sparsity.tasks, by_columns, cdiv(free, keywords["STRIP"]), band, processors)
+    entries = table(plan, sparsity, Sparsity.entries, by_columns)
+    grid = tasks.shape[0], batches
+    layouts = sparse.layout, dense.layout, c.layout
+    plan.launch(kernels.product_with_sparse, grid, (sparse, dense, c, tasks, entries), *layouts, **keywords)

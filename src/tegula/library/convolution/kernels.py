@@ -7,7 +7,8 @@ is a stack of matrices [groups, taps, depth, columns]. DEPTHWISE kernels have on
 """
 
 import tegula.language as tl
-from tegula.library.matmul.kernels import finish, multiply, own_corner, read, tiles, unravel, write
+from tegula.library.matmul.kernels import finish
+from tegula.library.planning.kernels import multiply, own_corner, read, tiles, unravel, write
 from tegula.runtime.jit import jit
 
 
@@ -23,7 +24,8 @@ def window_product(
     offset within the stride, and skips the taps that never reach them.
     """
     top, left = own_corner((columns,), BLOCK_M, BLOCK_N)
-    group, depth = tl.program_id(1) % x_layout[0], x_layout[1]
+    group = tl.program_id(1) % x_layout[0]
+    depth = x_layout[1]
     phase, counts, firsts, offsets = 0, taps.counts, None, taps.origins
     if phases is not None:
         phase, counts, firsts, offsets = taps_of_phase(taps, phases, unravel(tl.program_id(2), phases.strides))
@@ -34,7 +36,8 @@ def window_product(
     total = tl.zeros((BLOCK_M, BLOCK_N), SUM)
     for step in range(product_of(counts) * parts):
         number, part = divided(step, parts)
-        tap, channel = unravel_within(number, counts), part * BLOCK_K
+        tap = unravel_within(number, counts)
+        channel = part * BLOCK_K
         at = moved(offsets, tap, taps.slopes)
         if phases is not None:
             number = ravel(moved(firsts, tap, phases.periods), taps.counts)
@@ -65,14 +68,16 @@ def filter_product(
     """
     _, groups, count, m, n = sums_layout[0]
     top, left = own_corner((n,), BLOCK_M, BLOCK_N)
-    group, first_tap = tl.program_id(1) * TAPS // count % groups, tl.program_id(1) * TAPS % count
+    group = tl.program_id(1) * TAPS // count % groups
+    first_tap = tl.program_id(1) * TAPS % count
     first_pixel = tl.program_id(2) * tl.maximum(slice_steps, 0) * BLOCK_K
 
     x_tiles, first = windows(x, x_layout, reads, group, BLOCK_K, BLOCK_N, ADJOINING)
     dy_tiles = tiles(dy, dy_layout, BLOCK_K, BLOCK_N if DEPTHWISE else BLOCK_M)
     totals = (tl.zeros((BLOCK_K if DEPTHWISE else BLOCK_M, BLOCK_N), SUM),) * TAPS
     for step in range(tl.minimum(slice_steps, tl.cdiv(dy_layout[0][1] - first_pixel, BLOCK_K))):
-        pixel, added = first_pixel + step * BLOCK_K, ()
+        pixel = first_pixel + step * BLOCK_K
+        added = ()
         dy_tile = read(dy_tiles, (group, pixel, left if DEPTHWISE else top))
         for each in tl.static_range(TAPS):
             at = moved(taps.origins, unravel_within(first_tap + each, taps.counts), taps.slopes)
@@ -110,7 +115,8 @@ def windows(image, layout, slide, group, ROWS: tl.constexpr, COLUMNS: tl.constex
     if ADJOINING:
         channels *= groups
     else:
-        image, first = image + first.to(tl.int64) * strides[-1], 0
+        image += first.to(tl.int64) * strides[-1]
+        first = 0
     window = slide.sides, slide.extents, slide.steps, slide.padding
     return tl.make_window_descriptor(image, slide.sizes + (channels,), strides, (ROWS, COLUMNS), *window), first
 
@@ -129,7 +135,9 @@ def taps_of_phase(taps, phases, index):
         reach = first * phases.dilations[axis]
         own = (reach + missed + stride - origin % stride) % stride
         counts += (tl.where(missed == 0, tl.cdiv(taps.counts[axis] - first, period), 0),)
-        phase, firsts, offsets = phase + (own,), firsts + (first,), offsets + ((own + origin - reach) // stride,)
+        phase += (own,)
+        firsts += (first,)
+        offsets += ((own + origin - reach) // stride,)
     return phase, counts, firsts, offsets
 
 

@@ -5,6 +5,7 @@ one pass that makes them so.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tegula.ir.types import Shape
@@ -31,13 +32,9 @@ class Slide(NamedTuple):
     padding: Shape
 
 
-def slide_of(batch: int, axes: tuple[Axis, ...]) -> Slide:
+def slide_of(batch: int, axes: Sequence[Axis]) -> Slide:
     sizes, *window = zip(*((x.size, x.side, x.extent, x.stride, x.padding) for x in axes), strict=True)
     return Slide((batch, *sizes), *window)
-
-
-def on_gpu(plan: Plan) -> bool:
-    return plan.device.target.startswith("sm_")
 
 
 def is_worth_copies(geometry: Geometry) -> bool:
@@ -46,7 +43,7 @@ def is_worth_copies(geometry: Geometry) -> bool:
 
 
 def _is_quick(plan: Plan, array: Operand) -> bool:
-    return array.strides[-1] == 1 and (array.whole_vectors or not on_gpu(plan))
+    return array.strides[-1] == 1 and (array.whole_vectors or not plan.on_gpu)
 
 
 def image_layout(image: Operand, groups: int) -> tuple[Any, ...]:
@@ -56,11 +53,10 @@ def image_layout(image: Operand, groups: int) -> tuple[Any, ...]:
 def with_channels_last(plan: Plan, image: Operand) -> Operand:
     """A copy. On a GPU each pixel starts on a multiple of 16 elements, which lets every kind of load take vectors."""
     *pixels, channels = image.shape
-    pitch = round_up(channels, 16) if on_gpu(plan) else channels
+    pitch = round_up(channels, 16) if plan.on_gpu else channels
     copy = plan.allocate(f"the copy of {image.name}", (*pixels, pitch), image.element)
-    outer, walks = merge_axes(tuple(pixels), [image.strides[:-1], copy.strides[:-1]])
-    pair = zip((image, copy), walks, strict=True)
-    plan_copy(plan, *(each.viewed((*outer, each.shape[-1]), (*walk, each.strides[-1])) for each, walk in pair))
+    outer, (image_walk, copy_walk) = merge_axes(tuple(pixels), [image.strides[:-1], copy.strides[:-1]])
+    plan_copy(plan, image.with_outer_axes(outer, image_walk), copy.with_outer_axes(outer, copy_walk))
     return copy.viewed(image.shape, copy.strides)
 
 
@@ -70,7 +66,7 @@ def readable_image(plan: Plan, image: Operand, geometry: Geometry) -> Operand:
 
 def image_to_slide_over(plan: Plan, image: Operand, geometry: Geometry, arithmetic: Arithmetic) -> Operand:
     """A GPU's FMAs can take their rows along the pixels too. That is slower, but for small work less so than a copy."""
-    by_fma = on_gpu(plan) and image.element.size >= 4 and not arithmetic.tf32
+    by_fma = plan.on_gpu and image.element.size >= 4 and not arithmetic.tf32
     in_place = by_fma and image.strides[-2] == 1 and geometry.work < _WORTH_TURNING
     return image if in_place else readable_image(plan, image, geometry)
 
@@ -81,8 +77,8 @@ def merged(array: Operand, start: int, stop: int) -> Operand | None:
     *others, stride = [step for side, step in zip(shape, walk, strict=True) if side != 1] or [0]
     if others and 0 not in shape:
         return None
-    pairs = zip(array.layout, (math.prod(shape), stride), strict=True)
-    return array.viewed(*((*each[:start], one, *each[stop:]) for each, one in pairs))
+    sides = *array.shape[:start], math.prod(shape), *array.shape[stop:]
+    return array.viewed(sides, (*array.strides[:start], stride, *array.strides[stop:]))
 
 
 def as_matrices(image: Operand, groups: int) -> Operand | None:
@@ -98,13 +94,14 @@ def readable_filter(plan: Plan, w: Operand, geometry: Geometry, along_depth: boo
     stack = (stack := merged(w, 1, -2)) and stack.tidied()
     quick = stack and _is_quick(plan, stack.transposed() if stack.by_columns or along_depth else stack)
     if not stack or (is_worth_copies(geometry) and not quick):
-        stack = merged(repacked(plan, w, by_columns=along_depth or (on_gpu(plan) and w.shape[-2] > 1)), 1, -2)
+        stack = merged(repacked(plan, w, by_columns=along_depth or (plan.on_gpu and w.shape[-2] > 1)), 1, -2)
     assert stack
     return stack
 
 
 def folds(geometry: Geometry) -> bool:
-    last, few = geometry.axes[-1], geometry.groups == 1 and geometry.channels <= _FEW_CHANNELS
+    last = geometry.axes[-1]
+    few = geometry.groups == 1 and geometry.channels <= _FEW_CHANNELS
     return few and last.taps > 1 and last.dilation == 1 and is_worth_copies(geometry)
 
 
@@ -116,14 +113,14 @@ def folded_image(plan: Plan, x: Operand, geometry: Geometry) -> tuple[Geometry, 
     fourth channel is a zero that makes each run start on a multiple of 16 bytes.
     """
     *others, last = geometry.axes
-    unit = 16 // math.gcd(16, last.stride * x.element.size) if on_gpu(plan) else 1
+    unit = 16 // math.gcd(16, last.stride * x.element.size) if plan.on_gpu else 1
     pitch = round_up(geometry.channels, unit)
     width = round_up((last.side - 1) * last.stride + last.taps, 16)
     copy = plan.allocate(f"the copy of {x.name}", (*x.shape[:-2], width, pitch), x.element)
     whole = (*(Axis(axis.size, axis.size, 1) for axis in others), Axis(last.size, width, 1, padding=last.padding))
-    pixels, reads = math.prod(copy.shape[:-1]), slide_of(geometry.batch, whole)
-    sizes = image_layout(x, 1), pixels
-    plan.launch(kernels.copy_padded, (cdiv(pixels, _ROWS),), (x, copy), *sizes, reads, ROWS=_ROWS, COLUMNS=pitch)
+    pixels = math.prod(copy.shape[:-1])
+    sizes = image_layout(x, 1), pixels, slide_of(geometry.batch, whole)
+    plan.launch(kernels.copy_padded, (cdiv(pixels, _ROWS),), (x, copy), *sizes, ROWS=_ROWS, COLUMNS=pitch)
     geometry = geometry._replace(channels=last.taps * pitch, axes=(*others, Axis(last.side, last.side, 1)))
     return geometry, copy.viewed(
         (*x.shape[:-2], last.side, geometry.channels), (*copy.strides[:-2], last.stride * pitch, 1)
@@ -133,7 +130,8 @@ def folded_image(plan: Plan, x: Operand, geometry: Geometry) -> tuple[Geometry, 
 def folded_filter(plan: Plan, w: Operand, geometry: Geometry) -> Operand:
     """The filter that goes with a folded image. Zeros stand against the added channels."""
     *outer, taps, _, features = w.shape
-    row, pitch = round_up(geometry.channels, 16), geometry.channels // taps
+    row = round_up(geometry.channels, 16)
+    pitch = geometry.channels // taps
     copy = plan.allocate(f"the copy of {w.name}", (*outer, 1, features, row), w.element)
     plan_copy(plan, w.transposed(), copy.viewed((*outer, taps, features, pitch), (*copy.strides[:-3], pitch, row, 1)))
     return copy.viewed((*copy.shape[:-1], geometry.channels), copy.strides).transposed()

@@ -6,14 +6,13 @@ three taps, even pixels take taps 0 and 2 and odd ones tap 1, so no inserted zer
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tegula.errors import DtypeError, ShapeError
 from tegula.ir.types import Shape
-from tegula.library.convolution import geometry as shapes
 from tegula.library.convolution import kernels, packing
-from tegula.library.convolution.geometry import Axis, ConvolutionOptions, Geometry
-from tegula.library.convolution.packing import Slide, image_layout, on_gpu, slide_of
+from tegula.library.convolution.geometry import Axis, ConvolutionOptions, Geometry, Roles, for_kernels
+from tegula.library.convolution.packing import Slide, image_layout, slide_of
 from tegula.library.costs import configurations
 from tegula.library.costs.problems import Choice, Problem, Storage, storage_of
 from tegula.library.matmul.planner import add_slices
@@ -22,7 +21,6 @@ from tegula.library.planning.operands import Operand, round_up
 from tegula.library.planning.plans import Plan
 from tegula.runtime.arithmetic import cdiv
 
-_TILE = ("BLOCK_M", "BLOCK_N", "BLOCK_K")
 _MOST_SUMS = 192  # registers of a thread, for the taps that share a program
 
 
@@ -47,78 +45,62 @@ class _Pass(NamedTuple):
     depthwise: bool
 
 
-def plan_features(plan: Plan, *given: Any) -> None:
-    options, (x, w, bias) = ConvolutionOptions(*given), plan.inputs
-    geometry = shapes.of_image(plan.op, options, x, w, options.shape[2:] if options.derived else ())
-    this, y = _begin(plan, options, geometry, geometry.features_shape, bias)
-    geometry, x, w, y = shapes.for_kernels(geometry, x, w, y)
+def plan_convolution(
+    roles: Roles, geometry_of: Callable[..., Geometry], plan: Plan, options: ConvolutionOptions
+) -> None:
+    if 0 in plan.results[0].shape:
+        return
+    geometry = geometry_of(*plan.inputs[:2], options)
+    precision = options.precision or ("tf32" if plan.tf32.convolutions else "highest")
+    this = _Pass(plan, arithmetic_of(plan, precision), options.config, geometry.is_depthwise)
+    arrays = dict(zip(roles, (*plan.inputs[:2], *plan.results), strict=True))
+    planner = {"features": _plan_features, "image": _plan_image, "filter": _plan_filter}[roles[2]]
+    planner(this, *for_kernels(geometry, arrays["image"], arrays["filter"], arrays["features"]))
+
+
+def _plan_features(this: _Pass, geometry: Geometry, x: Operand, w: Operand, y: Operand) -> None:
     if packing.folds(geometry):
-        geometry, x = packing.folded_image(plan, x, geometry)
-        w = packing.folded_filter(plan, w, geometry)
+        geometry, x = packing.folded_image(this.plan, x, geometry)
+        w = packing.folded_filter(this.plan, w, geometry)
     else:
-        x = packing.image_to_slide_over(plan, x, geometry, this.arithmetic)
-    reads, writes = slide_of(geometry.batch, geometry.axes), _whole(y)
-    _slide(this, geometry, (x, w, y, bias), reads, writes, _forward_taps(geometry), None)
+        x = packing.image_to_slide_over(this.plan, x, geometry, this.arithmetic)
+    _slide(this, geometry, (x, w, y), slide_of(geometry.batch, geometry.axes), _whole(y), _forward_taps(geometry), None)
 
 
-def plan_image(plan: Plan, *given: Any) -> None:
-    options, (y, w, _) = ConvolutionOptions(*given), plan.inputs
-    shape = options.shape
-    if isinstance(shape, tuple) and shape and shape[0] is None:  # as in a graph that is built for any batch
-        x = shapes.described(plan.op, "the input", (0, *shape[1:]), y)
-        x = x._replace(shape=y.shape[:1] + x.shape[1:])
-    else:
-        x = shapes.described(plan.op, "the input", shape, y)
-    _plan_phases(plan, options, shapes.of_all(plan.op, options, x, w, y))
-
-
-def plan_transposed(plan: Plan, *given: Any) -> None:
-    options = ConvolutionOptions(*given)
-    _plan_phases(plan, options, shapes.of_features(plan.op, options, *plan.inputs[:2]))
-
-
-def _plan_phases(plan: Plan, options: ConvolutionOptions, geometry: Geometry) -> None:
-    y, w, bias = plan.inputs
-    this, x = _begin(plan, options, geometry, geometry.image_shape, bias)
-    geometry, x, w, y = shapes.for_kernels(geometry, x, w, y)
-    # A window that takes one position never moves, and a long stride would only add empty phases.
-    axes = (
-        axis._replace(stride=min(axis.stride, axis.size or 1)) if axis.side == 1 else axis for axis in geometry.axes
-    )
-    geometry = geometry._replace(axes=tuple(axes))
+def _plan_image(this: _Pass, geometry: Geometry, x: Operand, w: Operand, y: Operand) -> None:
     reading, writing, taps, phases = [], [], [], []
     for axis in geometry.axes:
         size, side, count, stride, padding, dilation = axis
+        if side == 1:  # a window that takes one position never moves, and a long stride would only add empty phases
+            stride = min(stride, size)
         # Pixel `stride * i + phase` reads the features at `i + (phase + padding - tap * dilation) / stride`.
-        before, common = cdiv(axis.extent - 1 - padding, stride), math.gcd(stride, dilation)
-        origin, period, positions = padding + before * stride, stride // common, cdiv(size, stride)
-        reading.append(Axis(side, positions, (origin + stride - 1) // stride + 1, 1, before))
+        before = cdiv(axis.extent - 1 - padding, stride)
+        origin = padding + before * stride
+        common = math.gcd(stride, dilation)
+        positions = cdiv(size, stride)
+        reading.append(Axis(side, positions, cdiv(origin, stride) + 1, 1, before))
         writing.append(Axis(size, positions, stride, stride))
         taps.append((count, origin, -dilation // common))
-        phases.append((stride, dilation, period))
-    strided = any(axis.stride > 1 for axis in geometry.axes)
-    reads, writes = (slide_of(geometry.batch, tuple(each)) for each in (reading, writing))
-    arrays = packing.image_to_slide_over(plan, y, geometry, this.arithmetic), w.transposed(), x, bias
-    walk = Taps(*zip(*taps, strict=True)), Phases(*zip(*phases, strict=True)) if strided else None
-    _slide(this, geometry, arrays, reads, writes, *walk)
+        phases.append((stride, dilation, stride // common))
+    reads = slide_of(geometry.batch, reading)
+    writes = slide_of(geometry.batch, writing)
+    strided = Phases(*zip(*phases, strict=True)) if max(writes.steps) > 1 else None
+    y = packing.image_to_slide_over(this.plan, y, geometry, this.arithmetic)
+    _slide(this, geometry, (y, w.transposed(), x), reads, writes, Taps(*zip(*taps, strict=True)), strided)
 
 
-def plan_filter(plan: Plan, *given: Any) -> None:
-    options, (x, y) = ConvolutionOptions(*given), plan.inputs
-    geometry = shapes.of_all(plan.op, options, x, shapes.described(plan.op, "the filter", options.shape, x), y)
-    this, w = _begin(plan, options, geometry, geometry.filter_shape, None)
-    if 0 in w.shape:
-        return
-    geometry, x, w, y = shapes.for_kernels(geometry, x, w, y)
+def _plan_filter(this: _Pass, geometry: Geometry, x: Operand, w: Operand, y: Operand) -> None:
+    plan = this.plan
     groups, w = (1, _across_groups(w)) if this.depthwise else (geometry.groups, w.transposed())
     y = packing.readable_image(plan, y, geometry)
     dy = packing.as_matrices(y, groups) or packing.as_matrices(packing.with_channels_last(plan, y), groups)
+    assert dy
     if folded := packing.folds(geometry):
         geometry, x = packing.folded_image(plan, x, geometry)
     else:
         x = packing.readable_image(plan, x, geometry)
-    assert dy
-    m, n, count = w.shape[-2], x.shape[-1] // groups, geometry.taps
+    m, n = w.shape[-2], x.shape[-1] // groups
+    count = geometry.taps
     keywords, slices = _choose_for_filter(this, _problem(this, m, n, geometry.pixels, groups * count), count)
     steps = max(cdiv(geometry.pixels, keywords["BLOCK_K"]), 1)
     slice_steps = cdiv(steps, slices)
@@ -138,24 +120,8 @@ def plan_filter(plan: Plan, *given: Any) -> None:
     add_slices(plan, sums, outer, None, None)
 
 
-def _begin(
-    plan: Plan, options: ConvolutionOptions, geometry: Geometry, shape: Shape, bias: Operand | None
-) -> tuple[_Pass, Operand]:
-    """Checks the types and the bias, and allocates the result, with its channels where the first input has them."""
-    precision = options.precision
-    precision = ("tf32" if plan.convolves_in_tf32 else "highest") if precision is None else precision
-    arithmetic = arithmetic_of(plan, plan.inputs[:2], None, precision, bias)
-    if bias and bias.shape != (shape[1],):
-        raise ShapeError(f"{plan.op}: {bias} needs one value for each of the result's {shape[1]} channels")
-    if bias and bias.element.is_float and arithmetic.result.is_integer:
-        raise DtypeError(f"{plan.op}: the result is int32, which cannot take a {bias.element.numpy} bias")
-    order = (0, *range(2, len(shape)), 1) if shapes.has_channels_last(plan.inputs[0]) else None
-    depthwise = geometry.channels == geometry.features == 1 < geometry.groups
-    return _Pass(plan, arithmetic, options.config, depthwise), plan.result(shape, arithmetic.result, order)
-
-
 def _whole(image: Operand) -> Slide:
-    return slide_of(image.shape[0], tuple(Axis(size, size, 1) for size in image.shape[1:-1]))
+    return slide_of(image.shape[0], [Axis(size, size, 1) for size in image.shape[1:-1]])
 
 
 def _forward_taps(geometry: Geometry) -> Taps:
@@ -170,19 +136,21 @@ def _across_groups(w: Operand) -> Operand:
 def _slide(
     this: _Pass, geometry: Geometry, arrays: tuple[Any, ...], reads: Slide, writes: Slide, taps: Taps, phases: Any
 ) -> None:
-    plan, (source, w, result, bias) = this.plan, arrays
-    if 0 in result.shape:
-        return
+    plan = this.plan
+    source, w, result = arrays
+    bias = plan.inputs[2]
     groups, w = (1, _across_groups(w)) if this.depthwise else (geometry.groups, w)
-    (depth, columns), pixels = w.shape[-2:], geometry.batch * math.prod(reads.sides)
+    depth, columns = w.shape[-2:]
+    pixels = geometry.batch * math.prod(reads.sides)
+    copies = math.prod(writes.extents)
     # wgmma reads 8-bit and tf32 operands only along K.
-    picky = on_gpu(plan) and not this.depthwise and (this.arithmetic.tf32 or w.element.size == 1)
-    w, copies = packing.readable_filter(plan, w, geometry, picky), math.prod(writes.extents)
+    along_depth = plan.on_gpu and not this.depthwise and (this.arithmetic.tf32 or w.element.size == 1)
+    w = packing.readable_filter(plan, w, geometry, along_depth)
     problem = _problem(this, pixels, columns, cdiv(geometry.taps, copies) * depth, groups * copies)
     matrices = None if phases or result.strides[-1] != 1 else packing.as_matrices(result, groups)
     # Few channels make for narrow tiles, which the fine steps of the tiles for TMA do not foresee.
     problem = problem._replace(b=storage_of(w, is_first=False), scattered=not matrices or min(depth, columns) < 64)
-    keywords = plan.pick(_candidates(this, problem, depth, slices=1), this.config, _TILE).keywords
+    keywords = plan.pick(_candidates(this, problem, depth, slices=1), this.config).keywords
     y_layout, y_slide = (matrices.layout, None) if matrices else (image_layout(result, groups), writes)
     plan.launch(
         kernels.window_product,
@@ -219,7 +187,7 @@ def _candidates(this: _Pass, problem: Problem, depth: int | None, slices: int | 
     found = {}
     for keywords, count in configurations.ranked(problem, plan.device, slices):
         del keywords["GROUP_M"]  # the filter stays in the cache, so tiles simply go across
-        if not on_gpu(plan) and keywords["BLOCK_M"] == 64 and problem.ms[0] >= 4096 * plan.processors:
+        if not plan.on_gpu and keywords["BLOCK_M"] == 64 and problem.ms[0] >= 4096 * plan.processors:
             keywords["BLOCK_M"] = 256  # which packs the filter a quarter as often
         keywords["BLOCK_N"] = _fitted(keywords["BLOCK_N"], n, max(least, 16)) if n < 64 else keywords["BLOCK_N"]
         keywords["BLOCK_K"] = _fitted(keywords["BLOCK_K"], depth, least) if depth else keywords["BLOCK_K"]
@@ -243,9 +211,9 @@ def _choose_for_filter(this: _Pass, problem: Problem, taps: int) -> Choice:
         ranked.append(Choice(tile | {"num_warps": rows // 16, "num_stages": stages}, slices))
     for keywords, count in _candidates(this, problem, None, None):
         # The model counts one block for each processor, but it takes several of the smallest to keep one busy.
-        crowd = 8 if on_gpu(plan) and count > 1 and keywords["BLOCK_M"] * keywords["BLOCK_N"] <= 1024 else 1
+        crowd = 8 if plan.on_gpu and count > 1 and keywords["BLOCK_M"] * keywords["BLOCK_N"] <= 1024 else 1
         ranked.append(Choice(keywords | {"TAPS": 1}, count * crowd))
     # A caller's tile may leave no registers for further taps.
     given = this.config is not None and not isinstance(this.config, str)
     ranked = [choice for choice in ranked if choice.keywords["TAPS"] == 1 or not given]
-    return plan.pick(ranked, this.config, (*_TILE, "SPLIT_K"))
+    return plan.pick(ranked, this.config)

@@ -1,17 +1,26 @@
 # mypy: ignore-errors
-"""The derivatives of `matmul`'s activations, as ops for the rules in `gradients` and `tangents`.
+"""The derivatives of `matmul`'s activations, as ops for its rules.
 
 SLOPE(u, x)        = u f'(x)
 CURVATURE(u, v, x) = u v f''(x)
 """
 
+from typing import NamedTuple
+
 import tegula.language as tl
 from tegula.ir.types import F64
-from tegula.library.matmul.kernels import gather, normal_distribution, own_corner, scatter
-from tegula.library.planning.calls import Op
+from tegula.library.matmul.kernels import normal_distribution
 from tegula.library.planning.copies import as_matrices, launch_by_tiles
+from tegula.library.planning.kernels import gather, own_corner, scatter
 from tegula.library.planning.plans import Plan
 from tegula.runtime.jit import jit
+
+SLOPE = "the activation's gradient"
+CURVATURE = "the activation's second derivative"
+
+
+class ActivationOptions(NamedTuple):
+    activation: str
 
 
 @jit
@@ -60,18 +69,12 @@ def scale_by_derivative(
     scatter(result, layout, corner, factor)
 
 
-def _plan(plan: Plan, activation: str) -> None:
-    first = plan.inputs[0]
-    result = as_matrices(plan.result(first.shape, first.element))
+def plan_derivative(plan: Plan, options: ActivationOptions) -> None:
+    result = as_matrices(plan.results[0])
     arrays = tuple(map(as_matrices, plan.inputs))
     layouts = tuple(array.layout for array in arrays)
     wide = tl.float64 if any(array.element == F64 for array in arrays) else tl.float32
-    keywords = {"SUM": wide, "ACTIVATION": activation}
+    keywords = {"SUM": wide, "ACTIVATION": options.activation}
     launch_by_tiles(
         plan, scale_by_derivative, result.shape, (8, 256), (arrays, result), layouts, result.layout, **keywords
     )
-
-
-SLOPE = Op("the activation's gradient", _plan, lambda _: ("the gradient", "the activation's input"))
-# It has no rules, so a third derivative through gelu or silu is an error.
-CURVATURE = Op("the activation's second derivative", _plan, lambda _: ("u", "v", "the activation's input"))

@@ -1,12 +1,20 @@
 # mypy: ignore-errors
 # ruff: noqa: RUF005
-"""The kernels behind the products, for every device.
-
-An array comes as a pointer and a layout, which is its (shape, strides). The last two axes are a matrix, and any before
-them count batches. Descriptors read zeros past an edge and drop what is written there, so nothing is masked.
-"""
+"""The dense products, for every device. planning/kernels.py says how arrays are passed."""
 
 import tegula.language as tl
+from tegula.library.planning.kernels import (
+    broadcast,
+    gather,
+    grouped,
+    multiply,
+    own_corner,
+    read,
+    scatter,
+    tiles,
+    unravel,
+    write,
+)
 from tegula.runtime.jit import jit
 
 
@@ -21,14 +29,17 @@ def product(
     With `slice_steps`, each slice takes that many steps along K, and c has a leading axis for their partial sums.
     With IN_PARTS, a and b have a leading axis for the parts that `cut_into_parts` makes.
     """
-    m, n, k = c_layout[0][-2], c_layout[0][-1], a_layout[0][-1]
+    m, n = c_layout[0][-2:]
+    k = a_layout[0][-1]
     tile_m, tile_n = grouped(tl.program_id(0), tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N), GROUP_M)
     top, left = tile_m * BLOCK_M, tile_n * BLOCK_N
     batch = unravel(tl.program_id(1), c_layout[0][0 if slice_steps is None else 1 : -2])
-    first, last, place = 0, tl.cdiv(k, BLOCK_K), batch
+    first, last = 0, tl.cdiv(k, BLOCK_K)
+    place = batch
     if slice_steps is not None:
         first = tl.program_id(2) * slice_steps
-        last, place = tl.minimum(first + slice_steps, last), (tl.program_id(2),) + batch
+        last = tl.minimum(first + slice_steps, last)
+        place = (tl.program_id(2),) + batch
 
     a_tiles = tiles(a, a_layout, BLOCK_M, BLOCK_K)
     b_tiles = tiles(b, b_layout, BLOCK_K, BLOCK_N)
@@ -70,14 +81,6 @@ def tiled_product(
 
 
 @jit
-def multiply(a, b, total, PRECISION: tl.constexpr):
-    """total + a b. Unless it may be "fast", fp8 reaches the float32 total after every 128 of K, as in cuBLAS."""
-    if PRECISION == "fast":
-        return tl.dot(a, b, total)
-    return tl.dot(a, b, total, PRECISION, max_num_imprecise_acc=128, out_dtype=total.dtype)
-
-
-@jit
 def each_tiles(arrays, layouts, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     descriptors = ()
     for index in tl.static_range(len(arrays)):
@@ -92,48 +95,6 @@ def owner(tile, firsts):
     for each in tl.static_range(1, len(firsts) - 1):
         index += (tile >= firsts[each]).to(tl.int32)
     return index
-
-
-@jit
-def grouped(index, down, across, GROUP_M: tl.constexpr):
-    """Neighbouring programs go down a few rows of tiles before they go across, and so share operands in the cache."""
-    return tl.swizzle2d(index // across, index % across, down, across, GROUP_M)
-
-
-@jit
-def unravel(index, sizes):
-    position = ()
-    for axis in tl.static_range(len(sizes) - 1, -1, -1):
-        position = (index % sizes[axis],) + position
-        index //= sizes[axis]
-    return position
-
-
-@jit
-def broadcast(position, shape):
-    """An axis of size 1 serves every position along it. A stride of 0 would say the same, but TMA takes none."""
-    own = ()
-    for axis in tl.static_range(-len(position), 0):
-        own += (position[axis] % shape[axis - 2],)
-    return own
-
-
-@jit
-def tiles(array, layout, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """A descriptor whose blocks are tiles of one matrix. The base does not move with the batch, so TMA can serve."""
-    return tl.make_tensor_descriptor(array, layout[0], layout[1], (1,) * (len(layout[0]) - 2) + (ROWS, COLUMNS))
-
-
-@jit
-def read(descriptor, corner):
-    return descriptor.load(corner).reshape(descriptor.block_shape[-2:])
-
-
-@jit
-def write(descriptor, corner, tile):
-    """TMA may not store at a negative coordinate, and `maximum` shows the compiler that there is none."""
-    corner = corner[:-2] + (tl.maximum(corner[-2], 0), tl.maximum(corner[-1], 0))
-    descriptor.store(corner, tile.to(descriptor.dtype).reshape(descriptor.block_shape))
 
 
 @jit
@@ -180,43 +141,6 @@ def add_slices(
     scatter(c, c_layout, corner, total)
 
 
-@jit
-def own_corner(shape, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Where this program's tile starts, on a grid of (tiles, batches)."""
-    across = tl.cdiv(shape[-1], COLUMNS)
-    top, left = tl.program_id(0) // across * ROWS, tl.program_id(0) % across * COLUMNS
-    return unravel(tl.program_id(1), shape[:-2]) + (top, left)
-
-
-@jit
-def pointers_to(array, layout, corner, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """A tile's pointers and mask, for arrays that TMA is known not to reach."""
-    shape, strides = layout
-    for axis in tl.static_range(len(shape) - 2):
-        array += corner[axis] * strides[axis]
-    rows, columns = corner[-2] + tl.arange(0, ROWS)[:, None], corner[-1] + tl.arange(0, COLUMNS)[None, :]
-    return array + rows * strides[-2] + columns * strides[-1], (rows < shape[-2]) & (columns < shape[-1])
-
-
-@jit
-def gather(array, layout, corner, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    pointers, inside = pointers_to(array, layout, corner, ROWS, COLUMNS)
-    return tl.load(pointers, inside)
-
-
-@jit
-def scatter(array, layout, corner, tile):
-    pointers, inside = pointers_to(array, layout, corner, tile.shape[0], tile.shape[1])
-    tl.store(pointers, tile, inside)
-
-
-@jit
-def copy(source, destination, source_layout, layout, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Fills the destination, with zeros where it is larger than the source."""
-    corner = own_corner(layout[0], ROWS, COLUMNS)
-    scatter(destination, layout, corner, gather(source, source_layout, corner, ROWS, COLUMNS))
-
-
 # float32 on tensor cores
 
 
@@ -240,7 +164,8 @@ def dot_of_parts(a_tiles, a_corner, b_tiles, b_corner):
     """
     a, b = (), ()
     for index in tl.static_range(3):
-        a, b = a + (read(a_tiles, (index,) + a_corner),), b + (read(b_tiles, (index,) + b_corner),)
+        a += (read(a_tiles, (index,) + a_corner),)
+        b += (read(b_tiles, (index,) + b_corner),)
     small = tl.dot(a[1], b[1], tl.dot(a[0], b[2], tl.dot(a[2], b[0])))
     return tl.dot(a[0], b[0], tl.dot(a[0], b[1], tl.dot(a[1], b[0], small)))
 

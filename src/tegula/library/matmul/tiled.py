@@ -3,16 +3,18 @@
 import itertools
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from tegula.errors import ShapeError
 from tegula.library.costs.problems import Problem, storage_of
 from tegula.library.matmul import kernels
-from tegula.library.planning.arithmetic import arithmetic_of
-from tegula.library.planning.calls import Op, call
-from tegula.library.planning.copies import WORTH_REPACKING, padded, plan_copy, repacked, storable
-from tegula.library.planning.operands import Operand
-from tegula.library.planning.plans import Plan
+from tegula.library.matmul.shapes import CONFIG_NAMES
+from tegula.library.operators import Axes
+from tegula.library.planning.arithmetic import arithmetic_of, result_type
+from tegula.library.planning.copies import is_worth_repacking, repacked, staged
+from tegula.library.planning.operands import Operand, Result
+from tegula.library.planning.plans import Plan, check_config
 from tegula.runtime.arithmetic import cdiv
 
 Grid = list[list[Operand]]
@@ -30,119 +32,102 @@ class TiledOptions(NamedTuple):
     config: Any = None
 
 
-def tiled_matmul(
-    a: Sequence[Sequence[Any]], b: Sequence[Sequence[Any]], *, precision: str | None = None, config: Any = None
-) -> list[list[Any]]:
-    """result[i][j] = the sum over k of a[i][k] b[k][j]. Each result is a new row-major matrix."""
-    options, tiles = _flattened(a, b, precision, config)
-    results = call(TILED_MATMUL, tiles, options)
-    return [results[first : first + options.columns] for first in range(0, len(results), options.columns)]
-
-
-def tiled_matmul_out(
-    a: Sequence[Sequence[Any]],
-    b: Sequence[Sequence[Any]],
-    out: Sequence[Sequence[Any]],
-    *,
-    precision: str | None = None,
-    config: Any = None,
-) -> None:
-    """`tiled_matmul` into the matrices of `out`, which may be views of one array."""
-    options, tiles = _flattened(a, b, precision, config)
-    if (grid := _sides("out", out)) != (options.rows, options.columns):
-        raise ShapeError(f"tiled_matmul: out has {grid[0]}x{grid[1]} tiles, not {options.rows}x{options.columns}")
-    call(TILED_MATMUL, tiles, options, [tile for row in out for tile in row])
-
-
-def _sides(name: str, grid: Any) -> tuple[int, int]:
-    if not (isinstance(grid, (list, tuple)) and grid and all(isinstance(row, (list, tuple)) and row for row in grid)):
-        raise ShapeError(f"tiled_matmul: {name} must be a list of lists of matrices, and none of the lists empty")
-    for index, row in enumerate(grid):
-        if len(row) != len(grid[0]):
-            raise ShapeError(f"tiled_matmul: row {index} of {name} has {len(row)} tiles, but row 0 has {len(grid[0])}")
-    return len(grid), len(grid[0])
-
-
-def _flattened(a: Any, b: Any, precision: Any, config: Any) -> tuple[TiledOptions, list[Any]]:
-    (rows, depth), (b_rows, columns) = _sides("a", a), _sides("b", b)
-    if depth != b_rows:
-        raise ShapeError(f"tiled_matmul: a has {depth} columns of tiles, but b has {b_rows} rows of them")
-    return TiledOptions(rows, depth, columns, False, False, precision, config), [x for row in (*a, *b) for x in row]
-
-
-def _names(options: TiledOptions) -> list[str]:
-    rows, depth, columns, turn_a, turn_b = options[:5]
-    grids = {"a": (rows, depth)[:: -1 if turn_a else 1], "b": (depth, columns)[:: -1 if turn_b else 1]}
-    grids["out"] = rows, columns
-    return [f"{name}[{i}][{j}]" for name, (down, across) in grids.items() for i in range(down) for j in range(across)]
-
-
-def _grid(tiles: Sequence[Operand], rows: int, columns: int, transposed: bool) -> Grid:
+def _names(name: str, rows: int, columns: int, transposed: bool = False) -> list[str]:
     if transposed:
-        return [[tiles[j * rows + i].transposed().tidied() for j in range(columns)] for i in range(rows)]
-    return [[tiles[i * columns + j].tidied() for j in range(columns)] for i in range(rows)]
+        rows, columns = columns, rows
+    return [f"{name}[{i}][{j}]" for i in range(rows) for j in range(columns)]
+
+
+def input_names(options: TiledOptions) -> list[str]:
+    a = _names("a", options.rows, options.depth, options.transpose_a)
+    return a + _names("b", options.depth, options.columns, options.transpose_b)
+
+
+def output_names(options: TiledOptions) -> list[str]:
+    return _names("out", options.rows, options.columns)
+
+
+def tiled_axes(options: TiledOptions, shapes: Sequence[Any], result: Any) -> Axes:
+    a = ["km" if options.transpose_a else "mk"] * (options.rows * options.depth)
+    b = ["nk" if options.transpose_b else "kn"] * (options.depth * options.columns)
+    return Axes(a + b, "mn")
+
+
+def _grid(tiles: Sequence[Operand], rows: int, columns: int, transposed: bool = False) -> Grid:
+    if transposed:
+        return [[tiles[j * rows + i].transposed() for j in range(columns)] for i in range(rows)]
+    return [[tiles[i * columns + j] for j in range(columns)] for i in range(rows)]
+
+
+def _factors(tiles: Sequence[Operand], options: TiledOptions) -> tuple[Grid, Grid]:
+    a = _grid(tiles, options.rows, options.depth, options.transpose_a)
+    return a, _grid(tiles[options.rows * options.depth :], options.depth, options.columns, options.transpose_b)
 
 
 def _common_size(what: str, tiles: Sequence[tuple[Operand, int]]) -> int:
-    (first, first_axis), *others = tiles
-    for tile, axis in others:
-        if tile.shape[axis] != first.shape[first_axis]:
-            raise ShapeError(
-                f"tiled_matmul: {tile} does not fit {first}. Their {what}, "
-                f"{tile.shape[axis]} and {first.shape[first_axis]}, must match."
-            )
-    return first.shape[first_axis]
+    """The size that each tile has along its axis."""
+    first, first_axis = tiles[0]
+    size = first.shape[first_axis]
+    for tile, axis in tiles[1:]:
+        if tile.shape[axis] != size:
+            raise ShapeError(f"{tile} does not fit {first}. Their {what}, {tile.shape[axis]} and {size}, must match.")
+    return size
+
+
+def infer_tiled(inputs: Sequence[Operand], outputs: Sequence[Operand], options: TiledOptions) -> list[Result]:
+    for tile in inputs:
+        if len(tile.shape) != 2:
+            raise ShapeError(f"{tile} is no matrix")
+    element = result_type(inputs, options.precision, outputs[0].element if outputs else None)
+    check_config(options.config, CONFIG_NAMES)
+    a, b = _factors(inputs, options)
+    ms = [_common_size("numbers of rows", [(tile, 0) for tile in row]) for row in a]
+    ns = [_common_size("numbers of columns", [(row[j], 1) for row in b]) for j in range(options.columns)]
+    for k in range(options.depth):
+        _common_size("inner sizes", [(row[k], 1) for row in a] + [(tile, 0) for tile in b[k]])
+    return [Result((m, n), element) for m in ms for n in ns]
 
 
 def _readable(plan: Plan, tiles: list[Operand], by_columns: bool | None) -> list[Operand]:
     """The kernel chooses among tiles as it runs, so TMA serves only if all lie the same way, in whole vectors."""
-    if by_columns is None:
+    if by_columns is None:  # the way in which most elements lie already
         by_columns = sum(math.prod(tile.shape) * (1 if tile.by_columns else -1) for tile in tiles) > 0
     return [x if x.whole_vectors and x.by_columns == by_columns else repacked(plan, x, by_columns) for x in tiles]
 
 
-def _plan_tiled(plan: Plan, *given: Any) -> None:
-    rows, depth, columns, turn_a, turn_b, precision, config = given
-    for tile in plan.inputs:
-        if len(tile.shape) != 2:
-            raise ShapeError(f"tiled_matmul: {tile} is no matrix")
-    arithmetic = arithmetic_of(plan, plan.inputs, None, precision)
-    a, b = _grid(plan.inputs, rows, depth, turn_a), _grid(plan.inputs[rows * depth :], depth, columns, turn_b)
-    ms = [_common_size("numbers of rows", [(tile, 0) for tile in row]) for row in a]
-    ns = [_common_size("numbers of columns", [(row[j], 1) for row in b]) for j in range(columns)]
-    ks = [_common_size("inner sizes", [(row[k], 1) for row in a] + [(tile, 0) for tile in b[k]]) for k in range(depth)]
-    c = [[plan.result((m, n), arithmetic.result).tidied() for n in ns] for m in ms]
+def _first_blocks(sizes: Sequence[int], block: int) -> tuple[int, ...]:
+    """The number of blocks before each array along an axis, and then their total."""
+    return tuple(itertools.accumulate((cdiv(size, block) for size in sizes), initial=0))
+
+
+def plan_tiled(plan: Plan, options: TiledOptions) -> None:
+    arithmetic = arithmetic_of(plan, options.precision)
+    a, b = _factors(plan.inputs, options)
+    c = _grid(plan.results, options.rows, options.columns)
 
     # Empty tiles have no part in it, but one is kept along K if all are empty, to give zeros.
-    down, inner, across = ([index for index, size in enumerate(sizes) if size] for sizes in (ms, ks, ns))
-    inner = inner or [0]
-    lefts, rights, results = (
-        [grid[i][j] for i, j in itertools.product(*places)]
-        for grid, places in ((a, (down, inner)), (b, (inner, across)), (c, (down, across)))
-    )
-    ms, ns, ks = [ms[i] for i in down], [ns[j] for j in across], [ks[k] for k in inner]
-    written = results
-    if plan.device.target.startswith("sm_") and sum(ms) * sum(ns) * sum(ks) >= WORTH_REPACKING:
-        along_k = arithmetic.element.size == 1
-        lefts, rights = _readable(plan, lefts, False if along_k else None), _readable(plan, rights, along_k or None)
-        written = [x if storable(x) else padded(plan, f"the padded {x.name}", x.shape, x.element) for x in results]
+    down = [i for i in range(options.rows) if c[i][0].shape[0]]
+    across = [j for j in range(options.columns) if c[0][j].shape[1]]
+    inner = [k for k in range(options.depth) if a[0][k].shape[1]] or [0]
+    ms = [c[i][0].shape[0] for i in down]
+    ns = [c[0][j].shape[1] for j in across]
+    ks = [a[0][k].shape[1] for k in inner]
+    lefts = [a[i][k].tidied() for i in down for k in inner]
+    rights = [b[k][j].tidied() for k in inner for j in across]
+
+    if repacks := is_worth_repacking(plan, sum(ms) * sum(ns) * sum(ks)):
+        along_k = arithmetic.element.size == 1  # as wgmma reads 8-bit operands
+        lefts = _readable(plan, lefts, False if along_k else None)
+        rights = _readable(plan, rights, True if along_k else None)
     storages = storage_of(*lefts, is_first=True), storage_of(*rights, is_first=False)
     problem = Problem(ms, ns, sum(ks), 1, arithmetic.element, arithmetic.result, arithmetic.tf32, *storages)
     problem = problem._replace(narrow=arithmetic.narrow)
-    keywords = plan.choose(problem, config, slices=1).keywords
-
-    # Along M and along N: the number of blocks before each array, and then their total.
-    firsts = [
-        tuple(itertools.accumulate((cdiv(size, keywords[block]) for size in sizes), initial=0))
-        for sizes, block in ((ms, "BLOCK_M"), (ns, "BLOCK_N"))
-    ]
-    arrays = tuple(map(tuple, (lefts, rights, written)))
-    layouts = (tuple(tile.layout for tile in tiles) for tiles in arrays)
-    grid = (firsts[0][-1] * firsts[1][-1],)
-    plan.launch(kernels.tiled_product, grid, arrays, *layouts, *firsts, tuple(ks), **keywords, **arithmetic.keywords)
-    for staged, result in zip(written, results, strict=True):
-        if staged is not result:
-            plan_copy(plan, staged, result)
-
-
-TILED_MATMUL = Op("tiled_matmul", _plan_tiled, _names)
+    keywords = plan.choose(problem, options.config, slices=1).keywords | arithmetic.keywords
+    firsts_m = _first_blocks(ms, keywords["BLOCK_M"])
+    firsts_n = _first_blocks(ns, keywords["BLOCK_N"])
+    grid = (firsts_m[-1] * firsts_n[-1],)
+    with ExitStack() as stack:
+        written = [stack.enter_context(staged(plan, c[i][j].tidied(), repacks)) for i in down for j in across]
+        arrays = tuple(lefts), tuple(rights), tuple(written)
+        layouts = [tuple(tile.layout for tile in tiles) for tiles in arrays]
+        plan.launch(kernels.tiled_product, grid, arrays, *layouts, firsts_m, firsts_n, tuple(ks), **keywords)

@@ -1,1 +1,1 @@
-"""What all ops share: their declaration, their operands, and the plans that allocate and launch."""
+"""What the planners of all ops share: operands, plans, workspaces, copies and pieces of kernels."""

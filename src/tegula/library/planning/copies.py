@@ -5,11 +5,12 @@ padded rows costs one pass over the operand, while the product reads it once for
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from tegula.ir.types import BF16, Scalar, Shape
-from tegula.library.matmul import kernels
+from tegula.ir.types import Scalar, Shape
+from tegula.library.planning import kernels
 from tegula.library.planning.operands import Operand, round_up
 from tegula.library.planning.plans import Plan
 from tegula.runtime.arithmetic import cdiv
@@ -37,13 +38,26 @@ def plan_copy(plan: Plan, source: Operand, destination: Operand) -> None:
         source, destination = source.transposed(), destination.transposed()
     # An unaligned row's piece begins and ends within sectors, which memory is slow to write. So pieces are long.
     columns = 64 if source.by_columns else 1024 if destination.shape[-1] >= 2048 else 256
-    tile, layouts = (4096 // columns, columns), (source.layout, destination.layout)
+    tile = 4096 // columns, columns
+    layouts = source.layout, destination.layout
     launch_by_tiles(plan, kernels.copy, destination.shape, tile, (source, destination), *layouts)
 
 
-def storable(result: Operand) -> bool:
-    """Whether TMA can write it. A store goes on to the next multiple of 16 bytes, so rows must end on one."""
-    return result.whole_vectors and not result.by_columns and result.shape[-1] * result.element.size % 16 == 0
+def is_worth_repacking(plan: Plan, multiply_adds: int) -> bool:
+    return plan.on_gpu and multiply_adds >= WORTH_REPACKING
+
+
+@contextmanager
+def staged(plan: Plan, result: Operand, repacks: bool) -> Iterator[Operand]:
+    """Where the launches in the block write a result: in place, or with `repacks` in a padded copy if TMA needs one."""
+    # A store goes on to the next multiple of 16 bytes, so rows must end on one.
+    storable = result.whole_vectors and not result.by_columns and result.shape[-1] * result.element.size % 16 == 0
+    if storable or not repacks:
+        yield result
+        return
+    copy = padded(plan, f"the padded {result.name.removeprefix('the ')}", result.shape, result.element)
+    yield copy
+    plan_copy(plan, copy, result)
 
 
 def padded(plan: Plan, name: str, shape: Sequence[int], element: Scalar) -> Operand:
@@ -59,12 +73,3 @@ def repacked(plan: Plan, operand: Operand, by_columns: bool) -> Operand:
     copy = padded(plan, f"the copy of {operand.name}", source.shape, operand.element)
     plan_copy(plan, source, copy)
     return copy.transposed() if by_columns else copy
-
-
-def in_parts(plan: Plan, operand: Operand) -> Operand:
-    """A float32 operand as three of bf16 along a new first axis, lying as it does and padded like a repacked one."""
-    source = operand.transposed() if operand.by_columns else operand
-    parts = padded(plan, f"the parts of {operand.name}", (3, *source.shape), BF16)
-    layouts = source.layout, parts.layout
-    launch_by_tiles(plan, kernels.cut_into_parts, parts.shape[1:], (8, 256), (source, parts), *layouts)
-    return parts.transposed() if operand.by_columns else parts

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tegula.driver.dlpack import row_major_strides
 from tegula.ir.types import Scalar, Shape
 
 _ANY_ADDRESS = 1 << 60
@@ -30,12 +31,19 @@ class Operand(NamedTuple):
         return self._replace(shape=tuple(shape), strides=tuple(strides))
 
     def transposed(self) -> "Operand":
-        return self.viewed(*((*each[:-2], each[-1], each[-2]) for each in self.layout))
+        return self.permuted([*range(len(self.shape) - 2), -1, -2])
+
+    def permuted(self, order: Sequence[int]) -> "Operand":
+        return self.viewed([self.shape[axis] for axis in order], [self.strides[axis] for axis in order])
 
     def with_axis(self, place: int) -> "Operand":
         """With an axis of size 1 at `place`, which counts from the end of the new shape: -1 is last."""
         cut = len(self.shape) + 1 + place
         return self.viewed((*self.shape[:cut], 1, *self.shape[cut:]), (*self.strides[:cut], 0, *self.strides[cut:]))
+
+    def with_outer_axes(self, shape: Sequence[int], strides: Sequence[int]) -> "Operand":
+        """With these axes in place of all but its last."""
+        return self.viewed((*shape, self.shape[-1]), (*strides, self.strides[-1]))
 
     def broadcast(self, shape: Shape) -> "Operand":
         own = [stride if side != 1 else 0 for side, stride in zip(self.shape, self.strides, strict=True)]
@@ -48,7 +56,8 @@ class Operand(NamedTuple):
 
     def tidied(self) -> "Operand":
         """A side of 1 may have any stride. This gives it the one that looks most like an ordinary matrix's."""
-        (rows, columns), (*outer, down, across) = self.shape[-2:], self.strides
+        rows, columns = self.shape[-2:]
+        *outer, down, across = self.strides
         if columns == 1:
             across = 1 if down != 1 or rows == 1 else round_up(rows, 16)
         if rows == 1:
@@ -88,13 +97,28 @@ class Operand(NamedTuple):
         return np.asarray(SimpleNamespace(__array_interface__=interface | {"strides": strides}))
 
 
+class Result(NamedTuple):
+    """What shape inference says of an array that an op gives."""
+
+    shape: tuple[Any, ...]
+    element: Scalar
+    order: tuple[int, ...] | None = None  # of its axes in memory, outermost first; row-major if left out
+
+    @property
+    def strides(self) -> tuple[Any, ...]:
+        order = self.order or range(len(self.shape))
+        stored = row_major_strides(tuple(self.shape[axis] for axis in order))
+        return tuple(stored[order.index(axis)] for axis in range(len(self.shape)))
+
+
 def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
 def broadcast_shape(first: Shape, second: Shape) -> Shape | None:
     rank = max(len(first), len(second))
-    pairs = list(zip(*((1,) * (rank - len(shape)) + shape for shape in (first, second)), strict=True))
+    padded = [(1,) * (rank - len(shape)) + shape for shape in (first, second)]
+    pairs = list(zip(*padded, strict=True))
     if any(left != right and 1 not in (left, right) for left, right in pairs):
         return None
     return tuple(right if left == 1 else left for left, right in pairs)
@@ -104,9 +128,10 @@ def merge_axes(shape: Shape, strides: Sequence[Sequence[int]]) -> tuple[Shape, l
     """The fewest axes that walk several arrays of one shape in the same order. The last axis stays last."""
     axes = [(shape[-1], [each[-1] for each in strides])]
     for axis in reversed(range(len(shape) - 1)):
-        (side, inner), outer = axes[0], [each[axis] for each in strides]
         if shape[axis] == 1:
             continue
+        side, inner = axes[0]
+        outer = [each[axis] for each in strides]
         if outer == [side * step for step in inner]:
             axes[0] = shape[axis] * side, inner
         else:

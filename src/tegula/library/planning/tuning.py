@@ -61,7 +61,7 @@ def fastest(first: Plan, planned: Callable[[int], Plan], arrays: Sequence[Any]) 
 def _time(plans: list[Plan], arrays: Sequence[Any]) -> list[float]:
     """Median milliseconds. The plans take turns, so that a drifting clock favours none."""
     first = plans[0]
-    outputs = [view_of(array, "out") for array in arrays[len(first.inputs) :]]
+    outputs = [view_of(array, "out") for array in arrays[len(arrays) - len(first.outputs) :]]
     copies = PrivateCopies(reach=lambda view: view.span)  # an op's kernels keep within their arrays
     with following(outputs, first.stream()):
         copies.add(outputs)

@@ -14,15 +14,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tegula.errors import DtypeError, ShapeError
+from tegula.errors import DtypeError, OptionError, ShapeError
 from tegula.ir.types import BF16, F16, F32, F64
 from tegula.library.planning.operands import Operand
-from tegula.library.planning.plans import OptionError, Plan
+from tegula.library.planning.plans import Plan
+from tegula.runtime.config import Config
 
 BLOCKS = (16, 32, 64, 128)
 
 
-class Layout(NamedTuple):
+class Sparsity(NamedTuple):
     """Integers and a string, so that it can key a plan or be an attribute in a framework's graph."""
 
     heads: int
@@ -40,13 +41,18 @@ class Layout(NamedTuple):
         return present.swapaxes(1, 2) if transposed else present
 
     @property
+    def sides(self) -> tuple[int, int]:
+        return self.rows * self.block, self.columns * self.block
+
+    @property
     def stored(self) -> int:
         return int(self.bits or "0", 16).bit_count()
 
     def lines(self, transposed: bool) -> np.ndarray:
         """For each head, its lines from the longest to the shortest: (line, first entry, end of the entries)."""
         lengths = self.present(transposed).sum(2)
-        ends, order = lengths.cumsum().reshape(lengths.shape), np.argsort(-lengths, kind="stable")
+        ends = lengths.cumsum().reshape(lengths.shape)
+        order = np.argsort(-lengths, kind="stable")
         return np.stack([order, *(np.take_along_axis(each, order, 1) for each in (ends - lengths, ends))], 2)
 
     def entries(self, transposed: bool) -> np.ndarray:
@@ -67,7 +73,8 @@ class Layout(NamedTuple):
         lines = self.lines(transposed)
         head, rank, strip = np.indices((*lines.shape[:2], strips)).reshape(3, -1)
         tasks = np.column_stack([head, strip, lines[head, rank]])[np.lexsort([strip // band, head])]
-        costs, loads = tasks[:, 4] - tasks[:, 3] + 1, np.zeros(processors, int)  # a store costs about one block
+        costs = tasks[:, 4] - tasks[:, 3] + 1  # a store costs about one block
+        loads = np.zeros(processors, int)
         whole = len(tasks) // processors * processors
         loads[: len(tasks) - whole] = costs[whole:]
         for start in range(0, whole if processors > 1 else 0, processors):
@@ -82,7 +89,8 @@ class Layout(NamedTuple):
 
         A short group is filled with the column after the last.
         """
-        heads, rows, columns = (present := self.present()).nonzero()
+        present = self.present()
+        heads, rows, columns = present.nonzero()
         places = (present.cumsum(2)[present] - 1) % size
         [firsts] = (places == 0).nonzero()
         members = np.full((len(firsts), size), self.columns)
@@ -90,57 +98,53 @@ class Layout(NamedTuple):
         return np.column_stack([heads[firsts], rows[firsts], firsts, members])
 
 
-def layout_of(op: str, layout: Any, block: Any) -> Layout:
+def sparsity_of(layout: Any, block: Any) -> Sparsity:
     if not hasattr(block, "__index__") or operator.index(block) not in BLOCKS:
-        raise OptionError(f"{op}: block must be 16, 32, 64 or 128, not {block!r}")
+        raise OptionError(f"block must be 16, 32, 64 or 128, not {block!r}")
     try:
         values = np.asarray(layout.tolist() if hasattr(layout, "is_cuda") else layout)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise ShapeError(f"{op}: the layout must be an array of zeros and ones: {error}") from None
+        raise ShapeError(f"the layout must be an array of zeros and ones: {error}") from None
     shape = tuple(getattr(layout, "shape", values.shape))  # a list forgets the sides after an empty one
     if len(shape) not in (2, 3):
-        raise ShapeError(f"{op}: the layout must be shaped [heads, block rows, block columns], not {shape}")
+        raise ShapeError(f"the layout must be shaped [heads, block rows, block columns], not {shape}")
     if (others := values[(values != 0) & (values != 1)]).size:
-        raise OptionError(f"{op}: the layout must hold only zeros and ones, not {others[:1].tolist()[0]!r}")
+        raise OptionError(f"the layout must hold only zeros and ones, not {others[:1].tolist()[0]!r}")
     heads, rows, columns = (1, *shape)[-3:]
-    return Layout(heads, rows, columns, operator.index(block), np.packbits(values == 1).tobytes().hex())
+    return Sparsity(heads, rows, columns, operator.index(block), np.packbits(values == 1).tobytes().hex())
 
 
-def check_element(plan: Plan, operand: Operand) -> None:
+def check_element(operand: Operand) -> None:
     if operand.element not in (F16, BF16, F32, F64):
-        raise DtypeError(f"{plan.op}: {operand} is {operand.element.numpy}, not float16, bfloat16, float32 or float64")
+        raise DtypeError(f"{operand} is {operand.element.numpy}, not float16, bfloat16, float32 or float64")
 
 
-def check_sparse(plan: Plan, operand: Operand, layout: Layout) -> None:
-    if operand.shape[1:] != (wanted := (layout.stored, layout.block, layout.block)):
+def check_sparse(operand: Operand, sparsity: Sparsity) -> None:
+    if operand.shape[1:] != (wanted := (sparsity.stored, sparsity.block, sparsity.block)):
         raise ShapeError(
-            f"{plan.op}: {operand} does not fit {layout}, of which {layout.stored} are present. "
+            f"{operand} does not fit {sparsity}, of which {sparsity.stored} are present. "
             f"It must be shaped (batch, {', '.join(map(str, wanted))})."
         )
 
 
-class _Store(dict[Any, Any]):
-    """A layout's tables on each device. Unlike a plain dictionary, it can be referred to weakly."""
+def check_divides_block(config: Any, name: str, sparsity: Sparsity) -> None:
+    if isinstance(config, Config) and sparsity.block % config.kwargs.get(name, 1):
+        raise OptionError(f"the config's {name}, {config.kwargs[name]}, must divide the block, {sparsity.block}")
 
 
-_stores: weakref.WeakValueDictionary[Layout, _Store] = weakref.WeakValueDictionary()
+class _Tables(dict[Any, Any]):
+    """A sparsity's tables on each device. Unlike a plain dictionary, it can be referred to weakly."""
 
 
-def _store_of(layout: Layout) -> dict[Any, Any]:
-    return _stores.setdefault(layout, _Store())
+_tables: weakref.WeakValueDictionary[Sparsity, _Tables] = weakref.WeakValueDictionary()
 
 
-def table(plan: Plan, layout: Layout, make: Callable[..., np.ndarray], *arguments: Any) -> Operand:
-    """What a method of Layout gives, made once and kept in the operands' memory."""
+def tables_of(sparsity: Sparsity) -> dict[Any, Any]:
+    """They last while something holds what this gives."""
+    return _tables.setdefault(sparsity, _Tables())
+
+
+def table(plan: Plan, sparsity: Sparsity, make: Callable[..., np.ndarray], *arguments: Any) -> Operand:
+    """What a method of Sparsity gives, made once and kept in the operands' memory."""
     name = f"the table of {make.__name__} {arguments}"
-    return plan.table(name, lambda: make(layout, *arguments), _store_of(layout))
-
-
-class BoundOp:
-    """An op with its layout. Plans come and go, so it keeps the tables, which a graph capture could not upload."""
-
-    def __init__(self, *options: Any) -> None:
-        self.options, self._tables = options, _store_of(options[0])
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), self.options
+    return plan.table(name, lambda: make(sparsity, *arguments), tables_of(sparsity))

@@ -3,36 +3,37 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tegula.driver import Buffer, dlpack
+from tegula.driver import Buffer
 from tegula.driver.device import Device
+from tegula.driver.dlpack import row_major_strides
 from tegula.driver.streams import BorrowedStream
 from tegula.ir.types import Scalar, Shape
-from tegula.library.planning.calls import COPY, call
+from tegula.library.calls import COPY, run
 from tegula.library.planning.copies import plan_copy
 from tegula.library.planning.operands import Operand
 from tegula.library.planning.plans import Plan, Step
 from tegula.runtime.arrays import DTYPES, ArrayView, BufferAdapter, register_adapter
 
 
-class Borrowed(Buffer):
+class ExternalBuffer(Buffer):
     """A row-major array at an address. With `reshape` it has all that a gradient rule asks of an array."""
 
     def __init__(self, address: int, shape: Shape, dtype: Any, device: Device, owner: Any = None) -> None:
         self._lie_at(address, shape, dtype, device, owner)
 
-    def reshape(self, *shape: Any) -> "Borrowed":
+    def reshape(self, *shape: Any) -> "ExternalBuffer":
         sides = shape[0] if shape and isinstance(shape[0], tuple) else shape
-        whole = self if self.strides == dlpack.row_major_strides(self.shape) else copied(self, self.dtype)
-        return Borrowed(whole.address, sides, self.dtype, self.device, whole)
+        whole = self if self.strides == row_major_strides(self.shape) else copied(self, self.dtype)
+        return ExternalBuffer(whole.address, sides, self.dtype, self.device, whole)
 
 
-def allocated(shape: Sequence[int], dtype: Any, device: Device) -> Borrowed:
+def allocated(shape: Sequence[int], dtype: Any, device: Device) -> ExternalBuffer:
     buffer = Buffer(shape, dtype, device)
-    return Borrowed(buffer.address, buffer.shape, buffer.dtype, device, buffer)
+    return ExternalBuffer(buffer.address, buffer.shape, buffer.dtype, device, buffer)
 
 
-def copied(array: Buffer, dtype: Any) -> Borrowed:
-    return call(COPY, [array], (), [allocated(array.shape, dtype, array.device)])[0]
+def copied(array: Buffer, dtype: Any) -> ExternalBuffer:
+    return run(COPY, [array], (), [allocated(array.shape, dtype, array.device)])[0]
 
 
 class _Adapter(BufferAdapter):
@@ -40,34 +41,33 @@ class _Adapter(BufferAdapter):
         return allocated(shape, DTYPES[element], like.owner.device)
 
 
-register_adapter(Borrowed, _Adapter())
+register_adapter(ExternalBuffer, _Adapter())
 
 
-def plan_function(plan: Plan, results: Sequence[Operand], function: Callable[..., None]) -> None:
+def plan_function(plan: Plan, function: Callable[..., None]) -> None:
     """Plans a call of `function` with the inputs and the results as row-major buffers, on the plan's stream."""
     from tegula.driver.cpu.device import cpu_device
 
-    def row_major(operand: Operand) -> Operand:
-        steps = zip(operand.shape, operand.strides, dlpack.row_major_strides(operand.shape), strict=True)
+    def as_row_major(operand: Operand) -> Operand:
+        steps = zip(operand.shape, operand.strides, row_major_strides(operand.shape), strict=True)
         if all(side == 1 or stride == usual for side, stride, usual in steps):
             return operand
         return plan.allocate(f"the copy of {operand.name}", operand.shape, operand.element)
 
-    inputs, written, device = (
-        list(map(row_major, plan.inputs)),
-        list(map(row_major, results)),
-        plan.home or cpu_device(),
-    )
+    read = list(map(as_row_major, plan.inputs))
+    written = list(map(as_row_major, plan.results))
+    device = plan.home or cpu_device()
 
-    def run(stream: int, addresses: list[int]) -> None:
+    def call(stream: int, addresses: list[int]) -> None:
+        buffers = [ExternalBuffer(addresses[x.slot], x.shape, DTYPES[x.element], device) for x in read + written]
         with BorrowedStream(device, stream):
-            function(*(Borrowed(addresses[x.slot], x.shape, DTYPES[x.element], device) for x in (*inputs, *written)))
+            function(*buffers)
 
-    for source, copy in zip(plan.inputs, inputs, strict=True):
+    for source, copy in zip(plan.inputs, read, strict=True):
         if copy is not source:
             plan_copy(plan, source, copy)
-    if any(0 not in result.shape for result in results):
-        plan.steps.append(Step(None, (), (), (), {}, run))
-    for copy, result in zip(written, results, strict=True):
+    if any(0 not in result.shape for result in plan.results):
+        plan.steps.append(Step(None, (), (), (), {}, repeat=call))
+    for copy, result in zip(written, plan.results, strict=True):
         if copy is not result:
             plan_copy(plan, copy, result)

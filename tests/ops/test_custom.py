@@ -1,4 +1,4 @@
-"""`ops.define`, and the text and outlines through which every op reaches a framework."""
+"""`ops.define`, and the text and shape inference through which every op reaches a framework."""
 
 import json
 import runpy
@@ -12,11 +12,13 @@ import tegula
 import tegula.language as tl
 from tegula import ops
 from tegula.errors import FormatError, LaunchError, ShapeError, TegulaError
-from tegula.frameworks import torch as adapter
+from tegula.frameworks.graphs import Call
+from tegula.frameworks.serialization import decode, encode
+from tegula.frameworks.torch import autograd
 from tegula.ir.types import F16, F32
-from tegula.library.planning.calls import OPS
-from tegula.library.planning.shape_inference import Outline, outline
-from tegula.library.serialization import decode, encode
+from tegula.library.matmul import MATMUL
+from tegula.library.planning.operands import Result
+from tegula.library.shape_inference import ArrayType
 from tests.compat.processes import ROOT
 from tests.frameworks.cases import CASES, power
 
@@ -87,15 +89,15 @@ def test_mistakes_are_named(call, message):
 
 def test_the_text_of_a_call_is_stable():
     config = tegula.Config({"BLOCK_M": 16}, num_warps=8, persistent=True)
-    text = encode(OPS["matmul"], (X, X, None), (False, False, "relu", tl.float16, None, np.int64(2), config))
+    text = encode(Call.of(MATMUL, (X, X, None), (False, False, "relu", tl.float16, None, np.int64(2), config)))
     options = [False, False, "relu", "float16", None, 2, {"config": [[["BLOCK_M", 16]], 8, 3, 1, None, True]}]
     assert json.loads(text) == {"version": 1, "op": "matmul", "absent": [2], "options": options}
     assert decode(text).options[-1] == config
-    assert outline(decode(text), [Outline((None, 4), F32), Outline((4, 5), F32)]) == [Outline((None, 5), F16, (5, 1))]
+    assert decode(text).results([ArrayType((None, 4), F32), ArrayType((4, 5), F32)]) == [Result((None, 5), F16)]
     with pytest.raises(ShapeError, match="4 and 3, must match"):
-        outline(decode(text), [Outline((None, 4), F32), Outline((3, 5), F32)])
+        decode(text).results([ArrayType((None, 4), F32), ArrayType((3, 5), F32)])
     with pytest.raises(LaunchError, match="a is None"):
-        outline(decode(text.replace("[2]", "[0]")), [Outline((4, 5), F32)] * 2)
+        decode(text.replace("[2]", "[0]")).results([ArrayType((4, 5), F32)] * 2)
 
 
 @pytest.mark.parametrize(
@@ -106,8 +108,9 @@ def test_the_text_of_a_call_is_stable():
         ('{"version": 1, "op": "dot"}', "does not spell"),
         ('{"version": 2}', "has format 2, not 1"),
         ('{"version": 1, "op": "a.b", "absent": [], "options": []}', "Import the module that defines it"),
+        ('{"version": 1, "op": "copy", "absent": [], "options": [1]}', "gives copy 1 options, which it does not take"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_other_text_is_refused(text, message):
     with pytest.raises(FormatError, match=message):
@@ -116,20 +119,21 @@ def test_other_text_is_refused(text, message):
 
 @pytest.mark.parametrize("host_backend", ["interpreter"], indirect=True)
 @pytest.mark.parametrize("name", CASES)
-def test_every_call_runs_from_its_text_into_outputs_of_its_outline(host_backend, name, monkeypatch):
+def test_every_call_runs_from_its_text_into_outputs_of_the_inferred_shapes(host_backend, name, monkeypatch):
     """The interpreter checks every access, where a framework's own memory would be overrun in silence."""
 
-    def apply(op, inputs, options, outputs):
-        called, arrays = decode(encode(op, inputs, options)), [x.detach().numpy() for x in inputs if x is not None]
-        outlines = outline(called, [Outline(x.shape, F32) for x in arrays])
-        found = called.run(arrays, [np.empty(each.shape, each.element.numpy) for each in outlines])
-        for array, result in zip(found, results := original(op, inputs, options, outputs), strict=True):
+    def record(call, framework, compute, inputs):
+        called = decode(encode(Call.of(call.op, inputs, call.options)))
+        arrays = [x.detach().numpy() for x in inputs if x is not None]
+        inferred = called.results([ArrayType(x.shape, F32) for x in arrays])
+        found = called.run(arrays, [np.empty(each.shape, each.element.numpy) for each in inferred])
+        for array, result in zip(found, results := original(call, framework, compute, inputs), strict=True):
             assert_allclose(array, result.detach(), rtol=1e-5, atol=1e-5)
-        seen.append(op.name)
+        seen.append(call.op.name)
         return results
 
-    case, seen, original = CASES[name], [], adapter.apply
-    monkeypatch.setattr(adapter, "apply", apply)
+    case, seen, original = CASES[name], [], autograd.record
+    monkeypatch.setattr(autograd, "record", record)
     tensors = [torch.tensor(array, requires_grad=True) for array in case.arrays()]
     torch.autograd.grad(case.function(*tensors).square().sum(), tensors, create_graph=True)
     assert len(seen) > 1

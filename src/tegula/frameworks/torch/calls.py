@@ -1,0 +1,106 @@
+"""The way of an op's call on tensors: through autocast, then to the operator, to autograd or straight to its plan.
+
+A plain eager call goes past the operator, since PyTorch's dispatcher costs more than the launch.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from tegula.errors import LaunchError
+from tegula.frameworks.graphs import Call
+from tegula.frameworks.torch import autograd, operators
+from tegula.frameworks.torch.autocast import autocast_inputs
+from tegula.frameworks.torch.operators import is_distributed, is_intercepting, is_transforming, is_wrapper
+from tegula.library.calls import run
+from tegula.library.operators import Operator
+from tegula.library.planning.plans import FULL_FLOAT32, Tf32
+from tegula.runtime import tracers
+
+_is_autocasting = torch._C._is_any_autocast_enabled
+_precision = torch._C._get_fp32_precision_getter
+
+
+@tracers.untraced
+def call(
+    op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any] = (), in_graph: bool = False
+) -> list[Any]:
+    if _is_autocasting() and not outputs:
+        inputs = autocast_inputs(op, inputs, options)
+        with torch._C._DisableAutocast():
+            return call(op, inputs, options, (), in_graph)
+
+    intercepted = in_graph or is_intercepting()  # a compiled graph enters forward mode without telling `forward_ad`
+    needs_gradient = False
+    has_other_arrays = False
+    for array in (*inputs, *outputs):
+        if isinstance(array, Tensor):
+            intercepted = intercepted or is_wrapper(array)
+            needs_gradient = needs_gradient or array.requires_grad
+        elif array is not None:
+            has_other_arrays = True
+    if not intercepted and not (needs_gradient and torch.is_grad_enabled()):
+        return run_plan(op, inputs, options, outputs)
+    if intercepted or has_other_arrays or outputs:
+        check_tracked(op, inputs, options, outputs)
+    if not intercepted:
+        return autograd.record(Call(op, options), FRAMEWORK, _run_recorded, inputs)
+
+    called = Call.of(op, inputs, options)
+    tensors = [array for array in inputs if array is not None]
+    if outputs:
+        operators.CALL_OUT(tensors, list(outputs), *operators.to_arguments(called))
+        return list(outputs)
+    if not is_transforming() and any(map(is_distributed, tensors)):
+        return call_sharded(called, tensors)
+    return operators.CALL(tensors, *operators.to_arguments(called))
+
+
+FRAMEWORK = autograd.TorchFramework(call)
+
+
+def tf32_for(array: Any) -> Tf32:
+    if getattr(array, "dtype", None) is not torch.float32 or not array.is_cuda:
+        return FULL_FLOAT32
+    return Tf32(products=_precision("cuda", "matmul") == "tf32", convolutions=_precision("cuda", "conv") == "tf32")
+
+
+def run_plan(op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any] = ()) -> list[Any]:
+    results = run(op, inputs, options, outputs, tf32_for(inputs[0]))
+    for out in outputs:
+        if isinstance(out, Tensor):
+            torch._C._increment_version((out,))  # so that autograd refuses a value that it saved earlier
+    return results
+
+
+def _run_recorded(called: Call, inputs: Sequence[Any]) -> list[Any]:
+    return run(called.op, inputs, called.options, (), tf32_for(inputs[0]))
+
+
+def call_sharded(called: Call, tensors: Sequence[Any]) -> list[Any]:
+    from tegula.frameworks.torch.sharding import run_sharded  # here, since torch.distributed is slow to import
+
+    return run_sharded(FRAMEWORK, called, tensors)
+
+
+def check_tracked(op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any]) -> None:
+    """Refuses what PyTorch could not follow."""
+    for name, array in op.named(options, inputs, outputs).items():
+        told = f"{op.name}: {name}"
+        if not isinstance(array, Tensor):
+            raise LaunchError(f"{told} is a {type(array).__name__}, but PyTorch is tracking the call. Pass tensors.")
+        if outputs and _has_derivative(array):
+            raise LaunchError(
+                f"{told} needs a gradient, which cannot pass through `out`. Leave `out` out, or turn gradients off."
+            )
+        if outputs and is_distributed(array):
+            raise LaunchError(f"{told} is a DTensor, which cannot be used with `out`. Leave `out` out.")
+
+
+def _has_derivative(tensor: Any) -> bool:
+    # Neither a tangent of forward mode nor a wrapper of torch.func need show in requires_grad.
+    is_dual = forward_ad._current_level >= 0 and operators.has_tangent(tensor)
+    return is_dual or is_transforming() or (tensor.requires_grad and torch.is_grad_enabled())

@@ -1,0 +1,138 @@
+"""Runs an op on arrays that have memory: finds or makes its plan, and keeps its outputs off its inputs."""
+
+import statistics
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
+
+from tegula.errors import LaunchError
+from tegula.library.operators import NoOptions, Operator
+from tegula.library.planning import tuning
+from tegula.library.planning.copies import plan_copy
+from tegula.library.planning.operands import Result
+from tegula.library.planning.plans import FULL_FLOAT32, Plan, Tf32
+from tegula.library.planning.workspaces import result_in
+from tegula.runtime.arrays import adapter_for, empty, view_of
+from tegula.runtime.devices import ENVIRONMENT, INTERPRET, stream_reader
+from tegula.runtime.launch.machine_code import builtin
+from tegula.runtime.launch.plan import handing_over
+from tegula.runtime.launch.surveys import operands
+from tegula.runtime.observers import STATE
+
+MOST_PLANS = 2048
+_plans: dict[Any, Plan] = {}
+
+COPY = Operator(
+    "copy",
+    ("source",),
+    NoOptions,
+    infer=lambda inputs, outputs, options: [Result(outputs[0].shape, outputs[0].element)],
+    planner=lambda plan, options: plan_copy(plan, plan.inputs[0], plan.results[0]),
+)
+
+
+@cache
+def _native_reader() -> Any:
+    """It gives the arrays' addresses and then their key, or None for arrays that native code cannot read."""
+    return builtin(operands) or (lambda *arrays: None)
+
+
+def _read(arrays: Sequence[Any]) -> tuple[Any, list[int]]:
+    """A key for all that a plan depends on, and the arrays' addresses. A bad array gives no key."""
+    key = [STATE.mode, ENVIRONMENT.get(INTERPRET)]
+    addresses = []
+    for array in arrays:
+        adapter = adapter_for(type(array))
+        try:
+            address, layout = adapter.layout(array) if adapter else (0, None)
+        except Exception:  # planning will name the cause
+            return None, []
+        addresses.append(address)
+        key += type(array), layout, address % 16
+    return tuple(key), addresses
+
+
+def run(
+    op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any] = (), tf32: Tf32 = FULL_FLOAT32
+) -> list[Any]:
+    """The op's results, which are `outputs` if those are given."""
+    arrays = (*inputs, *outputs)
+    if found := _native_reader()(*arrays):
+        return _run(op, inputs, options, outputs, tf32, (found.pop(), found))
+    with handing_over(arrays):  # what comes through DLPack is told the launch's stream as it is read
+        return _run(op, inputs, options, outputs, tf32, _read(arrays))
+
+
+def _run(
+    op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any], tf32: Tf32, read: tuple[Any, list[int]]
+) -> list[Any]:
+    layouts, addresses = read
+    key = layouts and (op, options, tf32, len(inputs), STATE.host, layouts)
+    try:
+        plan = _plans.get(key)
+    except TypeError:  # an option that cannot be hashed
+        plan = key = None
+    if plan is None or plan.processors != plan.device.processors:
+        plan, addresses, is_final = _make_plan(op, inputs, options, outputs, tf32)
+        if len(_plans) >= MOST_PLANS:
+            _plans.clear()
+        if key and is_final:
+            _plans[key] = plan
+    if not outputs:
+        return plan.run(inputs, addresses)
+    if plan.overwrites_inputs(addresses):
+        _run_through_temporaries(op, inputs, options, outputs, tf32)
+    else:
+        plan.run((*inputs, *outputs), addresses)
+    return list(outputs)
+
+
+def _make_plan(
+    op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any], tf32: Tf32
+) -> tuple[Plan, list[int], bool]:
+    """The plan, the arrays' addresses, and whether the plan is final. One that could not be tuned just now is not."""
+    views = {name: view_of(array, name) for name, array in op.named(options, inputs, outputs).items()}
+    input_names = op.input_names(options)
+    output_names = op.output_names(options) if outputs else ()
+    slots = [*input_names[: len(inputs)], *output_names]
+    for name in output_names:
+        if not views[name].writable:
+            raise LaunchError(f"{op.name}: {name} is read-only. Pass a writable array.")
+
+    def planned(rank: int) -> Plan:
+        plan = Plan(op.name, {name: views.get(name) for name in slots}, len(inputs), tf32, rank)
+        plan.inputs += [None] * (len(input_names) - len(inputs))
+        with op.naming_errors():
+            for result in op.infer(plan.inputs, plan.outputs, options):
+                plan.add_result(result)
+            op.planner(plan, options)
+        return plan
+
+    plan = planned(0)
+    addresses = [views[name].address if name in views else 0 for name in slots]
+    if not plan.candidates:
+        return plan, addresses, True
+    # Trials would overwrite an input that an output overlaps. The call is then made again, with other outputs.
+    if plan.overwrites_inputs(addresses):
+        return plan, addresses, False
+    best = tuning.fastest(plan, planned, (*inputs, *outputs))
+    return best or plan, addresses, best is not None
+
+
+def _run_through_temporaries(
+    op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any], tf32: Tf32
+) -> None:
+    views = [view_of(out, "out") for out in outputs]
+    stream = stream_reader(view_of(array, "operand") for array in (*inputs, *outputs) if array is not None)()
+    temporaries = [result_in(stream, view, partial(empty, view, view.shape, view.element)) for view in views]
+    run(op, inputs, options, temporaries, tf32)
+    for temporary, out in zip(temporaries, outputs, strict=True):
+        run(COPY, [temporary], (), [out])
+
+
+def seconds(op: Operator, inputs: Sequence[Any], options: Any, count: int, tf32: Tf32 = FULL_FLOAT32) -> float:
+    """The median time of the op's kernels over `count` runs, without the host's work around them."""
+    plan = _make_plan(op, inputs, options, (), tf32)[0]
+    launch = tuning.trial(plan, inputs)
+    launch()
+    return statistics.median(tuning.stopwatch(plan).runs(launch, count)) / 1000
