@@ -11,6 +11,7 @@ import os, signal, sys, threading, time
 import numpy as np
 import tegula, tegula.language as tl
 from tegula import ops
+from tegula.library.planning import tuning
 from tegula.runtime import observers
 from tegula.runtime.tuning import timing
 from tegula.runtime.jit import JITFunction
@@ -43,7 +44,7 @@ def launch(n):
 def multiply(n):
     assert ops.matmul(np.ones((n, 2)), np.ones((2, n)), config="tune").sum() == 2 * n * n
 
-ops.tuning.CANDIDATES = 1
+tuning.CANDIDATES = 1
 {delay}
 thread = threading.Thread(target={work}, args=(3,))
 thread.start()

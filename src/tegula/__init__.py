@@ -24,9 +24,10 @@ from tegula.runtime.compile.compiled import CompiledKernel
 from tegula.runtime.config import Config
 from tegula.runtime.descriptors import TensorDescriptor, set_allocator
 from tegula.runtime.jit import jit
+from tegula.runtime.launch.heuristics import heuristics
 from tegula.runtime.precompiled import compile, load
 from tegula.runtime.profiler import profile
-from tegula.runtime.tuning.autotuner import autotune, heuristics
+from tegula.runtime.tuning.autotuner import autotune
 from tegula.version import VERSION
 
 __version__ = VERSION

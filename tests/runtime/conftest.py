@@ -4,9 +4,11 @@ import sys
 import textwrap
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
+import torch
 
-from tegula.runtime.launch import machine_code
+from tegula.runtime.launch import keys
 from tegula.runtime.observers import Observer, observing
 
 
@@ -16,11 +18,12 @@ def empty_cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-@pytest.fixture(params=["native", "generated"])
+@pytest.fixture(params=["native", "adapter"])
 def route(request, monkeypatch):
-    """Warm launches take the native shortcut, or else the generated launchers as on a system without it."""
-    if request.param == "generated":
-        monkeypatch.setattr(machine_code, "_load", lambda function: None)
+    """Warm launches read arrays in native code, or else through their adapters as they read any other library's."""
+    if request.param == "adapter":
+        for kind in np.ndarray, torch.Tensor, torch.nn.Parameter:
+            monkeypatch.setitem(keys._FAMILIES, kind, keys._TO_SPLIT)
 
 
 class Work(Observer):

@@ -1,12 +1,9 @@
-import functools
-
 import numpy as np
 import pytest
 import torch
 
 import tegula
 import tegula.language as tl
-from tegula.library import calls
 from tests.runtime.kernels import add, copy_block, increment, put_at
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -68,15 +65,13 @@ def test_tensors_without_plain_memory_are_refused_cold_and_warm(make, message):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kept_bytes", [0, 2044])
 @pytest.mark.parametrize("is_op", [False, True])
-def test_a_view_past_the_end_of_its_storage_is_refused_cold_and_warm(route, monkeypatch, is_op, kept_bytes, device):
+def test_a_view_past_the_end_of_its_storage_is_refused_cold_and_warm(route, is_op, kept_bytes, device):
     def call():
         if is_op:
             return tegula.ops.matmul(view, view) / 16
         kernel[(16,)](view, view, out := torch.empty_like(view), 256)
         return out / 2
 
-    # So that ops follow the route too.
-    monkeypatch.setattr(calls, "_native_reader", functools.cache(calls._native_reader.__wrapped__))
     kernel, flat = tegula.jit(add), torch.ones(1024, device=device)
     view = flat[256:512].view(16, 16)
     for value in 1, 2, 3:

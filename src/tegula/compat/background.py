@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from tegula.errors import LaunchError
 from tegula.runtime.compile.compiled import CompiledKernel
-from tegula.runtime.jit import REQUEST
+from tegula.runtime.launch.interface import REQUEST
 
 
 class FutureKernel:

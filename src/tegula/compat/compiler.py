@@ -188,7 +188,7 @@ def _generate_runner(kernel: DeclaredKernel, names: list[str], is_on_gpu: bool) 
     parameters = ", ".join(f"a{index}" for index in range(len(names)))
     source = (
         f"def run(x, y, z, stream, function, metadata, launch_metadata, enter_hook, exit_hook, {parameters}):\n"
-        f"    dispatcher.current((x, y, z), {', '.join(passed)})"
+        f"    dispatcher.call((x, y, z), {', '.join(passed)})"
     )
     namespace: dict[str, Any] = {"dispatcher": kernel.dispatcher, "as_bytes": _as_bytes}
     exec(source, namespace)

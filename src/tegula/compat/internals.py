@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import wraps
@@ -15,6 +16,8 @@ from tegula.ir.options import Options
 from tegula.language import constexpr_function
 from tegula.language.target_info import GPUTarget
 from tegula.runtime.config import Config
+from tegula.runtime.launch import heuristics as launch_heuristics
+from tegula.runtime.launch.interface import PLAIN_RUNS
 from tegula.runtime.tuning import autotuner
 from tegula.runtime.tuning.copies import Untimeable
 from tegula.runtime.tuning.trials import Trials
@@ -34,14 +37,26 @@ class Autotuner(autotuner.Autotuner):
             return [0.0 if trials.builds(config, load=True) else math.inf] * 3
 
 
-class Heuristics(autotuner.Heuristics):
+class Heuristics(launch_heuristics.Heuristics):
     """Unlike Tegula's own, it lets `torch.compile` trace through to the kernel, which then joins the graph."""
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        return lambda *args, **kwargs: self.run(*args, grid=grid, warmup=False, **kwargs)
+        if _is_traced():
+            return lambda *args, **kwargs: self.run(*args, grid=grid, warmup=False, **kwargs)
+        return super().__getitem__(grid)
 
-    def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.fn.run(*args, **self._completed(args, kwargs))
+    def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        if not _is_traced():
+            return self._run(grid, warmup, args, kwargs)
+        return self.fn.run(*args, grid=grid, warmup=warmup, **self._completed(grid, warmup, args, kwargs))
+
+
+PLAIN_RUNS.append(Heuristics.run)
+
+
+def _is_traced() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
 def _making(kind: type, decorator: Callable[..., Any]) -> Callable[..., Any]:
@@ -60,7 +75,7 @@ def _making(kind: type, decorator: Callable[..., Any]) -> Callable[..., Any]:
 
 
 autotune = _making(Autotuner, autotuner.autotune)
-heuristics = _making(Heuristics, autotuner.heuristics)
+heuristics = _making(Heuristics, launch_heuristics.heuristics)
 
 
 @constexpr_function

@@ -12,7 +12,8 @@ from tegula.language.builtins.directives import StaticAssertionError
 from tegula.language.constants import unwrap
 from tegula.language.extra import cuda, libdevice
 from tegula.language.target_info import GPUTarget
-from tegula.runtime.jit import JITFunction, KernelInterface
+from tegula.runtime.jit import JITFunction
+from tegula.runtime.launch.interface import KernelInterface
 from tegula.runtime.stand_ins import MockTensor
 
 TRITON_VERSION = "3.9.0"

@@ -6,7 +6,7 @@
 #define TEGULA_LIBCUDA "libcuda.so.1"
 #endif
 
-/* A CUlaunchAttribute. */
+/* A CUlaunchAttribute. A function's attributes are listed in the same way. */
 struct tegula_attribute {
     int64_t number;
     int64_t value[8];
@@ -17,19 +17,13 @@ struct tegula_kernel {
     const char *ptx; /* for later GPUs, where the target allows it */
     int arguments, maps, threads, shared_bytes, cluster;
     bool persistent;
-    int attribute_count;
-    struct tegula_attribute attributes[2];
+    int function_attribute_count;
+    struct tegula_attribute *function_attributes;
+    int launch_attribute_count;
+    struct tegula_attribute *launch_attributes;
 };
 
-/* The arguments of cuTensorMapEncodeTiled and cuTensorMapEncodeIm2col that vary. */
-struct tegula_map {
-    int element, rank;
-    int64_t base, shape[5], strides[4];
-    uint32_t box[5];
-    int swizzle, promotion, fill;
-    bool im2col;
-    int window[9]; /* the lower corners, upper corners and steps of the spatial axes */
-};
+typedef char tegula_map[128];
 
 static const struct tegula_kernel tegula_kernels[TEGULA_KERNELS];
 
@@ -46,8 +40,6 @@ enum {
     CUDA_ERROR_LAUNCH_FAILED = 719,
     CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE = 720,
     CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
-    CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
-    CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14,
     CU_MEM_ALLOCATION_TYPE_PINNED = 1,
     CU_MEM_LOCATION_TYPE_DEVICE = 1,
     CU_MEMPOOL_ATTR_RELEASE_THRESHOLD = 4,
@@ -82,10 +74,9 @@ struct tegula_pool_properties {
     F(cuFuncSetAttribute, void *, int, int)                                                                     \
     F(cuOccupancyMaxActiveBlocksPerMultiprocessor, int *, void *, int, size_t)                                  \
     F(cuOccupancyMaxActiveClusters, int *, void *, const struct tegula_launch_config *)                         \
-    F(cuTensorMapEncodeTiled, void *, int, uint32_t, void *, const int64_t *, const int64_t *, const uint32_t *, \
-      const uint32_t *, int, int, int, int)                                                                     \
-    F(cuTensorMapEncodeIm2col, void *, int, uint32_t, void *, const int64_t *, const int64_t *, const int *,    \
-      const int *, uint32_t, uint32_t, const uint32_t *, int, int, int, int)                                    \
+    F(cuTensorMapEncodeTiled, void *, int, int, int64_t, int64_t *, int64_t *, int *, int *, int, int, int, int) \
+    F(cuTensorMapEncodeIm2col, void *, int, int, int64_t, int64_t *, int64_t *, int *, int *, int, int, int *,  \
+      int, int, int, int)                                                                                       \
     F(cuLaunchKernelEx, const struct tegula_launch_config *, void *, void **, void **)                          \
     F(cuMemAlloc, int64_t *, size_t)                                                                            \
     F(cuMemFree, int64_t)                                                                                       \
@@ -172,9 +163,10 @@ static tegula_status tegula_load_kernel(const struct tegula_kernel *kernel, int 
         result = tegula_driver.cuModuleLoadData(&module, kernel->ptx);
     TEGULA_TRY(tegula_checked("loading code for " TEGULA_PROCESSOR, result));
     TEGULA_CUDA(cuModuleGetFunction, function, module, kernel->name);
-    TEGULA_CUDA(cuFuncSetAttribute, *function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel->shared_bytes);
-    if (kernel->cluster > 8)
-        TEGULA_CUDA(cuFuncSetAttribute, *function, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
+    for (int i = 0; i < kernel->function_attribute_count; ++i) {
+        const struct tegula_attribute *attribute = &kernel->function_attributes[i];
+        TEGULA_CUDA(cuFuncSetAttribute, *function, attribute->number, attribute->value[0]);
+    }
     if (kernel->cluster > 1) {
         struct tegula_launch_config config = {
             {kernel->cluster * processors, 1, 1}, {kernel->threads, 1, 1}, kernel->shared_bytes};
@@ -311,32 +303,17 @@ static tegula_status tegula_zero(const struct tegula_call *call, int64_t address
 
 /* Each argument has 8 bytes, of which the driver reads as many as the kernel takes: the low ones. */
 static tegula_status tegula_launch(const struct tegula_call *call, int number, int32_t *grid, int64_t *arguments,
-                                   const struct tegula_map *maps) {
+                                   tegula_map *maps) {
     const struct tegula_kernel *kernel = &tegula_kernels[number];
     const struct tegula_loaded *loaded = call->loaded;
-    _Alignas(128) char encoded[kernel->maps + 1][128];
     void *parameters[kernel->arguments + kernel->maps + 3], **next = parameters;
     for (int i = 0; i < kernel->arguments; ++i) *next++ = &arguments[i];
-    for (int i = 0; i < kernel->maps; ++i) {
-        const struct tegula_map *map = &maps[i];
-        uint32_t steps[5] = {1, 1, 1, 1, 1};
-        if (map->im2col) {
-            const int axes = map->rank - 2;
-            for (int axis = 0; axis < axes; ++axis) steps[1 + axis] = map->window[2 * axes + axis];
-            TEGULA_CUDA(cuTensorMapEncodeIm2col, encoded[i], map->element, map->rank, (void *)map->base, map->shape,
-                        map->strides, map->window, map->window + axes, map->box[0], map->box[1], steps, 0,
-                        map->swizzle, map->promotion, map->fill);
-        } else {
-            TEGULA_CUDA(cuTensorMapEncodeTiled, encoded[i], map->element, map->rank, (void *)map->base, map->shape,
-                        map->strides, map->box, steps, 0, map->swizzle, map->promotion, map->fill);
-        }
-        *next++ = encoded[i];
-    }
+    for (int i = 0; i < kernel->maps; ++i) *next++ = maps[i];
     for (int axis = 0; axis < 3; ++axis) *next++ = &grid[axis];
     int64_t programs = (int64_t)grid[0] * grid[1] * grid[2];
     if (kernel->persistent) programs = recipe_min(programs, loaded->resident[number]);
     struct tegula_launch_config config = {
         {programs * kernel->cluster, 1, 1}, {kernel->threads, 1, 1}, kernel->shared_bytes, call->stream,
-        kernel->attribute_count ? (void *)kernel->attributes : NULL, kernel->attribute_count};
+        kernel->launch_attributes, kernel->launch_attribute_count};
     return TEGULA_CALL(cuLaunchKernelEx, &config, loaded->functions[number], parameters, NULL);
 }

@@ -11,20 +11,19 @@ Each launch becomes a block that lists its arguments and chooses between two var
 """
 
 import re
-import struct
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 from typing import Any
 
-from tegula.backends.artifact import Argument, Artifact, TensorMap
+from tegula.backends.artifact import Artifact
 from tegula.backends.cpu.machine import MACHINES
 from tegula.backends.cpu.native import object_code
 from tegula.backends.cpu.pool import pool_text
-from tegula.driver.cuda import parameters as cuda_parameters
+from tegula.driver.cuda.description import Integers, encoding, function_attributes, launch_attributes
+from tegula.driver.parameters import FIRST_ARGUMENT, parameters_of
 from tegula.export import interface
 from tegula.export.recording import Recording, Step
 from tegula.ir import recipes
-from tegula.ir.types import element_named
 
 _ALIGNMENT = 256
 # Older compilers cannot ask for these, and every processor with AVX2 has them.
@@ -65,12 +64,8 @@ class _Cpu:
         row = [code, len(artifact.arguments), artifact.resources["scratch"], artifact.resources["work"], messages]
         return f"extern tegula_code {code};\nstatic const char *const {messages}[] = {texts};", _braces(row)
 
-    def scalar(self, argument: Argument, value: Any) -> int:
-        is_float = element_named(argument.type).is_float
-        return struct.unpack("q", struct.pack("d", value))[0] if is_float else int(value)
-
-    def more_arguments(self, artifact: Artifact, names: list[str], grid: list[str]) -> str:
-        return ""
+    def launch(self, number: int, artifact: Artifact, names: list[str], grid: list[str]) -> Iterator[str]:
+        yield f"TEGULA_TRY(tegula_launch(call, {number}, grid, a));"
 
 
 class _Cuda:
@@ -89,28 +84,26 @@ class _Cuda:
         code = [_literal(artifact.symbol), cubin, _literal(artifact.asm["ptx"]) if portable else "NULL"]
         counts = [len(artifact.arguments), len(launch.tensor_maps)]
         row = [*code, *counts, launch.threads, launch.shared_bytes, launch.cluster, launch.persistent]
-        attributes = cuda_parameters.launch_attributes(launch)
-        row += [len(attributes), _braces(_braces([attribute, "{1}"]) for attribute in attributes or [0])]
+        row += [*_attributes(function_attributes(launch)), *_attributes(launch_attributes(launch))]
         return f"static _Alignas(64) const char {cubin}[] = {_literal(artifact.code)};", _braces(row)
 
-    def scalar(self, argument: Argument, value: Any) -> int:
-        value = cuda_parameters.coerce(argument, value)
-        if isinstance(value, float):
-            return int.from_bytes(struct.pack(f"<{cuda_parameters.struct_code(argument.type)}", value), "little")
-        return int(value)
-
-    def more_arguments(self, artifact: Artifact, names: list[str], grid: list[str]) -> str:
-        def described(each: TensorMap) -> str:
-            element, *modes = cuda_parameters.tensor_map_modes(each)
-            (base,), shape, strides, window = (
-                [recipes.spell(recipe, names, grid, c=True) for recipe in part]
-                for part in ((each.base,), each.shape, each.strides, each.window)
-            )
-            arrays = map(_braces, (shape, strides, each.box))
-            return _braces([element, len(shape), base, *arrays, *modes, bool(window), _braces(window)])
+    def launch(self, number: int, artifact: Artifact, names: list[str], grid: list[str]) -> Iterator[str]:
+        def spelled(argument: recipes.Recipe | Integers) -> str:
+            if isinstance(argument, Integers):
+                return f"(int{argument.bits}_t[]){_braces(map(spelled, argument.items))}"
+            return recipes.spell(argument, names, grid, c=True)
 
         maps = artifact.cuda.tensor_maps if artifact.cuda else ()
-        return f", ((struct tegula_map[]){_braces(map(described, maps))})" if maps else ", NULL"
+        yield f"_Alignas(128) tegula_map maps[{len(maps) or 1}];"
+        for index, (function, arguments) in enumerate(map(encoding, maps)):
+            yield f"TEGULA_CUDA({function}, maps[{index}], {', '.join(map(spelled, arguments))});"
+        yield f"TEGULA_TRY(tegula_launch(call, {number}, grid, a, maps));"
+
+
+def _attributes(values: dict[int, int]) -> tuple[int, str]:
+    """How many there are, and a pointer to them."""
+    rows = _braces(_braces([number, _braces([value])]) for number, value in values.items())
+    return len(values), f"(struct tegula_attribute[]){rows}" if values else "NULL"
 
 
 def _variants(step: Step, recording: Recording) -> tuple[dict[int, int], list[Artifact]]:
@@ -163,26 +156,23 @@ class _Library:
     def _step(self, step: Step, aligned: dict[int, int], artifacts: list[Artifact]) -> Iterator[str]:
         launch, fastest = step.launch, artifacts[0]
         names, grid = [f"a[{index}]" for index in range(len(launch.numbers))], [f"{side}LL" for side in launch.grid]
+        word_of = parameters_of(fastest).convert
         values = [
             "at[{}] + {}".format(*step.places[index])
             if index in step.places
-            else f"(int64_t){self.device.scalar(argument, number) % (1 << 64)}ULL"
-            for index, (argument, number) in enumerate(zip(fastest.arguments, launch.numbers, strict=True))
+            else f"(int64_t){word_of(FIRST_ARGUMENT + index, number) % (1 << 64)}ULL"
+            for index, number in enumerate(launch.numbers)
         ]
         conditions = [f"a[{index}] % {divisor} == 0" for index, divisor in aligned.items()]
         conditions += [recipes.spell(guard.condition, names, grid, c=True) for guard in fastest.guards]
-        calls = [
-            f"TEGULA_TRY(tegula_launch(call, {self.numbers[id(artifact)]}, grid, a"
-            f"{self.device.more_arguments(artifact, names, grid)}));"
-            for artifact in artifacts
-        ]
+        calls = [" ".join(self.device.launch(self.numbers[id(each)], each, names, grid)) for each in artifacts]
         refusal = _literal(f"{launch.compiled.name} was scheduled for arrays that are aligned as its examples were")
         calls.append(f'return tegula_fail(TEGULA_INVALID_ARGUMENT, "%s", {refusal});')
         yield "{"
         yield f"    int32_t grid[] = {_braces(launch.grid)};"
         yield f"    int64_t a[] = {_braces(values)};"
-        yield f"    if ({' && '.join(conditions) or 1}) {calls[0]}"
-        yield f"    else {calls[1]}"
+        yield f"    if ({' && '.join(conditions) or 1}) {{ {calls[0]} }}"
+        yield f"    else {{ {calls[1]} }}"
         yield "}"
 
     def source(self, name: str) -> str:

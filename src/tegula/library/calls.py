@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from tegula.errors import LaunchError
@@ -14,9 +14,8 @@ from tegula.library.planning.plans import FULL_FLOAT32, Plan, Tf32
 from tegula.library.planning.workspaces import result_in
 from tegula.runtime.arrays import adapter_for, empty, view_of
 from tegula.runtime.devices import ENVIRONMENT, INTERPRET, stream_reader
-from tegula.runtime.launch.machine_code import builtin
 from tegula.runtime.launch.plan import handing_over
-from tegula.runtime.launch.surveys import operands
+from tegula.runtime.launch.warm import operand_reader
 from tegula.runtime.observers import STATE
 
 MOST_PLANS = 2048
@@ -29,12 +28,6 @@ COPY = Operator(
     infer=lambda inputs, outputs, options: [Result(outputs[0].shape, outputs[0].element)],
     planner=lambda plan, options: plan_copy(plan, plan.inputs[0], plan.results[0]),
 )
-
-
-@cache
-def _native_reader() -> Any:
-    """It gives the arrays' addresses and then their key, or None for arrays that native code cannot read."""
-    return builtin(operands) or (lambda *arrays: None)
 
 
 def _read(arrays: Sequence[Any]) -> tuple[Any, list[int]]:
@@ -57,7 +50,7 @@ def run(
 ) -> list[Any]:
     """The op's results, which are `outputs` if those are given."""
     arrays = (*inputs, *outputs)
-    if found := _native_reader()(*arrays):
+    if found := operand_reader()(*arrays):
         return _run(op, inputs, options, outputs, tf32, (found.pop(), found))
     with handing_over(arrays):  # what comes through DLPack is told the launch's stream as it is read
         return _run(op, inputs, options, outputs, tf32, _read(arrays))

@@ -1,8 +1,13 @@
-"""From a launch's Python values to what the compiler may assume about them, and the numbers that the code takes."""
+"""From a launch's Python values to what the compiler may assume about them, and the numbers that the code takes.
+
+These are the only rules of specialisation. The warm route compiles `traits_of`, `is_wide` and `overlap` into its keys,
+and asks a value's `Kind` about anything that it cannot read itself. A new kind of argument is one more `Kind`.
+"""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +21,11 @@ from tegula.ir.types import F32, I1, I32, I64, U64, Element, Pointer, Scalar
 from tegula.language.context import Settings
 from tegula.language.source import SourceFunction
 from tegula.runtime.arrays import ArrayView, adapter_for, view_at, view_of
+from tegula.runtime.compile.descriptions import describe_constant
 from tegula.runtime.descriptors import TensorDescriptor
 
 WIDE = 1 << 31  # the number of elements from which offsets need 64 bits
+IS_ONE, MULTIPLE_OF_16, NEGATIVE, FITS_INT32, MAY_BE_ADDRESS = (1 << bit for bit in range(5))
 OPTIONS = frozenset(option.name for option in fields(Options)) - {"general"}
 _TRUTHS = ("launch_pdl", "launch_cooperative_grid", "enable_fp_fusion", "debug")  # Triton takes 0 and 1 for these
 # Triton's other launch keywords. None of them can change what a kernel computes here.
@@ -78,11 +85,32 @@ class ArrayArgument(NamedTuple):
 
 def is_constant(value: Any) -> bool:
     """Whether the value is fixed at compile time even where its parameter is no constexpr."""
-    return value is None or isinstance(value, SourceFunction | language.constexpr)
+    return isinstance(value, _Constants.classes)
+
+
+def is_symbol(kind: type) -> bool:
+    """Whether values of the class can stand for themselves in a key: they never change, and hold no array."""
+    is_torch_dtype = (kind.__module__, kind.__name__) == ("torch", "dtype")
+    return kind in (str, _Missing) or issubclass(kind, np.dtype | language.dtype) or is_torch_dtype
+
+
+def traits_of(number: int) -> int:
+    """All that a kernel is specialised on in an integer or an address."""
+    traits = (number == 1) * IS_ONE | (number & 15 == 0) * MULTIPLE_OF_16 | (number < 0) * NEGATIVE
+    return traits | (number >= -WIDE and number < WIDE) * FITS_INT32 | (number >= 1 << 32) * MAY_BE_ADDRESS
+
+
+def is_wide(size: int, element_size: int) -> bool:
+    """Whether offsets into so many bytes need 64 bits."""
+    return size >= WIDE * element_size
+
+
+def overlap(start: int, stop: int, other_start: int, other_stop: int) -> bool:
+    return start < other_stop and other_start < stop
 
 
 def integer_type(number: int) -> Scalar | None:
-    if -WIDE <= number < WIDE:
+    if traits_of(number) & FITS_INT32:
         return I32
     return I64 if -(1 << 63) <= number < 1 << 63 else U64 if 0 <= number < 1 << 64 else None
 
@@ -102,7 +130,7 @@ class Arguments:
     def of(parameters: Sequence[KernelParameter], values: Sequence[Any]) -> "Arguments":
         arguments = Arguments()
         for parameter, value in zip(parameters, values, strict=True):
-            arguments.signature[parameter.name] = arguments._add(parameter, parameter.name, value)
+            arguments.signature[parameter.name] = arguments.add(parameter, parameter.name, value)
         return arguments
 
     @property
@@ -116,51 +144,28 @@ class Arguments:
     @property
     def possible_addresses(self) -> list[int]:
         """The integers that may decide where a launch without arrays runs."""
-        return [] if self.arrays else [each for each in self.numbers if type(each) is int and each >= 1 << 32]
+        return (
+            []
+            if self.arrays
+            else [each for each in self.numbers if type(each) is int and traits_of(each) & MAY_BE_ADDRESS]
+        )
 
     @property
     def wide(self) -> bool:
         """Whether an array's storage has so many elements that offsets into it need 64 bits."""
-        return any(array.storage[1] - array.storage[0] >= WIDE * array.view.element.size for array in self.arrays)
+        return any(is_wide(array.storage[1] - array.storage[0], array.view.element.size) for array in self.arrays)
 
-    def _add(self, parameter: KernelParameter, name: str, value: Any) -> Specialised:
-        if parameter.is_constexpr or is_constant(value):
-            return self._constant(name, value)
-        if isinstance(value, ArrayView):
-            return self._array(parameter, name, value)
-        if isinstance(value, tuple):
-            items = tuple(self._add(parameter, f"{name}[{index}]", item) for index, item in enumerate(value))
-            return Tuple(items, getattr(value, "_fields", ()))
-        if isinstance(value, TensorDescriptor):
-            return self._descriptor(parameter, name, value)
-        if isinstance(value, int | float | np.integer | np.floating | np.bool_):
-            return self._number(parameter, name, value, parameter.element)
-        if adapter_for(type(value)) is None:
-            advice = "Pass an array, or a tuple." if isinstance(value, list) else "Annotate it as tl.constexpr."
-            raise LaunchError(
-                f"argument {name!r} is a {type(value).__name__}, which a kernel cannot take at run time. {advice}"
-            )
-        if isinstance(parameter.element, Scalar):
-            raise LaunchError(f"argument {name!r} is an array, but its parameter takes one {parameter.element}")
-        return self._array(parameter, name, value)
+    def add(self, parameter: KernelParameter, name: str, value: Any) -> Specialised:
+        return _kind_of(type(value), parameter.is_constexpr).specialise(self, parameter, name, value)
 
-    def _constant(self, name: str, value: Any) -> Constant:
-        while isinstance(value, language.constexpr):
-            value = value.value
-        if adapter_for(type(value)):
-            raise LaunchError(f"argument {name!r} is an array, but its parameter is a constexpr. Pass a number.")
-        return Constant(value.item() if isinstance(value, np.number | np.bool_) else value)
-
-    def _array(self, parameter: KernelParameter, name: str, value: Any) -> Dynamic:
-        view = value if isinstance(value, ArrayView) else view_of(value, name)
-        storage = view.span if view is value else view.adapter.storage(view)
-        hinted = not (parameter.do_not_specialize or parameter.do_not_specialize_on_alignment)
-        facts = Facts(16 if hinted and view.address % 16 == 0 else 1, group=len(self.arrays))
+    def add_array(self, parameter: KernelParameter, name: str, value: Any) -> Dynamic:
+        view, storage = _view_and_storage(value, name)
+        facts = Facts(_divisor(parameter, view.address), group=len(self.arrays))
         self.arrays.append(ArrayArgument(len(self.numbers), name, view, *view.span, storage, value))
         self.numbers.append(view.address)
         return Dynamic(Pointer(view.element), facts)
 
-    def _number(self, parameter: KernelParameter, name: str, value: Any, element: Element | None) -> Dynamic:
+    def add_number(self, parameter: KernelParameter, name: str, value: Any, element: Element | None) -> Dynamic:
         integral = isinstance(value, int | np.integer | np.bool_)
         if element is None:
             element = I1 if isinstance(value, bool | np.bool_) else integer_type(int(value)) if integral else F32
@@ -175,31 +180,147 @@ class Arguments:
         if not integral or not low <= int(value) <= high:
             raise LaunchError(f"argument {name!r} is {value}, which its type {element} cannot hold")
         self.numbers.append(number := int(value))
-        if parameter.do_not_specialize:
-            return Dynamic(element, Facts())
-        divisor = 16 if number % 16 == 0 and not parameter.do_not_specialize_on_alignment else 1
-        return Dynamic(element, Facts(divisor, 1 if number == 1 else None))
-
-    def _descriptor(self, parameter: KernelParameter, name: str, value: TensorDescriptor) -> Descriptor:
-        try:
-            shape, strides, block = value.checked()
-        except ShapeError as error:
-            raise LaunchError(f"argument {name!r}: {error}") from None
-        base = self._array(parameter, name, value.base)
-        if value.padding == "nan" and not self.arrays[-1].view.element.is_float:
-            raise LaunchError(f"argument {name!r} holds integers, which cannot be padded with NaN")
-        sides = tuple(self._number(parameter, f"{name}.shape", side, None) for side in shape)
-        steps = tuple(self._number(parameter, f"{name}.strides", stride, I64) for stride in strides)
-        return Descriptor(base, sides, steps, block, value.padding)
+        is_one = traits_of(number) & IS_ONE and not parameter.do_not_specialize
+        return Dynamic(element, Facts(_divisor(parameter, number), 1 if is_one else None))
 
     def overlaps(self) -> list[tuple[int, int]]:
         """The pairs of places in `arrays` whose storages share bytes."""
         pairs = itertools.combinations(enumerate(array.storage for array in self.arrays), 2)
-        return [(i, j) for (i, (start, stop)), (j, (first, end)) in pairs if start < end and first < stop]
+        return [(i, j) for (i, first), (j, second) in pairs if overlap(*first, *second)]
 
     def clashes(self, written: frozenset[int]) -> list[tuple[int, int]]:
         """The overlaps in which at least one array is written."""
         return [pair for pair in self.overlaps() if any(self.arrays[place].index in written for place in pair)]
+
+
+def _divisor(parameter: KernelParameter, number: int) -> int:
+    is_wanted = not (parameter.do_not_specialize or parameter.do_not_specialize_on_alignment)
+    return 16 if is_wanted and traits_of(number) & MULTIPLE_OF_16 else 1
+
+
+def _view_and_storage(value: Any, name: str) -> tuple[ArrayView, tuple[int, int]]:
+    if isinstance(value, ArrayView):
+        return value, value.span
+    view = view_of(value, name)
+    return view, view.adapter.storage(view)
+
+
+class Memory(NamedTuple):
+    """An array as the warm route takes it from an adapter."""
+
+    given: Any
+    address: int
+    element_size: int
+    start: int
+    stop: int
+    storage_start: int
+    storage_stop: int
+
+
+Parts = tuple[Any, tuple[Any, ...]]
+
+
+class Kind:
+    """Values of `classes`, as arguments. This base is for arrays, and refuses what is of no kind."""
+
+    classes: Any = ArrayView
+
+    def specialise(self, arguments: Arguments, parameter: KernelParameter, name: str, value: Any) -> Specialised:
+        """Adds the value's numbers and arrays to `arguments`, and gives what the compiler may assume."""
+        if not isinstance(value, ArrayView) and adapter_for(type(value)) is None:
+            advice = "Pass an array, or a tuple." if isinstance(value, list) else "Annotate it as tl.constexpr."
+            raise LaunchError(
+                f"argument {name!r} is a {type(value).__name__}, which a kernel cannot take at run time. {advice}"
+            )
+        if isinstance(parameter.element, Scalar):
+            raise LaunchError(f"argument {name!r} is an array, but its parameter takes one {parameter.element}")
+        return arguments.add_array(parameter, name, value)
+
+    def split(self, value: Any, held: list[Any] | None) -> Parts | None:
+        """For the warm route: the plainer values that give those numbers, after a key for all else that counts.
+
+        An array that must be told the stream gives None outside a handover. Inside one, `held` keeps it alive.
+        """
+        if held is None and getattr(adapter_for(type(value)), "is_told_stream", False):
+            return None
+        view, storage = _view_and_storage(value, "")
+        if held is not None:
+            held.append(view)
+        memory = Memory(value, view.address, view.element.size, *view.span, *storage)
+        return (view.element.name, view.device, view.writable, view.adapter), (memory,)
+
+
+class _Constants(Kind):
+    """Also takes any value for a constexpr parameter."""
+
+    classes: Any = type(None) | SourceFunction | language.constexpr
+
+    def specialise(self, arguments: Arguments, parameter: KernelParameter, name: str, value: Any) -> Specialised:
+        while isinstance(value, language.constexpr):
+            value = value.value
+        if adapter_for(type(value)):
+            raise LaunchError(f"argument {name!r} is an array, but its parameter is a constexpr. Pass a number.")
+        return Constant(value.item() if isinstance(value, np.number | np.bool_) else value)
+
+    def split(self, value: Any, held: list[Any] | None) -> Parts:
+        return describe_constant(value), ()
+
+
+class _Numbers(Kind):
+    classes = int | float | np.integer | np.floating | np.bool_
+
+    def specialise(self, arguments: Arguments, parameter: KernelParameter, name: str, value: Any) -> Specialised:
+        return arguments.add_number(parameter, name, value, parameter.element)
+
+    def split(self, value: Any, held: list[Any] | None) -> Parts:
+        plain = bool if isinstance(value, np.bool_) else int if isinstance(value, int | np.integer) else float
+        return None, (plain(value),)
+
+
+class _Tuples(Kind):
+    """Native code splits these itself."""
+
+    classes = tuple
+
+    def specialise(self, arguments: Arguments, parameter: KernelParameter, name: str, value: Any) -> Specialised:
+        items = tuple(arguments.add(parameter, f"{name}[{index}]", item) for index, item in enumerate(value))
+        return Tuple(items, getattr(value, "_fields", ()))
+
+
+class _Descriptors(Kind):
+    classes = TensorDescriptor
+
+    def specialise(self, arguments: Arguments, parameter: KernelParameter, name: str, value: Any) -> Specialised:
+        try:
+            shape, strides, block = value.checked()
+        except ShapeError as error:
+            raise LaunchError(f"argument {name!r}: {error}") from None
+        base = arguments.add_array(parameter, name, value.base)
+        if value.padding == "nan" and not arguments.arrays[-1].view.element.is_float:
+            raise LaunchError(f"argument {name!r} holds integers, which cannot be padded with NaN")
+        sides = tuple(arguments.add_number(parameter, f"{name}.shape", side, None) for side in shape)
+        steps = tuple(arguments.add_number(parameter, f"{name}.strides", stride, I64) for stride in strides)
+        return Descriptor(base, sides, steps, block, value.padding)
+
+    def split(self, value: Any, held: list[Any] | None) -> Parts:
+        key = len(value.shape), len(value.strides), value.padding, *value.block_shape
+        return key, (value.base, *value.shape, *value.strides)
+
+
+_ARRAYS = Kind()
+_CONSTANTS = _Constants()
+_KINDS = (_ARRAYS, _CONSTANTS, _Numbers(), _Tuples(), _Descriptors())
+
+
+def _find_kind(kind: type, is_constexpr: bool) -> Kind:
+    return _CONSTANTS if is_constexpr else next((each for each in _KINDS if issubclass(kind, each.classes)), _ARRAYS)
+
+
+_kind_of: Callable[[type, bool], Kind] = lru_cache(maxsize=256)(_find_kind)
+
+
+def split(value: Any, is_constexpr: bool, held: list[Any] | None = None) -> Parts | None:
+    return _kind_of(type(value), is_constexpr).split(value, held)
 
 
 def alias_groups(count: int, clashes: Iterable[tuple[int, int]]) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from tegula.driver import dlpack
 from tegula.driver.buffers import Buffer
 from tegula.driver.cuda.device import CudaDevice, cuda_device, devices_in_use
 from tegula.driver.device import Device
+from tegula.driver.native import Record, Word
 from tegula.errors import DtypeError, LaunchError, TegulaError
 from tegula.ir.dtypes import dtype_named, name_of
 from tegula.ir.types import SCALARS, Scalar, Shape
@@ -73,13 +74,14 @@ def element_of(dtype: np.dtype) -> Scalar:
     raise DtypeError(f"kernels have no type for {dtype} elements")
 
 
-class Exchange(NamedTuple):
-    """Addresses of C functions. The last two take that of the array object's third word, and one for their result."""
+class Exchange(Record):
+    """How native code reads a tensor. The last three are C functions that take the address of its handle."""
 
-    read: int  # DLPack's `dltensor_from_py_object_no_sync`
-    keys: int  # the index of a word that tells the rest, in the structure that the third word points to
-    storage_bytes: int
-    storage_offset: int  # in elements
+    dltensor: Word  # DLPack's `dltensor_from_py_object_no_sync`
+    handle: Word  # the name of the attribute that holds it
+    is_negated: Word
+    storage_bytes: Word  # these two also take the address of their result
+    storage_offset: Word  # in elements
 
 
 class Adapter:
@@ -88,19 +90,6 @@ class Adapter:
     framework = ""  # an op refuses arrays of two that have names
 
     is_told_stream = True  # whether `view` must run inside a `Handover`
-
-    # What a generated launcher runs for each array. `probe` sets its address, the bytes of its span, and the start and
-    # the size of its storage. `key` lists whatever else `view` could answer or refuse differently. Both use `names`.
-    probe = (
-        "{view} = {adapter}.view({array})\n"
-        "{address} = {view}.address\n"
-        "{start}, {span} = {view}.span\n"
-        "{span} -= {start}\n"
-        "{start}, {size} = {adapter}.storage({view})\n"
-        "{size} -= {start}"
-    )
-    key = "{view}.element.name, {view}.device, {view}.writable"
-    names: ClassVar[dict[str, Any]] = {}
 
     def view(self, array: Any) -> ArrayView:
         kind, index = array.__dlpack_device__()
@@ -123,8 +112,8 @@ class Adapter:
     def address(self, array: Any) -> int:
         return self.layout(array)[0]
 
-    def exchange(self, array: Any) -> "Exchange | None":
-        """How native code reads arrays of this one's class, if it can."""
+    def exchange(self, kind: type) -> Exchange | None:
+        """How native code reads arrays of this class, if it can. The result must live for ever."""
         return None
 
     def allocator(self, like: ArrayView, shape: Shape, element: Scalar) -> Callable[[], Any]:
@@ -175,7 +164,9 @@ class Adapter:
 
 # An array object's third word is its address. Every documented way to read that costs over a microsecond.
 _THIRD_WORDS = ctypes.cast(16, ctypes.POINTER(ctypes.c_uint64))
-_WRITABLE, _ALIGNED, _OWNS_DATA, _CONTIGUOUS = 0x400, 0x100, 0x4, 0x3
+_CONTIGUOUS = 0x3  # among NumPy's flags, in either order
+_ALIGNED = 0x100
+_WRITABLE = 0x400
 
 
 def _numpy_bounds(array: np.ndarray) -> tuple[int, int]:
@@ -183,11 +174,6 @@ def _numpy_bounds(array: np.ndarray) -> tuple[int, int]:
         address = _THIRD_WORDS[id(array) >> 3]
         return address, address + array.nbytes
     return np.lib.array_utils.byte_bounds(array)
-
-
-def _numpy_span(array: np.ndarray) -> int:
-    start, stop = _numpy_bounds(array)
-    return stop - start
 
 
 def _around(*spans: tuple[int, int]) -> tuple[int, int]:
@@ -223,20 +209,6 @@ def numpy_storage(array: np.ndarray) -> tuple[int, int]:
 class _NumPy(Adapter):
     framework = "NumPy"
     is_told_stream = False
-    probe = (
-        "{address} = third_words[id({array}) >> 3]\n"
-        "{view} = {array}.flags.num\n"
-        f"{{span}} = {{array}}.nbytes if {{view}} & {_CONTIGUOUS} else numpy_span({{array}})\n"
-        f"owns = {{view}} & {_OWNS_DATA}\n"
-        "{start}, {size} = ({address}, {address} + {span}) if owns else numpy_storage({array})\n"
-        "{size} -= {start}"
-    )
-    key = f"{{array}}.dtype, {{view}} & {_WRITABLE | _ALIGNED}"
-    names: ClassVar[dict[str, Any]] = {
-        "third_words": _THIRD_WORDS,
-        "numpy_span": _numpy_span,
-        "numpy_storage": numpy_storage,
-    }
 
     def view(self, array: np.ndarray) -> ArrayView:
         element, size, flags = element_of(array.dtype), array.itemsize, array.flags.num
@@ -261,13 +233,6 @@ class _NumPy(Adapter):
 
 class BufferAdapter(Adapter):
     is_told_stream = False
-    probe = (
-        "{address} = {array}.address\n"
-        "{span} = buffer_span({array}.shape, {array}.strides) * {array}.dtype.itemsize\n"
-        "{start}, {size} = {array}.allocation\n"
-        "{size} -= {start}"
-    )
-    key = "{array}.dtype, {array}.device"
 
     def view(self, array: Buffer) -> ArrayView:
         device = None if array.device.target.startswith("cpu") else array.device
@@ -294,22 +259,8 @@ def moved_buffer(view: ArrayView, block: Any, offset: int, device: Device) -> Bu
     return flat.as_strided(view.shape, view.strides)
 
 
-_spans: dict[tuple[Any, Any], int] = {}
-
-
-def elements_spanned(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements lie from an array's first to its last, where no stride is negative."""
-    count = _spans.get((shape, strides))
-    if count is None:
-        if len(_spans) >= 1024:
-            _spans.clear()
-        count = 0 if 0 in shape else 1 + sum((side - 1) * step for side, step in zip(shape, strides, strict=True))
-        _spans[shape, strides] = count
-    return count
-
-
-BufferAdapter.names = {"buffer_span": elements_spanned}
-NUMPY, _DLPACK = _NumPy(), Adapter()
+NUMPY = _NumPy()
+_DLPACK = Adapter()
 _adapters: dict[type, Adapter] = {np.ndarray: NUMPY, Buffer: BufferAdapter()}
 BY_METHOD: dict[str, Adapter] = {}  # for classes that do not speak DLPack, but have a method of that name
 

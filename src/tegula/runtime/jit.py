@@ -2,20 +2,17 @@
 
 import inspect
 import os
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any, NoReturn, Self, SupportsIndex
+from typing import Any, NoReturn
 
 from tegula.errors import CompilationError, TegulaError
 from tegula.frontend.purity import is_ours
 from tegula.frontend.signature import Constant, Specialised, Tuple
 from tegula.ir.options import Options
 from tegula.language.context import Settings
-from tegula.language.pickling import reference_to
 from tegula.language.source import SourceFunction
-from tegula.runtime import tracers
 from tegula.runtime.arguments import MISSING, OPTIONS, Arguments, KernelParameter, alias_groups, options_of, settings_of
 from tegula.runtime.compile.compiled import CompiledKernel, Slot
 from tegula.runtime.compile.declared import DeclaredKernel
@@ -24,29 +21,10 @@ from tegula.runtime.compile.program import Once, Program, Variation, checked_tar
 from tegula.runtime.compile.translations import Translation, Translations
 from tegula.runtime.devices import device_of, interpreter, interpreting, is_set
 from tegula.runtime.launch.dispatch import Dispatcher
+from tegula.runtime.launch.interface import REQUEST, KernelInterface
 from tegula.runtime.launch.plan import Plan, stream_handle
 from tegula.runtime.stand_ins import stands_in, view_for
-
-
-class _Request(threading.local):
-    """What `run(warmup=True)` is asked for. It travels beside the call, so it passes through anybody's wrappers."""
-
-    target: str | None = None
-    plans: list[Plan] | None = None  # if set, it collects plans and nothing is compiled
-    submit: Callable[[Callable[[], CompiledKernel]], Any] | None = None  # if set, it is handed the compiling to do
-
-
-REQUEST = _Request()
-
-
-@contextmanager
-def _requesting(target: str | None, plans: list[Plan] | None) -> Iterator[None]:
-    previous = REQUEST.target, REQUEST.plans
-    REQUEST.target, REQUEST.plans = target, plans
-    try:
-        yield
-    finally:
-        REQUEST.target, REQUEST.plans = previous
+from tegula.runtime.tracers import untraced
 
 
 def strict_target() -> str | None:
@@ -64,57 +42,6 @@ def _constants_in(argument: Specialised) -> Any:
     if isinstance(argument, Tuple):
         return tuple(map(_constants_in, argument.items))
     return argument.value if isinstance(argument, Constant) else None
-
-
-def plan_of(kernel: Any, grid: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Plan:
-    """What `kernel[grid](*arguments, **keywords)` would do, with nothing compiled or launched."""
-    plans: list[Plan] = []
-    with _requesting(REQUEST.target, plans):
-        kernel.run(*arguments, grid=grid, warmup=True, **keywords)
-    return plans[-1]
-
-
-class KernelInterface:
-    """What kernels and their wrappers share. All of it goes through `run`."""
-
-    def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
-        raise NotImplementedError
-
-    @tracers.untraced
-    def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        if tracers.unmarked:
-            tracers.mark()
-        return partial(self.run, grid=grid, warmup=False)
-
-    def warmup(self, /, *args: Any, grid: Any = None, **kwargs: Any) -> Any:
-        return self.run(*args, grid=grid, warmup=True, **kwargs)
-
-    def compile(self, /, *args: Any, **meta: Any) -> CompiledKernel:
-        """Compiles for these arguments and their device, without launching."""
-        return self.run(*args, grid=None, warmup=True, **meta)
-
-    def for_target(self, target: str) -> "Targeted":
-        """The kernel as it compiles for a target such as "cpu" or "sm_90a", wherever the arrays are."""
-        return Targeted(self, checked_target(target))
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        """By name where there is one, since heuristics and hooks are often lambdas. Otherwise by `__getstate__`."""
-        return reference_to(self) or super().__reduce_ex__(protocol)
-
-    def __copy__(self) -> Self:
-        """Without this, `copy.copy` would follow the name to the same object."""
-        copy = object.__new__(type(self))
-        vars(copy).update(vars(self))
-        return copy
-
-
-class Targeted:
-    def __init__(self, kernel: KernelInterface, target: str) -> None:
-        self.kernel, self.target = kernel, target
-
-    def compile(self, /, *args: Any, **meta: Any) -> CompiledKernel:
-        with _requesting(self.target, None):
-            return self.kernel.compile(*args, **meta)
 
 
 class JITFunction(SourceFunction, KernelInterface):
@@ -196,23 +123,14 @@ class JITFunction(SourceFunction, KernelInterface):
                 raise CompilationError(f"{self.__name__} cannot be launched, since it takes {parameter}. Take a tuple.")
         return Dispatcher(self.__name__, self.params, self._plan)
 
-    @tracers.untraced
-    def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        if tracers.unmarked:
-            tracers.mark()
-        try:
-            if self.run.__func__ is _RUN:  # type: ignore[attr-defined]  # nobody has replaced it, so it may be skipped
-                return self._dispatcher.on_grid(grid)
-        except AttributeError:  # `run` is no method
-            pass
-        return super().__getitem__(grid)
+    @untraced
+    def _launch(self, grid: Any, /, *args: Any, **keywords: Any) -> Any:
+        return self._dispatcher.launch(grid, args, keywords)
 
-    @tracers.untraced
-    def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
-        """Launches, or with `warmup` only compiles. Returns the compiled kernel."""
+    def _run(self, grid: Any, warmup: bool, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if not warmup:
-            return self._dispatcher.current(grid, *args, **kwargs)
-        plan = self._dispatcher.plan(*self._without_stand_ins(args, kwargs))
+            return self._dispatcher.launch(grid, args, keywords)
+        plan = self._dispatcher.plan(*self._without_stand_ins(args, keywords))
         plan.grid = grid
         if REQUEST.plans is not None:
             return REQUEST.plans.append(plan)
@@ -306,9 +224,6 @@ class JITFunction(SourceFunction, KernelInterface):
         variation = Variation(alias_groups(len(arguments.arrays), clashes) if clashes else ())
         slots = tuple(map(Slot.of, self.params, arguments.signature.values()))
         return translation.compiled(slots, target, variation)
-
-
-_RUN = JITFunction.run
 
 
 def jit(fn: Callable[..., Any] | None = None, **settings: Any) -> Any:

@@ -30,7 +30,7 @@ class Observer:
 
 
 class _State:
-    """What a launch depends on besides its arguments. Generated launchers put `mode` in their keys."""
+    """What a launch depends on besides its arguments. `mode` is in every launch key."""
 
     __slots__ = ("host", "mode", "observers")
 
@@ -45,7 +45,7 @@ class _State:
         self.mode = OBSERVED if self.observers else self.host
 
 
-OBSERVED = "observed"  # no launcher remembers anything in this mode, so every launch takes the path that reports it
+OBSERVED = "observed"  # nothing is remembered in this mode, so every launch takes the route that reports it
 STATE = _State()
 _lock = ProcessLock()
 

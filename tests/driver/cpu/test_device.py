@@ -161,7 +161,7 @@ def test_a_failed_assertion_names_its_line_and_program_and_frees_those_who_wait(
             pass
 
     device.processors = 2
-    with pytest.raises(LaunchError, match=r"(?s)test_cpu.py:\d+.*100% wrong.*program \(0, 1, 0\)"):
+    with pytest.raises(LaunchError, match=r"(?s)test_device.py:\d+.*100% wrong.*program \(0, 1, 0\)"):
         kernel[(1, 2)](np.zeros(1, np.int32), 20)
     kernel[(1, 2)](np.ones(1, np.int32), 21)
 
@@ -180,7 +180,7 @@ def test_the_launcher_refuses_what_is_not_its_numbers(device):
     launch = device.load(count.compile(np.zeros(16, np.int32)).artifact)
     with pytest.raises(LaunchError, match="takes a grid, a stream and 1 arguments"):
         launch(1, 1, 1, 0)
-    with pytest.raises(TypeError):
+    with pytest.raises(LaunchError, match="'visits' was compiled as"):
         launch(1, 1, 1, 0, "address")
 
 

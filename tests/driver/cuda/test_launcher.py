@@ -8,10 +8,9 @@ import pytest
 from cuda.bindings import driver as real
 
 from tegula.backends.artifact import Guard, TensorMap
-from tegula.driver import Stream
-from tegula.driver.cuda import launcher, parameters
+from tegula.driver import Stream, parameters
+from tegula.driver.cuda import description, launcher
 from tegula.errors import LaunchError
-from tegula.runtime.launch.machine_code import quickened
 from tests.driver.recorder import Recorder, artifact
 from tests.emulator.driver import EARLY, LaunchAttribute, LaunchConfig
 
@@ -20,14 +19,9 @@ ALIGNED = Guard(("eq", ("and", POINTER, 15), 0), "the array is aligned")
 MATRIX = TensorMap("bf16", POINTER, (64, ROWS), (128,), (64, 8), 128)
 
 
-class NativeRecorder(Recorder):
-    def load(self, artifact):
-        return quickened(super().load(artifact))
-
-
-@pytest.fixture(params=[Recorder, NativeRecorder])
-def gpu(request):
-    return request.param()
+@pytest.fixture
+def gpu():
+    return Recorder()
 
 
 @pytest.mark.parametrize(
@@ -94,7 +88,7 @@ def test_changing_pointers_leave_the_cache_bounded():
     launch = Recorder().load(artifact("*f32", guards=(ALIGNED,)))
     for step in range(3 * launcher.CACHE_ENTRIES):
         assert not launch(1, 1, 1, 0, 16 * step + 4)
-    assert len(launch.__globals__["cache"]) <= launcher.CACHE_ENTRIES
+    assert len(launch.__self__[1].maps) <= launcher.CACHE_ENTRIES
 
 
 @pytest.mark.parametrize(
@@ -153,17 +147,19 @@ def test_a_captured_launch_keeps_its_own_arguments(gpu):
     assert [launched.parameters[1] for launched in gpu.launches] == [struct.pack("i", 5), struct.pack("i", 6)]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="native functions need Linux")
-def test_the_native_launcher_alone_repeats_what_the_generated_one_did():
+def test_a_repeated_launch_runs_no_python():
     gpu, grid_is_low = Recorder(), Guard(("lt", ("grid", 1), 3), "the grid is low")
     resources = {"tensor_maps": (MATRIX, MATRIX), "cluster": 2, "persistent": True, "early": True}
-    generated = gpu.load(artifact("*bf16", "i32", "f32", "i1", guards=(ALIGNED, grid_is_low), **resources))
-    native, stream = quickened(generated), Stream(gpu)
+    launch = gpu.load(artifact("*bf16", "i32", "f32", "i1", guards=(ALIGNED, grid_is_low), **resources))
+    stream, files = Stream(gpu), set()
     calls = [(x, 2, 3, stream.handle, 4096 * x, 10 + x, 0.1, True) for x in (1, 50)]
-    assert all(generated(*call) for call in calls)
-    generated.__globals__.clear()
-    assert all(native(*call) for call in calls)
-    assert gpu.launches[2:] == gpu.launches[:2]
+    assert all(launch(*call) for call in calls)
+    sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
+    try:
+        assert all(launch(*call) for call in calls)
+    finally:
+        sys.setprofile(None)
+    assert gpu.launches[2:] == gpu.launches[:2] and not {launcher.__file__, parameters.__file__} & files
     assert (gpu.driver.latest_stream, gpu.driver.early_launches) == (stream.handle, 4)
 
 
@@ -206,7 +202,23 @@ def test_tensor_map_modes_are_the_drivers_numbers():
     names = {"i8": "UINT8", "f8e5": "UINT8", "i16": "UINT16", "u32": "UINT32", "u64": "UINT64", "i32": "INT32"}
     names |= {"i64": "INT64", "f16": "FLOAT16", "f32": "FLOAT32", "f64": "FLOAT64", "bf16": "BFLOAT16"}
     for element, name in names.items():
-        kind, swizzle, promotion, _ = parameters.tensor_map_modes(TensorMap(element, 0, (), (), (), 64))
+        _, (kind, *_, swizzle, promotion, _) = description.encoding(TensorMap(element, 0, (), (), (), 64))
         assert real.CUtensorMapDataType(kind).name.endswith(f"TYPE_{name}")
         assert real.CUtensorMapSwizzle(swizzle).name.endswith("_64B")
         assert real.CUtensorMapL2promotion(promotion).name.endswith("_128B")
+
+
+def test_attributes_are_the_drivers_numbers():
+    resources = artifact(early=True, cooperative=True, cluster=16, shared_bytes=5).cuda
+    at_launch = {
+        real.CUlaunchAttributeID(n).name: value for n, value in description.launch_attributes(resources).items()
+    }
+    at_load = {
+        real.CUfunction_attribute(n).name: value for n, value in description.function_attributes(resources).items()
+    }
+    assert at_launch | at_load == {
+        "CU_LAUNCH_ATTRIBUTE_COOPERATIVE": 1,
+        "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION": 1,
+        "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES": 5,
+        "CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED": 1,
+    }

@@ -1,7 +1,6 @@
 """One kernel that needs all of a launcher: narrow scalars, a tensor map, clusters, persistence, much shared memory."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +10,7 @@ from numpy.testing import assert_array_equal
 from tegula.backends.artifact import Argument, Artifact, CudaLaunch, Guard, TensorMap
 from tegula.backends.cuda.nvrtc import compile_source
 from tegula.driver import Buffer, Stream
-from tegula.driver.cuda.device import CudaDevice, cuda_device
-from tegula.runtime.launch.machine_code import quickened
+from tegula.driver.cuda.device import cuda_device
 from tests.emulator.device import emulated_device
 
 
@@ -51,15 +49,12 @@ def test_every_row_is_scaled_from_any_thread(hopper, artifact):
     assert_array_equal(result.numpy(), -2 * values)
 
 
-def test_the_native_launcher_takes_tensor_maps_and_clusters_too(hopper, artifact):
-    """The scale travels as its bits, since only the generated launcher converts to a narrow float."""
-    arguments = tuple(replace(each, type="u16") if each.name == "scale" else each for each in artifact.arguments)
+def test_a_narrow_float_is_converted_for_each_launch(hopper, artifact):
     values = np.arange(8 * 64, dtype=np.float32).reshape(8, 64)
     source, result = Buffer.from_numpy(values, hopper), Buffer(values.shape, np.float32, hopper)
-    hopper.load(artifact)  # which also builds it for the emulator
-    launch = quickened(CudaDevice.load(hopper, replace(artifact, arguments=arguments)))
-    for bits, scale in (0x4000, 2), (0x4080, 4), (0x4100, 8):
-        assert launch(4, 2, 1, 0, True, source.address, result.address, bits, 8)
+    launch = hopper.load(artifact)
+    for scale in 2, 4.0, 8:
+        assert launch(4, 2, 1, 0, True, source.address, result.address, scale, 8)
         assert_array_equal(result.numpy(), -scale * values)
 
 

@@ -9,7 +9,7 @@ import pytest
 from tegula.ir import recipes
 from tegula.library.planning.plans import Plan
 from tegula.ops import blocksparse
-from tegula.runtime.jit import plan_of
+from tegula.runtime.launch.interface import plan_of
 from tests.library.arrays import H100, planned_for
 from tests.library.blocksparse.arrays import operand_shapes
 

@@ -13,7 +13,7 @@ from tegula.ir import recipes
 from tegula.ir.types import BF16
 from tegula.library.costs import hopper
 from tegula.library.planning.plans import Plan
-from tegula.runtime.jit import plan_of
+from tegula.runtime.launch.interface import plan_of
 from tests.library.arrays import H100, exact, planned_for, small_integers
 
 

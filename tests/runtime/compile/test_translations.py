@@ -18,7 +18,7 @@ import tegula
 import tegula.language as tl
 from tegula.driver.cpu.device import cpu_device
 from tegula.errors import LaunchError
-from tegula.runtime.jit import plan_of
+from tegula.runtime.launch.interface import plan_of
 
 SCALE = tl.constexpr(2)
 TABLE = tl.constexpr([1, 2])

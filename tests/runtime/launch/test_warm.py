@@ -1,4 +1,4 @@
-"""The native launch path: that it takes over, decides as the full path does, and counts its references."""
+"""The warm route: that it takes over, decides as the full route does, and counts its references."""
 
 import collections
 import gc
@@ -16,12 +16,11 @@ import tegula.language as tl
 from tegula import TensorDescriptor, ops
 from tests.runtime.kernels import add, copy_block, increment, put, put_constant, store_then_load
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="native functions need Linux")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def python_calls(launch):
-    """The names of the Python functions that run in a launch once it is warm."""
+    """The names of the Python functions that run in a warm launch, besides those that every launch has."""
     for _ in range(4):
         launch()
     names = []
@@ -30,7 +29,7 @@ def python_calls(launch):
         launch()
     finally:
         sys.setprofile(None)
-    return set(names) - {"<lambda>"}
+    return set(names) - {"<lambda>", "__getitem__", "_launch", "call", "count_write"}
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -39,9 +38,9 @@ def test_a_warm_launch_runs_no_launcher_in_python(device):
     kernel, copy = tegula.jit(add), tegula.jit(copy_block)
     source, target = (TensorDescriptor.from_tensor(each, [64, 64]) for each in (x, out))
     compiled = kernel.compile(x, x, out, 16)
-    assert python_calls(lambda: kernel[(1,)](x, x, n=16, out=out, num_warps=4)) == {"__getitem__"}
-    assert python_calls(lambda: compiled[lambda meta: (meta["n"] // 16,)](x, x, out, 16)) == {"__getitem__"}
-    assert python_calls(lambda: copy[(1, 1)](source, target)) == {"__getitem__"}
+    assert python_calls(lambda: kernel[(1,)](x, x, n=16, out=out, num_warps=4)) == set()
+    assert python_calls(lambda: compiled[lambda meta: (meta["n"] // 16,)](x, x, out, 16)) == set()
+    assert python_calls(lambda: copy[(1, 1)](source, target)) == {"split"}
     assert not {"layout", "launch", "_overlap"} & python_calls(lambda: ops.matmul(x, x, out=out))
 
 
@@ -88,10 +87,10 @@ def test_annotated_numbers_are_converted_and_checked():
             annotated[(1,)](out, True, count, 0.5)
 
 
-def test_a_bad_call_is_refused_once_the_shortcut_has_taken_over():
+def test_a_bad_call_is_refused_once_the_warm_route_has_taken_over():
     kernel, out, endless = tegula.jit(put), torch.zeros(1, dtype=torch.uint8), []
     endless.append(endless)
-    assert python_calls(lambda: kernel[(1,)](out, 7)) == {"__getitem__"}
+    assert python_calls(lambda: kernel[(1,)](out, 7)) == set()
     with pytest.raises(TypeError, match="multiple values"):
         kernel[(1,)](out, 7, value=7)
     with pytest.raises(tegula.LaunchError, match="'value' is a list"):
@@ -111,7 +110,7 @@ def test_a_lazy_clone_gets_its_own_memory_before_it_is_written():
 
 def test_torch_compile_neither_traces_a_warm_launch_nor_warns():
     kernel, ones, graphs = tegula.jit(add), torch.ones(16), []
-    assert python_calls(lambda: kernel[(1,)](ones, ones, ones.clone(), 16)) == {"__getitem__"}
+    assert python_calls(lambda: kernel[(1,)](ones, ones, ones.clone(), 16)) == set()
 
     def grid(meta):
         return ((meta["x"] * 2).numel() // 16,)
@@ -144,7 +143,7 @@ def test_an_op_notices_what_changes_after_it_has_become_warm():
         assert torch.equal(ops.matmul(both, a, out=both), expected)
 
 
-def test_no_route_through_the_shortcut_leaks_a_reference():
+def test_no_route_through_the_warm_route_leaks_a_reference():
     kernel, constant, copy = tegula.jit(add), tegula.jit(put_constant), tegula.jit(copy_block)
     x, out, count, side, grid = torch.ones(4, 4), np.zeros((4, 4), np.float32), int("1000"), int("300"), (1, 1)
     source, target = (TensorDescriptor.from_tensor(each, [4, 4]) for each in (x, out))
@@ -188,26 +187,24 @@ def test_threads_launch_one_kernel_with_their_own_arguments(device):
         assert list(pool.map(count_up, sizes)) == [500 * size for size in sizes]
 
 
-def test_a_first_launch_loads_nothing_native_and_a_later_process_needs_no_llvm(run_script):
+def test_the_warm_route_is_loaded_at_the_second_launch_and_compiled_once(run_script):
     script = """
-        import sys
         import numpy as np
         import tegula
-        from tegula.runtime.launch import machine_code
-        from tegula.runtime.devices import host_arrays_on
-        from tests.emulator.device import emulated_device
+        from tegula.backends.cpu import native
         from tests.runtime.kernels import put
 
-        kernel, device = tegula.jit(put), emulated_device()
-        device.needs_arrays = False  # so that launches become warm
-        with host_arrays_on(device):
-            for _ in range(2):
-                kernel[(1,)](np.zeros(1), 7)
-                print(machine_code._load.cache_info().currsize > 0)
-        print("llvmlite" in sys.modules)
+        def counted(text, machine, compile=native.object_code):
+            print("compiled" if "warm.launch" in text else "", end=" ")
+            return compile(text, machine)
+
+        native.object_code, kernel = counted, tegula.jit(put)
+        for _ in range(3):
+            kernel[(1,)](np.zeros(1), 7)
+            print("launched")
     """
-    assert run_script(script).split() == ["False", "True", "True"]
-    assert run_script(script).split() == ["False", "True", "False"]
+    assert run_script(script).split() == ["launched", "compiled", "launched", "launched"]
+    assert run_script(script).split() == ["launched"] * 3
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -1,4 +1,4 @@
-"""The process's one thread pool and launcher, and the choice of how many threads run and whose they are.
+"""The process's one thread pool, and the choice of how many threads run and whose they are.
 
 Where PyTorch is loaded, programs run on its OpenMP threads: two sets of spinning workers would fight for the cores.
 """
@@ -8,15 +8,13 @@ import ctypes
 import os
 import sys
 import threading
-from collections.abc import Callable
-from importlib import resources
 
-from tegula.backends.cpu.machine import Machine, host_machine
-from tegula.backends.cpu.native import link, object_code
+from tegula.backends.cpu.machine import host_machine
 from tegula.backends.cpu.pool import pool_text
+from tegula.driver.native import Word, address_of, load, python
 from tegula.errors import DeviceError
 
-_FUNCTIONS = ("tegula_launch", "tegula_poll", "tegula_handle_signals")
+_FUNCTIONS = ("tegula_run", "tegula_poll")
 _OPENMP = ("tegula_openmp", "tegula_openmp_number", "tegula_openmp_threads")
 _EXPORTS = (*_FUNCTIONS, *_OPENMP, "tegula_threads", "tegula_interrupted", "tegula_interruptible_thread")
 _FORKED_WITHOUT_EXEC = 0x40  # among a Linux process's flags
@@ -45,12 +43,21 @@ def _was_forked() -> bool:
     return False
 
 
+def _handle_signals() -> Word:
+    """A native function. It runs Python's signal handlers, and tells whether one raised. The exception stays set."""
+    state = python.PyGILState_Ensure()
+    raised = python.PyErr_CheckSignals()
+    python.PyGILState_Release(state)
+    return raised
+
+
 class Threads:
     def __init__(self) -> None:
         self._chosen: int | None = None
         self._forked = _was_forked()
         self._openmp: ctypes.CDLL | None = None
         self._addresses: dict[str, int] = {}
+        self._handle_signals = 0
         self._lock = threading.Lock()
         os.register_at_fork(after_in_child=self._after_fork)
 
@@ -67,12 +74,12 @@ class Threads:
         self._chosen = count
         self._configure()
 
-    def functions(self, compile: Callable[[str, Machine], bytes] = object_code) -> dict[str, int]:
-        """The addresses of the launcher's and the pool's functions, which the first call compiles."""
+    def functions(self) -> dict[str, int]:
+        """The addresses of the pool's functions, which the first call loads."""
         with self._lock:
             if not self._addresses:
-                text = pool_text(host_machine()) + resources.files(__package__).joinpath("launcher.ll").read_text()
-                self._addresses = link(compile(text, host_machine()), _EXPORTS)
+                self._handle_signals = address_of(_handle_signals)
+                self._addresses = load("pool", pool_text(host_machine()), _EXPORTS, {})
         self._configure()
         return {name: self._addresses[name] for name in _FUNCTIONS}
 
@@ -92,7 +99,7 @@ class Threads:
             ("tegula_openmp_number", openmp and openmp.omp_get_thread_num),
             ("tegula_openmp", openmp and openmp.GOMP_parallel),
             ("tegula_openmp_threads", openmp.omp_get_max_threads if openmp and follows else None),
-            ("tegula_interrupted", self._addresses["tegula_handle_signals"]),
+            ("tegula_interrupted", self._handle_signals),
             ("tegula_interruptible_thread", threading.main_thread().ident),  # Python handles signals on no other
         ):
             ctypes.c_void_p.from_address(self._addresses[name]).value = ctypes.cast(function, ctypes.c_void_p).value  # type: ignore[arg-type]

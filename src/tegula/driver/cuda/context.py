@@ -84,6 +84,13 @@ class Context:
             raise DeviceError(describe_failure(self.driver, function, status))
         return results[0] if results else None
 
+    def address_of(self, function: str) -> int:
+        """For calls that cannot afford cuda-bindings. They get the function's signature of CUDA 12.0."""
+        address = self.call("cuGetProcAddress", function.encode(), 12000, 0)
+        if not address:
+            raise DeviceError(f"the NVIDIA driver is too old to have {function}. Install release 580 or later.")
+        return int(address)
+
     @contextmanager
     def current(self) -> Iterator[None]:
         if os.getpid() != self._process:

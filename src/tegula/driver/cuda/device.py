@@ -9,11 +9,10 @@ from typing import Any
 from tegula.backends.artifact import Artifact, CudaLaunch
 from tegula.driver.cuda import discovery
 from tegula.driver.cuda.context import Context, start_driver
-from tegula.driver.cuda.launcher import build_launcher
+from tegula.driver.cuda.description import function_attributes
+from tegula.driver.cuda.launcher import Launcher
 from tegula.driver.device import Launch
 from tegula.errors import DeviceError, OutOfResources
-
-_PORTABLE_CLUSTER = 8
 
 
 class Event:
@@ -78,23 +77,19 @@ class CudaDevice:
                 f"{self.shared_bytes}. Use smaller tiles or fewer stages."
             )
         context = self.context
-        attributes = context.driver.CUfunction_attribute
         with context.beside_capture():
             # Modules are never unloaded: a captured graph may run the function after its launcher has gone.
             module = context.call("cuModuleLoadData", image)
             function = context.call("cuModuleGetFunction", module, artifact.symbol.encode())
-            limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            context.call("cuFuncSetAttribute", function, limit, resources.shared_bytes)
-            if resources.cluster > _PORTABLE_CLUSTER:
-                allowed = attributes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
-                context.call("cuFuncSetAttribute", function, allowed, 1)
+            for number, value in function_attributes(resources).items():
+                context.call("cuFuncSetAttribute", function, context.driver.CUfunction_attribute(number), value)
             resident = self._resident_programs(function, resources)
         if resident == 0:
             raise OutOfResources(
                 f"one program of {artifact.symbol} ({resources.cluster} x {resources.threads} threads, each with "
                 f"{resources.registers} registers) does not fit the {self.name}. Lower num_warps or num_ctas."
             )
-        return build_launcher(context, artifact, int(function), resident)
+        return Launcher(context, artifact, resources, int(function), resident).launch
 
     def _image(self, artifact: Artifact) -> bytes:
         """The cubin if this GPU can run it, or else PTX for the driver to compile."""

@@ -1,10 +1,9 @@
 """PyTorch's tensors: their memory, their device, the current stream, and new tensors for results."""
 
-import ctypes
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
@@ -13,27 +12,23 @@ from tegula.driver.device import Device
 from tegula.errors import DtypeError, LaunchError
 from tegula.frameworks.adapter import FrameworkAdapter
 from tegula.frameworks.torch import calls, dispatcher
+from tegula.frameworks.torch.exchange import exchange
 from tegula.frameworks.torch.layers import REPLACEMENTS
 from tegula.frameworks.torch.operators import DTYPES, ELEMENTS
-from tegula.frameworks.torch.versions import c_functions, count_write
+from tegula.frameworks.torch.versions import count_write
 from tegula.ir.types import Scalar, Shape
-from tegula.runtime.arrays import ArrayView, Exchange, elements_spanned
+from tegula.runtime.arrays import ArrayView, Exchange
 
 __all__ = ["convert"]
 
 dispatcher.register()
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
-def _word(address: int, index: int) -> int:
-    return ctypes.c_uint64.from_address(address + 8 * index).value
 
 
 def _check_storage(tensor: Any) -> None:
     """FSDP and others free or shrink a storage, and keep its views."""
-    spanned = elements_spanned(tensor.shape, tensor.stride())
+    spanned = tensor.numel() and 1 + sum(
+        (side - 1) * step for side, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
     if spanned and tensor.untyped_storage().nbytes() < (tensor.storage_offset() + spanned) * tensor.itemsize:
         raise LaunchError("it has no memory behind some elements, since its storage was freed or shrunk.")
 
@@ -53,16 +48,6 @@ def convert(model: torch.nn.Module) -> torch.nn.Module:
 class TorchAdapter(FrameworkAdapter):
     framework = "PyTorch"
     is_told_stream = False
-    probe = (
-        "{address} = {array}.data_ptr()\n"
-        "{span} = {array}.nbytes if {array}.is_contiguous() else "
-        "torch_span({array}.shape, {array}.stride()) * {array}.itemsize\n"
-        "{view} = {array}.untyped_storage()\n"
-        "{start} = {view}.data_ptr()\n"
-        "{size} = {view}.nbytes()"
-    )
-    key = "{array}.dtype, {array}.get_device(), {array}.is_neg(), {address} + {span} <= {start} + {size}"
-    names: ClassVar[dict[str, Any]] = {"torch_span": elements_spanned}
     address: Any = staticmethod(torch.Tensor.data_ptr)
     call = staticmethod(calls.call)
     tf32 = staticmethod(calls.tf32_for)
@@ -92,18 +77,8 @@ class TorchAdapter(FrameworkAdapter):
         address = array.data_ptr()
         return address, (array.dtype, array.shape, array.stride(), array.device, array.is_neg(), not address)
 
-    def exchange(self, array: Any) -> Exchange | None:
-        """DLPack does not tell that a tensor is negated. Its dispatch keys do, and asking for them takes too long."""
-        capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-        if type(array) not in (torch.Tensor, torch.nn.Parameter) or capsule is None:
-            return None
-        api = _capsule_pointer(capsule, b"dlpack_exchange_api")
-        if _word(api, 0) & 0xFFFFFFFF != 1 or not _word(api, 5) or _word(id(array), 2) != array._cdata:
-            return None
-        keys = torch._C._dispatch_keys(array).raw_repr()  # a TensorImpl's last field, whose place varies by release
-        place = next((index for index in range(32) if _word(array._cdata, index) == keys), None)
-        storage = c_functions("aoti_torch_get_storage_size", "aoti_torch_get_storage_offset")  # of its stable ABI
-        return Exchange(_word(api, 5), place, *storage) if place is not None and storage else None
+    def exchange(self, kind: type) -> Exchange | None:
+        return exchange() if kind in (torch.Tensor, torch.nn.Parameter) else None
 
     def permuted(self, array: Any, order: Shape) -> Any:
         return array.permute(order).detach()  # autograd would forbid changing a view in place

@@ -25,8 +25,7 @@ from tegula.runtime import arrays as adapters
 from tegula.runtime.arrays import ArrayView
 from tegula.runtime.config import Config
 from tegula.runtime.devices import device_of, stream_readers
-from tegula.runtime.jit import plan_of
-from tegula.runtime.launch.machine_code import quickened
+from tegula.runtime.launch.interface import plan_of
 from tegula.runtime.launch.plan import ReadyLaunch
 from tegula.runtime.observers import OBSERVED, STATE
 from tegula.runtime.tuning.timing import has_clock
@@ -88,12 +87,7 @@ class Step:
             if not launch(*numbers):
                 general(*numbers)
 
-        def quicken_and_repeat(stream: int, addresses: list[int]) -> None:
-            nonlocal launch
-            launch, self.repeat = quickened(launch), repeat
-            repeat(stream, addresses)
-
-        self.repeat = quicken_and_repeat
+        self.repeat = repeat
 
 
 class Plan:

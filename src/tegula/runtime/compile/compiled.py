@@ -16,7 +16,7 @@ from tegula.errors import CompilationError, LaunchError
 from tegula.frontend.signature import Constant, Descriptor, Dynamic, Specialised
 from tegula.ir import recipes
 from tegula.ir.types import element_named
-from tegula.runtime.arguments import MISSING, WIDE, Arguments, KernelParameter, options_of
+from tegula.runtime.arguments import MISSING, Arguments, KernelParameter, is_wide, options_of
 from tegula.runtime.compile.descriptions import describe_constant
 from tegula.runtime.compile.loading import load_once
 from tegula.runtime.compile.program import Listing, Once, Program, Variation, leaves
@@ -224,13 +224,13 @@ class CompiledKernel:
     @untraced
     def __getitem__(self, grid: Any) -> Callable[..., "CompiledKernel"]:
         full, short = self._dispatchers
-        return full.on_grid(grid) if full is short else partial(self._choose, grid)
+        return partial(full.call if full is short else self._choose, grid)
 
     @untraced
     def _choose(self, grid: Any, /, *arguments: Any, **keywords: Any) -> "CompiledKernel":
         full, short = self._dispatchers
         given = len(arguments) + len(self._run_time_names.intersection(keywords)) if keywords else len(arguments)
-        return (short if given <= len(self._run_time_names) else full).current(grid, *arguments, **keywords)
+        return (short if given <= len(self._run_time_names) else full).launch(grid, arguments, keywords)
 
     @cached_property
     def _run_time_names(self) -> frozenset[str]:
@@ -263,7 +263,7 @@ class CompiledKernel:
         for option, value in vars(options_of(self.name, keywords, **compiled_with)).items():
             if value != compiled_with[option] and option != "launch_pdl":  # which is only a permission
                 raise LaunchError(f"{self.name} was compiled with {option}={compiled_with[option]}, not {value}")
-        too_wide = [each for each in arguments.arrays if each.stop - each.start >= WIDE * each.view.element.size]
+        too_wide = [each for each in arguments.arrays if is_wide(each.stop - each.start, each.view.element.size)]
         if too_wide and not (compiled_with["wide_offsets"] or self.is_declared):
             raise LaunchError(
                 f"argument {too_wide[0].name!r} spans 2^31 elements or more, and {self.name} was compiled for 32-bit "
@@ -279,7 +279,7 @@ class CompiledKernel:
             chosen = chosen.variant(general=True)  # a small view of a wide storage. Pointers reach further than TMA
         flat = [leaf for slot in slots for leaf in slot.leaves]
         repeatable = all(leaf.divisor in (1, 16) and leaf.equals in (None, 1) for leaf in flat)
-        # A launcher's key does not look inside objects, which may be changed.
+        # A launch key does not look inside objects, which may be changed.
         repeatable &= all(outline_of(each) == outline_of(each, False) for each in arguments.signature.values())
         named = {slot.name: value for slot, value in zip(slots, values, strict=True)}
         stream = None if keywords.get("stream") is None else stream_handle(keywords["stream"])

@@ -30,7 +30,7 @@ class DeclaredKernel(CompiledKernel):
 
     @property
     def dispatcher(self) -> Dispatcher:
-        """Its `current(grid, *arguments)` is the quickest way to launch."""
+        """Its `call(grid, *arguments)` is the quickest way to launch."""
         return self._dispatchers[0]
 
     def checks_bounds_on(self, device: Device) -> bool:

@@ -1,4 +1,4 @@
-"""Text that stands for a constant: in a launcher's key, in a saved kernel's signature, and in a tuning result.
+"""Text that stands for a constant: in a launch key, in a saved kernel's signature, and in a tuning result.
 
 Data is described by its contents, and alike in every process. An object that only its identity tells apart gets a
 serial number. No description keeps its value alive.

@@ -1,4 +1,4 @@
-"""A launch, worked out in full by reflection. Generated launchers only remember what this path decided."""
+"""A launch, worked out in full by reflection. The warm route only remembers what this one decided."""
 
 import operator
 from collections.abc import Callable, Iterable, Iterator
@@ -141,7 +141,7 @@ class Plan:
     compile: Callable[[], "CompiledKernel"]  # any thread may call it
     named: dict[str, Any]  # what a grid function is given
     stream: int | None = None  # if the caller chose one
-    repeatable: bool = True  # whether every launch with the same launcher key may do the same
+    repeatable: bool = True  # whether every launch with the same key may do the same
     grid: Any = None
     translate: Callable[[], "Translation"] | None = None  # the first step of `compile`, for a kernel with a source
 

@@ -1,11 +1,13 @@
-"""`@autotune` and `@heuristics`: wrappers that choose a kernel's constexprs and options."""
+"""`@autotune`: a wrapper that chooses a kernel's constexprs and options."""
 
+import copy
 import enum
 import math
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
 from tegula import language
@@ -19,9 +21,10 @@ from tegula.runtime.compile.descriptions import describe_constant
 from tegula.runtime.config import Config
 from tegula.runtime.descriptors import TensorDescriptor
 from tegula.runtime.devices import ENVIRONMENT, INTERPRET, is_set
-from tegula.runtime.jit import REQUEST, KernelInterface
+from tegula.runtime.launch.choices import Choices
 from tegula.runtime.launch.dispatch import BadCall
-from tegula.runtime.tracers import untraced
+from tegula.runtime.launch.heuristics import wrapped_kernel
+from tegula.runtime.launch.interface import REQUEST, KernelInterface, pass_down
 from tegula.runtime.tuning.copies import Untimeable
 from tegula.runtime.tuning.neighbours import best_neighbour, origin_of
 from tegula.runtime.tuning.rehearsals import arrays_in
@@ -46,10 +49,16 @@ def _report(text: str) -> None:
         print(text)
 
 
-def _kernel(fn: Any, decorator: str) -> Any:
-    if not (hasattr(fn, "run") and hasattr(fn, "arg_names")):
-        raise BadCall(f"@{decorator} belongs above @jit, but was given {fn!r}")
-    return fn
+@dataclass(slots=True)
+class _Choice:
+    """What a launch does, and the state of the tuner that this follows from."""
+
+    key: Any  # Triton's
+    cached: Config | None  # what `cache` held for it
+    best: Config  # from the user's list
+    keywords: dict[str, Any]  # of that configuration, or of a faster neighbour
+    pre_hook: Callable[..., Any] | None
+    snapshot: tuple[Any, ...]
 
 
 class Autotuner(KernelInterface):
@@ -95,6 +104,7 @@ class Autotuner(KernelInterface):
         self.cache: dict[tuple[Any, ...], Config] = {}
         self.nargs: dict[str, Any] | None = None
         self._by_place: dict[tuple[Any, ...], dict[Any, Config]] = {}  # `cache` cannot tell devices apart
+        self._choices = Choices(arg_names, self.keys, _hashable)
         self._lock = ProcessLock()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -102,11 +112,13 @@ class Autotuner(KernelInterface):
         tuned = {key for key, chosen in self._by_place.items() if chosen[None] is self.cache.get(key)}
         by_hand = {key: config for key, config in self.cache.items() if key not in tuned}
         state = vars(self) | {"cache": by_hand, "_by_place": {}, "nargs": None}
+        del state["_choices"]
         del state["base_fn"]  # its name leads to the kernel, and not to the function
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        self._choices = Choices(self.arg_names, self.keys, _hashable)
         *_, self.base_fn = layers(self.fn)
 
     @property
@@ -152,26 +164,51 @@ class Autotuner(KernelInterface):
             return config  # not tuned, or put in the cache by hand
         return chosen.get(place)
 
-    @untraced
-    def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
-        config: Config | None = self.configs[0]
-        if len(self.configs) > 1:
-            key, place = self._key(dict(zip(self.arg_names, args, strict=False), **kwargs))
-            config = None if warmup and REQUEST.target else self._known(key, place)
-            if config is None:
-                with self._lock.held(), closing(Trials(self, grid, args, kwargs)) as trials:
-                    config = self._choose(key, place, trials, warmup)
-        assert config is not None
-        self.best_config = origin_of(config)
-        keywords = self.keywords_with(config, kwargs)
-        if config.pre_hook:
-            named = dict(zip(self.arg_names, args, strict=False), **keywords)
-            if ENTERED or "stream" in kwargs:  # the launch may leave the library's current stream
-                with Trials(self, grid, args, kwargs).on_stream():
-                    config.pre_hook(named)
+    def _run(self, grid: Any, warmup: bool, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """The warm route. It must stay quick, so all that decides is in `_choice_for`."""
+        call, choice = self._choices.look_up(args, keywords)
+        # Clients clear the cache and fill it by hand, and change the keys, the configurations and what those hold.
+        if (
+            choice is None
+            or warmup
+            or self.cache.get(choice.key) is not choice.cached
+            or (self.keys, self.configs, choice.best.__dict__, choice.best.kwargs) != choice.snapshot
+        ):
+            choice = self._choice_for(call, grid, warmup, args, keywords)
+        self.best_config = choice.best
+        if choice.pre_hook:
+            named = dict(zip(self.arg_names, args, strict=False), **keywords, **choice.keywords)
+            if ENTERED or "stream" in keywords:  # the launch may leave the library's current stream
+                with Trials(self, grid, args, keywords).on_stream():
+                    choice.pre_hook(named)
             else:
-                config.pre_hook(named)
-        return self.fn.run(*args, grid=grid, warmup=warmup, **keywords)
+                choice.pre_hook(named)
+        keywords |= choice.keywords
+        return pass_down(self.fn, grid, warmup, args, keywords)
+
+    def _choice_for(
+        self, call: Any, grid: Any, warmup: bool, args: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> _Choice:
+        key: Any = None
+        known: Config | None = self.configs[0]
+        config = self.configs[0]
+        if len(self.configs) > 1:
+            key, place = self._key(dict(zip(self.arg_names, args, strict=False), **keywords))
+            known = None if warmup and REQUEST.target else self._known(key, place)
+            if known is not None:
+                config = known
+            else:
+                with self._lock.held(), closing(Trials(self, grid, args, keywords)) as trials:
+                    config = self._choose(key, place, trials, warmup)
+        self.keywords_with(config, keywords)  # which refuses a conflict
+        best = origin_of(config)
+        snapshot = copy.copy(self.keys), copy.copy(self.configs), dict(vars(best)), dict(best.kwargs)
+        choice = _Choice(key, self.cache.get(key), best, config.all_kwargs(), config.pre_hook, snapshot)
+        if list(self.keys) != self._choices.keyed:
+            self._choices = Choices(self.arg_names, self.keys, _hashable)
+        elif known is not None and not warmup:
+            self._choices.remember(call, choice)
+        return choice
 
     def keywords_with(self, config: Config, keywords: dict[str, Any]) -> dict[str, Any]:
         chosen = config.all_kwargs()
@@ -202,6 +239,7 @@ class Autotuner(KernelInterface):
         if not warmup:
             with trials.on_stream():
                 self.pre_hook(trials.named | config.all_kwargs(), reset_only=True)
+        self._choices.table.clear()
         earlier = self._by_place.get(key, {}) if key in self.cache else {}
         self._by_place[key] = earlier | {None: self.cache.setdefault(key, origin_of(config)), place: config}
         return config
@@ -275,29 +313,6 @@ def _hashable(value: Any) -> Any:
     return value if is_plain else describe_constant(value)
 
 
-class Heuristics(KernelInterface):
-    def __init__(self, fn: Any, arg_names: list[str], values: Mapping[str, Callable[[dict[str, Any]], Any]]) -> None:
-        for name, heuristic in values.items():
-            if not callable(heuristic):
-                raise BadCall(f"the heuristic for {name} must be a function of the arguments, not {heuristic!r}")
-        self.fn, self.arg_names, self.values = fn, arg_names, values
-
-    @untraced
-    def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.fn.run(*args, **self._completed(args, kwargs))
-
-    def _completed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        named = dict(zip(self.arg_names, args, strict=False), **kwargs)
-        for name, heuristic in self.values.items():
-            try:
-                kwargs[name] = named[name] = heuristic(named)
-            except KeyError as error:
-                if not (error.args and error.args[0] in self.arg_names and error.args[0] not in named):
-                    raise
-                raise BadCall(f"the heuristic for {name} reads the argument {error}, which is missing") from None
-        return kwargs
-
-
 def autotune(
     configs: Iterable[Config],
     key: Iterable[str],
@@ -318,9 +333,4 @@ def autotune(
     """
     hooks = reset_to_zero, restore_value, pre_hook, post_hook, prune_configs_by
     timing = warmup, rep, use_cuda_graph, do_bench, cache_results
-    return lambda fn: Autotuner(fn, _kernel(fn, "autotune").arg_names, configs, key, *hooks, *timing)
-
-
-def heuristics(values: Mapping[str, Callable[[dict[str, Any]], Any]]) -> Callable[[Any], Heuristics]:
-    """Computes keywords of each launch, in order, from a dictionary of its arguments."""
-    return lambda fn: Heuristics(fn, _kernel(fn, "heuristics").arg_names, values)
+    return lambda fn: Autotuner(fn, wrapped_kernel(fn, "autotune").arg_names, configs, key, *hooks, *timing)

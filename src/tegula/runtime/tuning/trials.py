@@ -22,7 +22,8 @@ from tegula.runtime.config import Config
 from tegula.runtime.descriptors import TensorDescriptor
 from tegula.runtime.devices import device_of, stream_readers
 from tegula.runtime.following import following
-from tegula.runtime.jit import plan_of, strict_target
+from tegula.runtime.jit import strict_target
+from tegula.runtime.launch.interface import plan_of
 from tegula.runtime.launch.plan import Plan, ReadyLaunch, handing_over, stream_handle
 from tegula.runtime.tuning.comparison import Comparison
 from tegula.runtime.tuning.copies import Untimeable
@@ -253,7 +254,7 @@ class Trials:
         unusual = [config for config in failed if not isinstance(self.failures[config], _EXPECTED_FAILURES)]
         if unusual and len(self.failures) < len(tuner.configs):
             message = f"{unusual[0]!r} is left out of tuning: {self.failures[unusual[0]]}"
-            warnings.warn(message, RuntimeWarning, stacklevel=9)
+            warnings.warn(message, RuntimeWarning, stacklevel=11)
         return footprints
 
     def _run(
@@ -274,7 +275,7 @@ class Trials:
             best = min(best, times[config])
         if comparison.dissent:
             message = f"configurations of {self.name} give different results, and the fastest alone will be used:"
-            warnings.warn("\n  ".join([message, *comparison.dissent[:8]]), RuntimeWarning, stacklevel=8)
+            warnings.warn("\n  ".join([message, *comparison.dissent[:8]]), RuntimeWarning, stacklevel=10)
         return times
 
     def _measure(self, stopwatch: Stopwatch, trial: "_Trial", best: float) -> float:

@@ -1,0 +1,41 @@
+"""The C functions through which a warm launch reads a tensor. Its Python methods would cost more than the launch."""
+
+import ctypes
+from functools import cache
+
+import torch
+
+from tegula.runtime.arrays import Exchange
+
+_SYMBOLS = {
+    "is_negated": "_ZN2at6native6is_negERKNS_6TensorE",  # at::native::is_neg, which DLPack does not tell
+    "storage_bytes": "aoti_torch_get_storage_size",  # these two belong to PyTorch's stable ABI
+    "storage_offset": "aoti_torch_get_storage_offset",
+}
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _ExchangeApi(ctypes.Structure):
+    """The start of a DLPackExchangeAPI."""
+
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("others", ctypes.c_void_p * 4),
+        ("dltensor_from_py_object_no_sync", ctypes.c_void_p),
+    )
+
+
+@cache
+def exchange() -> Exchange | None:
+    """None for a PyTorch that lacks any of them. Its tensors are then read through the adapter."""
+    capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    library = ctypes.CDLL(torch._C.__file__)
+    if capsule is None or not all(hasattr(library, symbol) for symbol in _SYMBOLS.values()):
+        return None
+    api = _ExchangeApi.from_address(_capsule_pointer(capsule, b"dlpack_exchange_api"))
+    if api.version[0] != 1 or not api.dltensor_from_py_object_no_sync:
+        return None
+    functions = {name: ctypes.cast(library[symbol], ctypes.c_void_p).value for name, symbol in _SYMBOLS.items()}
+    return Exchange(dltensor=api.dltensor_from_py_object_no_sync, handle="_cdata", **functions)

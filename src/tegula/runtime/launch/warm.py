@@ -1,0 +1,246 @@
+"""The warm route, as native functions. It decides nothing: it reads a call's key, and repeats what was done for that.
+
+launch      a kernel's launch
+look_up     what the tuner chose
+operands    the key and the addresses of an op's arrays
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tegula.driver import native
+from tegula.driver.native import ITEMS, LENGTH, TYPE, Record, Word, int32, new_reference, python, room, state_of
+from tegula.driver.parameters import FIRST_ARGUMENT, STREAM
+from tegula.driver.streams import ENTERED
+from tegula.runtime.launch.keys import CONSTANT, OPERAND, WORDS, Reading, begin, end, is_key_of, key_of, push, read
+from tegula.runtime.launch.plan import LONGEST_SIDE, sides_of
+
+MOST_KEYS = 4096
+
+
+class Table(Record):
+    """What is remembered of the calls to one function. Its parameters have these defaults and roles."""
+
+    names: Word
+    places: Word  # a dictionary of their indices
+    defaults: Word  # a dictionary too
+    default_values: Word
+    roles: Word
+    split: Word  # see `Reading`
+    entries: Word  # a dictionary of pairs of a key and what it stands for
+    latest: Word  # a list of the one that was last found, since comparing a key costs less than making and hashing it
+    miss: Word  # for `launch`, the full route. It takes the call, its key or None, and whether `split` was given
+
+    def __init__(self, defaults: dict[str, Any], roles: Sequence[int], split: Any, miss: Any = None) -> None:
+        super().__init__(
+            names=tuple(defaults),
+            places={name: place for place, name in enumerate(defaults)},
+            defaults=defaults,
+            default_values=tuple(defaults.values()),
+            roles=native.words(roles),
+            split=split,
+            entries={},
+            latest=[None],
+            miss=miss,
+        )
+
+    def remember(self, key: Any, value: Any) -> None:
+        if len(self.entries) >= MOST_KEYS:
+            self.clear()
+        self.latest[0] = self.entries[key] = key, value
+
+    def clear(self) -> None:
+        self.entries.clear()
+        self.latest[0] = None
+
+
+class Decision(Record):
+    """What the full route did. Nothing in it may keep an array alive."""
+
+    compiled: Word
+    launch: Word
+    launch_general: Word  # for when a guard fails
+    stream: Word  # a function that gives it
+    inherited_stream: Word  # the same while no thread is inside `with Stream():`, and quicker
+    unchanged: Word  # None, or a function that tells whether all else that the kernel has read is as it was
+    write_notices: Word  # see `ReadyLaunch`
+
+
+def launch(self: Word, given: Word, count: Word) -> Word:
+    """Takes a grid, a tuple of arguments and a dictionary of keywords, and perhaps another `split`."""
+    table: Table = state_of(self)
+    reading: Reading = room(WORDS)
+    values = room(table.names[LENGTH])
+    has_begun = begin(reading, given[3] if count > 3 else table.split)
+    for _ in range(FIRST_ARGUMENT):
+        push(reading.numbers, 0)  # for the grid's sides and the stream
+    entry = _find(table, reading, has_begun and _read_call(table, reading, values, given[1], given[2]))
+    decision = entry and entry[ITEMS + 1] != id(None) and state_of(entry[ITEMS + 1])
+    result = 0
+    if decision and _is_current(decision, values, table.names[LENGTH]):
+        result = _find_sides(table, values, given[0], reading.numbers + 8) and _repeat(decision, reading)
+    elif entry and _forgive():
+        call = room(5)
+        for index in range(3):
+            call[index] = given[index]
+        call[3] = entry[ITEMS]
+        call[4] = id(True) if count > 3 else id(False)
+        result = python.PyObject_Vectorcall(table.miss, call, 5, 0)
+    python.Py_DecRef(entry)
+    end(reading)
+    return result
+
+
+def look_up(self: Word, given: Word, count: Word) -> Word:
+    """Takes a tuple of arguments and a dictionary of keywords, and gives what `_find` does."""
+    table: Table = state_of(self)
+    reading = room(WORDS)
+    values = room(table.names[LENGTH])
+    is_read = begin(reading, table.split) and _read_call(table, reading, values, given[0], given[1])
+    entry = _find(table, reading, is_read)
+    end(reading)
+    return entry
+
+
+def operands(self: Word, arrays: Word, count: Word) -> Word:
+    """Gives a list of the arrays' addresses, with 0 for None, and then their key. Or None, if it cannot read them."""
+    reading: Reading = room(WORDS)
+    is_read = begin(reading, 0)
+    numbers = reading.numbers
+    for index in range(count):
+        is_read = is_read and read(reading, arrays[index], OPERAND)
+        if is_read and arrays[index] == id(None):
+            push(numbers, new_reference(id(0)))
+    result = is_read and push(numbers, key_of(reading)) and python.PyList_New(numbers[0])
+    for index in range(result and numbers[0]):
+        python.PyList_SetItem(result, index, new_reference(numbers[1 + index]))
+    end(reading)
+    return result or (_forgive() and new_reference(id(None)))
+
+
+@functools.cache
+def operand_reader() -> Callable[..., Any]:
+    return native.builtin(operands, Record())
+
+
+def _forgive() -> Word:
+    """Clears any error but an interrupt, since the full route says better what is wrong. Tells whether none is left."""
+    if python.PyErr_Occurred() and not int32(python.PyErr_ExceptionMatches(id(Exception))):
+        return False
+    python.PyErr_Clear()
+    return True
+
+
+def _find(table: Table, reading: Reading, is_read: Word) -> Word:
+    """A new pair of the call's key and what is remembered for it. Either may be None."""
+    latest = python.PyList_GetItem(table.latest, 0)
+    if is_read and latest != id(None) and is_key_of(reading, latest[ITEMS]):
+        return new_reference(latest)
+    key = is_read and key_of(reading)
+    entry = key and new_reference(python.PyDict_GetItemWithError(table.entries, key))
+    if entry:
+        python.PyList_SetItem(table.latest, 0, new_reference(entry))
+    elif key and not python.PyErr_Occurred():
+        entry = python.PyTuple_New(2)
+        for index in range(entry and 2):
+            entry[ITEMS + index] = new_reference(id(None) if index else key)
+    elif _forgive():
+        entry = new_reference(id((None, None)))
+    python.Py_DecRef(key)
+    return entry
+
+
+def _answer(result: Word) -> Word:
+    """Drops a new reference, whose address can still be compared."""
+    python.Py_DecRef(result)
+    return result
+
+
+def _read_call(table: Table, reading: Reading, values: Word, args: Word, keywords: Word) -> Word:
+    """Whether it has found and read each parameter's value. The other keywords are read as constants."""
+    parameters = table.names[LENGTH]
+    if args[LENGTH] > parameters:
+        return False
+    for index in range(parameters):
+        values[index] = args[ITEMS + index] if index < args[LENGTH] else table.default_values[ITEMS + index]
+    item = room(3)  # PyDict_Next's position, and the name and the value there
+    item[0] = 0
+    place = args[LENGTH] - 1
+    for _ in range(python.PyDict_Size(keywords)):
+        python.PyDict_Next(keywords, item, item + 8, item + 16)
+        place = _place_of(table, item[1], place + 1)
+        if place >= args[LENGTH]:
+            values[place] = item[2]
+        elif place >= 0 or not (read(reading, item[1], CONSTANT) and read(reading, item[2], CONSTANT)):
+            return False
+    is_read = True
+    for index in range(parameters):
+        is_read = is_read and read(reading, values[index], table.roles[index])
+    return is_read
+
+
+def _place_of(table: Table, name: Word, guess: Word) -> Word:
+    """The parameter's index, or -1. Keywords tend to come in the parameters' order, which spares a look-up."""
+    if guess < table.names[LENGTH] and table.names[ITEMS + guess] == name:
+        return guess
+    place = python.PyDict_GetItemWithError(table.places, name)
+    return python.PyLong_AsLong(place) if place else -1
+
+
+def _is_current(decision: Decision, values: Word, count: Word) -> Word:
+    if decision.unchanged == id(None):
+        return True
+    return _answer(python.PyObject_Vectorcall(decision.unchanged, values, count, 0)) == id(True)
+
+
+def _find_sides(table: Table, values: Word, grid: Word, sides: Word) -> Word:
+    """Whether it has stored new references to the grid's three sides. If not, an error is set."""
+    grid = _call_grid(table, values, grid) if int32(python.PyCallable_Check(grid)) else new_reference(grid)
+    if grid and not _is_plain(grid):
+        checked = python.PyObject_CallOneArg(id(sides_of), grid)
+        python.Py_DecRef(grid)
+        grid = checked
+    for axis in range(grid and 3):
+        sides[axis] = new_reference(grid[ITEMS + axis] if axis < grid[LENGTH] else id(1))
+    return _answer(grid)
+
+
+def _call_grid(table: Table, values: Word, function: Word) -> Word:
+    named = python.PyDict_Copy(table.defaults)  # which is quicker than growing a new one
+    is_filled = named
+    for index in range(table.names[LENGTH]):
+        is_filled = is_filled and not int32(python.PyDict_SetItem(named, table.names[ITEMS + index], values[index]))
+    grid = is_filled and python.PyObject_CallOneArg(function, named)
+    python.Py_DecRef(named)
+    return grid
+
+
+def _is_plain(grid: Word) -> Word:
+    """Whether `sides_of` would only add ones."""
+    if grid[TYPE] != id(tuple) or grid[LENGTH] < 1 or grid[LENGTH] > 3:
+        return False
+    overflow = room(1)
+    for axis in range(grid[LENGTH]):
+        side = grid[ITEMS + axis][TYPE] == id(int) and python.PyLong_AsLongAndOverflow(grid[ITEMS + axis], overflow)
+        if side < 1 or side > LONGEST_SIDE:
+            return False
+    return True
+
+
+def _repeat(decision: Decision, reading: Reading) -> Word:
+    """Launches unless the grid is empty, and gives a new reference to the compiled kernel."""
+    numbers = reading.numbers + 8
+    if not python.PyLong_AsLong(numbers[0]):
+        return new_reference(decision.compiled)
+    for index in range(decision.write_notices[LENGTH]):
+        notice = decision.write_notices[ITEMS + index]
+        place = python.PyLong_AsLong(notice[ITEMS + 1])
+        if not _answer(python.PyObject_CallOneArg(notice[ITEMS], reading.arrays[1 + place])):
+            return 0
+    is_selected = python.PyList_Size(id(ENTERED))
+    numbers[STREAM] = python.PyObject_CallNoArgs(decision.stream if is_selected else decision.inherited_stream)
+    launched = numbers[STREAM] and _answer(python.PyObject_Vectorcall(decision.launch, numbers, reading.numbers[0], 0))
+    if launched == id(False):
+        launched = _answer(python.PyObject_Vectorcall(decision.launch_general, numbers, reading.numbers[0], 0))
+    return launched and new_reference(decision.compiled)
