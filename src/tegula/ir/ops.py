@@ -316,7 +316,9 @@ def _dot(op: Op) -> None:
     both_fp8 = is_fp8(a) and is_fp8(b)
     require(both_fp8 or op["narrow_depth"] is None, "only fp8 has narrow sums")
     sums = {I8: (I32,), F16: (F32, F16), BF16: (F32,), F32: (F32,), F64: (F64,)}
-    allowed = (F32, F16) if both_fp8 else sums.get(a.scalar, ()) if a.element == b.element == a.scalar else ()
+    allowed = sums.get(a.scalar, ()) if a.element == b.element == a.scalar else ()
+    if both_fp8:
+        allowed = (F32, F16)
     require(op.result.element in allowed, f"cannot add {a.element} times {b.element} to {op.result.element}")
 
 

@@ -76,7 +76,9 @@ class _Parser:
         if token in _WORDS:
             return _WORDS[token]
         try:
-            return json.loads(token) if token[0] == '"' else int(token) if token.lstrip("-").isdigit() else float(token)
+            if token[0] == '"':
+                return json.loads(token)
+            return int(token) if token.lstrip("-").isdigit() else float(token)
         except ValueError:
             self.fail(f"{token[:40]!r} is no number or string")
 
@@ -145,7 +147,8 @@ class _Parser:
             self.fail("the stage must be 'tile' or 'scheduled'")
         self.next_line()
         self.expect("kernel")
-        if not isinstance(name := self.atom(), str):
+        name = self.atom()
+        if not isinstance(name, str):
             self.fail("expected the kernel's name in quotes")
         given = self.record(Options())
         try:

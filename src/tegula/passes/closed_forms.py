@@ -36,9 +36,8 @@ def _close(builder: Builder, loop: Op) -> list[Value] | None:
         inside[counter] = prologue.binary("add", start, advance)
     loop.operands[:3] = [builder.like(0, trip), trips, builder.like(1, trip)]
     advancing = {}
-    for initial, carried, advanced, result in zip(
-        loop.operands[3:], body.arguments[1:], body.results, loop.results, strict=True
-    ):
+    carrying = zip(loop.operands[3:], body.arguments[1:], body.results, loop.results, strict=True)
+    for initial, carried, advanced, result in carrying:
         if (steps := _steps(carried, advanced, varying)) is not None:
             inside[carried] = _after(prologue, initial, steps, trip)
             advancing[result] = (initial, steps)

@@ -1,4 +1,8 @@
-"""Common subexpression elimination: of the ops that compute the same thing, only the first stays."""
+"""Common subexpression elimination: of the ops that compute the same thing, only the first stays.
+
+An op can stand in for those after it in its region, and in the regions nested there. So `pid * 64` in front of a loop
+serves inside it, but one in a branch does not serve after the branch.
+"""
 
 from collections import ChainMap
 from collections.abc import Hashable

@@ -1,4 +1,8 @@
-"""Removes what cannot affect memory or output, including values that a loop carries only for their own sake."""
+"""Removes what cannot affect memory or output, including values that a loop carries only for their own sake.
+
+It starts from the ops with effects, and marks all that they need. Once `closed_forms` has replaced the uses of
+`pointers += 32`, only the next trip's sum reads that one, so nothing marks either.
+"""
 
 from collections.abc import Callable, Iterable
 
@@ -50,8 +54,13 @@ def _drop_unused_results(op: Op, live: set[Value]) -> None:
     count = len(op.results)
     if not count:
         return
-    holders = [op.results] if op.name == "if" else [op.results, *(region.arguments for region in op.regions)]
-    used = [any(values[index - count] in live for values in holders) for index in range(count)]
-    yields = [region.results for region in (op.regions if op.name == "if" else op.regions[-1:])]
-    for values in holders + yields + ([] if op.name == "if" else [op.operands]):
+    # Each of these lists ends with one value for each result.
+    if op.name == "if":
+        holders = [op.results]
+        sources = [arm.results for arm in op.regions]
+    else:
+        holders = [op.results, *(region.arguments for region in op.regions)]
+        sources = [op.operands, op.regions[-1].results]
+    used = [any(values[at] in live for values in holders) for at in range(-count, 0)]
+    for values in holders + sources:
         values[-count:] = [value for value, stays in zip(values[-count:], used, strict=True) if stays]

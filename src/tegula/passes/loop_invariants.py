@@ -1,4 +1,7 @@
-"""Loop-invariant code motion: what a loop does not change is computed in front of it."""
+"""Loop-invariant code motion: what a loop does not change is computed in front of it.
+
+Inner loops go first, so `rows * stride` can leave a whole nest. Dots and inline PTX stay, even with fixed operands.
+"""
 
 from tegula.ir.nodes import Kernel, Op
 from tegula.passes.rewriting import defined_in, is_pure
@@ -18,9 +21,10 @@ def _take_invariants(loop: Op) -> list[Op]:
     for region in loop.regions:
         kept: list[Op] = []
         for op in region.ops:
-            moves = is_pure(op) and op.name not in ("dot", "inline_asm") and varying.isdisjoint(op.operands)
-            (hoisted if moves else kept).append(op)
-            if moves:
+            if varying.isdisjoint(op.operands) and is_pure(op) and op.name not in ("dot", "inline_asm"):
+                hoisted.append(op)
                 varying.difference_update(op.results)
+            else:
+                kept.append(op)
         region.ops = kept
     return hoisted

@@ -1,4 +1,11 @@
-"""Folds constants and identities, and gives shape changes one spelling. No float result changes, but a dot's sum."""
+"""Folds constants and identities, and gives shape changes one spelling. No float result changes, but a dot's sum.
+
+The rules are local, and each sees operands that are simple already:
+
+    x * 1                              x
+    broadcast(a) + broadcast(b)        broadcast(a + b), for scalars a and b
+    transpose(transpose(x))            x
+"""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -13,8 +20,6 @@ from tegula.passes.rewriting import rewrite
 
 _RIGHT_IDENTITY = {"add": 0, "sub": 0, "or": 0, "xor": 0, "shl": 0, "shr": 0, "offset": 0, "mul": 1, "div": 1}
 _COMMUTATIVE = ("add", "mul", "and", "or", "xor")
-
-
 _FOLDS: dict[str, Callable[[int, int], int]] = {
     **{name: getattr(operator, f"__{name}__") for name in (*_COMMUTATIVE, "sub", "eq", "ne", "lt", "le", "gt", "ge")},
     "min": min,
@@ -65,7 +70,8 @@ def _simpler_shape(builder: Builder, op: Op) -> Value | None:
             op.attributes["order"] = tuple(inner["order"][axis] for axis in op["order"])
         if op.name != "slice":
             source = op.operands[0] = inner.operands[0]
-    unmoved = op.name != "slice" and list(order := op.attributes.get("order", ())) == sorted(order)
+    order = op.attributes.get("order", ())
+    unmoved = op.name != "slice" and list(order) == sorted(order)
     return source if unmoved and source.type == result.type else None
 
 
@@ -121,9 +127,11 @@ def _undivided(multiple: Value, rest: Value) -> Value | None:
     """The x in `x // n * n + x % n`, which is how a program's number returns from two dimensions to one."""
     product = multiple.made_by("mul")
     remainder = rest.made_by("rem")
-    for quotient, factor in (product.operands, product.operands[::-1]) if product and remainder else ():
+    if not (product and remainder):
+        return None
+    for quotient, factor in (product.operands, product.operands[::-1]):
         division = quotient.made_by("div")
-        if division and remainder and division.operands == remainder.operands and factor is remainder.operands[1]:
+        if division and division.operands == remainder.operands and factor is remainder.operands[1]:
             return remainder.operands[0]
     return None
 
@@ -147,7 +155,9 @@ def fuse_accumulation(kernel: Kernel) -> None:
     users = users_of(kernel.body)
 
     def fused(builder: Builder, op: Op) -> Value | None:
-        for product, total in (op.operands[::-1], op.operands) if op.name == "add" and op.result.element != F16 else ():
+        if op.name != "add" or op.result.element == F16:
+            return None
+        for product, total in (op.operands[::-1], op.operands):
             dot = product.made_by("dot")
             if dot and dot.operands[2].constant == 0 and users.get(product) == [op] and dot in builder.region.ops:
                 a, b, _ = dot.operands

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tegula.ir.builder import Builder
+from tegula.ir.location import UNKNOWN
 from tegula.ir.nodes import Kernel, Op, Region, Value
 from tegula.ir.types import I1, I32, I64, Type
 from tegula.passes.analysis.flow import merges
@@ -84,7 +85,8 @@ class _Twins:
         owner, region = self.owners.get(value, (None, self.body))
         op = value.op
         type = Type(I1 if value.element == I1 else I64, value.shape)
-        builder = Builder(self.added[op or region], *([place.location] if (place := op or owner) else []))
+        place = op or owner
+        builder = Builder(self.added[op or region], place.location if place else UNKNOWN)
         if value in self.hashes:
             return builder.cast(value, I64)
         if value in self.merges and place:

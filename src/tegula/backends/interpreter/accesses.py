@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tegula.backends.interpreter.arithmetic import binary, convert
-from tegula.backends.interpreter.memory import Area, Memory
+from tegula.backends.interpreter.memory import CheckedExtent, Memory
 from tegula.backends.interpreter.races import Clock, Race
 from tegula.backends.interpreter.values import Array, Fault, OutOfBounds, Traced, bits_of, dtype_of, plain
 from tegula.ir.nodes import Op
@@ -58,7 +58,7 @@ class Accesses:
         stored = op.operands[-1]
         self.store(op, *_block_pointers(operands[:-1], stored.scalar, stored.shape), operands[-1])
 
-    def _checked(self, op: Op, pointer: Any, mask: Array) -> Iterator[tuple[Area, Array, Array]]:
+    def _checked(self, op: Op, pointer: Any, mask: Array) -> Iterator[tuple[CheckedExtent, Array, Array]]:
         """The addresses that the mask lets through and their row-major indices in the tile, area by area."""
         lanes = np.flatnonzero(mask)
         if not len(lanes):
@@ -75,7 +75,7 @@ class Accesses:
         except OutOfBounds as fault:
             raise _with_overflow(fault, op, pointer) from None
 
-    def _write(self, op: Op, area: Area, addresses: Array, lanes: Array, bits: Array) -> None:
+    def _write(self, op: Op, area: CheckedExtent, addresses: Array, lanes: Array, bits: Array) -> None:
         view = area.view(bits.itemsize)
         indices = (addresses - area.base) // bits.itemsize
         old = view[indices]
@@ -100,7 +100,7 @@ class Accesses:
         return _from_bits(olds, element, op.result.shape)
 
     def _record(
-        self, area: Area, op: Op, addresses: Array, lanes: Array, enter: Callable[..., None], *more: Any
+        self, area: CheckedExtent, op: Op, addresses: Array, lanes: Array, enter: Callable[..., None], *more: Any
     ) -> None:
         size = op.operands[0].scalar.size
         try:

@@ -32,9 +32,11 @@ class Dependences:
 
     def behind(self, roots: Iterable[Value], follows: Callable[[Value], bool]) -> set[Value]:
         """The roots and all that they are made from, looking only through the values that `follows` accepts."""
-        found = set(pending := list(roots))
+        pending = list(roots)
+        found = set(pending)
         while pending:
-            if follows(value := pending.pop()):
+            value = pending.pop()
+            if follows(value):
                 fresh = set(self.sources[value]) - found
                 found |= fresh
                 pending += fresh

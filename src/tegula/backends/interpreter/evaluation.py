@@ -15,11 +15,11 @@ from tegula.backends.interpreter.values import NO_ORIGIN, Array, Traced, dtype_o
 from tegula.ir.nodes import Op
 from tegula.ir.types import F64, I64, Pointer
 
-Function = Callable[..., Any]
+Evaluator = Callable[..., Any]
 Combiner = Callable[[list[Array], list[Array]], list[Array]]
 
 
-def function_of(op: Op, reaches_address: bool) -> Function:
+def function_of(op: Op, reaches_address: bool) -> Evaluator:
     """The op as a function that also takes Traced operands, and gives a Traced result where one is due."""
     apply = _on_arrays(op)
     element = op.result.element
@@ -33,7 +33,7 @@ def function_of(op: Op, reaches_address: bool) -> Function:
     return lambda *operands: apply(*map(plain, operands))
 
 
-def _on_arrays(op: Op) -> Function:
+def _on_arrays(op: Op) -> Evaluator:
     shape = op.result.shape
     element = op.result.scalar
     dtype = dtype_of(op.result.element)
@@ -92,18 +92,26 @@ def _overflowed(operands: Sequence[Any]) -> Op | None:
 
 
 def _exact(op: Op, operands: Sequence[Any]) -> list[Array]:
-    return [
-        (each.exact if _overflowed([each]) else plain(each).astype(np.int64)) if moved else plain(each)
-        for each, moved in zip(operands, _moved(op), strict=True)
-    ]
+    """The operands as they would be if nothing had overflowed."""
+
+    def wide(operand: Any) -> Array:
+        return operand.exact if _overflowed([operand]) else plain(operand).astype(np.int64)
+
+    return [wide(each) if moved else plain(each) for each, moved in zip(operands, _moved(op), strict=True)]
 
 
-def _tracing_overflow(op: Op, apply: Function) -> Function:
+def _in_64_bits(op: Op, apply: Evaluator) -> Evaluator:
+    if op.name in MOVERS:
+        return apply
+    if op.name == "cast":
+        return lambda tile: tile
+    return binary(op.name, I64)
+
+
+def _tracing_overflow(op: Op, apply: Evaluator) -> Evaluator:
     """Repeats the op in 64 bits. The two results travel together for as long as they differ."""
     may_overflow = op.name in ("add", "sub", "mul") and op.result.element.is_signed and op.result.element.bits < 64
-    widely: Function = (
-        apply if op.name in MOVERS else (lambda tile: tile) if op.name == "cast" else binary(op.name, I64)
-    )
+    widely = _in_64_bits(op, apply)
 
     def evaluate(*operands: Any) -> Any:
         if Traced in map(type, operands):
@@ -119,7 +127,7 @@ def _tracing_overflow(op: Op, apply: Function) -> Function:
     return evaluate
 
 
-def _tracing_pointers(op: Op, apply: Function) -> Function:
+def _tracing_pointers(op: Op, apply: Evaluator) -> Evaluator:
     """Pointers remember the argument that they come from, so that straying into another is out of bounds too."""
     moved = _moved(op)
 

@@ -22,7 +22,7 @@ class Extent:
     writable: bool = True
 
 
-class Area:
+class CheckedExtent:
     """An extent, with views of it, and the history of its accesses if programs could race there."""
 
     def __init__(self, extent: Extent, pointer: int, history: History | None) -> None:
@@ -69,8 +69,8 @@ class Area:
 class Memory:
     def __init__(self, extents: Sequence[Extent], contested: bool) -> None:
         self.contested = contested  # whether there are several programs
-        self.areas = [Area(extent, extent.start, None) for extent in extents]
-        self.mappings: list[Area] = []
+        self.areas = [CheckedExtent(extent, extent.start, None) for extent in extents]
+        self.mappings: list[CheckedExtent] = []
         # A sum over all changes so far. It takes an earlier value again when the memory does, as after lock and unlock.
         self.fingerprint = 0
 
@@ -99,7 +99,7 @@ class Memory:
                 for area in areas:
                     area.history = history
 
-    def split(self, addresses: Array, origin: Array, lanes: Array) -> Iterator[tuple[Area, Any]]:
+    def split(self, addresses: Array, origin: Array, lanes: Array) -> Iterator[tuple[CheckedExtent, Any]]:
         """The areas that the pointers belong to, each with an index that picks its pointers."""
         if type(origin) is int and origin != NO_ORIGIN:
             yield self.areas[origin], slice(None)
@@ -117,7 +117,7 @@ class Memory:
             yield area, chosen
             left &= ~chosen
 
-    def _holder(self, address: int, lane: int) -> Area:
+    def _holder(self, address: int, lane: int) -> CheckedExtent:
         """Where a pointer that was made from an integer points: into an argument, or else into the process."""
         for area in (*self.areas, *self.mappings):
             if area.extent.start <= address < area.extent.stop:
@@ -125,7 +125,7 @@ class Memory:
         for extent in _mappings():
             if extent.start <= address < extent.stop:
                 history = History(extent.start, extent.stop) if self.contested else None
-                self.mappings.append(Area(extent, extent.start, history))
+                self.mappings.append(CheckedExtent(extent, extent.start, history))
                 return self.mappings[-1]
         advice = "The pointer was made from an integer. Check that integer, and that its array is still alive."
         raise OutOfBounds(f"uses address {address % 2**64:#x}, which is in no array that can be found", advice, lane)
@@ -143,7 +143,9 @@ class Memory:
 def _mappings() -> Iterator[Extent]:
     """The process's readable memory. Where the system does not list it, only arguments can be reached."""
     listing = Path("/proc/self/maps")
-    for line in listing.read_bytes().splitlines() if listing.exists() else []:
+    if not listing.exists():
+        return
+    for line in listing.read_bytes().splitlines():
         span, rights, *_, name = line.split()
         if rights.startswith(b"r") and not name.startswith((b"[v", b"/dev/nvidia")):  # reading these can fault
             start, stop = (int(bound, 16) for bound in span.split(b"-"))

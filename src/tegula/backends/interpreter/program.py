@@ -8,7 +8,7 @@ import numpy as np
 
 from tegula.backends.interpreter.accesses import Accesses
 from tegula.backends.interpreter.dependences import Dependences
-from tegula.backends.interpreter.evaluation import Function, function_of, reduce, scan
+from tegula.backends.interpreter.evaluation import Evaluator, function_of, reduce, scan
 from tegula.backends.interpreter.memory import Memory
 from tegula.backends.interpreter.races import Clock, Place
 from tegula.backends.interpreter.values import Array, Fault, bits_of, dtype_of, plain
@@ -36,7 +36,7 @@ class Launch:
         self.grid = grid
         self.memory = memory
         addressing = dependences.on_the_way_to_addresses()
-        self.functions: dict[Op, Function] = {
+        self.functions: dict[Op, Evaluator] = {
             op: function_of(op, op.result in addressing)
             for op in dependences.ops
             if not (OPS[op.name].effects or op.regions or op.name in ("program_id", "num_programs", "inline_asm"))
@@ -45,7 +45,7 @@ class Launch:
         self.polling = {op for op in self.steering if "read" in effects_of(op)}
 
 
-class Program:
+class RunningProgram:
     def __init__(self, launch: Launch, clock: Clock) -> None:
         self.launch = launch
         self.place = clock.place
@@ -62,11 +62,7 @@ class Program:
                 values[op.results[0]] = function(*operands)
                 continue
             if op.name == "for":
-                results = operands[3:]
-                start, stop, step = (int(plain(each)) for each in operands[:3])
-                counter = dtype_of(op.operands[0].element).type
-                for count in range(start, stop, step) if step > 0 else ():
-                    results = yield from self.run(op.regions[0], [counter(count), *results])
+                results = yield from self._count(op, operands)
             elif op.name == "while":
                 results = yield from self._repeat(op, operands)
             elif op.name == "if":
@@ -75,6 +71,16 @@ class Program:
                 results = self._step(op, operands)
             values.update(zip(op.results, results, strict=True))
         return [values[each] for each in region.results]
+
+    def _count(self, loop: Op, operands: list[Any]) -> Run:
+        start, stop, step = (int(plain(each)) for each in operands[:3])
+        carried = operands[3:]
+        if step <= 0:
+            return carried
+        counter = dtype_of(loop.operands[0].element).type
+        for count in range(start, stop, step):
+            carried = yield from self.run(loop.regions[0], [counter(count), *carried])
+        return carried
 
     def _repeat(self, loop: Op, carried: list[Any]) -> Run:
         """A turn that ends in the state in which it began would be repeated for ever, so the program pauses."""
@@ -88,7 +94,7 @@ class Program:
             if stuck or (turns % _PATIENCE == _PATIENCE - 1 and loop in self.launch.polling):
                 yield Pause(loop, stuck)
             before = state, self.launch.memory.fingerprint
-            turns = turns + 1
+            turns += 1
             if not (yield from self.run(test, carried))[0]:
                 return carried
             carried = yield from self.run(body, carried)
@@ -108,9 +114,8 @@ class Program:
                 case "print":
                     self._print(op, [plain(each) for each in operands])
                 case "assert" if not operands[0].all():
-                    raise Fault(
-                        f"fails an assertion: {op['message']}".removesuffix(": "), "", int(operands[0].argmin())
-                    )
+                    deed = f"fails an assertion: {op['message']}".removesuffix(": ")
+                    raise Fault(deed, "", int(operands[0].argmin()))
                 case "assert" | "assume" | "barrier":
                     pass
                 case _:

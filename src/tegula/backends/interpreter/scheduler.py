@@ -8,7 +8,7 @@ import numpy as np
 from tegula.backends.interpreter.arithmetic import convert
 from tegula.backends.interpreter.dependences import Dependences
 from tegula.backends.interpreter.memory import Extent, Memory
-from tegula.backends.interpreter.program import Launch, Pause, Program, Run
+from tegula.backends.interpreter.program import Launch, Pause, Run, RunningProgram
 from tegula.backends.interpreter.races import Clock, Ledger, Place
 from tegula.backends.interpreter.values import Traced, dtype_of
 from tegula.errors import CompilationError, LaunchError
@@ -50,7 +50,7 @@ def run(kernel: Kernel, grid: Place, arguments: Sequence[int | float], extents: 
         def start() -> Iterator[_Task]:
             for number in range(grid[0] * grid[1] * grid[2]):
                 place = (number % grid[0], number // grid[0] % grid[1], number // (grid[0] * grid[1]))
-                yield _Task(place, Program(launch, Clock(ledger, place, number)).run(kernel.body, values))
+                yield _Task(place, RunningProgram(launch, Clock(ledger, place, number)).run(kernel.body, values))
 
         waiting = _advance(start(), memory)
         while waiting:

@@ -7,7 +7,7 @@ from functools import partial, reduce
 
 from tegula.backends.ptx.arithmetic import INSTRUCTIONS, finished, flushed, take
 from tegula.backends.ptx.conversions import convert
-from tegula.backends.ptx.registers import TYPES, Registers, Untranslatable, count_of, merge, split, unsigned
+from tegula.backends.ptx.registers import TYPES, RegisterFile, Untranslatable, count_of, merge, split, unsigned
 from tegula.errors import CompilationError
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region, Value
@@ -32,7 +32,7 @@ def _expand(emit: Builder, op: Op) -> list[Value] | None:
         return None
     pack = op["pack"]
     shape = op.results[0].shape
-    registers = Registers(emit, shape if pack == 1 else (-(-math.prod(shape) // pack),))
+    registers = RegisterFile(emit, shape if pack == 1 else (-(-math.prod(shape) // pack),))
     slots = _slots(op)
     for _, names in slots[: len(op.results)]:
         for name, bits in names:
@@ -101,7 +101,7 @@ def _interleaved(emit: Builder, lanes: list[Value], shape: tuple[int, ...]) -> V
     return emit.reshape(emit.slice(row, (0,), (math.prod(shape),)), shape)
 
 
-def _run_checked(registers: Registers, statement: str) -> None:
+def _run_checked(registers: RegisterFile, statement: str) -> None:
     """An instruction on a type that it does not take gives ops that break their own rules."""
     emit = registers.emit
     with emit.inside(Region()) as made:
@@ -111,7 +111,7 @@ def _run_checked(registers: Registers, statement: str) -> None:
     emit.region.ops += made.ops
 
 
-def _run(registers: Registers, statement: str) -> None:
+def _run(registers: RegisterFile, statement: str) -> None:
     if statement in ("{", "}"):
         scopes = registers.scopes
         if statement == "}" and len(scopes.maps) == 1:
@@ -135,7 +135,7 @@ def _declared(text: str) -> Iterator[str]:
         yield from [f"{name}{number}" for number in range(min(int(count), _MOST_DECLARED))] if count else [name]
 
 
-def _execute(registers: Registers, words: list[str], operands: list[str]) -> None:
+def _execute(registers: RegisterFile, words: list[str], operands: list[str]) -> None:
     emit = registers.emit
     name = words[0]
     if name == "griddepcontrol":  # launches on a CPU do not overlap

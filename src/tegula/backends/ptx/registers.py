@@ -50,7 +50,7 @@ class _Register:
     bits: Value
 
 
-class Registers:
+class RegisterFile:
     def __init__(self, emit: Builder, shape: Shape) -> None:
         self.emit = emit
         self.shape = shape

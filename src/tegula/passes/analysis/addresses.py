@@ -11,11 +11,9 @@ from functools import cached_property
 from tegula.ir.nodes import Kernel, Op, Value
 from tegula.ir.ops import OPS
 from tegula.ir.types import Pointer
-from tegula.passes.analysis.forms import DEEPEST, INDICES, materialize
+from tegula.passes.analysis.forms import DEEPEST, INDICES
 from tegula.passes.analysis.polynomials import Atom, Polynomial
 from tegula.passes.analysis.ranges import Ranges
-
-__all__ = ["Addresses", "materialize"]
 
 
 def _divisors(number: int) -> list[int]:
@@ -157,8 +155,10 @@ class Addresses(Ranges):
             period = self.divisor(other)
         elif (bits := other.constant) is None or not 0 <= bits < 1 << 31:
             period = 1
+        elif op.name == "shr":
+            period = 1 << min(int(bits), 30)
         else:
-            period = 1 << min(int(bits), 30) if op.name == "shr" else (int(bits) + 1) & -(int(bits) + 1)
+            period = _power_of_two(int(bits) + 1)  # an `and` keeps so many low bits
         run = self._aligned_run(self.form(dividend), axis, dividend.shape[axis])
         run = math.gcd(run, period, self.constancy(other, axis))
         # Division rounds towards 0, so below 0 the runs start one past a multiple.
@@ -200,7 +200,8 @@ class Addresses(Ranges):
             return max(run, self._division(op, axis))
         if op.name == "hint" and op["kind"] == "max_constancy":
             return max(run, math.gcd(op["values"][axis], side))
-        if op.name == "compare" and len(bounds := self.bounds(value) or []) == 1:
+        bounds = self.bounds(value) if op.name == "compare" else None
+        if bounds and len(bounds) == 1:
             # A bound changes sign between -1 and 0, which an aligned run never straddles.
             return max(run, *(self._aligned_run(form, axis, side) for form in (bounds[0], -bounds[0] - 1)))
         return run
@@ -236,8 +237,11 @@ class Addresses(Ranges):
             if hint["kind"] == "multiple_of":
                 said = math.lcm(said, _in_elements(hint["values"][axis] if axis >= 0 else min(hint["values"]), size))
         for each in range(len(value.shape)):
-            if (contiguity := self._fact(self._opaque_contiguity, value, each)) > 1:
-                said = math.gcd(said, *([] if each == axis and run % contiguity == 0 else [run if each == axis else 1]))
+            contiguity = self._fact(self._opaque_contiguity, value, each)
+            if contiguity > 1 and each != axis:
+                said = 1
+            elif run % contiguity:
+                said = math.gcd(said, run)
         return math.lcm(said, self.divisor(source, axis, run))
 
     def adds_nothing(self, hint: Op) -> bool:

@@ -94,11 +94,9 @@ class Forms:
 
     def _usual_form(self, value: Value) -> Polynomial:
         def unwrapped(atom: Atom) -> Polynomial | Atom:
-            return (
-                self.usual_form(atom.value).renamed(atom.axes)
-                if atom.value and self.is_arithmetic(atom.value)
-                else atom
-            )
+            if atom.value and self.is_arithmetic(atom.value):
+                return self.usual_form(atom.value).renamed(atom.axes)
+            return atom
 
         form = self.congruent(value)
         return form.replace(unwrapped) if any(a.value and self.is_arithmetic(a.value) for a in form.atoms()) else form

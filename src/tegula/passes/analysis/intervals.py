@@ -162,7 +162,8 @@ def negation(a: Interval) -> Interval:
 
 def product(a: Interval, b: Interval) -> Interval:
     if a.is_point and b.is_point:
-        return Interval(end := times(a.low, b.low), end)
+        end = times(a.low, b.low)
+        return Interval(end, end)
     if not b.is_nonnegative:
         a, b = b, a
     if not b.is_nonnegative:

@@ -171,7 +171,9 @@ class Ranges(Forms):
         """A known bound helps where it holds all that varies of the polynomial, as `n - 1 - i` does for `i`."""
         low, high = interval
         variables = [monomial for monomial in form.terms if monomial]
-        for bound in known if variables else ():
+        if not variables:
+            return interval.computable()
+        for bound in known:
             if all(monomial not in (form - bound).terms for monomial in variables):
                 low = greater(low, self._sum(self._terms(form - bound, shape)).low)
             if all(monomial not in (form + bound).terms for monomial in variables):
@@ -221,15 +223,17 @@ class Ranges(Forms):
             side = End.given(("grid", op["axis"]), 1, _LONGEST_GRID)
             return Interval(side, side) if op.name == "num_programs" else Interval(ZERO, intervals.minus(side, ONE))
         if op.name in ("hint", "gather", "concat", *REARRANGING):
-            return reduce(intervals.hull, map(self.range_of, op.operands[: 1 + (op.name == "concat")]))
+            sources = op.operands if op.name == "concat" else op.operands[:1]
+            return reduce(intervals.hull, map(self.range_of, sources))
         if op.name == "trips":
             return self._range_of_trips(op)
         if op.name == "select":
             return self._range_of_choice(op)
         ideal = self._range_before_wrapping(op)
-        if ideal is None or not self._within(ideal := ideal.computable(), value.scalar):
+        if ideal is None:
             return anything
-        return ideal
+        ideal = ideal.computable()
+        return ideal if self._within(ideal, value.scalar) else anything
 
     def _range_of_counter(self, start: Value, stop: Value, step: Value) -> Interval | None:
         if (step.constant or 0) <= 0:
@@ -246,9 +250,12 @@ class Ranges(Forms):
             return bounds
         if not self.is_nonnegative(self.form(test.operands[0])):
             return bounds
-        return [
-            op.operands[2] if (op := each.made_by("select")) and op.operands[0].op is test else each for each in bounds
-        ]
+
+        def going_up(bound: Value) -> Value:
+            select = bound.made_by("select")
+            return select.operands[2] if select and select.operands[0].op is test else bound
+
+        return [going_up(bound) for bound in bounds]
 
     def _range_of_trips(self, trips: Op) -> Interval:
         start, stop, step = self._bounds_of(trips)

@@ -23,7 +23,8 @@ from tegula.ir.builder import Builder
 from tegula.ir.nodes import Op, Value
 from tegula.ir.ops import Block
 from tegula.ir.types import I32, I64, Pointer, Shape
-from tegula.passes.analysis.addresses import Addresses, materialize
+from tegula.passes.analysis.addresses import Addresses
+from tegula.passes.analysis.forms import materialize
 from tegula.passes.analysis.polynomials import Atom, Polynomial, coordinate
 
 _CHUNK = 16  # bytes

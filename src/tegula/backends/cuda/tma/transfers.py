@@ -19,8 +19,9 @@ from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Value
 from tegula.ir.ops import Block, Window
 from tegula.ir.types import I32, I64, Scalar, Shape
-from tegula.passes.analysis.addresses import Addresses, materialize
+from tegula.passes.analysis.addresses import Addresses
 from tegula.passes.analysis.aliasing import is_access, writes
+from tegula.passes.analysis.forms import materialize
 from tegula.passes.analysis.polynomials import Polynomial
 from tegula.passes.blocks import expand_blocks
 from tegula.passes.rewriting import rewrite
