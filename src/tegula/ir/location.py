@@ -14,6 +14,10 @@ class Location:
     caller: "Location | None" = None
     library: bool = False  # inside Tegula's own library, where a user does not want to be sent
 
+    def __hash__(self) -> int:
+        """Of the numbers alone. Printing a kernel looks up every op's location, with its whole chain of calls."""
+        return hash((self.line, self.column, self.caller))
+
     @property
     def for_user(self) -> "Location":
         """The innermost place in the chain of calls that the user wrote."""

@@ -7,6 +7,7 @@ elementwise op have one shape, and a mask or a fill value is always present, if 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from tegula.ir import templates
@@ -38,7 +39,7 @@ class Declaration:
     elementwise: bool
     check: Rule
 
-    @property
+    @cached_property
     def defaults(self) -> dict[str, Any]:
         optional = {name: None for name, kind in self.attributes.items() if kind == str | None}
         return {name: kind[0] for name, kind in self.attributes.items() if isinstance(kind, tuple)} | optional
@@ -72,7 +73,9 @@ def effects_of(op: Op) -> frozenset[str]:
     effects = OPS[op.name].effects
     if op.attributes.get("volatile") or op.attributes.get("pure") is False:
         effects |= {"other"}
-    return effects.union(*(effects_of(inner) for region in op.regions for inner in region.ops))
+    for region in op.regions:
+        effects = effects.union(*map(effects_of, region.ops))
+    return effects
 
 
 def types_of(values: Sequence[Value]) -> list[Type]:
@@ -80,7 +83,9 @@ def types_of(values: Sequence[Value]) -> list[Type]:
 
 
 def _alike(*values: Value) -> None:
-    require(len({value.type for value in values}) == 1, f"types differ: {', '.join(map(str, types_of(values)))}")
+    first = values[0].type
+    if any(value.type != first for value in values[1:]):
+        raise IllFormed(f"types differ: {', '.join(map(str, types_of(values)))}")
 
 
 def _is_axis(axis: int, value: Value) -> None:

@@ -25,6 +25,10 @@ from tegula.ir.options import Options
 
 FORMAT_VERSION = 1
 _NO_LOCATION = asdict(UNKNOWN)
+_NO_FACTS = asdict(Facts())
+# These say what an op is, so a reader wants them even at their defaults.
+_ALWAYS_SHOWN = dict.fromkeys(("axis", "function", "kind", "predicate"), ...)
+_NOT_IN_NAMES = re.compile(r"\W", re.ASCII)
 
 
 def to_text(kernel: Kernel) -> str:
@@ -34,7 +38,7 @@ def to_text(kernel: Kernel) -> str:
 def _literal(value: Any) -> str:
     if isinstance(value, tuple):
         return f"[{', '.join(map(_literal, value))}]"
-    return repr(value) if isinstance(value, float) else json.dumps(value)
+    return repr(value) if isinstance(value, float) or type(value) is int else json.dumps(value)
 
 
 def _attributes(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> str:
@@ -52,7 +56,7 @@ class _Printer:
         yield f"tegula {FORMAT_VERSION} {kernel.stage}"
         yield f"kernel {_literal(kernel.name)}{_attributes(asdict(kernel.options), asdict(Options()))}"
         for value, facts in zip(kernel.parameters, kernel.facts, strict=True):
-            yield f"parameter {self.name(value)} : {value.type}{_attributes(asdict(facts), asdict(Facts()))}"
+            yield f"parameter {self.name(value)} : {value.type}{_attributes(vars(facts), _NO_FACTS)}"
         for op in kernel.body.ops:
             yield from self.op(op, "")
         for location, number in self.locations.items():
@@ -62,7 +66,7 @@ class _Printer:
 
     def name(self, value: Value) -> str:
         if value not in self.names:
-            stem = re.sub(r"\W", "_", value.name.partition(".")[0], flags=re.ASCII)
+            stem = _NOT_IN_NAMES.sub("_", value.name.partition(".")[0])
             stem = "" if stem.isdigit() else stem
             count = self.counts[stem] = self.counts.get(stem, -1) + 1
             self.names[value] = f"%{stem}.{count}" if stem and count else f"%{stem or count}"
@@ -81,9 +85,8 @@ class _Printer:
     def op(self, op: Op, indent: str) -> Iterator[str]:
         line = f"{self.listed(op.results)} = {op.name}" if op.results else op.name
         line = f"{line} {self.listed(op.operands)}".rstrip()
-        defaults = OPS[op.name].defaults
-        # These say what the op is, so a reader wants them even at their defaults.
-        line += _attributes(op.attributes, defaults | dict.fromkeys(("axis", "function", "kind", "predicate"), ...))
+        if op.attributes:
+            line += _attributes(op.attributes, OPS[op.name].defaults | _ALWAYS_SHOWN)
         if op.results:
             line += f" : {', '.join(str(value.type) for value in op.results)}"
         yield indent + line + ("" if op.location == UNKNOWN else f" @{self.place(op.location)}")

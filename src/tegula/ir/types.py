@@ -2,7 +2,7 @@
 
 import math
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 Shape: TypeAlias = tuple[int, ...]
@@ -21,10 +21,10 @@ def _to_odd(exact: Number, nearest: float, code: str) -> float:
 
 @dataclass(frozen=True)
 class Scalar:
-    name: str
-    kind: Literal["signed", "unsigned", "float"]
-    bits: int
-    numpy: str  # the dtype's name in NumPy or ml_dtypes
+    name: str  # which alone is compared, since the passes compare types all the time
+    kind: Literal["signed", "unsigned", "float"] = field(compare=False)
+    bits: int = field(compare=False)
+    numpy: str = field(compare=False)  # the dtype's name in NumPy or ml_dtypes
 
     @property
     def is_float(self) -> bool:

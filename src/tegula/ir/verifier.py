@@ -31,7 +31,7 @@ def _verify_region(region: Region, visible: set[Value], owner: Op | None) -> Non
     for op in region.ops:
         try:
             require(visible.issuperset(op.operands), "an operand is not defined here")
-            _check_counts(op)
+            _check_declaration(op)
             for inner in op.regions:
                 _verify_region(inner, visible, op)
             OPS[op.name].check(op)
@@ -43,21 +43,27 @@ def _verify_region(region: Region, visible: set[Value], owner: Op | None) -> Non
     visible.difference_update(region.arguments, *(op.results for op in region.ops))
 
 
-def _check_counts(op: Op) -> None:
+def _check_declaration(op: Op) -> None:
+    """Every op of every compile comes through here, so a message is made only when it is needed."""
     require(op.name in OPS, "there is no such op")
     declared = OPS[op.name]
-    fixed = [name for name in declared.operands if not name.startswith("*")]
-    extra = len(op.operands) - len(fixed)
-    require(extra == 0 or (extra > 0 and len(fixed) < len(declared.operands)), f"it takes {declared.operands}")
-    require(declared.results in (None, len(op.results)), f"it has {declared.results} results")
-    require(declared.regions == len(op.regions), f"it has {declared.regions} regions")
-    require(op.attributes.keys() == declared.attributes.keys(), f"its attributes are {list(declared.attributes)}")
+    is_variadic = bool(declared.operands) and declared.operands[-1].startswith("*")
+    fixed = len(declared.operands) - is_variadic
+    if len(op.operands) < fixed or (len(op.operands) > fixed and not is_variadic):
+        raise IllFormed(f"it takes {declared.operands}")
+    if declared.results not in (None, len(op.results)):
+        raise IllFormed(f"it has {declared.results} results")
+    if declared.regions != len(op.regions):
+        raise IllFormed(f"it has {declared.regions} regions")
+    if op.attributes.keys() != declared.attributes.keys():
+        raise IllFormed(f"its attributes are {list(declared.attributes)}")
     for name, kind in declared.attributes.items():
-        require(_allows(kind, op[name]), f"{name} cannot be {op[name]!r}")
+        if not _allows(kind, op[name]):
+            raise IllFormed(f"{name} cannot be {op[name]!r}")
     for result in op.results:
         require(result.op is op, "a result belongs to another op")
-        fits = min(result.shape, default=1) >= 1 and math.prod(result.shape) <= MOST_ELEMENTS
-        require(fits, f"a tile has from 1 to {MOST_ELEMENTS} elements")
+        if result.shape and (min(result.shape) < 1 or math.prod(result.shape) > MOST_ELEMENTS):
+            raise IllFormed(f"a tile has from 1 to {MOST_ELEMENTS} elements")
     if declared.elementwise:
         require(len({value.shape for value in op.operands + op.results}) == 1, "the shapes must match")
 

@@ -4,7 +4,6 @@ An op can stand in for those after it in its region, and in the regions nested t
 serves inside it, but one in a branch does not serve after the branch.
 """
 
-from collections import ChainMap
 from collections.abc import Hashable
 
 from tegula.ir.nodes import Kernel, Op, Region, Value
@@ -14,13 +13,13 @@ from tegula.passes.rewriting import is_pure
 def eliminate_common_subexpressions(kernel: Kernel) -> None:
     replacements: dict[Value, Value] = {}
 
-    def visit(region: Region, seen: ChainMap[Hashable, Op]) -> None:
+    def visit(region: Region, seen: dict[Hashable, Op]) -> None:
         kept = []
         for op in region.ops:
             op.operands = [replacements.get(value, value) for value in op.operands]
             for inner in op.regions:
                 # A combining function stays closed, so that a back end can lift it out whole.
-                visit(inner, ChainMap() if op.name in ("reduce", "scan") else seen.new_child())
+                visit(inner, {} if op.name in ("reduce", "scan") else dict(seen))
             if is_pure(op):
                 key = (op.name, *op.operands, repr(op.attributes), *(value.type for value in op.results))
                 if (first := seen.setdefault(key, op)) is not op:
@@ -30,4 +29,4 @@ def eliminate_common_subexpressions(kernel: Kernel) -> None:
         region.ops = kept
         region.results = [replacements.get(value, value) for value in region.results]
 
-    visit(kernel.body, ChainMap())
+    visit(kernel.body, {})

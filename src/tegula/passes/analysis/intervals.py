@@ -16,6 +16,7 @@ from tegula.ir.recipes import DEEPEST, Recipe, truncated_quotient
 from tegula.ir.types import I64, Scalar
 
 _SMALL = 4  # every argument and every side of the grid, in the launch that `End.small` is for
+_HOST_LEAST, _HOST_MOST = I64.limits
 _LARGEST_RECIPE = 200  # operations. A recipe spells out each use of a part anew, so it could double with every step
 
 
@@ -62,7 +63,7 @@ def _combined(name: str, a: End, b: End, function: Callable[[int, int], int], sm
     most = max(corners)
     if least == most:
         return End.constant(least, small)
-    overflows = not all(I64.wrap(each) == each for each in (least, most, a.least, a.most, b.least, b.most))
+    overflows = min(least, a.least, b.least) < _HOST_LEAST or max(most, a.most, b.most) > _HOST_MOST
     operations = math.inf if overflows else a.operations + b.operations + 1
     return End((name, a.recipe, b.recipe), least, most, small, operations, max(a.depth, b.depth) + 1)
 
@@ -137,6 +138,8 @@ class Interval(NamedTuple):
     def computable(self) -> "Interval":
         """With its limit in the place of an end that the host should not compute."""
         low, high = self
+        if low.is_computable and high.is_computable:
+            return self
         if not low.is_computable:
             low = End.constant(low.least, -math.inf if low.least < 0 else 0)
         if not high.is_computable:

@@ -1,4 +1,7 @@
-"""Polynomials with integer coefficients, in a tile's coordinates and in values that algebra cannot see into."""
+"""Polynomials with integer coefficients, in a tile's coordinates and in values that algebra cannot see into.
+
+`64 pid + axis0` has the terms {(pid,): 64, (axis0,): 1}. They are kept sorted, so equal polynomials have equal terms.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
@@ -90,7 +93,11 @@ class Polynomial:
 
     def renamed(self, axes: Sequence[int]) -> "Polynomial":
         """With `axes[i]` in the place of axis i."""
-        return self.replace(lambda atom: atom._replace(axes=tuple(-1 if a < 0 else axes[a] for a in atom.axes)))
+
+        def moved(atom: Atom) -> Atom:
+            return Atom(atom.number, tuple(-1 if axis < 0 else axes[axis] for axis in atom.axes), atom.value)
+
+        return Polynomial((tuple(sorted(map(moved, atoms))), count) for atoms, count in self.terms.items())
 
     def slope(self, axis: int) -> "Polynomial | None":
         """How much it grows with each step along the axis, if that is one scalar expression."""

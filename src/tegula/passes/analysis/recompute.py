@@ -1,9 +1,13 @@
-"""Finds the tiles that depend on coordinates and scalars alone. They need no storage: a user computes what it needs."""
+"""Finds the tiles that depend on coordinates and scalars alone. They need no storage: a user computes what it needs.
+
+`x + pid * 1024 + arange(1024)` is one. A load and a store can each work out their own addresses, in their own layouts.
+"""
 
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 from tegula.ir.ops import OPS
 
 REARRANGING = ("broadcast", "reshape", "transpose", "slice")
+_FREE = ("constant", "arange", *REARRANGING)
 _ACCESSES = ("load", "store", "atomic", "copy")  # each takes a pointer and a mask first
 # Past this many ops for each element, as in a random number, computing a tile once and keeping it is cheaper.
 _MOST_OPS = 48
@@ -27,7 +31,7 @@ def _unstored(kernel: Kernel, from_terms: set[Value]) -> set[Value]:
     with_terms: set[Value] = set()
     for op in kernel.body.walk():
         arithmetic = OPS[op.name].elementwise
-        if not (arithmetic or op.name in ("constant", "arange", *REARRANGING)) or not op.result.shape:
+        if not (arithmetic or op.name in _FREE) or not op.result.shape:
             continue
         tiles = [value for value in op.operands if value.shape]
         has_term = any(value in with_terms or value not in work for value in tiles)

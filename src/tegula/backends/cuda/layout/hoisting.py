@@ -24,7 +24,8 @@ _MOST_DIVIDED = 128  # even a spilled quotient costs less than its division
 
 
 def hoist_terms(kernel: Kernel, layouts: Layouts) -> None:
-    _Hoister(kernel, layouts).visit(kernel.body)
+    if any(op.name in ("for", "while") for op in kernel.body.walk()):
+        _Hoister(kernel, layouts).visit(kernel.body)
 
 
 class _Hoister:

@@ -13,7 +13,7 @@ from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 # Emission asks for the same few thousand results over and over.
-_remembered = lru_cache(maxsize=4096)
+remembered = lru_cache(maxsize=4096)
 
 
 class Variable(NamedTuple):
@@ -50,7 +50,7 @@ class Index:
     constant: int = 0
 
     @staticmethod
-    @_remembered
+    @remembered
     def of(variable: Variable) -> "Index":
         return Index.sum([Digit(1, variable, 1, variable.extent)])
 
@@ -79,14 +79,16 @@ class Index:
     def __add__(self, other: "Index | int") -> "Index":
         if isinstance(other, int):
             return Index(self.digits, self.constant + other)
+        if not other.digits or not self.digits:
+            return Index(self.digits or other.digits, self.constant + other.constant)
         return Index.sum(self.digits + other.digits, self.constant + other.constant)
 
-    @_remembered
+    @remembered
     def __mul__(self, factor: int) -> "Index":
         digits = (digit._replace(weight=digit.weight * factor) for digit in self.digits)
         return Index.sum(digits, self.constant * factor)
 
-    @_remembered
+    @remembered
     def __divmod__(self, radix: int) -> "tuple[Index, Index]":
         high = []
         low = []

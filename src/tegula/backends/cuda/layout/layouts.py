@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from tegula.backends.cuda.layout.indices import ZERO, Index, Point, Variable
+from tegula.backends.cuda.layout.indices import ZERO, Index, Point, Variable, remembered
 from tegula.ir.types import Shape
 
 WARP = 32
@@ -97,6 +97,7 @@ class Layout:
                 yield axis, weight, factor
                 weight *= factor.size
 
+    @remembered
     def point(self, register: Index, thread: Index | None = None, vector: tuple[int, int] = (0, 1)) -> Point:
         """The element in a register. Given a vector's (axis, width), it is the first of that numbered vector."""
         point = [ZERO] * len(self.axes)
@@ -113,6 +114,7 @@ class Layout:
     def any_point(self) -> Point:
         return self.point(Index.of(Variable("register", self.registers, static=True)))
 
+    @remembered
     def locate(self, point: Point) -> tuple[Index, Index]:
         """The register that holds an element, and the thread that owns it."""
         register = ZERO
