@@ -2,10 +2,12 @@
 
 import collections
 import gc
+import math
 import resource
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ import torch
 import tegula
 import tegula.language as tl
 from tegula import TensorDescriptor, ops
+from tegula.driver import Buffer, Stream, devices
 from tests.runtime.kernels import add, copy_block, increment, put, put_constant, store_then_load
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -42,6 +45,87 @@ def test_a_warm_launch_runs_no_launcher_in_python(device):
     assert python_calls(lambda: compiled[lambda meta: (meta["n"] // 16,)](x, x, out, 16)) == set()
     assert python_calls(lambda: copy[(1, 1)](source, target)) == {"split"}
     assert not {"layout", "launch", "_overlap"} & python_calls(lambda: ops.matmul(x, x, out=out))
+
+
+@tegula.jit
+def doubled(x):
+    return 2 * x
+
+
+class Lent:
+    """An array of some other library."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return 1, 0
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+@tegula.jit
+def take(out, value, CONSTANT: tl.constexpr):
+    tl.store(out, tl.load(out) + 1)
+
+
+ARGUMENTS = {
+    "nested tuples": lambda: (torch.ones(1), (None, 2.5, True)),
+    "many views": lambda: tuple(torch.ones(70, 4)),
+    "a function": lambda: doubled,
+    "a constexpr": lambda: tl.constexpr("text"),
+    "NumPy's numbers": lambda: (np.int8(3), np.float32(1), np.bool_(True)),
+    "a uint64": lambda: 2**64 - 16,
+    "a descriptor": lambda: TensorDescriptor.from_tensor(torch.ones(4, 4), [4, 4]),
+    "a buffer": lambda: Buffer(4, np.float32, devices()[-1]),
+    "DLPack": lambda: Lent(np.ones(4)),
+    "a subclass": lambda: torch.ones(4).as_subclass(Marked),
+    "empty arrays": lambda: (torch.ones(0), np.ones(0)),
+}
+CONSTANTS = ["text", None, tl.float16, torch.float16, doubled, [1, 2], math.nan, 2**70, np.int64(3)]
+
+
+@pytest.mark.parametrize("kind", ARGUMENTS)
+def test_every_kind_of_argument_stays_on_the_warm_route(kind):
+    out, value = np.zeros(1), ARGUMENTS[kind]()
+    assert "_launch_in_full" not in python_calls(lambda: take[(1,)](out, value, 0))
+    assert out[0] == 5
+
+
+def test_every_kind_of_constant_and_of_stream_stays_on_the_warm_route():
+    out, stream = np.zeros(1), Stream(devices()[-1])
+    for constant in CONSTANTS:
+        assert "_launch_in_full" not in python_calls(partial(take[(1,)], out, 0, constant, stream=stream))
+    assert out[0] == 5 * len(CONSTANTS)
+
+
+def test_integers_always_run_the_variant_that_the_full_route_would_choose():
+    kernel, out = tegula.jit(put), np.zeros(1, np.uint64)
+    numbers = [1, True, 16, 17, -16, 2**31, 2**32 + 1, -(2**31) - 1, 2**63 - 1, 2**63, 2**63 + 1, np.uint64(2**64 - 1)]
+    for number in numbers * 3:
+        assert kernel[(1,)](out, number) is kernel.compile(out, number)
+        assert out[0] == int(number) % 2**64
+    for number in 2**64, 2**64 + 1, -(2**63) - 1:
+        with pytest.raises(tegula.LaunchError, match="'value'"):
+            kernel[(1,)](out, number)
+
+
+def test_a_narrow_integer_is_never_cut_short():
+    @tegula.jit
+    def narrow(out, value: tl.int8):
+        tl.store(out, value)
+
+    out = np.zeros(1)
+    for value in 3, 5, 7, 127:
+        narrow[(1,)](out, value)
+    with pytest.raises(tegula.LaunchError, match=r"'value'.*i8.*cannot hold"):
+        narrow[(1,)](out, 129)
+    assert out[0] == 127
 
 
 def test_tensors_always_run_the_variant_that_reflection_would_choose():

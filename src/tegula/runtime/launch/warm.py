@@ -160,7 +160,7 @@ def _answer(result: Word) -> Word:
 def _read_call(table: Table, reading: Reading, values: Word, args: Word, keywords: Word) -> Word:
     """Whether it has found and read each parameter's value. The other keywords are read as constants."""
     parameters = table.names[LENGTH]
-    if args[LENGTH] > parameters:
+    if push(reading.words, args[LENGTH]) > parameters:
         return False
     for index in range(parameters):
         values[index] = args[ITEMS + index] if index < args[LENGTH] else table.default_values[ITEMS + index]
