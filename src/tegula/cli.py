@@ -52,10 +52,13 @@ def _print_facts(facts: dict[str, Any]) -> None:
 
 
 def _device(name: str | None) -> Any:
-    found = tegula.driver.devices()
-    named = {None: found[0], "cpu": found[-1]} | {f"cuda:{index}": gpu for index, gpu in enumerate(found[:-1])}
-    if (device := named.get("cuda:0" if name == "cuda" else name)) is None:
-        raise DeviceError(f"there is no device {name!r}. This machine has {', '.join(filter(None, named))}.")
+    *gpus, cpu = tegula.driver.devices()
+    if name is None:
+        return gpus[0] if gpus else cpu
+    named = {"cpu": cpu} | {f"cuda:{index}": gpu for index, gpu in enumerate(gpus)}
+    device = named.get("cuda:0" if name == "cuda" else name)
+    if device is None:
+        raise DeviceError(f"there is no device {name!r}. This machine has {', '.join(named)}.")
     return device
 
 
@@ -156,7 +159,8 @@ def explain(
     from tegula.runtime.compile.program import checked_target
 
     found = _kernels_in(file, arguments or [], target and checked_target(target))
-    if not (chosen := [each for each in found if kernel in (None, each.name)]):
+    chosen = [each for each in found if kernel in (None, each.name)]
+    if not chosen:
         names = ", ".join(dict.fromkeys(each.name for each in found))
         raise TegulaError(f"{file} has no kernel {kernel!r}, only {names}" if names else f"{file} launched no kernel")
     failures = []
@@ -183,7 +187,8 @@ def _example(text: str, device: Any) -> Any:
         array.zero()
         return array
     with contextlib.suppress(SyntaxError, ValueError):
-        if type(number := ast.literal_eval(text)) in (bool, int, float):
+        number = ast.literal_eval(text)
+        if type(number) in (bool, int, float):
             return number
     raise TegulaError(f"the example {text!r} is neither a number nor an array such as 'float32[128,64]'")
 
@@ -214,11 +219,13 @@ def export(
     source, _, attribute = function.rpartition(":")
     if not source:
         raise TegulaError(f"{function!r} names no function. Write FILE.py:NAME or MODULE:NAME.")
+    name = name or attribute
     arguments = [_example(text, _device(device)) for text in examples]
     with _users_code():
-        if not callable(found := _definitions(source).get(attribute)):
+        found = _definitions(source).get(attribute)
+        if not callable(found):
             raise TegulaError(f"{source} has no function {attribute!r}")
-        tegula.export(found, arguments, folder, name := name or attribute)
+        tegula.export(found, arguments, folder, name)
     print(f"Wrote {folder / f'{name}.h'} and {folder / f'lib{name}.so'}")
 
 
@@ -296,8 +303,9 @@ def run(
     if no_tune:
         os.environ["TEGULA_TUNE"] = "0"
     install(device, strict)
+    run_program = run_module if module else run_script
     with _users_code():
-        (run_module if module else run_script)(script, arguments or [])
+        run_program(script, arguments or [])
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pytest
 
 import tegula.language as tl
-from tegula.frontend.expressions import METHODS
+from tegula.frontend.operators import METHODS
 from tegula.frontend.signature import Constant, Tuple
 from tegula.ir.types import I32, I64, Pointer
 from tegula.language.source import SourceFunction

@@ -45,6 +45,7 @@ class AsyncCompileMode:
 
     def __exit__(self, *failure: object) -> None:
         REQUEST.submit = None
-        kernels, self._kernels = self._kernels, []
+        kernels = self._kernels
+        self._kernels = []
         for kernel in kernels:
             kernel.result(self.ignore_errors)

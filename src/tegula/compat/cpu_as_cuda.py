@@ -89,14 +89,15 @@ def _redirect_factories() -> None:
     # Asking for the set now keeps the unwrapped functions in it, which are what `with torch.device(...)` meets.
     names = {function.__name__ for function in torch.utils._device._device_constructors()}
     for schema in torch._C._jit_get_all_schemas():
-        if schema.name.startswith("aten::") and any(
-            each.name == "device" and each.kwarg_only for each in schema.arguments
-        ):
+        takes_device = any(each.name == "device" and each.kwarg_only for each in schema.arguments)
+        if takes_device and schema.name.startswith("aten::"):
             names.add(schema.name.removeprefix("aten::"))
     for name in names:
-        module, attribute = (torch.fft, name.removeprefix("fft_")) if name.startswith("fft_") else (torch, name)
+        module = torch.fft if name.startswith("fft_") else torch
+        attribute = name.removeprefix("fft_")
         if inspect.isbuiltin(vars(module).get(attribute)):
-            setattr(module, attribute, wrapper := _factory(getattr(module, attribute)))
+            wrapper = _factory(getattr(module, attribute))
+            setattr(module, attribute, wrapper)
             torch.jit._builtins._register_builtin(wrapper, f"aten::{name}")
     for name in ("new_tensor", *(name for name in names if name.startswith("new_"))):
         setattr(torch.Tensor, name, _factory(getattr(torch.Tensor, name)))
@@ -118,7 +119,8 @@ def _generator_class(real: Any) -> type:
 
 
 def _redirect_tensors() -> None:
-    tensor, real = torch.Tensor, torch._C.TensorBase
+    tensor = torch.Tensor
+    real = torch._C.TensorBase
     convert = _with_device_at(1, real.to)
 
     def moved(source: Any, device: Any, is_inside: bool, /, *arguments: Any, **keywords: Any) -> Any:
@@ -149,7 +151,9 @@ def _redirect_tensors() -> None:
 
         return answer
 
-    tensor.to, tensor.cpu, tensor.cuda = to, cpu, cuda
+    tensor.to = to
+    tensor.cpu = cpu
+    tensor.cuda = cuda
     tensor.pin_memory = lambda self, device=None: self
     tensor.record_stream = lambda self, stream: None
     tensor.get_device = pretending(real.get_device, 0)
@@ -159,7 +163,8 @@ def _redirect_tensors() -> None:
 
 def _redirect_autocast() -> None:
     """The CPU's autocast serves for both, and starts from a GPU's float16."""
-    start, is_enabled = torch.autocast.__init__, torch.is_autocast_enabled
+    start = torch.autocast.__init__
+    is_enabled = torch.is_autocast_enabled
 
     def init(self: Any, device_type: str, dtype: Any = None, *arguments: Any, **keywords: Any) -> None:
         if device_type == "cuda" and dtype is None and not is_enabled("cpu"):

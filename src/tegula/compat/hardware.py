@@ -49,8 +49,11 @@ class ActiveDriver(Partial):
     def get_current_stream(self, index: int | None = None) -> int:
         if not _on_gpu():
             return 0
-        index, torch = self.get_current_device() if index is None else index, sys.modules.get("torch")
-        return current_stream(cuda_device(index)) or (torch.cuda.current_stream(index).cuda_stream if torch else 0)
+        index = self.get_current_device() if index is None else index
+        if stream := current_stream(cuda_device(index)):
+            return stream
+        torch = sys.modules.get("torch")
+        return torch.cuda.current_stream(index).cuda_stream if torch else 0
 
     def get_current_target(self) -> GPUTarget:
         return current_target()
@@ -74,7 +77,8 @@ class ActiveDriver(Partial):
             return {**sizes, "max_num_regs": _REGISTERS}
         gpu = cuda_device(self.get_current_device() if index is None else index)
         sizes = {"multiprocessor_count": gpu.processors, "max_shared_mem": gpu.shared_bytes, "warpSize": 32}
-        call, handle = gpu.context.call, gpu.context.call("cuDeviceGet", gpu.index)
+        call = gpu.context.call
+        handle = gpu.context.call("cuDeviceGet", gpu.index)
         for key, name in _ATTRIBUTES.items():
             attribute = getattr(gpu.context.driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
             sizes[key] = int(call("cuDeviceGetAttribute", attribute, handle))

@@ -8,15 +8,17 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
 from tegula import language
 from tegula.compat.standalone import standalone_source
-from tegula.errors import TegulaError
+from tegula.errors import DeviceError, TegulaError
 from tegula.runtime import tracers
 from tegula.runtime.descriptors import TensorDescriptor
 
@@ -134,8 +136,19 @@ class _Changer(MetaPathFinder):
         return spec
 
 
+def _load_before_forking() -> None:
+    """In the process that forks Inductor's compile workers, so that they need not each load the back end."""
+    script = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
+    if script.parent.parts[-2:] == ("_inductor", "compile_worker") and sys.modules["torch"].version.cuda:
+        from tegula.backends.cuda import nvrtc
+
+        with suppress(DeviceError):  # the first compile reports it
+            nvrtc.version()
+
+
 def adapt_pytorch() -> None:
     """Imports nothing of PyTorch's, which a program may never use."""
+    _load_before_forking()
     probe = getattr(sys.modules.get("torch.utils._triton"), "has_triton_package", None)
     is_late = probe is not None and probe.cache_info().currsize > 0 and not probe()
     changes = _REFUSALS if is_late else _CHANGES

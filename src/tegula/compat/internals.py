@@ -107,7 +107,8 @@ class FileCacheManager:
     """A folder of files for one key. Packages subclass it; Tegula's own cache does not go through it."""
 
     def __init__(self, key: str, override: bool = False, dump: bool = False) -> None:
-        self.key, self.cache_dir = key, str(cache.folder() / "clients" / key)
+        self.key = key
+        self.cache_dir = str(cache.folder() / "clients" / key)
         self.lock_path = self._make_path("lock")
         os.makedirs(self.cache_dir, exist_ok=True)
 

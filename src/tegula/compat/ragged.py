@@ -22,7 +22,8 @@ _UNBOUNDED = 0x7FFF0000
 def create_ragged_descriptor(T, block_shape, ragged_dim=0):
     """A descriptor of an array of two or three axes, for `load_ragged`, `store_ragged` and `atomic_add_ragged`."""
     view = view_of(T, "T")
-    shape, rank = list(view.shape), len(view.shape)
+    shape = list(view.shape)
+    rank = len(view.shape)
     axis = ragged_dim + rank if ragged_dim < 0 else ragged_dim
     if not 0 <= axis < rank - 1 <= 2 or len(block_shape) != rank or shape[axis] > _ROWS:
         raise ShapeError(

@@ -62,7 +62,8 @@ class WrapperAdapter(Adapter):
             raise LaunchError(f"it is on {array.device}, which is neither a CPU nor an NVIDIA GPU")
         is_on_gpu = array.device.type == "cuda" and not target_info.posing_as
         device = cuda_device(array.device.index or 0) if is_on_gpu else None
-        shape, strides = tuple(array.shape), tuple(array.stride())
+        shape = tuple(array.shape)
+        strides = tuple(array.stride())
         return ArrayView(array.data_ptr(), element, shape, strides, device, True, array, self)
 
     def stream_reader(self, device: Device) -> Callable[[], int]:

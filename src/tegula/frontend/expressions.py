@@ -2,7 +2,6 @@
 
 import ast
 import builtins
-import difflib
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Mapping
@@ -13,6 +12,8 @@ from types import FunctionType, ModuleType, NoneType
 from typing import Any
 
 import tegula.language as tl
+from tegula.frontend.advice import advice_for_attribute, suggestion
+from tegula.frontend.operators import METHODS, OPERATORS, OVERFLOWING, check_size
 from tegula.frontend.purity import is_ours
 from tegula.frontend.python_builtins import BUILTINS
 from tegula.frontend.reads import ABSENT, Reads
@@ -33,41 +34,7 @@ from tegula.language.source import SourceFunction
 from tegula.language.tensors import NUMBERS, convert, spread, tensor, to_tensor, truth
 
 MOST_STEPS = 100_000
-_MOST_CONSTANT_SIZE = 1 << 16  # bits of an integer or items of a tuple
-
-_OPERATORS: dict[type, Callable[..., Any]] = {
-    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
-    **{ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow},
-    **{ast.LShift: operator.lshift, ast.RShift: operator.rshift},
-    **{ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.BitXor: operator.xor},
-    **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Is: operator.is_, ast.IsNot: operator.is_not},
-    **{ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge},
-    **{ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert},
-    ast.In: lambda element, collection: element in collection,
-    ast.NotIn: lambda element, collection: element not in collection,
-    ast.Not: lambda value: ~truth(value) if isinstance(decided(value), tensor) else not value,
-    ast.MatMult: tl.dot,
-}
-_OVERFLOWING: dict[type, str] = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.USub: "sub"}
 _IN_ONE_ARM = Unavailable("is assigned in an arm of a run-time `a if c else b`", "Write an `if` statement.")
-
-_METHODS = """abs advance argmax argmin associative_scan atomic_add atomic_and atomic_cas atomic_load atomic_max
-atomic_min atomic_or atomic_poll atomic_store atomic_xchg atomic_xor broadcast_to cast cdiv ceil cos cumprod cumsum erf
-exp exp2 expand_dims flip floor gather histogram log log2 max min permute ravel reduce reduce_or reshape rsqrt sigmoid
-sin softmax sort split sqrt sqrt_rn squeeze store sum topk trans unsqueeze view xor_sum"""
-METHODS = frozenset(_METHODS.split())
-
-
-def _size_bound(operation: ast.AST, left: Any, right: Any) -> int:
-    """About how many bits or items an operation on constants gives. Python would try to compute any number of them."""
-    if not isinstance(left, int | tuple | str) or not isinstance(right, int | tuple | str):
-        return 0
-    sizes = [each.bit_length() if isinstance(each, int) else len(each) for each in (left, right)]
-    if isinstance(operation, ast.Mult) and isinstance(left, int) != isinstance(right, int):
-        return left * sizes[1] if isinstance(left, int) else sizes[0] * int(right)  # type: ignore[arg-type]
-    if isinstance(right, int) and isinstance(operation, ast.Pow | ast.LShift):
-        return (sizes[0] - 1) * right if isinstance(operation, ast.Pow) else sizes[0] + right
-    return sum(sizes)
 
 
 def _pairs(keywords: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:
@@ -87,28 +54,13 @@ def assigned_inside(node: ast.expr) -> list[str]:
     return [each.target.id for each in ast.walk(node) if isinstance(each, ast.NamedExpr)]
 
 
-def _suggestion(name: str, names: Iterable[str]) -> str:
-    close = difflib.get_close_matches(name, [each for each in names if each[0].isalpha()], n=1)
-    return f"Did you mean `{close[0]}`?" if close else ""
-
-
-def _advice_for_attribute(owner: Any, name: str) -> str:
-    """Habits from NumPy, PyTorch and earlier Tritons come first, since the nearest spelling would mislead."""
-    is_tensor = isinstance(owner, tensor)
-    if is_tensor and name in ("astype", "float", "half", "double", "bfloat16", "int", "long", "bool"):
-        return "Convert it with `.to`, as in `x.to(tl.float32)`."
-    if is_tensor and name in ("stride", "strides", "size") and owner.dtype.is_ptr():
-        return "An array arrives as a bare pointer. Pass its sizes and strides as arguments."
-    if (is_tensor or owner is tl or owner is tl.math) and name in tl.extra.libdevice.__all__:
-        return f"Use `tl.extra.libdevice.{name}`."
-    return _suggestion(name, [*dir(owner), *(METHODS if is_tensor else ())])
-
-
 class Evaluator:
     """The expressions of one call of one function."""
 
     def __init__(self, function: SourceFunction, scope: dict[str, Any], caller: Location | None) -> None:
-        self.function, self.scope, self.caller = function, scope, caller
+        self.function = function
+        self.scope = scope
+        self.caller = caller
         self.compilation = compilation()
         self.builder = self.compilation.builder
         self.reads: Reads = self.compilation.reads
@@ -164,7 +116,8 @@ class Evaluator:
             raise mistake("only names and their items can be assigned to", advice)
         stars = [place for place, each in enumerate(target.elts) if isinstance(each, ast.Starred)]
         if stars and isinstance(value, tuple) and len(value) >= len(target.elts) - 1:
-            start, stop = stars[0], stars[0] + len(value) - len(target.elts) + 1
+            start = stars[0]
+            stop = stars[0] + len(value) - len(target.elts) + 1
             value = (*value[:start], value[start:stop], *value[stop:])
         if not isinstance(value, tuple) or len(value) != len(target.elts):
             given = f"{len(value)} values" if isinstance(value, tuple) else repr(value)
@@ -174,7 +127,8 @@ class Evaluator:
 
     def _bind_item(self, target: ast.Subscript, value: Any) -> None:
         """Tiles and lists are values, so `x[i] = y` gives `x` a changed copy."""
-        owner, index = self.evaluate(target.value), self.evaluate(target.slice)
+        owner = self.evaluate(target.value)
+        index = self.evaluate(target.slice)
         self.at(target)
         if isinstance(owner, tensor):
             changed: Any = with_items(owner, index, value)
@@ -194,10 +148,9 @@ class Evaluator:
 
     def operate(self, node: ast.expr | ast.stmt, operation: ast.AST, *values: Any) -> Any:
         self.at(node)
-        if _size_bound(operation, values[0], values[-1]) > _MOST_CONSTANT_SIZE:
-            raise mistake(f"this constant is too large: the limit is {_MOST_CONSTANT_SIZE:,} bits or items")
-        result = self.reads.call(_OPERATORS[type(operation)], *values)
-        if (name := _OVERFLOWING.get(type(operation))) and not is_ours(self.function):
+        check_size(operation, values[0], values[-1])
+        result = self.reads.call(OPERATORS[type(operation)], *values)
+        if (name := OVERFLOWING.get(type(operation))) and not is_ours(self.function):
             check_overflow(name, values[0] if len(values) == 2 else 0, values[-1], result)
         return result
 
@@ -227,7 +180,7 @@ class Evaluator:
         except KeyError:
             self.at(node)
             names = [*self.scope, *self.function.fn.__globals__]
-            raise mistake(f"`{node.id}` is not defined", _suggestion(node.id, names)) from None
+            raise mistake(f"`{node.id}` is not defined", suggestion(node.id, names)) from None
         if isinstance(value, ModuleType | SourceFunction):
             return value
         if value is vars(builtins).get(node.id, self):
@@ -246,7 +199,8 @@ class Evaluator:
         raise mistake(f"the global `{node.id}` is not a constexpr", advice)
 
     def _Attribute(self, node: ast.Attribute) -> Any:
-        owner, name = self.evaluate(node.value), node.attr
+        owner = self.evaluate(node.value)
+        name = node.attr
         if isinstance(owner, ModuleType) and (value := self.reads.attribute(owner, name)) is not ABSENT:
             return unwrap(value)
         self.at(node)
@@ -266,7 +220,7 @@ class Evaluator:
             return owner
         if value is ABSENT:
             what = owner.__name__ if isinstance(owner, ModuleType) else repr(owner)
-            raise mistake(f"{what} has no attribute `{name}`", _advice_for_attribute(owner, name))
+            raise mistake(f"{what} has no attribute `{name}`", advice_for_attribute(owner, name))
         return unwrap(value)
 
     def _member(self, owner: Aggregate, name: str) -> Any:
@@ -296,7 +250,8 @@ class Evaluator:
 
     def _connect(self, node: ast.expr, values: Iterable[Any], conjunction: bool) -> Any:
         """`and` and `or`, which stop early at a constant, and work by element on tensors."""
-        tensors, value = [], None
+        tensors = []
+        value = None
         for value in map(decided, values):
             if isinstance(value, tensor):
                 tensors.append(value)
@@ -311,7 +266,8 @@ class Evaluator:
         if isinstance(condition, bool):
             chosen = self.evaluate(node.body if condition else node.orelse)
             return at_run_time(chosen) if isinstance(tested, known) else chosen
-        regions, values = (Region(), Region()), []
+        regions = (Region(), Region())
+        values = []
         outer = self.scope
         for region, arm in zip(regions, (node.body, node.orelse), strict=True):
             self.scope = dict(outer)
@@ -355,28 +311,31 @@ class Evaluator:
                 if all(map(self.test, clauses[0].ifs)):
                     yield from expand(clauses[1:])
 
-        outer, self.scope = self.scope, dict(self.scope)
+        outer = self.scope
+        self.scope = dict(self.scope)
         values = tuple(expand(node.generators))
         outer |= {name: self.scope[name] for name in assigned_inside(node) if name in self.scope}
         self.scope = outer
         return values
 
-    _List, _GeneratorExp = _Tuple, _ListComp
+    _List = _Tuple
+    _GeneratorExp = _ListComp
 
     def _Slice(self, node: ast.Slice) -> slice:
         return slice(*(each and self.evaluate(each) for each in (node.lower, node.upper, node.step)))
 
     def _Subscript(self, node: ast.Subscript) -> Any:
-        owner, index = self.evaluate(node.value), self.evaluate(node.slice)
+        owner = self.evaluate(node.value)
+        index = self.evaluate(node.slice)
         self.at(node)
         return self._item(owner, index)
 
     def _item(self, owner: Any, index: Any) -> Any:
         if isinstance(owner, tuple) and isinstance(index, tensor):
             return self._choose(owner, index)
-        return unwrap(
-            self.reads.call(operator.getitem, to_tensor(owner) if isinstance(owner, NUMBERS) else owner, index)
-        )
+        if isinstance(owner, NUMBERS):
+            owner = to_tensor(owner)
+        return unwrap(self.reads.call(operator.getitem, owner, index))
 
     def _choose(self, items: tuple[Any, ...], index: tensor) -> Any:
         """A tuple's item at a run-time index, by a chain of selects for each scalar in which the items differ."""

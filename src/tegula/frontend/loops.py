@@ -70,7 +70,9 @@ class Loop:
     """One loop. Translate its body into `body` with the scope `inner`, call `close`, then emit it."""
 
     def __init__(self, node: ast.For | ast.While, outer: dict[str, Any], counter: str = "") -> None:
-        self.outer, self.inner, self.after = outer, dict(outer), dict(outer)
+        self.outer = outer
+        self.inner = dict(outer)
+        self.after = dict(outer)
         self.body = Region()
         self.carries: list[_Carry] = []
         self.unchanged: dict[Value, Value] = {}
@@ -100,7 +102,8 @@ class Loop:
         emit = builder()
         end_iteration(scope)
         for name, entry in self.entries.items():
-            before, final = read(self.outer[name]), scope.get(name, entry)
+            before = read(self.outer[name])
+            final = scope.get(name, entry)
             final = entry.value if final is entry or scope[RETURNED] is True else final
             if problem := _cannot_carry(entry.value, final):
                 if entry.was_read:
@@ -122,9 +125,11 @@ class Loop:
     def _emit(self, name: str, bounds: list[Value], regions: list[Region], **attributes: Any) -> None:
         self.body.arguments += [each.argument for each in self.carries]
         self.body.results = [each.following for each in self.carries]
-        for region in regions if self.unchanged else ():
-            region.substitute(self.unchanged)
-        operands, results = bounds + [each.initial for each in self.carries], [each.result for each in self.carries]
+        if self.unchanged:
+            for region in regions:
+                region.substitute(self.unchanged)
+        operands = bounds + [each.initial for each in self.carries]
+        results = [each.result for each in self.carries]
         builder().region.ops.append(Op(name, operands, results, attributes, regions, builder().location))
 
     def emit_while(self, test: Region) -> None:
@@ -183,7 +188,8 @@ def counting(span: directives.range) -> tuple[Bounds, Value, Callable[[], tensor
     start, stop = (convert(bound, element) for bound in bounds[:2])
     counter = Value(Type(element))
     step = span.step.handle.constant if isinstance(span.step, tensor) else span.step
-    if _is_never_negative(to_tensor(span.step).handle) if step is None else step >= 0:
+    goes_up = _is_never_negative(to_tensor(span.step).handle) if step is None else step >= 0
+    if goes_up:
         return Bounds(start, stop, convert(span.step, element)), counter, lambda: tensor(counter)
     if step is not None and fits(-step, element):
         downwards = Bounds(stop, start, convert(-step, element))
@@ -201,8 +207,10 @@ def _is_never_negative(value: Value) -> bool:
     if cast := value.made_by("cast"):
         source = cast.operands[0]
         return source.element.is_integer and source.element.bits < value.element.bits and _is_never_negative(source)
-    op = value.made_by("div", "min", "max", "hint")
-    return op is not None and (any if op.name == "max" else all)(map(_is_never_negative, op.operands))
+    if greater := value.made_by("max"):
+        return any(map(_is_never_negative, greater.operands))
+    op = value.made_by("div", "min", "hint")
+    return op is not None and all(map(_is_never_negative, op.operands))
 
 
 def _either_way(start: Value, stop: Value, step: Value, position: Value) -> Bounds:

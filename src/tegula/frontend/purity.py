@@ -61,7 +61,8 @@ def chains(function: Callable[..., Any]) -> Iterator[Chain]:
     for code in nested_code(function.__code__):
         chain: list[str] = []
         for instruction in dis.get_instructions(code):
-            action, name = instruction.opname, instruction.argval
+            action = instruction.opname
+            name = instruction.argval
             if action == "EXTENDED_ARG":
                 continue
             if chain and action in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(meaning(function, chain), ModuleType):

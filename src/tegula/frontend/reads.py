@@ -168,7 +168,8 @@ class Reads:
 
     def variable(self, name: str) -> str | None:
         """An environment variable. The test reads the dictionary behind `os.environ`, which is ten times faster."""
-        table, key = vars(os.environ)["_data"], os.environ.encodekey(name)
+        table = vars(os.environ)["_data"]
+        key = os.environ.encodekey(name)
         self._observe(f"{self._hold(table)}.get({self._hold(key)})", table.get(key))
         return os.environ.get(name)
 
@@ -209,7 +210,9 @@ class Reads:
         result = function(*arguments, **keywords)
         operands = (*arguments, *keywords.values())
         if isinstance(result, _ITERATORS):  # it can be read only once, and reads its operands as it goes
-            function, arguments, result = _drained, (function, *arguments), tuple(result)
+            result = tuple(result)
+            arguments = (function, *arguments)
+            function = _drained
         if not self._repeats(function, arguments, keywords, result):
             self.watch((function, *arguments, *operands))
             return result

@@ -25,23 +25,29 @@ MOST_NESTED_CALLS = 32
 
 def call(callee: Any, /, *arguments: Any, **keywords: Any) -> Any:
     """Inlines a function of the language. Anything else is Python, and runs now."""
-    if not isinstance(callee, SourceFunction):
-        if not callable(callee):
-            raise mistake(f"cannot call {callee!r}")
-        if isinstance(callee, type) and issubclass(callee, Aggregate):
-            if callee.__aggregate_init__:
-                compilation().reads.watch((callee.__aggregate_init__, *arguments, *keywords.values()))
-            return callee(*arguments, **keywords)
-        if callee is tl.aggregate_replace:  # it reads nothing that can change
-            return callee(*arguments, **keywords)
-        if hasattr(callee, "__triton_builtin__"):  # PyTorch's compile-time helpers expect constants to be wrapped
-            arguments = tuple(each if isinstance(each, tensor) else tl.constexpr(each) for each in arguments)
-        return unwrap(compilation().reads.call(callee, *arguments, **keywords))
+    if isinstance(callee, SourceFunction):
+        return _inline(callee, arguments, keywords)
+    if not callable(callee):
+        raise mistake(f"cannot call {callee!r}")
+    if isinstance(callee, type) and issubclass(callee, Aggregate):
+        if callee.__aggregate_init__:
+            compilation().reads.watch((callee.__aggregate_init__, *arguments, *keywords.values()))
+        return callee(*arguments, **keywords)
+    if callee is tl.aggregate_replace:  # it reads nothing that can change
+        return callee(*arguments, **keywords)
+    if hasattr(callee, "__triton_builtin__"):  # PyTorch's compile-time helpers expect constants to be wrapped
+        arguments = tuple(each if isinstance(each, tensor) else tl.constexpr(each) for each in arguments)
+    return unwrap(compilation().reads.call(callee, *arguments, **keywords))
+
+
+def _depth(site: Location) -> int:
+    """How many calls lead to it."""
+    return 1 + _depth(site.caller) if site.caller else 0
+
+
+def _inline(callee: SourceFunction, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     site = builder().location
-    depth, place = 0, site.caller
-    while place:
-        depth, place = depth + 1, place.caller
-    if depth >= MOST_NESTED_CALLS:
+    if _depth(site) >= MOST_NESTED_CALLS:
         message = f"calls are nested more than {MOST_NESTED_CALLS} deep"
         raise mistake(message, "Calls are inlined, so recursion must end on a constexpr condition.")
     try:
@@ -110,10 +116,12 @@ class Translator(Evaluator):
     # Branches
 
     def _extend(self, arm: Arm, translate: Callable[[], None]) -> Arm:
-        outer, self.scope = self.scope, arm.scope
+        outer = self.scope
+        self.scope = arm.scope
         with self.builder.inside(arm.region):
             translate()
-        arm.scope, self.scope = self.scope, outer
+        arm.scope = self.scope
+        self.scope = outer
         return arm
 
     def _branch(self, node: ast.If, pending: list[ast.stmt]) -> None:
@@ -123,14 +131,16 @@ class Translator(Evaluator):
             return
         then = self._extend(Arm(Region(), dict(self.scope)), lambda: self.block(node.body))
         otherwise = self._extend(Arm(Region(), dict(self.scope)), lambda: self.block(node.orelse))
-        if len(going := [arm for arm in (then, otherwise) if arm.scope[LEFT] is not True]) == 1:
+        going = [arm for arm in (then, otherwise) if arm.scope[LEFT] is not True]
+        if len(going) == 1:  # the other arm has jumped, so what follows the `if` belongs to this one
             self._extend(going[0], lambda: self.block(pending[::-1]))
             pending.clear()
         self.at(node)
         self.scope = join(condition, (then, otherwise))
 
     def _unless_left(self, translate: Callable[[], None]) -> None:
-        left, location = self.scope[LEFT], self.builder.location
+        left = self.scope[LEFT]
+        location = self.builder.location
         if left is False:
             translate()
         elif left is not True:
@@ -248,23 +258,26 @@ class Translator(Evaluator):
         value = self._Call(called, is_dropped=True) if called else self.evaluate(node.value)
         if isinstance(value, block_pointer) and called:
             raise mistake("this makes a new block pointer, and nothing keeps it", "Write `p = tl.advance(p, ...)`.")
-        # `tl.multiple_of(x, 16)` on a line of its own is a promise about x from there on.
         if isinstance(value, tensor) and value.handle.made_by("hint"):
-            inner = node.value
-            while isinstance(inner, ast.Call) and inner.args:
-                inner = inner.args[0]
-            promised = value.handle
-            while hint := promised.made_by("hint"):
-                promised = hint.operands[0]
-                if isinstance(inner, ast.Name) and getattr(read(self.scope.get(inner.id)), "handle", None) is promised:
-                    self.bind(inner, value)
+            self._keep_promise(node.value, value)
+
+    def _keep_promise(self, node: ast.expr, value: tensor) -> None:
+        """`tl.multiple_of(x, 16)` on a line of its own is a promise about x from there on."""
+        while isinstance(node, ast.Call) and node.args:
+            node = node.args[0]
+        promised = value.handle
+        while isinstance(node, ast.Name) and (hint := promised.made_by("hint")):
+            promised = hint.operands[0]
+            if getattr(read(self.scope.get(node.id)), "handle", None) is promised:
+                self.bind(node, value)
 
     def _Pass(self, node: ast.Pass) -> None:
         pass
 
     def _Assert(self, node: ast.Assert) -> None:
         if self.compilation.options.debug:
-            condition, message = self.evaluate(node.test), self.evaluate(node.msg) if node.msg else ""
+            condition = self.evaluate(node.test)
+            message = self.evaluate(node.msg) if node.msg else ""
             self.at(node)
             tl.device_assert(condition if isinstance(condition, tensor) else self.holds(condition), message)
 

@@ -18,7 +18,8 @@ _BUILTINS = frozenset(
     {"float", "getattr", "hasattr", "int", "isinstance", "len", "list", "max", "min", "print", "range"}
 )
 _OPERATORS = {ast.In: "`in`", ast.NotIn: "`not in`", ast.MatMult: "`@`"}
-_DESCRIPTOR_BYTES = 16
+_DESCRIPTOR_BYTES = 16  # the least in a row of a block
+_DOT_BYTES = 32  # the least along K
 
 
 def _refusal(feature: str) -> CompilationError:
@@ -29,7 +30,8 @@ class StrictTranslator(Translator):
     _is_in_loop = False  # a run-time one
 
     def _loop_body(self, statements: list[ast.stmt]) -> None:
-        outer, self._is_in_loop = self._is_in_loop, True
+        outer = self._is_in_loop
+        self._is_in_loop = True
         super()._loop_body(statements)
         self._is_in_loop = outer
 
@@ -82,7 +84,8 @@ class StrictTranslator(Translator):
     def _apply(self, callee: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
         result = super()._apply(callee, arguments, keywords)
         if isinstance(callee, partial) and callee.func is self.compilation.call:  # a method
-            callee, *arguments = *callee.args, *arguments
+            arguments = [*callee.args[1:], *arguments]
+            callee = callee.args[0]
         if feature := _refused_call(callee, arguments, keywords, result):
             raise _refusal(feature)
         return result
@@ -96,17 +99,20 @@ def _refused_call(callee: Any, arguments: list[Any], keywords: dict[str, Any], r
     if not str(getattr(callee, "__module__", "")).startswith("tegula.language") or isinstance(callee, type):
         return None
     given = inspect.signature(callee).bind(*arguments, **keywords).arguments
-    first = next(iter(given.values()), None)
     if callee is tl.make_window_descriptor:
         return "window descriptors"
     if callee in (show, tl.device_print):
         is_plain = all(isinstance(each, tensor | int | float) for each in arguments[1:])
         has_prefix = bool(arguments) and isinstance(arguments[0], str)
         return None if is_plain and has_prefix else "printing anything but a string and then numbers or tiles"
-    if not isinstance(first, tensor):
-        return None
-    if callee is tl.dot and first.shape[-1] < (least := {8: 32, 16: 16, 32: 8, 64: 4}[first.element.bits]):
-        return f"a dot of {first.dtype} whose K is under {least}"
+    first = next(iter(given.values()), None)
+    return _refused_operands(callee, first, given, result) if isinstance(first, tensor) else None
+
+
+def _refused_operands(callee: Any, first: tensor, given: dict[str, Any], result: Any) -> str | None:
+    """For a function that Triton has, and whose first argument is a tensor."""
+    if callee is tl.dot and first.shape[-1] * first.element.size < _DOT_BYTES:
+        return f"a dot of {first.dtype} whose K is under {_DOT_BYTES // first.element.size}"
     if callee in (tl.sort, tl.topk, tl.bitonic_merge) and given.get("dim") not in (None, -1, len(first.shape) - 1):
         return f"{callee.__name__} along any axis but the last"
     if callee is tl.make_tensor_descriptor and result.block_shape[-1] * result.dtype.itemsize < _DESCRIPTOR_BYTES:

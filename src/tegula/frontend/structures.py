@@ -4,7 +4,7 @@ A value is a tree whose leaves are tensors and constants. Where two values meet,
 result, `conform` gives each side's IR values for the model's tensors, and `rebuild` puts new ones in their place.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,8 +43,11 @@ def read(held: Any) -> Any:
     return held
 
 
-def _parts(value: Any) -> Iterable[Any] | None:
-    return value if isinstance(value, tuple) else vars(value).values() if isinstance(value, Structure) else None
+def _parts(value: Any) -> Collection[Any] | None:
+    """None for a leaf."""
+    if isinstance(value, tuple):
+        return value
+    return vars(value).values() if isinstance(value, Structure) else None
 
 
 def _assemble(model: Any, parts: list[Any]) -> Any:
@@ -108,7 +111,7 @@ def common_form(first: Any, second: Any, widen: bool = False) -> Any:
         element = promote(literal_type(first), literal_type(second))
         return tensor(Value(Type(element if fits(first, element) and fits(second, element) else I64)))
     elif (ours := _parts(first)) is not None and (theirs := _parts(second)) is not None:
-        if type(first) is type(second) and len(ours := list(ours)) == len(theirs := list(theirs)):
+        if type(first) is type(second) and len(ours) == len(theirs):
             widen = widen or isinstance(first, Structure)
             return _assemble(first, [common_form(*pair, widen) for pair in zip(ours, theirs, strict=True)])
     elif not isinstance(second, tensor) and first == second:

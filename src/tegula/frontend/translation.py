@@ -100,7 +100,8 @@ def _parameter(kernel: Kernel, name: str, argument: Specialised) -> Any:
         return tensor(kernel.parameters[-1])
     if isinstance(argument, Descriptor):
         base = _parameter(kernel, name, argument.base)
-        shape, strides = each("size", argument.shape), each("stride", argument.strides)
+        shape = each("size", argument.shape)
+        strides = each("stride", argument.strides)
         return make_tensor_descriptor(base, shape, strides, tuple(argument.block_shape), argument.padding)
     items = each("", argument.items, argument.fields)
     return _named_tuple(argument.fields)(*items) if argument.fields else items

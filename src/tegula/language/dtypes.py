@@ -47,7 +47,8 @@ class dtype:
         if self.name not in _ELEMENTS:
             raise DtypeError(f"there is no type {name!r}. The types are {', '.join(_ELEMENTS)}.")
         self.element = element = _ELEMENTS[self.name]
-        self.primitive_bitwidth, self.itemsize = element.bits, element.bits // 8
+        self.primitive_bitwidth = element.bits
+        self.itemsize = element.bits // 8
         if element.is_float:
             self.fp_mantissa_width, self.exponent_bias = _FORMATS[self.name]
         else:
@@ -131,9 +132,12 @@ class pointer_type(dtype):
         self.element_ty = element_ty = unwrap(element_ty)
         if not isinstance(element_ty, dtype) or isinstance(element_ty.element, Pointer):
             raise DtypeError(f"a pointer points to numbers, not to {element_ty!r}. Keep addresses as tl.int64.")
-        self.name, self.element = f"pointer<{element_ty}>", Pointer(element_ty.element)
-        self.address_space, self.const = address_space, const
-        self.primitive_bitwidth, self.itemsize = 64, 8
+        self.name = f"pointer<{element_ty}>"
+        self.element = Pointer(element_ty.element)
+        self.address_space = address_space
+        self.const = const
+        self.primitive_bitwidth = 64
+        self.itemsize = 8
 
 
 class block_type(dtype):
@@ -141,8 +145,10 @@ class block_type(dtype):
 
     def __init__(self, element_ty: dtype, shape: Sequence[Any]) -> None:
         vars(self).update(vars(element_ty))
-        self.element_ty, self.shape = element_ty, unwrap(shape)
-        self.name, self.numel = f"<{list(self.shape)}, {element_ty}>", math.prod(self.shape)
+        self.element_ty = element_ty
+        self.shape = unwrap(shape)
+        self.name = f"<{list(self.shape)}, {element_ty}>"
+        self.numel = math.prod(self.shape)
         self.nbytes = self.numel * element_ty.itemsize
 
     @property

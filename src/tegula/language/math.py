@@ -45,7 +45,8 @@ def apply(function_name: str, *values: Any) -> tensor:
         element = F32
     if letters[0] == "w" and (element.is_float or element.bits < 32):
         raise mistake(f"{function_name} takes integers of 32 or 64 bits, not {dtype.of(element)}")
-    shape, elements = common_shape(*values), [I32 if letter == "i" else element for letter in letters]
+    shape = common_shape(*values)
+    elements = [I32 if letter == "i" else element for letter in letters]
     converted = [operand(value, to, shape) for value, to in zip(values, elements, strict=True)]
     return tensor(builder().math(function_name, *converted))
 
@@ -176,7 +177,8 @@ def mul(x: Any, y: Any, sanitize_overflow: bool = True) -> tensor:
 def where(condition: Any, x: Any, y: Any) -> tensor:
     """`x` where the condition is true, and `y` elsewhere. Both are computed."""
     pointers = is_pointer(x) and is_pointer(y) and x.element == y.element
-    element, shape = x.element if pointers else common_type(x, y), common_shape(condition, x, y)
+    element = x.element if pointers else common_type(x, y)
+    shape = common_shape(condition, x, y)
     arms = [operand(arm, element, shape) for arm in (x, y)]
     return tensor(builder().select(convert(condition, I1, shape), *arms))
 
@@ -185,9 +187,11 @@ def _extremum(name: str, x: Any, y: Any, propagate_nan: PropagateNan) -> tensor:
     if not isinstance(propagate_nan, PropagateNan):
         raise mistake(f"propagate_nan cannot be {propagate_nan!r}", "Use tl.PropagateNan.NONE or tl.PropagateNan.ALL.")
     left, right = (F32 if each == BF16 else each for each in (number_type(x), number_type(y)))
-    element, shape = promote(left, right), common_shape(x, y)
+    element = promote(left, right)
+    shape = common_shape(x, y)
     propagate = element.is_float and propagate_nan is PropagateNan.ALL
-    first, second = convert(x, element, shape), convert(y, element, shape)
+    first = convert(x, element, shape)
+    second = convert(y, element, shape)
     return tensor(builder().binary(name, first, second, propagate_nan=propagate))
 
 

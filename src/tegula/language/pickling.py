@@ -24,7 +24,8 @@ def reference_to(kernel: Any) -> tuple[Callable[..., Any], tuple[Any, ...]] | No
     *_, function = layers(kernel)
     if not inspect.isfunction(function):
         return None
-    module, name = function.__module__, function.__qualname__
+    module = function.__module__
+    name = function.__qualname__
     try:
         named = reduce(getattr, name.split("."), sys.modules[module])
     except (AttributeError, KeyError):

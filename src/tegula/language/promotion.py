@@ -47,7 +47,9 @@ def promote(left: Scalar, right: Scalar, dividing: bool = False) -> Scalar:
     if F32 in pair:
         return F32
     if F16 in pair or left == right == BF16:
-        return F32 if dividing else F16 if F16 in pair else BF16
+        if dividing:
+            return F32
+        return F16 if F16 in pair else BF16
     if BF16 in pair:
         return F32
     if left.is_float and right.is_float:

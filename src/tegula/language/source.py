@@ -131,10 +131,13 @@ class SourceFunction:
         """Where a node of `tree` stands."""
         lines, first = self._source
         text = lines[node.lineno - 2].rstrip()
-        start, end = node.col_offset, node.end_col_offset if node.end_lineno == node.lineno else None
+        start = node.col_offset
+        end = node.end_col_offset if node.end_lineno == node.lineno else None
         if not text.isascii():  # the parser counts bytes
-            start, end = len(text.encode()[:start].decode()), len(text.encode()[:end].decode())
-        file, line = self._defined.__code__.co_filename, first + node.lineno - 2
+            start = len(text.encode()[:start].decode())
+            end = len(text.encode()[:end].decode())
+        file = self._defined.__code__.co_filename
+        line = first + node.lineno - 2
         return Location(file, line, start, end or len(text), self.__name__, text, caller, self.library)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:

@@ -76,19 +76,34 @@ class tensor:
     def logical_or(self, other: Any) -> "tensor":
         return truth(self) | truth(other)
 
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
-    __truediv__, __rtruediv__ = _operator("truediv"), _operator("truediv", True)
-    __floordiv__, __rfloordiv__ = _operator("div"), _operator("div", True)
-    __mod__, __rmod__ = _operator("rem"), _operator("rem", True)
-    __and__, __rand__ = _operator("and"), _operator("and", True)
-    __or__, __ror__ = _operator("or"), _operator("or", True)
-    __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
-    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", True)
-    __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
-    __eq__, __ne__ = _comparison("eq"), _comparison("ne")
-    __lt__, __le__, __gt__, __ge__ = _comparison("lt"), _comparison("le"), _comparison("gt"), _comparison("ge")
+    __add__ = _operator("add")
+    __radd__ = _operator("add", True)
+    __sub__ = _operator("sub")
+    __rsub__ = _operator("sub", True)
+    __mul__ = _operator("mul")
+    __rmul__ = _operator("mul", True)
+    __truediv__ = _operator("truediv")
+    __rtruediv__ = _operator("truediv", True)
+    __floordiv__ = _operator("div")
+    __rfloordiv__ = _operator("div", True)
+    __mod__ = _operator("rem")
+    __rmod__ = _operator("rem", True)
+    __and__ = _operator("and")
+    __rand__ = _operator("and", True)
+    __or__ = _operator("or")
+    __ror__ = _operator("or", True)
+    __xor__ = _operator("xor")
+    __rxor__ = _operator("xor", True)
+    __lshift__ = _operator("shl")
+    __rlshift__ = _operator("shl", True)
+    __rshift__ = _operator("shr")
+    __rrshift__ = _operator("shr", True)
+    __eq__ = _comparison("eq")
+    __ne__ = _comparison("ne")
+    __lt__ = _comparison("lt")
+    __le__ = _comparison("le")
+    __gt__ = _comparison("gt")
+    __ge__ = _comparison("ge")
 
     def __pos__(self) -> "tensor":
         return self
@@ -117,7 +132,8 @@ class tensor:
         taken, shape = selection(self, index)
         result = self.handle
         if taken != [range(side) for side in self.shape]:
-            starts, steps = tuple(each.start for each in taken), tuple(each.step for each in taken)
+            starts = tuple(each.start for each in taken)
+            steps = tuple(each.step for each in taken)
             result = builder().slice(result, starts, tuple(map(len, taken)), steps)
         return tensor(builder().reshape(result, shape))
 
@@ -143,7 +159,9 @@ class Structure:
 
 
 def sides(shape: Shape) -> str:
-    return "x".join(map(str, shape)) if len(shape) > 1 else f"{shape[0]}-element" if shape else "scalar"
+    if len(shape) == 1:
+        return f"{shape[0]}-element"
+    return "x".join(map(str, shape)) or "scalar"
 
 
 # Checks of arguments
@@ -165,7 +183,8 @@ def shape_from(shape: Any) -> Shape:
 
 
 def axis_from(axis: Any, rank: int) -> int:
-    if not -rank <= (number := integer(axis, "the axis")) < rank:
+    number = integer(axis, "the axis")
+    if not -rank <= number < rank:
         raise mistake(f"there is no axis {number} in a tile of rank {rank}")
     return number % rank
 
@@ -187,7 +206,8 @@ def element_of(value: Any) -> Element:
 
 
 def number_type(value: Any) -> Scalar:
-    if isinstance(element := element_of(value), Pointer):
+    element = element_of(value)
+    if isinstance(element, Pointer):
         raise mistake(f"a number is needed here, not {value}", "Load from the pointer, or convert it to tl.int64.")
     return element
 
@@ -243,7 +263,8 @@ def spread(value: Value, shape: Shape) -> Value:
 
 def convert(value: Any, element: Element, shape: Shape | None = None) -> Value:
     """A number or a tensor as IR of the given element type and shape."""
-    old, emit = element_of(value), builder()
+    old = element_of(value)
+    emit = builder()
     if not isinstance(value, tensor):
         is_rounded_further = element.is_float and element.bits < 32
         return filled(value if is_rounded_further else number_type(value).wrap(value), element, shape or ())
@@ -262,7 +283,8 @@ def convert(value: Any, element: Element, shape: Shape | None = None) -> Value:
 
 def cast(input: Any, dtype: dtypes.dtype, fp_downcast_rounding: str | None = None, bitcast: bool = False) -> tensor:
     """Converts to `dtype`, or with `bitcast` keeps the bits. A float narrows by "rtne" (the default) or "rtz"."""
-    old, new = element_of(input), element_from(dtype)
+    old = element_of(input)
+    new = element_from(dtype)
     if bitcast and not isinstance(old, Pointer) and not isinstance(new, Pointer):
         if old.bits != new.bits:
             raise mistake(f"cannot bitcast {old.bits} bits to the {new.bits} of {dtype}", "The widths must match.")
@@ -310,9 +332,11 @@ def binary(name: str, left: Any, right: Any) -> tensor:
         return _offset(left, right, backwards=name == "sub")
     if name == "add" and is_pointer(right):
         return _offset(right, left, backwards=False)
-    element, emit = common_type(left, right, dividing=name in ("truediv", "div", "rem")), builder()
+    element = common_type(left, right, dividing=name in ("truediv", "div", "rem"))
+    emit = builder()
     if name == "truediv":
-        name, element = "div", element if element.is_float else F32
+        name = "div"
+        element = element if element.is_float else F32
     elif element.is_float and name == "div":
         raise mistake(f"`//` takes integers, not {dtypes.dtype.of(element)}", "Use `tl.floor(x / y)`.")
     elif element.is_float and name not in ("add", "sub", "mul", "rem"):
@@ -352,7 +376,9 @@ def selection(source: tensor, index: Any) -> tuple[list[range], Shape]:
     gaps = [place for place, each in enumerate(index) if each is ...] or [len(index)]
     if len(gaps) > 1:
         raise mistake("an index can hold only one `...`")
-    old, taken, shape = iter(source.shape), [], []
+    old = iter(source.shape)
+    taken = []
+    shape = []
     for each in (*index[: gaps[0]], *[slice(None)] * missing, *index[gaps[0] + 1 :]):
         parts = (each.start, each.stop, each.step) if isinstance(each, slice) else (each,)
         if any(type(part) is tensor for part in parts):
@@ -362,14 +388,16 @@ def selection(source: tensor, index: Any) -> tuple[list[range], Shape]:
             # Triton lets `:` stand for no axis, so that `x[:, None]` also takes a scalar.
             if each not in (None, slice(None)):
                 raise mistake(f"too many indices for {source}")
-            shape += [1] * (each is None)
+            if each is None:
+                shape.append(1)
         elif isinstance(each, slice):
             if not (chosen := range(side)[each]):
                 raise mistake(f"this slice of an axis of {side} is empty", "A tile has at least one element.")
             taken.append(chosen)
             shape.append(len(chosen))
-        elif -side <= (place := integer(each, "an index")) < side:
-            taken.append(range(place % side, place % side + 1))
         else:
-            raise mistake(f"index {place} is outside an axis of {side}")
+            place = integer(each, "an index")
+            if not -side <= place < side:
+                raise mistake(f"index {place} is outside an axis of {side}")
+            taken.append(range(place % side, place % side + 1))
     return taken, tuple(shape)

@@ -28,8 +28,10 @@ def _float_extremum(kind: str, pointer: Value, mask: tensor, value: Value, order
     """Floats without a sign bit order as signed integers do, and those with one as unsigned integers in reverse."""
     emit = builder()
     signed, unsigned = (integer_type(value.element.bits, each) for each in (True, False))
-    negative, old = tensor(emit.bitcast(value, signed)) < 0, []
-    for element, name, lanes in ((signed, kind, ~negative), (unsigned, "min" if kind == "max" else "max", negative)):
+    negative = tensor(emit.bitcast(value, signed)) < 0
+    opposite = "min" if kind == "max" else "max"
+    old = []
+    for element, name, lanes in ((signed, kind, ~negative), (unsigned, opposite, negative)):
         bits = emit.bitcast(value, element)
         operands = [emit.bitcast(pointer, Pointer(element)), (mask & lanes).handle, bits]
         old.append(tensor(emit.value("atomic", operands, bits.type, kind=name, **ordering)))
@@ -38,14 +40,16 @@ def _float_extremum(kind: str, pointer: Value, mask: tensor, value: Value, order
 
 def _spread_operands(pointer: Any, value: Any, mask: Any) -> tuple[Value, Value, Value]:
     """The pointers, the mask and the values, in one shape."""
-    element, shape = pointee_of(pointer), common_shape(pointer, value, mask)
+    element = pointee_of(pointer)
+    shape = common_shape(pointer, value, mask)
     lanes = convert(True if mask is None else mask, I1, shape)
     return spread(pointer.handle, shape), lanes, convert(value, element, shape)
 
 
 def _on_bits(kind: str, pointer: Value, mask: Value, value: Value, ordering: dict[str, str]) -> tensor:
     """An atomic on elements of any type and width, which it takes as unsigned integers."""
-    emit, element = builder(), value.scalar
+    emit = builder()
+    element = value.scalar
     unsigned = integer_type(8 * element.size, signed=False)
     bits = emit.cast(value, unsigned) if element == I1 else emit.bitcast(value, unsigned)
     pointer = emit.bitcast(pointer, Pointer(unsigned))
@@ -58,7 +62,8 @@ def _on_bits(kind: str, pointer: Value, mask: Value, value: Value, ordering: dic
 
 
 def _atomic(name: str, kind: str, pointer: Any, val: Any, mask: Any, sem: str | None, scope: str | None) -> tensor:
-    element, ordering = pointee_of(pointer), _ordering(sem, scope)
+    element = pointee_of(pointer)
+    ordering = _ordering(sem, scope)
     if element.is_float and kind in ("and", "or", "xor"):
         raise mistake(f"{name} takes integers, not {dtype.of(element)}")
     if element.bits < (16 if element.is_float and kind != "exchange" else 32):
@@ -109,7 +114,8 @@ def atomic_xchg(pointer: Any, val: Any, mask: Any = None, sem: str | None = None
 
 def atomic_cas(pointer: Any, cmp: Any, val: Any, sem: str | None = None, scope: str | None = None) -> tensor:
     """Atomically replaces memory with `val` where it holds the bits of `cmp`, and gives the old values."""
-    element, shape = pointee_of(pointer), common_shape(pointer, cmp, val)
+    element = pointee_of(pointer)
+    shape = common_shape(pointer, cmp, val)
     if element.bits < 16:
         raise mistake(f"there is no atomic_cas of {dtype.of(element)}", "It takes types of 16 bits or more.")
     operands = [spread(pointer.handle, shape), convert(cmp, element, shape), convert(val, element, shape)]

@@ -38,7 +38,12 @@ def _coordinates(values: Any, rank: int, name: str, axes: str = "the block has {
     for value in values:
         if shape_of(value) or not element_of(value).is_integer:
             raise mistake(f"{name} must be scalar integers, not {value}")
-    return tuple(tensor(convert(x, I32 if element_of(x).bits < 32 or element_of(x) == I32 else I64)) for x in values)
+    return tuple(map(_coordinate, values))
+
+
+def _coordinate(value: Any) -> tensor:
+    fits_int32 = element_of(value).bits < 32 or element_of(value) == I32
+    return tensor(convert(value, I32 if fits_int32 else I64))
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +115,8 @@ class block_pointer(_Array):
         return {axis_from(axis, len(self.shape)) for axis in axes}
 
     def read(self, boundary_check: Any, padding_option: str | None, **attributes: Any) -> tensor:
-        checked, padding = self._checked(boundary_check), self._padding(padding_option)
+        checked = self._checked(boundary_check)
+        padding = self._padding(padding_option)
         if len(checked) == len(self.shape) and not attributes["volatile"]:
             return tensor(builder().block_load(self._block(self.offsets), self.block_shape, padding))
         pointers, mask = self._pointers(self.offsets, sorted(checked))
@@ -121,7 +127,8 @@ class block_pointer(_Array):
         if isinstance(value, tensor) and value.element != self.block_type.element:
             advice = "A block pointer does not convert. Use `value.to(pointer.dtype.element_ty)`."
             raise mistake(f"cannot store {value.dtype} to a block of {self.block_type.scalar}", advice)
-        checked, tile = self._checked(boundary_check), self._tile(value)
+        checked = self._checked(boundary_check)
+        tile = self._tile(value)
         if len(checked) == len(self.shape):
             return builder().block_store(self._block(self.offsets), tile.handle)
         pointers, mask = self._pointers(self.offsets, sorted(checked))
@@ -175,7 +182,8 @@ class tensor_descriptor(_Array):
 
     def load(self, offsets: Any) -> tensor:
         """The block whose first element is at `offsets`."""
-        emit, block = builder(), self._block(self._starts(offsets))
+        emit = builder()
+        block = self._block(self._starts(offsets))
         if not isinstance(self.pads_with_nan, tensor):
             return tensor(emit.block_load(block, self.block_shape, self._padding(self.padding)))
         arms = Region(), Region()
@@ -207,9 +215,12 @@ class tensor_descriptor(_Array):
         pointers, mask = self._rows(x_offsets, y_offset)
         builder().store(pointers.handle, convert(value, self.dtype.element, pointers.shape), mask.handle)
 
-    atomic_add, atomic_and = _block_atomic(atomics.atomic_add), _block_atomic(atomics.atomic_and)
-    atomic_min, atomic_max = _block_atomic(atomics.atomic_min), _block_atomic(atomics.atomic_max)
-    atomic_or, atomic_xor = _block_atomic(atomics.atomic_or), _block_atomic(atomics.atomic_xor)
+    atomic_add = _block_atomic(atomics.atomic_add)
+    atomic_and = _block_atomic(atomics.atomic_and)
+    atomic_min = _block_atomic(atomics.atomic_min)
+    atomic_max = _block_atomic(atomics.atomic_max)
+    atomic_or = _block_atomic(atomics.atomic_or)
+    atomic_xor = _block_atomic(atomics.atomic_xor)
 
     def __repr__(self) -> str:
         padding = " padded with NaN" if self.pads_with_nan is True else ""
@@ -291,7 +302,8 @@ def make_window_descriptor(
         raise mistake(f"a window's block is pixels by channels, but this one has {len(tile.shape)} axes")
     if not isinstance(shape, tuple) or len(shape) < 3:
         raise mistake("an image's shape is its batch, one or more spatial sizes, and its channels")
-    rank, axes = len(shape), "the image has {} axes"
+    rank = len(shape)
+    axes = "the image has {} axes"
     layout = _coordinates(shape, rank, "sizes", axes), _coordinates(strides, rank, "strides", axes)
     names = "output sides", "window sides", "window strides", "paddings"
     window = zip((output_shape, window_shape, window_strides, padding), names, strict=True)

@@ -16,7 +16,8 @@ class Combiner:
         self._assertions = [op for op in region.walk() if op.name == "assert"]
         if not self._assertions:
             return
-        earlier, later = Value(Type(I32)), Value(Type(I32))
+        earlier = Value(Type(I32))
+        later = Value(Type(I32))
         region.arguments.insert(len(region.results), earlier)
         region.arguments.append(later)
         failure = self._without_assertions(region, earlier)
@@ -24,7 +25,8 @@ class Combiner:
 
     def _without_assertions(self, region: Region, failure: Value) -> Value:
         """Rewrites the region, and gives what `failure` is at its end."""
-        ops, region.ops = region.ops, []
+        ops = region.ops
+        region.ops = []
         for op in ops:
             emit = Builder(region, op.location)
             if op.name == "assert" and not op.operands[0].shape:

@@ -152,6 +152,7 @@ def inline_asm_elementwise(asm: str, constraints: str, args: Any, dtype: Any, is
     if (pack := integer(pack, "pack")) < 1 or not elements:
         raise mistake("inline assembly needs a positive `pack` and at least one result type")
     shape = common_shape(*args)
-    operands, types = [spread(to_tensor(each).handle, shape) for each in args], [Type(x, shape) for x in elements]
+    operands = [spread(to_tensor(each).handle, shape) for each in args]
+    types = [Type(x, shape) for x in elements]
     op = builder().emit("inline_asm", operands, types, text=asm, constraints=constraints, pack=pack, pure=bool(is_pure))
     return tuple(map(tensor, op.results)) if isinstance(dtype, tuple) else tensor(op.result)

@@ -50,7 +50,8 @@ def load(
         return pointer.read(boundary_check, padding_option, **attributes)
     if mask is None and other is not None:
         raise mistake("`other` needs a mask", "It fills the elements whose mask is false.")
-    element, shape = pointee_of(pointer), common_shape(pointer, mask, other)
+    element = pointee_of(pointer)
+    shape = common_shape(pointer, mask, other)
     operands = spread(pointer.handle, shape), _mask(mask, shape)
     return tensor(builder().load(*operands, None if other is None else convert(other, element, shape), **attributes))
 

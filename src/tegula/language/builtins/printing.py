@@ -47,7 +47,8 @@ def show(*values: Any, sep: str = " ", end: str = "\n", flush: bool = False, hex
         parts += _parts_of(value)
     parts.append(end.removesuffix("\n"))
     label = "".join(part if isinstance(part, str) else "{}" for part in parts)
-    operands, template = [], ""
+    operands = []
+    template = ""
     for part in parts:
         if isinstance(part, str):
             template += part.replace("%", "%%")
@@ -83,10 +84,12 @@ def text_of(value: Any, specification: str) -> Text:
 
 def _formatted(field: Field, in_hex: bool) -> tuple[tensor, str]:
     """The value in a type that suits its conversion, and that conversion as printf writes it."""
-    value, element = field.value, field.value.element
+    value = field.value
+    element = field.value.element
     shows_bits = in_hex or isinstance(element, Pointer)
     if isinstance(element, Pointer):
-        value, element = tensor(convert(value, U64)), U64
+        value = tensor(convert(value, U64))
+        element = U64
     match = _SPECIFICATION.fullmatch(field.specification or ("#x" if shows_bits else ""))
     if not match or (match[3] == "d" and element.is_float):
         raise mistake(f"cannot print {value} in the format {field.specification!r}", "Use one like `8.3f`, `d` or `x`.")

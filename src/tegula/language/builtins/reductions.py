@@ -25,7 +25,8 @@ def _sources(input: Any) -> list[tensor]:
 
 
 def _combiner(sources: list[tensor], combine_fn: Any) -> Combiner:
-    elements, emit = [each.element for each in sources], builder()
+    elements = [each.element for each in sources]
+    emit = builder()
     with emit.inside(region_taking([Type(each) for each in elements] * 2)) as region:
         results = compilation().call(combine_fn, *map(tensor, region.arguments))
         results = [to_tensor(each) for each in as_tuple(results)]
@@ -51,7 +52,8 @@ def reduce(input: Any, axis: int | None, combine_fn: Any, keep_dims: bool = Fals
     For a tuple of tiles, the function takes a scalar of each, then another of each, and returns a tuple.
     """
     sources = _sources(input)
-    shape, combiner = sources[0].shape, _combiner(sources, combine_fn)
+    shape = sources[0].shape
+    combiner = _combiner(sources, combine_fn)
     axes = range(len(shape)) if axis is None else [axis_from(axis, len(shape))]
     values = combiner.operands([each.handle for each in sources])
     for each in reversed(axes):  # one axis at a time, because flattening a tile first may move its elements
@@ -66,7 +68,8 @@ def reduce(input: Any, axis: int | None, combine_fn: Any, keep_dims: bool = Fals
 def associative_scan(input: Any, axis: int, combine_fn: Any, reverse: bool = False) -> Any:
     """The inclusive prefixes along `axis` of a tile or a tuple, under an associative function as for `reduce`."""
     sources = _sources(input)
-    axis, combiner = axis_from(axis, len(sources[0].shape)), _combiner(sources, combine_fn)
+    axis = axis_from(axis, len(sources[0].shape))
+    combiner = _combiner(sources, combine_fn)
     values = combiner.operands([each.handle for each in sources])
     scan = builder().emit("scan", values, types_of(values), [combiner.region], axis=axis, reverse=bool(reverse))
     results = combiner.checked(scan.results)
@@ -75,7 +78,8 @@ def associative_scan(input: Any, axis: int, combine_fn: Any, reverse: bool = Fal
 
 def gather(src: Any, index: Any, axis: int) -> tensor:
     """The elements of `src` at `index` along `axis`, as NumPy's `take_along_axis`. Indices are clamped to the axis."""
-    src, index = to_tensor(src), to_tensor(index)
+    src = to_tensor(src)
+    index = to_tensor(index)
     axis = axis_from(axis, len(src.shape))
     if not index.element.is_integer:
         raise mistake(f"indices must be integers, not {index.dtype}")
@@ -86,7 +90,8 @@ def gather(src: Any, index: Any, axis: int) -> tensor:
 
 
 def _sum_type(a: tensor, b: tensor, out_dtype: dtype) -> Scalar:
-    element, wanted = number_type(a), element_from(out_dtype)
+    element = number_type(a)
+    wanted = element_from(out_dtype)
     if element != b.element and not (a.dtype.is_fp8() and b.dtype.is_fp8()):
         raise mistake(f"cannot multiply {a.dtype} by {b.dtype}", "Convert both operands to one type with `.to`.")
     if element == I8:
@@ -95,7 +100,22 @@ def _sum_type(a: tensor, b: tensor, out_dtype: dtype) -> Scalar:
         raise mistake(f"dot takes floats or int8, not {a.dtype}", "Convert the operands with `.to`.")
     if wanted == BF16 or (element.bits <= 16 and element != BF16 and wanted not in (F16, F32)):
         raise mistake(f"dot cannot sum in {out_dtype}", "Sum in tl.float32, and convert the result.")
-    return F64 if element == F64 else F16 if wanted == F16 and element not in (F32, BF16) else F32
+    if element == F64:
+        return F64
+    return F16 if wanted == F16 and element not in (F32, BF16) else F32
+
+
+def _precision(a: tensor, input_precision: str | None, allow_tf32: bool | None) -> str:
+    """The keyword comes first, then the environment, then `allow_tf32`, and last the launch's default."""
+    if input_precision is not None and allow_tf32 is not None:
+        raise mistake("give input_precision or allow_tf32, not both")
+    if input_precision is None and a.element == F32:
+        input_precision = compilation().reads.variable("TRITON_F32_DEFAULT") or None
+    if input_precision is None and allow_tf32 is not None:
+        input_precision = "tf32" if allow_tf32 else "ieee"
+    if input_precision is None:
+        input_precision = compilation().settings.dot_precision
+    return choice("input_precision", str(input_precision).lower(), _PRECISIONS)
 
 
 def dot(
@@ -112,23 +132,19 @@ def dot(
     The sum's type is `out_dtype`, or else that of `acc`, or else float32; int8 sums in int32. For float32 operands,
     `input_precision` permits "tf32" (the default), "tf32x3", "bf16x3" or "bf16x6", or demands "ieee".
     """
-    a, b = to_tensor(input), to_tensor(other)
+    a = to_tensor(input)
+    b = to_tensor(other)
     cannot = f"cannot multiply a {sides(a.shape)} tile by a {sides(b.shape)} tile"
     if not 2 <= len(a.shape) == len(b.shape):
         raise mistake(cannot, "Both need the same number of axes, two or more.")
     if a.shape[-1] != b.shape[-2] or a.shape[:-2] != b.shape[:-2]:
         raise mistake(cannot, f"The {'batch' if a.shape[-1] == b.shape[-2] else 'inner'} sizes must match.")
-    if input_precision is None:
-        permitted = compilation().settings.dot_precision if allow_tf32 is None else "tf32" if allow_tf32 else "ieee"
-        chosen = compilation().reads.variable("TRITON_F32_DEFAULT") if a.element == F32 else None
-        input_precision = chosen or permitted
-    elif allow_tf32 is not None:
-        raise mistake("give input_precision or allow_tf32, not both")
-    precision = choice("input_precision", str(input_precision).lower(), _PRECISIONS)
+    precision = _precision(a, input_precision, allow_tf32)
 
     if out_dtype is None:
         out_dtype = float32 if acc is None else to_tensor(acc).dtype
-    element, shape = _sum_type(a, b, out_dtype), (*a.shape[:-1], b.shape[-1])
+    element = _sum_type(a, b, out_dtype)
+    shape = (*a.shape[:-1], b.shape[-1])
     acc = tensor(filled(0, element, shape)) if acc is None else to_tensor(acc)
     if acc.handle.type != Type(element, shape):
         message = f"the product is a {sides(shape)} tile of {dtype.of(element)}, but the accumulator is {acc}"

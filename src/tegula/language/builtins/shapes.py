@@ -45,7 +45,8 @@ def num_programs(axis: int) -> tensor:
 
 def arange(start: int, end: int) -> tensor:
     """The int32 row `start`, `start + 1`, ... `end - 1`. Both bounds are constants."""
-    start, end = integer(start, "the start of arange"), integer(end, "the end of arange")
+    start = integer(start, "the start of arange")
+    end = integer(end, "the end of arange")
     if end <= start:
         raise mistake(f"arange({start}, {end}) is empty", "A tile has at least one element.")
     if not (fits(start, I32) and fits(end - 1, I32)):
@@ -56,7 +57,8 @@ def arange(start: int, end: int) -> tensor:
 
 def full(shape: Any, value: Any, dtype: dtype) -> tensor:
     """A tile of `shape` and `dtype`, with `value` in every element."""
-    shape, element = shape_from(shape), element_from(dtype)
+    shape = shape_from(shape)
+    element = element_from(dtype)
     if isinstance(value, NUMBERS):
         return tensor(filled(value, element, shape))
     if (value := to_tensor(value)).numel > 1:
@@ -88,7 +90,8 @@ def broadcast_to(input: Any, *lengths: Any, shape: Any = None) -> tensor:
 
 def reshape(input: Any, *lengths: Any, shape: Any = None, can_reorder: bool = False) -> tensor:
     """The same elements in another shape. Their row-major order is kept, whatever `can_reorder` permits."""
-    input, shape = to_tensor(input), shape_from(_listed(lengths, shape))
+    input = to_tensor(input)
+    shape = shape_from(_listed(lengths, shape))
     if math.prod(shape) != input.numel:
         advice = f"It has {input.numel} elements, and the new shape has {math.prod(shape)}."
         raise mistake(f"cannot reshape {input} to {list(shape)}", advice)
@@ -112,9 +115,11 @@ def item(input: Any) -> tensor:
 
 def expand_dims(input: Any, axis: Any) -> tensor:
     """`input` with a new axis of 1 at `axis`, or at each of a tuple of them."""
-    input, axes = to_tensor(input), as_tuple(axis)
+    input = to_tensor(input)
+    axes = as_tuple(axis)
     rank = len(input.shape) + len(axes)
-    added, old = {axis_from(each, rank) for each in axes}, iter(input.shape)
+    added = {axis_from(each, rank) for each in axes}
+    old = iter(input.shape)
     if len(added) < len(axes):
         raise mistake(f"the axes {list(axes)} name one axis twice")
     return reshape(input, tuple(1 if each in added else next(old) for each in range(rank)))
@@ -136,7 +141,8 @@ def squeeze(x: Any, dim: int) -> tensor:
 
 def permute(input: Any, *axes: Any, dims: Any = None) -> tensor:
     """`input` with its axes in the given order."""
-    input, given = to_tensor(input), _listed(axes, dims)
+    input = to_tensor(input)
+    given = _listed(axes, dims)
     order = [axis_from(axis, len(input.shape)) for axis in given]
     if sorted(order) != list(range(len(input.shape))):
         raise mistake(f"{list(given)} does not name each axis of {input} once")
@@ -150,7 +156,8 @@ def trans(input: Any, *axes: Any, dims: Any = None) -> tensor:
 
 def cat(input: Any, other: Any, can_reorder: bool = False, dim: int = 0) -> tensor:
     """Two tiles end to end along `dim`. Their order is kept, whatever `can_reorder` permits."""
-    input, other = to_tensor(input), to_tensor(other)
+    input = to_tensor(input)
+    other = to_tensor(other)
     axis = axis_from(dim, len(input.shape))
     rests = [(len(each.shape), each.shape[:axis], each.shape[axis + 1 :]) for each in (input, other)]
     if rests[0] != rests[1]:

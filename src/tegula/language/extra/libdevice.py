@@ -15,7 +15,8 @@ _INFINITY = float("inf")
 @library_function
 def _real(x, other=0):
     """`x` in the type that it and `other` are computed in."""
-    mine, theirs = tl.to_tensor(x).dtype, tl.to_tensor(other).dtype
+    mine = tl.to_tensor(x).dtype
+    theirs = tl.to_tensor(other).dtype
     tl.static_assert(mine.is_floating() or theirs.is_floating(), "this function takes floats. Convert with .to()")
     dtype: tl.constexpr = tl.float64 if mine.is_fp64() or theirs.is_fp64() else tl.float32
     return x.to(dtype) if isinstance(x, tl.tensor) else tl.full((), x, dtype)  # a cast would round 0.1 to float32 first
@@ -79,7 +80,8 @@ def ldexp(x, exponent):
     return tl.math.apply("ldexp", _real(x), tl.cast(exponent, tl.int32))
 
 
-fma_rn, scalbn = fma, ldexp
+fma_rn = fma
+scalbn = ldexp
 
 
 @library_function
@@ -150,7 +152,8 @@ def saturatef(x):
 @library_function
 def _directed_quotient(x, y, direction):
     """Rounds to nearest, and steps once towards `direction` if the exact remainder shows that it went the other way."""
-    x, y = _real(x, y), _real(y, x)
+    x = _real(x, y)
+    y = _real(y, x)
     quotient = tl.math.apply("div_rn", x, y)
     shortfall = tl.fma(quotient * -1.0, y, x) * tl.where(y < 0, -1.0, 1.0)
     step = tl.where(quotient < direction, shortfall > 0, shortfall < 0)

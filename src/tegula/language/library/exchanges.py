@@ -42,7 +42,9 @@ def update_narrow(pointer, mask, value, kind, sem, scope):
         target = (pointer.to(tl.pointer_type(tl.uint8)) + distance).to(tl.pointer_type(tl.uint16))
         new = _updated((old >> shift).to(value.dtype), value, kind).to(tl.uint16) << shift | (old & ~field)
         seen = tl.atomic_cas(target, tl.where(pending, old, 0), tl.where(pending, new, 0), sem, scope)
-        old, pending = tl.where(pending, seen, old), pending & (seen != old)
+        has_changed = pending & (seen != old)
+        old = tl.where(pending, seen, old)
+        pending = has_changed
         anchor = tl.max(tl.where(pending, pair, 0))
     return (old >> shift).to(value.dtype)
 

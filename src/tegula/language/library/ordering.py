@@ -31,7 +31,8 @@ def _compare_and_exchange(x, bit, mirrored, axis, descending):
     other = tl.gather(x, partner, axis)
     holds_smaller = ((index & bit) != 0) if descending else ((index & bit) == 0)
     if x.dtype.is_floating():
-        low, high = tl.where(holds_smaller, x, other), tl.where(holds_smaller, other, x)
+        low = tl.where(holds_smaller, x, other)
+        high = tl.where(holds_smaller, other, x)
         exchange = (high < low) | ((low != low) & (high == high))  # NaN counts as the largest value
         return tl.where(exchange, other, x)
     else:

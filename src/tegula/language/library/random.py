@@ -33,9 +33,13 @@ def philox(seed, c0, c1, c2, c3, n_rounds=10):
     tl.static_assert(tl.to_tensor(seed).dtype.is_int(), "the seed must be an integer")
     key = tl.cast(seed, tl.uint64)
     if tl.to_tensor(c0).dtype.primitive_bitwidth == 64:
-        word, k0, k1 = tl.uint64, key, tl.full((), 0, tl.uint64)
+        word = tl.uint64
+        k0 = key
+        k1 = tl.full((), 0, tl.uint64)
     else:
-        word, k0, k1 = tl.uint32, key.to(tl.uint32), (key >> 32).to(tl.uint32)
+        word = tl.uint32
+        k0 = key.to(tl.uint32)
+        k1 = (key >> 32).to(tl.uint32)
     return philox_impl(_as_word(c0, word), _as_word(c1, word), _as_word(c2, word), _as_word(c3, word), k0, k1, n_rounds)
 
 
