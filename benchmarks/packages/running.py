@@ -111,7 +111,7 @@ class Run:
         jobs = min(self.settings.jobs, sum(map(len, queues.values())))
         with ThreadPoolExecutor(jobs) as pool:
             list(pool.map(work, range(jobs)))
-        for path in (self.settings.scratch / "tegula").glob("*.tuning"):  # the cold phase timed no candidate
+        for path in (self.settings.scratch / "tegula").glob("*.tuning"):  # the cold phase shared the GPU
             path.unlink()
 
     def _drain(self, compiler: str, queue: deque[str]) -> None:

@@ -14,9 +14,11 @@ def spread(candidates: Sequence[T], count: int) -> list[T]:
     return [candidates[(2 * part + 1) * len(candidates) // (2 * count)] for part in range(count)]
 
 
-def _run_once(call: Callable[[], Any], quantiles: Sequence[float]) -> list[float]:
-    call()
-    return [1.0] * len(quantiles)
+def _time_once(call: Callable[[], Any], quantiles: Sequence[float]) -> Any:
+    """A rough time, on a GPU that other processes use too. What a tuner compiles next depends on it."""
+    from triton.testing import do_bench
+
+    return do_bench(call, warmup=0, rep=0, quantiles=quantiles)
 
 
 def _time_briefly(call: Callable[[], Any], quantiles: Sequence[float]) -> Any:
@@ -27,13 +29,13 @@ def _time_briefly(call: Callable[[], Any], quantiles: Sequence[float]) -> Any:
 
 
 def limit_tuning(compiler: str, count: int, *, timed: bool) -> None:
-    """Unless they are `timed`, candidates are compiled and run once."""
+    """Unless they are `timed`, candidates are compiled and timed only once."""
     tuner_class = importlib.import_module("triton.runtime.autotuner").Autotuner
     original = tuner_class.prune_configs
 
     def prune_configs(tuner: Any, keywords: dict[str, Any]) -> list[Any]:
         if not timed:
-            tuner.do_bench = _run_once
+            tuner.do_bench = _time_once
         elif compiler == "triton" or tuner.do_bench:  # Tegula keeps its own clock, unless the package replaced it
             tuner.do_bench = _time_briefly
         return spread(list(original(tuner, keywords)), count)

@@ -19,8 +19,9 @@ from tegula.runtime.config import Config
 from tegula.runtime.launch import heuristics as launch_heuristics
 from tegula.runtime.launch.interface import PLAIN_RUNS
 from tegula.runtime.tuning import autotuner
-from tegula.runtime.tuning.copies import Untimeable
-from tegula.runtime.tuning.trials import Trials
+from tegula.runtime.tuning.candidates import Candidates
+from tegula.runtime.tuning.trials import KernelTrials
+from tegula.runtime.tuning.tuner import Untimeable, race
 from tegula.version import VERSION
 
 
@@ -29,12 +30,13 @@ class Autotuner(autotuner.Autotuner):
 
     def _bench(self, /, *args: Any, config: Config, grid: Any, warmup: bool = False, **kwargs: Any) -> list[float]:
         """One configuration's milliseconds, where Triton gives three quantiles."""
-        with closing(Trials(self, grid, args, kwargs)) as trials:
-            if not trials.is_capturing:
+        with closing(Candidates(self, grid, args, kwargs)) as candidates:
+            trials = KernelTrials(candidates)
+            if trials.can_run:
                 with suppress(Untimeable):
-                    return [trials.time([config], math.inf)[config]] * 3
+                    return [race(trials, [config])[config]] * 3
             # A tie, so that the caller takes the first that builds.
-            return [0.0 if trials.builds(config, load=True) else math.inf] * 3
+            return [0.0 if candidates.builds(config) else math.inf] * 3
 
 
 class Heuristics(launch_heuristics.Heuristics):

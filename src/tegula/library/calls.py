@@ -126,6 +126,4 @@ def _run_through_temporaries(
 def seconds(op: Operator, inputs: Sequence[Any], options: Any, count: int, tf32: Tf32 = FULL_FLOAT32) -> float:
     """The median time of the op's kernels over `count` runs, without the host's work around them."""
     plan = _make_plan(op, inputs, options, (), tf32)[0]
-    launch = tuning.trial(plan, inputs)
-    launch()
-    return statistics.median(tuning.stopwatch(plan).runs(launch, count)) / 1000
+    return statistics.median(tuning.milliseconds(plan, inputs, count)) / 1000

@@ -256,7 +256,7 @@ def test_tuning_is_remembered_on_disk_and_spares_the_inputs(monkeypatch):
         assert_array_equal(ops.matmul(a, b, out=a, config="tune"), wanted)
     assert kernel_names(record) == ["product", "copy"]
     monkeypatch.setattr(calls, "_plans", {})
-    monkeypatch.setattr("tegula.library.planning.tuning._time", None)
+    monkeypatch.setattr("tegula.runtime.tuning.tuner.race", None)
     assert_array_equal(ops.matmul(b, b, config="tune", out=a), b @ b)
 
 

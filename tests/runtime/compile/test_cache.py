@@ -8,7 +8,7 @@ import pytest
 import tegula
 from tegula import cache
 from tegula.runtime.compile.program import Listing
-from tegula.runtime.tuning.time_records import Timings
+from tegula.runtime.tuning.tuner import Timings
 from tests.runtime.kernels import put, put_constant
 
 pytestmark = pytest.mark.usefixtures("empty_cache")

@@ -25,11 +25,11 @@ from tegula.runtime.launch.choices import Choices
 from tegula.runtime.launch.dispatch import BadCall
 from tegula.runtime.launch.heuristics import wrapped_kernel
 from tegula.runtime.launch.interface import REQUEST, KernelInterface, pass_down
-from tegula.runtime.tuning.copies import Untimeable
-from tegula.runtime.tuning.neighbours import best_neighbour, origin_of
+from tegula.runtime.tuning.candidates import Candidates
 from tegula.runtime.tuning.rehearsals import arrays_in
-from tegula.runtime.tuning.time_records import TimeRecord
-from tegula.runtime.tuning.trials import Trials
+from tegula.runtime.tuning.search import origin_of, search, with_more_warps
+from tegula.runtime.tuning.trials import KernelTrials
+from tegula.runtime.tuning.tuner import Postponed, Tuner, Untimeable
 
 _NUMBERS = frozenset({int, float, bool, str, type(None)})
 _PLAIN = enum.Enum, type, language.dtype, language.constexpr
@@ -62,7 +62,7 @@ class _Choice:
 
 
 class Autotuner(KernelInterface):
-    """Times every configuration once for each key and device, and then launches the fastest.
+    """Times the configurations once for each key and device, and then launches the fastest.
 
     The constructor's order and the public attributes are Triton's, because its clients subclass this.
     """
@@ -84,23 +84,31 @@ class Autotuner(KernelInterface):
         do_bench: Callable[..., Any] | None = None,
         cache_results: bool = False,
     ) -> None:
-        self.fn, self.arg_names = fn, arg_names
+        self.fn = fn
+        self.arg_names = arg_names
         *_, self.base_fn = layers(fn)
-        self.configs = ([configs] if isinstance(configs, Config) else list(configs or ())) or [Config({})]
+        listed = [configs] if isinstance(configs, Config) else list(configs or ())
+        self.configs = listed or [Config({})]
         for config in self.configs:
             if not hasattr(config, "all_kwargs"):
                 raise BadCall(f"@autotune takes a list of Config, such as Config({{'BLOCK': 128}}), not {config!r}")
         self.keys = [key] if isinstance(key, str) else list(key)
-        self.reset_to_zero, self.restore_value = list(reset_to_zero or ()), list(restore_value or ())
+        self.reset_to_zero = list(reset_to_zero or ())
+        self.restore_value = list(restore_value or ())
         self.pre_hook = pre_hook or self._zero_arrays
         self.post_hook = post_hook or _do_nothing
-        self.user_defined_pre_hook, self.user_defined_post_hook = bool(pre_hook), bool(post_hook)
+        self.user_defined_pre_hook = bool(pre_hook)
+        self.user_defined_post_hook = bool(post_hook)
         self.restore_copies: dict[str, Any] = {}
         pruning = prune_configs_by or {}
-        self.early_config_prune, self.perf_model = pruning.get("early_config_prune"), pruning.get("perf_model")
+        self.early_config_prune = pruning.get("early_config_prune")
+        self.perf_model = pruning.get("perf_model")
         self.configs_top_k = pruning.get("top_k", 1.0)
-        self.num_warmups, self.num_reps, self.use_cuda_graph = warmup, rep, use_cuda_graph
-        self.do_bench, self.cache_results = do_bench, cache_results
+        self.num_warmups = warmup
+        self.num_reps = rep
+        self.use_cuda_graph = use_cuda_graph
+        self.do_bench = do_bench
+        self.cache_results = cache_results
         self.cache: dict[tuple[Any, ...], Config] = {}
         self.nargs: dict[str, Any] | None = None
         self._by_place: dict[tuple[Any, ...], dict[Any, Config]] = {}  # `cache` cannot tell devices apart
@@ -139,7 +147,9 @@ class Autotuner(KernelInterface):
 
     def _key(self, named: dict[str, Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Triton's key, and what tells where the launch runs."""
-        key, device, blocks = [], None, ()
+        key = []
+        device = None
+        blocks = []  # the types inside descriptors and tuples, which Triton's key lacks
         for name in self.keys:
             if name in named:
                 value = named[name]
@@ -153,13 +163,14 @@ class Autotuner(KernelInterface):
                 while isinstance(value, tuple) and value:
                     value = value[0]
                 value = value.base if isinstance(value, TensorDescriptor) else value
-                blocks = (*blocks, getattr(value, "dtype", None))  # type: ignore[assignment]
+                blocks.append(getattr(value, "dtype", None))
             if device is None:
                 device = getattr(value, "device", None)
-        return tuple(key), (device, blocks, observers.STATE.host, ENVIRONMENT.get(INTERPRET))
+        return tuple(key), (device, tuple(blocks), observers.STATE.host, ENVIRONMENT.get(INTERPRET))
 
     def _known(self, key: tuple[Any, ...], place: tuple[Any, ...]) -> Config | None:
-        config, chosen = self.cache.get(key), self._by_place.get(key)
+        config = self.cache.get(key)
+        chosen = self._by_place.get(key)
         if config is None or chosen is None or chosen.get(None) is not config:
             return config  # not tuned, or put in the cache by hand
         return chosen.get(place)
@@ -179,7 +190,7 @@ class Autotuner(KernelInterface):
         if choice.pre_hook:
             named = dict(zip(self.arg_names, args, strict=False), **keywords, **choice.keywords)
             if ENTERED or "stream" in keywords:  # the launch may leave the library's current stream
-                with Trials(self, grid, args, keywords).on_stream():
+                with Candidates(self, grid, args, keywords).on_stream():
                     choice.pre_hook(named)
             else:
                 choice.pre_hook(named)
@@ -198,8 +209,8 @@ class Autotuner(KernelInterface):
             if known is not None:
                 config = known
             else:
-                with self._lock.held(), closing(Trials(self, grid, args, keywords)) as trials:
-                    config = self._choose(key, place, trials, warmup)
+                with self._lock.held(), closing(Candidates(self, grid, args, keywords)) as candidates:
+                    config = self._choose(key, place, candidates, warmup)
         self.keywords_with(config, keywords)  # which refuses a conflict
         best = origin_of(config)
         snapshot = copy.copy(self.keys), copy.copy(self.configs), dict(vars(best)), dict(best.kwargs)
@@ -220,56 +231,56 @@ class Autotuner(KernelInterface):
             )
         return merged
 
-    def _choose(self, key: tuple[Any, ...], place: tuple[Any, ...], trials: Trials, warmup: bool) -> Config:
+    def _choose(self, key: tuple[Any, ...], place: tuple[Any, ...], candidates: Candidates, warmup: bool) -> Config:
         if not REQUEST.target and (config := self._known(key, place)):
             return config  # another thread has tuned it meanwhile
-        configs = self._pruned(trials.arguments, trials.keywords | {"grid": trials.grid, "warmup": warmup})
+        configs = self._pruned(candidates.arguments, candidates.keywords | {"grid": candidates.grid, "warmup": warmup})
         if REQUEST.target:
-            return trials.first_that_builds(configs, load=False)
-        is_untimed = trials.is_simulated or not is_set("TEGULA_TUNE", "1")
-        configs = configs if is_untimed else trials.distinct(configs)
-        if len(configs) == 1 or is_untimed:
-            config = (
-                configs[0] if len(configs) == 1 else trials.first_that_builds(configs, load=trials.grid is not None)
-            )
+            return candidates.first_that_builds(configs, load=False)
+        trials = KernelTrials(candidates)
+        is_timed = not trials.is_simulated and is_set("TEGULA_TUNE", "1")
+        if is_timed:
+            configs = candidates.distinct(configs)
+        if len(configs) == 1:
+            config = configs[0]
+        elif not is_timed:
+            config = candidates.first_that_builds(configs, load=candidates.grid is not None)
         else:
-            config, settled = self._fastest(key, place, configs, trials)
-            if not settled:
+            config, is_settled = self._fastest(key, place, configs, trials)
+            if not is_settled:
                 return config
         if not warmup:
-            with trials.on_stream():
-                self.pre_hook(trials.named | config.all_kwargs(), reset_only=True)
+            with candidates.on_stream():
+                self.pre_hook(candidates.named | config.all_kwargs(), reset_only=True)
         self._choices.table.clear()
         earlier = self._by_place.get(key, {}) if key in self.cache else {}
         self._by_place[key] = earlier | {None: self.cache.setdefault(key, origin_of(config)), place: config}
         return config
 
     def _fastest(
-        self, key: tuple[Any, ...], place: tuple[Any, ...], configs: list[Config], trials: Trials
+        self, key: tuple[Any, ...], place: tuple[Any, ...], configs: list[Config], trials: KernelTrials
     ) -> tuple[Config, bool]:
         """The best configuration, and whether later launches should keep to it."""
-        record = TimeRecord(trials, key, problem=f"{describe_constant(key)} {place[1]}")
-        times = record.stored(configs)
-        untimed = [config for config in dict.fromkeys(configs) if config not in times]
-        ranked = sorted(configs, key=lambda config: times.get(config, math.inf))
-        if untimed and (trials.grid is None or trials.is_capturing):
-            return trials.first_that_builds(ranked, load=trials.grid is not None), False
+        candidates = trials.candidates
+        is_launch = candidates.grid is not None
         started = time.perf_counter()
+        tuner = Tuner(trials, f"{describe_constant(key)} {place[1]}", self.base_fn.__code__.co_filename)
         try:
-            times |= record.measured(untimed, min(times.values(), default=math.inf))
+            search(configs, tuner)
+        except Postponed:
+            return candidates.first_that_builds(tuner.ranked(configs), load=is_launch), False
         except Untimeable as reason:
             _report(f"Did not tune {trials.name} for {key}, since {reason}")
-            return trials.first_that_builds(ranked, load=True), True
-        ranked = sorted(configs, key=times.__getitem__)
-        config = ranked[0]
+            return candidates.first_that_builds(tuner.ranked(configs), load=True), True
         # A stored time may come from constexprs outside the key, for which other configurations fitted.
-        if config not in untimed or times[config] == math.inf:
-            config = trials.first_that_builds(ranked, load=trials.grid is not None)
-        if times[config] == math.inf:
+        config = candidates.first_that_builds(tuner.ranked(configs), load=is_launch)
+        if tuner.time_of(config) == math.inf:
             return config, False
-        if not (trials.is_empty or {"num_warps", "num_stages"} & {*self.arg_names, *trials.keywords}):
-            config = best_neighbour(config, times[config], record)
-        self.bench_time, self.configs_timings = time.perf_counter() - started, times
+        self.configs_timings = dict(tuner.times)
+        if is_launch and not trials.is_empty:
+            config = with_more_warps(config, tuner, candidates)
+        self.bench_time = time.perf_counter() - started
+        trials.warn()
         _report(f"Tuned {trials.name} for {key} in {self.bench_time:.2f} s: {config}")
         return config, not trials.is_empty
 
@@ -281,7 +292,8 @@ class Autotuner(KernelInterface):
             self.nargs = None
 
     def prune_configs(self, kwargs: dict[str, Any]) -> list[Config]:
-        configs, named = list(self.configs), self.nargs or {}
+        configs = list(self.configs)
+        named = self.nargs or {}
         if self.early_config_prune:
             configs = list(self.early_config_prune(self.configs, named, **kwargs) or ())
             if not configs:

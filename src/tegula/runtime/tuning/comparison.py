@@ -7,7 +7,8 @@ from tegula.runtime.config import Config
 from tegula.runtime.launch.plan import ReadyLaunch
 from tegula.runtime.tuning.copies import copy_bytes
 
-_SAMPLES, _SAMPLE_BYTES = 8, 1 << 19
+_SAMPLES = 8
+_SAMPLE_BYTES = 1 << 19
 # By width, as a share of the largest value. These let through another order of summation, and tf32.
 _TOLERANCES = {8: 0.25, 16: 0.05, 32: 0.01, 64: 1e-6}
 
@@ -35,7 +36,8 @@ class Comparison:
 
 def sample(view: ArrayView, stream: int) -> np.ndarray:
     """The array's span on the host, or evenly spread pieces of a long one."""
-    (start, stop), size = view.span, view.element.size
+    start, stop = view.span
+    size = view.element.size
     pieces = [(start, stop - start)]
     if stop - start > _SAMPLES * _SAMPLE_BYTES:
         last = (stop - start - _SAMPLE_BYTES) // size
@@ -54,6 +56,7 @@ def _disagree(view: ArrayView, before: np.ndarray, first: np.ndarray, second: np
         return not np.array_equal(one, other)
     touched = (one != old) | (other != old)  # what neither wrote may hold anything, and must not set the scale
     with np.errstate(all="ignore"):
-        one, other = first[touched].astype(np.float64), second[touched].astype(np.float64)
+        one = first[touched].astype(np.float64)
+        other = second[touched].astype(np.float64)
         scale = np.abs(one[np.isfinite(one)]).max(initial=0)
         return not np.allclose(one, other, rtol=0, atol=_TOLERANCES[view.element.bits] * scale, equal_nan=True)

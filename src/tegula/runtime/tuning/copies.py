@@ -21,12 +21,9 @@ from tegula.ir.types import SCALARS
 from tegula.runtime.arrays import ArrayView, view_of
 from tegula.runtime.interpreted import merged
 from tegula.runtime.launch.plan import ReadyLaunch
+from tegula.runtime.tuning.tuner import Untimeable
 
 _PAGE = 4096
-
-
-class Untimeable(Exception):
-    """Trials could do harm, for the reason that the message gives."""
 
 
 def copy_bytes(home: Device | None, destination: int, source: int, size: int, stream: int) -> None:

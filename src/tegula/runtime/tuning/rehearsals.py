@@ -8,7 +8,7 @@ substitute, since nothing shows whether it undoes the writes or only looks at th
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,10 +16,14 @@ from tegula.runtime.arrays import ArrayView, adapter_for, view_of
 from tegula.runtime.descriptors import TensorDescriptor
 from tegula.runtime.launch.plan import ReadyLaunch
 from tegula.runtime.tuning.comparison import sample
-from tegula.runtime.tuning.copies import Copy, PrivateCopies, Untimeable, storage_of
+from tegula.runtime.tuning.copies import Copy, PrivateCopies, storage_of
 from tegula.runtime.tuning.footprints import Footprint, addresses_written
+from tegula.runtime.tuning.tuner import Untimeable
 
-Candidate = tuple[ReadyLaunch, Footprint]
+
+class Entrant(NamedTuple):
+    launch: ReadyLaunch
+    footprint: Footprint
 
 
 def arrays_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -32,12 +36,12 @@ def arrays_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-def _written(candidates: Sequence[Candidate]) -> list[ArrayView]:
-    return [each.view for launch, footprint in candidates for each in launch.arrays if each.index in footprint.written]
+def _written(entrants: Sequence[Entrant]) -> list[ArrayView]:
+    return [each.view for launch, footprint in entrants for each in launch.arrays if each.index in footprint.written]
 
 
-def _read(candidates: Sequence[Candidate]) -> list[ArrayView]:
-    return [each.view for launch, footprint in candidates for each in launch.arrays if footprint.may_read(each.index)]
+def _read(entrants: Sequence[Entrant]) -> list[ArrayView]:
+    return [each.view for launch, footprint in entrants for each in launch.arrays if footprint.may_read(each.index)]
 
 
 class OnCopies:
@@ -62,13 +66,13 @@ class OnCopies:
             return self._private.twin(value, view_of(value, "array"))
         return value
 
-    def launches(self, candidates: Sequence[Candidate]) -> list[ReadyLaunch]:
-        written = _written(candidates)
-        self._private.add(written, [array.view for launch, _ in candidates for array in launch.arrays])
+    def launches(self, entrants: Sequence[Entrant]) -> list[ReadyLaunch]:
+        written = _written(entrants)
+        self._private.add(written, [array.view for launch, _ in entrants for array in launch.arrays])
         changed = {self._private.find(view.address) for view in written}
-        read = {self._private.find(view.address) for view in _read(candidates)}
+        read = {self._private.find(view.address) for view in _read(entrants)}
         self._fed_back = {each for each in changed & read if each}
-        return [self._private.moved(launch) for launch, _ in candidates]
+        return [self._private.moved(launch) for launch, _ in entrants]
 
     def reset(self, stream: int) -> None:
         """Runs before every trial: a counter that kept growing could lead a kernel out of bounds."""
@@ -103,23 +107,22 @@ class InPlace:
         self._listed = [view for view in listed if view.writable]
         self._saved: list[Copy] = []
 
-    def argument(self, value: Any) -> Any:
-        return value
-
-    def launches(self, candidates: Sequence[Candidate]) -> list[ReadyLaunch]:
-        if not all(self._covers(*candidate) for candidate in candidates):
+    def launches(self, entrants: Sequence[Entrant]) -> list[ReadyLaunch]:
+        if not entrants:
+            return []
+        if not all(self._covers(*entrant) for entrant in entrants):
             raise Untimeable("it writes through addresses that it loads, to arrays that restore_value does not name")
         named = {view.span for view in self._listed}
-        unlisted = [view for view in _written(candidates) if view.span not in named]
+        unlisted = [view for view in _written(entrants) if view.span not in named]
         # Restoring gaps would undo others' writes to them, and a write beyond a view would not be restored.
         if not all(map(_is_dense, self._listed)) or not all(_is_dense(x) and x.span == storage_of(x) for x in unlisted):
             raise Untimeable("it writes through addresses that it loads, and to a part of a larger array")
         saved = PrivateCopies(reach=lambda view: view.span)
         saved.add([*self._listed, *unlisted])
         for each in saved.copies:
-            each.refresh(candidates[0][0].stream)
+            each.refresh(entrants[0].launch.stream)
         self._saved = saved.copies
-        return [launch for launch, _ in candidates]
+        return [launch for launch, _ in entrants]
 
     def _covers(self, launch: ReadyLaunch, footprint: Footprint) -> bool:
         addresses = addresses_written(launch, footprint)
@@ -134,6 +137,9 @@ class InPlace:
 
     def prepare_first(self, prepare: Callable[[], None], stream: int) -> None:
         prepare()
+
+
+Place = OnCopies | InPlace
 
 
 def _is_dense(view: ArrayView) -> bool:

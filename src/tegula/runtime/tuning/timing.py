@@ -45,7 +45,8 @@ class Stopwatch:
         for _ in range(count):
             before()
             if self.gpu:
-                start, end = self.gpu.event(), self.gpu.event()
+                start = self.gpu.event()
+                end = self.gpu.event()
                 if self.flushed:
                     self.gpu.fill(self.flushed[0], 0, _FLUSH_BYTES, self.stream)
                 start.record(self.stream)
@@ -68,7 +69,8 @@ class Stopwatch:
     ) -> list[float]:
         """The times of as many calls as fill about that long, and of at least one."""
         times: list[float] = []
-        started, batch = time.perf_counter(), 1
+        started = time.perf_counter()
+        batch = 1
         while batch > 0:
             times += self.runs(call, batch, before, after)
             spent = max((time.perf_counter() - started) * 1e3, 1e-6)

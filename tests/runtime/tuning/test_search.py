@@ -1,0 +1,114 @@
+"""Which configurations get compiled and timed."""
+
+import itertools
+import math
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import tegula
+import tegula.language as tl
+from tegula import Config
+from tegula.runtime.tuning.search import search, with_more_warps
+
+SIDES = (16, 32, 64, 128)
+GRID = [
+    Config({"M": m, "N": n}, warps, stages)
+    for m, n, warps, stages in itertools.product(SIDES, SIDES, (2, 4, 8), (2, 3, 4))
+]
+
+
+class MadeUpTuner:
+    def __init__(self, time):
+        self.time = time
+        self.times = {}
+
+    def measure(self, configs):
+        self.times |= {config: self.time(config.all_kwargs()) for config in configs}
+
+    def time_of(self, config):
+        return self.times.get(config, math.inf)
+
+
+def searched(configs, time):
+    search(configs, tuner := MadeUpTuner(time))
+    return tuner.times
+
+
+def bowl(bottom):
+    return lambda keywords: 1 + sum(abs(math.log2(keywords[name] / value)) for name, value in bottom.items())
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_grid_is_searched_to_its_fastest_point_in_a_fraction_of_the_compiles(seed):
+    fastest = random.Random(seed).choice(GRID)
+    times = searched(GRID, bowl(fastest.all_kwargs()))
+    assert min(times, key=times.get) == fastest
+    assert set(times) <= set(GRID)
+    assert len(times) <= len(GRID) // 5
+
+
+def test_a_tile_that_gains_only_with_more_warps_is_found():
+    def time(keywords):
+        return 1 / keywords["M"] + abs(math.log2(keywords["M"] / keywords["num_warps"] / 16))
+
+    best = min(times := searched(GRID, time), key=times.get)
+    assert (best.kwargs["M"], best.num_warps) == (128, 8)
+
+
+def test_all_are_tried_if_nothing_on_the_way_compiles():
+    times = searched(GRID, lambda keywords: 1 if keywords == GRID[0].all_kwargs() else math.inf)
+    assert times[GRID[0]] == 1
+
+
+@pytest.mark.parametrize("configs", [GRID[:16], random.Random(0).sample(GRID, 40)], ids=["short", "scattered"])
+def test_a_list_that_is_no_large_grid_is_timed_whole(configs):
+    assert set(searched(configs, bowl({"M": 16}))) == set(configs)
+
+
+def test_a_grid_can_be_timed_whole(monkeypatch):
+    monkeypatch.setenv("TEGULA_TUNE_ALL", "1")
+    assert len(searched(GRID, bowl({"M": 16}))) == len(GRID)
+
+
+@pytest.mark.usefixtures("empty_cache")
+def test_a_restart_follows_the_stored_times_to_the_same_configuration(work):
+    def kernel(out, ROWS: tl.constexpr, WAY: tl.constexpr):
+        tl.store(out, ROWS + len(WAY))
+
+    configs = [Config({"ROWS": rows, "WAY": way}) for rows in range(6) for way in ("a", "bb", "ccc")]
+    seen = []
+    settings = {"pre_hook": lambda named, reset_only=False: seen.append(named["ROWS"] + len(named["WAY"]))}
+    settings["do_bench"] = lambda call, quantiles: seen[-1]
+    counts = []
+    for _ in range(2):
+        tegula.autotune(configs, [], **settings)(tegula.jit(kernel))[(1,)](out := np.zeros(1))
+        assert out[0] == 1
+        counts.append((work.count("tune"), work.count("compile")))
+    assert counts[0] == counts[1]
+    assert counts[0][1] < len(configs)
+
+
+@pytest.mark.parametrize(
+    ("milliseconds", "registers", "programs", "ptx", "warps"),
+    [
+        (1, 168, 4096, "wgmma", 8),
+        (1, 40, 16, "", 32),  # too few warps for the GPU, at every doubling
+        (1, 40, 4096, "", 4),
+        (1, 40, 16, "wgmma", 4),
+        (0.01, 168, 4096, "wgmma", 4),  # too short to pay for a compile
+    ],
+)
+def test_more_warps_are_compiled_only_where_they_promise_to_pay(milliseconds, registers, programs, ptx, warps):
+    def launch_of(config):
+        resources = SimpleNamespace(warps=config.num_warps, registers=registers)
+        return SimpleNamespace(artifact=SimpleNamespace(cuda=resources), asm={"ptx": ptx}), programs
+
+    device = SimpleNamespace(target="sm_90a", processors=132)
+    candidates = SimpleNamespace(device=device, launch_of=launch_of, binds_hints=lambda _: False, builds=bool)
+    tuner = MadeUpTuner(lambda keywords: milliseconds * 4 / keywords["num_warps"])
+    tuner.measure([winner := Config({}, 4)])
+    assert with_more_warps(winner, tuner, candidates).num_warps == warps
+    assert max(config.num_warps for config in tuner.times) == warps
