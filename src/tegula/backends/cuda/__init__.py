@@ -56,6 +56,51 @@ from tegula.passes.dead_code import remove_dead_code
 from tegula.passes.pipeline import tidy
 
 
+def lower(kernel: Kernel, target: str) -> Artifact:
+    features = Target.named(target)
+    artifact = fit(kernel, features)
+    compiled = assemble(artifact, kernel)
+    # The scheduler spends registers by an estimate, and only ptxas can tell whether they were there.
+    if any(overspent(compiled)) and any(op.name == "for" for op in kernel.body.walk()):
+        thrifty = fit(kernel, features, thrifty=True)
+        if thrifty.asm["cuda"] != artifact.asm["cuda"]:
+            return min(compiled, assemble(thrifty, kernel), key=overspent)
+    return compiled
+
+
+def fit(kernel: Kernel, target: Target, thrifty: bool = False) -> Artifact:
+    """Generates with the deepest rings that shared memory holds. A `thrifty` schedule spends no extra registers."""
+    if kernel.stage == "scheduled":
+        try:
+            return generate(kernel, target, Notes())
+        except (LookupError, ValueError, ArithmeticError, AssertionError, InternalError) as error:
+            # The verifier checks each op alone. What the passes promise across ops, edited text may not keep.
+            raise CompilationError(f"the ops of this scheduled IR do not fit together ({error!r})") from None
+    if target.has_wgmma:
+        with suppress(SharedMemoryFull):
+            return _with_deepest_rings(kernel, target, as_written=False, thrifty=thrifty)
+    # What slices a sum's columns in registers has to move an exchanged sum through shared memory.
+    return _with_deepest_rings(kernel, target, as_written=True, thrifty=thrifty)
+
+
+def _with_deepest_rings(kernel: Kernel, target: Target, as_written: bool, thrifty: bool) -> Artifact:
+    kernel = deeper(kernel) if target.has_wgmma else kernel
+    notes = Notes()
+    while True:
+        try:
+            return generate(schedule_kernel(kernel, target, notes, as_written, thrifty), target, notes)
+        except SharedMemoryFull:
+            smaller = shallower(kernel)
+            if not smaller:
+                raise
+            kernel = smaller
+            notes = Notes()
+        except BarrierInTurn as error:
+            thrifty = True  # which rotates no loop
+            notes = Notes()
+            notes.add(error.op, "loops: scheduled with no registers to spare, because a turn would hold a barrier")
+
+
 def schedule_kernel(kernel: Kernel, target: Target, notes: Notes, as_written: bool, thrifty: bool) -> Kernel:
     """With `as_written`, no product is exchanged for a wider instruction, and a cluster tries the rows first."""
     kernel = replace(kernel.copy(), stage="scheduled", guards=None if kernel.options.general else {})
@@ -130,47 +175,3 @@ def generate(kernel: Kernel, target: Target, notes: Notes) -> Artifact:
 def _arguments(kernel: Kernel) -> tuple[Argument, ...]:
     written = written_parameters(kernel)
     return tuple(Argument(value.name, str(value.type), at in written) for at, value in enumerate(kernel.parameters))
-
-
-def fit(kernel: Kernel, target: Target, thrifty: bool = False) -> Artifact:
-    """Generates with the deepest rings that shared memory holds."""
-    if kernel.stage == "scheduled":
-        try:
-            return generate(kernel, target, Notes())
-        except (LookupError, ValueError, ArithmeticError, AssertionError, InternalError) as error:
-            # The verifier checks each op alone. What the passes promise across ops, edited text may not keep.
-            raise CompilationError(f"the ops of this scheduled IR do not fit together ({error!r})") from None
-    if target.has_wgmma:
-        with suppress(SharedMemoryFull):
-            return _with_deepest_rings(kernel, target, as_written=False, thrifty=thrifty)
-    # What slices a sum's columns in registers has to move an exchanged sum through shared memory.
-    return _with_deepest_rings(kernel, target, as_written=True, thrifty=thrifty)
-
-
-def _with_deepest_rings(kernel: Kernel, target: Target, as_written: bool, thrifty: bool) -> Artifact:
-    kernel = deeper(kernel) if target.has_wgmma else kernel
-    notes = Notes()
-    while True:
-        try:
-            return generate(schedule_kernel(kernel, target, notes, as_written, thrifty), target, notes)
-        except SharedMemoryFull:
-            if not (smaller := shallower(kernel)):
-                raise
-            kernel = smaller
-            notes = Notes()
-        except BarrierInTurn as error:
-            thrifty = True  # which rotates no loop
-            notes = Notes()
-            notes.add(error.op, "loops: scheduled with no registers to spare, because a turn would hold a barrier")
-
-
-def lower(kernel: Kernel, target: str) -> Artifact:
-    features = Target.named(target)
-    artifact = fit(kernel, features)
-    compiled = assemble(artifact, kernel)
-    # The scheduler spends registers by an estimate, and only ptxas can tell whether they were there.
-    if any(overspent(compiled)) and any(op.name == "for" for op in kernel.body.walk()):
-        thrifty = fit(kernel, features, thrifty=True)
-        if thrifty.asm["cuda"] != artifact.asm["cuda"]:
-            return min(compiled, assemble(thrifty, kernel), key=overspent)
-    return compiled

@@ -84,9 +84,12 @@ class _Placer:
             return True
         # In another trip, the same address must be this thread's again, or the tile must have moved past itself.
         advances = [self.addresses.advance(second, loop) if loop.name == "for" else None for loop in loops]
-        side = max(second.shape, default=1) * (self.rank["blocks"] if self.rank else 1)
-        clear = strides == [1] and len(loops) == 1 and abs((advances[0] and advances[0].constant) or 0) >= side
-        return not clear and any(advance != 0 for advance in advances)
+        if all(advance == 0 for advance in advances):
+            return False
+        if strides != [1] or len(advances) != 1 or advances[0] is None:
+            return True
+        side = max(second.shape) * (self.rank["blocks"] if self.rank else 1)
+        return abs(advances[0].constant or 0) < side
 
     def _is_split(self, pointer: Value) -> bool:
         """Whether each block of the cluster has its own part of the pointers."""

@@ -64,9 +64,8 @@ def check_parts(kernel: Kernel, dimension: Dimension, side: int, blocks: int) ->
             raise Unsplittable(f"every block would repeat the {op.name} at {op.location}")
         if acquires(op) or releases(op):
             raise Unsplittable(f"the {op.name} at {op.location} orders the accesses of the whole program")
-        if writes(op) and any(
-            other is not op and aliasing.may_alias(op.operands[0], other.operands[0]) for other in accesses
-        ):
+        others = (other.operands[0] for other in accesses if other is not op)
+        if writes(op) and any(aliasing.may_alias(op.operands[0], pointer) for pointer in others):
             raise Unsplittable(f"the program may touch again what it stores at {op.location}")
         if writes(op) and _slides(kernel, op, dimension, side):
             raise Unsplittable(f"one block may overwrite what another stores at {op.location}")

@@ -53,7 +53,8 @@ def _put_after(program: Region, loop: Op, rest: Op) -> None:
     free = [op for op in place if not effects_of(op) and not any(value.shape for value in op.reads())]
     before = program.ops[: program.ops.index(loop) + 1]
     needed = behind([value for op in before if op not in free for value in op.reads()], before)
-    moved = [op for op in free if op not in needed] if all(op in free or op in before for op in place) else []
+    can_move = all(op in free or op in before for op in place)
+    moved = [op for op in free if can_move and op not in needed]
     program.ops = [op for op in program.ops if op not in moved]
     after = program.ops.index(loop) + 1
     program.ops[after:after] = [*moved, rest]

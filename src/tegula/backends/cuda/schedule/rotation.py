@@ -139,9 +139,8 @@ def _may_change_threads(loop: Op, products: list[Op], leading: list[Op], kernel:
     given = {tile.type for tile in tiles if tile not in inside}
     # A tile from before the loop may be another product's sum, which keeps that product's layout.
     others = (op for op in kernel.body.walk() if op.name == "mma" and op.result.type in given)
-    return any(
-        op["instruction"] != "wgmma" or op["warps"] != products[0]["warps"] or op["interleaved"] for op in others
-    )
+    warps = products[0]["warps"]
+    return any(op["instruction"] != "wgmma" or op["warps"] != warps or op["interleaved"] for op in others)
 
 
 def _deferred(body: Region, trailing: list[Op]) -> list[Op]:
@@ -170,6 +169,8 @@ def rotate(builder: Builder, loop: Op, rotation: Rotation) -> list[Op]:
     shared = _wait_again(body, rotation.trailing)
     zero, trips, one, *initial = loop.operands
     results = loop.results
+
+    # Sort the trip's ops by when they will run.
     deferred = _deferred(body, rotation.trailing)
     finishing = [op for op in downstream([op.result for op in rotation.trailing], deferred) if op.name != "mma"]
     issuing = [op for op in deferred if op not in finishing]
@@ -189,6 +190,7 @@ def rotate(builder: Builder, loop: Op, rotation: Rotation) -> list[Op]:
     handed = [value for value in dict.fromkeys(operands_of(deferred)) if value in made]
     body.results = [*(initial[at] if at in sums else value for at, value in enumerate(body.results)), *handed]
 
+    # The first trip comes before the loop, with nothing to finish.
     runs = Region()
     copies = dict(zip(body.arguments, [zero, *initial], strict=True))
     runs.ops = [op.copy(copies) for op in (*inputs, take, *rotation.leading, give, *rest, *late)]
@@ -197,6 +199,7 @@ def rotate(builder: Builder, loop: Op, rotation: Rotation) -> list[Op]:
     runs.ops = with_mma_waits(runs.ops, runs)
     leave_in_flight(runs.ops, runs)
 
+    # The loop goes on from the second trip, and its deferred ops read what the trip before has handed on.
     loop.results = [Value(value.type, value.name, loop) for value in results]
     loop.operands = [one, trips, one, *runs.results[: len(initial)]]
     carried = {value: carry(loop, start) for value, start in zip(handed, runs.results[len(initial) :], strict=True)}
@@ -205,10 +208,12 @@ def rotate(builder: Builder, loop: Op, rotation: Rotation) -> list[Op]:
     Region([], late).substitute(finished)
     body.results = [finished.get(value, value) for value in body.results]
 
+    # The last trip's deferred ops follow it.
     copies = dict(zip(body.arguments[1:], loop.results, strict=True))
     runs.ops += [loop, *(op.copy(copies) for op in deferred)]
     runs.results = [copies[sums[at]] if at in sums else loop.results[at] for at in range(len(results))]
 
+    # In the loop, both kinds of product are issued in one turn.
     factors = [op.operands[0] for op in rotation.trailing if op.operands[0] in carried.values()]
     packed = [Op("keep_packed", [factor], [], {}, [], loop.location) for factor in factors]
     overlapped = with_mma_waits([*packed, *inputs, take, *rotation.leading, *issuing, give, *rest], body)

@@ -137,7 +137,9 @@ class _Reduction:
             self._redux()
             return
         # Lanes that hold the same share out the results of many warps, which saves registers and a long chain.
-        sharers = math.gcd(1 << len(self.copies), count // 4) if count >= 16 and count % 4 == 0 else 1
+        sharers = 1
+        if count >= 16 and count % 4 == 0:
+            sharers = math.gcd(1 << len(self.copies), count // 4)
         sharing = sorted(self.copies)[: sharers.bit_length() - 1]
         share = count // sharers
         first = sum((kept.thread // distance % 2 * (share << bit) for bit, distance in enumerate(sharing)), ZERO)
@@ -192,7 +194,9 @@ class _Reduction:
         # Every lane needs every result, so they must be fetched back. Halving also selects twice for each shuffle.
         step = _SHUFFLE + len(self.op.regions[0].ops) / len(self.op.operands)
         left = layout.registers
-        halving = (rows - left) * (step + 2) + left * (len(self.lanes) - possible) * step + rows * _SHUFFLE
+        halving = (rows - left) * (step + 2)
+        halving += left * (len(self.lanes) - possible) * step  # the steps that have nothing left to halve
+        halving += rows * _SHUFFLE
         plain = rows * step * (1 if self._has_redux(self.lanes) else len(self.lanes))
         return possible if halving < 0.75 * plain else 0
 
