@@ -83,7 +83,8 @@ def read(path: Path, shape: type[T]) -> T | None:
 
 
 def write(path: Path, record: Any) -> None:
-    data, limit = storage.pack(path.suffix[1:], record), size_limit()
+    data = storage.pack(path.suffix[1:], record)
+    limit = size_limit()
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         storage.publish(path, data)
@@ -113,7 +114,8 @@ def _listing() -> list[Path]:
 
 def trim(limit: int) -> list[Entry]:
     """Removes entries until the rest fit in `limit` bytes, and returns them."""
-    present, removed = entries(), []
+    present = entries()
+    removed = []
     excess = sum(entry.size for entry in present) - limit
     for entry in present:
         if excess > 0 or not limit:

@@ -5,7 +5,7 @@ import importlib
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from typing import Any
@@ -26,6 +26,37 @@ class ProcessLock:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ProcessLock, ()
+
+
+class Locks:
+    """A lock for each key, which exists while it is in use."""
+
+    def __init__(self) -> None:
+        self._locks: dict[Any, threading.RLock] = {}
+
+    @contextmanager
+    def holding(self, key: Any) -> Iterator[None]:
+        held = key, os.getpid()  # after a fork, the thread that holds a lock is gone
+        with self._locks.setdefault(held, threading.RLock()):
+            try:
+                yield
+            finally:
+                self._locks.pop(held, None)
+
+
+class Once:
+    """Values that are each computed by one thread, while other keys go ahead in parallel."""
+
+    def __init__(self) -> None:
+        self.values: dict[Any, Any] = {}
+        self._locks = Locks()
+
+    def get(self, key: Any, compute: Callable[[], Any]) -> Any:
+        if key not in self.values:
+            with self._locks.holding(key):
+                if key not in self.values:
+                    self.values[key] = compute()
+        return self.values[key]
 
 
 _parsing = ProcessLock()

@@ -71,7 +71,8 @@ def _frozen(value: Any) -> Any:
 
 
 def _fill(shape: Any, value: Any, rest: bytes) -> Any:
-    origin, parts = typing.get_origin(shape), typing.get_args(shape)
+    origin = typing.get_origin(shape)
+    parts = typing.get_args(shape)
     if shape is Any:
         return _frozen(value)
     if origin in (types.UnionType, typing.Union):

@@ -43,15 +43,6 @@ def _element_type(dtype: DTypeLike) -> np.dtype:
     raise DtypeError(f"a buffer cannot hold {dtype!r}. It takes {', '.join(dlpack.CODES)}.")
 
 
-def _order(device: CudaDevice, producer: int, consumer: int) -> None:
-    # A graph cannot wait for work outside it. That must have finished before it is replayed.
-    if producer == consumer or (device.is_capturing(consumer) and not device.is_capturing(producer)):
-        return
-    filled = device.event()
-    filled.record(producer)
-    filled.delay(consumer)
-
-
 class Buffer:
     """An uninitialised row-major array, or a view of one. Strides count elements.
 
@@ -124,7 +115,8 @@ class Buffer:
     def as_strided(self, shape: Iterable[int], strides: Iterable[int], offset: int = 0) -> "Buffer":
         """A view that starts `offset` elements after this one's first. It must stay within the allocation."""
         view = copy.copy(self)
-        view.shape, view.strides = _integers(shape, "shape"), _integers(strides, "strides")
+        view.shape = _integers(shape, "shape")
+        view.strides = _integers(strides, "strides")
         view.address += _integers(offset, "offset")[0] * self.dtype.itemsize
         if len(view.shape) != len(view.strides):
             raise ShapeError(f"the shape {view.shape} and the strides {view.strides} differ in length")
@@ -237,6 +229,10 @@ class Buffer:
             raise BufferError("a Buffer is shared where it is, without a copy. Its numpy() method makes a host copy.")
         # The consumer's stream waits for ours. DLPack writes the default stream as 1, and "do not wait" as -1.
         if isinstance(self.device, CudaDevice) and stream != -1:
-            _order(self.device, self._stream(), 0 if stream is None or stream == 1 else stream)
+            ours = self._stream()
+            theirs = 0 if stream is None or stream == 1 else stream
+            # A graph cannot wait for work outside it. That must have finished before it is replayed.
+            if ours != theirs and (self.device.is_capturing(ours) or not self.device.is_capturing(theirs)):
+                self.device.order(ours, theirs)
         tensor = dlpack.Tensor(self.address, self.dtype, self.shape, self.strides, *place, False, self._owner)
         return dlpack.make_capsule(tensor, versioned=max_version is not None and max_version[0] >= 1)

@@ -10,7 +10,10 @@ import numpy as np
 from tegula.errors import DtypeError, LaunchError
 from tegula.ir.dtypes import dtype_named, name_of
 
-CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
+CPU = 1
+CUDA = 2
+CUDA_HOST = 3
+CUDA_MANAGED = 13
 NO_WAIT = -1  # in place of a stream
 
 # By DLPack's type code and width in bits.
@@ -31,7 +34,8 @@ CODES = {name: code for code, name in _NAMES.items()}
 _TENSOR = struct.Struct("=QiiiBBHQQQ")
 # What precedes it in a versioned capsule: major and minor version, context, deleter, flags.
 _HEADER = struct.Struct("=IIQQQ")
-_READ_ONLY, _COPIED = 1, 2
+_READ_ONLY = 1
+_COPIED = 2
 _NUMPY_HAS_VERSIONS = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
 
 # Prototypes of our own, since those of ctypes.pythonapi are shared with every other library in the process.

@@ -26,7 +26,7 @@ def export(
     from tegula.export.interface import checked_name, header
     from tegula.export.linking import find_compiler, link_library
     from tegula.export.memory import ExportError
-    from tegula.export.recording import record, rehearsals
+    from tegula.export.recording import dry_runs, record
     from tegula.export.sources import library_files
     from tegula.export.verification import verified
 
@@ -34,10 +34,11 @@ def export(
         raise ExportError(f"export takes a function that launches kernels or calls ops, not {function!r}")
     if not isinstance(example_args, list | tuple):
         raise ExportError(f"example_args must be a list or a tuple of arguments, not a {type(example_args).__name__}")
-    name, compiler = checked_name(name), find_compiler()
+    name = checked_name(name)
+    compiler = find_compiler()
     first = record(function, example_args)
     second = record(function, example_args, scrambled=True)
-    recording = verified(first, second, list(rehearsals(function, example_args)))
+    recording = verified(first, second, list(dry_runs(function, example_args)))
     link_library(
         compiler, name, {f"{name}.h": header(name, recording).encode(), **library_files(name, recording)}, Path(folder)
     )

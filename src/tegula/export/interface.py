@@ -7,7 +7,7 @@ from importlib import resources
 from string import Template
 
 from tegula.export.memory import ExportError, Region
-from tegula.export.recording import Recording
+from tegula.export.recording import RecordedCall
 
 # Keywords of either language, and macros that a program is likely to have.
 _RESERVED = frozenset(
@@ -34,7 +34,7 @@ def checked_name(name: object) -> str:
     return name
 
 
-def parameters(recording: Recording) -> dict[str, Region]:
+def parameters(recording: RecordedCall) -> dict[str, Region]:
     """The arrays that the C function takes, by their names there."""
     named: dict[str, Region] = {}
     for region in recording.regions:
@@ -56,7 +56,7 @@ def pointer_type(region: Region) -> str:
     return f"{'' if region.written else 'const '}{pointee} *"
 
 
-def header(name: str, recording: Recording) -> str:
+def header(name: str, recording: RecordedCall) -> str:
     arrays = parameters(recording)
     width = max(map(len, arrays), default=0)
     rows = (

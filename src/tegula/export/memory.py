@@ -85,7 +85,8 @@ def duplicate(value: Any, name: str) -> Any:
     if not adapter_for(type(value)):
         return value
     view = view_of(value, name)
-    (start, stop), size = view.span, view.element.size
+    (start, stop) = view.span
+    size = view.element.size
     if view.strides == row_major_strides(view.shape) or start == stop:
         copy = view.adapter.empty(view, view.shape, view.element)
     elif hasattr(flat := view.adapter.empty(view, ((stop - start) // size,), view.element), "as_strided"):

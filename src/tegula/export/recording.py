@@ -33,7 +33,7 @@ class Step:
 
 
 @dataclass
-class Recording:
+class RecordedCall:
     device: Device
     regions: list[Region]  # the examples, the results, then the rest in the order of their first use
     steps: list[Step]
@@ -106,7 +106,7 @@ def _change_integers(view: ArrayView, change: Change) -> None:
         write(view, view.span[0], change(values).tobytes())
 
 
-def rehearsals(function: Callable[..., Any], example_args: Sequence[Any]) -> Iterator[Recording]:
+def dry_runs(function: Callable[..., Any], example_args: Sequence[Any]) -> Iterator[RecordedCall]:
     """Calls with other values in the arrays of integers. Those may be invalid indices, so no kernel runs."""
     if any(view.element.is_integer for _, view in arrays_in(example_args, "")):
         for change in _CHANGES:
@@ -122,8 +122,8 @@ def record(
     *,
     scrambled: bool = False,
     integers: Change | None = None,
-) -> Recording:
-    """With `scrambled`, arrays of floats hold random values. With `integers`, it is one of the `rehearsals`."""
+) -> RecordedCall:
+    """With `scrambled`, arrays of floats hold random values. With `integers`, it is one of the `dry_runs`."""
     names = _argument_names(function, len(example_args))
     arguments = list(map(duplicate, example_args, names))
     examples = [pair for value, name in zip(arguments, names, strict=True) for pair in arrays_in(value, name)]
@@ -168,7 +168,7 @@ def record(
     for region in regions[len(examples) :]:
         if region.size and not watcher.knows((region.start, region.stop)):
             region.initial = watcher.first_contents(region)
-    return Recording(device, regions, steps, inputs)
+    return RecordedCall(device, regions, steps, inputs)
 
 
 def _only_device(launches: list[ReadyLaunch]) -> Device:

@@ -22,7 +22,7 @@ from tegula.backends.cpu.pool import pool_text
 from tegula.driver.cuda.description import Integers, encoding, function_attributes, launch_attributes
 from tegula.driver.parameters import FIRST_ARGUMENT, parameters_of
 from tegula.export import interface
-from tegula.export.recording import Recording, Step
+from tegula.export.recording import RecordedCall, Step
 from tegula.ir import recipes
 
 _ALIGNMENT = 256
@@ -45,7 +45,8 @@ class _Cpu:
     source = "cpu.c"
 
     def __init__(self, artifacts: Sequence[Artifact]) -> None:
-        self.artifacts, self.machine = artifacts, MACHINES[artifacts[0].resources["machine"]]
+        self.artifacts = artifacts
+        self.machine = MACHINES[artifacts[0].resources["machine"]]
         flags = (f'__builtin_cpu_supports("{flag}")' for flag in sorted(self.machine.flags - _IMPLIED_FLAGS))
         self.macros = {"PROCESSOR": _literal(self.machine.name), "SUPPORTED": " && ".join(flags) or "1"}
 
@@ -59,7 +60,8 @@ class _Cpu:
 
     def kernel(self, number: int, artifact: Artifact) -> tuple[str, str]:
         """What a kernel's row of the table refers to, and the row."""
-        code, messages = f"tegula_code_{number}", f"tegula_messages_{number}"
+        code = f"tegula_code_{number}"
+        messages = f"tegula_messages_{number}"
         texts = _braces(map(_literal, artifact.messages))
         row = [code, len(artifact.arguments), artifact.resources["scratch"], artifact.resources["work"], messages]
         return f"extern tegula_code {code};\nstatic const char *const {messages}[] = {texts};", _braces(row)
@@ -78,7 +80,8 @@ class _Cuda:
         return {}
 
     def kernel(self, number: int, artifact: Artifact) -> tuple[str, str]:
-        launch, cubin = artifact.cuda, f"tegula_cubin_{number}"
+        launch = artifact.cuda
+        cubin = f"tegula_cubin_{number}"
         assert launch is not None
         portable = artifact.target[-1].isdecimal() and "ptx" in artifact.asm
         code = [_literal(artifact.symbol), cubin, _literal(artifact.asm["ptx"]) if portable else "NULL"]
@@ -106,7 +109,7 @@ def _attributes(values: dict[int, int]) -> tuple[int, str]:
     return len(values), f"(struct tegula_attribute[]){rows}" if values else "NULL"
 
 
-def _variants(step: Step, recording: Recording) -> tuple[dict[int, int], list[Artifact]]:
+def _variants(step: Step, recording: RecordedCall) -> tuple[dict[int, int], list[Artifact]]:
     """The alignment that the fastest variant assumes of the caller's pointers, and the variants from the fastest."""
     compiled = step.launch.compiled
     leaves = [leaf for slot in compiled.slots for leaf in slot.leaves]
@@ -120,7 +123,7 @@ def _variants(step: Step, recording: Recording) -> tuple[dict[int, int], list[Ar
 
 
 class _Library:
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: RecordedCall) -> None:
         self.recording = recording
         self.variants = [_variants(step, recording) for step in recording.steps]
         self.artifacts = list({id(each): each for _, artifacts in self.variants for each in artifacts}.values())
@@ -135,7 +138,8 @@ class _Library:
 
     def _regions(self) -> Iterator[str]:
         """Places each region, at an address with the alignment that its kernels were compiled for, and fills it."""
-        starts, fills = [], []
+        starts = []
+        fills = []
         for number, region in enumerate(self.recording.regions):
             if region.public:
                 starts.append(f"tegula_start(&arrays[{number}])")
@@ -154,8 +158,10 @@ class _Library:
         yield from (f"TEGULA_TRY({fill});" for fill in fills)
 
     def _step(self, step: Step, aligned: dict[int, int], artifacts: list[Artifact]) -> Iterator[str]:
-        launch, fastest = step.launch, artifacts[0]
-        names, grid = [f"a[{index}]" for index in range(len(launch.numbers))], [f"{side}LL" for side in launch.grid]
+        launch = step.launch
+        fastest = artifacts[0]
+        names = [f"a[{index}]" for index in range(len(launch.numbers))]
+        grid = [f"{side}LL" for side in launch.grid]
         word_of = parameters_of(fastest).convert
         values = [
             "at[{}] + {}".format(*step.places[index])
@@ -180,7 +186,8 @@ class _Library:
         for step, (aligned, artifacts) in zip(self.recording.steps, self.variants, strict=True):
             body += self._step(step, aligned, artifacts)
         declarations, rows = zip(*(self.device.kernel(*pair) for pair in enumerate(self.artifacts)), strict=True)
-        arrays, parameters = [], []
+        arrays = []
+        parameters = []
         for number, (each, region) in enumerate(interface.parameters(self.recording).items()):
             extent = [region.start - region.view.address, region.size, region.view.element.size]
             arrays.append(_braces([_literal(each), f"array_{number}", *extent, region.written]))
@@ -208,7 +215,7 @@ class _Library:
         return "\n".join(lines)
 
 
-def library_files(name: str, recording: Recording) -> dict[str, bytes]:
+def library_files(name: str, recording: RecordedCall) -> dict[str, bytes]:
     """What the C compiler needs besides the header: exported.c, the files that it includes, and object code."""
     library = _Library(recording)
     files = {

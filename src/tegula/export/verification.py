@@ -3,7 +3,7 @@
 Only launches are recorded, so `kernel[grid](x * 2, y)` would turn the example's `x * 2` into a constant. The function
 is therefore recorded twice, on different values. Both recordings must agree, and the first one's launches, run on the
 second one's inputs, must give the second one's results. Integers cannot be changed under running kernels, since they
-may be indices. They are changed in rehearsals, which must prepare the same launches and constants.
+may be indices. They are changed in dry runs, which must prepare the same launches and constants.
 """
 
 from typing import Any, NoReturn
@@ -11,11 +11,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tegula.export.memory import ExportError, Region, elements
-from tegula.export.recording import Recording
+from tegula.export.recording import RecordedCall
 from tegula.ir.types import Pointer
 
 
-def _outline(recording: Recording) -> list[Any]:
+def _skeleton(recording: RecordedCall) -> list[Any]:
     regions = [(region.name, region.size, region.written) for region in recording.regions]
     steps = [
         (
@@ -38,7 +38,8 @@ def _refuse(region: Region) -> NoReturn:
 def _agree(region: Region, found: bytes, expected: bytes, *, exactly: bool) -> bool:
     if found == expected:
         return True
-    ours, theirs = elements(region.view, found), elements(region.view, expected)
+    ours = elements(region.view, found)
+    theirs = elements(region.view, expected)
     if exactly:
         return ours.tobytes() == theirs.tobytes()
     # Atomics meet in any order. Sums of floats then differ a little, and integers may be tickets that differ wholly.
@@ -47,7 +48,7 @@ def _agree(region: Region, found: bytes, expected: bytes, *, exactly: bool) -> b
     return np.allclose(ours.astype(float), theirs.astype(float), 0.05, 1e-3, equal_nan=True)
 
 
-def _replay(first: Recording, second: Recording, expected: dict[int, bytes], *, exactly: bool) -> Region | None:
+def _replay(first: RecordedCall, second: RecordedCall, expected: dict[int, bytes], *, exactly: bool) -> Region | None:
     """Runs the first recording's launches on the second's inputs, and gives a result that is not as expected."""
     for region, contents in zip(first.regions, second.inputs, strict=False):
         region.write(contents)
@@ -64,7 +65,7 @@ def _replay(first: Recording, second: Recording, expected: dict[int, bytes], *, 
     return None
 
 
-def verified(first: Recording, second: Recording, rehearsals: list[Recording]) -> Recording:
+def verified(first: RecordedCall, second: RecordedCall, dry_runs: list[RecordedCall]) -> RecordedCall:
     """The first recording, without those initial contents that were merely what the allocator left."""
     atomics = False
     for step in first.steps:
@@ -75,7 +76,7 @@ def verified(first: Recording, second: Recording, rehearsals: list[Recording]) -
                     f"{step.launch.compiled.name} makes a pointer from an integer, which would be an address in this "
                     "process. Pass the arrays themselves; a tuple of them may be indexed at run time."
                 )
-    if any(_outline(first) != _outline(other) for other in (second, *rehearsals)):
+    if any(_skeleton(first) != _skeleton(other) for other in (second, *dry_runs)):
         raise ExportError(
             "the function's launches, grids or numbers changed between two calls, and a library repeats one fixed "
             "sequence. They must follow from the arguments' shapes alone, not from values or a random generator."
@@ -95,7 +96,7 @@ def verified(first: Recording, second: Recording, rehearsals: list[Recording]) -
         _refuse(wrong)
 
     for number, (region, other) in enumerate(pairs):
-        others = {rehearsal.regions[number].initial for rehearsal in rehearsals} - {region.initial}
+        others = {dry_run.regions[number].initial for dry_run in dry_runs} - {region.initial}
         if region.initial != other.initial:
             region.initial = None
         elif region.initial is not None and others:

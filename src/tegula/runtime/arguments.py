@@ -5,43 +5,25 @@ and asks a value's `Kind` about anything that it cannot read itself. A new kind 
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tegula import language
-from tegula.errors import CompilationError, LaunchError, ShapeError
+from tegula.errors import LaunchError, ShapeError
 from tegula.frontend.signature import Constant, Descriptor, Dynamic, Specialised, Tuple
 from tegula.ir.nodes import Facts
-from tegula.ir.options import Options
 from tegula.ir.types import F32, I1, I32, I64, U64, Element, Pointer, Scalar
-from tegula.language.context import Settings
 from tegula.language.source import SourceFunction
 from tegula.runtime.arrays import ArrayView, adapter_for, view_at, view_of
 from tegula.runtime.compile.descriptions import describe_constant
 from tegula.runtime.descriptors import TensorDescriptor
 
 WIDE = 1 << 31  # the number of elements from which offsets need 64 bits
-IS_ONE, MULTIPLE_OF_16, NEGATIVE, FITS_INT32, MAY_BE_ADDRESS = (1 << bit for bit in range(5))
-OPTIONS = frozenset(option.name for option in fields(Options)) - {"general"}
-_TRUTHS = ("launch_pdl", "launch_cooperative_grid", "enable_fp_fusion", "debug")  # Triton takes 0 and 1 for these
-# Triton's other launch keywords. None of them can change what a kernel computes here.
-_IGNORED = frozenset(
-    """allowed_dot_input_precisions arch backend_name cluster_dims enable_reflect_ftz extern_libs instrumentation_mode
-    deprecated_fp8_dot_operand_dtypes supported_fp8_dtypes kpack matrix_instr_nonkdim max_num_imprecise_acc_default
-    num_buffers_warp_spec num_consumer_groups num_threads ptx_options ptx_version reg_dec_producer reg_inc_consumer
-    clc fpsan_homomorphic_casts min_shared_mem sched4reg stream warp_size waves_per_eu""".split()  # noqa: SIM905
-)
-_SETTINGS = frozenset({"default_dot_input_precision", "sanitize_overflow"})
-
-
-class UnknownKeyword(LaunchError, KeyError):
-    """Also a KeyError, as in Triton."""
-
-    __str__ = LaunchError.__str__
+IS_ONE, MULTIPLE_OF_16, NEGATIVE, FITS_INT32, MAY_BE_ADDRESS = (1 << bit for bit in range(5))  # an integer's traits
 
 
 class _Missing:
@@ -112,7 +94,7 @@ def overlap(start: int, stop: int, other_start: int, other_stop: int) -> bool:
 def integer_type(number: int) -> Scalar | None:
     if traits_of(number) & FITS_INT32:
         return I32
-    return I64 if -(1 << 63) <= number < 1 << 63 else U64 if 0 <= number < 1 << 64 else None
+    return next((each for each in (I64, U64) if each.limits[0] <= number <= each.limits[1]), None)
 
 
 @dataclass
@@ -144,11 +126,9 @@ class Arguments:
     @property
     def possible_addresses(self) -> list[int]:
         """The integers that may decide where a launch without arrays runs."""
-        return (
-            []
-            if self.arrays
-            else [each for each in self.numbers if type(each) is int and traits_of(each) & MAY_BE_ADDRESS]
-        )
+        if self.arrays:
+            return []
+        return [each for each in self.numbers if type(each) is int and traits_of(each) & MAY_BE_ADDRESS]
 
     @property
     def wide(self) -> bool:
@@ -167,8 +147,10 @@ class Arguments:
 
     def add_number(self, parameter: KernelParameter, name: str, value: Any, element: Element | None) -> Dynamic:
         integral = isinstance(value, int | np.integer | np.bool_)
-        if element is None:
-            element = I1 if isinstance(value, bool | np.bool_) else integer_type(int(value)) if integral else F32
+        if element is None and isinstance(value, bool | np.bool_):
+            element = I1
+        elif element is None:
+            element = integer_type(int(value)) if integral else F32
         if element is None:
             raise LaunchError(f"argument {name!r} does not fit in 64 bits")
         if isinstance(element, Pointer):
@@ -179,7 +161,8 @@ class Arguments:
         low, high = element.limits
         if not integral or not low <= int(value) <= high:
             raise LaunchError(f"argument {name!r} is {value}, which its type {element} cannot hold")
-        self.numbers.append(number := int(value))
+        number = int(value)
+        self.numbers.append(number)
         is_one = traits_of(number) & IS_ONE and not parameter.do_not_specialize
         return Dynamic(element, Facts(_divisor(parameter, number), 1 if is_one else None))
 
@@ -273,8 +256,9 @@ class _Numbers(Kind):
         return arguments.add_number(parameter, name, value, parameter.element)
 
     def split(self, value: Any, held: list[Any] | None) -> Parts:
-        plain = bool if isinstance(value, np.bool_) else int if isinstance(value, int | np.integer) else float
-        return None, (plain(value),)
+        if isinstance(value, np.bool_):
+            return None, (bool(value),)
+        return None, (int(value) if isinstance(value, int | np.integer) else float(value),)
 
 
 class _Tuples(Kind):
@@ -330,30 +314,3 @@ def alias_groups(count: int, clashes: Iterable[tuple[int, int]]) -> tuple[int, .
         kept, dropped = sorted(groups[place] for place in pair)
         groups = [kept if group == dropped else group for group in groups]
     return tuple(groups)
-
-
-def options_of(kernel: str, keywords: Mapping[str, Any], **defaults: Any) -> Options:
-    """The options among a launch's keywords. None stands for the default."""
-    if keywords.get("ir_override") is not None:
-        raise LaunchError(
-            f"{kernel}: ir_override names Triton's IR or PTX to run in place of the kernel, which Tegula cannot do. "
-            "Leave it out, or give Tegula's own IR to tegula.compile."
-        )
-    if unknown := keywords.keys() - OPTIONS - _SETTINGS - _IGNORED - {"ir_override"}:
-        raise UnknownKeyword(f"{kernel} has no parameter {min(unknown)!r}, and that is not a launch option either")
-    given = {name: value for name, value in keywords.items() if name in OPTIONS and value is not None}
-    given = {name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()}
-    given |= {name: bool(given[name]) for name in _TRUTHS if name in given}
-    try:
-        return Options(**defaults | given)
-    except CompilationError as error:
-        raise CompilationError(f"{kernel}: {error}") from None
-
-
-def settings_of(keywords: Mapping[str, Any], options: Options, *, debug_is_implied: bool, is_strict: bool) -> Settings:
-    """The interpreter implies `debug`, and has a finer test of overflow. Wide offsets are meant to outgrow int32."""
-    wanted = keywords.get("sanitize_overflow")
-    wanted = not debug_is_implied if wanted is None else wanted
-    checks_overflow = wanted and options.debug and not options.wide_offsets
-    precision = keywords.get("default_dot_input_precision") or Settings.dot_precision
-    return Settings(bool(checks_overflow), precision, is_strict)

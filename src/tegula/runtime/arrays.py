@@ -100,7 +100,8 @@ class Adapter:
             tensor = handover.borrow(array, device, has_private_streams=bool(self.framework))
         else:
             tensor = dlpack.read_array(array)
-        element, writable = element_of(tensor.dtype), not tensor.read_only
+        element = element_of(tensor.dtype)
+        writable = not tensor.read_only
         owner = _Lent(array, tensor.owner)
         return ArrayView(tensor.address, element, tensor.shape, tensor.strides, device, writable, owner, self)
 
@@ -162,7 +163,7 @@ class Adapter:
         return Buffer(shape, DTYPES[element], like.device) if like.device else NUMPY.empty(like, shape, element)
 
 
-# An array object's third word is its address. Every documented way to read that costs over a microsecond.
+# In NumPy's C API, an array's third word is its address. Every way to ask for it from Python costs a microsecond.
 _THIRD_WORDS = ctypes.cast(16, ctypes.POINTER(ctypes.c_uint64))
 _CONTIGUOUS = 0x3  # among NumPy's flags, in either order
 _ALIGNED = 0x100
@@ -211,7 +212,9 @@ class _NumPy(Adapter):
     is_told_stream = False
 
     def view(self, array: np.ndarray) -> ArrayView:
-        element, size, flags = element_of(array.dtype), array.itemsize, array.flags.num
+        element = element_of(array.dtype)
+        size = array.itemsize
+        flags = array.flags.num
         if not flags & _ALIGNED:
             raise LaunchError(f"its elements do not lie at multiples of {size} bytes. Pass a copy.")
         strides = tuple([stride // size for stride in array.strides])
@@ -307,16 +310,19 @@ def view_at(address: int) -> ArrayView | None:
     """An empty view, if the address is on a GPU that PyTorch or Tegula is using."""
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
-        gpus, adapter = [cuda_device(torch.cuda.current_device())], adapter_for(torch.Tensor)
+        gpus = [cuda_device(torch.cuda.current_device())]
+        adapter = adapter_for(torch.Tensor)
     else:
-        gpus, adapter = devices_in_use(), _DLPACK
+        gpus = devices_in_use()
+        adapter = _DLPACK
     gpu = next((each for each in gpus if each.allocation_at(address)), None)
     return ArrayView(address, SCALARS["u8"], (0,), (1,), gpu, True, None, adapter) if gpu and adapter else None
 
 
 def empty(like: ArrayView, shape: Sequence[int], element: Scalar) -> Any:
     """An uninitialised row-major array beside `like`, for a result or a workspace. Observers hear of it."""
-    announce(array := like.adapter.empty(like, tuple(shape), element))
+    array = like.adapter.empty(like, tuple(shape), element)
+    announce(array)
     return array
 
 

@@ -24,9 +24,13 @@ class Config:
                 f"a Config starts with a dictionary of constexprs, such as {{'BLOCK': 128}}, not {kwargs!r}"
             )
         self.kwargs = kwargs
-        self.num_warps, self.num_stages, self.num_ctas = num_warps, num_stages, num_ctas
-        self.maxnreg, self.persistent = maxnreg, persistent
-        self.pre_hook, self.ir_override = pre_hook, ir_override
+        self.num_warps = num_warps
+        self.num_stages = num_stages
+        self.num_ctas = num_ctas
+        self.maxnreg = maxnreg
+        self.persistent = persistent
+        self.pre_hook = pre_hook
+        self.ir_override = ir_override
 
     def all_kwargs(self) -> dict[str, Any]:
         """The keywords of a launch with this configuration."""

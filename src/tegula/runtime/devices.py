@@ -18,6 +18,7 @@ from tegula.runtime.observers import STATE
 # A miss in `os.environ` costs a quarter of a warm launch, and one in the dictionary behind it next to nothing.
 ENVIRONMENT = getattr(os.environ, "_data", os.environ)
 INTERPRET = os.environ.encodekey("TEGULA_INTERPRET") if ENVIRONMENT is not os.environ else "TEGULA_INTERPRET"
+_default_stream: Callable[[], int] = int  # it gives 0, more quickly than any function in Python
 _interpreters: dict[Device | None, Interpreter] = {}
 
 
@@ -39,13 +40,12 @@ def interpreter(memory: Device | None) -> Interpreter:
 
 def home_of(views: Mapping[str, ArrayView]) -> Device | None:
     """The device whose memory holds all the named arrays, or None for the host."""
-    first, home = "", None
-    for name, view in views.items():
-        if not first:
-            first, home = name, view.device
-        elif view.device is not home:
+    homes = [(name, view.device) for name, view in views.items()]
+    first, home = homes[0] if homes else ("", None)
+    for name, device in homes:
+        if device is not home:
             raise LaunchError(
-                f"argument {name!r} is on {_place(view.device)}, but {first!r} is on {_place(home)}. "
+                f"argument {name!r} is on {_place(device)}, but {first!r} is on {_place(home)}. "
                 "Move them to one device."
             )
     return home
@@ -100,15 +100,20 @@ def stream_readers(views: Iterable[ArrayView]) -> tuple[Callable[[], int], Calla
     """
     on_gpu = [view for view in views if view.device]
     if not on_gpu:
-        return int, int
+        return _default_stream, _default_stream
     return readers_on(on_gpu[0].device, (view.adapter for view in on_gpu))
 
 
 def readers_on(device: Any, adapters: Iterable[Adapter]) -> tuple[Callable[[], int], Callable[[], int]]:
     """`stream_readers` for arrays of these libraries on a GPU."""
     found = next(filter(None, (adapter.stream_reader(device) for adapter in adapters)), None)
-    inherited = found or int
-    return lambda: (current_stream(device) if ENTERED else 0) or inherited(), inherited
+    inherited = found or _default_stream
+
+    def current() -> int:
+        selected = current_stream(device) if ENTERED else None
+        return selected or inherited()
+
+    return current, inherited
 
 
 def stream_reader(views: Iterable[ArrayView]) -> Callable[[], int]:

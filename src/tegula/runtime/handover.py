@@ -28,10 +28,9 @@ class Handover:
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         _innermost.reset(self._token)
-        for device, stream, follower in () if failure else self.followers:
-            launched = device.event()
-            launched.record(stream)
-            launched.delay(follower)
+        if not failure:
+            for device, stream, follower in self.followers:
+                device.order(stream, follower)
 
 
 def borrow(array: Any, device: CudaDevice, *, has_private_streams: bool) -> dlpack.Tensor:

@@ -44,7 +44,8 @@ def staged(
     copy: Callable[[int, int, int], None],
 ) -> Iterator[list[Any]]:
     """The numbers, with pointers into copies that keep alignment and overlaps. What is written is copied back."""
-    moved, owners = list(numbers), []
+    moved = list(numbers)
+    owners = []
     for start, stop in merged([(array.start, array.stop) for array in arrays]):
         address, owner = allocate(stop - start + _ALIGNMENT)
         owners.append(owner)

@@ -1,40 +1,32 @@
 """`@jit`: a function that is compiled for each kind of arguments that it is launched with."""
 
 import inspect
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, NoReturn
 
 from tegula.errors import CompilationError, TegulaError
-from tegula.frontend.purity import is_ours
 from tegula.frontend.signature import Constant, Specialised, Tuple
-from tegula.ir.options import Options
-from tegula.language.context import Settings
 from tegula.language.source import SourceFunction
-from tegula.runtime.arguments import MISSING, OPTIONS, Arguments, KernelParameter, alias_groups, options_of, settings_of
-from tegula.runtime.compile.compiled import CompiledKernel, Slot
+from tegula.locks import Once
+from tegula.runtime.arguments import MISSING, Arguments, KernelParameter, alias_groups
+from tegula.runtime.compile.compiled import CompiledKernel
 from tegula.runtime.compile.declared import DeclaredKernel
 from tegula.runtime.compile.descriptions import forget_description, source_digest
-from tegula.runtime.compile.program import Once, Program, Variation, checked_target
+from tegula.runtime.compile.program import Program, Variation, checked_target
+from tegula.runtime.compile.slots import Slot
 from tegula.runtime.compile.translations import Translation, Translations
-from tegula.runtime.devices import device_of, interpreter, interpreting, is_set
+from tegula.runtime.devices import device_of, interpreter, interpreting
 from tegula.runtime.launch.dispatch import Dispatcher
 from tegula.runtime.launch.interface import REQUEST, KernelInterface
-from tegula.runtime.launch.plan import Plan, stream_handle
+from tegula.runtime.launch.plan import Plan, chosen_stream
+from tegula.runtime.options import options_and_settings, strict_target
 from tegula.runtime.stand_ins import stands_in, view_for
 from tegula.runtime.tracers import untraced
 
 
-def strict_target() -> str | None:
-    """The GPU that `tegula run --strict` also compiles each kernel for."""
-    return checked_target(name) if (name := os.environ.get("TEGULA_STRICT")) else None
-
-
-def _after(check: Callable[[], Any], build: Callable[[], CompiledKernel]) -> CompiledKernel:
-    check()
-    return build()
+def _is_interpreted() -> bool:
+    return interpreting() and not REQUEST.target
 
 
 def _constants_in(argument: Specialised) -> Any:
@@ -62,7 +54,9 @@ class JITFunction(SourceFunction, KernelInterface):
         self.do_not_specialize = list(do_not_specialize or ())
         self.do_not_specialize_on_alignment = list(do_not_specialize_on_alignment or ())
         self.pre_run_hooks: list[Callable[..., Any]] = []
-        self.debug, self.noinline, self.launch_metadata = debug, noinline, launch_metadata
+        self.debug = debug
+        self.noinline = noinline
+        self.launch_metadata = launch_metadata
 
     @cached_property
     def _translations(self) -> Translations:
@@ -152,8 +146,9 @@ class JITFunction(SourceFunction, KernelInterface):
         self.run = partial(JITFunction._run_after_hooks, self)  # type: ignore[method-assign]
 
     def _run_after_hooks(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
-        for hook in self.pre_run_hooks if REQUEST.plans is None else ():
-            hook(*args, **kwargs)
+        if REQUEST.plans is None:  # the tuner's planning is no launch
+            for hook in self.pre_run_hooks:
+                hook(*args, **kwargs)
         return type(self).run(self, *args, grid=grid, warmup=warmup, **kwargs)
 
     def preload(self, specialization_data: Any) -> NoReturn:
@@ -175,7 +170,7 @@ class JITFunction(SourceFunction, KernelInterface):
         self, signature: Mapping[str, Specialised], target: str, keywords: Mapping[str, Any]
     ) -> Program:
         """The IR for arguments that are only described. `keywords` are a launch's options."""
-        options, settings = self._choices(signature, keywords)
+        options, settings = options_and_settings(self, signature, keywords, is_interpreted=_is_interpreted())
         values = list(map(_constants_in, signature.values()))
         return self._translations.get(self, signature, options, settings, values, target).program
 
@@ -187,39 +182,27 @@ class JITFunction(SourceFunction, KernelInterface):
             compiled = DeclaredKernel.of(self.translate_signature(signature, each, keywords), signature, each)
         return compiled
 
-    def _choices(self, signature: Mapping[str, Specialised], keywords: Mapping[str, Any]) -> tuple[Options, Settings]:
-        is_debugged = self.debug or is_set("TRITON_DEBUG", "0")
-        checked = is_debugged or (interpreting() and not REQUEST.target)
-        defaults = {"debug": bool(checked), "enable_fp_fusion": is_set("TRITON_DEFAULT_FP_FUSION", "1")}
-        for name in OPTIONS.intersection(self.arg_names):  # a constexpr called num_warps is the option too
-            if isinstance(given := signature[name], Constant) and name.startswith("num_"):
-                with suppress(CompilationError):
-                    defaults |= {name: getattr(Options(**{name: given.value}), name)}
-        options = options_of(self.__name__, keywords, **defaults)
-        is_implied = not (is_debugged or keywords.get("debug"))
-        is_strict = not is_ours(self) and strict_target() is not None
-        return options, settings_of(keywords, options, debug_is_implied=is_implied, is_strict=is_strict)
-
     def _plan(self, values: Sequence[Any], keywords: dict[str, Any]) -> Plan:
         arguments = Arguments.of(self.params, values)
-        keywords = keywords | {"wide_offsets": True} if arguments.wide else keywords
-        options, settings = self._choices(arguments.signature, keywords)
+        if arguments.wide:
+            keywords = keywords | {"wide_offsets": True}
+        options, settings = options_and_settings(self, arguments.signature, keywords, is_interpreted=_is_interpreted())
         device = interpreter(None) if REQUEST.target else device_of(arguments.views)  # with a target, nothing runs
         target = REQUEST.target or device.target
         gpu = strict_target() if settings.is_strict else None
         translate_for = partial(self._translations.get, self, arguments.signature, options, settings, values)
-        # The code and its test must come from one translation.
-        translate = partial(Once().get, None, partial(translate_for, target))
-        build = partial(self._compile, translate, arguments, target)
-        if gpu and gpu != target:
-            build = partial(_after, partial(self._compile, partial(translate_for, gpu), arguments, gpu), build)
-        stream = None if keywords.get("stream") is None else stream_handle(keywords["stream"])
-        return Plan(
-            arguments, device, build, dict(zip(self.arg_names, values, strict=True)), stream, translate=translate
-        )
+        # The code, and the test of whether it is current, must come from one translation.
+        translate = partial(Once().get, target, partial(translate_for, target))
 
-    def _compile(self, translate: Callable[[], Translation], arguments: Arguments, target: str) -> CompiledKernel:
-        translation = translate()
+        def build() -> CompiledKernel:
+            if gpu and gpu != target:
+                self._compile(translate_for(gpu), arguments, gpu)
+            return self._compile(translate(), arguments, target)
+
+        named = dict(zip(self.arg_names, values, strict=True))
+        return Plan(arguments, device, build, named, chosen_stream(keywords), translate=translate)
+
+    def _compile(self, translation: Translation, arguments: Arguments, target: str) -> CompiledKernel:
         clashes = arguments.clashes(translation.program.written)
         variation = Variation(alias_groups(len(arguments.arrays), clashes) if clashes else ())
         slots = tuple(map(Slot.of, self.params, arguments.signature.values()))

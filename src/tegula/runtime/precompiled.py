@@ -10,8 +10,9 @@ from tegula.backends.artifact import Artifact
 from tegula.errors import CompilationError, FormatError, TegulaError
 from tegula.ir import recipes
 from tegula.ir.types import SCALARS
-from tegula.runtime.compile.compiled import CompiledKernel, Leaf, Slot
+from tegula.runtime.compile.compiled import CompiledKernel
 from tegula.runtime.compile.program import Listing, Program, Variation, checked_target, parse_any
+from tegula.runtime.compile.slots import Leaf, Slot
 from tegula.runtime.devices import device_of
 
 
@@ -79,7 +80,8 @@ def load(path: str | os.PathLike[str]) -> CompiledKernel:
 def from_bytes(data: bytes) -> CompiledKernel:
     saved = storage.unpack("kernel", data, _Saved)
     _check(saved)
-    program, first = Program(saved.listing), saved.variants[0]
+    program = Program(saved.listing)
+    first = saved.variants[0]
     for variant in saved.variants:
         program.artifacts.values[variant.artifact.target, variant.variation] = variant.artifact
     return CompiledKernel(program, saved.slots, first.artifact.target, first.variation, from_text=saved.from_text)
@@ -121,7 +123,8 @@ def _check_artifact(artifact: Artifact) -> None:
         checked_target(artifact.target)
     except CompilationError:
         raise FormatError(f"it is for the unknown target {artifact.target[:50]!r}") from None
-    resources, used = artifact.cuda, [guard.condition for guard in artifact.guards]
+    resources = artifact.cuda
+    used = [guard.condition for guard in artifact.guards]
     _require((resources is not None) == artifact.target.startswith("sm_"), "the launch resources")
     if resources:
         _require(0 < resources.threads <= 1024 and 0 < resources.cluster <= 16, "the launch resources")

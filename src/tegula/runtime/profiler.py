@@ -48,7 +48,8 @@ class _Trace(Observer):
     @contextmanager
     def launching(self, launch: ReadyLaunch) -> Iterator[None]:
         device: Any = launch.device
-        name, details = launch.compiled.name, {"device": device.name, "grid": launch.grid}
+        name = launch.compiled.name
+        details = {"device": device.name, "grid": launch.grid}
         launch.compiled.launcher(device)  # loading is no part of the kernel's time
         if not has_clock(device) or device.is_capturing(launch.stream):
             with self.working("launch", name, details):
@@ -59,7 +60,8 @@ class _Trace(Observer):
             anchor.record(launch.stream)
             device.synchronize(launch.stream)
             self.anchors[device] = anchor, self.now()
-        start, end = device.event(), device.event()
+        start = device.event()
+        end = device.event()
         start.record(launch.stream)
         with self.working("launch", name, details):
             yield
@@ -68,7 +70,8 @@ class _Trace(Observer):
 
     def finish(self) -> dict[str, Any]:
         for device, stream, name, details, start, end in self.on_gpus:
-            (anchor, passed), duration = self.anchors[device], start.elapsed_ms(end) * 1e3
+            (anchor, passed) = self.anchors[device]
+            duration = start.elapsed_ms(end) * 1e3
             track = f"GPU {device.index}, stream {stream:#x}"
             self.add(track, "kernel", name, passed + anchor.elapsed_ms(start) * 1e3, duration, details)
         return {"traceEvents": self.events, "displayTimeUnit": "ms"}

@@ -69,7 +69,8 @@ class CudaDevice:
         return Context(start_driver(), self.index)
 
     def load(self, artifact: Artifact) -> Launch:
-        image, resources = self._image(artifact), artifact.cuda
+        image = self._image(artifact)
+        resources = artifact.cuda
         assert resources is not None
         if resources.shared_bytes > self.shared_bytes:
             raise OutOfResources(
@@ -118,8 +119,12 @@ class CudaDevice:
             return self.processors * context.call(query, function, resources.threads, resources.shared_bytes)
         # A cluster cannot span groups of multiprocessors, so dividing the count of blocks would give too many.
         config = context.driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = resources.cluster * self.processors, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = resources.threads, 1, 1
+        config.gridDimX = resources.cluster * self.processors
+        config.gridDimY = 1
+        config.gridDimZ = 1
+        config.blockDimX = resources.threads
+        config.blockDimY = 1
+        config.blockDimZ = 1
         config.sharedMemBytes = resources.shared_bytes
         return context.call("cuOccupancyMaxActiveClusters", function, config)
 
@@ -205,6 +210,12 @@ class CudaDevice:
             self._spare_streams.append(stream)
         else:
             self.context.release("cuStreamDestroy", stream)
+
+    def order(self, earlier: int, later: int) -> None:
+        """Makes the work that is put in one stream from now on wait for what is in another. The host does not wait."""
+        event = self.event()
+        event.record(earlier)
+        event.delay(later)
 
     def is_capturing(self, stream: int) -> bool:
         """Whether work on the stream goes into a CUDA graph, in which case nothing may be timed or waited for."""

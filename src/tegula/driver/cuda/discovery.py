@@ -34,7 +34,9 @@ class Properties(NamedTuple):
 
 
 def _describe(driver: ctypes.CDLL, index: int) -> Properties:
-    handle, value, name = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(256)
+    handle = ctypes.c_int()
+    value = ctypes.c_int()
+    name = ctypes.create_string_buffer(256)
     driver.cuDeviceGet(ctypes.byref(handle), index)
     driver.cuDeviceGetName(name, len(name), handle)
     values = []

@@ -1,11 +1,9 @@
 """A compiled kernel: one artifact, the arguments that it accepts, and the more general variants behind it."""
 
-import json
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any
@@ -13,63 +11,22 @@ from typing import Any
 from tegula.backends.artifact import Artifact
 from tegula.driver.device import Device, Launch
 from tegula.errors import CompilationError, LaunchError
-from tegula.frontend.signature import Constant, Descriptor, Dynamic, Specialised
 from tegula.ir import recipes
 from tegula.ir.types import element_named
-from tegula.runtime.arguments import MISSING, Arguments, KernelParameter, is_wide, options_of
-from tegula.runtime.compile.descriptions import describe_constant
+from tegula.locks import Once
+from tegula.runtime.arguments import MISSING, Arguments, KernelParameter, is_wide, overlap
 from tegula.runtime.compile.loading import load_once
-from tegula.runtime.compile.program import Listing, Once, Program, Variation, leaves
+from tegula.runtime.compile.program import Listing, Program, Variation
+from tegula.runtime.compile.slots import Slot, mismatch, outline_of
 from tegula.runtime.devices import device_of
 from tegula.runtime.interpreted import Interpreter
 from tegula.runtime.launch.dispatch import Dispatcher
-from tegula.runtime.launch.plan import Plan, stream_handle
+from tegula.runtime.launch.plan import Plan, chosen_stream
+from tegula.runtime.options import options_of
 from tegula.runtime.tracers import untraced
 
 _ON_CPU = 1  # registers, and bytes of shared memory. Programs divide by both to work out their occupancy
 _OMITTED = type(MISSING)()  # a constexpr that was left out, and whose value is not kept
-
-
-@dataclass(frozen=True)
-class Leaf:
-    """What the code assumes of one flat argument."""
-
-    type: str
-    divisor: int = 1
-    equals: int | None = None
-    group: int = 0
-
-
-@dataclass(frozen=True)
-class Slot:
-    """One parameter, as it was compiled."""
-
-    name: str
-    leaves: tuple[Leaf, ...]
-    outline: str = "_"
-    is_constexpr: bool = False
-    converts: bool = False  # whether any number of a fitting kind becomes its type
-    default: tuple[bool | int | float | str | None, ...] = ()  # one value, if it may be left out
-
-    @staticmethod
-    def of(parameter: KernelParameter, argument: Specialised) -> "Slot":
-        flat = tuple(Leaf(str(each.element), **vars(each.facts)) for each in leaves(argument))
-        integer = isinstance(argument, Dynamic) and argument.element.is_integer and argument.element.bits > 1
-        value = argument.value if parameter.is_constexpr and isinstance(argument, Constant) else parameter.default
-        default = (value,) if type(value) in (type(None), bool, int, float, str) else ()
-        converts = integer or (isinstance(argument, Dynamic) and parameter.element is not None)
-        return Slot(parameter.name, flat, outline_of(argument), parameter.is_constexpr, converts, default)
-
-
-def outline_of(argument: Specialised, attributes: bool = True) -> str:
-    """All that is fixed about an argument, but for the types and facts of its leaves."""
-    if isinstance(argument, Dynamic):
-        return "_"
-    if isinstance(argument, Constant):
-        return repr(describe_constant(argument.value, attributes=attributes))[1:-1]
-    if isinstance(argument, Descriptor):
-        return f"a descriptor of {argument.block_shape} blocks, padded with {argument.padding}"
-    return f"({', '.join(outline_of(item, attributes) for item in argument.items)})"
 
 
 class _Stages(Mapping[str, Any]):
@@ -110,11 +67,15 @@ class CompiledKernel:
     def __init__(
         self, program: Program, slots: tuple[Slot, ...], target: str, variation: Variation, *, from_text: bool = False
     ) -> None:
-        self.program, self.slots, self.target, self.variation = program, slots, target, variation
+        self.program = program
+        self.slots = slots
+        self.target = target
+        self.variation = variation
         self.from_text = from_text  # such IR may already rely on its alias groups
         self.name = program.name
         self.artifact: Artifact = program.artifact(target, variation)
-        self._launchers, self._variants = Once(), Once()
+        self._launchers = Once()
+        self._variants = Once()
 
     def __repr__(self) -> str:
         return f"<CompiledKernel {self.name} for {self.target}>"
@@ -239,13 +200,15 @@ class CompiledKernel:
     @cached_property
     def _dispatchers(self) -> tuple[Dispatcher, Dispatcher]:
         """For calls with the constexprs in their places, and for calls without."""
-        full, moved = self._dispatcher(self.slots), tuple(sorted(self.slots, key=lambda slot: slot.is_constexpr))
+        full = self._dispatcher(self.slots)
+        moved = tuple(sorted(self.slots, key=lambda slot: slot.is_constexpr))
         return full, full if moved == self.slots else self._dispatcher(moved)
 
     def _dispatcher(self, slots: Sequence[Slot]) -> Dispatcher:
         parameters = []
         for index, slot in enumerate(slots):
-            default = slot.default[0] if slot.default else _OMITTED if slot.is_constexpr else MISSING
+            absent = _OMITTED if slot.is_constexpr else MISSING
+            default = slot.default[0] if slot.default else absent
             element = element_named(slot.leaves[0].type) if slot.converts else None
             parameters.append(KernelParameter(index, slot.name, slot.is_constexpr, default, element))
         return Dispatcher(self.name, parameters, partial(self._plan, slots, parameters))
@@ -254,10 +217,26 @@ class CompiledKernel:
         self, slots: Sequence[Slot], parameters: list[KernelParameter], values: Sequence[Any], keywords: dict[str, Any]
     ) -> Plan:
         arguments = Arguments.of(parameters, values)
+        self._check(slots, values, arguments, keywords)
+        chosen = self._for_clashes(arguments)
+        is_small_view = arguments.wide and not self.program.listing.options.wide_offsets  # of a wide storage
+        if is_small_view and chosen.artifact.guards and not self.program.is_scheduled:
+            chosen = chosen.variant(general=True)  # pointers reach further than TMA
+        # A launch key knows no other facts than these, and does not look inside objects, which may be changed.
+        flat = [leaf for slot in slots for leaf in slot.leaves]
+        repeatable = all(leaf.divisor in (1, 16) and leaf.equals in (None, 1) for leaf in flat)
+        repeatable &= all(outline_of(each) == outline_of(each, False) for each in arguments.signature.values())
+        named = {slot.name: value for slot, value in zip(slots, values, strict=True)}
+        return Plan(arguments, self._device_for(arguments), lambda: chosen, named, chosen_stream(keywords), repeatable)
+
+    def _check(
+        self, slots: Sequence[Slot], values: Sequence[Any], arguments: Arguments, keywords: dict[str, Any]
+    ) -> None:
+        """Refuses a launch that the code was not compiled for."""
         numbers = iter(arguments.numbers)
         for slot, value in zip(slots, values, strict=True):
             given = arguments.signature[slot.name]
-            if value is not _OMITTED and (problem := _mismatch(slot, given, numbers, self.program.listing.text)):
+            if value is not _OMITTED and (problem := mismatch(slot, given, numbers, self.program.listing.text)):
                 raise LaunchError(f"argument {slot.name!r} of {self.name} {problem}. Compile it for these arguments.")
         compiled_with = vars(self.program.listing.options)
         for option, value in vars(options_of(self.name, keywords, **compiled_with)).items():
@@ -269,28 +248,13 @@ class CompiledKernel:
                 f"argument {too_wide[0].name!r} spans 2^31 elements or more, and {self.name} was compiled for 32-bit "
                 "offsets. Compile it with wide_offsets=True."
             )
-        chosen = self._for_clashes(arguments)
-        if (
-            arguments.wide
-            and not compiled_with["wide_offsets"]
-            and chosen.artifact.guards
-            and not self.program.is_scheduled
-        ):
-            chosen = chosen.variant(general=True)  # a small view of a wide storage. Pointers reach further than TMA
-        flat = [leaf for slot in slots for leaf in slot.leaves]
-        repeatable = all(leaf.divisor in (1, 16) and leaf.equals in (None, 1) for leaf in flat)
-        # A launch key does not look inside objects, which may be changed.
-        repeatable &= all(outline_of(each) == outline_of(each, False) for each in arguments.signature.values())
-        named = {slot.name: value for slot, value in zip(slots, values, strict=True)}
-        stream = None if keywords.get("stream") is None else stream_handle(keywords["stream"])
-        return Plan(arguments, self._device_for(arguments), lambda: chosen, named, stream, repeatable)
 
     def _for_clashes(self, arguments: Arguments) -> "CompiledKernel":
         clashes = arguments.clashes(self.program.written)
         broken = [pair for pair in clashes if self.groups[pair[0]] != self.groups[pair[1]]]
         for pair in broken if self.from_text else ():
             first, second = (arguments.arrays[place] for place in pair)
-            if first.start < second.stop and second.start < first.stop:
+            if overlap(first.start, first.stop, second.start, second.stop):
                 raise LaunchError(
                     f"arguments {first.name!r} and {second.name!r} overlap, but the IR of {self.name} puts them in "
                     "different groups. Pass separate arrays."
@@ -312,27 +276,3 @@ class CompiledKernel:
 
             return cpu_device(self.target)
         return device
-
-
-def _names_same_functions(stored: str, outline: str, ir: str) -> bool:
-    """Older files hold a function as a digest that cannot be computed again. Their IR names what it inlined."""
-    pattern = r"function (\w+) \w+".join(map(re.escape, re.split(r"\b[0-9a-f]{64}\b", stored)))
-    match = re.fullmatch(pattern, outline)
-    return match is not None and all(f"function={json.dumps(name)}" in ir for name in match.groups())
-
-
-def _mismatch(slot: Slot, given: Specialised, numbers: Any, ir: str) -> str:
-    """How the argument differs from what the slot was compiled for, if it does."""
-    if (outline := outline_of(given)) != slot.outline and not _names_same_functions(slot.outline, outline, ir):
-        compiled, found = ("a run-time value" if text == "_" else text[:200] for text in (slot.outline, outline))
-        return f"was compiled as {compiled}, and is now {found}"
-    for leaf, argument, number in zip(slot.leaves, leaves(given), numbers, strict=False):
-        if leaf.type != str(argument.element) and (leaf.type, str(argument.element)) != ("i64", "i32"):
-            return f"was compiled as {leaf.type}, and is now {argument.element}"
-        if leaf.equals not in (None, number):
-            return f"was compiled for the value {leaf.equals}, and is now {number}"
-        if leaf.divisor > 1 and number % leaf.divisor:
-            if leaf.type.startswith("*"):
-                return f"was compiled for an address aligned to {leaf.divisor} bytes, which this array lacks"
-            return f"was compiled for multiples of {leaf.divisor}, and is now {number}"
-    return ""

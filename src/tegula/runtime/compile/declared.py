@@ -9,8 +9,9 @@ from tegula.driver.device import Device
 from tegula.frontend.signature import Dynamic, Specialised
 from tegula.ir.types import Scalar
 from tegula.runtime.arguments import Arguments, KernelParameter, alias_groups
-from tegula.runtime.compile.compiled import CompiledKernel, Slot
+from tegula.runtime.compile.compiled import CompiledKernel
 from tegula.runtime.compile.program import Listing, Program, Variation, leaves
+from tegula.runtime.compile.slots import Slot
 from tegula.runtime.devices import is_set
 from tegula.runtime.launch.dispatch import Dispatcher
 

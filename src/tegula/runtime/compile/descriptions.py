@@ -47,7 +47,8 @@ def forget_description(function: SourceFunction) -> None:
 
 def source_digest(function: SourceFunction) -> str:
     """Covers the function's text, and the helpers and constexprs that it names, directly or through helpers."""
-    functions, parts = [function], [describe_constant(function)]
+    functions = [function]
+    parts = [describe_constant(function)]
     for each in functions:
         for chain in chains(each.fn):
             value = meaning(each.fn, chain)

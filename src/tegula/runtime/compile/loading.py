@@ -11,7 +11,7 @@ from dataclasses import replace
 from tegula import storage
 from tegula.backends.artifact import Artifact
 from tegula.driver.device import Device, Launch
-from tegula.runtime.compile.program import Once
+from tegula.locks import Once
 
 _loaded: weakref.WeakKeyDictionary[Device, Once] = weakref.WeakKeyDictionary()
 

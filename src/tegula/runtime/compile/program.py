@@ -5,11 +5,8 @@ can meet a stale artifact.
 """
 
 import importlib
-import os
 import re
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -23,6 +20,7 @@ from tegula.ir.options import MOST_WARPS, Options
 from tegula.ir.parser import parse
 from tegula.ir.printer import to_text
 from tegula.ir.types import Pointer
+from tegula.locks import Once
 from tegula.runtime import observers
 
 _TARGET = re.compile(r"interpreter|cpu(:\w+)?|sm_[0-9]{2,3}[af]?", re.ASCII)
@@ -37,7 +35,8 @@ class Variation:
     aligned: bool = True  # keeps what is known about addresses
 
     def applied(self, kernel: Kernel) -> Kernel:
-        facts, groups = list(kernel.facts), iter(self.groups)
+        facts = list(kernel.facts)
+        groups = iter(self.groups)
         for index, parameter in enumerate(kernel.parameters):
             if isinstance(parameter.element, Pointer):
                 known = facts[index]
@@ -108,37 +107,6 @@ def leaves(argument: Specialised) -> Iterator[Dynamic]:
     elif not isinstance(argument, Constant):
         for item in argument.items:
             yield from leaves(item)
-
-
-class Locks:
-    """A lock for each key, which exists while it is in use."""
-
-    def __init__(self) -> None:
-        self._locks: dict[Any, threading.RLock] = {}
-
-    @contextmanager
-    def holding(self, key: Any) -> Iterator[None]:
-        held = key, os.getpid()  # after a fork, the thread that holds a lock is gone
-        with self._locks.setdefault(held, threading.RLock()):
-            try:
-                yield
-            finally:
-                self._locks.pop(held, None)
-
-
-class Once:
-    """Values that are each computed by one thread, while other keys go ahead in parallel."""
-
-    def __init__(self) -> None:
-        self.values: dict[Any, Any] = {}
-        self._locks = Locks()
-
-    def get(self, key: Any, compute: Callable[[], Any]) -> Any:
-        if key not in self.values:
-            with self._locks.holding(key):
-                if key not in self.values:
-                    self.values[key] = compute()
-        return self.values[key]
 
 
 class Program:

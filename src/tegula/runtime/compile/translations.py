@@ -18,10 +18,12 @@ from tegula.ir.options import Options
 from tegula.language.constants import unwrap
 from tegula.language.context import Settings
 from tegula.language.source import SourceFunction
+from tegula.locks import Locks
 from tegula.runtime import observers
-from tegula.runtime.compile.compiled import CompiledKernel, Slot
+from tegula.runtime.compile.compiled import CompiledKernel
 from tegula.runtime.compile.descriptions import describe_constant
-from tegula.runtime.compile.program import Listing, Locks, Program, Variation
+from tegula.runtime.compile.program import Listing, Program, Variation
+from tegula.runtime.compile.slots import Slot
 
 _MOST_ALTERNATIVES = 256  # under one key, where they are tested one by one
 

@@ -57,6 +57,10 @@ def stream_handle(stream: Any) -> int:
     return int(handle)
 
 
+def chosen_stream(keywords: dict[str, Any]) -> int | None:
+    return None if keywords.get("stream") is None else stream_handle(keywords["stream"])
+
+
 def handing_over(values: Iterable[Any], stream: Any = None) -> Handover:
     """For a launch with these arguments, and with this value for the keyword `stream`."""
     return Handover(partial(_stream_on, values, stream))
@@ -104,8 +108,8 @@ class ReadyLaunch:
         if self.compiled.is_declared:
             return ()
         written = self.compiled.program.written
-        found = ((array.view.adapter.write_notice(), place) for place, array in enumerate(self.arrays))
-        return tuple((notice, place) for notice, place in found if notice and self.arrays[place].index in written)
+        notices = [array.index in written and array.view.adapter.write_notice() for array in self.arrays]
+        return tuple((notice, place) for place, notice in enumerate(notices) if notice)
 
     def run(self) -> None:
         """Launches, unseen by observers."""
@@ -151,7 +155,8 @@ class Plan:
         return stream_readers(self.arguments.views.values())
 
     def ready(self) -> ReadyLaunch:
-        compiled, arrays = self.compile(), self.arguments.arrays
+        compiled = self.compile()
+        arrays = self.arguments.arrays
         sides = sides_of(self.grid(self.named) if callable(self.grid) else self.grid)
         stream, _ = self.stream_readers()
         launch = ReadyLaunch(compiled, self.device, sides, stream(), self.arguments.numbers, arrays)
