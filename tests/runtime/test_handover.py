@@ -10,7 +10,7 @@ import tegula
 from tegula.driver import Buffer, Stream
 from tegula.driver.cuda import device as cuda
 from tegula.runtime.arrays import BufferAdapter, register_adapter
-from tegula.runtime.launch.plan import stream_handle
+from tegula.runtime.streams import stream_handle
 from tests.emulator.device import EmulatedDevice
 from tests.runtime.kernels import add, put_at
 

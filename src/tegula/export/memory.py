@@ -10,7 +10,7 @@ from tegula.driver.dlpack import row_major_strides
 from tegula.errors import TegulaError
 from tegula.runtime.arrays import DTYPES, ArrayView, adapter_for, view_of
 from tegula.runtime.descriptors import TensorDescriptor
-from tegula.runtime.devices import stream_reader
+from tegula.runtime.streams import stream_reader
 from tegula.runtime.tuning.copies import copy_bytes
 
 

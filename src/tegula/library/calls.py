@@ -13,10 +13,10 @@ from tegula.library.planning.operands import Result
 from tegula.library.planning.plans import FULL_FLOAT32, Plan, Tf32
 from tegula.library.planning.workspaces import result_in
 from tegula.runtime.arrays import adapter_for, empty, view_of
-from tegula.runtime.devices import ENVIRONMENT, INTERPRET, stream_reader
-from tegula.runtime.launch.plan import handing_over
+from tegula.runtime.devices import ENVIRONMENT, INTERPRET
 from tegula.runtime.launch.warm import operand_reader
 from tegula.runtime.observers import STATE
+from tegula.runtime.streams import handing_over, stream_reader
 
 MOST_PLANS = 2048
 _plans: dict[Any, Plan] = {}

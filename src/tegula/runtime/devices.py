@@ -1,24 +1,21 @@
-"""Which device, and which of its streams, a set of arrays runs on."""
+"""Which device a set of arrays runs on."""
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 from tegula.driver.cuda.device import CudaDevice, cuda_device, cuda_devices
 from tegula.driver.device import Device
-from tegula.driver.streams import ENTERED, current_stream
 from tegula.errors import LaunchError
 from tegula.language import target_info
-from tegula.runtime.arrays import Adapter, ArrayView
+from tegula.runtime.arrays import ArrayView
 from tegula.runtime.interpreted import Interpreter
 from tegula.runtime.observers import STATE
 
 # A miss in `os.environ` costs a quarter of a warm launch, and one in the dictionary behind it next to nothing.
 ENVIRONMENT = getattr(os.environ, "_data", os.environ)
 INTERPRET = os.environ.encodekey("TEGULA_INTERPRET") if ENVIRONMENT is not os.environ else "TEGULA_INTERPRET"
-_default_stream: Callable[[], int] = int  # it gives 0, more quickly than any function in Python
 _interpreters: dict[Device | None, Interpreter] = {}
 
 
@@ -91,31 +88,3 @@ def _active_target() -> str:
 
 
 target_info.active_target = _active_target
-
-
-def stream_readers(views: Iterable[ArrayView]) -> tuple[Callable[[], int], Callable[[], int]]:
-    """Functions that give the arrays' current stream, and the one that they inherit from their library.
-
-    The two differ only inside `with Stream():`.
-    """
-    on_gpu = [view for view in views if view.device]
-    if not on_gpu:
-        return _default_stream, _default_stream
-    return readers_on(on_gpu[0].device, (view.adapter for view in on_gpu))
-
-
-def readers_on(device: Any, adapters: Iterable[Adapter]) -> tuple[Callable[[], int], Callable[[], int]]:
-    """`stream_readers` for arrays of these libraries on a GPU."""
-    found = next(filter(None, (adapter.stream_reader(device) for adapter in adapters)), None)
-    inherited = found or _default_stream
-
-    def current() -> int:
-        selected = current_stream(device) if ENTERED else None
-        return selected or inherited()
-
-    return current, inherited
-
-
-def stream_reader(views: Iterable[ArrayView]) -> Callable[[], int]:
-    """A function that gives the arrays' current stream: the one that `with Stream():` selects, or their library's."""
-    return stream_readers(views)[0]

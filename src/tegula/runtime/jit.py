@@ -19,9 +19,10 @@ from tegula.runtime.compile.translations import Translation, Translations
 from tegula.runtime.devices import device_of, interpreter, interpreting
 from tegula.runtime.launch.dispatch import Dispatcher
 from tegula.runtime.launch.interface import REQUEST, KernelInterface
-from tegula.runtime.launch.plan import Plan, chosen_stream
+from tegula.runtime.launch.plan import LaunchPlan
 from tegula.runtime.options import options_and_settings, strict_target
 from tegula.runtime.stand_ins import stands_in, view_for
+from tegula.runtime.streams import chosen_stream
 from tegula.runtime.tracers import untraced
 
 
@@ -182,7 +183,7 @@ class JITFunction(SourceFunction, KernelInterface):
             compiled = DeclaredKernel.of(self.translate_signature(signature, each, keywords), signature, each)
         return compiled
 
-    def _plan(self, values: Sequence[Any], keywords: dict[str, Any]) -> Plan:
+    def _plan(self, values: Sequence[Any], keywords: dict[str, Any]) -> LaunchPlan:
         arguments = Arguments.of(self.params, values)
         if arguments.wide:
             keywords = keywords | {"wide_offsets": True}
@@ -200,7 +201,7 @@ class JITFunction(SourceFunction, KernelInterface):
             return self._compile(translate(), arguments, target)
 
         named = dict(zip(self.arg_names, values, strict=True))
-        return Plan(arguments, device, build, named, chosen_stream(keywords), translate=translate)
+        return LaunchPlan(arguments, device, build, named, chosen_stream(keywords), translate=translate)
 
     def _compile(self, translation: Translation, arguments: Arguments, target: str) -> CompiledKernel:
         clashes = arguments.clashes(translation.program.written)

@@ -24,10 +24,11 @@ from tegula.library.planning.workspaces import result_in, workspace_in
 from tegula.runtime import arrays as adapters
 from tegula.runtime.arrays import ArrayView
 from tegula.runtime.config import Config
-from tegula.runtime.devices import device_of, stream_readers
+from tegula.runtime.devices import device_of
 from tegula.runtime.launch.interface import plan_of
 from tegula.runtime.launch.plan import ReadyLaunch
 from tegula.runtime.observers import OBSERVED, STATE
+from tegula.runtime.streams import stream_readers
 from tegula.runtime.tuning.timing import has_clock
 
 

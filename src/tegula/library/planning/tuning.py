@@ -8,8 +8,8 @@ from typing import Any
 from tegula.library.planning.plans import Plan
 from tegula.locks import ProcessLock
 from tegula.runtime.arrays import view_of
-from tegula.runtime.following import following
 from tegula.runtime.launch.plan import ReadyLaunch
+from tegula.runtime.streams import following
 from tegula.runtime.tuning.copies import PrivateCopies
 from tegula.runtime.tuning.timing import Stopwatch
 from tegula.runtime.tuning.tuner import Postponed, Trial, Trials, Tuner, Untimeable

@@ -21,8 +21,9 @@ from tegula.runtime.compile.slots import Slot, mismatch, outline_of
 from tegula.runtime.devices import device_of
 from tegula.runtime.interpreted import Interpreter
 from tegula.runtime.launch.dispatch import Dispatcher
-from tegula.runtime.launch.plan import Plan, chosen_stream
+from tegula.runtime.launch.plan import LaunchPlan
 from tegula.runtime.options import options_of
+from tegula.runtime.streams import chosen_stream
 from tegula.runtime.tracers import untraced
 
 _ON_CPU = 1  # registers, and bytes of shared memory. Programs divide by both to work out their occupancy
@@ -215,7 +216,7 @@ class CompiledKernel:
 
     def _plan(
         self, slots: Sequence[Slot], parameters: list[KernelParameter], values: Sequence[Any], keywords: dict[str, Any]
-    ) -> Plan:
+    ) -> LaunchPlan:
         arguments = Arguments.of(parameters, values)
         self._check(slots, values, arguments, keywords)
         chosen = self._for_clashes(arguments)
@@ -227,7 +228,9 @@ class CompiledKernel:
         repeatable = all(leaf.divisor in (1, 16) and leaf.equals in (None, 1) for leaf in flat)
         repeatable &= all(outline_of(each) == outline_of(each, False) for each in arguments.signature.values())
         named = {slot.name: value for slot, value in zip(slots, values, strict=True)}
-        return Plan(arguments, self._device_for(arguments), lambda: chosen, named, chosen_stream(keywords), repeatable)
+        return LaunchPlan(
+            arguments, self._device_for(arguments), lambda: chosen, named, chosen_stream(keywords), repeatable
+        )
 
     def _check(
         self, slots: Sequence[Slot], values: Sequence[Any], arguments: Arguments, keywords: dict[str, Any]

@@ -9,8 +9,9 @@ from tegula.errors import LaunchError
 from tegula.runtime.arguments import MISSING, KernelParameter, split
 from tegula.runtime.launch import warm
 from tegula.runtime.launch.keys import ARGUMENT, CONSTANT
-from tegula.runtime.launch.plan import Plan, ReadyLaunch, handing_over, stream_handle
+from tegula.runtime.launch.plan import LaunchPlan, ReadyLaunch
 from tegula.runtime.observers import OBSERVED, STATE
+from tegula.runtime.streams import handing_over, stream_handle
 from tegula.runtime.tracers import untraced
 
 if TYPE_CHECKING:
@@ -28,7 +29,10 @@ class Dispatcher:
     """
 
     def __init__(
-        self, name: str, parameters: Sequence[KernelParameter], plan: Callable[[Sequence[Any], dict[str, Any]], Plan]
+        self,
+        name: str,
+        parameters: Sequence[KernelParameter],
+        plan: Callable[[Sequence[Any], dict[str, Any]], LaunchPlan],
     ) -> None:
         self.name = name
         self._plan = plan
@@ -77,7 +81,7 @@ class Dispatcher:
                 self._remember(key, plan, launch)
         return launch.compiled
 
-    def _remember(self, key: Any, plan: Plan, launch: ReadyLaunch) -> None:
+    def _remember(self, key: Any, plan: LaunchPlan, launch: ReadyLaunch) -> None:
         stream, inherited_stream = plan.stream_readers()
         decision = warm.Decision(
             compiled=launch.compiled,
@@ -90,7 +94,7 @@ class Dispatcher:
         )
         self._table.remember(key, decision.packed())
 
-    def plan(self, args: Sequence[Any], keywords: dict[str, Any]) -> Plan:
+    def plan(self, args: Sequence[Any], keywords: dict[str, Any]) -> LaunchPlan:
         """What the full route would do, with nothing compiled or launched."""
         values, options = self._bind(args, keywords)
         with handing_over(values, options.get("stream")):
@@ -114,7 +118,7 @@ class Dispatcher:
         return values, options
 
 
-def _may_repeat(plan: Plan, launch: ReadyLaunch) -> bool:
+def _may_repeat(plan: LaunchPlan, launch: ReadyLaunch) -> bool:
     """Whether every call with the same key may do the same, with nothing but its numbers."""
     needs_bounds = getattr(plan.device, "needs_arrays", False) or launch.compiled.checks_bounds_on(plan.device)
     # No key tells an address on a GPU from any other integer.

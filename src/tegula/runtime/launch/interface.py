@@ -14,14 +14,14 @@ from tegula.language.pickling import reference_to
 from tegula.runtime import tracers
 from tegula.runtime.compile.compiled import CompiledKernel
 from tegula.runtime.compile.program import checked_target
-from tegula.runtime.launch.plan import Plan
+from tegula.runtime.launch.plan import LaunchPlan
 
 
 class _Request(threading.local):
     """What `run(warmup=True)` is asked for. It travels beside the call, so it passes through anybody's wrappers."""
 
     target: str | None = None
-    plans: list[Plan] | None = None  # if set, it collects plans and nothing is compiled
+    plans: list[LaunchPlan] | None = None  # if set, it collects plans and nothing is compiled
     submit: Callable[[Callable[[], CompiledKernel]], Any] | None = None  # if set, it is handed the compiling to do
 
 
@@ -29,7 +29,7 @@ REQUEST = _Request()
 
 
 @contextmanager
-def _requesting(target: str | None, plans: list[Plan] | None) -> Iterator[None]:
+def _requesting(target: str | None, plans: list[LaunchPlan] | None) -> Iterator[None]:
     previous = REQUEST.target, REQUEST.plans
     REQUEST.target = target
     REQUEST.plans = plans
@@ -39,9 +39,9 @@ def _requesting(target: str | None, plans: list[Plan] | None) -> Iterator[None]:
         REQUEST.target, REQUEST.plans = previous
 
 
-def plan_of(kernel: Any, grid: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Plan:
+def plan_of(kernel: Any, grid: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> LaunchPlan:
     """What `kernel[grid](*arguments, **keywords)` would do, with nothing compiled or launched."""
-    plans: list[Plan] = []
+    plans: list[LaunchPlan] = []
     with _requesting(REQUEST.target, plans):
         kernel.run(*arguments, grid=grid, warmup=True, **keywords)
     return plans[-1]

@@ -1,11 +1,9 @@
 """A launch, worked out in full by reflection. The warm route only remembers what this one decided."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from tegula.backends.artifact import Artifact
@@ -13,10 +11,7 @@ from tegula.driver.device import Device
 from tegula.errors import LaunchError
 from tegula.runtime import observers
 from tegula.runtime.arguments import Arguments, ArrayArgument
-from tegula.runtime.arrays import Adapter, ArrayView, adapter_for
-from tegula.runtime.descriptors import TensorDescriptor
-from tegula.runtime.devices import readers_on, stream_readers
-from tegula.runtime.handover import Handover
+from tegula.runtime.streams import stream_readers
 
 if TYPE_CHECKING:
     from tegula.runtime.compile.compiled import CompiledKernel
@@ -24,7 +19,6 @@ if TYPE_CHECKING:
 
 Sides = tuple[int, int, int]
 LONGEST_SIDE = (1 << 31) - 1
-_HANDLE_NAMES = ("cuda_stream", "ptr", "handle")  # of streams without __cuda_stream__
 
 
 def sides_of(grid: Any) -> Sides:
@@ -41,46 +35,6 @@ def sides_of(grid: Any) -> Sides:
         raise LaunchError(f"each side of a grid must be from 0 to {LONGEST_SIDE}, unlike those of {tuple(sides)}")
     x, y, z, *_ = *sides, 1, 1
     return (x, y, z) if x and y and z else (0, 0, 0)
-
-
-def stream_handle(stream: Any) -> int:
-    """The `CUstream` of any library's stream."""
-    if hasattr(stream, "__cuda_stream__"):
-        described = stream.__cuda_stream__  # early releases of cuda.core have a property
-        described = described() if callable(described) else described
-        is_known = isinstance(described, tuple | list) and len(described) == 2 and described[0] == 0
-        handle = described[1] if is_known else None
-    else:
-        handle = next((getattr(stream, name) for name in _HANDLE_NAMES if hasattr(stream, name)), stream)
-    if isinstance(handle, bool) or not isinstance(handle, Integral) or not 0 <= int(handle) < 1 << 64:
-        raise LaunchError(f"stream must be a stream or its handle, not {stream!r}")
-    return int(handle)
-
-
-def chosen_stream(keywords: dict[str, Any]) -> int | None:
-    return None if keywords.get("stream") is None else stream_handle(keywords["stream"])
-
-
-def handing_over(values: Iterable[Any], stream: Any = None) -> Handover:
-    """For a launch with these arguments, and with this value for the keyword `stream`."""
-    return Handover(partial(_stream_on, values, stream))
-
-
-def _stream_on(values: Iterable[Any], chosen: Any, device: Device) -> int:
-    if chosen is not None:
-        return stream_handle(chosen)
-    current, _ = readers_on(device, _adapters_of(values))
-    return current()
-
-
-def _adapters_of(values: Iterable[Any]) -> Iterator[Adapter]:
-    for value in values:
-        if isinstance(value, ArrayView):
-            yield value.adapter
-        elif isinstance(value, tuple):
-            yield from _adapters_of(value)
-        elif adapter := adapter_for(type(value.base if isinstance(value, TensorDescriptor) else value)):
-            yield adapter
 
 
 @dataclass
@@ -137,7 +91,7 @@ class ReadyLaunch:
 
 
 @dataclass
-class Plan:
+class LaunchPlan:
     """A launch whose arguments have been read, and whose code may not exist yet."""
 
     arguments: Arguments

@@ -14,11 +14,11 @@ from tegula.runtime.arrays import view_of
 from tegula.runtime.compile.compiled import CompiledKernel
 from tegula.runtime.config import Config
 from tegula.runtime.descriptors import TensorDescriptor
-from tegula.runtime.devices import device_of, stream_readers
-from tegula.runtime.following import following
-from tegula.runtime.jit import strict_target
+from tegula.runtime.devices import device_of
 from tegula.runtime.launch.interface import plan_of
-from tegula.runtime.launch.plan import Plan, ReadyLaunch, handing_over, stream_handle
+from tegula.runtime.launch.plan import LaunchPlan, ReadyLaunch
+from tegula.runtime.options import strict_target
+from tegula.runtime.streams import following, handing_over, stream_handle, stream_readers
 from tegula.runtime.tuning.rehearsals import arrays_in
 from tegula.runtime.tuning.tuner import show_progress
 
@@ -60,14 +60,14 @@ class Candidates:
         """For hooks, whose work must be in the launch's stream."""
         return following(self.views.values(), self.stream)
 
-    def plan(self, config: Config, named: dict[str, Any]) -> Plan:
+    def plan(self, config: Config, named: dict[str, Any]) -> LaunchPlan:
         """`named` are the launch's arguments, or stand for them."""
         given = [named[name] for name in self.kernel.arg_names[: len(self.arguments)]]
         arguments = [*given, *self.arguments[len(given) :]]  # the launch names any that are too many
         keywords = self.kernel.keywords_with(config, {name: named[name] for name in self.keywords})
         return plan_of(self.kernel.fn, self.grid, arguments, keywords)
 
-    def ready(self, config: Config, plan: Plan) -> ReadyLaunch:
+    def ready(self, config: Config, plan: LaunchPlan) -> ReadyLaunch:
         launch = plan.ready()
         self._launches[config] = launch.compiled, math.prod(launch.grid)
         return launch
@@ -93,7 +93,7 @@ class Candidates:
                 config.pre_hook(self.named | config.all_kwargs())
         return self._builds(config, self.plan(config, self.named), load)
 
-    def _builds(self, config: Config, plan: Plan, load: bool = True) -> bool:
+    def _builds(self, config: Config, plan: LaunchPlan, load: bool = True) -> bool:
         try:
             compiled = plan.compile()
             if load:  # only the device knows all that does not fit it
@@ -116,7 +116,7 @@ class Candidates:
         error.add_note(f"No configuration of {self.name} compiles. This is the error for {config!r}.")
         return error
 
-    def compile_all(self, plans: dict[Config, Plan]) -> Generator[Config, None, None]:
+    def compile_all(self, plans: dict[Config, LaunchPlan]) -> Generator[Config, None, None]:
         """Those that build, in order. They compile side by side, and closing the iterator cancels the rest."""
         pool = ThreadPoolExecutor(min(len(plans), os.cpu_count() or 1, _MOST_THREADS))
         try:
