@@ -122,15 +122,16 @@ def test_other_text_is_refused(text, message):
 def test_every_call_runs_from_its_text_into_outputs_of_the_inferred_shapes(host_backend, name, monkeypatch):
     """The interpreter checks every access, where a framework's own memory would be overrun in silence."""
 
-    def record(call, framework, compute, inputs):
-        called = decode(encode(Call.of(call.op, inputs, call.options)))
+    def record(node, results, *inputs):
+        _, op, options = node
+        called = decode(encode(Call.of(op, inputs, options)))
         arrays = [x.detach().numpy() for x in inputs if x is not None]
         inferred = called.results([ArrayType(x.shape, F32) for x in arrays])
         found = called.run(arrays, [np.empty(each.shape, each.element.numpy) for each in inferred])
-        for array, result in zip(found, results := original(call, framework, compute, inputs), strict=True):
+        for array, result in zip(found, results, strict=True):
             assert_allclose(array, result.detach(), rtol=1e-5, atol=1e-5)
-        seen.append(call.op.name)
-        return results
+        seen.append(op.name)
+        return original(node, results, *inputs)
 
     case, seen, original = CASES[name], [], autograd.record
     monkeypatch.setattr(autograd, "record", record)

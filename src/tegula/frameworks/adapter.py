@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tegula.errors import LaunchError
+from tegula.library.calls import check_one_library
 from tegula.library.operators import Operator
 from tegula.library.planning.plans import FULL_FLOAT32, Tf32
 from tegula.runtime.arrays import Adapter, adapter_for
 
 
 class FrameworkAdapter(Adapter):
-    call: Callable[..., list[Any]]  # runs or traces `(op, inputs, options, outputs)`, and records its derivatives
+    call: Callable[..., Sequence[Any]]  # runs or traces `(op, inputs, options, outputs)`, and records its derivatives
 
     def tf32(self, array: Any) -> Tf32:
         """The framework's own switches, as they apply to an op with this first input."""
@@ -27,6 +28,7 @@ class FrameworkAdapter(Adapter):
         if outputs:
             raise LaunchError(f"{op.name}: {self.framework}'s arrays cannot be written into. Leave `out` out.")
         arrays = op.named(options, inputs)
+        check_one_library(op, arrays)
         homes = {}
         for name, array in arrays.items():
             if adapter_for(type(array)) is not self:

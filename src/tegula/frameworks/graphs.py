@@ -101,5 +101,7 @@ class Call(NamedTuple):
 
 def _typed_like(framework: Framework, tangents: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
     """An array of integers has no tangent."""
-    pairs = zip(tangents, map(type_name, arrays), strict=True)
-    return [framework.convert(x, dtype) if x is not None and "float" in dtype else None for x, dtype in pairs]
+    return [
+        framework.convert(tangent, type_name(array)) if tangent is not None and "float" in type_name(array) else None
+        for tangent, array in zip(tangents, arrays, strict=True)
+    ]

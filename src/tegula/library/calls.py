@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from tegula.library.planning.copies import plan_copy
 from tegula.library.planning.operands import Result
 from tegula.library.planning.plans import FULL_FLOAT32, Plan, Tf32
 from tegula.library.planning.workspaces import result_in
+from tegula.runtime import tracers
 from tegula.runtime.arrays import adapter_for, empty, view_of
 from tegula.runtime.devices import ENVIRONMENT, INTERPRET
 from tegula.runtime.launch.warm import operand_reader
@@ -30,8 +32,8 @@ COPY = Operator(
 )
 
 
-def _read(arrays: Sequence[Any]) -> tuple[Any, list[int]]:
-    """A key for all that a plan depends on, and the arrays' addresses. A bad array gives no key."""
+def _read(arrays: Sequence[Any]) -> list[Any]:
+    """As the native reader, for any arrays: their addresses, and then a key for all else that a plan depends on."""
     key = [STATE.mode, ENVIRONMENT.get(INTERPRET)]
     addresses = []
     for array in arrays:
@@ -39,52 +41,79 @@ def _read(arrays: Sequence[Any]) -> tuple[Any, list[int]]:
         try:
             address, layout = adapter.layout(array) if adapter else (0, None)
         except Exception:  # planning will name the cause
-            return None, []
+            return [None]
         addresses.append(address)
         key += type(array), layout, address % 16
-    return tuple(key), addresses
+    return [*addresses, tuple(key)]
 
 
+def run_again(
+    op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any], tf32: Tf32
+) -> list[Any] | None:
+    """`run` for arrays that native code can read and that have a plan. Otherwise it does nothing, and gives None."""
+    addresses = operand_reader()(*inputs, *outputs)
+    if not addresses:
+        return None
+    plan = _known_plan((op, options, tf32, len(inputs), STATE.host, addresses.pop()))
+    if plan is None or (outputs and plan.overwrites_inputs(addresses)):
+        return None
+    return plan.run((*inputs, *outputs), addresses)
+
+
+@tracers.untraced
 def run(
     op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any] = (), tf32: Tf32 = FULL_FLOAT32
 ) -> list[Any]:
     """The op's results, which are `outputs` if those are given."""
+    if results := run_again(op, inputs, options, outputs, tf32):
+        return results
     arrays = (*inputs, *outputs)
-    if found := operand_reader()(*arrays):
-        return _run(op, inputs, options, outputs, tf32, (found.pop(), found))
     with handing_over(arrays):  # what comes through DLPack is told the launch's stream as it is read
-        return _run(op, inputs, options, outputs, tf32, _read(arrays))
+        *addresses, layouts = operand_reader()(*arrays) or _read(arrays)
+        key = op, options, tf32, len(inputs), STATE.host, layouts
+        plan = _known_plan(key)
+        if plan is None:
+            plan, addresses, is_final = _make_plan(op, inputs, options, outputs, tf32)
+            if layouts and is_final:
+                _keep(key, plan)
+        if plan.overwrites_inputs(addresses):
+            return _run_through_temporaries(op, inputs, options, outputs, tf32)
+        return plan.run(arrays, addresses)
 
 
-def _run(
-    op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any], tf32: Tf32, read: tuple[Any, list[int]]
-) -> list[Any]:
-    layouts, addresses = read
-    key = layouts and (op, options, tf32, len(inputs), STATE.host, layouts)
+def _known_plan(key: Any) -> Plan | None:
     try:
-        plan = _plans.get(key)
-    except TypeError:  # an option that cannot be hashed
-        plan = key = None
-    if plan is None or plan.processors != plan.device.processors:
-        plan, addresses, is_final = _make_plan(op, inputs, options, outputs, tf32)
-        if len(_plans) >= MOST_PLANS:
-            _plans.clear()
-        if key and is_final:
-            _plans[key] = plan
-    if not outputs:
-        return plan.run(inputs, addresses)
-    if plan.overwrites_inputs(addresses):
-        _run_through_temporaries(op, inputs, options, outputs, tf32)
-    else:
-        plan.run((*inputs, *outputs), addresses)
-    return list(outputs)
+        plan = _plans[key]
+    except (KeyError, TypeError):  # an option may not be hashable
+        return None
+    return plan if plan.processors_now() == plan.processors else None
+
+
+def _keep(key: Any, plan: Plan) -> None:
+    if len(_plans) >= MOST_PLANS:
+        _plans.clear()
+    with suppress(TypeError):
+        _plans[key] = plan
+
+
+def check_one_library(op: Operator, arrays: dict[str, Any]) -> None:
+    names: dict[str, str] = {}  # of the first array of each library
+    for name, array in arrays.items():
+        adapter = adapter_for(type(array))
+        if adapter and adapter.framework:
+            names.setdefault(adapter.framework, name)
+    if len(names) > 1:
+        told = ", but ".join(f"{name} is an array of {framework}" for framework, name in names.items())
+        raise LaunchError(f"{op.name}: {told}. Convert them to one kind.")
 
 
 def _make_plan(
     op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any], tf32: Tf32
 ) -> tuple[Plan, list[int], bool]:
     """The plan, the arrays' addresses, and whether the plan is final. One that could not be tuned just now is not."""
-    views = {name: view_of(array, name) for name, array in op.named(options, inputs, outputs).items()}
+    named = op.named(options, inputs, outputs)
+    check_one_library(op, named)
+    views = {name: view_of(array, name) for name, array in named.items()}
     input_names = op.input_names(options)
     output_names = op.output_names(options) if outputs else ()
     slots = [*input_names[: len(inputs)], *output_names]
@@ -114,13 +143,14 @@ def _make_plan(
 
 def _run_through_temporaries(
     op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any], tf32: Tf32
-) -> None:
+) -> list[Any]:
     views = [view_of(out, "out") for out in outputs]
     stream = stream_reader(view_of(array, "operand") for array in (*inputs, *outputs) if array is not None)()
     temporaries = [result_in(stream, view, partial(empty, view, view.shape, view.element)) for view in views]
     run(op, inputs, options, temporaries, tf32)
     for temporary, out in zip(temporaries, outputs, strict=True):
         run(COPY, [temporary], (), [out])
+    return list(outputs)
 
 
 def seconds(op: Operator, inputs: Sequence[Any], options: Any, count: int, tf32: Tf32 = FULL_FLOAT32) -> float:

@@ -65,7 +65,7 @@ def tiled_matmul(
 ) -> list[list[Any]]:
     """result[i][j] = the sum over k of a[i][k] b[k][j]. Each result is a new row-major matrix."""
     options, tiles = _flattened(a, b, precision, config)
-    results = call(TILED_MATMUL, tiles, options)
+    results = list(call(TILED_MATMUL, tiles, options))
     return [results[first : first + options.columns] for first in range(0, len(results), options.columns)]
 
 

@@ -5,11 +5,14 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import tegula
 from tegula.frameworks.torch import convert
 from tegula.runtime.devices import host_arrays_on, interpreter
 from tegula.runtime.observers import recording
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def cnn():
@@ -33,7 +36,7 @@ def losses(model, x):
     return found
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("make", [cnn, transformer])
 def test_a_converted_model_follows_the_loss(make, device):
     torch.manual_seed(0)
@@ -112,3 +115,72 @@ def test_only_the_classes_change():
     assert type(convert(Own(2, 2))) is Own
     with pytest.raises(tegula.DtypeError, match=r"convert takes a torch\.nn\.Module, not a OrderedDict"):
         convert(state)
+
+
+def saved_weights(layer, x, uses):
+    """The distinct copies of the weight that autograd keeps."""
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        for _ in range(uses):
+            x = layer(x)
+    return x, {each.data_ptr() for each in saved if each.numel() == layer.weight.numel()}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("make", LAYERS)
+def test_autocast_casts_a_weight_once_for_all_its_uses(make, device):
+    torch.manual_seed(0)
+    theirs, x = make().to(device), torch.randn(3, 4, 4, device=device, requires_grad=True)
+    ours = convert(copy.deepcopy(theirs))
+    for layer in ours, theirs:
+        with torch.autocast(device, torch.bfloat16):
+            result, copies = saved_weights(layer, x, uses=3)
+        assert len(copies) == 1
+        result.sum().backward()
+    assert_close(ours.weight.grad, theirs.weight.grad, rtol=0.05, atol=0.1)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_cast_weight_never_outlives_its_block_or_its_values(mode, without_collector):
+    layer, x = convert(nn.Linear(4, 4, bias=False)), torch.ones(1, 4)
+    kept = []  # graphs that hold the earlier casts
+    with host_arrays_on(interpreter(None)):
+        for value in 1, 2:
+            layer.weight.data.fill_(value)  # which no version counts
+            with mode(), torch.autocast("cpu"):
+                kept.append(layer(x.clone().requires_grad_()))
+                assert kept[-1].eq(4 * value).all()
+        with torch.autocast("cpu"):
+            with mode():
+                layer(x)
+            with torch.no_grad():
+                layer.weight.fill_(3)
+            assert layer(x).eq(12).all()
+            assert layer(x).requires_grad
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_under_autocast(reentrant):
+    theirs, x = nn.Linear(4, 4), torch.ones(2, 4, requires_grad=True)
+    ours = convert(copy.deepcopy(theirs))
+    with host_arrays_on(interpreter(None)):
+        for layer in ours, theirs:
+            with torch.autocast("cpu"):
+                result = checkpoint(layer, checkpoint(layer, x, use_reentrant=reentrant), use_reentrant=reentrant)
+            result.sum().backward()
+    assert_close(ours.weight.grad, theirs.weight.grad, rtol=0.02, atol=0.02)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+def test_a_linear_layer_takes_nested_tensors(layout):
+    def results_and_gradient():
+        parts = layer(x).unbind()
+        return parts, torch.autograd.grad(sum(part.square().sum() for part in parts), layer.weight)
+
+    layer, x = nn.Linear(4, 5), torch.nested.nested_tensor([torch.randn(2, 4), torch.randn(3, 4)], layout=layout)
+    wanted = results_and_gradient()
+    convert(layer)
+    with host_arrays_on(interpreter(None)):
+        assert_close(results_and_gradient(), wanted)
+        assert layout is torch.strided or layer(x).shape[1] == x.shape[1]  # so that the two can be added

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -12,6 +14,7 @@ import tegula.language as tl
 from tegula import ops
 from tegula.ops import blocksparse
 from tegula.runtime.devices import host_arrays_on, interpreter
+from tegula.runtime.observers import recording
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.(script|trace):DeprecationWarning")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -257,6 +260,16 @@ def test_vmap_gives_gradients_for_each_sample():
 
     x, w = leaves((3, 2, 5), (5, 7))
     assert_close(per_sample(ops.matmul), per_sample(torch.matmul))
+
+
+@pytest.mark.parametrize("shapes", [[(3, 5), (5, 7), (7,)], [(5,), (2, 5, 7), ()], [(2, 3, 5), (5,), (3,)]])
+def test_vmap_of_a_product_is_one_launch(shapes):
+    for axes in list(itertools.product([0, None], repeat=3))[:-1]:
+        arrays = leaves(*(shape if axis is None else (4, *shape) for shape, axis in zip(shapes, axes, strict=True)))
+        with recording() as record:
+            found = torch.vmap(lambda a, b, bias: ops.matmul(a, b, bias=bias), axes)(*arrays)
+        assert len(record.launches) == 1
+        assert_same(found, torch.vmap(lambda a, b, bias: a @ b + bias, axes)(*arrays), arrays)
 
 
 @pytest.mark.parametrize("device", DEVICES)

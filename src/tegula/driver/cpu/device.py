@@ -35,6 +35,9 @@ class CpuDevice:
     def processors(self, count: int | None) -> None:
         THREADS.count = count
 
+    def threads_in_use(self) -> int:
+        return THREADS.in_use()
+
     def load(self, artifact: Artifact) -> Launch:
         number = artifact.resources.get("machine", -1)
         machine = MACHINES[number] if 0 <= number < len(MACHINES) else None

@@ -8,6 +8,7 @@ import ctypes
 import os
 import sys
 import threading
+from collections.abc import Callable
 
 from tegula.backends.cpu.machine import host_machine
 from tegula.backends.cpu.pool import pool_text
@@ -59,6 +60,7 @@ class Threads:
         self._addresses: dict[str, int] = {}
         self._handle_signals = 0
         self._lock = threading.Lock()
+        self.in_use: Callable[[], int] = lambda: self.count  # as the pool counts them, which is quicker than `count`
         os.register_at_fork(after_in_child=self._after_fork)
 
     @property
@@ -95,6 +97,7 @@ class Threads:
             return
         ctypes.c_int32.from_address(self._addresses["tegula_threads"]).value = self.count
         openmp, follows = self._openmp, not (self._chosen or _requested())
+        self.in_use = openmp.omp_get_max_threads if openmp and follows else self.count.__index__
         for name, function in (
             ("tegula_openmp_number", openmp and openmp.omp_get_thread_num),
             ("tegula_openmp", openmp and openmp.GOMP_parallel),

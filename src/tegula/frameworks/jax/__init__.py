@@ -20,6 +20,7 @@ from tegula.frameworks.serialization import decode, encode
 from tegula.library.operators import OPERATORS, Operator
 from tegula.library.shape_inference import ArrayType
 from tegula.requirements import require
+from tegula.runtime import tracers
 from tegula.runtime.arrays import DTYPES, ArrayView, element_of
 
 require("JAX", jax.__version__)
@@ -121,6 +122,7 @@ def _home(array: Any) -> str | None:
     return ", ".join(sorted(map(str, array.devices()))) if pinned else None
 
 
+@tracers.untraced
 def _call(op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any] = ()) -> list[Any]:
     arrays = ADAPTER.immutable_arrays(op, inputs, options, outputs, _home)
     return list(_function(op, encode(Call.of(op, inputs, options)))(*arrays))

@@ -21,6 +21,7 @@ from tegula.frameworks.tensorflow import kernel
 from tegula.frameworks.tensorflow.deferred import DEFERRED, DeferredOptions
 from tegula.library.operators import OPERATORS, Operator
 from tegula.library.shape_inference import ArrayType
+from tegula.runtime import tracers
 from tegula.runtime.arrays import ArrayView, element_of
 
 kernel.register()
@@ -69,6 +70,7 @@ def _home(array: Any) -> str | None:
     return getattr(array, "device", None) if tf.executing_eagerly() else None
 
 
+@tracers.untraced
 def _call(op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any] = ()) -> list[Any]:
     tensors = list(map(tf.convert_to_tensor, ADAPTER.immutable_arrays(op, inputs, options, outputs, _home)))
     text = encode(Call.of(op, inputs, options))

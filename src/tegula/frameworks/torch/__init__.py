@@ -120,7 +120,7 @@ class TorchAdapter(FrameworkAdapter):
         return torch.empty(shape, dtype=DTYPES[element], device=like.owner.device)
 
     def allocator(self, like: ArrayView, shape: Shape, element: Scalar) -> Callable[[], Any]:
-        return partial(torch.empty, *(shape or [()]), dtype=DTYPES[element], device=like.owner.device)
+        return partial(self.empty(like, (0,), element).new_empty, *(shape or [()]))  # it has the least to parse
 
 
 ADAPTER = TorchAdapter()

@@ -12,17 +12,17 @@ from tegula.errors import LaunchError
 from tegula.frameworks.graphs import Call
 from tegula.frameworks.torch.operators import is_transforming
 from tegula.frameworks.torch.streams import converted, in_selected_stream
-from tegula.library.operators import OPERATORS
+from tegula.library.operators import OPERATORS, Operator
 
-Compute = Callable[[Call, Sequence[Any]], list[Any]]
+Node = tuple["TorchFramework", Operator, Any]  # and the options
 
 
 class TorchFramework:
-    def __init__(self, call: Callable[..., list[Any]]) -> None:
+    def __init__(self, call: Callable[..., Sequence[Any]]) -> None:
         self._call = call
 
     def call(self, name: str, inputs: Sequence[Any], options: Any) -> list[Any]:
-        return self._call(OPERATORS[name], inputs, options)
+        return list(self._call(OPERATORS[name], inputs, options))
 
     def full(self, shape: Sequence[int], value: int, like: Any) -> Any:
         return in_selected_stream(like, lambda: like.new_ones(shape) if value else like.new_zeros(shape))
@@ -83,62 +83,62 @@ def _stored(derivative: Any) -> Any:
 
 
 class TegulaOp(torch.autograd.Function):
-    """Reverse mode. Its `forward` runs in every eager call that needs gradients, so it does little."""
+    """Gives results that have been computed already their gradients. Every eager call that needs those comes here."""
 
     @staticmethod
-    def forward(context: Any, how: tuple[Call, TorchFramework, Compute], *arrays: Any) -> tuple[Any, ...]:
-        called, framework, compute = how
-        results = tuple(compute(called, arrays))
-        saved = [*arrays, *results] if called.op.saves_results(called.options) else [*arrays]
-        wanted = context.needs_input_grad[1:3]
-        unread = {}  # what is left of a factor whose values no gradient needs, such as a frozen layer's input
-        if not all(wanted) and called.op.bilinear(called.options):
-            for place in 0, 1:
-                if not wanted[1 - place]:
-                    unread[place] = arrays[place].shape, arrays[place].dtype
-                    saved[place] = None
-        context.recorded = called, framework, unread
-        context.save_for_backward(*saved)
-        return results
+    def forward(context: Any, node: Node, results: list[Any], *inputs: Any) -> tuple[Any, ...]:
+        _, op, options = node
+        saved = (*inputs, *results) if op.saves_results(options) else inputs
+        wanted = context.needs_input_grad[2:4]
+        unread = None
+        if False in wanted and op.bilinear(options):
+            # No gradient needs the values of one factor, such as a frozen layer's input.
+            place = 1 if wanted[1] else 0
+            unread = place, inputs[place].shape, inputs[place].dtype
+            saved = (*saved[:place], None, *saved[place + 1 :])
+        context.recorded = node, unread
+        context.to_save = saved  # all that `save_for_backward` does
+        return tuple(results)
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
-        called, framework, unread = context.recorded
+        (framework, op, options), unread = context.recorded
         saved = list(context.saved_tensors)
-        for place, (shape, dtype) in unread.items():
+        if unread:
+            place, shape, dtype = unread
             saved[place] = torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=gradients[0].device)
-        gradients = tuple(map(_stored, gradients))
-        wanted = context.needs_input_grad[1:]
+        wanted = context.needs_input_grad[2:]
+        inputs, results = saved[: len(wanted)], saved[len(wanted) :]
         with torch._C._DisableAutocast():  # a rule chooses its own types
-            return None, *called.backward(framework, saved[: len(wanted)], saved[len(wanted) :], gradients, wanted)
+            found = Call(op, options).backward(framework, inputs, results, list(map(_stored, gradients)), wanted)
+        return None, None, *found
 
 
 class TegulaDualOp(torch.autograd.Function):
-    """Both modes, for the operator."""
+    """The same with tangents too, for the operator."""
 
     @staticmethod
-    def forward(context: Any, how: tuple[Call, TorchFramework, Compute], *arrays: Any) -> tuple[Any, ...]:
-        results = TegulaOp.forward(context, how, *arrays)
-        context.device = arrays[0].device
+    def forward(context: Any, node: Node, results: list[Any], *inputs: Any) -> tuple[Any, ...]:
+        _, op, options = node
+        context.device = inputs[0].device
         context.described = [_Described(result.shape, result.dtype) for result in results]
-        context.save_for_forward(*arrays, *(results if how[0].saves_results else ()))
+        context.save_for_forward(*inputs, *(results if op.saves_results(options) else ()))
         context.set_materialize_grads(False)  # a tangent of zeros would cost a product
-        return results
+        return TegulaOp.forward(context, node, results, *inputs)
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
         return TegulaOp.backward(context, *_filled(context, gradients))
 
     @staticmethod
-    def jvp(context: Any, _how: None, *tangents: Any) -> tuple[Any, ...]:
-        called, framework, _ = context.recorded
+    def jvp(context: Any, _node: None, _results: None, *tangents: Any) -> tuple[Any, ...]:
+        (framework, op, options), _ = context.recorded
         count = len(tangents)
         # PyTorch turns forward mode off here, which would drop the outer tangents of jacfwd(jacfwd(f)).
         with forward_ad._set_fwd_grad_enabled(True), torch._C._DisableAutocast():
-            saved = [forward_ad.unpack_dual(array, level=0).primal for array in context.saved_tensors]
-            results = saved[count:] or context.described
+            saved = [x if x is None else forward_ad.unpack_dual(x, level=0).primal for x in context.saved_tensors]
             given = [None if each is None or each._is_zerotensor() else _stored(each) for each in tangents]
-            found = called.forward(framework, saved[:count], results, given)
+            found = Call(op, options).forward(framework, saved[:count], saved[count:] or context.described, given)
             return tuple(each if each.is_floating_point() else None for each in _filled(context, found))
 
 
@@ -149,25 +149,10 @@ def _filled(context: Any, derivatives: Sequence[Any]) -> list[Any]:
 
 
 # Function.apply would go through all of torch.func's transforms again, and is slower. Its base records one.
-_apply = super(torch.autograd.Function, TegulaOp).apply
-_apply_dual = super(torch.autograd.Function, TegulaDualOp).apply
+record = super(torch.autograd.Function, TegulaOp).apply
 
 
-def record(called: Call, framework: TorchFramework, compute: Compute, inputs: Sequence[Any]) -> list[Any]:
-    """The results of `compute`, with the call's gradients. An input may be None."""
-    return list(_apply((called, framework, compute), *inputs))
-
-
-def record_in_operator(called: Call, framework: TorchFramework, compute: Compute, arrays: Sequence[Any]) -> list[Any]:
+def record_in_operator(node: Node, results: list[Any], *inputs: Any) -> list[Any]:
     """`record` for an operator's autograd kernel, which torch.func calls once for each transform that is active."""
-    if not is_transforming():
-        return list(_apply_dual((called, framework, compute), *arrays))
-    reverse = torch.is_grad_enabled()
-    forward = torch._C._is_fwd_grad_enabled()
-
-    def for_outer_transforms(called: Call, given: Sequence[Any]) -> list[Any]:
-        with torch.set_grad_enabled(reverse), forward_ad._set_fwd_grad_enabled(forward):  # a Function turns both off
-            return compute(called, given)
-
     with enable_single_level_autograd_function():
-        return list(_apply_dual((called, framework, for_outer_transforms), *arrays))
+        return list(super(torch.autograd.Function, TegulaDualOp).apply(node, results, *inputs))

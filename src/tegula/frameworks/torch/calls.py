@@ -15,40 +15,46 @@ from tegula.frameworks.graphs import Call
 from tegula.frameworks.torch import autograd, operators
 from tegula.frameworks.torch.autocast import autocast_inputs
 from tegula.frameworks.torch.operators import is_distributed, is_intercepting, is_transforming, is_wrapper
-from tegula.library.calls import run
+from tegula.library.calls import check_one_library, run, run_again
 from tegula.library.operators import Operator
 from tegula.library.planning.plans import FULL_FLOAT32, Tf32
 from tegula.runtime import tracers
 
 _is_autocasting = torch._C._is_any_autocast_enabled
+_is_grad_enabled = torch.is_grad_enabled
+_any_requires_grad = torch._C._any_requires_grad
 _precision = torch._C._get_fp32_precision_getter
 
 
 @tracers.untraced
 def call(
     op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any] = (), in_graph: bool = False
-) -> list[Any]:
+) -> Sequence[Any]:
     if _is_autocasting() and not outputs:
         inputs = autocast_inputs(op, inputs, options)
         with torch._C._DisableAutocast():
             return call(op, inputs, options, (), in_graph)
+    if in_graph or is_intercepting():  # a compiled graph enters forward mode without telling `forward_ad`
+        return _call_operator(op, inputs, options, outputs)
 
-    intercepted = in_graph or is_intercepting()  # a compiled graph enters forward mode without telling `forward_ad`
-    needs_gradient = False
-    has_other_arrays = False
-    for array in (*inputs, *outputs):
-        if isinstance(array, Tensor):
-            intercepted = intercepted or is_wrapper(array)
-            needs_gradient = needs_gradient or array.requires_grad
-        elif array is not None:
-            has_other_arrays = True
-    if not intercepted and not (needs_gradient and torch.is_grad_enabled()):
-        return run_plan(op, inputs, options, outputs)
-    if intercepted or has_other_arrays or outputs:
+    needs_gradient = _is_grad_enabled() and _any_requires_grad(*inputs, *outputs)
+    if needs_gradient and outputs:
         check_tracked(op, inputs, options, outputs)
-    if not intercepted:
-        return autograd.record(Call(op, options), FRAMEWORK, _run_recorded, inputs)
+    tf32 = tf32_for(inputs[0])
+    results = run_again(op, inputs, options, outputs, tf32)
+    if results is None:  # a plan would have shown that the arrays have memory, and so are no wrappers
+        if any(is_wrapper(array) for array in (*inputs, *outputs) if isinstance(array, Tensor)):
+            return _call_operator(op, inputs, options, outputs)
+        if needs_gradient:
+            check_tracked(op, inputs, options, outputs)
+        results = run(op, inputs, options, outputs, tf32)
+    if outputs:
+        _count_writes(outputs)
+    return autograd.record((FRAMEWORK, op, options), results, *inputs) if needs_gradient else results
 
+
+def _call_operator(op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any]) -> list[Any]:
+    check_tracked(op, inputs, options, outputs)
     called = Call.of(op, inputs, options)
     tensors = [array for array in inputs if array is not None]
     if outputs:
@@ -63,21 +69,23 @@ FRAMEWORK = autograd.TorchFramework(call)
 
 
 def tf32_for(array: Any) -> Tf32:
-    if getattr(array, "dtype", None) is not torch.float32 or not array.is_cuda:
+    if not getattr(array, "is_cuda", False) or array.dtype is not torch.float32:
         return FULL_FLOAT32
     return Tf32(products=_precision("cuda", "matmul") == "tf32", convolutions=_precision("cuda", "conv") == "tf32")
 
 
-def run_plan(op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any] = ()) -> list[Any]:
+def run_plan(op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any]) -> list[Any]:
+    """For the operators, below all of PyTorch's layers."""
     results = run(op, inputs, options, outputs, tf32_for(inputs[0]))
-    for out in outputs:
-        if isinstance(out, Tensor):
-            torch._C._increment_version((out,))  # so that autograd refuses a value that it saved earlier
+    _count_writes(outputs)
     return results
 
 
-def _run_recorded(called: Call, inputs: Sequence[Any]) -> list[Any]:
-    return run(called.op, inputs, called.options, (), tf32_for(inputs[0]))
+def _count_writes(outputs: Sequence[Any]) -> None:
+    """So that autograd refuses a value that it saved earlier."""
+    for out in outputs:
+        if isinstance(out, Tensor):
+            torch._C._increment_version((out,))
 
 
 def call_sharded(called: Call, tensors: Sequence[Any]) -> list[Any]:
@@ -88,7 +96,9 @@ def call_sharded(called: Call, tensors: Sequence[Any]) -> list[Any]:
 
 def check_tracked(op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any]) -> None:
     """Refuses what PyTorch could not follow."""
-    for name, array in op.named(options, inputs, outputs).items():
+    arrays = op.named(options, inputs, outputs)
+    check_one_library(op, arrays)
+    for name, array in arrays.items():
         told = f"{op.name}: {name}"
         if not isinstance(array, Tensor):
             raise LaunchError(f"{told} is a {type(array).__name__}, but PyTorch is tracking the call. Pass tensors.")

@@ -13,7 +13,7 @@ from tegula.library.operators import OPERATORS, Operator
 @torch.compiler.allow_in_graph
 def tegula_op(name: str, inputs: list[Any], options: list[Any], outputs: list[Any]) -> list[Any]:
     op = OPERATORS[name]
-    return call(op, inputs, op.options(*restored(options)), outputs, in_graph=True)
+    return list(call(op, inputs, op.options(*restored(options)), outputs, in_graph=True))
 
 
 def can_trace(arrays: Sequence[Any]) -> bool:

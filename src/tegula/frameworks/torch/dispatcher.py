@@ -57,9 +57,8 @@ def _differentiate(keys: Any, arrays: Sequence[Any], text: str, sizes: Sequence[
     called = from_arguments(text, sizes)
     if any(map(operators.is_distributed, arrays)):
         return calls.call_sharded(called, arrays)
-    return autograd.record_in_operator(
-        called, calls.FRAMEWORK, lambda _, given: _below_autograd(CALL, keys, given, text, sizes), arrays
-    )
+    results = _below_autograd(CALL, keys, arrays, text, sizes)
+    return autograd.record_in_operator((calls.FRAMEWORK, called.op, called.options), results, *called.inputs(arrays))
 
 
 def _refuse_derivatives(keys: Any, arrays: Sequence[Any], outputs: Sequence[Any], text: str, sizes: Any) -> None:

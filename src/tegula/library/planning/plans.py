@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,13 +81,15 @@ class Step:
 
     def remember(self, ready: ReadyLaunch) -> None:
         slots = [each.slot for part in self.arrays for each in ([part] if isinstance(part, Operand) else part or ())]
-        launch, general = ready.compiled.launcher(ready.device), ready.compiled.general_launcher(ready.device)
-        (x, y, z), others = ready.grid, ready.numbers[len(slots) :]
+        addresses_of = itemgetter(*slots) if len(slots) > 1 else lambda addresses: [addresses[slots[0]]]
+        launch = ready.compiled.launcher(ready.device)
+        general = ready.compiled.general_launcher(ready.device)
+        x, y, z = ready.grid
+        others = ready.numbers[len(slots) :]
 
         def repeat(stream: int, addresses: list[int]) -> None:
-            numbers = (x, y, z, stream, *[addresses[slot] for slot in slots], *others)
-            if not launch(*numbers):
-                general(*numbers)
+            if not launch(x, y, z, stream, *addresses_of(addresses), *others):
+                general(x, y, z, stream, *addresses_of(addresses), *others)
 
         self.repeat = repeat
 
@@ -107,7 +110,9 @@ class Plan:
         self.op = op
         self.tf32 = tf32
         self.device = device_of(present)
-        self.processors = self.device.processors
+        # A CPU's threads may change, and another tile is then the best.
+        self.processors_now = getattr(self.device, "threads_in_use", self.device.processors.__index__)
+        self.processors = self.processors_now()
         self.on_gpu = self.device.target.startswith("sm_")
         self.home = first.device  # None for the host's memory
         self.stream, self._library_stream = stream_readers(present.values())
@@ -117,6 +122,7 @@ class Plan:
         self.steps: list[Step] = []
         self.candidates: list[Choice] = []  # those worth timing, if the caller asked for tuning
         self._rank = rank
+        self._result_slots: list[int] = []
         self._operands: list[Any] = operands  # by slot
         self._allocations: list[Callable[[], Any]] = []
         self._tables: list[Any] = []
@@ -164,6 +170,7 @@ class Plan:
         if out.overlaps_itself:
             raise ShapeError(f"{out} has strides {out.strides}, so its elements overlap. Pass a plain array.")
         self.results.append(out)
+        self._result_slots.append(out.slot)
 
     def choose(self, problem: Problem, config: Any, slices: int | None) -> Choice:
         """The tile and the slices of K, as the op's `config` asks."""
@@ -212,32 +219,17 @@ class Plan:
         arrays = [*arrays, *(result_in(stream, self._like, allocate) for allocate in self._allocations), *self._tables]
         return [step.ready(arrays, stream) for step in self.steps]
 
-    def run(self, given: Sequence[Any], addresses: list[int]) -> list[Any]:
+    def run(self, given: Sequence[Any], addresses: list[int], is_allocated: bool = False) -> list[Any]:
         """Launches on arrays like those that were planned for, and gives the results. `addresses` is used up."""
         stream = self.stream()
         arrays = [*given]
-        if self._allocations and (self._on_gpu_buffers or (ENTERED and stream != self._library_stream())):
-            with ExitStack() as workspaces:
-                self._allocate_in_stream(arrays, addresses, stream, workspaces)
-                return self._launch(arrays, addresses, stream)
-        for allocate in self._allocations:
-            array = allocate()
-            arrays.append(array)
-            addresses.append(self._address_of(array))
-        return self._launch(arrays, addresses, stream)
-
-    def _allocate_in_stream(self, arrays: list[Any], addresses: list[int], stream: int, workspaces: ExitStack) -> None:
-        """For a stream that no library's allocator follows."""
-        assert isinstance(self.home, CudaDevice)
-        for operand, allocate in zip(self._operands[len(arrays) :], self._allocations, strict=True):
-            if operand in self.results:
-                arrays.append(result_in(stream, self._like, allocate))
-                addresses.append(self._address_of(arrays[-1]))
-            else:
-                arrays.append(workspaces.enter_context(workspace_in(stream, self.home, operand.shape, operand.element)))
-                addresses.append(arrays[-1].address)
-
-    def _launch(self, arrays: list[Any], addresses: list[int], stream: int) -> list[Any]:
+        if self._allocations and not is_allocated:
+            if self._on_gpu_buffers or (ENTERED and stream != self._library_stream()):
+                return self._run_beside_library(arrays, addresses, stream)
+            for allocate in self._allocations:
+                array = allocate()
+                arrays.append(array)
+                addresses.append(self._address_of(array))
         if STATE.mode is OBSERVED:
             for array in arrays[len(arrays) - len(self._allocations) :]:
                 adapters.announce(array)
@@ -254,7 +246,21 @@ class Plan:
             ready.run_observed()
             if self._repeatable:
                 step.remember(ready)
-        return [arrays[result.slot] for result in self.results]
+        return [*map(arrays.__getitem__, self._result_slots)]
+
+    def _run_beside_library(self, arrays: list[Any], addresses: list[int], stream: int) -> list[Any]:
+        """`run`, where no library's allocator follows the stream."""
+        assert isinstance(self.home, CudaDevice)
+        with ExitStack() as stack:
+            for operand, allocate in zip(self._operands[len(arrays) :], self._allocations, strict=True):
+                if operand.slot in self._result_slots:
+                    array = result_in(stream, self._like, allocate)
+                    addresses.append(self._address_of(array))
+                else:
+                    array = stack.enter_context(workspace_in(stream, self.home, operand.shape, operand.element))
+                    addresses.append(array.address)
+                arrays.append(array)
+            return self.run(arrays, addresses, is_allocated=True)
 
 
 def _hazards(views: Sequence[ArrayView | None], inputs: int) -> list[tuple[int, int, int, int]]:
