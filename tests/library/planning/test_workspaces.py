@@ -150,7 +150,7 @@ def test_an_op_is_tuned_on_a_copy_of_its_output(tmp_path, monkeypatch):
     monkeypatch.setenv("TEGULA_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(tuning, "CANDIDATES", 2)
     out, seen = np.zeros((24, 24), np.float32), []
-    monkeypatch.setattr(timing.Stopwatch, "during", lambda *_: seen.append(out.any()) or [1.0])
+    monkeypatch.setattr(timing.Stopwatch, "runs", lambda *_: seen.append(out.any()) or [1.0, 1.0])
     ops.matmul(np.ones_like(out), np.ones_like(out), out=out, config="tune")
     assert set(seen) == {False}
     assert_array_equal(out, 24)
