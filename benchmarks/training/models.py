@@ -140,4 +140,4 @@ class Flex(nn.Module):
         return functional.mse_loss(self.out_of_heads(_join_heads(attended)).float(), x)
 
 
-MODELS = {"llama": Llama, "resnet": ResNet, "flex": Flex}
+MODELS: dict[str, Any] = {"llama": Llama, "resnet": ResNet, "flex": Flex}

@@ -88,5 +88,16 @@ def test_a_wrapper_may_keep_its_tensors_device():
     assert x.tolist() == [2] * 4
 
 
+@pytest.mark.parametrize(("debug", "timed"), [(False, 1), (True, 2)])
+def test_a_brief_kernel_keeps_its_first_configuration_unless_it_is_debugged(debug, timed):
+    @triton.autotune([triton.Config({"N": 4}), triton.Config({"N": 8})], [], do_bench=lambda *_, **__: 0.1)
+    @triton.jit
+    def clear(x, N: tl.constexpr):
+        tl.store(x + tl.arange(0, N), 0, tl.arange(0, N) < 4)
+
+    clear[(1,)](x := torch.ones(4, device="cuda"), debug=debug)
+    assert not x.any() and len(clear.configs_timings) == timed
+
+
 def test_a_child_process_gets_the_same():
     subprocess.run([sys.executable, "-c", "import torch, triton; torch.ones(1).cuda()"], check=True)

@@ -34,6 +34,7 @@ t.sort(0) -> sort along any axis but the last
 tl.extra.libdevice.tanh(f.to(tl.float16)) -> libdevice on fp16
 tl.atomic_add(p, f) -> an atomic with more values than pointers
 tl.make_tensor_descriptor(p, [n], [1], [2]) -> a descriptor whose block has rows of under 16 bytes
+tl.make_tensor_descriptor(p, [n], [1], [16]).atomic_max([0], f) -> a descriptor's atomic_max of fp32
 print(f"{n}") -> printing anything but
 """
 

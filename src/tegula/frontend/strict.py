@@ -105,8 +105,19 @@ def _refused_call(callee: Any, arguments: list[Any], keywords: dict[str, Any], r
         is_plain = all(isinstance(each, tensor | int | float) for each in arguments[1:])
         has_prefix = bool(arguments) and isinstance(arguments[0], str)
         return None if is_plain and has_prefix else "printing anything but a string and then numbers or tiles"
+    if isinstance(getattr(callee, "__self__", None), tl.tensor_descriptor):
+        return _refused_descriptor_atomic(callee.__name__, callee.__self__.dtype)
     first = next(iter(given.values()), None)
     return _refused_operands(callee, first, given, result) if isinstance(first, tensor) else None
+
+
+def _refused_descriptor_atomic(name: str, dtype: tl.dtype) -> str | None:
+    """Triton has only those that TMA has."""
+    if name == "atomic_add" and dtype in (tl.int64, tl.float64):
+        return f"a descriptor's atomic_add of {dtype}"
+    if name in ("atomic_min", "atomic_max") and dtype in (tl.float32, tl.float64):
+        return f"a descriptor's {name} of {dtype}"
+    return None
 
 
 def _refused_operands(callee: Any, first: tensor, given: dict[str, Any], result: Any) -> str | None:

@@ -160,6 +160,7 @@ def _block_atomic(atomic: Callable[..., tensor]) -> Callable[..., None]:
         pointers, mask = self._pointers(self._starts(offsets), range(len(self.shape)))
         atomic(pointers, self._tile(value), mask, sem="relaxed")
 
+    method.__name__ = atomic.__name__
     return method
 
 

@@ -27,7 +27,7 @@ from tegula.runtime.launch.heuristics import wrapped_kernel
 from tegula.runtime.launch.interface import REQUEST, KernelInterface, pass_down
 from tegula.runtime.tuning.candidates import Candidates
 from tegula.runtime.tuning.rehearsals import arrays_in
-from tegula.runtime.tuning.search import origin_of, search, with_more_warps
+from tegula.runtime.tuning.search import first_will_do, origin_of, search, with_more_warps
 from tegula.runtime.tuning.trials import KernelTrials
 from tegula.runtime.tuning.tuner import Postponed, Tuner, Untimeable
 
@@ -266,7 +266,8 @@ class Autotuner(KernelInterface):
         started = time.perf_counter()
         tuner = Tuner(trials, f"{describe_constant(key)} {place[1]}", self.base_fn.__code__.co_filename)
         try:
-            search(configs, tuner)
+            if not first_will_do(configs[0], tuner, candidates):
+                search(configs, tuner)
         except Postponed:
             return candidates.first_that_builds(tuner.ranked(configs), load=is_launch), False
         except Untimeable as reason:

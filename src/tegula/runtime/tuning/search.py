@@ -14,9 +14,11 @@ from contextlib import suppress
 from typing import Any
 
 from tegula.ir.options import HINTS, MOST_WARPS
+from tegula.language import target_info
 from tegula.runtime.compile.descriptions import describe_constant
 from tegula.runtime.config import Config
 from tegula.runtime.devices import is_set
+from tegula.runtime.options import strict_target
 from tegula.runtime.tuning.candidates import Candidates
 from tegula.runtime.tuning.tuner import Postponed, Tuner, Untimeable
 
@@ -25,6 +27,7 @@ Point = tuple[int, ...]
 _SHORT_LIST = 16  # configurations; a search would visit most of them anyway
 _CLEAR_GAIN = 0.97  # of the best time, so that noise does not choose
 _WORTH_A_COMPILE = 0.04  # milliseconds. A tenth of this, 100,000 times over, pays for one
+_WORTH_A_TESTS_COMPILE = 5  # milliseconds
 _HEAVY_REGISTERS = 120  # of a thread, which leave room for few warps on a multiprocessor
 _BUSY_WARPS = 16  # on each multiprocessor, to hide the latency of memory
 _MOST_WARPS_FOR_PRODUCTS = 8  # which have all the registers between them
@@ -36,6 +39,17 @@ def search(configs: Sequence[Config], tuner: Tuner[Config]) -> None:
     grid = _Grid(configs) if len(configs) > _SHORT_LIST and not is_set("TEGULA_TUNE_ALL", "0") else None
     if not (grid and grid.is_dense and grid.descend(tuner) < math.inf):
         tuner.measure(configs)
+
+
+def first_will_do(config: Config, tuner: Tuner[Config], candidates: Candidates) -> bool:
+    """Whether a CPU only tests a GPU's program, and would have to launch it hundreds of times to win back a compile."""
+    if not target_info.posing_as or strict_target():  # a strict run must know that the others fit
+        return False
+    tuner.measure([config])
+    if tuner.time_of(config) >= _WORTH_A_TESTS_COMPILE:
+        return False
+    compiled, _ = candidates.launch_of(config)
+    return not compiled.metadata.debug  # which compares the results of all
 
 
 def _places(values: Sequence[Any]) -> list[int]:
