@@ -547,3 +547,28 @@ def test_a_sum_that_grows_in_place_changes_threads_anew(backend):
     kernel[(1,)](a, c)
     sums = np.array([times(a, a), times(a, a) + times(a, a.T)])
     np.testing.assert_array_equal(c, sums + sums.transpose(0, 2, 1))
+
+
+@pytest.mark.parametrize("steps", [0, 2, 4])
+def test_rows_of_any_length_come_a_trip_ahead_where_the_place_jumps(backend, steps):
+    @tegula.jit
+    def kernel(a, scales, c, jumps, length, steps):
+        side = tl.arange(0, 64)
+        square = side[:, None] * 64 + side[None, :]
+        total = tl.zeros((64, 64), tl.float32)
+        start = 0
+        for step in range(steps):
+            x = tl.load(a + start * 64 + square)
+            scale = tl.load(scales + 1 + start + side, start + side < length, 5.0)
+            total += tl.dot(x, x) * scale[None, :]
+            start += tl.load(jumps + step) * 64
+        tl.store(c + square, total + start)
+
+    a, scales, c = integers(4, 64, 64), integers(240, dtype=np.float32), np.zeros((64, 64), np.float32)
+    jumps = np.array([3, -2, 1, -1], np.int32)
+    remarks(kernel[(1,)](a, scales, c, jumps, 239, steps), "one trip ahead")
+    *visited, last = np.cumsum([0, *jumps[:steps]])
+    padded = np.concatenate([scales[1:], np.full(17, 5.0)]).reshape(4, 64)
+    np.testing.assert_array_equal(
+        c, sum(times(a[at], a[at]) * padded[at] for at in visited) + np.full((64, 64), last * 64)
+    )

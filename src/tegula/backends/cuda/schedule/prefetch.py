@@ -123,7 +123,8 @@ class EarlyLoads:
         address = Slice.of(loop, load.operands)
         # Only a load has a mask, which keeps it from running past the last trip.
         is_maskable = all(op.name == "load" or not effects_of(op) for op in address.ops)
-        if address.carried or not is_maskable:
+        carries_tiles = any(loop.results[at].shape for at in address.carried)
+        if carries_tiles or not is_maskable:
             return False
         if reason := obstacle(load, loop, self.ordering, self.kernel):
             self.notes.add(load, f"load: not started early, because {reason}")
@@ -168,7 +169,8 @@ def _is_scattered_row(load: Op, addresses: Addresses) -> bool:
     pointer = load.operands[0]
     if pointer.shape not in ((64,), (128,)) or pointer.scalar.size != 4:
         return False
-    return addresses.usual_contiguity(pointer, 0) == addresses.constancy(pointer, 0) == 1
+    # Contiguous ones too, where the row may start or end anywhere, as in a sequence of any length.
+    return addresses.vector_width(pointer, 0, 2, load.operands[1]) == addresses.constancy(pointer, 0) == 1
 
 
 def rows_across_lanes(program: Region, threads: int, addresses: Addresses) -> list[tuple[Value, Layout]]:
@@ -202,10 +204,14 @@ def _one_trip_ahead(builder: Builder, loop: Op, loads: list[Op], packed: list[Op
     trip = body.arguments[0]
     start, trips = loop.operands[:2]
     fetch = Slice.of(loop, [load.result for load in loads])
-    first = _run_if(builder, fetch, start, builder.compare("gt", trips, start))
+    initial = [loop.operands[3 + at] for at in fetch.carried]
+    first = _run_if(builder, fetch, start, initial, builder.compare("gt", trips, start))
+    # What the addresses take from the trip before is carried a second time, one trip further on.
+    state = [carry(loop, value) for value in fetch.state_after(first)]
     head = Builder(Region(), loop.location)
     following = head.binary("add", trip, 1)
-    ahead = _run_if(head, fetch, following, head.compare("lt", following, trips))
+    ahead = _run_if(head, fetch, following, state, head.compare("lt", following, trips))
+    body.results += fetch.state_after(ahead)
     arguments = {load.result: carry(loop, first[load.result]) for load in loads}
     body.substitute(arguments)
     for load in packed:
@@ -216,10 +222,10 @@ def _one_trip_ahead(builder: Builder, loop: Op, loads: list[Op], packed: list[Op
     return [op for op in head.region.ops if op.name == "load" and op.result not in carried]
 
 
-def _run_if(builder: Builder, fetch: Slice, trip: Value, condition: Value) -> dict[Value, Value]:
+def _run_if(builder: Builder, fetch: Slice, trip: Value, state: list[Value], condition: Value) -> dict[Value, Value]:
     """Runs the slice with the condition in every mask. A branch would have to wait for the loads at its end."""
     with builder.inside(Region()) as unmasked:
-        copies = fetch.run(builder, trip)
+        copies = fetch.run(builder, trip, state)
     for op in unmasked.ops:
         if op.name == "load":
             op.operands[1] = builder.binary("and", op.operands[1], builder.broadcast(condition, op.result.shape))
