@@ -52,9 +52,7 @@ def run_again(
 ) -> list[Any] | None:
     """`run` for arrays that native code can read and that have a plan. Otherwise it does nothing, and gives None."""
     addresses = operand_reader()(*inputs, *outputs)
-    if not addresses:
-        return None
-    plan = _known_plan((op, options, tf32, len(inputs), STATE.host, addresses.pop()))
+    plan = addresses and _known_plan((op, options, tf32, len(inputs), STATE.host, addresses.pop()))
     if plan is None or (outputs and plan.overwrites_inputs(addresses)):
         return None
     return plan.run((*inputs, *outputs), addresses)

@@ -97,7 +97,8 @@ class Threads:
             return
         ctypes.c_int32.from_address(self._addresses["tegula_threads"]).value = self.count
         openmp, follows = self._openmp, not (self._chosen or _requested())
-        self.in_use = openmp.omp_get_max_threads if openmp and follows else self.count.__index__
+        # PyTorch gives the same number as OpenMP does through ctypes, in a third of the time.
+        self.in_use = sys.modules["torch._C"].get_num_threads if openmp and follows else self.count.__index__
         for name, function in (
             ("tegula_openmp_number", openmp and openmp.omp_get_thread_num),
             ("tegula_openmp", openmp and openmp.GOMP_parallel),
