@@ -78,7 +78,7 @@ class Exchange(Record):
     """How native code reads a tensor. The last three are C functions that take the address of its handle."""
 
     dltensor: Word  # DLPack's `dltensor_from_py_object_no_sync`
-    handle: Word  # the name of the attribute that holds it
+    handle: Word  # where an object holds that, in bytes
     is_negated: Word
     storage_bytes: Word  # these two also take the address of their result
     storage_offset: Word  # in elements
@@ -113,8 +113,8 @@ class Adapter:
     def address(self, array: Any) -> int:
         return self.layout(array)[0]
 
-    def exchange(self, kind: type) -> Exchange | None:
-        """How native code reads arrays of this class, if it can. The result must live for ever."""
+    def exchange(self, array: Any) -> Exchange | None:
+        """How native code reads arrays of this one's class, if it can. The result must live for ever."""
         return None
 
     def allocator(self, like: ArrayView, shape: Shape, element: Scalar) -> Callable[[], Any]:

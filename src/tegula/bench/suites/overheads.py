@@ -10,7 +10,7 @@ import numpy as np
 from tegula import ops
 from tegula.bench import cold, peers
 from tegula.bench.contest import Absent, Contest, Entrant, Row
-from tegula.bench.kernels import descriptor_matmul, vector_add
+from tegula.bench.kernels import descriptor_matmul, vector_add, wrapped_add
 from tegula.bench.machine import Machine, versions
 from tegula.driver import devices
 
@@ -58,6 +58,23 @@ def add_launch(machine: Machine, precompiled: bool = False, numpy: bool = False)
     return Contest(entrants, [out], [machine.exact(x) + machine.exact(y)], 1e-6, clock="host")
 
 
+def wrapped_launch(machine: Machine) -> Contest:
+    x, y, out = _operands(machine, (16,), "float32")
+    bias, _, _ = _operands(machine, (16,), "float32")
+
+    def jit(module: Any) -> Entrant:
+        kernel = module.wrapped_kernel
+        grid = module.grid
+        return lambda: kernel[grid](x=x, y=y, bias=bias, out=out, scale=0.5, n=16, x_stride=1, y_stride=1, out_stride=1)
+
+    entrants = {"Tegula": jit(wrapped_add)}
+    if machine.gpu:
+        entrants["Triton"] = _triton(machine) or jit(peers.triton_twin(wrapped_add))
+    entrants["torch.add"] = _peer(machine, "add", x, y, out)
+    expected = machine.exact(x) + 0.5 * machine.exact(y) + machine.exact(bias)
+    return Contest(entrants, [out], [expected], 1e-6, clock="host", yardsticks=["torch.add"])
+
+
 def descriptor_launch(machine: Machine) -> Contest:
     arrays = _operands(machine, (_SIDE, _SIDE), "float16")
     constants = {"BLOCK_M": _SIDE, "BLOCK_N": _SIDE, "BLOCK_K": _SIDE, "TURN_A": False, "TURN_B": False}
@@ -88,6 +105,7 @@ def launch_rows(machine: Machine) -> Iterator[Row]:
     else:
         yield Row("vector add, NumPy arrays", functools.partial(add_launch, numpy=True))
     yield Row("ops.matmul", op_launch)
+    yield Row("12 arguments under heuristics and autotune", wrapped_launch)
 
 
 def _place(machine: Machine) -> str:

@@ -12,7 +12,7 @@ from tegula.driver.device import Device
 from tegula.errors import DtypeError, LaunchError
 from tegula.frameworks.adapter import FrameworkAdapter
 from tegula.frameworks.torch import calls, dispatcher
-from tegula.frameworks.torch.exchange import exchange
+from tegula.frameworks.torch.exchange import exchange_for
 from tegula.frameworks.torch.layers import REPLACEMENTS
 from tegula.frameworks.torch.operators import DTYPES, ELEMENTS
 from tegula.frameworks.torch.versions import count_write
@@ -77,8 +77,8 @@ class TorchAdapter(FrameworkAdapter):
         address = array.data_ptr()
         return address, (array.dtype, array.shape, array.stride(), array.device, array.is_neg(), not address)
 
-    def exchange(self, kind: type) -> Exchange | None:
-        return exchange() if kind in (torch.Tensor, torch.nn.Parameter) else None
+    def exchange(self, array: Any) -> Exchange | None:
+        return exchange_for(array)
 
     def permuted(self, array: Any, order: Shape) -> Any:
         return array.permute(order).detach()  # autograd would forbid changing a view in place

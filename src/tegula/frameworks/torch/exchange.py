@@ -12,6 +12,7 @@ _SYMBOLS = {
     "storage_bytes": "aoti_torch_get_storage_size",  # these two belong to PyTorch's stable ABI
     "storage_offset": "aoti_torch_get_storage_offset",
 }
+_CDATA = object.__basicsize__  # THPVariable's first field, from which every C++ extension takes its at::Tensor
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -27,9 +28,15 @@ class _ExchangeApi(ctypes.Structure):
     )
 
 
+def exchange_for(tensor: torch.Tensor) -> Exchange | None:
+    """None for a subclass, and for a PyTorch that differs in any way. Those tensors are read through the adapter."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return None
+    return _exchange() if ctypes.c_size_t.from_address(id(tensor) + _CDATA).value == tensor._cdata else None
+
+
 @cache
-def exchange() -> Exchange | None:
-    """None for a PyTorch that lacks any of them. Its tensors are then read through the adapter."""
+def _exchange() -> Exchange | None:
     capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
     library = ctypes.CDLL(torch._C.__file__)
     if capsule is None or not all(hasattr(library, symbol) for symbol in _SYMBOLS.values()):
@@ -38,4 +45,4 @@ def exchange() -> Exchange | None:
     if api.version[0] != 1 or not api.dltensor_from_py_object_no_sync:
         return None
     functions = {name: ctypes.cast(library[symbol], ctypes.c_void_p).value for name, symbol in _SYMBOLS.items()}
-    return Exchange(dltensor=api.dltensor_from_py_object_no_sync, handle="_cdata", **functions)
+    return Exchange(dltensor=api.dltensor_from_py_object_no_sync, handle=_CDATA, **functions)

@@ -26,7 +26,7 @@ TYPE_ONLY = 2  # its type, and an array's element type and device
 OPERAND = 3  # an op's array: its shape and strides too, but not the storage around it
 
 # Reading gives up at _MOST_WORDS. No value adds more items to any stack than it adds words, nor over 256 of those.
-_MOST_WORDS = 1024
+_MOST_WORDS = 4096
 _MOST_AXES = 64
 _STACK_WORDS = _MOST_WORDS + 256
 WORDS = 6 + 5 * _STACK_WORDS  # of a `Reading` with its stacks
@@ -85,9 +85,10 @@ class _NumPyArray(Record):
 _FAMILIES: dict[type, int] = {np.ndarray: _NDARRAY, Memory: _MEMORY, ArrayView: _TO_SPLIT}
 
 
-def _classify(kind: type) -> int:
+def _classify(value: object) -> int:
+    kind = type(value)
     adapter = adapter_for(kind)
-    if exchange := adapter and adapter.exchange(kind):
+    if exchange := adapter and adapter.exchange(value):
         return _FAMILIES.setdefault(kind, exchange.location)
     return _FAMILIES.setdefault(kind, _TUPLE if issubclass(kind, tuple) else _SYMBOL if is_symbol(kind) else _TO_SPLIT)
 
@@ -151,7 +152,7 @@ def read(reading: Reading, value: Word, role: Word) -> Word:
         return role == TYPE_ONLY or _read_number(reading, value, role)
     if value == id(None):
         return True
-    family = _family(kind)
+    family = _SYMBOL if kind == id(str) else _family(value)
     if family == _SYMBOL:
         return push(reading.objects, new_reference(value))
     if family == _TUPLE:
@@ -168,9 +169,9 @@ def read(reading: Reading, value: Word, role: Word) -> Word:
     return reading.split and not python.PyErr_Occurred() and _read_split(reading, value, role)
 
 
-def _family(kind: Word) -> Word:
-    family = new_reference(python.PyDict_GetItemWithError(id(_FAMILIES), kind))
-    family = family or python.PyObject_CallOneArg(id(_classify), kind)
+def _family(value: Word) -> Word:
+    family = new_reference(python.PyDict_GetItemWithError(id(_FAMILIES), value[TYPE]))
+    family = family or python.PyObject_CallOneArg(id(_classify), value)
     number = family and python.PyLong_AsLong(family)
     python.Py_DecRef(family)
     return number
@@ -232,12 +233,7 @@ def _describe_tensor(reading: Reading, value: Word, role: Word, array: _Array, e
 
 def _find_storage(array: _Array, value: Word, exchange: Exchange) -> Word:
     """Whether the tensor's storage holds all its elements, and holds them as they are."""
-    boxed = python.PyObject_GetAttr(value, exchange.handle)
-    if not boxed:
-        return False
-    handle = room(1)
-    handle[0] = python.PyLong_AsUnsignedLongMask(boxed)
-    python.Py_DecRef(boxed)
+    handle = value + exchange.handle
     found = room(2)
     if int32(exchange.storage_offset(handle, found)) or int32(exchange.storage_bytes(handle, found + 8)):
         return False
