@@ -67,6 +67,17 @@ def test_activations(activation):
     assert_same_gradients(ops.matmul(a, b, bias=bias, activation=activation), theirs, leaves, atol=1e-13, rtol=0)
 
 
+def test_gelu_tanh_and_two_derivatives_from_its_tails_to_its_middle():
+    x = torch.tensor([[-1e30, -40, -6, -1, 0, 0.3, 2, 40, 1e30]], dtype=torch.float64, requires_grad=True).T
+
+    def derivatives(y):
+        [slope] = torch.autograd.grad(y.sum(), x, create_graph=True)
+        return y, slope, *torch.autograd.grad(slope.sum(), x)
+
+    found = derivatives(ops.matmul(x, torch.ones(1, 1, dtype=torch.float64), activation="gelu_tanh"))
+    assert_close(found, derivatives(torch.nn.functional.gelu(x, approximate="tanh")), atol=1e-13, rtol=1e-13)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
 def test_gradients_have_their_operands_types(dtype):
     a, b, bias = leaf(3, 5, dtype=dtype), leaf(5, 2, dtype=dtype), leaf(2, dtype=torch.float32)

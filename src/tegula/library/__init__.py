@@ -3,6 +3,6 @@
 Each of these packages declares its `Operator`s as it is imported, so that a stored graph can find them by name.
 """
 
-from tegula.library import blocksparse, convolution, matmul
+from tegula.library import attention, blocksparse, convolution, grouped, matmul, scales
 
-__all__ = ["blocksparse", "convolution", "matmul"]
+__all__ = ["attention", "blocksparse", "convolution", "grouped", "matmul", "scales"]

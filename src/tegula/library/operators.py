@@ -64,7 +64,8 @@ class Axes(NamedTuple):
     """Names for the first axes of each array, as in einsum: `Axes(["mk", "kn"], "mn")`.
 
     The op may run on slices along any one name. If the results lack that name, the slices' results are added up.
-    An axis with no name, or with the name None, stays whole.
+    An axis with no name, or with the name None, stays whole. A name may have a smaller size in some arrays, where each
+    index stands for a block of the others', as a head of keys does for a group of the queries' heads.
     """
 
     inputs: Sequence[Sequence[Any]]

@@ -6,9 +6,13 @@ from typing import Any
 
 from tegula.errors import OptionError, ShapeError
 from tegula.frameworks.dispatch import call, time_call
+from tegula.library.grouped import GROUPED_MATMUL
+from tegula.library.grouped.shapes import GroupedOptions
 from tegula.library.matmul import DOT, MATMUL, TILED_MATMUL
 from tegula.library.matmul.shapes import ProductOptions
 from tegula.library.matmul.tiled import TiledOptions
+from tegula.library.scales import SCALED_MATMUL
+from tegula.library.scales.shapes import ScaledOptions, split_scales
 from tegula.runtime.tracers import unconverted
 
 
@@ -18,6 +22,8 @@ def matmul(
     *,
     bias: Any = None,
     activation: str | None = None,
+    scale_a: Any = None,
+    scale_b: Any = None,
     out: Any = None,
     out_dtype: Any = None,
     precision: str | None = None,
@@ -26,13 +32,41 @@ def matmul(
 ) -> Any:
     """activation(a b + bias), with `numpy.matmul`'s shapes and broadcasting, for arrays of any strides.
 
-    The result is of the kind of `a` and on its device. `bias` broadcasts to it, and `activation` is "relu", "gelu" or
-    "silu". `precision` is "highest" or "tf32" for float32, and "fast" lets fp8 be summed in the tensor cores alone.
-    `split_k` cuts K into that many slices at most, whose sums are added in a fixed order. `config` is None for the cost
-    model's choice, "tune", or a `tegula.Config`.
+    The result is of the kind of `a` and on its device. `bias` broadcasts to it, and `activation` is "relu", "gelu",
+    "gelu_tanh" or "silu". `scale_a` and `scale_b` multiply their operands: each is a scalar, or a float32 array of the
+    operand's rank with a scale for each equal block of it. `precision` is "highest" or "tf32" for float32, and "fast"
+    lets fp8 be summed in the tensor cores alone. `split_k` cuts K into that many slices at most, whose sums are added
+    in a fixed order. `config` is None for the cost model's choice, "tune", or a `tegula.Config`.
     """
-    options = ProductOptions(False, False, activation, out_dtype, precision, split_k, config)
-    return call(MATMUL, (a, b, bias), options, () if out is None else (out,))[0]
+    outputs = () if out is None else (out,)
+    if scale_a is None and scale_b is None:
+        options = ProductOptions(False, False, activation, out_dtype, precision, split_k, config)
+        return call(MATMUL, (a, b, bias), options, outputs)[0]
+    *scales, factor = split_scales(scale_a, scale_b)
+    scaled = ScaledOptions(factor, activation, out_dtype, precision, split_k, config)
+    return call(SCALED_MATMUL, (a, b, bias, *scales), scaled, outputs)[0]
+
+
+def grouped_matmul(
+    a: Any,
+    b: Any,
+    ends: Any,
+    *,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    out_dtype: Any = None,
+    precision: str | None = None,
+    config: Any = None,
+) -> Any:
+    """Multiplies the rows of a from `ends[g - 1]` to `ends[g]` by `b[g]`. Rows after the last group give zeros.
+
+    a is [rows, K] and b is [groups, K, N]. `ends` is an int32 array on the device, which the host never reads. The
+    keywords are those of `matmul`.
+    """
+    *scales, factor = split_scales(scale_a, scale_b)
+    is_scaled = scale_a is not None or scale_b is not None
+    options = GroupedOptions(False, factor if is_scaled else None, out_dtype, precision, config)
+    return call(GROUPED_MATMUL, (a, b, ends, *scales), options)[0]
 
 
 @unconverted

@@ -5,6 +5,7 @@ import os
 import runpy
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ import tegula
 from tegula import ops
 from tegula.runtime.devices import host_arrays_on, interpreter
 from tests.compat.processes import ROOT
+from tests.library import references
 
 
 def compare(mesh, ours, theirs, shapes, axes):
@@ -72,6 +74,23 @@ def check_rules(mesh):
         ops.matmul(a, a.T, out=torch.ones(4, 4))
 
 
+def check_blocks(mesh):
+    """Ops in which one index of an array stands for a block of another's."""
+    ends = torch.tensor([1, 4], dtype=torch.int32)
+    everywhere = distribute_tensor(ends, mesh, [Replicate()], src_data_rank=None)
+    for heads, shared, placed in (4, 2, "S(1)"), (3, 1, "S(1)"), (6, 3, "R"):
+        shapes = (2, heads, 3, 4), (2, shared, 5, 4), (2, shared, 5, 4)
+        assert compare(mesh, ops.attention, references.attention, shapes, (1, 1, 1)) == placed
+    attention = partial(ops.attention, lengths=everywhere), partial(references.attention, lengths=ends)
+    assert compare(mesh, *attention, shapes, (0, 0, None)) == "S(0)"
+    grouped = partial(ops.grouped_matmul, ends=everywhere), partial(references.grouped_matmul, ends=ends)
+    for axes, placed in ((None, 2), "S"), ((1, 1), "P"), ((0, 0), "R"):
+        assert compare(mesh, *grouped, [(5, 3), (2, 3, 5)], axes).startswith(placed)
+    scaled = lambda a, b, s: ops.matmul(a, b, scale_b=s.float()), lambda a, b, s: a @ references.scaled(b, s)
+    for k, counts, placed in (12, (2, 1), "P"), (12, (1, 3), "P"), (12, (3, 1), "R"), (131, (2, 1), "R"):
+        assert compare(mesh, *scaled, [(2, k), (k, 3), counts], (1, 0, None)).startswith(placed)
+
+
 def test_two_ranks_match_one_process(tmp_path):
     environment = os.environ | {"WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
     environment |= {"CUDA_VISIBLE_DEVICES": "", "TEGULA_NUM_THREADS": "1"}
@@ -94,5 +113,7 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     distributed.init_process_group("gloo", sys.argv[1], rank=int(sys.argv[2]), world_size=2)
     with host_arrays_on(interpreter(None)):
-        check_rules(init_device_mesh("cpu", (2,)))
+        mesh = init_device_mesh("cpu", (2,))
+        check_rules(mesh)
+        check_blocks(mesh)
     runpy.run_path(str(ROOT / "examples" / "tensor_parallel.py"))

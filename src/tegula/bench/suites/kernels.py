@@ -157,7 +157,7 @@ def each_head(machine: Machine, function: Callable[..., Sequence[Any]], *arrays:
     return [machine.math.stack(parts).reshape(batch, heads, *parts[0].shape) for parts in results]
 
 
-def _attend(xp: Any, causal: bool, q: Any, k: Any, v: Any, dout: Any) -> Sequence[Any]:
+def exact_attention(xp: Any, causal: bool, q: Any, k: Any, v: Any, dout: Any) -> Sequence[Any]:
     """The output, the base-2 logarithms of the denominators, and the gradients of q, k and v."""
     scale = q.shape[1] ** -0.5
     scores = q @ k.T * scale
@@ -172,7 +172,7 @@ def attention_contest(
 ) -> Contest:
     q, k, v, dout, out, dq, dk, dv = (machine.normal(shape, dtype) for _ in range(8))
     lse, delta = machine.empty(shape[:3], "float32"), machine.empty(shape[:3], "float32")
-    exact = each_head(machine, functools.partial(_attend, machine.math, causal), q, k, v, dout)
+    exact = each_head(machine, functools.partial(exact_attention, machine.math, causal), q, k, v, dout)
     operations = 4 * math.prod(shape) * shape[2] // (2 if causal else 1)
     if not backward:
         entrants = _entrants(machine, attention, "attention", (q, k, v, out, lse), attention.CONFIGS, causal=causal)

@@ -33,6 +33,23 @@ def _least_moved(arrays: Sequence[Any], names: list[Names], mesh_axis: int) -> A
     return max(staying, key=staying.__getitem__, default=None)
 
 
+def _keeps_blocks_whole(name: Any, ranks: int, arrays: Sequence[Any], names: list[Names]) -> bool:
+    """Where a name's size differs between arrays, all ranks must get the same number of blocks."""
+    sizes = [array.shape[own.index(name)] for array, own in zip(arrays, names, strict=True) if name in [*own]]
+    return all(size == sizes[0] for size in sizes) or all(size % ranks == 0 for size in sizes)
+
+
+def _sharded_names(mesh: Any, arrays: Sequence[Any], names: list[Names]) -> list[Any]:
+    """One for each axis of the mesh, or None."""
+    sharded = []
+    ranks: dict[Any, int] = {}
+    for axis in range(mesh.ndim):
+        name = _least_moved(arrays, names, axis)
+        ranks[name] = ranks.get(name, 1) * mesh.size(axis)
+        sharded.append(name if name is None or _keeps_blocks_whole(name, ranks[name], arrays, names) else None)
+    return sharded
+
+
 def _placements(sharded: Sequence[Any], own: Names, otherwise: Any) -> tuple[Any, ...]:
     return tuple(Replicate() if x is None else Shard(own.index(x)) if x in [*own] else otherwise for x in sharded)
 
@@ -47,15 +64,16 @@ def run_sharded(framework: Framework, called: Call, arrays: Sequence[Any]) -> li
     shapes = called.inputs([array.shape for array in arrays])
     axes = called.op.axes(called.options, shapes, wholes[0].shape) if called.op.axes else Axes([""] * len(shapes), "")
     names = called.present(axes.inputs, len(arrays))
-    sharded = [_least_moved(arrays, names, axis) for axis in range(mesh.ndim)]
+    sharded = _sharded_names(mesh, arrays, names)
     placements = _placements(sharded, axes.results, Partial())
     parts = []
-    for array, own in zip(arrays, names, strict=True):
+    for (name, array), own in zip(called.named(arrays).items(), names, strict=True):
         wanted = _placements(sharded, own, Replicate())
         array = array if array.placements == wanted else array.redistribute(mesh, wanted)
         part = array.to_local(grad_placements=_placements(sharded, own, Partial()))
         summed = [axis for axis in range(mesh.ndim) if placements[axis].is_partial() and wanted[axis].is_replicate()]
-        if any(map(mesh.get_local_rank, summed)):  # a bias, which stays in the graph so that every rank has a gradient
+        if name == "bias" and any(map(mesh.get_local_rank, summed)):
+            # It stays in the graph, so that every rank has a gradient.
             part = part.masked_fill(part.new_ones((), dtype=torch.bool), 0)
         parts.append(part)
     results = framework.call(called.op.name, called.inputs(parts), axes.options or called.options)

@@ -169,6 +169,8 @@ def ranked(problem: Problem, device: Device, slices: int | None = None) -> list[
         return hopper.ranked(problem, processors, slices)
     timed = {}
     for tile in engine.tiles:
+        if problem.scaled_steps and engine is not CPU and tile.m * tile.n > 2048 * tile.warps:
+            continue  # its two sums would not fit in the registers
         steps = cdiv(problem.k, _depth(engine, tile, problem))
         for count in [slices] if slices else _slice_counts(_blocks(tile, problem), steps, processors):
             timed[tile, count] = clocks(engine, tile, count, problem, processors)

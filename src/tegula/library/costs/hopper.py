@@ -146,6 +146,12 @@ def candidates(problem: Problem, processors: int, slices: int | None) -> tuple[A
     """Tiles and their slices of K: one, and as many as just fill the multiprocessors."""
     tiles = tiles_for(problem.element, problem.a.along_k, problem.b.along_k, problem.has_two_sums)
     tiles = tiles[tiles[:, 4] == 1] if problem.windowed else tiles  # sharing a filter saves less than it costs
+    if problem.ragged:  # clusters and finer widths were 4% to 20% slower on uneven groups
+        m, n, _, _, down, across, _ = tiles.T
+        tiles = tiles[(down * across == 1) & (m <= 128) & (256 % n == 0)]
+    if problem.scaled_steps:  # two sums fit in the registers, and one of b's usual scales serves a whole tile
+        m, n, _, warps, _, across, _ = tiles.T
+        tiles = tiles[(m * n <= 2048 * warps) & (128 % (n * across) == 0)]
     if slices:
         return tiles, np.full(len(tiles), slices)
     m, n, depth, _, down, across, _ = tiles.T
@@ -163,7 +169,7 @@ def _choice(tile: Any, slices: int, problem: Problem, processors: int) -> Choice
     options = {"num_warps": warps, "num_stages": int(_stages(m, n, depth, warps)), "num_ctas": down * across}
     # One wave has no next program to hide a store in. Slices gain from letting the kernel that adds them get ready.
     waves = math.prod(_programs(tile, problem)) * problem.batches / _resident(processors, down * across)
-    options["persistent"] = bool(waves > 1 or slices > 1)
+    options["persistent"] = bool(waves > 1 or slices > 1 or problem.ragged)
     return Choice(sides | {"GROUP_M": group_rows(m * down)} | options, int(slices))
 
 

@@ -36,6 +36,8 @@ class Problem(NamedTuple):
     scattered: bool = False  # whether threads store the result, which takes registers that TMA does not
     windowed: bool = False  # whether A is read through a sliding window
     narrow: bool = False  # whether fp8 may be summed in the tensor cores throughout
+    ragged: bool = False  # whether `ms` only stand for sizes that the device alone knows
+    scaled_steps: bool = False  # whether each step has a sum of its own, which its scales multiply
 
     @property
     def has_two_sums(self) -> bool:

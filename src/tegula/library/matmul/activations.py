@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import tegula.language as tl
 from tegula.ir.types import F64
-from tegula.library.matmul.kernels import normal_distribution
+from tegula.library.matmul.kernels import GELU_CUBIC, GELU_LINEAR, gelu_logit, normal_distribution
 from tegula.library.planning.copies import as_matrices, launch_by_tiles
 from tegula.library.planning.kernels import gather, own_corner, scatter
 from tegula.library.planning.plans import Plan
@@ -29,11 +29,22 @@ def normal_density(x):
 
 
 @jit
+def gelu_tanh_parts(x):
+    """x, the sigmoid s of its logit, 1 - s, and the logit's slope. Past 30 nothing changes, but powers may overflow."""
+    x = tl.clamp(x, -30, 30, propagate_nan=tl.PropagateNan.ALL)
+    logit = gelu_logit(x)
+    return x, tl.sigmoid(logit), tl.sigmoid(-logit), GELU_LINEAR + 3 * GELU_CUBIC * x * x
+
+
+@jit
 def times_slope(factor, x, ACTIVATION: tl.constexpr):
     if ACTIVATION == "relu":
         factor = tl.where(x <= 0, 0, factor)
     elif ACTIVATION == "gelu":
         factor *= normal_distribution(x) + x * normal_density(x)
+    elif ACTIVATION == "gelu_tanh":
+        x, rising, falling, steepness = gelu_tanh_parts(x)
+        factor *= rising * (1 + x * falling * steepness)
     else:
         factor *= tl.sigmoid(x) * (1 + x * tl.sigmoid(-x))
     return factor
@@ -45,6 +56,10 @@ def times_curvature(factor, x, ACTIVATION: tl.constexpr):
     if ACTIVATION == "gelu":
         density = normal_density(x)
         factor *= 2 * density - x * (x * density)  # x * x alone may overflow
+    elif ACTIVATION == "gelu_tanh":
+        x, rising, falling, steepness = gelu_tanh_parts(x)
+        bend = 6 * GELU_CUBIC * x + steepness * steepness * (falling - rising)
+        factor *= rising * falling * (2 * steepness + x * bend)
     else:
         rising = tl.sigmoid(x)
         falling = tl.sigmoid(-x)

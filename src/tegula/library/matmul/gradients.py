@@ -19,7 +19,7 @@ def _reshaped(array: Any, shape: Sequence[int]) -> Any:
     return array if tuple(array.shape) == tuple(shape) else array.reshape(tuple(shape))
 
 
-def _sum_to(framework: Framework, array: Any, shape: Sequence[int]) -> Any:
+def sum_to(framework: Framework, array: Any, shape: Sequence[int]) -> Any:
     """Undoes a broadcast from `shape`. A sum along some neighbouring axes is a product with a row of ones."""
     sides = list(array.shape)
     kept = [1] * (len(sides) - len(shape)) + list(shape)
@@ -59,7 +59,7 @@ def product_gradient(given: Backward) -> Sequence[Any]:
     gradient = _times_slope(given, framework.convert(gradient, working_type(gradient)))
     found = [None, None, None]
     if given.wanted[2]:
-        found[2] = _like(framework, _sum_to(framework, gradient, bias.shape), bias)
+        found[2] = _like(framework, sum_to(framework, gradient, bias.shape), bias)
     if not any(given.wanted[:2]):
         return found
 
@@ -83,7 +83,7 @@ def product_gradient(given: Backward) -> Sequence[Any]:
             turn_left, turn_right, None, result, options.precision, None, derived_config(options.config)
         )
         [summands] = framework.call("matmul", (left, right), own)
-        return _sum_to(framework, summands, factor.shape)
+        return sum_to(framework, summands, factor.shape)
 
     if given.wanted[0]:
         factors = (y, gradient, turn_b, True) if turn_a else (gradient, y, False, not turn_b)

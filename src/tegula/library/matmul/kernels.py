@@ -17,6 +17,9 @@ from tegula.library.planning.kernels import (
 )
 from tegula.runtime.jit import jit
 
+GELU_LINEAR = tl.constexpr(1.5957691216057308)  # 2 sqrt(2 / pi)
+GELU_CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
+
 
 @jit
 def product(
@@ -115,6 +118,8 @@ def finish(total, result, bias, bias_layout, corner, ACTIVATION: tl.constexpr):
         total = tl.where(total < 0, 0, total)  # `maximum` would lose a NaN
     elif ACTIVATION == "gelu":
         total *= normal_distribution(total)
+    elif ACTIVATION == "gelu_tanh":
+        total *= tl.sigmoid(gelu_logit(total))
     elif ACTIVATION == "silu":
         total *= tl.sigmoid(total)
     return total
@@ -123,6 +128,12 @@ def finish(total, result, bias, bias_layout, corner, ACTIVATION: tl.constexpr):
 @jit
 def normal_distribution(x):
     return 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+
+
+@jit
+def gelu_logit(x):
+    """Twice the argument of the approximation's tanh. As a sigmoid, (1 + tanh) / 2 keeps its small values."""
+    return x * (GELU_LINEAR + GELU_CUBIC * x * x)
 
 
 @jit

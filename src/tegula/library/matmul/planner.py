@@ -23,7 +23,7 @@ _WORTH_PARTS = 1 << 29  # multiply-adds
 
 def plan_product(plan: Plan, options: ProductOptions) -> None:
     arithmetic = arithmetic_of(plan, options.precision)
-    a, b, c, bias = _simplified(*_aligned(plan, options))
+    a, b, c, bias = _simplified(*aligned(plan, options))
     *batch, m, n = c.shape
     batches = math.prod(batch)
     problem = Problem([m], [n], a.shape[-1], batches, arithmetic.element, arithmetic.result, arithmetic.tf32)
@@ -34,11 +34,10 @@ def plan_product(plan: Plan, options: ProductOptions) -> None:
         left, right = _in_parts(plan, a), _in_parts(plan, b)
         problem = problem._replace(in_parts=True)
     else:
-        left, right = _readable(plan, a, b, arithmetic) if repacks else (a, b)
+        left, right = readable(plan, a, b, arithmetic) if repacks else (a, b)
     problem = problem._replace(k=left.shape[-1], a=storage_of(left, is_first=True), b=storage_of(right, is_first=False))
 
-    most_slices = options.split_k and min(operator.index(options.split_k), I32.limits[1])  # no grid has more
-    keywords, slices = plan.choose(problem, options.config, most_slices)
+    keywords, slices = plan.choose(problem, options.config, most_slices(options.split_k))
     steps = cdiv(problem.k, keywords["BLOCK_K"])
     slice_steps = max(cdiv(steps, slices), 1)
     slices = cdiv(steps, slice_steps)  # none is left empty
@@ -55,6 +54,10 @@ def plan_product(plan: Plan, options: ProductOptions) -> None:
     if problem.in_parts:
         keywords = ranked(problem._replace(in_parts=False), plan.device, slices=1)[0].keywords
         _launch(plan, kernels.repair, (a, b, c, bias), (batches,), ACTIVATION=options.activation, **keywords)
+
+
+def most_slices(split_k: Any) -> int | None:
+    return split_k and min(operator.index(split_k), I32.limits[1])  # no grid has more
 
 
 def _launch(plan: Plan, kernel: Any, arrays: Any, copies: tuple[int, ...], *others: Any, **keywords: Any) -> None:
@@ -80,7 +83,7 @@ def _in_parts(plan: Plan, operand: Operand) -> Operand:
     return parts.transposed() if operand.by_columns else parts
 
 
-def _readable(plan: Plan, a: Operand, b: Operand, arithmetic: Arithmetic) -> tuple[Operand, Operand]:
+def readable(plan: Plan, a: Operand, b: Operand, arithmetic: Arithmetic) -> tuple[Operand, Operand]:
     """The operands, repacked where a GPU would otherwise read them slowly."""
     # wgmma reads 8-bit and tf32 operands only along K. One tf32 operand may lie across, and goes through registers.
     narrow = arithmetic.element.size == 1
@@ -94,9 +97,9 @@ def _readable(plan: Plan, a: Operand, b: Operand, arithmetic: Arithmetic) -> tup
     return a, b
 
 
-def _aligned(plan: Plan, options: ProductOptions) -> tuple[Operand, Operand, Operand, Operand | None]:
+def aligned(plan: Plan, options: ProductOptions) -> tuple[Operand, Operand, Operand, Operand | None]:
     """a, b, the result and the bias, as stacks of matrices with the same batch axes."""
-    a, b, bias = plan.inputs
+    a, b, bias = plan.inputs[:3]
 
     def as_stack(operand: Operand) -> Operand:
         operand = operand.broadcast(plan.results[0].shape)

@@ -10,7 +10,7 @@ from tegula.library.planning.arithmetic import element_named, result_type
 from tegula.library.planning.operands import Operand, Result, broadcast_shape
 from tegula.library.planning.plans import check_config
 
-ACTIVATIONS = ("relu", "gelu", "silu")
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 CONFIG_NAMES = ("BLOCK_M", "BLOCK_N", "BLOCK_K", "GROUP_M", "SPLIT_K")
 
 
@@ -72,7 +72,7 @@ def infer_product(inputs: Sequence[Any], outputs: Sequence[Operand], options: Pr
 def _check_options(options: ProductOptions) -> None:
     activation, split_k = options.activation, options.split_k
     if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
-        raise OptionError(f"activation must be None, 'relu', 'gelu' or 'silu', not {activation!r}")
+        raise OptionError(f"activation must be None, 'relu', 'gelu', 'gelu_tanh' or 'silu', not {activation!r}")
     if split_k is not None and not (hasattr(split_k, "__index__") and operator.index(split_k) >= 1):
         raise OptionError(f"split_k must be None or a positive integer, not {split_k!r}")
     check_config(options.config, CONFIG_NAMES)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import tegula.language as tl
 from tegula.ir.types import Scalar, Shape
 from tegula.library.planning import kernels
 from tegula.library.planning.operands import Operand, round_up
@@ -41,6 +42,20 @@ def plan_copy(plan: Plan, source: Operand, destination: Operand) -> None:
     tile = 4096 // columns, columns
     layouts = source.layout, destination.layout
     launch_by_tiles(plan, kernels.copy, destination.shape, tile, (source, destination), *layouts)
+
+
+def pointer_layout(plan: Plan, operand: Operand) -> tuple[Any, Any]:
+    """The layout for a kernel that makes pointers from it, which has to know that rows are whole vectors.
+
+    A kernel learns only which arguments are multiples of 16. So others that give whole vectors become constants.
+    """
+    if not (plan.on_gpu and operand.whole_vectors):
+        return operand.layout
+
+    def known(number: int) -> Any:
+        return tl.constexpr(number) if number % 16 and number * operand.element.size % 16 == 0 else number
+
+    return (*operand.shape[:-1], known(operand.shape[-1])), tuple(map(known, operand.strides))
 
 
 def is_worth_repacking(plan: Plan, multiply_adds: int) -> bool:

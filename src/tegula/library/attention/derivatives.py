@@ -1,0 +1,155 @@
+# mypy: ignore-errors
+"""The kernels of attention's derivatives, which make the weights again from `lse`.
+
+With weights p = softmax(scale q kᵀ), and delta = the sum over each row of out × dout, the gradients are
+
+    dv = pᵀ dout        ds = p × (dout vᵀ - delta)        dk = scale dsᵀ q        dq = scale ds k
+
+One kernel owns keys and another queries, so both work out p and ds. One kernel could add dq with atomics, in five
+products for their seven, but on an H100 that takes 5% to 7% longer, and its sums depend on timing.
+
+The workspaces have `padded` rows for each head: the queries, rounded up to whole steps.
+"""
+
+import tegula.language as tl
+from tegula.library.attention.forward import scores_of
+from tegula.library.attention.masks import band_of_block, band_of_keys, load_keys, masked, sequence
+from tegula.library.planning.kernels import gather, read, scatter, tiles, write
+from tegula.runtime.jit import jit
+
+
+@jit
+def own_rows(rows_of_a_head, BLOCK: tl.constexpr):
+    """A program's rows among those of all heads, on a grid of (blocks of queries, heads, batches)."""
+    head = tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
+    return head * rows_of_a_head + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+
+
+@jit
+def own_corner(BLOCK: tl.constexpr):
+    return tl.program_id(2), tl.program_id(1), tl.program_id(0) * BLOCK, 0
+
+
+@jit
+def load_rows(array, rows_of_a_head, BLOCK: tl.constexpr):
+    present = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK) < rows_of_a_head
+    return tl.load(array + own_rows(rows_of_a_head, BLOCK), present)
+
+
+@jit
+def prepare(
+    out, dout, lse, padded_lse, delta, out_layout, dout_layout, padded, BLOCK: tl.constexpr, V_DIM: tl.constexpr
+):
+    """Works out delta, and pads lse."""
+    rows = own_rows(padded, BLOCK)
+    results = gather(out, out_layout, own_corner(BLOCK), BLOCK, V_DIM).to(delta.dtype.element_ty)
+    gradients = gather(dout, dout_layout, own_corner(BLOCK), BLOCK, V_DIM).to(delta.dtype.element_ty)
+    tl.store(delta + rows, tl.sum(results * gradients, 1))
+    tl.store(padded_lse + rows, load_rows(lse, out_layout[0][2], BLOCK))
+
+
+@jit
+def key_gradients(
+    q, k, v, lengths, dout, lse, delta, dk, dv,
+    q_layout, k_layout, v_layout, dout_layout, dk_layout, dv_layout,
+    lengths_stride, group, reach, rate: tl.float64, scale: tl.float64, padded,
+    BLOCK: tl.constexpr, STEP: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
+    SUM: tl.constexpr, PRECISION: tl.constexpr, FUSED: tl.constexpr, MASKED: tl.constexpr,
+):  # fmt: skip
+    """On a grid of (blocks of keys, heads of k, batches).
+
+    Keys are the rows of the scores here, so each product feeds the next as it lies.
+    """
+    corner = own_corner(BLOCK)
+    batch, shared_head, top, _ = corner
+    _, heads, count, _ = q_layout[0]
+    length, shift = sequence(lengths, lengths_stride, count, k_layout[0][2])
+    band = band_of_keys(top, shift, reach, count, length, BLOCK)
+
+    keys = load_keys(k, k_layout, corner[:3], None if lengths is None else length, BLOCK, DIM)
+    values = load_keys(v, v_layout, corner[:3], None if lengths is None else length, BLOCK, V_DIM)
+    dk_sum = tl.zeros((BLOCK, DIM), SUM)
+    dv_sum = tl.zeros((BLOCK, V_DIM), SUM)
+    for member in range(group):
+        head = shared_head * group + member
+        for step in range(band.some[0] // STEP, tl.cdiv(band.some[1], STEP)):
+            start = step * STEP
+            rows = (batch * heads + head) * padded + start + tl.arange(0, STEP)
+            queries = read(tiles(q, q_layout, STEP, DIM), (batch, head, start, 0))
+            gradients = read(tiles(dout, dout_layout, STEP, V_DIM), (batch, head, start, 0))
+            scores, factor = scores_of(keys, queries, rate, SUM, PRECISION, FUSED)
+            dweights = tl.dot(values, gradients.T, input_precision=PRECISION, out_dtype=SUM)
+            weights = tl.exp2(scores * factor - tl.load(lse + rows)[None, :])
+            if MASKED:
+                weights = masked(weights, band, start, 0)
+            dscores = (weights * (dweights - tl.load(delta + rows)[None, :])).to(queries.dtype)
+            dv_sum = tl.dot(weights.to(gradients.dtype), gradients, dv_sum, PRECISION, out_dtype=SUM)
+            dk_sum = tl.dot(dscores, queries, dk_sum, PRECISION, out_dtype=SUM)
+    write(tiles(dk, dk_layout, BLOCK, DIM), corner, dk_sum * scale.to(SUM))
+    write(tiles(dv, dv_layout, BLOCK, V_DIM), corner, dv_sum)
+
+
+@jit
+def query_gradients(
+    q, k, v, lengths, dout, lse, delta, dq, q_layout, k_layout, v_layout, dout_layout, dq_layout,
+    lengths_stride, group, reach, rate: tl.float64, scale: tl.float64, padded,
+    BLOCK: tl.constexpr, STEP: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
+    SUM: tl.constexpr, PRECISION: tl.constexpr, FUSED: tl.constexpr, MASKED: tl.constexpr,
+):  # fmt: skip
+    """On a grid of (blocks of queries, heads, batches)."""
+    corner = own_corner(BLOCK)
+    length, shift = sequence(lengths, lengths_stride, q_layout[0][2], k_layout[0][2])
+    band = band_of_block(corner[2] + shift, reach, length, BLOCK)
+    queries = read(tiles(q, q_layout, BLOCK, DIM), corner)
+    gradients = read(tiles(dout, dout_layout, BLOCK, V_DIM), corner)
+    logarithms = load_rows(lse, padded, BLOCK)
+    deltas = load_rows(delta, padded, BLOCK)
+    dq_sum = tl.zeros((BLOCK, DIM), SUM)
+    for start in range(*band.some, STEP):
+        place = (corner[0], corner[1] // group, start)
+        keys = load_keys(k, k_layout, place, None if lengths is None else length, STEP, DIM)
+        values = load_keys(v, v_layout, place, None if lengths is None else length, STEP, V_DIM)
+        scores, factor = scores_of(queries, keys, rate, SUM, PRECISION, FUSED)
+        dweights = tl.dot(gradients, values.T, input_precision=PRECISION, out_dtype=SUM)
+        weights = tl.exp2(scores * factor - logarithms[:, None])
+        if MASKED:
+            weights = masked(weights, band, start, 0)
+        dscores = weights * (dweights - deltas[:, None])
+        dq_sum = tl.dot(dscores.to(keys.dtype), keys, dq_sum, PRECISION, out_dtype=SUM)
+    write(tiles(dq, dq_layout, BLOCK, DIM), corner, dq_sum * scale.to(SUM))
+
+
+@jit
+def tangent(
+    primals, tangents, lengths, out, lse, dout, layouts, tangent_layouts, out_layout, dout_layout,
+    lengths_stride, group, reach, rate: tl.float64, scale: tl.float64,
+    BLOCK: tl.constexpr, STEP: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
+    SUM: tl.constexpr, PRECISION: tl.constexpr, FUSED: tl.constexpr,
+):  # fmt: skip
+    """Forward mode, from (q, k, v) and their tangents. With ds = p × scale (dq kᵀ + q dkᵀ),
+
+    dout = p dv + ds v - out × the sum over each row of ds
+    """
+    corner = own_corner(BLOCK)
+    count = layouts[0][0][2]
+    length, shift = sequence(lengths, lengths_stride, count, layouts[1][0][2])
+    band = band_of_block(corner[2] + shift, reach, length, BLOCK)
+    queries = gather(primals[0], layouts[0], corner, BLOCK, DIM)
+    dqueries = gather(tangents[0], tangent_layouts[0], corner, BLOCK, DIM)
+    logarithms = load_rows(lse, count, BLOCK)
+    total = tl.zeros((BLOCK, V_DIM), SUM)
+    mean = tl.zeros((BLOCK,), SUM)
+    for start in range(*band.some, STEP):
+        place = (corner[0], corner[1] // group, start)
+        keys = load_keys(primals[1], layouts[1], place, length, STEP, DIM)
+        dkeys = load_keys(tangents[1], tangent_layouts[1], place, length, STEP, DIM)
+        values = load_keys(primals[2], layouts[2], place, length, STEP, V_DIM)
+        dvalues = load_keys(tangents[2], tangent_layouts[2], place, length, STEP, V_DIM)
+        scores, factor = scores_of(queries, keys, rate, SUM, PRECISION, FUSED)
+        weights = masked(tl.exp2(scores * factor - logarithms[:, None]), band, start, 0)
+        dscores = tl.dot(dqueries, keys.T, input_precision=PRECISION, out_dtype=SUM)
+        dscores = tl.dot(queries, dkeys.T, dscores, PRECISION, out_dtype=SUM) * weights * scale.to(SUM)
+        mean += tl.sum(dscores, 1)
+        total = tl.dot(weights.to(dvalues.dtype), dvalues, total, PRECISION, out_dtype=SUM)
+        total = tl.dot(dscores.to(values.dtype), values, total, PRECISION, out_dtype=SUM)
+    scatter(dout, dout_layout, corner, total - gather(out, out_layout, corner, BLOCK, V_DIM) * mean[:, None])

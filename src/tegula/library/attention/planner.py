@@ -1,0 +1,160 @@
+"""Plans attention, its gradients and its tangent."""
+
+import math
+import operator
+from typing import Any
+
+from tegula.library.attention import derivatives, forward
+from tegula.library.attention.configurations import MOST_SLICES, Work, ranked_backward, ranked_forward, tangent_tile
+from tegula.library.attention.shapes import AttentionOptions
+from tegula.library.planning.arithmetic import arithmetic_of
+from tegula.library.planning.copies import is_worth_repacking, plan_copy, pointer_layout, repacked, staged
+from tegula.library.planning.operands import Operand, round_up
+from tegula.library.planning.plans import Plan
+from tegula.runtime.arithmetic import cdiv, next_power_of_2
+
+_ROWS = 32  # of a program that only passes over the queries
+_REUSED = 64  # queries that must read a key for a copy of it to pay
+
+
+class _Pass:
+    """What those plans have in common, for queries that are not empty."""
+
+    def __init__(self, plan: Plan, options: AttentionOptions) -> None:
+        q, k, v, self.lengths = plan.inputs[:4]
+        batches, heads, queries, dim = q.shape
+        keys = k.shape[2]
+        self.plan = plan
+        self.group = heads // k.shape[1]
+        self.scale = dim**-0.5 if options.scale is None else float(options.scale)
+        self.repacks = is_worth_repacking(plan, batches * heads * queries * keys * dim)
+
+        # A limit that no key reaches is dropped, which also keeps the kernels' sums within 32 bits.
+        limits = options.window or (None, None)
+        left, right = (None if side is None or side >= queries + keys else operator.index(side) for side in limits)
+        right = 0 if options.is_causal else right
+        self.reach = left, right
+        seen = keys if left is None or right is None else min(keys, left + right + queries)
+
+        unit = 32 if plan.on_gpu else 16
+        dims = {"DIM": round_up(dim, unit), "V_DIM": round_up(v.shape[3], unit)}
+        sequences = batches * k.shape[1]
+        self.work = Work(sequences, self.group, queries, seen, max(dims.values()), q.element.size, bool(self.lengths))
+        arithmetic = arithmetic_of(plan, None)
+        self.sum = arithmetic.sum
+        self.keywords = arithmetic.keywords | dims
+        # Fusing rounds the largest score apart from the others, which only matters past 2^27, or in wider types.
+        self.keywords["FUSED"] = plan.on_gpu and q.element.size == 2 and self.scale > 2**-100
+
+    @property
+    def masking(self) -> tuple[Any, ...]:
+        """The kernels' arguments from `lengths_stride` to `rate`."""
+        return self.lengths and self.lengths.strides[0], self.group, self.reach, self.scale * math.log2(math.e)
+
+    def is_masked(self, tile_keys: int) -> bool:
+        return bool(self.lengths or self.reach != (None, None) or self.plan.inputs[1].shape[2] % tile_keys)
+
+    def layouts(self, q: Operand, k: Operand, v: Operand, *others: Operand) -> tuple[Any, ...]:
+        keys = (pointer_layout(self.plan, each) if self.lengths else each.layout for each in (k, v))
+        return q.layout, *keys, *_layouts(*others)
+
+    def readable(self, operand: Operand) -> Operand:
+        operand = _tidied(operand)
+        if self.repacks and self.work.queries * self.group >= _REUSED and not operand.whole_vectors:
+            return repacked(self.plan, operand, by_columns=False)
+        return operand
+
+
+def _tidied(operand: Operand) -> Operand:
+    return operand.broadcast(operand.shape).tidied()
+
+
+def _layouts(*operands: Operand) -> tuple[Any, ...]:
+    return tuple(operand.layout for operand in operands)
+
+
+def plan_attention(plan: Plan, options: AttentionOptions) -> None:
+    q, k, v, lengths = plan.inputs
+    out, lse = plan.results
+    if 0 in q.shape:
+        return
+    shared = _Pass(plan, options)
+    keywords, slices = plan.pick(ranked_forward(shared.work, plan.device), options.config)
+    keywords = shared.keywords | keywords
+    k = shared.readable(k)
+    v = shared.readable(v)
+    if slices > 1 or q.shape[2] <= keywords["BLOCK"] // 2:
+        _plan_decoding(shared, (q, k, v), min(slices, MOST_SLICES), keywords)
+        return
+    q = shared.readable(q)
+    grid = cdiv(q.shape[2], keywords["BLOCK"]), q.shape[1], q.shape[0]
+    keywords["MASKED"] = shared.is_masked(keywords["STEP"])
+    with staged(plan, _tidied(out), shared.repacks) as into:
+        arrays = q, k, v, lengths, into, lse
+        plan.launch(forward.attention, grid, arrays, *shared.layouts(q, k, v, into), *shared.masking, **keywords)
+
+
+def _plan_decoding(shared: _Pass, operands: tuple[Operand, ...], slices: int, keywords: dict[str, Any]) -> None:
+    plan = shared.plan
+    q, k, v = operands
+    out, lse = plan.results
+    batches, heads, queries, _ = q.shape
+    into = out
+    into_lse = lse
+    if slices > 1:
+        rows = slices * batches, heads, queries
+        into = plan.allocate("the slices' results", (*rows, keywords["V_DIM"]), shared.sum)
+        into_lse = plan.allocate("the slices' sums", rows, shared.sum)
+    grid = cdiv(queries * shared.group, keywords["BLOCK"]) * slices, k.shape[1], batches
+    arrays = q, k, v, shared.lengths, into, into_lse
+    plan.launch(forward.decode, grid, arrays, *shared.layouts(q, k, v, into), *shared.masking, slices, **keywords)
+    if slices > 1:
+        sides = {"SLICES": next_power_of_2(slices), "V_DIM": keywords["V_DIM"]}
+        grid = queries, heads, batches
+        plan.launch(forward.merge_slices, grid, (into, into_lse, out, lse), out.layout, slices, **sides)
+
+
+def plan_gradients(plan: Plan, options: AttentionOptions) -> None:
+    q, k, v, lengths, out, lse, dout = plan.inputs
+    if 0 in q.shape:
+        for result in plan.results[1:]:
+            plan_copy(plan, q.viewed((*result.shape[:2], 0, 0), [0] * 4), result)  # which fills it with zeros
+        return
+    shared = _Pass(plan, options)
+    tiles = plan.pick(ranked_backward(shared.work, plan.device), options.config).keywords
+    for_keys = shared.keywords | tiles["keys"] | {"MASKED": shared.is_masked(tiles["keys"]["BLOCK"])}
+    for_queries = shared.keywords | tiles["queries"] | {"MASKED": shared.is_masked(tiles["queries"]["STEP"])}
+    q, k, v, dout = map(shared.readable, (q, k, v, dout))
+
+    batches, heads, queries, _ = q.shape
+    rows = round_up(queries, math.lcm(for_keys["STEP"], _ROWS))
+    padded_lse = plan.allocate("the padded lse", (batches, heads, rows), shared.sum)
+    delta = plan.allocate("delta", (batches, heads, rows), shared.sum)
+    grid = rows // _ROWS, heads, batches
+    sides = {"BLOCK": _ROWS, "V_DIM": for_keys["V_DIM"]}
+    plan.launch(derivatives.prepare, grid, (out, dout, lse, padded_lse, delta), *_layouts(out, dout), rows, **sides)
+
+    inputs = q, k, v, lengths, dout, padded_lse, delta
+    layouts = shared.layouts(q, k, v, dout)
+    numbers = *shared.masking, shared.scale, rows
+    dq, dk, dv = (staged(plan, _tidied(result), shared.repacks) for result in plan.results)
+    with dk as into_k, dv as into_v:
+        grid = cdiv(k.shape[2], for_keys["BLOCK"]), k.shape[1], batches
+        others = *layouts, into_k.layout, into_v.layout, *numbers
+        plan.launch(derivatives.key_gradients, grid, (*inputs, into_k, into_v), *others, **for_keys)
+    with dq as into:
+        grid = cdiv(queries, for_queries["BLOCK"]), heads, batches
+        plan.launch(derivatives.query_gradients, grid, (*inputs, into), *layouts, into.layout, *numbers, **for_queries)
+
+
+def plan_tangent(plan: Plan, options: AttentionOptions) -> None:
+    q, k, v, lengths, out, lse, *tangents = plan.inputs
+    [dout] = plan.results
+    if 0 in q.shape:
+        return
+    shared = _Pass(plan, options)
+    keywords = shared.keywords | tangent_tile(shared.work, plan.device)
+    grid = cdiv(q.shape[2], keywords["BLOCK"]), q.shape[1], q.shape[0]
+    arrays = (q, k, v), tuple(tangents), lengths, out, lse, dout
+    layouts = _layouts(q, k, v), _layouts(*tangents), out.layout, dout.layout
+    plan.launch(derivatives.tangent, grid, arrays, *layouts, *shared.masking, shared.scale, **keywords)
