@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tegula import language
+from tegula.driver.buffers import Buffer
 from tegula.errors import LaunchError, ShapeError
 from tegula.frontend.signature import Constant, Descriptor, Dynamic, Specialised, Tuple
 from tegula.ir.nodes import Facts
@@ -233,6 +234,19 @@ class Kind:
         return (view.element.name, view.device, view.writable, view.adapter), (memory,)
 
 
+class _Buffers(Kind):
+    """Only quicker than the base."""
+
+    classes = Buffer
+
+    def split(self, value: Any, held: list[Any] | None) -> Parts | None:
+        start, stop = value.allocation
+        if is_wide(stop - start, value.dtype.itemsize):  # only then does it matter what part of that the view spans
+            return super().split(value, held)
+        memory = Memory(value, value.address, value.dtype.itemsize, start, stop, start, stop)
+        return (value.dtype, value.device), (memory,)
+
+
 class _Constants(Kind):
     """Also takes any value for a constexpr parameter."""
 
@@ -293,7 +307,7 @@ class _Descriptors(Kind):
 
 _ARRAYS = Kind()
 _CONSTANTS = _Constants()
-_KINDS = (_ARRAYS, _CONSTANTS, _Numbers(), _Tuples(), _Descriptors())
+_KINDS = (_ARRAYS, _Buffers(), _CONSTANTS, _Numbers(), _Tuples(), _Descriptors())
 
 
 def _find_kind(kind: type, is_constexpr: bool) -> Kind:

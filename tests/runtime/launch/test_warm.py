@@ -104,6 +104,17 @@ def test_every_kind_of_constant_and_of_stream_stays_on_the_warm_route():
     assert out[0] == 5 * len(CONSTANTS)
 
 
+def test_a_subclass_that_gives_its_own_address_is_asked_for_it():
+    class Shifted(torch.Tensor):
+        def data_ptr(self):
+            return super().data_ptr() + 4
+
+    kernel, whole = tegula.jit(put), torch.zeros(2)
+    for value in range(2, 6):
+        kernel[(1,)](whole[:1].as_subclass(Shifted), value)
+        assert whole.tolist() == [0, value]
+
+
 def test_integers_always_run_the_variant_that_the_full_route_would_choose():
     kernel, out = tegula.jit(put), np.zeros(1, np.uint64)
     numbers = [1, True, 16, 17, -16, 2**31, 2**32 + 1, -(2**31) - 1, 2**63 - 1, 2**63, 2**63 + 1, np.uint64(2**64 - 1)]

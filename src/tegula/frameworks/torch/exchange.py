@@ -1,7 +1,9 @@
 """The C functions through which a warm launch reads a tensor. Its Python methods would cost more than the launch."""
 
 import ctypes
+import inspect
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -12,6 +14,7 @@ _SYMBOLS = {
     "storage_bytes": "aoti_torch_get_storage_size",  # these two belong to PyTorch's stable ABI
     "storage_offset": "aoti_torch_get_storage_offset",
 }
+_ASKED = ("__torch_function__", "__torch_dispatch__", "data_ptr", "dtype", "shape", "stride", "untyped_storage")
 _CDATA = object.__basicsize__  # THPVariable's first field, from which every C++ extension takes its at::Tensor
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -28,9 +31,13 @@ class _ExchangeApi(ctypes.Structure):
     )
 
 
+def _overrides(kind: type) -> list[Any]:
+    return [inspect.getattr_static(kind, name) for name in _ASKED]
+
+
 def exchange_for(tensor: torch.Tensor) -> Exchange | None:
-    """None for a subclass, and for a PyTorch that differs in any way. Those tensors are read through the adapter."""
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+    """None for a PyTorch that differs in any way, and for a subclass that may answer otherwise than its memory."""
+    if not any(_overrides(type(tensor)) == _overrides(plain) for plain in (torch.Tensor, torch.nn.Parameter)):
         return None
     return _exchange() if ctypes.c_size_t.from_address(id(tensor) + _CDATA).value == tensor._cdata else None
 
