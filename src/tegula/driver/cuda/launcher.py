@@ -184,16 +184,18 @@ class Launcher:
             memory = new_room()
             start = -ctypes.addressof(memory) % 64
             if status := encode(ctypes.byref(memory, start), *evaluate(numbers)):
-                base, shape, strides = (
-                    [recipes.evaluate(recipe, numbers[FIRST_ARGUMENT:], numbers) for recipe in reversed(part)]
-                    for part in ([tensor_map.base], tensor_map.shape, tensor_map.strides)
-                )
-                array = f"the array at {base[0]:#x} with sides {shape} and outer strides of {strides} bytes"
-                action = f"{self.artifact.symbol}: TMA cannot describe {array}. Encoding it"
-                raise LaunchError(describe_failure(self.context.driver, action, status))
+                self._refuse_map(tensor_map, numbers, status)
             return memory.raw[start : start + TENSOR_MAP_BYTES]
 
         return encoded
+
+    def _refuse_map(self, tensor_map: TensorMap, numbers: list[Any], status: int) -> None:
+        base = self._compiled(self._spelled(tensor_map.base))(numbers)
+        shape = self._compiled(f"[{self._spelled(*reversed(tensor_map.shape))}]")(numbers)
+        strides = self._compiled(f"[{self._spelled(*reversed(tensor_map.strides))}]")(numbers)
+        array = f"the array at {base:#x} with sides {shape} and outer strides of {strides} bytes"
+        action = f"{self.artifact.symbol}: TMA cannot describe {array}. Encoding it"
+        raise LaunchError(describe_failure(self.context.driver, action, status))
 
     def _spelled_for_ctypes(self, argument: recipes.Recipe | Integers) -> str:
         if isinstance(argument, Integers):

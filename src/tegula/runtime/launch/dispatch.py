@@ -71,8 +71,9 @@ class Dispatcher:
             plan = self._plan(values, options)
             plan.grid = grid
             launch = plan.ready()
-            for notice, place in launch.write_notices if launch.grid[0] else ():
-                notice(launch.arrays[place].given)
+            if launch.grid[0]:
+                for notice, place in launch.write_notices:
+                    notice(launch.arrays[place].given)
             launch.run_observed()
         if mode is not OBSERVED and _may_repeat(plan, launch):
             if self.launch == self._launch_in_full:

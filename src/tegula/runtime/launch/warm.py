@@ -13,6 +13,7 @@ from tegula.driver import native
 from tegula.driver.native import ITEMS, LENGTH, TYPE, Record, Word, int32, new_reference, python, room, state_of
 from tegula.driver.parameters import FIRST_ARGUMENT, STREAM
 from tegula.driver.streams import ENTERED
+from tegula.errors import DeviceError
 from tegula.runtime.launch.keys import CONSTANT, OPERAND, WORDS, Reading, begin, end, is_key_of, key_of, push, read
 from tegula.runtime.launch.plan import LONGEST_SIDE, sides_of
 
@@ -121,7 +122,10 @@ def operands(self: Word, arrays: Word, count: Word) -> Word:
 
 @functools.cache
 def operand_reader() -> Callable[..., Any]:
-    return native.builtin(operands, Record())
+    try:
+        return native.builtin(operands, Record())
+    except DeviceError:  # a processor without a back end can still run ops in the interpreter
+        return lambda *arrays: None
 
 
 def _forgive() -> Word:
