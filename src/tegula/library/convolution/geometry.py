@@ -72,17 +72,14 @@ class Geometry(NamedTuple):
         return self.channels == self.features == 1 < self.groups
 
     @property
-    def pixels(self) -> int:
-        return self.batch * math.prod(axis.side for axis in self.axes)
-
-    @property
     def taps(self) -> int:
         return math.prod(axis.taps for axis in self.axes)
 
     @property
     def work(self) -> int:
         """Multiply-adds."""
-        return self.pixels * self.taps * self.groups * self.channels * self.features
+        pixels = self.batch * math.prod(axis.side for axis in self.axes)
+        return pixels * self.taps * self.groups * self.channels * self.features
 
 
 def _integers(name: str, given: Any, rank: int, least: int) -> tuple[int, ...]:

@@ -3,36 +3,72 @@
 """A convolution is a product whose K runs over taps and channels, and whose A is read through a sliding window.
 
 An image comes as a pointer, a layout, which is (its groups, the channels in each, its strides), and a `Slide`. A filter
-is a stack of matrices [groups, taps, depth, columns]. DEPTHWISE kernels have one group, and keep channels apart.
+is a stack of matrices [groups, taps, depth, columns].
 """
 
 import tegula.language as tl
 from tegula.library.matmul.kernels import finish
-from tegula.library.planning.kernels import multiply, own_corner, read, tiles, unravel, write
+from tegula.library.planning.kernels import multiply, own_corner, read, scatter, tiles, unravel, write
 from tegula.runtime.jit import jit
 
 
 @jit(do_not_specialize=["reads", "writes", "taps", "phases"])
 def window_product(
-    x, w, y, bias, x_layout, w_layout, y_layout, bias_layout, reads, writes, taps, phases, columns,
+    x, w, y, bias, has_nan, x_layout, w_layout, y_layout, bias_layout, reads, writes, taps, phases, columns,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    SUM: tl.constexpr, PRECISION: tl.constexpr, ADJOINING: tl.constexpr, DEPTHWISE: tl.constexpr,
+    SUM: tl.constexpr, PRECISION: tl.constexpr, ADJOINING: tl.constexpr,
 ):  # fmt: skip
     """y = the sum over taps of the windows of x times w, plus the bias, on a grid of (tiles, groups, phases).
 
     y is a matrix for each group, or with `writes` an image. With `phases` a program fills only the pixels at one
-    offset within the stride, and skips the taps that never reach them.
+    offset within the stride, and skips the taps that never reach them. A NaN in y sets `has_nan`, if that is given.
     """
-    top, left = own_corner((columns,), BLOCK_M, BLOCK_N)
-    group = tl.program_id(1) % x_layout[0]
+    place = own_corner((columns,), BLOCK_M, BLOCK_N) + (tl.program_id(1), tl.program_id(2))
+    total = window_tile(
+        x, w, y, bias, x_layout, w_layout, y_layout, bias_layout, reads, writes, taps, phases, columns, place,
+        BLOCK_M, BLOCK_N, BLOCK_K, SUM, PRECISION, ADJOINING,
+    )  # fmt: skip
+    if has_nan is not None:
+        checksum = tl.sum(total)
+        tl.store(has_nan, 1, checksum != checksum)
+
+
+@jit(do_not_specialize=["reads", "writes", "taps", "phases", "grid"])
+def separate_groups(
+    x, w, y, bias, has_nan, x_layout, w_layout, y_layout, bias_layout, reads, writes, taps, phases, columns, grid,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SUM: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """Computes y again group by group, if joined groups have left a NaN: their zeros may have met an infinity.
+
+    `grid` counts the phases, the groups, and the tiles down and across. Few programs share those, since they
+    nearly always end at once.
+    """
+    if tl.load(has_nan):
+        for number in range(tl.program_id(0), product_of(grid), tl.num_programs(0)):
+            phase, group, down, across = unravel(number, grid)
+            window_tile(
+                x, w, y, bias, x_layout, w_layout, y_layout, bias_layout, reads, writes, taps, phases, columns,
+                (down * BLOCK_M, across * BLOCK_N, group, phase), BLOCK_M, BLOCK_N, BLOCK_K, SUM, PRECISION, False,
+            )  # fmt: skip
+
+
+@jit
+def window_tile(
+    x, w, y, bias, x_layout, w_layout, y_layout, bias_layout, reads, writes, taps, phases, columns, place,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    SUM: tl.constexpr, PRECISION: tl.constexpr, ADJOINING: tl.constexpr,
+):  # fmt: skip
+    """Writes the tile at a (row, column, group, phase), and gives its sums."""
+    top, left = place[:2]
+    group = place[2] % x_layout[0]
     depth = x_layout[1]
     phase, counts, firsts, offsets = 0, taps.counts, None, taps.origins
     if phases is not None:
-        phase, counts, firsts, offsets = taps_of_phase(taps, phases, unravel(tl.program_id(2), phases.strides))
+        phase, counts, firsts, offsets = taps_of_phase(taps, phases, unravel(place[3], phases.strides))
 
-    x_tiles, first = windows(x, x_layout, reads, group, BLOCK_M, BLOCK_N if DEPTHWISE else BLOCK_K, ADJOINING)
-    w_tiles = tiles(w, w_layout, 1 if DEPTHWISE else BLOCK_K, BLOCK_N)
-    parts = 1 if DEPTHWISE else tl.cdiv(depth, BLOCK_K)
+    x_tiles, first = windows(x, x_layout, reads, group, BLOCK_M, BLOCK_K, ADJOINING)
+    w_tiles = tiles(w, w_layout, BLOCK_K, BLOCK_N)
+    parts = tl.cdiv(depth, BLOCK_K)
     total = tl.zeros((BLOCK_M, BLOCK_N), SUM)
     for step in range(product_of(counts) * parts):
         number, part = divided(step, parts)
@@ -42,10 +78,7 @@ def window_product(
         if phases is not None:
             number = ravel(moved(firsts, tap, phases.periods), taps.counts)
         w_tile = read(w_tiles, (group, number, channel, left))
-        if DEPTHWISE:
-            total += x_tiles.load((top, left), at).to(SUM) * w_tile.to(SUM)
-        else:
-            total = multiply(x_tiles.load((top, first + channel), at), w_tile, total, PRECISION)
+        total = multiply(x_tiles.load((top, first + channel), at), w_tile, total, PRECISION)
 
     total = finish(total, y, bias, bias_layout, (top, group * columns + left), None)
     if writes is None:
@@ -53,13 +86,14 @@ def window_product(
     else:
         y_tiles = windows(y, y_layout, writes, group, BLOCK_M, BLOCK_N, False)[0]
         y_tiles.store((top, left), phase, total.to(y_tiles.dtype))
+    return total
 
 
 @jit(do_not_specialize=["reads", "taps", "slice_steps"])
 def filter_product(
     x, dy, sums, x_layout, dy_layout, sums_layout, reads, taps, slice_steps,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TAPS: tl.constexpr,
-    SUM: tl.constexpr, PRECISION: tl.constexpr, ADJOINING: tl.constexpr, DEPTHWISE: tl.constexpr,
+    SUM: tl.constexpr, PRECISION: tl.constexpr, ADJOINING: tl.constexpr,
 ):  # fmt: skip
     """sums[slice, group, tap] = dy transposed times the windows of x, over one slice of the pixels.
 
@@ -73,26 +107,39 @@ def filter_product(
     first_pixel = tl.program_id(2) * tl.maximum(slice_steps, 0) * BLOCK_K
 
     x_tiles, first = windows(x, x_layout, reads, group, BLOCK_K, BLOCK_N, ADJOINING)
-    dy_tiles = tiles(dy, dy_layout, BLOCK_K, BLOCK_N if DEPTHWISE else BLOCK_M)
-    totals = (tl.zeros((BLOCK_K if DEPTHWISE else BLOCK_M, BLOCK_N), SUM),) * TAPS
+    dy_tiles = tiles(dy, dy_layout, BLOCK_K, BLOCK_M)
+    totals = (tl.zeros((BLOCK_M, BLOCK_N), SUM),) * TAPS
     for step in range(tl.minimum(slice_steps, tl.cdiv(dy_layout[0][1] - first_pixel, BLOCK_K))):
         pixel = first_pixel + step * BLOCK_K
         added = ()
-        dy_tile = read(dy_tiles, (group, pixel, left if DEPTHWISE else top))
+        dy_tile = read(dy_tiles, (group, pixel, top))
         for each in tl.static_range(TAPS):
             at = moved(taps.origins, unravel_within(first_tap + each, taps.counts), taps.slopes)
             x_tile = x_tiles.load((pixel, first + left), at)
-            if DEPTHWISE:
-                added += (totals[each] + dy_tile.to(SUM) * x_tile.to(SUM),)
-            else:
-                added += (multiply(dy_tile.T, x_tile, totals[each], PRECISION),)
+            added += (multiply(dy_tile.T, x_tile, totals[each], PRECISION),)
         totals = added
 
     for each in tl.static_range(TAPS):
-        total = tl.sum(totals[each], 0)[None, :] if DEPTHWISE else totals[each]
+        total = totals[each]
         rows = top + tl.arange(0, total.shape[0])[:, None]
         matrix = ravel((tl.program_id(2), group, first_tap + each), sums_layout[0][:3]) * sums_layout[1][2]
         tl.store(sums + (matrix + left + rows * sums_layout[1][3] + tl.arange(0, BLOCK_N)), total, rows < m)
+
+
+@jit
+def join_groups(w, joined, has_nan, w_layout, layout, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Puts the matrices of neighbouring groups on the diagonal of a joined one, and clears `has_nan`."""
+    (groups, _, height, width), strides = w_layout
+    corner = own_corner(layout[0], ROWS, COLUMNS)
+    together = groups // layout[0][0]
+    rows = corner[2] + tl.arange(0, ROWS)[:, None]
+    columns = corner[3] + tl.arange(0, COLUMNS)[None, :]
+    member = rows // height
+    w += (corner[0] * together + member) * strides[0] + corner[1] * strides[1]
+    w += rows % height * strides[2] + columns % width * strides[3]
+    scatter(joined, layout, corner, tl.load(w, (columns // width == member) & (member < together)))
+    if has_nan is not None:
+        tl.store(has_nan, 0, tl.program_id(0) + tl.program_id(1) == 0)
 
 
 @jit(do_not_specialize=["reads"])

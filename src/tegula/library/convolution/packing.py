@@ -5,36 +5,22 @@ one pass that makes them so.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from tegula.ir.types import Shape
 from tegula.library.convolution import kernels
 from tegula.library.convolution.geometry import Axis, Geometry
+from tegula.library.convolution.walks import slide_of
 from tegula.library.planning.arithmetic import Arithmetic
-from tegula.library.planning.copies import WORTH_REPACKING, plan_copy, repacked
+from tegula.library.planning.copies import WORTH_REPACKING, launch_by_tiles, padded, plan_copy, repacked
 from tegula.library.planning.operands import Operand, merge_axes, round_up
 from tegula.library.planning.plans import Plan
 from tegula.runtime.arithmetic import cdiv
 
 _FEW_CHANNELS = 8
 _WORTH_TURNING = 1 << 28  # multiply-adds
+_GROUP_BYTES = 128  # of a pixel in a joined group, for tensor cores
+_GROUP_CHANNELS = 16  # the same for FMAs
 _ROWS = 512  # pixels that a program copies
-
-
-class Slide(NamedTuple):
-    """The operands of `tl.make_window_descriptor` that concern the pixels."""
-
-    sizes: Shape  # the batch, and the spatial sizes
-    sides: Shape
-    extents: Shape
-    steps: Shape
-    padding: Shape
-
-
-def slide_of(batch: int, axes: Sequence[Axis]) -> Slide:
-    sizes, *window = zip(*((x.size, x.side, x.extent, x.stride, x.padding) for x in axes), strict=True)
-    return Slide((batch, *sizes), *window)
 
 
 def is_worth_copies(geometry: Geometry) -> bool:
@@ -135,3 +121,27 @@ def folded_filter(plan: Plan, w: Operand, geometry: Geometry) -> Operand:
     copy = plan.allocate(f"the copy of {w.name}", (*outer, 1, features, row), w.element)
     plan_copy(plan, w.transposed(), copy.viewed((*outer, taps, features, pitch), (*copy.strides[:-3], pitch, row, 1)))
     return copy.viewed((*copy.shape[:-1], geometry.channels), copy.strides).transposed()
+
+
+def groups_together(plan: Plan, geometry: Geometry, arithmetic: Arithmetic) -> int:
+    """How many small groups to multiply as one, through a filter with zeros between them.
+
+    A tile of 8 channels leaves most of an instruction and of each load empty. The zeros cost less than that.
+    """
+    on_tensor_cores = plan.on_gpu and (arithmetic.element.size < 4 or arithmetic.tf32)
+    width = _GROUP_BYTES // arithmetic.element.size if on_tensor_cores else _GROUP_CHANNELS
+    fewer, more = sorted([geometry.channels, geometry.features])
+    most = min(width // fewer, 2 * width // more) if fewer else 1
+    if geometry.work * most < WORTH_REPACKING:
+        return 1
+    return max((count for count in range(1, most + 1) if geometry.groups % count == 0), default=1)
+
+
+def joined_filter(plan: Plan, w: Operand, together: int, has_nan: Operand | None) -> Operand:
+    """[groups / together, taps, depth * together, columns * together], with the groups' matrices on the diagonal."""
+    groups, taps, depth, columns = w.shape
+    shape = groups // together, taps, columns * together, depth * together
+    joined = padded(plan, f"the copy of {w.name}", shape, w.element)
+    layouts = w.transposed().layout, joined.layout
+    launch_by_tiles(plan, kernels.join_groups, joined.shape, (32, 64), (w, joined, has_nan), *layouts)
+    return joined.viewed(shape, joined.strides).transposed()

@@ -1,18 +1,13 @@
-"""Plans the three passes of a convolution with the products' cost model.
+"""Plans the three passes of a convolution with the products' cost model."""
 
-The features and the image come from one kernel. For the image it reads the features, with the filter's taps in reverse.
-A stride then splits the image into phases, each a convolution of stride 1 with some of the taps. With a stride of 2 and
-three taps, even pixels take taps 0 and 2 and odd ones tap 1, so no inserted zero is ever multiplied.
-"""
-
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tegula.ir.types import Shape
-from tegula.library.convolution import kernels, packing
+from tegula.ir.types import I32, Shape
+from tegula.library.convolution import depthwise, kernels, packing
 from tegula.library.convolution.geometry import Axis, ConvolutionOptions, Geometry, Roles, for_kernels
-from tegula.library.convolution.packing import Slide, image_layout, slide_of
+from tegula.library.convolution.packing import image_layout
+from tegula.library.convolution.walks import AxisWalk, Walk, to_features, to_image, walk_of
 from tegula.library.costs import configurations
 from tegula.library.costs.problems import Choice, Problem, Storage, storage_of
 from tegula.library.matmul.planner import add_slices
@@ -24,25 +19,10 @@ from tegula.runtime.arithmetic import cdiv
 _MOST_SUMS = 192  # registers of a thread, for the taps that share a program
 
 
-class Taps(NamedTuple):
-    """Tap i lies at `origin + i * slope` in the window, on each axis."""
-
-    counts: Shape
-    origins: Shape
-    slopes: Shape
-
-
-class Phases(NamedTuple):
-    strides: Shape
-    dilations: Shape
-    periods: Shape  # from one of a phase's taps to the next
-
-
 class _Pass(NamedTuple):
     plan: Plan
     arithmetic: Arithmetic
     config: Any
-    depthwise: bool
 
 
 def plan_convolution(
@@ -50,48 +30,80 @@ def plan_convolution(
 ) -> None:
     if 0 in plan.results[0].shape:
         return
-    geometry = geometry_of(*plan.inputs[:2], options)
     precision = options.precision or ("tf32" if plan.tf32.convolutions else "highest")
-    this = _Pass(plan, arithmetic_of(plan, precision), options.config, geometry.is_depthwise)
+    this = _Pass(plan, arithmetic_of(plan, precision), options.config)
     arrays = dict(zip(roles, (*plan.inputs[:2], *plan.results), strict=True))
-    planner = {"features": _plan_features, "image": _plan_image, "filter": _plan_filter}[roles[2]]
-    planner(this, *for_kernels(geometry, arrays["image"], arrays["filter"], arrays["features"]))
-
-
-def _plan_features(this: _Pass, geometry: Geometry, x: Operand, w: Operand, y: Operand) -> None:
-    if packing.folds(geometry):
-        geometry, x = packing.folded_image(this.plan, x, geometry)
-        w = packing.folded_filter(this.plan, w, geometry)
+    geometry = geometry_of(*plan.inputs[:2], options)
+    geometry, x, w, y = for_kernels(geometry, arrays["image"], arrays["filter"], arrays["features"])
+    if roles[2] == "filter" and geometry.is_depthwise:
+        depthwise.plan_filter(*this, geometry, (x, w, y))
+    elif roles[2] == "filter":
+        _plan_filter(this, geometry, x, w, y)
+    elif geometry.is_depthwise:
+        is_image = roles[2] == "image"
+        depthwise.plan_pass(*this, geometry, (y, w, x) if is_image else (x, w, y), is_image)
+    elif roles[2] == "image":
+        y = packing.image_to_slide_over(plan, y, geometry, this.arithmetic)
+        _slide(this, geometry, (y, w.transposed(), x), to_image)
     else:
-        x = packing.image_to_slide_over(this.plan, x, geometry, this.arithmetic)
-    _slide(this, geometry, (x, w, y), slide_of(geometry.batch, geometry.axes), _whole(y), _forward_taps(geometry), None)
+        if packing.folds(geometry):
+            geometry, x = packing.folded_image(plan, x, geometry)
+            w = packing.folded_filter(plan, w, geometry)
+        else:
+            x = packing.image_to_slide_over(plan, x, geometry, this.arithmetic)
+        _slide(this, geometry, (x, w, y), to_features)
 
 
-def _plan_image(this: _Pass, geometry: Geometry, x: Operand, w: Operand, y: Operand) -> None:
-    reading, writing, taps, phases = [], [], [], []
-    for axis in geometry.axes:
-        size, side, count, stride, padding, dilation = axis
-        if side == 1:  # a window that takes one position never moves, and a long stride would only add empty phases
-            stride = min(stride, size)
-        # Pixel `stride * i + phase` reads the features at `i + (phase + padding - tap * dilation) / stride`.
-        before = cdiv(axis.extent - 1 - padding, stride)
-        origin = padding + before * stride
-        common = math.gcd(stride, dilation)
-        positions = cdiv(size, stride)
-        reading.append(Axis(side, positions, cdiv(origin, stride) + 1, 1, before))
-        writing.append(Axis(size, positions, stride, stride))
-        taps.append((count, origin, -dilation // common))
-        phases.append((stride, dilation, stride // common))
-    reads = slide_of(geometry.batch, reading)
-    writes = slide_of(geometry.batch, writing)
-    strided = Phases(*zip(*phases, strict=True)) if max(writes.steps) > 1 else None
-    y = packing.image_to_slide_over(this.plan, y, geometry, this.arithmetic)
-    _slide(this, geometry, (y, w.transposed(), x), reads, writes, Taps(*zip(*taps, strict=True)), strided)
+def _slide(this: _Pass, geometry: Geometry, arrays: tuple[Operand, ...], walking: Callable[[Axis], AxisWalk]) -> None:
+    """The features or the image. `arrays` are the other one, the filter and the result."""
+    plan = this.plan
+    source, w, result = arrays
+    walk = walk_of(geometry.batch, list(map(walking, geometry.axes)))
+    together = packing.groups_together(plan, geometry, this.arithmetic)
+    if together == 1:
+        # wgmma reads 8-bit and tf32 operands only along K.
+        along_depth = plan.on_gpu and (this.arithmetic.tf32 or w.element.size == 1)
+        _launch_product(this, walk, source, packing.readable_filter(plan, w, geometry, along_depth), result, None)
+        return
+    stack = packing.merged(w, 1, -2) or packing.readable_filter(plan, w, geometry, along_depth=False)
+    w = stack.viewed((*stack.shape[:2], *w.shape[-2:]), stack.strides)  # without a copy's padding
+    has_nan = plan.allocate("the flag for NaN", (1,), I32) if w.element.is_float else None
+    _launch_product(this, walk, source, packing.joined_filter(plan, w, together, has_nan), result, has_nan)
+    if has_nan:
+        groups, _, _, columns = w.shape
+        bias = plan.inputs[2]
+        grid = walk.phase_count, groups, cdiv(walk.pixels, 64), cdiv(columns, 16)
+        layouts = image_layout(source, groups), w.layout, image_layout(result, groups), bias and bias.layout
+        plan.launch(
+            kernels.separate_groups, (plan.processors,), (source, w, result, bias, has_nan), *layouts, *walk, columns,
+            grid, BLOCK_M=64, BLOCK_N=16, BLOCK_K=32 if w.element.size == 1 else 16, **this.arithmetic.keywords,
+        )  # fmt: skip
+
+
+def _launch_product(this: _Pass, walk: Walk, source: Operand, w: Operand, result: Operand, has_nan: Any) -> None:
+    plan = this.plan
+    bias = plan.inputs[2]
+    groups, taps = w.shape[:2]
+    depth, columns = source.shape[-1] // groups, result.shape[-1] // groups  # a copy of w may be padded
+    problem = _problem(this, walk.pixels, columns, cdiv(taps, walk.phase_count) * depth, groups * walk.phase_count)
+    matrices = None if walk.phases or result.strides[-1] != 1 else packing.as_matrices(result, groups)
+    # Few channels make for narrow tiles, which the fine steps of the tiles for TMA do not foresee.
+    problem = problem._replace(b=storage_of(w, is_first=False), scattered=not matrices or min(depth, columns) < 64)
+    keywords = plan.pick(_candidates(this, problem, depth, slices=1), this.config).keywords
+    y_layout, writes = (matrices.layout, None) if matrices else (image_layout(result, groups), walk.writes)
+    plan.launch(
+        kernels.window_product,
+        (cdiv(walk.pixels, keywords["BLOCK_M"]) * cdiv(columns, keywords["BLOCK_N"]), groups, walk.phase_count),
+        (source, w, result, bias, has_nan), image_layout(source, groups), w.layout, y_layout, bias and bias.layout,
+        *walk._replace(writes=writes), columns, **_constants(this, keywords, groups, depth, keywords["BLOCK_K"]),
+    )  # fmt: skip
 
 
 def _plan_filter(this: _Pass, geometry: Geometry, x: Operand, w: Operand, y: Operand) -> None:
     plan = this.plan
-    groups, w = (1, _across_groups(w)) if this.depthwise else (geometry.groups, w.transposed())
+    w = w.transposed()
+    together = packing.groups_together(plan, geometry, this.arithmetic)
+    groups = geometry.groups // together
     y = packing.readable_image(plan, y, geometry)
     dy = packing.as_matrices(y, groups) or packing.as_matrices(packing.with_channels_last(plan, y), groups)
     assert dy
@@ -99,70 +111,38 @@ def _plan_filter(this: _Pass, geometry: Geometry, x: Operand, w: Operand, y: Ope
         geometry, x = packing.folded_image(plan, x, geometry)
     else:
         x = packing.readable_image(plan, x, geometry)
-    m, n = w.shape[-2], x.shape[-1] // groups
+    walk = walk_of(geometry.batch, list(map(to_features, geometry.axes)))
+    m, n = y.shape[-1] // groups, x.shape[-1] // groups
     count = geometry.taps
-    keywords, slices = _choose_for_filter(this, _problem(this, m, n, geometry.pixels, groups * count), count)
-    steps = max(cdiv(geometry.pixels, keywords["BLOCK_K"]), 1)
+    keywords, slices = _choose_for_filter(this, _problem(this, m, n, walk.pixels, groups * count), count)
+    steps = max(cdiv(walk.pixels, keywords["BLOCK_K"]), 1)
     slice_steps = cdiv(steps, slices)
-    shape = cdiv(steps, slice_steps), groups, count, m, round_up(n, keywords["BLOCK_N"])
+    slices = cdiv(steps, slice_steps)
+    shape = slices, groups, count, m, round_up(n, keywords["BLOCK_N"])
     sums = plan.allocate("the partial sums", shape, this.arithmetic.sum)
-    tiles = cdiv(m, keywords["BLOCK_M"]) * cdiv(sums.shape[-1], keywords["BLOCK_N"])
+    tiles = cdiv(m, keywords["BLOCK_M"]) * cdiv(n, keywords["BLOCK_N"])
     plan.launch(
-        kernels.filter_product, (tiles, groups * count // keywords["TAPS"], sums.shape[0]), (x, dy, sums),
-        image_layout(x, groups), dy.layout, sums.layout, slide_of(geometry.batch, geometry.axes),
-        _forward_taps(geometry), slice_steps, **_constants(this, keywords, groups, n, keywords["BLOCK_N"]),
+        kernels.filter_product, (tiles, groups * count // keywords["TAPS"], slices), (x, dy, sums),
+        image_layout(x, groups), dy.layout, sums.layout, walk.reads, walk.taps, slice_steps,
+        **_constants(this, keywords, groups, n, keywords["BLOCK_N"]),
     )  # fmt: skip
-    # A new filter's taps are evenly spaced. Folded ones come out of the channels again.
-    outer = packing.merged(w, 0, -3) if folded else packing.merged(w, 1, -2)
-    assert outer
-    between = (sums.strides[2], n // w.shape[-3]) if folded else sums.strides[1:3]
-    sums = sums.viewed((sums.shape[0], *outer.shape), (sums.strides[0], *between, *sums.strides[-2:]))
-    add_slices(plan, sums, outer, None, None)
 
-
-def _whole(image: Operand) -> Slide:
-    return slide_of(image.shape[0], [Axis(size, size, 1) for size in image.shape[1:-1]])
-
-
-def _forward_taps(geometry: Geometry) -> Taps:
-    return Taps(*zip(*((axis.taps, 0, axis.dilation) for axis in geometry.axes), strict=True))
-
-
-def _across_groups(w: Operand) -> Operand:
-    """A depthwise filter as one group, with a row of weights for each tap."""
-    return w.viewed((1, *w.shape[1:-1], w.shape[0]), (0, *w.strides[1:-1], w.strides[0]))
-
-
-def _slide(
-    this: _Pass, geometry: Geometry, arrays: tuple[Any, ...], reads: Slide, writes: Slide, taps: Taps, phases: Any
-) -> None:
-    plan = this.plan
-    source, w, result = arrays
-    bias = plan.inputs[2]
-    groups, w = (1, _across_groups(w)) if this.depthwise else (geometry.groups, w)
-    depth, columns = w.shape[-2:]
-    pixels = geometry.batch * math.prod(reads.sides)
-    copies = math.prod(writes.extents)
-    # wgmma reads 8-bit and tf32 operands only along K.
-    along_depth = plan.on_gpu and not this.depthwise and (this.arithmetic.tf32 or w.element.size == 1)
-    w = packing.readable_filter(plan, w, geometry, along_depth)
-    problem = _problem(this, pixels, columns, cdiv(geometry.taps, copies) * depth, groups * copies)
-    matrices = None if phases or result.strides[-1] != 1 else packing.as_matrices(result, groups)
-    # Few channels make for narrow tiles, which the fine steps of the tiles for TMA do not foresee.
-    problem = problem._replace(b=storage_of(w, is_first=False), scattered=not matrices or min(depth, columns) < 64)
-    keywords = plan.pick(_candidates(this, problem, depth, slices=1), this.config).keywords
-    y_layout, y_slide = (matrices.layout, None) if matrices else (image_layout(result, groups), writes)
-    plan.launch(
-        kernels.window_product,
-        (cdiv(pixels, keywords["BLOCK_M"]) * cdiv(columns, keywords["BLOCK_N"]), groups, copies),
-        (source, w, result, bias), image_layout(source, groups), w.layout, y_layout, bias and bias.layout,
-        reads, y_slide, taps, phases, columns, **_constants(this, keywords, groups, depth, keywords["BLOCK_K"]),
-    )  # fmt: skip
+    # A new filter's taps are evenly spaced.
+    result = packing.merged(w, 0, -3) if folded else packing.merged(w, 1, -2)
+    assert result
+    slice_stride, group_stride, tap_stride, row, _ = sums.strides
+    if folded:  # the taps of a row come out of the channels again
+        between: Shape = tap_stride, n // w.shape[-3]
+    elif together > 1:  # each group's sums are a block on the diagonal
+        result = result.viewed((groups, together, *result.shape[1:]), (together * result.strides[0], *result.strides))
+        between = group_stride, geometry.features * row + geometry.channels, tap_stride
+    else:
+        between = group_stride, tap_stride
+    add_slices(plan, sums.viewed((slices, *result.shape), (slice_stride, *between, row, 1)), result, None, None)
 
 
 def _constants(this: _Pass, keywords: dict[str, Any], groups: int, channels: int, tile: int) -> dict[str, Any]:
-    adjoining = groups > 1 and channels % tile == 0
-    return {**keywords, **this.arithmetic.keywords, "ADJOINING": adjoining, "DEPTHWISE": this.depthwise}
+    return {**keywords, **this.arithmetic.keywords, "ADJOINING": groups > 1 and channels % tile == 0}
 
 
 def _problem(this: _Pass, m: int, n: int, k: int, batches: int) -> Problem:
@@ -179,11 +159,6 @@ def _fitted(side: int, size: int, least: int) -> int:
 def _candidates(this: _Pass, problem: Problem, depth: int | None, slices: int | None) -> list[Choice]:
     """The products' tiles, narrowed for few channels. K starts again with every tap, after `depth`."""
     plan, [n], least = this.plan, problem.ns, max(32 // problem.element.size, 8)
-    if this.depthwise:
-        tiles = ({"BLOCK_M": rows, "BLOCK_N": _fitted(64, n, 16), "BLOCK_K": rows} for rows in (64, 32))
-        # Short slices stay in the cache from one tap's program to the next.
-        count = slices or max(cdiv(8 * plan.processors, problem.batches * cdiv(n, 64)), min(problem.k // 512, 256))
-        return [Choice(tile, count) for tile in tiles]
     found = {}
     for keywords, count in configurations.ranked(problem, plan.device, slices):
         del keywords["GROUP_M"]  # the filter stays in the cache, so tiles simply go across
@@ -201,7 +176,7 @@ def _candidates(this: _Pass, problem: Problem, depth: int | None, slices: int | 
 def _choose_for_filter(this: _Pass, problem: Problem, taps: int) -> Choice:
     """With few channels a tile reads too much for its arithmetic, so several taps share the loads of dy."""
     plan, [m], [n], ranked = this.plan, problem.ms, problem.ns, []
-    if plan.device.target == "sm_90a" and problem.element.size == 2 and n <= 128 and not this.depthwise:
+    if plan.device.target == "sm_90a" and problem.element.size == 2 and n <= 128:
         rows, columns = (64 if m <= 64 else 128), _fitted(128, n, 16)
         together = max(count for count in range(1, 9) if taps % count == 0 and count * columns <= 2 * _MOST_SUMS)
         blocks = problem.batches // together * cdiv(m, rows) * cdiv(n, columns)

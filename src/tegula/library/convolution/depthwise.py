@@ -1,0 +1,144 @@
+"""Plans the depthwise convolutions, which have one channel in and out of each group, and no dot."""
+
+import math
+from typing import Any, NamedTuple
+
+from tegula.library.convolution import depthwise_kernels, packing
+from tegula.library.convolution.geometry import Axis, Geometry
+from tegula.library.convolution.walks import AxisWalk, to_features, to_image, walk_of
+from tegula.library.costs.problems import Choice
+from tegula.library.matmul.planner import add_slices
+from tegula.library.planning.arithmetic import Arithmetic
+from tegula.library.planning.copies import repacked
+from tegula.library.planning.operands import Operand
+from tegula.library.planning.plans import Plan
+from tegula.runtime.arithmetic import cdiv
+from tegula.runtime.config import Config
+
+_MOST_TAPS = 13  # that are unrolled
+_MOST_STEP = 4  # of an unrolled stride or dilation
+
+
+class _Run(NamedTuple):
+    """Neighbouring results along the first spatial axis. By default there is one, and no tap is unrolled."""
+
+    walk: AxisWalk
+    terms: tuple[tuple[tuple[int, int], ...], ...] = (((0, 0),),)  # each result's (pixel, tap) pairs
+    taps: int = 1
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        pixels = 1 + max(pixel for pairs in self.terms for pixel, _ in pairs)
+        return {"PIXELS": pixels, "TAPS": self.taps, "TERMS": self.terms}
+
+
+def _run_of_features(axis: Axis, length: int) -> _Run:
+    terms = tuple(
+        tuple((i * axis.stride + tap * axis.dilation, tap) for tap in range(axis.taps)) for i in range(length)
+    )
+    runs = cdiv(axis.side, length)
+    reads = Axis(axis.size, runs, (length - 1) * axis.stride + axis.extent, length * axis.stride, axis.padding)
+    return _Run(AxisWalk(reads, Axis(axis.side, runs, length, length), (1, 0, 0)), terms, axis.taps)
+
+
+def _run_of_image(axis: Axis, length: int) -> _Run:
+    """Pixel i reads the features at `(i + padding - tap * dilation) / stride`, where that is whole."""
+    step = cdiv(length, axis.stride)
+    length = step * axis.stride
+    before = (axis.extent - 1 - axis.padding) // axis.stride
+    terms = []
+    for i in range(length):
+        places = [divmod(i + axis.padding - tap * axis.dilation, axis.stride) for tap in range(axis.taps)]
+        terms.append(tuple((place + before, tap) for tap, (place, rest) in enumerate(places) if not rest))
+    runs = cdiv(axis.size, length)
+    reads = Axis(axis.side, runs, (length - 1 + axis.padding) // axis.stride + before + 1, step, before)
+    return _Run(AxisWalk(reads, Axis(axis.size, runs, length, length), (1, 0, 0)), tuple(terms), axis.taps)
+
+
+def _ranked(plan: Plan, geometry: Geometry, image: Operand, side: int, config: Any) -> list[Choice]:
+    """Tiles, and the lengths of their runs along a side."""
+    axis = geometry.axes[0]
+    channels_last = image.strides[-1] == 1
+    # A caller's tile may leave no registers for a run, and a run along the only axis would part neighbouring lanes.
+    unrolls = not isinstance(config, Config) and (channels_last or len(geometry.axes) > 1)
+    unrolls = unrolls and axis.taps <= _MOST_TAPS and max(axis.stride, axis.dilation) <= _MOST_STEP
+    lengths = [cdiv(side, cdiv(side, most)) if unrolls else 0 for most in (8, 4)]
+    width = min((64, 32, 16), key=lambda each: cdiv(geometry.groups, each) * (each + 4))
+    if not plan.on_gpu:
+        tiles = [(16, width), (64, 16)]
+    elif channels_last:  # a thread holds 4 channels, or 2
+        tiles = [(512 // width, width), (256 // width, width), (1024 // width, width)]
+    else:
+        tiles = [(128, 4), (128, 2), (128, 1)]
+    return [Choice({"BLOCK_M": m, "BLOCK_N": n, "RUN": length}) for m, n in tiles for length in dict.fromkeys(lengths)]
+
+
+def _choose(
+    plan: Plan, geometry: Geometry, arithmetic: Arithmetic, config: Any, images: list[Operand], is_image: bool
+) -> tuple[_Run, Choice]:
+    axis = geometry.axes[0]
+    choice = plan.pick(_ranked(plan, geometry, images[0], axis.size if is_image else axis.side, config), config)
+    keywords = dict(choice.keywords)
+    keywords.pop("BLOCK_K", None)
+    if length := keywords.pop("RUN"):
+        run = _run_of_image(axis, length) if is_image else _run_of_features(axis, length)
+    else:
+        run = _Run(to_image(axis) if is_image else to_features(axis))
+    vector = math.gcd(8, geometry.groups, *(stride for image in images for stride in image.strides[:-1]))
+    keywords |= run.keywords | {"VECTOR": vector, "SUM": arithmetic.keywords["SUM"]}
+    return run, choice._replace(keywords=keywords)
+
+
+def _strides(array: Operand, vector: int) -> tuple[int, ...]:
+    return *(stride // vector for stride in array.strides[:-1]), array.strides[-1]
+
+
+def _by_taps(w: Operand) -> Operand:
+    """The filter as [taps..., channels]."""
+    return w.permuted([*range(1, len(w.shape) - 2), 0])
+
+
+def plan_pass(
+    plan: Plan, arithmetic: Arithmetic, config: Any, geometry: Geometry, arrays: tuple[Operand, ...], is_image: bool
+) -> None:
+    """The features or the image. `arrays` are the other one, the filter and the result."""
+    source, w, result = arrays
+    bias = plan.inputs[2]
+    if not plan.on_gpu:  # its vectors run along the channels, where a GPU's lanes may also run along the pixels
+        source = packing.readable_image(plan, source, geometry)
+    weights = packing.merged(_by_taps(w), 0, -1)
+    if not weights or (source.strides[-1] == 1 and weights.strides[-1] != 1 and packing.is_worth_copies(geometry)):
+        weights = packing.merged(repacked(plan, _by_taps(w), by_columns=False), 0, -1)
+    assert weights
+    run, (keywords, _) = _choose(plan, geometry, arithmetic, config, [source, result, weights], is_image)
+    walk = walk_of(geometry.batch, [run.walk, *map(to_image if is_image else to_features, geometry.axes[1:])])
+    vector = keywords["VECTOR"]
+    grid = cdiv(walk.pixels, keywords["BLOCK_M"]) * cdiv(geometry.groups, keywords["BLOCK_N"]), walk.phase_count
+    strides = [_strides(each, vector) for each in (source, weights, result)]
+    sizes = *strides, bias and bias.strides[0], geometry.groups // vector
+    plan.launch(depthwise_kernels.depthwise_product, grid, (source, weights, result, bias), *sizes, *walk, **keywords)
+
+
+def plan_filter(
+    plan: Plan, arithmetic: Arithmetic, config: Any, geometry: Geometry, arrays: tuple[Operand, ...]
+) -> None:
+    x, w, y = arrays
+    # A thread multiplies what it has loaded, so both must lie alike.
+    if not plan.on_gpu or (x.strides[-1] == 1) != (y.strides[-1] == 1):
+        x, y = (packing.readable_image(plan, each, geometry) for each in (x, y))
+    run, (keywords, slices) = _choose(plan, geometry, arithmetic, config, [x, y], is_image=False)
+    walk = walk_of(geometry.batch, [run.walk, *map(to_features, geometry.axes[1:])])
+    programs = cdiv(geometry.groups, keywords["BLOCK_N"]) * math.prod(walk.taps.counts)
+    steps = max(cdiv(walk.pixels, keywords["BLOCK_M"]), 1)
+    if not isinstance(config, Config):  # several waves, of slices that are long enough to pay for their last sums
+        slices = min(cdiv(16 * plan.processors, programs), cdiv(steps, 4))
+    slice_steps = cdiv(steps, slices)
+    slices = cdiv(steps, slice_steps)
+    sums = plan.allocate("the partial sums", (slices, geometry.taps, geometry.groups), arithmetic.sum)
+    keywords["RAGGED"] = geometry.axes[0].side % len(run.terms) != 0
+    vector = keywords["VECTOR"]
+    sizes = _strides(x, vector), _strides(y, vector), geometry.groups // vector, *walk[:3], slice_steps
+    plan.launch(depthwise_kernels.depthwise_filter_product, (programs, slices), (x, y, sums), *sizes, **keywords)
+    result = packing.merged(_by_taps(w), 0, -1)
+    assert result  # a new filter's taps are evenly spaced
+    add_slices(plan, sums, result, None, None)
