@@ -183,9 +183,9 @@ class Machine:
     def exact(self, array: Any) -> Any:
         """A float64 copy."""
         if self.tensors and self.torch.is_tensor(array):
-            return array.double()
+            return array.detach().double()
         if hasattr(array, "double"):  # NumPy cannot read PyTorch's narrow floats
-            array = array.double()
+            array = array.detach().double()
         values = np.asarray(array).astype(np.float64)
         return self.torch.as_tensor(values, device=self.place) if self.tensors else values
 

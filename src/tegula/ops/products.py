@@ -15,6 +15,8 @@ from tegula.library.scales import SCALED_MATMUL
 from tegula.library.scales.shapes import ScaledOptions, split_scales
 from tegula.runtime.tracers import unconverted
 
+_PLAIN = ProductOptions()  # making it again would add a twentieth to a small call
+
 
 def matmul(
     a: Any,
@@ -40,7 +42,10 @@ def matmul(
     """
     outputs = () if out is None else (out,)
     if scale_a is None and scale_b is None:
-        options = ProductOptions(False, False, activation, out_dtype, precision, split_k, config)
+        is_plain = activation is out_dtype is precision is split_k is config is None
+        options = (
+            _PLAIN if is_plain else ProductOptions(False, False, activation, out_dtype, precision, split_k, config)
+        )
         return call(MATMUL, (a, b, bias), options, outputs)[0]
     *scales, factor = split_scales(scale_a, scale_b)
     scaled = ScaledOptions(factor, activation, out_dtype, precision, split_k, config)

@@ -97,6 +97,17 @@ def op_launch(machine: Machine) -> Contest:
     return Contest(entrants, [c], [machine.exact(a) @ machine.exact(b)], 2e-3, clock="host")
 
 
+def tracked_op_launch(machine: Machine) -> Contest:
+    """Both operands need gradients, so each call allocates its result and joins autograd's graph."""
+    side = _SIDE if machine.gpu else 8
+    a, b, _ = _operands(machine, (side, side), "float16" if machine.gpu else "float32")
+    exact = machine.exact(a) @ machine.exact(b)
+    a, b = a.requires_grad_(), b.requires_grad_()
+    mm = machine.torch.mm
+    entrants: dict[str, Entrant] = {"Tegula": lambda: ops.matmul(a, b), "PyTorch": lambda: mm(a, b)}
+    return Contest(entrants, (), [exact], 2e-3, clock="host", returning=dict.fromkeys(entrants, ""))
+
+
 def launch_rows(machine: Machine) -> Iterator[Row]:
     yield Row("vector add, kernel[grid]", add_launch, quick=True)
     yield Row("vector add, compiled[grid]", functools.partial(add_launch, precompiled=True), quick=True)
@@ -105,6 +116,8 @@ def launch_rows(machine: Machine) -> Iterator[Row]:
     else:
         yield Row("vector add, NumPy arrays", functools.partial(add_launch, numpy=True))
     yield Row("ops.matmul", op_launch)
+    if machine.torch is not None and (machine.tensors or not machine.gpu):
+        yield Row("ops.matmul with gradients", tracked_op_launch)
     yield Row("12 arguments under heuristics and autotune", wrapped_launch)
 
 

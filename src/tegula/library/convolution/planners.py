@@ -95,7 +95,8 @@ def _launch_product(this: _Pass, walk: Walk, source: Operand, w: Operand, result
         kernels.window_product,
         (cdiv(walk.pixels, keywords["BLOCK_M"]) * cdiv(columns, keywords["BLOCK_N"]), groups, walk.phase_count),
         (source, w, result, bias, has_nan), image_layout(source, groups), w.layout, y_layout, bias and bias.layout,
-        *walk._replace(writes=writes), columns, **_constants(this, keywords, groups, depth, keywords["BLOCK_K"]),
+        walk.reads, writes, walk.taps, walk.phases, columns,
+        **_constants(this, keywords, groups, depth, keywords["BLOCK_K"]),
     )  # fmt: skip
 
 
