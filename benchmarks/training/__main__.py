@@ -27,7 +27,7 @@ def main(
     out: options.Out = options.OUT,
     device: Annotated[Literal["cuda", "cpu"], Option(help="A CPU trains tiny models, and has no Triton.")] = "cuda",
     compile_workers: Annotated[int, Option(min=1, help="Inductor's worker processes, for each entrant.")] = 4,
-    candidates: Annotated[int | None, Option(min=1, help="The most templates that a matmul tries.")] = None,
+    candidates: Annotated[int | None, Option(min=1, help="The most that each search of max-autotune tries.")] = None,
     seconds: options.Seconds = 540,
 ) -> None:
     """Trains under torch.compile with Triton and with Tegula, on one GPU. A speed above 1 means Tegula is faster."""

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -24,17 +23,19 @@ class Entrant:
             tegula.compat.install()  # which hides Triton, and must come before PyTorch's compiler is imported
         from torch._inductor import config
 
+        from benchmarks.training.searches import limit_candidates, time_candidates_briefly
         from benchmarks.training.trainer import Trainer, use_flex_templates_on_cpu
 
         self.device = torch.get_device_module(device)
         self.lock = lock
         self.waited = 0.0  # seconds, for the lock
-        config.test_configs.max_mm_configs = candidates
         if device == "cpu":
             config.cpu_backend = "triton"
             config.benchmark_epilogue_fusion = False  # PyTorch indents its code wrongly for a CPU
             use_flex_templates_on_cpu()
-        self._tune_alone()
+        time_candidates_briefly(self._alone)
+        if candidates:
+            limit_candidates(candidates)
         self.trainer = Trainer(model, mode, device, is_compiled=compiler != "eager", is_tiny=device == "cpu")
         torch.cuda.empty_cache()  # all entrants share the GPU's memory
 
@@ -47,17 +48,6 @@ class Entrant:
             self.waited += time.perf_counter() - start
             yield
             self.device.synchronize()
-
-    def _tune_alone(self) -> None:
-        from torch._inductor.runtime.benchmarking import benchmarker
-
-        benchmark = benchmarker.benchmark_gpu
-
-        def benchmark_alone(*arguments: Any, **keywords: Any) -> Any:
-            with self._alone():
-                return benchmark(*arguments, **keywords)
-
-        benchmarker.benchmark_gpu = benchmark_alone
 
     def train(self) -> Training:
         from torch._inductor.async_compile import shutdown_compile_workers
@@ -91,12 +81,15 @@ class Entrant:
         return statistics.median(readings)
 
     def kernel_microseconds(self) -> dict[str, float]:
-        """The GPU's time in each of Inductor's kernels, in one step."""
+        """The GPU's time in each of Inductor's kernels in one step, by the name that Tegula's code gives it."""
+        from tegula.backends.cuda.emit.source import identifier
+
         self._steps(1)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile, self._alone():
             self._steps(1)
         times: Counter[str] = Counter()
         for event in profile.events():
             if event.name.startswith("triton_"):
-                times[event.name.removesuffix("_kernel")] += event.device_time
+                name = identifier(event.name.removesuffix("_kernel")).rstrip("_")
+                times[name] += event.device_time
         return dict(times)
