@@ -1,6 +1,7 @@
 """Loads, stores and atomics on global memory, a vector at a time. A lane whose mask is false touches nothing."""
 
 from collections.abc import Callable
+from functools import partial
 
 from tegula.backends.cpu.code import BITS, Cell, Term, Variable
 from tegula.backends.cpu.elements.conversions import narrow, widen
@@ -29,7 +30,9 @@ def load_run(first: Term, mask: Term, other: Term, lanes: int) -> Term:
         return code.load(first, other.kind, lanes)
     if lanes > 1 and BITS[other.kind] >= 8 * code.machine.masked_from:
         arguments = [first, code.constant(1, "i32"), mask, other]
-        return code.call(f"llvm.masked.load.{other.suffix}.p0", arguments, other.kind, lanes)
+        masked = partial(code.call, f"llvm.masked.load.{other.suffix}.p0", arguments, other.kind, lanes)
+        # Past the end of an array there may be no page, where the instruction takes hundreds of cycles to do nothing.
+        return code.choose(mask.any(), masked, lambda: other, other)
     pointers = first.at(code.vector(range(lanes)), other.kind)
     return code.choose(
         mask.all(), lambda: code.load(first, other.kind, lanes), lambda: load_each(pointers, mask, other), other
@@ -45,7 +48,8 @@ def store_run(first: Term, mask: Term, data: Term, lanes: int) -> None:
     elif lanes > 1 and BITS[data.kind] >= 8 * code.machine.masked_from:
         # LLVM 22 turns a narrowing store whose mask is one constant lane into a store of the wide type, which overruns.
         mask = mask if data.is_float else mask & first.bits.differs(0)
-        code.call(f"llvm.masked.store.{data.suffix}.p0", [data, first, code.constant(1, "i32"), mask])
+        with code.when(mask.any()):
+            code.call(f"llvm.masked.store.{data.suffix}.p0", [data, first, code.constant(1, "i32"), mask])
     else:
         pointers = first.at(code.vector(range(lanes)), data.kind)
         code.branch(mask.all(), lambda: code.store(data, first), lambda: store_each(pointers, mask, data))

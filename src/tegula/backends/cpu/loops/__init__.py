@@ -2,6 +2,6 @@
 
 schedule        which ops share a loop nest, and which tiles are stored in `scratch` memory
 nests, sweeps   fused loops at the vector width, with `windows` to find where they need no mask
-tiles           any elements of any value
+tiles           any elements of any value, with `slopes` and `leads` for addresses that hold divisions
 streams         prefetches for the next row
 """

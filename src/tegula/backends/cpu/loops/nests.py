@@ -8,8 +8,8 @@ from tegula.backends.cpu.elements.conversions import kind_of
 from tegula.backends.cpu.loops.schedule import Step
 from tegula.backends.cpu.loops.scratch import Buffer
 from tegula.backends.cpu.loops.streams import Streams
-from tegula.backends.cpu.loops.sweeps import Sweep, innermost
-from tegula.backends.cpu.loops.tiles import Coordinate, Index, Point, Tiles, position
+from tegula.backends.cpu.loops.sweeps import Sweep
+from tegula.backends.cpu.loops.tiles import Coordinate, Index, Point, Tiles
 from tegula.backends.cpu.loops.windows import Window
 from tegula.ir.nodes import Op, Value
 
@@ -35,6 +35,14 @@ def _variables(tiles: Tiles, values: Sequence[Value], lanes: int) -> list[Variab
     return [Variable(tiles.code.constant(0, kind_of(value.element)).spread(lanes)) for value in values]
 
 
+def _window(tiles: Tiles, op: Op, axis: int) -> Window:
+    """An index is usually less than a size that it is divided by, but seldom less than a constant.
+
+    If that failed, the whole row would lose its plain part. So where it can, such an access tests each vector instead.
+    """
+    return Window(tiles, op, [axis], unwraps_constants=tiles.usable_slope(op, axis) is None)
+
+
 class Nest:
     def __init__(self, tiles: Tiles, step: Step, outputs: Mapping[Value, Buffer], combine: Combine) -> None:
         assert step.shape
@@ -42,8 +50,8 @@ class Nest:
         self.step = step
         self.outputs = outputs
         self.combine = combine
-        axis = innermost(step.shape) if step.axis is None else step.axis
-        windows = [Window(tiles, op, [axis]) for op in step.ops if op.name in ("load", "store")]
+        axis = tiles.scheduler.innermost(step.shape) if step.axis is None else step.axis
+        windows = [_window(tiles, op, axis) for op in step.ops if op.name in ("load", "store")]
         self.sweep = Sweep(tiles, step.shape, axis, int(_branches(step.ops)), windows)
         tiles.notes += [(window.op.location, f"{window.op.name}: {self.sweep.describe(window)}") for window in windows]
         # A reduction along the vectors keeps a total in each lane. Any other keeps its totals in its result.
@@ -53,7 +61,7 @@ class Nest:
     def emit(self, execute: Callable[[Op, Point], None], streams: Streams) -> None:
         def body(point: Point) -> None:
             pending: list[tuple[Value, Coordinate, Term]] = []
-            place = position(self.tiles.code, point.index, self.sweep.shape)
+            place = self.tiles.position(point.index, self.sweep.shape)
             streams.prefetch(self.step, place.first, point.lanes)
             for op in self.step.ops:
                 if op.name == "reduce":
@@ -76,7 +84,7 @@ class Nest:
                 self._finish(op, self.tiles.point(row))
 
     def _place(self, op: Op, index: Index) -> Coordinate:
-        return position(self.tiles.code, index[: op["axis"]] + index[op["axis"] + 1 :], op.results[0].shape)
+        return self.tiles.position(index[: op["axis"]] + index[op["axis"] + 1 :], op.results[0].shape)
 
     def _accumulate(self, op: Op, point: Point) -> list[tuple[Value, Coordinate, Term]]:
         tiles = self.tiles
@@ -127,7 +135,7 @@ def scan(tiles: Tiles, op: Op, outputs: Mapping[Value, Buffer], combine: Combine
     def place(index: Index, back: int = 0) -> tuple[Index, Coordinate]:
         first = (index[axis].first - back) * direction + start
         moved = (*index[:axis], Coordinate(first, index[axis].step * direction), *index[axis + 1 :])
-        return moved, position(code, moved, shape)
+        return moved, tiles.position(moved, shape)
 
     def body(point: Point) -> None:
         index, at = place(point.index)

@@ -7,9 +7,11 @@ Each op goes as late as it can, into the nest of its first user. A softmax becom
     x = load, max(x)   |   e = exp(x - top), sum(e)   |   store(e / total)
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from tegula.backends.cpu.loops.slopes import ARITHMETIC, Slopes, is_exact
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 from tegula.ir.ops import OPS, effects_of
 from tegula.ir.types import Shape
@@ -17,8 +19,8 @@ from tegula.passes.analysis.addresses import Addresses
 from tegula.passes.analysis.aliasing import Aliasing, is_access, writes
 from tegula.passes.analysis.forms import source_axes
 
-_CHEAP = ("add", "sub", "mul", "and", "or", "xor", "shl", "shr", "min", "max", "compare", "select", "cast", "bitcast")
 _DEEPEST = 24  # of lazy ops within each other. A longer chain, such as a hash, is cheaper to keep.
+_SHORTEST_VECTOR = 4
 _NESTED = ("load", "store", "atomic", "compare_exchange", "reduce", "gather", "reshape", "assert")
 
 
@@ -58,13 +60,42 @@ class Scheduler:
         for op in kernel.body.walk():
             if len(op.results) == 1 and op.result.shape:
                 depth = max((depths.get(value, _DEEPEST) for value in op.operands), default=0) + 1
-                exact = not any(value.element.is_float for value in (*op.operands, op.result))
                 if is_view(op) or op.name in ("constant", "arange") or op in deferred:
                     depths[op.result] = depths.get(op.operands[0], 0) + 1 if op.operands else 0
-                elif op.name in (*_CHEAP, "offset") and exact and depth < _DEEPEST:
+                elif _is_cheap(op) and depth < _DEEPEST:
                     depths[op.result] = depth
                 if op.result in depths:
                     self.leaves[op.result] = tuple(dict.fromkeys(self.sources(op.operands)))
+        indices = _indices(kernel)
+        self.slopes = Slopes(lambda value: value in self.leaves or value in indices)
+        self._innermost = self._choose_innermost(kernel)
+
+    def innermost(self, shape: Shape) -> int:
+        """The axis along which stored tiles of this shape are consecutive. The others keep their order."""
+        return self._innermost.get(shape, _last_axis(shape))
+
+    def _choose_innermost(self, kernel: Kernel) -> dict[Shape, int]:
+        """As most accesses of a shape lie in global memory, unless an op needs its tiles in row-major order."""
+        votes: dict[Shape, Counter[int]] = {}
+        row_major: set[Shape] = set()
+        for op in kernel.body.walk():
+            if op.name == "dot":
+                row_major |= {op.result.shape, *(value.shape for value in self.sources(op.operands))}
+            elif op.name == "reshape" and not is_view(op):
+                row_major |= {op.result.shape, op.operands[0].shape}
+            elif (axis := self._consecutive_axis(op)) is not None:
+                votes.setdefault(op.operands[0].shape, Counter())[axis] += 1
+        free = {shape: counts for shape, counts in votes.items() if shape not in row_major}
+        return {shape: max(counts, key=lambda axis: (counts[axis], axis)) for shape, counts in free.items()}
+
+    def _consecutive_axis(self, op: Op) -> int | None:
+        if op.name not in ("load", "store"):
+            return None
+        pointer = op.operands[0]
+        axes = [axis for axis, side in enumerate(pointer.shape) if side >= _SHORTEST_VECTOR]
+        throughout = [axis for axis in axes if self._addresses.stride(pointer, axis) == 1]
+        in_parts = (axis for axis in axes if self.slopes.along(pointer, axis) == pointer.scalar.size)
+        return max(throughout or in_parts, default=None)
 
     def sources(self, values: Iterable[Value]) -> list[Value]:
         """What must exist for the values to be read."""
@@ -104,9 +135,7 @@ class Scheduler:
             aligned = {value for value in _taken_over(op) if uses.count(value) == 1}
         step.reads = {value: value in aligned for value in uses}
         step.effectful = [op] if effects_of(op) else []
-        if step.shape and op.name in ("load", "store"):
-            runs = [axis for axis in range(len(step.shape)) if self._addresses.stride(op.operands[0], axis) == 1]
-            step.axis = max((axis for axis in runs if step.shape[axis] >= 4), default=None)
+        step.axis = self._consecutive_axis(op)
         return step
 
     def _place(self, own: Step, steps: list[Step], first_use: dict[Value, int]) -> int | None:
@@ -137,6 +166,28 @@ class Scheduler:
             if (writes(op) or writes(other)) and self._aliasing.may_alias(op.operands[0], other.operands[0]):
                 return True
         return False
+
+
+def _last_axis(shape: Shape) -> int:
+    return max((axis for axis, side in enumerate(shape) if side > 1), default=len(shape) - 1)
+
+
+def _is_cheap(op: Op) -> bool:
+    if op.name in ("div", "rem") and op.operands[1].constant is None:
+        return False
+    return op.name in ARITHMETIC and is_exact(op)
+
+
+def _indices(kernel: Kernel) -> set[Value]:
+    """The integer tiles that depend only on coordinates and scalars, and so can be computed again anywhere."""
+    depths: dict[Value, int] = {}
+    for op in kernel.body.walk():
+        is_renaming = is_view(op) and op.name != "slice"
+        if (op.name in ("constant", "arange", *ARITHMETIC) or is_renaming) and is_exact(op):
+            depth = max((depths.get(value, _DEEPEST) for value in op.operands if value.shape), default=0) + 1
+            if depth < _DEEPEST:
+                depths[op.result] = depth
+    return set(depths)
 
 
 def _taken_over(op: Op) -> list[Value]:

@@ -1,4 +1,4 @@
-"""A thread's scratch memory, in which stored tiles lie densely in row-major order. No tile is ever on the stack."""
+"""A thread's scratch memory, in which stored tiles lie densely. No tile is ever on the stack."""
 
 import math
 from dataclasses import dataclass

@@ -9,15 +9,11 @@ from contextlib import ExitStack, contextmanager
 
 from tegula.backends.cpu.code import Term
 from tegula.backends.cpu.loops.scratch import Buffer
-from tegula.backends.cpu.loops.tiles import Coordinate, Point, Tiles, position
+from tegula.backends.cpu.loops.tiles import Coordinate, Point, Tiles
 from tegula.backends.cpu.loops.windows import Window, leading
 from tegula.ir.nodes import Value
 from tegula.ir.types import Shape
 from tegula.passes.analysis.polynomials import Polynomial
-
-
-def innermost(shape: Shape) -> int:
-    return max((axis for axis, side in enumerate(shape) if side > 1), default=len(shape) - 1)
 
 
 def lanes_for(side: int, register: int) -> int:
@@ -37,7 +33,7 @@ class Sweep:
     ) -> None:
         self.tiles = tiles
         self.shape = shape
-        self.axis = innermost(shape) if axis is None else axis
+        self.axis = tiles.scheduler.innermost(shape) if axis is None else axis
         self.lanes = lanes or lanes_for(shape[self.axis], tiles.code.machine.lanes)
         self.windows = windows if self.lanes > 1 else ()
         self.runs: list[Window] = []  # the accesses that are consecutive in the plain part
@@ -94,6 +90,8 @@ class Sweep:
         """How an access is done, for the explanation."""
         pointer, mask = window.op.operands[:2]
         stride = window.stride(self.axis)
+        own_axis = list(window.axes).index(self.axis)
+        slope = self.tiles.usable_slope(window.op, own_axis)
         vectors = f"vectors of {self.lanes} along axis {self.axis}"
         if self.lanes == 1 or window.op.attributes.get("volatile"):
             return "one element at a time"
@@ -103,10 +101,14 @@ class Sweep:
                 how += " where the stride is 1"
             if window.wraps:
                 how += " where the index does not wrap"
+        elif slope == 0:
+            how = "one element for each vector" + (" that lies within a period" if stride is None else "")
         elif stride is not None:
             how = f"element by element, since the stride along axis {self.axis} is {stride}"
-        elif self.tiles.addresses.contiguity(pointer, list(window.axes).index(self.axis)) % self.lanes == 0:
+        elif self.tiles.addresses.contiguity(pointer, own_axis) % self.lanes == 0:
             how = vectors
+        elif slope is not None:
+            how = f"{vectors} within each period of the index"
         else:
             how = f"{vectors} where a test finds the addresses consecutive, and else element by element"
         if mask.constant == 1:
@@ -120,6 +122,6 @@ def copy(tiles: Tiles, value: Value, buffer: Buffer, shape: Shape | None = None,
     def body(point: Point) -> None:
         index = list(point.index)
         index[axis] = Coordinate(index[axis].first + start, index[axis].step)
-        tiles.write(buffer, position(tiles.code, tuple(index), shape or value.shape), tiles.get(value, point), point)
+        tiles.write(buffer, tiles.position(tuple(index), shape or value.shape), tiles.get(value, point), point)
 
     Sweep(tiles, value.shape).run(body)

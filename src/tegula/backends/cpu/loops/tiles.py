@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 from tegula.backends.cpu.code import Function, Term
 from tegula.backends.cpu.elements import memory
 from tegula.backends.cpu.elements.arithmetic import elementwise
 from tegula.backends.cpu.elements.conversions import constant, from_stored, kind_of, stored_kind, to_stored
+from tegula.backends.cpu.loops.leads import Lead
 from tegula.backends.cpu.loops.schedule import Scheduler
 from tegula.backends.cpu.loops.scratch import Arena, Buffer
 from tegula.ir.location import Location
@@ -47,12 +48,12 @@ class Point:
         self.known[value, self.index] = term
 
 
-def position(code: Function, index: Index, shape: Shape) -> Coordinate:
-    """The place in row-major order."""
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    parts = list(zip(index, strides, strict=True))
-    first = sum((each.first * stride for each, stride in parts if each.first.number != 0), code.constant(0))
-    return Coordinate(first, sum(each.step * stride for each, stride in parts))
+class Run(NamedTuple):
+    """One vector of an access."""
+
+    first: Term  # its first pointer
+    follows: Term  # whether the other lanes follow that
+    repeats: bool = False  # they follow by having the same address, and not the next ones
 
 
 class Tiles:
@@ -80,6 +81,15 @@ class Tiles:
     def pointer(self, buffer: Buffer) -> Term:
         return self.scratch.at(buffer.offset)
 
+    def position(self, index: Index, shape: Shape) -> Coordinate:
+        """An element's place in a stored tile."""
+        innermost = self.scheduler.innermost(shape)
+        order = sorted(range(len(shape)), key=lambda axis: axis == innermost)
+        strides = {axis: math.prod(shape[inner] for inner in order[place + 1 :]) for place, axis in enumerate(order)}
+        parts = [(each, strides[axis]) for axis, each in enumerate(index)]
+        first = sum((each.first * stride for each, stride in parts if each.first.number != 0), self.zero.first)
+        return Coordinate(first, sum(each.step * stride for each, stride in parts))
+
     def get(self, value: Value, point: Point, index: Index | None = None) -> Term:
         if not value.shape:
             return self.scalars[value]
@@ -88,7 +98,7 @@ class Tiles:
             if value.op and self.is_lazy(value):
                 point.known[value, index] = self.compute(value.op, point, index)
             else:
-                place = position(self.code, index, value.shape)
+                place = self.position(index, value.shape)
                 point.known[value, index] = self.read(self.buffers[value], value.element, place, point)
         return point.known[value, index]
 
@@ -159,45 +169,68 @@ class Tiles:
 
     # Global memory
 
-    def _run(self, op: Op, point: Point, index: Index, mask: Term) -> tuple[Term, Term, Term]:
-        """An access's first pointer, whether the others follow it, and all of them."""
+    def _run(self, op: Op, point: Point, index: Index, mask: Term) -> Run:
+        """Proof is best. Next comes a test of the first lane, and last a test of them all."""
         if op in point.runs:
-            return point.runs[op], self.true, point.runs[op]
+            return Run(point.runs[op], self.true)
         pointer = op.operands[0]
+        axis = next((axis for axis, each in enumerate(index) if each.step), None)
+        if axis is None or op.attributes.get("volatile"):
+            return Run(self.code.null, self.true.like(0))
+        runs = self.addresses.contiguity(pointer, axis)
+        is_proven = runs == pointer.shape[axis] or runs % point.lanes == 0
+        if is_proven and self.is_lazy(pointer):
+            first = self.get(pointer, point, tuple(Coordinate(each.first) for each in index))
+            return Run(first.view("ptr"), self.true)
+        if (slope := self.usable_slope(op, axis)) is not None:
+            lead = Lead(self.code, self.scheduler, self._element, point.lanes)
+            first = lead.first(pointer, tuple(each.first for each in index), axis)
+            return Run(first.view("ptr"), lead.is_followed, repeats=slope == 0)
         addresses = self.get(pointer, point, index)
-        follows = self.true.like(0)
-        first = addresses.lane(0)
-        if addresses.lanes > 1 and not op.attributes.get("volatile"):
-            axis = next(axis for axis, each in enumerate(index) if each.step)
-            stride = self.addresses.stride(pointer, axis)
-            runs = self.addresses.contiguity(pointer, axis)
-            if runs == pointer.shape[axis] or runs % point.lanes == 0:
-                follows = self.true
-                if self.is_lazy(pointer):
-                    first = self.get(pointer, point, tuple(Coordinate(each.first) for each in index))
-            elif stride is None or stride.constant in (None, 1):
-                follows = memory.is_run(addresses, mask, pointer.scalar.size)
-        return first.view("ptr"), follows, addresses.view("ptr")
+        stride = self.addresses.stride(pointer, axis)
+        follows = self.true.like(is_proven and addresses.lanes > 1)
+        if not is_proven and addresses.lanes > 1 and (stride is None or stride.constant in (None, 1)):
+            follows = memory.is_run(addresses, mask, pointer.scalar.size)
+        return Run(addresses.lane(0).view("ptr"), follows)
+
+    def usable_slope(self, op: Op, axis: int) -> int | None:
+        """The slope of an access's addresses, if its lanes are consecutive or all load one element."""
+        pointer = op.operands[0]
+        slope = self.scheduler.slopes.along(pointer, axis)
+        return slope if slope == pointer.scalar.size or (slope == 0 and op.name == "load") else None
+
+    def _element(self, value: Value, index: Sequence[Term]) -> Term:
+        return self.get(value, self.point(index))
+
+    def _pointers(self, op: Op, point: Point, index: Index) -> Term:
+        """For use inside a branch, so what it computes is not remembered."""
+        return self.get(op.operands[0], replace(point, known=dict(point.known)), index).view("ptr")
 
     def _load(self, op: Op, point: Point, index: Index) -> Term:
         mask = self.get(op.operands[1], point, index) & point.live
-        other = self.get(op.operands[2], point, index)
-        first, follows, pointers = self._run(op, point, index, mask)
-        other = to_stored(other)
-        loaded = self.code.choose(
-            follows,
-            lambda: memory.load_run(first, mask, other, point.lanes),
-            lambda: memory.load_each(pointers, mask, other, op["volatile"]),
-            other.spread(point.lanes) if follows.number != 0 else other.together(pointers, mask)[0],
-        )
+        other = to_stored(self.get(op.operands[2], point, index))
+        run = self._run(op, point, index, mask)
+
+        def together() -> Term:
+            if run.repeats:
+                return mask.select(memory.load_each(run.first, mask.any(), other.like(0)), other)
+            return memory.load_run(run.first, mask, other, point.lanes)
+
+        def apart() -> Term:
+            return memory.load_each(self._pointers(op, point, index), mask, other, op["volatile"])
+
+        if run.follows.number is None:
+            loaded = self.code.choose(run.follows, together, apart, other.spread(point.lanes))
+        else:
+            loaded = together() if run.follows.number else apart()
         return from_stored(loaded, op.result.element)
 
     def store(self, op: Op, point: Point) -> None:
         mask = self.get(op.operands[1], point) & point.live
         data = to_stored(self.get(op.operands[2], point))
-        first, follows, pointers = self._run(op, point, point.index, mask)
+        run = self._run(op, point, point.index, mask)
         self.code.branch(
-            follows,
-            lambda: memory.store_run(first, mask, data, point.lanes),
-            lambda: memory.store_each(pointers, mask, data),
+            run.follows,
+            lambda: memory.store_run(run.first, mask, data, point.lanes),
+            lambda: memory.store_each(self._pointers(op, point, point.index), mask, data),
         )

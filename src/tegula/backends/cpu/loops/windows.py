@@ -24,10 +24,18 @@ class Window:
     It is linear in the axes given as `along`, at least. What cannot be made so is None.
     """
 
-    def __init__(self, tiles: Tiles, op: Op, along: Sequence[int], axes: Sequence[int] | None = None) -> None:
+    def __init__(
+        self,
+        tiles: Tiles,
+        op: Op,
+        along: Sequence[int],
+        axes: Sequence[int] | None = None,
+        unwraps_constants: bool = True,
+    ) -> None:
         self.tiles = tiles
         self.op = op
         self.along = along
+        self._unwraps_constants = unwraps_constants
         pointer, mask = op.operands[:2]
         self.axes = range(len(pointer.shape)) if axes is None else axes
         self.wraps: list[Polynomial] = []  # the bounds within which `address` is right
@@ -41,7 +49,7 @@ class Window:
             return None
         wraps: list[Polynomial] = []
         bounds = [self._linear(bound.renamed(self.axes), wraps) for bound in found] + wraps
-        return bounds if all(self._usable(each, mask) and _bits_for(each) <= _MOST_BITS for each in bounds) else None
+        return bounds if all(self._usable(each, mask) and is_evaluable(each) for each in bounds) else None
 
     def _usable(self, form: Polynomial, source: Value) -> bool:
         # The tiles that a lazy tile is made from are kept for as long as it is. Any other may be gone.
@@ -63,14 +71,14 @@ class Window:
             source = self._linear(ideal, added)
             least, most = atom.value.scalar.limits
             added += [source - least, -source + most]
-        elif op := atom.value.made_by("rem"):
+        elif (op := atom.value.made_by("rem")) and (self._unwraps_constants or op.operands[1].constant is None):
             source, divisor = (self._linear(addresses.form(each).renamed(atom.axes), added) for each in op.operands)
             if any(each.value and each.value.shape for form in (source, divisor) for each in form.atoms()):
                 return atom
             added += [source, divisor - 1 - source]
         else:
             return atom
-        if any(bound.slope(axis) is None or _bits_for(bound) > _MOST_BITS for bound in added for axis in self.along):
+        if any(bound.slope(axis) is None or not is_evaluable(bound) for bound in added for axis in self.along):
             return atom
         wraps += added
         return source
@@ -127,18 +135,26 @@ def _bits_for(bound: Polynomial) -> int:
     return largest.bit_length() + 1
 
 
+def is_evaluable(bound: Polynomial) -> bool:
+    return _bits_for(bound) <= _MOST_BITS
+
+
 def _kind_for(bound: Polynomial) -> str:
     return "i64" if _bits_for(bound) <= 64 else "i128"
 
 
-def holds(tiles: Tiles, bounds: Sequence[Polynomial], index: Sequence[Term], shape: Shape, axes: Sequence[int]) -> Term:
+def holds(
+    tiles: Tiles, bounds: Sequence[Polynomial], index: Sequence[Term], shape: Sequence[Term | int], axes: Sequence[int]
+) -> Term:
     """Whether the bounds hold all along the axes, from `index` on."""
     result = tiles.true
     for bound in dict.fromkeys(bounds):
         kind = _kind_for(bound)
         least = evaluate(tiles, bound, index, kind)
         for axis in axes:
-            growth = evaluate(tiles, bound.slope(axis) or Polynomial(), kind=kind) * (shape[axis] - 1)
+            side = shape[axis]
+            steps = (side - 1).resize(kind) if isinstance(side, Term) else side - 1
+            growth = evaluate(tiles, bound.slope(axis) or Polynomial(), kind=kind) * steps
             least += growth.at_most(0)
         result &= least >= 0
     return result
