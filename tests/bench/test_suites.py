@@ -16,7 +16,7 @@ from tegula.bench import peers
 from tegula.bench import race as racing
 from tegula.bench.kernels import descriptor_matmul
 from tegula.bench.machine import Machine
-from tegula.bench.suites import SUITES, blocksparse, kernels, limits, overheads, products, tiled
+from tegula.bench.suites import SUITES, blocksparse, fused, kernels, limits, overheads, products, tiled
 from tegula.driver import Buffer, devices
 from tegula.runtime.devices import host_arrays_on, interpreter
 
@@ -139,6 +139,11 @@ def test_rows_have_names_of_their_own_and_some_are_quick(target):
         rows = list(suite.rows(machine))
         assert len({row.name for row in rows}) == len(rows)
         assert any(row.quick for row in rows) or (name, target) in [("threads", "sm_90a"), ("limits", "cpu")]
+
+
+def test_the_fused_kernel_agrees_with_the_same_work_in_steps(machine):
+    found = states(machine, fused.gated_norm_contest(machine, 5, 100))
+    assert found["Tegula"] == found["PyTorch" if machine.gpu else "NumPy"] == "timed"
 
 
 def test_a_yardstick_is_timed_although_it_does_other_work(machine):

@@ -1,10 +1,11 @@
 """Every suite, under the name that `tegula bench` takes."""
 
 from tegula.bench.contest import Suite
-from tegula.bench.suites import blocksparse, convolutions, kernels, limits, overheads, products, tiled, wide
+from tegula.bench.suites import blocksparse, convolutions, fused, kernels, limits, overheads, products, tiled, wide
 
 SUITES = {
     "matmul": Suite("Matrix products", products.main_rows),
+    "fused": Suite("One kernel beside a library's many calls", fused.rows),
     "kernels": Suite("Everyday kernels", kernels.rows),
     "limits": Suite("Plain kernels beside cuDNN and a copy", limits.rows),
     "family": Suite("Products of other types and shapes", products.family_rows),
