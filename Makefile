@@ -2,10 +2,10 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test check lowest
+.PHONY: demo test check neon lowest
 
 demo: .venv/demo.installed
-	$(BIN)/tegula bench matmul --quick
+	$(BIN)/tegula bench matmul fused --quick
 
 test: check
 	$(BIN)/pytest -n auto
@@ -15,6 +15,10 @@ check: .venv/test.installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The language's tests on ARM64 code. It needs Debian's qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross.
+neon: .venv/test.installed
+	$(BIN)/pytest -n auto --backends neon -k neon tests/language
 
 # The oldest version of each dependency that pyproject.toml allows, on the tests that touch them and need no PyTorch.
 LOWEST ?= build/lowest

@@ -7,7 +7,7 @@ from tegula.driver.cuda.device import cuda_device, cuda_devices
 from tegula.runtime import devices
 from tegula.runtime.interpreted import staged
 
-HOST = ("interpreter", "cpu", "avx2")
+HOST = ("interpreter", "cpu", "avx2", "amx", "neon")
 ON_GPU = ("gpu", "gpu80")
 NAMES = (*HOST, "emulator", "emulator80", *ON_GPU)
 
@@ -45,6 +45,14 @@ class StagedGpu:
 def device_named(name):
     if name == "interpreter":
         return devices.interpreter(None)
+    if name == "amx":
+        from tests.backends.cpu.simulation import device_for
+
+        return device_for("cpu:amx")
+    if name == "neon":
+        from tests.backends.cpu.qemu import QemuCpu
+
+        return QemuCpu()
     if name in HOST:
         from tegula.driver.cpu.device import cpu_device
 

@@ -1,6 +1,6 @@
 /* The CPU's half of an exported library. Kernels and the thread pool are linked in as object code.
  *
- * TEGULA_PROCESSOR names the level of the instruction set, and TEGULA_SUPPORTED says whether this processor has it.
+ * TEGULA_PROCESSOR names the level of the instruction set, and TEGULA_SUPPORTED says whether this process may use it.
  */
 
 #include <sched.h>
@@ -30,7 +30,10 @@ static const struct tegula_kernel tegula_kernels[TEGULA_KERNELS];
 extern void tegula_run(tegula_code *, struct tegula_block *, int64_t scratch, int64_t work);
 extern int32_t tegula_threads;
 
-static void tegula_count_threads(void) {
+static int tegula_supported;
+
+static void tegula_prepare(void) {
+    tegula_supported = TEGULA_SUPPORTED;
     const char *text = getenv("TEGULA_NUM_THREADS");
     long threads = text ? strtol(text, NULL, 10) : 0;
     cpu_set_t cores;
@@ -42,9 +45,10 @@ static void tegula_count_threads(void) {
 tegula_status TEGULA_PUBLIC(use_device)(int index) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (index) return tegula_fail(TEGULA_NO_DEVICE, "this library runs on the CPU, which is device 0, not %d", index);
-    if (!(TEGULA_SUPPORTED))
-        return tegula_fail(TEGULA_UNSUPPORTED_DEVICE, "this library needs a processor with %s", TEGULA_PROCESSOR);
-    pthread_once(&once, tegula_count_threads);
+    pthread_once(&once, tegula_prepare);
+    if (!tegula_supported)
+        return tegula_fail(TEGULA_UNSUPPORTED_DEVICE, "this library needs a processor with %s, and a system that allows it",
+                           TEGULA_PROCESSOR);
     return TEGULA_OK;
 }
 

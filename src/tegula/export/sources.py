@@ -16,7 +16,7 @@ from importlib import resources
 from typing import Any
 
 from tegula.backends.artifact import Artifact
-from tegula.backends.cpu.machine import MACHINES
+from tegula.backends.cpu.machine import AMX_REQUEST, MACHINES
 from tegula.backends.cpu.native import object_code
 from tegula.backends.cpu.pool import pool_text
 from tegula.driver.cuda.description import Integers, encoding, function_attributes, launch_attributes
@@ -26,8 +26,8 @@ from tegula.export.recording import RecordedCall, Step
 from tegula.ir import recipes
 
 _ALIGNMENT = 256
-# Older compilers cannot ask for these, and every processor with AVX2 has them.
-_IMPLIED_FLAGS = frozenset({"f16c", "movbe"})
+# Older compilers cannot ask for these. Every processor with AVX2 has the first two, and a grant of AMX shows the rest.
+_IMPLIED_FLAGS = frozenset({"f16c", "movbe", "amx-tile", "amx-bf16", "amx-int8"})
 _ESCAPES = [chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\?' else f"\\{byte:03o}" for byte in range(256)]
 
 
@@ -46,9 +46,12 @@ class _Cpu:
 
     def __init__(self, artifacts: Sequence[Artifact]) -> None:
         self.artifacts = artifacts
-        self.machine = MACHINES[artifacts[0].resources["machine"]]
-        flags = (f'__builtin_cpu_supports("{flag}")' for flag in sorted(self.machine.flags - _IMPLIED_FLAGS))
-        self.macros = {"PROCESSOR": _literal(self.machine.name), "SUPPORTED": " && ".join(flags) or "1"}
+        machines = (MACHINES[artifact.resources["machine"]] for artifact in artifacts)
+        self.machine = max(machines, key=lambda machine: len(machine.flags))
+        tests = [f'__builtin_cpu_supports("{flag}")' for flag in sorted(self.machine.flags - _IMPLIED_FLAGS)]
+        if self.machine.has_amx:
+            tests.append(f"!syscall{AMX_REQUEST}")
+        self.macros = {"PROCESSOR": _literal(self.machine.name), "SUPPORTED": " && ".join(tests) or "1"}
 
     def objects(self) -> dict[str, bytes]:
         # The variants of a kernel share one symbol, so each is compiled again under its number.

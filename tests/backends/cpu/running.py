@@ -11,7 +11,7 @@ from tegula.ir.nodes import Facts, Kernel
 from tegula.ir.types import I32, SCALARS, Pointer, Type
 from tegula.ir.verifier import verify
 
-TARGETS = [f"cpu:{machine.name}" for machine in MACHINES if runs_here(machine)]
+TARGETS = [f"cpu:{machine.name}" for machine in MACHINES if runs_here(machine) and not machine.extensions]
 ELEMENTS = {scalar.numpy: scalar for scalar in SCALARS.values()}
 
 

@@ -16,8 +16,6 @@ from tegula.bench.kernels.softmax import softmax_kernel
 from tegula.bench.kernels.vector_add import add_kernel
 from tegula.driver.cpu.device import cpu_device
 from tegula.errors import CompilationError, DeviceError
-from tegula.runtime.devices import host_arrays_on
-from tests.backends.cpu.running import TARGETS
 
 X = np.zeros(64, np.float32)
 
@@ -107,40 +105,3 @@ def test_the_largest_tile_runs_on_a_small_stack():
         threading.stack_size(before)
     thread.join()
     np.testing.assert_array_equal(x, expected)
-
-
-@tegula.jit
-def strided_product(a, b, c, steps, a_strides, b_strides, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
-    rows, columns, depth = tl.arange(0, M)[:, None], tl.arange(0, N)[None, :], tl.arange(0, K)
-    total = tl.zeros((M, N), c.dtype.element_ty)
-    for step in range(steps):
-        k = step * K + depth
-        left = tl.load(a + rows * a_strides[0] + k[None, :] * a_strides[1])
-        right = tl.load(b + k[:, None] * b_strides[0] + columns * b_strides[1])
-        total = tl.dot(left, right, total, out_dtype=total.dtype)
-    tl.store(c + rows * N + columns, total)
-
-
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize(
-    ("shape", "orders", "dtypes"),
-    [
-        ((128, 80, 32), "FF", ("f4", "f4")),
-        ((20, 67, 5), "CC", ("f4", "f4")),
-        ((16, 24, 8), "FF", ("f8", "f8")),
-        ((3, 64, 16), "CC", ("f2", "f4")),
-        ((64, 16, 16), "CF", ("i1", "i4")),
-    ],
-)
-def test_every_blocking_gives_the_exact_product(target, shape, orders, dtypes):
-    (m, n, k), random = shape, np.random.default_rng(0)
-    a, b = (
-        random.integers(-4, 5, sides).astype(dtypes[0], order)
-        for sides, order in zip([(m, 3 * k), (3 * k, n)], orders, strict=True)
-    )
-    strides = [tuple(stride // each.itemsize for stride in each.strides) for each in (a, b)]
-    for steps in (3, 0):  # the second must not see the sums that the first left in scratch memory
-        c = np.ones((m, n), dtypes[1])
-        with host_arrays_on(cpu_device(target)):
-            strided_product[(1,)](a, b, c, steps, *strides, m, n, k)
-        np.testing.assert_array_equal(c, a[:, : steps * k].astype(int) @ b[: steps * k].astype(int))

@@ -28,7 +28,8 @@ def _target_machine(machine: Machine) -> Any:
     llvm = _llvm()
     system = llvm.get_process_triple().partition("-")[2]
     target = llvm.Target.from_triple(f"{machine.architecture}-{system}")
-    return target.create_target_machine(cpu=machine.processor, opt=2, reloc="pic", codemodel="small")
+    features = ",".join(f"+{feature}" for feature in sorted(machine.extensions))
+    return target.create_target_machine(cpu=machine.processor, features=features, opt=2, reloc="pic", codemodel="small")
 
 
 def _optimized(text: str, machine: Machine) -> Any:

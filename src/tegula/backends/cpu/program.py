@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from tegula.backends.cpu import abi, work
 from tegula.backends.cpu.code import Cell, Function, Module, Term, Variable
-from tegula.backends.cpu.dot.operands import dot
+from tegula.backends.cpu.dot import Extents, dot
 from tegula.backends.cpu.elements import memory
 from tegula.backends.cpu.elements.conversions import kind_of, narrow
 from tegula.backends.cpu.guards import write_guards
@@ -35,6 +35,7 @@ class Program:
         self.code = code = Function(module, symbol, ["ptr", "i64", "i64", "ptr"], public=True)
         self.block, first, last, scratch = code.parameters
         self.tiles = Tiles(kernel, code, scratch)
+        self.extents = Extents(self.tiles, kernel)
         self.messages: list[str] = []
         self.nests = 0
         self.asserts = any(op.name == "assert" for op in kernel.body.walk())
@@ -165,7 +166,8 @@ class Program:
         if step.shape:
             self._nest(step, outputs, streams)
         elif op.name == "dot":
-            dot(tiles, op, outputs[op.result], self.loop, self.started.get(op.operands[2], tiles.true))
+            adds = self.started.get(op.operands[2], tiles.true)
+            dot(tiles, op, outputs[op.result], self.loop, adds, self.extents)
         elif op.name == "scan":
             scan(tiles, op, outputs, self._combine)
         elif op.name == "concat":

@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from tegula.backends.artifact import Artifact
-from tegula.backends.cpu.machine import MACHINES, host_machine, machine_for, runs_here
+from tegula.backends.cpu.machine import MACHINES, host_machine, lacking, machine_for
 from tegula.driver.cpu.launcher import launcher
 from tegula.driver.cpu.threads import THREADS
 from tegula.driver.device import Launch
@@ -41,10 +41,10 @@ class CpuDevice:
     def load(self, artifact: Artifact) -> Launch:
         number = artifact.resources.get("machine", -1)
         machine = MACHINES[number] if 0 <= number < len(MACHINES) else None
-        if not machine or not runs_here(machine):
+        if reason := lacking(machine) if machine else "this release does not know that target":
             raise DeviceError(
                 f"this kernel was compiled for {f'cpu:{machine.name}' if machine else artifact.target}, which this "
-                f"processor cannot run. Compile it for cpu:{host_machine().name}."
+                f"processor cannot run: {reason}. Compile it for cpu:{host_machine().name}."
             )
         return launcher(artifact)
 

@@ -69,10 +69,11 @@ class ReadyLaunch:
         """Launches, unseen by observers."""
         if not self.grid[0]:
             return
-        if self.compiled.checks_bounds_on(self.device):
-            self.compiled.bounds_checker.launcher(self.device)(*self.grid, self.stream, *self.numbers, *self._limits())
-            return
         bounds = {"arrays": self.arrays} if getattr(self.device, "needs_arrays", False) else {}
+        if self.compiled.checks_bounds_on(self.device):
+            checker = self.compiled.bounds_checker.launcher(self.device)
+            checker(*self.grid, self.stream, *self.numbers, *self._limits(), **bounds)
+            return
         if not self.compiled.launcher(self.device)(*self.grid, self.stream, *self.numbers, **bounds):
             general = self.compiled.past_guards(self.numbers, self.grid)
             general.launcher(self.device)(*self.grid, self.stream, *self.numbers, **bounds)

@@ -14,6 +14,7 @@ from tegula.ir.types import F32, Number
 class Module:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
+        self.features: set[str] = set()  # the extensions of the instruction set that its code uses
         self.globals: dict[str, str] = {}
         self.functions: dict[str, Function] = {}
 
@@ -82,7 +83,9 @@ class Function:
         return Term(self, kind, len(numbers), f"<{', '.join(f'{kind} {int(number)}' for number in numbers)}>")
 
     def string(self, text: str) -> Term:
-        data = text.encode(errors="replace") + b"\0"
+        return self.data(text.encode(errors="replace") + b"\0")
+
+    def data(self, data: bytes) -> Term:
         name = f"@text.{len(self.module.globals)}"
         escaped = "".join(f"\\{byte:02x}" for byte in data)
         self.module.globals[name] = f'{name} = private constant [{len(data)} x i8] c"{escaped}"'

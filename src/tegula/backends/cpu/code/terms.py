@@ -186,6 +186,16 @@ class Term:
     def split(self, lanes: int) -> "list[Term]":
         return [self.shuffle(range(first, first + lanes)) for first in range(0, self.lanes, lanes)]
 
+    def padded(self, lanes: int) -> "Term":
+        """With zeros in the further lanes."""
+        if self.lanes == 1:
+            return self.code.vector([lane == 0 for lane in range(lanes)], "i1").select(self, 0)
+        return self.shuffle([min(lane, self.lanes) for lane in range(lanes)], self.like(0).spread(self.lanes))
+
+    def sum(self) -> "Term":
+        """Of a vector of integers."""
+        return self.code.call(f"llvm.vector.reduce.add.{self.suffix}", [self], self.kind)
+
     def any(self) -> "Term":
         return self if self.lanes == 1 else self.code.call(f"llvm.vector.reduce.or.{self.suffix}", [self], "i1")
 

@@ -1,1 +1,17 @@
-"""A dot: its `operands` are brought to where the `microkernels` want them."""
+"""A dot: its operands are brought to where a micro-kernel wants them, and the micro-kernel is called.
+
+lowering        the choice of a micro-kernel, and the loops around it
+instructions    the ways in which a processor multiplies and adds
+operands        a factor's place in memory, and `packing` it into panels or rows
+extents         how much of a tile at an edge needs computing
+products        what the micro-kernels share, with `prefetching`
+blocked         the micro-kernel for vector registers, which hold a block of `sums`
+amx             the micro-kernel for tile registers
+subnormals      what the bfloat16 instructions leave out
+thin            micro-kernels for a few rows, which read B once, where it lies
+"""
+
+from tegula.backends.cpu.dot.extents import Extents
+from tegula.backends.cpu.dot.lowering import dot
+
+__all__ = ["Extents", "dot"]

@@ -1,0 +1,92 @@
+"""The micro-kernel for vector registers. A block of C, such as 6 rows by 2 vectors, stays in them for all of K.
+
+At each step it loads a row of B's panel, and multiplies that by one word from each of A's rows. A few rows of A stay in
+the first cache while all of B streams past them from the second.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tegula.backends.cpu.code import Function, Term, Variable
+from tegula.backends.cpu.dot.prefetching import Prefetcher, ceiling
+from tegula.backends.cpu.dot.products import (
+    Arguments,
+    PanelProduct,
+    blocks,
+    count_blocks,
+    even_spans,
+    rounded_up,
+    spans,
+)
+from tegula.backends.cpu.dot.sums import Sums, rows_in_registers
+
+_CHUNKS = (64, 32, 16)  # steps along K between prefetches
+_SIGN_BITS = 0x80808080
+
+
+@dataclass(frozen=True)
+class BlockedProduct(PanelProduct):
+    @property
+    def lanes(self) -> int:
+        return min(super().lanes, 1 << (self.n - 1).bit_length())
+
+    @property
+    def panel(self) -> int:
+        return self.lanes * min(self.machine.registers // 8, ceiling(self.n, self.lanes))
+
+    @property
+    def rows(self) -> int:
+        spare = 2 if self.instruction.name == "pmaddwd" else 1  # its products need a register before they are added
+        return min(rows_in_registers(self.machine, self.panel // self.lanes, spare), self.m)
+
+    @property
+    def chunk(self) -> int:
+        return next((chunk for chunk in _CHUNKS if self.words % chunk == 0), self.words)
+
+    @property
+    def together(self) -> int:
+        """Steps along K that are unrolled."""
+        return math.gcd(self.chunk, self.machine.unroll)
+
+    def describe(self) -> str:
+        return f"{self.rows} rows by {self.panel} columns in registers"
+
+    def write(self, code: Function, given: Arguments) -> None:
+        down = even_spans(self.m, self.rows)
+        across = spans(self.n, self.panel)
+        steps = count_blocks(down) * count_blocks(across) * self.words // self.chunk
+        prefetcher = Prefetcher(code, given.ahead, steps)
+        words = self.needed_words(given.extent, self.together)
+        for top, rows in blocks(down, given.extent.m):
+            lines = [given.a.at(top + row) for row in range(rows)]
+            starts = [self._start_of_sums(line) for line in lines]
+            for left, columns in blocks(across, given.extent.n):
+                sums = Sums(self, starts, columns)
+                self._multiply(sums, lines, self.panel_from(given.b, left), words, prefetcher)
+                sums.store(top * self.n + left, given.addend, given.adds, given.c)
+
+    def _start_of_sums(self, line: Term) -> Term:
+        """Where B is packed with 128 added, each sum starts at minus 128 times the sum of A's row."""
+        code = line.code
+        if not self.instruction.unsigned_b:
+            return code.constant(0, self.kind)
+        lanes = math.gcd(self.words, self.lanes)
+        offsets = code.constant(_SIGN_BITS, "i32").spread(self.lanes)
+        excess = Variable(offsets.like(0).spread(self.lanes))
+        with code.loop(0, self.words, lanes) as word:
+            words = code.load(line.at(word, "i32"), "i32", lanes).spread(lanes)
+            excess.set(self.instruction.multiply_add(excess.get(), words.padded(self.lanes), offsets))
+        return -excess.get().sum()
+
+    def _multiply(self, sums: Sums, lines: Sequence[Term], panel: Term, words: Term, prefetcher: Prefetcher) -> None:
+        code = panel.code
+        word = self.instruction.word
+        with code.loop(0, rounded_up(words, self.chunk), self.chunk) as start:
+            prefetcher.step()
+            stop = start + self.chunk
+            with code.loop(start, stop if words.number else stop.at_most(words), self.together) as first:
+                for step in range(self.together):
+                    row = panel.at(first * self.panel, word).at(step * self.panel, word)
+                    b = [code.load(row.at(column, word), word, self.lanes) for column in sums.starts]
+                    sums.add_products([line.at(first, word).at(step, word) for line in lines], b)

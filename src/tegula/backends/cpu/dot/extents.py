@@ -1,0 +1,135 @@
+"""How much of a dot matters in a tile that hangs over the edge of its matrices.
+
+Rows and columns need no computing if they reach only stores that mask them off. Steps along K need none if both loads
+fill them with zeros. One zero factor is not enough, since the other may be an infinity.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+from tegula.backends.cpu.code import Term
+from tegula.backends.cpu.dot.operands import Factor
+from tegula.backends.cpu.dot.products import Extent
+from tegula.backends.cpu.loops.schedule import is_view
+from tegula.backends.cpu.loops.slopes import ARITHMETIC
+from tegula.backends.cpu.loops.tiles import Tiles
+from tegula.backends.cpu.loops.windows import is_evaluable, leading
+from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
+from tegula.ir.ops import OPS
+
+_DEEPEST = 8  # of the scalar ops that are computed early for a bound
+
+
+class Extents:
+    def __init__(self, tiles: Tiles, kernel: Kernel) -> None:
+        self._tiles = tiles
+        self._body = kernel.body
+
+    @cached_property
+    def _users(self) -> dict[Value, list[Op | Region]]:
+        return users_of(self._body)
+
+    @cached_property
+    def _loops(self) -> dict[Region, Op]:
+        return {op.regions[0]: op for op in self._body.walk() if op.name == "for"}
+
+    def of(self, dot: Op, a: Factor, b: Factor) -> Extent:
+        """Each side is enough, and may be more than is needed."""
+        code = self._tiles.code
+        stores = self._stores(dot.result)
+
+        def needed(axis: int) -> Term:
+            if not stores:
+                return code.constant(dot.result.shape[axis])
+            masks = [store.operands[1] for store in stores]
+            return _greatest([self._reach(mask, len(mask.shape) + axis) for mask in masks], dot.result.shape[axis])
+
+        depths = [self._nonzero(a, a.sides[1]), self._nonzero(b, b.sides[0])]
+        return Extent(needed(-2), needed(-1), _greatest(depths, a.shape[-1]))
+
+    def _nonzero(self, factor: Factor, axis: int) -> Term:
+        if factor.load and factor.load.operands[2].constant == 0 and axis in factor.axes:
+            return self._reach(factor.load.operands[1], factor.axes.index(axis))
+        return self._tiles.code.constant(factor.value.shape[axis])
+
+    def _stores(self, result: Value) -> list[Op]:
+        """The stores that the elements reach, each in its own place. It is empty if they reach anything else."""
+        stores: list[Op] = []
+        carriers: list[Op] = []
+        reached = [result]
+        for value in reached:
+            for user in self._users.get(value, ()):
+                if isinstance(user, Op) and user.name == "store" and value not in user.operands[:2]:
+                    stores.append(user)
+                    continue
+                heirs = self._heirs(value, user, carriers)
+                if not heirs:
+                    return []
+                reached += [heir for heir in heirs if heir not in reached]
+        # Inside a loop that carries the elements, a mask may let through on one trip what it hid on another.
+        return [] if any(op in stores for loop in carriers for op in loop.walk()) else stores
+
+    def _heirs(self, value: Value, user: Op | Region, carriers: list[Op]) -> list[Value]:
+        """What the user makes of the value, if each element stays in its place and affects no other."""
+        if isinstance(user, Region):
+            loop = self._loops.get(user)
+            return _carried(loop, user.results, value, carriers) if loop else []
+        if user.name == "for":
+            return _carried(user, user.operands[3:], value, carriers)
+        if user.name == "dot":
+            return [] if value in user.operands[:2] else [user.result]
+        if user.name == "reshape":
+            return [user.result] if is_view(user) and user.result.shape[-2:] == value.shape[-2:] else []
+        return [user.result] if OPS[user.name].elementwise else []
+
+    def _reach(self, mask: Value, axis: int) -> Term:
+        """From where on along the axis the mask is false, as far as its bounds show."""
+        tiles = self._tiles
+        reach = tiles.code.constant(mask.shape[axis])
+        origin = [tiles.zero.first] * len(mask.shape)
+        for bound in tiles.addresses.bounds(mask) or ():
+            is_plain = all(not atom.value.shape if atom.value else atom.axes == (axis,) for atom in bound.atoms())
+            if is_plain and bound.slope(axis) == -1 and is_evaluable(bound):
+                with self._early([atom.value for atom in bound.atoms() if atom.value]) as are_known:
+                    if are_known:
+                        reach = leading(tiles, [bound], origin, mask.shape, axis).at_most(reach)
+        return reach
+
+    @contextmanager
+    def _early(self, values: list[Value]) -> Iterator[bool]:
+        """Computes scalars ahead of their turn, if it can. They are forgotten again, since this may be in a loop."""
+        tiles = self._tiles
+        added: list[Value] = []
+
+        def compute(value: Value, depth: int) -> bool:
+            if value in tiles.scalars:
+                return True
+            op = value.op
+            if not op or op.name not in ("constant", *ARITHMETIC) or depth == _DEEPEST:
+                return False
+            if not all(compute(operand, depth + 1) for operand in op.operands):
+                return False
+            tiles.scalars[value] = tiles.compute(op, tiles.point(), ())
+            added.append(value)
+            return True
+
+        yield all(compute(value, 0) for value in values)
+        for value in added:
+            del tiles.scalars[value]
+
+
+def _carried(loop: Op, given: list[Value], value: Value, carriers: list[Op]) -> list[Value]:
+    """The loop's arguments and results in the places where the value is among those given."""
+    carriers.append(loop)
+    places = zip(given, loop.regions[0].arguments[1:], loop.results, strict=True)
+    return [heir for each, *heirs in places if each is value for heir in heirs]
+
+
+def _greatest(reaches: list[Term], side: int) -> Term:
+    greatest, *others = reaches
+    if any(reach.number == side for reach in reaches):
+        return greatest.like(side)
+    for reach in others:
+        greatest = greatest.at_least(reach)
+    return greatest

@@ -1,0 +1,155 @@
+"""Chooses a dot's micro-kernel, and calls it for each strip of A's rows.
+
+While one strip is multiplied the next is prefetched, and in the end the B that the loop's next iteration will pack.
+"""
+
+import math
+from collections.abc import Sequence
+
+from tegula.backends.cpu.code import Term
+from tegula.backends.cpu.dot import subnormals
+from tegula.backends.cpu.dot.amx import AmxProduct
+from tegula.backends.cpu.dot.blocked import BlockedProduct
+from tegula.backends.cpu.dot.extents import Extents
+from tegula.backends.cpu.dot.instructions import deep_instructions, plain_instruction
+from tegula.backends.cpu.dot.operands import Factor
+from tegula.backends.cpu.dot.packing import as_panels, as_rows
+from tegula.backends.cpu.dot.prefetching import Stream, ceiling
+from tegula.backends.cpu.dot.products import Arguments, Extent, PanelProduct, Product, Rows, rounded_up
+from tegula.backends.cpu.dot.thin import ColumnProduct, RowProduct, ThinProduct
+from tegula.backends.cpu.loops.scratch import Buffer
+from tegula.backends.cpu.loops.sweeps import copy
+from tegula.backends.cpu.loops.tiles import Tiles
+from tegula.backends.cpu.machine import Machine
+from tegula.ir.nodes import Op
+from tegula.ir.types import Scalar
+
+_STRIP = 64  # rows
+
+# Up to so many rows of A read B too few times to repay packing it:
+_FEW_ROWS = 12
+_FEW_FOR_COLUMNS = 8  # if B lies by columns
+_FEW_FOR_DEEP = 4  # if packing would allow a deeper instruction
+
+_MANY_COLUMNS = 128
+
+
+def dot(tiles: Tiles, op: Op, result: Buffer, loop: Op | None, adds: Term, extents: Extents) -> None:
+    """`adds` is false where the accumulator is known to be zero, and then it is not read."""
+    code = tiles.code
+    left, right, accumulator = op.operands
+    *batches, m, n = op.result.shape
+    zero = code.constant(0)
+    if accumulator.constant == 0:
+        adds = adds.like(0)
+    elif tiles.is_lazy(accumulator):
+        copy(tiles, accumulator, result)
+    addend = result if tiles.is_lazy(accumulator) else tiles.buffers[accumulator]
+
+    height = _STRIP if m % _STRIP == 0 else m
+    a = Factor(tiles, left, height)
+    b = Factor(tiles, right, left.shape[-1])
+    product = _choose(code.machine, b, op.result.scalar, height)
+    if product.instruction.feature:
+        code.module.features.add(product.instruction.feature)
+    extent = extents.of(op, a, b)
+    with code.loop(0, math.prod(batches)) as number:
+        batch = [number] if batches else []
+        columns = _bring_b(b, [*batch, zero, zero], product, extent)
+        repair = subnormals.Repair(product, columns) if subnormals.are_lost_by(product) else None
+        with code.loop(0, rounded_up(extent.m, height), height) as top:
+            corner = (number * m + top) * n
+            given = Arguments(
+                a=as_rows(a, [*batch, top, zero], product, _repays_copying_a(product)),
+                b=columns,
+                addend=tiles.pointer(addend).at(corner, product.kind),
+                adds=adds,
+                c=tiles.pointer(result).at(corner, product.kind),
+                extent=extent._replace(m=top.like(height) if extent.m.number else extent.m - top),
+                ahead=_upcoming(a, b, batch, top, loop, product),
+            )
+            product.call(given)
+            if repair:
+                repair.add_lost_products(given)
+    a.release()
+    b.release()
+    _explain(tiles, op, a, b, product)
+
+
+def _choose(machine: Machine, b: Factor, total: Scalar, m: int) -> Product:
+    k, n = b.shape[-2:]
+    plain = plain_instruction(total)
+    packed = _deep_product(machine, b.value.scalar, m, n, k) or BlockedProduct(machine, plain, m, n, k)
+    lanes = machine.vector_bytes // total.size
+    if packed.instruction.depth > 1 and m > _FEW_FOR_DEEP:
+        return packed
+    if b.lies_by_columns:
+        # Adding up the lanes of every element of C must cost less than transposing B would.
+        if m <= _FEW_FOR_COLUMNS and k % lanes == 0 and k >= m * lanes:
+            return ColumnProduct(machine, plain, m, n, k, b.value.scalar)
+    elif m <= _FEW_ROWS and n % lanes == 0:
+        return RowProduct(machine, plain, m, n, k, b.value.scalar)
+    return packed
+
+
+def _deep_product(machine: Machine, operand: Scalar, m: int, n: int, k: int) -> Product | None:
+    for instruction in deep_instructions(machine, operand):
+        if k % instruction.depth or n % machine.lanes:
+            continue
+        if not instruction.on_tiles:
+            return BlockedProduct(machine, instruction, m, n, k)
+        if (product := AmxProduct(machine, instruction, m, n, k)).is_worthwhile:
+            return product
+    return None
+
+
+def _repays_copying_a(product: Product) -> bool:
+    """A dense copy is aligned, and its rows do not push each other out of the first cache."""
+    if isinstance(product, ColumnProduct):
+        return product.m > 1
+    return product.n >= _MANY_COLUMNS and not isinstance(product, BlockedProduct)
+
+
+def _bring_b(b: Factor, corner: Sequence[Term], product: Product, extent: Extent) -> Rows:
+    if isinstance(product, PanelProduct):
+        return as_panels(b, corner, product)
+    assert isinstance(product, ThinProduct)
+    if isinstance(product, ColumnProduct):
+        b.read_by_columns()
+    return b.runs(corner, product.stored, product.read(extent))
+
+
+def _upcoming(
+    a: Factor, b: Factor, batch: Sequence[Term], top: Term, loop: Op | None, product: Product
+) -> list[Stream]:
+    """What to prefetch while the strip at `top` is multiplied."""
+    zero = top.like(0)
+    origin = [*batch, zero, zero]
+    next_b = b.stream(origin, loop) if loop else None
+    if not isinstance(product, PanelProduct):
+        return [stream] if (stream := next_b or b.stream(origin)) else []
+    m = a.value.shape[-2]
+    height = product.m
+    next_a = a.stream(origin, loop) if loop else None
+    strip = a.stream([*batch, top + height, zero]) if height < m else None
+    if strip and next_a:
+        strip = strip._replace(first=(top + height < m).select(strip.first, next_a.first))
+    if next_b:
+        # Only the last strips fetch B: any earlier, a large accumulator would push it out of the cache again. But two
+        # strips on AMX are over before memory could deliver it.
+        strips = m // height if product.instruction.on_tiles else min(m // height, 2)
+        share = ceiling(next_b.rows, strips)
+        turn = top // height - (m // height - strips)
+        stride = (turn < 0).select(0, next_b.stride)
+        next_b = Stream(next_b.first.at(turn * share * stride), stride, share, next_b.row_bytes)
+    return [stream for stream in (strip or next_a, next_b) if stream]
+
+
+def _explain(tiles: Tiles, op: Op, a: Factor, b: Factor, product: Product) -> None:
+    for factor in (a, b):
+        if factor.load:
+            tiles.notes.append((factor.load.location, f"load: done by the dot, {factor.treatment}"))
+    instruction = product.instruction
+    how = f"in {instruction.total}" if instruction.depth == 1 else f"in {instruction.factor} by {instruction.name}"
+    shape = f"{op.result.shape[-2]}x{product.n}x{product.k}"
+    tiles.notes.append((op.location, f"dot: {shape} {how}, {product.describe()}; A {a.treatment}; B {b.treatment}"))

@@ -1,0 +1,124 @@
+"""Brings a factor into the form that a micro-kernel reads: A as rows of words, and B as panels of words.
+
+Runs along K are words already. Runs across K are interleaved, as many at a time as a word is deep:
+
+    k = 0    a b c d
+    k = 1    e f g h        ae bf cg dh
+
+Words that then lie the wrong way round are transposed in registers, a square at a time.
+"""
+
+import math
+from collections.abc import Sequence
+
+from tegula.backends.cpu.code import Function, Term, joined
+from tegula.backends.cpu.dot.instructions import Instruction
+from tegula.backends.cpu.dot.operands import Factor, Layout
+from tegula.backends.cpu.dot.products import PanelProduct, Product, Rows
+from tegula.backends.cpu.elements.conversions import cast, kind_of
+
+_LEAST_SQUARE = 4
+
+
+def _square_side(product: Product, side: int) -> int:
+    """The squares that cover K and another side. It is 0 if they are too small to be worth transposing."""
+    square = math.gcd(product.lanes, product.words, side)
+    return square if square >= max(min(_LEAST_SQUARE, product.lanes), 2) else 0
+
+
+def as_rows(a: Factor, corner: Sequence[Term], product: Product, dense: bool = False) -> Rows:
+    """`dense` asks for a copy even of what could be read in place in global memory."""
+    instruction = product.instruction
+    square = _square_side(product, product.m)
+    if not (a.lies_by_columns and square):
+        return a.copy(corner, instruction.factor) if dense and a.load else a.runs(corner, instruction.factor)
+    a.read_by_columns()
+    size = product.m * product.words * product.size
+    if instruction.depth == 1:
+        columns = a.runs(corner, instruction.factor)
+    else:
+        columns = Rows(a.tiles.pointer(a.take(size)), corner[0].like(product.m * product.size))
+        _interleave(a, corner, instruction, columns.first, lambda word, row: word * product.m + row, square)
+    rows = a.tiles.pointer(a.take(size))
+    shape = (product.m, product.words)
+    _transpose(columns, rows, shape, lambda row, word: row * product.words + word, product.words, instruction, square)
+    a.treatment = "transposed in registers"
+    return Rows(rows, corner[0].like(product.words * product.size))
+
+
+def as_panels(b: Factor, corner: Sequence[Term], product: PanelProduct) -> Rows:
+    instruction = product.instruction
+    buffer = b.take(product.packed_bytes)
+    panels = b.tiles.pointer(buffer)
+    square = _square_side(product, product.n)
+    is_whole = product.n % product.panel == 0 and product.panel.bit_count() == 1
+    lanes = product.panel if is_whole else product.lanes
+    if b.lies_by_columns and square:
+        b.read_by_columns()
+        columns = b.runs(corner, instruction.factor)
+        _transpose(columns, panels, (product.words, product.n), product.packed, product.panel, instruction, square)
+    elif instruction.depth > 1:
+        _interleave(b, corner, instruction, panels, product.packed, lanes)
+    else:
+        b.fill(buffer, corner, instruction.factor, product.packed, lanes)
+    if instruction.unsigned_b:
+        _add_128(panels, product.packed_bytes)
+    b.treatment = "transposed in registers into panels" if b.is_read_by_columns else "packed into panels"
+    return Rows(panels, corner[0].like(product.panel * product.size))
+
+
+def _add_128(first: Term, size: int) -> None:
+    code = first.code
+    lanes = code.machine.vector_bytes
+    with code.loop(0, size, lanes) as offset:
+        code.store(code.load(first.at(offset), "i8", lanes) ^ 0x80, first.at(offset))
+
+
+def _interleave(
+    factor: Factor, corner: Sequence[Term], instruction: Instruction, result: Term, layout: Layout, lanes: int
+) -> None:
+    """Makes words from runs that lie across K. The layout takes a word's place along K, and its place in the run."""
+    code = result.code
+    stored = factor.value.scalar
+    depth = instruction.depth
+    runs = factor.runs(corner, stored)
+    order = [step * lanes + lane for lane in range(lanes) for step in range(depth)]
+    with code.loop(0, factor.shape[factor.across] // depth) as word:
+        starts = [runs.at(word * depth + step) for step in range(depth)]
+        with code.loop(0, factor.shape[factor.along], lanes) as place:
+            parts = [code.load(start.at(place * stored.size), kind_of(stored), lanes) for start in starts]
+            words = cast(joined(parts).shuffle(order), stored, instruction.factor)
+            code.store(words, result.at(layout(word, place), instruction.word))
+
+
+def _transpose(
+    columns: Rows, result: Term, shape: tuple[int, int], layout: Layout, stride: int, instruction: Instruction,
+    side: int,
+) -> None:  # fmt: skip
+    """Writes a matrix of words from its columns. Within a square, the result's rows are `stride` words apart."""
+    code = result.code
+    kind = instruction.word
+    name = f"transpose.{kind}.{side}.{stride}"
+    if name not in code.module.functions:
+        _write_transposition(Function(code.module, name, ["ptr", "i64", "ptr"]), kind, side, stride)
+    with code.loop(0, shape[1], side) as column, code.loop(0, shape[0], side) as row:
+        code.call(name, [columns.at(column).at(row, kind), columns.stride, result.at(layout(row, column), kind)])
+
+
+def _write_transposition(code: Function, kind: str, side: int, stride: int) -> None:
+    source, source_stride, result = code.parameters
+    rows = [code.load(source.at(source_stride * row), kind, side) for row in range(side)]
+    distance = side // 2
+    while distance:  # exchanges the off-diagonal quarters of ever smaller squares
+        low = [lane + side - distance if lane & distance else lane for lane in range(side)]
+        high = [lane + distance for lane in low]
+        for row in range(side):
+            if not row & distance:
+                upper = rows[row]
+                lower = rows[row + distance]
+                rows[row] = upper.shuffle(low, lower)
+                rows[row + distance] = upper.shuffle(high, lower)
+        distance //= 2
+    for row, vector in enumerate(rows):
+        code.store(vector, result.at(row * stride, kind))
+    code.finish()

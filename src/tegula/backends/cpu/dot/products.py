@@ -1,0 +1,171 @@
+"""What the micro-kernels share. Each is a function of its own, which sets C, dense, to an addend plus A times B."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tegula.backends.cpu.code import Function, Term
+from tegula.backends.cpu.dot.instructions import Instruction
+from tegula.backends.cpu.dot.prefetching import Stream, ceiling
+from tegula.backends.cpu.elements.conversions import kind_of
+from tegula.backends.cpu.machine import Machine
+
+
+class Rows(NamedTuple):
+    """Runs of consecutive elements. They are the columns of a matrix that lies by columns."""
+
+    first: Term
+    stride: Term  # in bytes
+
+    def at(self, row: Term | int, offset: Term | int = 0) -> Term:
+        return self.first.at(self.stride * row).at(offset)
+
+
+class Extent(NamedTuple):
+    """How much of each side must be computed. The rest of C may be left with anything in it."""
+
+    m: Term
+    n: Term
+    k: Term
+
+
+class Arguments(NamedTuple):
+    a: Rows
+    b: Rows
+    addend: Term
+    adds: Term  # false where the addend is zero, and must not be read
+    c: Term
+    extent: Extent
+    ahead: Sequence[Stream]
+
+    def flattened(self) -> list[Term]:
+        streams = [term for stream in self.ahead for term in (stream.first, stream.stride)]
+        return [*self.a, *self.b, self.addend, self.adds, self.c, *self.extent, *streams]
+
+    def replaced(self, terms: Sequence[Term]) -> "Arguments":
+        """Undoes `flattened`, with other terms."""
+        a, a_stride, b, b_stride, addend, adds, c, m, n, k, *rest = terms
+        streams = zip(self.ahead, rest[::2], rest[1::2], strict=True)
+        ahead = [stream._replace(first=first, stride=stride) for stream, first, stride in streams]
+        return Arguments(Rows(a, a_stride), Rows(b, b_stride), addend, adds, c, Extent(m, n, k), ahead)
+
+
+Span = tuple[int, int, int]  # blocks of one size: where they start, where they stop, and the size
+
+
+@dataclass(frozen=True)
+class Product(ABC):
+    machine: Machine
+    instruction: Instruction
+    m: int
+    n: int
+    k: int
+
+    @property
+    def kind(self) -> str:
+        return kind_of(self.instruction.total)
+
+    @property
+    def size(self) -> int:
+        """The bytes of a sum, and of a word."""
+        return self.instruction.total.size
+
+    @property
+    def words(self) -> int:
+        """Along K."""
+        return self.k // self.instruction.depth
+
+    @property
+    def lanes(self) -> int:
+        return self.machine.vector_bytes // self.size
+
+    def needed_words(self, extent: Extent, step: int) -> Term:
+        """In whole steps, which divide the words."""
+        depth = rounded_up(extent.k, step * self.instruction.depth)
+        return depth // self.instruction.depth if depth.number is None else depth.like(self.words)
+
+    @property
+    def name(self) -> str:
+        """Tells it from every other micro-kernel."""
+        return f"{type(self).__name__}.{self.instruction.factor}.{self.m}x{self.n}x{self.k}"
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    @abstractmethod
+    def write(self, code: Function, given: Arguments) -> None: ...
+
+    def call(self, given: Arguments) -> None:
+        """Constants among the arguments become part of the micro-kernel. A known stride, say, needs no register."""
+        caller = given.c.code
+        terms = given.flattened()
+        name = self.name + "".join(f".{term.number}" if term.number is not None else "._" for term in terms)
+        name += "".join(f".{stream.rows}x{stream.row_bytes}" for stream in given.ahead)
+        if name not in caller.module.functions:
+            code = Function(caller.module, name, [term.kind for term in terms])
+            pairs = zip(terms, code.parameters, strict=True)
+            inside = [parameter if term.number is None else parameter.like(term.number) for term, parameter in pairs]
+            self.write(code, given.replaced(inside))
+            code.finish()
+        caller.call(name, terms)
+
+
+class PanelProduct(Product):
+    """A lies in rows of words. B is packed in panels, each of which holds all of K for a few columns."""
+
+    @property
+    @abstractmethod
+    def panel(self) -> int: ...
+
+    @property
+    def panel_stride(self) -> int:
+        """In words. Packing writes to all panels at once, and a spare row keeps them out of one set of the cache."""
+        return (self.words + 1) * self.panel
+
+    @property
+    def packed_bytes(self) -> int:
+        return ceiling(self.n, self.panel) * self.panel_stride * self.size
+
+    def panel_from(self, b: Rows, column: Term) -> Term:
+        """The panel that starts with that column."""
+        return b.first.at(column // self.panel * self.panel_stride, self.kind)
+
+    def packed(self, row: Term, column: Term) -> Term:
+        """Where a word of B lies."""
+        return column // self.panel * self.panel_stride + row * self.panel + column % self.panel
+
+
+def spans(total: int, size: int) -> list[Span]:
+    """Whole blocks, then what is left over."""
+    whole = total - total % size
+    return [span for span in ((0, whole, size), (whole, total, total - whole)) if span[0] < span[1]]
+
+
+def even_spans(total: int, size: int) -> list[Span]:
+    """The same, but a very small last block would wait for its loads, so it shares with the block before it."""
+    left = total % size
+    if total > size and 0 < left < size / 2 and (left + size) % 2 == 0:
+        cut = total - left - size
+        return [*spans(cut, size), (cut, total, (left + size) // 2)]
+    return spans(total, size)
+
+
+def blocks(parts: Sequence[Span], needed: Term) -> Iterator[tuple[Term, int]]:
+    """Gives a block's start and size, from inside a loop over each span. Blocks past what is needed are skipped."""
+    for start, stop, size in parts:
+        end: Term | int = stop
+        if needed.number is None:
+            end = (rounded_up((needed - start).at_least(0), size) + start).at_most(stop)
+        with needed.code.loop(start, end, size) as first:
+            yield first, size
+
+
+def rounded_up(number: Term, step: int) -> Term:
+    if number.number is not None:
+        return number.like(ceiling(int(number.number), step) * step)
+    return (number + (step - 1)) // step * step
+
+
+def count_blocks(parts: Sequence[Span]) -> int:
+    return sum((stop - start) // size for start, stop, size in parts)
