@@ -4,13 +4,13 @@ A product runs in waves of one tile for each processor, so a last wave that is m
 Large tiles read the least for their arithmetic; small ones, and slices of K, fill the waves.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tegula.driver.device import Device
 from tegula.ir.types import F64
-from tegula.library.costs import hopper
+from tegula.library.costs import cpu, hopper
 from tegula.library.costs.problems import Choice, Problem, group_rows
 from tegula.runtime.arithmetic import cdiv
 
@@ -56,17 +56,6 @@ _AMPERE_TILES = (Tile(128, 256, 32, 8), Tile(128, 128, 32), Tile(64, 128, 32), T
 _FMA_TILES = (Tile(128, 128, 16, 8), Tile(64, 64, 16), Tile(96, 32, 32), Tile(32, 32, 32, 2))
 # A warp's share of 64x32 or 32x32 takes 128 or 64 registers.
 _F64_TILES = (Tile(128, 128, 32, 8), Tile(128, 64, 16), Tile(64, 64, 16), Tile(32, 32, 32, 2), Tile(16, 64, 32))
-_CPU_TILES = (
-    Tile(512, 256, 128),
-    Tile(256, 256, 128),
-    Tile(128, 256, 128),
-    Tile(128, 128, 128),
-    Tile(64, 64, 64),
-    Tile(16, 256, 64),
-    Tile(4, 256, 64),
-    Tile(256, 16, 128),
-    Tile(16, 16, 16),
-)
 
 WGMMA = Engine(_HOPPER_TILES, 2, 3800, 38, 60, 900, 4000, persistent=True)
 # Three warpgroups take 64 rows each, which are the result's columns where the operands are exchanged.
@@ -78,7 +67,7 @@ PARTS = replace(WGMMA, tiles=_PARTS_TILES, element_size=4, operations=WGMMA.oper
 MMA = Engine(_AMPERE_TILES, 2, 1850, 28, 45, 1500, 4000)
 FMA = Engine(_FMA_TILES, 4, 230, 28, 45, 1500, 4000)
 F64_MMA = Engine(_F64_TILES, 8, 230, 28, 45, 1500, 4000)
-CPU = Engine(_CPU_TILES, 4, 62, 24, 24, 300, 15000, hides_loads=False)
+CPU = Engine((), 4, 62, 24, 24, 300, 15000, hides_loads=False)  # its tiles follow the problem
 
 _FETCH_COLUMNS = 24  # fetching A costs about as much as this many more columns would
 _EPILOGUE_BYTES = 35 << 10  # of shared memory, to stage the result and hold the barriers
@@ -162,13 +151,20 @@ def _keywords(engine: Engine, tile: Tile, problem: Problem, device: Device) -> d
     }
 
 
+def _tiles(engine: Engine, problem: Problem, device: Device) -> Sequence[Tile]:
+    if engine is not CPU:
+        return engine.tiles
+    widening = multiplied_size(engine, problem) // engine.element_size
+    return [Tile(m, n, k * widening) for m, n, k in cpu.tiles_for(problem, device.target)]
+
+
 def ranked(problem: Problem, device: Device, slices: int | None = None) -> list[Choice]:
     """The candidates, the most promising first. `slices` fixes their number."""
     engine, processors = engine_for(device, problem), device.processors
     if engine is WGMMA and not problem.scattered:
         return hopper.ranked(problem, processors, slices)
     timed = {}
-    for tile in engine.tiles:
+    for tile in _tiles(engine, problem, device):
         if problem.scaled_steps and engine is not CPU and tile.m * tile.n > 2048 * tile.warps:
             continue  # its two sums would not fit in the registers
         steps = cdiv(problem.k, _depth(engine, tile, problem))

@@ -23,7 +23,7 @@ _WORTH_PARTS = 1 << 29  # multiply-adds
 
 def plan_product(plan: Plan, options: ProductOptions) -> None:
     arithmetic = arithmetic_of(plan, options.precision)
-    a, b, c, bias = _simplified(*aligned(plan, options))
+    a, b, c, bias = _simplified(*aligned(plan, options), plan.on_gpu)
     *batch, m, n = c.shape
     batches = math.prod(batch)
     problem = Problem([m], [n], a.shape[-1], batches, arithmetic.element, arithmetic.result, arithmetic.tf32)
@@ -112,10 +112,12 @@ def aligned(plan: Plan, options: ProductOptions) -> tuple[Operand, Operand, Oper
 
 
 def _simplified(
-    a: Operand, b: Operand, c: Operand, bias: Operand | None
+    a: Operand, b: Operand, c: Operand, bias: Operand | None, on_gpu: bool
 ) -> tuple[Operand, Operand, Operand, Operand | None]:
     """The same product with a row-major result where it can be, and with the fewest batch axes."""
-    if c.tidied().by_columns and min(c.shape[-2:]) > 1:
+    # A CPU's vectors run along the result's rows, so it takes a matrix times a vector as a row times a matrix.
+    is_column = c.shape[-1] == 1 < c.shape[-2] and not on_gpu
+    if is_column or (c.tidied().by_columns and min(c.shape[-2:]) > 1):
         a, b = b.transposed(), a.transposed()
         c = c.transposed()
         bias = bias and bias.transposed()
