@@ -21,13 +21,13 @@ def unset(*shape, dtype=ml_dtypes.bfloat16):
     return np.empty(shape, dtype)  # pages that nothing touches take no memory
 
 
-def compiled_product(call):
+def compiled_product(call, name="product"):
     """The main kernel of the op that `call` calls, and the guards that its arguments break."""
     found = []
 
     def run(plan, arrays, addresses):
         arrays = [*arrays, *(allocate() for allocate in plan._allocations)]
-        [step] = (step for step in plan.steps if "product" in step.kernel.__name__)
+        [step] = (step for step in plan.steps if name in step.kernel.__name__)
         compiled = step.kernel.for_target("sm_90a").compile(*step.arguments(arrays), **step.keywords)
         numbers = plan_of(step.kernel, step.grid, step.arguments(arrays), step.keywords).arguments.numbers
         guards = compiled.artifact.guards
@@ -64,6 +64,21 @@ def test_tma_feeds_wgmma_in_a_persistent_cluster_with_no_spills(name):
     assert "wgmma.mma_async" in ptx
     assert "multicast" in ptx
     assert "st.global" not in ptx
+
+
+def test_an_experts_rows_leave_through_tma_during_the_next_program():
+    a, b, ends = unset(16384, 1000), unset(8, 1000, 2040), unset(8, dtype=np.int32)
+    compiled, broken_guards = compiled_product(lambda: ops.grouped_matmul(a, b, ends))
+    assert not broken_guards
+    assert "parts leave during the next program's loop" in compiled.explain()
+
+
+def test_attention_over_a_cache_takes_turns_and_loads_through_tma():
+    q, k, lengths = unset(4, 16, 4096, 72), unset(4, 2, 4096, 72), unset(4, dtype=np.int32)
+    compiled, broken_guards = compiled_product(lambda: ops.attention(q, k, k, lengths=lengths), "attention")
+    assert not broken_guards
+    assert "take turns" in compiled.explain()
+    assert "no TMA" not in compiled.explain()
 
 
 def test_any_number_of_slices_may_be_asked_for():

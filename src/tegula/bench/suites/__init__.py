@@ -1,7 +1,19 @@
 """Every suite, under the name that `tegula bench` takes."""
 
 from tegula.bench.contest import Suite
-from tegula.bench.suites import blocksparse, convolutions, fused, kernels, limits, overheads, products, tiled, wide
+from tegula.bench.suites import (
+    attention,
+    blocksparse,
+    convolutions,
+    experts,
+    fused,
+    kernels,
+    limits,
+    overheads,
+    products,
+    tiled,
+    wide,
+)
 
 SUITES = {
     "matmul": Suite("Matrix products", products.main_rows),
@@ -13,6 +25,8 @@ SUITES = {
     "tiled": Suite("Tiled products of LLaMA's layers", tiled.rows),
     "conv": Suite("Convolutions", convolutions.rows),
     "blocksparse": Suite("Block-sparse ops", blocksparse.rows),
+    "attention": Suite("Attention", attention.rows),
+    "experts": Suite("Grouped and scaled products", experts.rows),
     "wide": Suite("Random work for every op", wide.rows),
     "threads": Suite("Scaling with threads", products.thread_rows),
     "launch": Suite("Host time of a warm call", overheads.launch_rows),
