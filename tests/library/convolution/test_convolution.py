@@ -236,3 +236,14 @@ def test_an_exported_library_encodes_im2col_maps(tmp_path, monkeypatch):
     assert device.driver.encodings == before + 3
     exact = functional.conv2d(*(torch.from_numpy(each.astype(np.float64)) for each in values), (2, 1), (1, 2))
     assert_array_equal(y.numpy().transpose(0, 3, 1, 2), exact.numpy().astype(BF16))
+
+
+@pytest.mark.parametrize("layout", ["first", "last", "turned", "stepped"])
+def test_a_filter_of_one_tap_in_any_layout(interpreted, layout):
+    Case(3, 5, 7, (4, 1, 6), (1, 1, 1), layouts=(layout,) * 3).check("features image")
+
+
+def test_a_filter_of_one_tap_reads_a_channels_first_image_in_place(backend, copies_pay):
+    with recording() as record:
+        Case(3, 64, 128, (8, 9), (1, 1), layouts=("first",) * 3, dtype=BF16).check("features image")
+    assert kernel_names(record) == ["product"] * 2

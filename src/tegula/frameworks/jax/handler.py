@@ -19,8 +19,12 @@ from tegula.library.external_buffers import ExternalBuffer
 _TYPES = {1: "bool", 10: "float16", 11: "float32", 12: "float64", 16: "bfloat16", 19: "float8_e5m2"}
 _TYPES |= {20: "float8_e4m3fn"} | {2 + at: f"int{8 << at}" for at in range(4)}
 _TYPES |= {6 + at: f"uint{8 << at}" for at in range(4)}
-_METADATA, _INVALID_ARGUMENT = 1, 3
-_CREATE_ERROR, _GET_STREAM, _GET_DEVICE = 0, 4, 17  # places in the table of XLA's functions
+_METADATA = 1
+_INVALID_ARGUMENT = 3
+# Places in the table of XLA's functions.
+_CREATE_ERROR = 0
+_GET_STREAM = 4
+_GET_DEVICE = 17
 
 
 def _plain(**fields: Any) -> Any:

@@ -48,14 +48,19 @@ def _function(name: str, result: Any, *parameters: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *parameters)((f"TF_{name}", _C))
 
 
-_new_status, _delete_status = _function("NewStatus", c_void_p), _function("DeleteStatus", None, c_void_p)
-_code, _message = _function("GetCode", c_int, c_void_p), _function("Message", c_char_p, c_void_p)
-_input_count, _output_count = _function("NumInputs", c_int, c_void_p), _function("NumOutputs", c_int, c_void_p)
+_new_status = _function("NewStatus", c_void_p)
+_delete_status = _function("DeleteStatus", None, c_void_p)
+_code = _function("GetCode", c_int, c_void_p)
+_message = _function("Message", c_char_p, c_void_p)
+_input_count = _function("NumInputs", c_int, c_void_p)
+_output_count = _function("NumOutputs", c_int, c_void_p)
 _input = _function("GetInput", None, c_void_p, c_int, c_void_p, c_void_p)
 _output_type = _function("ExpectedOutputDataType", c_int, c_void_p, c_int)
 _output = _function("AllocateOutput", c_void_p, c_void_p, c_int, c_int, c_void_p, c_int, c_size_t, c_void_p)
-_rank, _side = _function("NumDims", c_int, c_void_p), _function("Dim", c_int64, c_void_p, c_int)
-_type, _data = _function("TensorType", c_int, c_void_p), _function("TensorData", c_size_t, c_void_p)
+_rank = _function("NumDims", c_int, c_void_p)
+_side = _function("Dim", c_int64, c_void_p, c_int)
+_type = _function("TensorType", c_int, c_void_p)
+_data = _function("TensorData", c_size_t, c_void_p)
 _release = _function("DeleteTensor", None, c_void_p)
 
 

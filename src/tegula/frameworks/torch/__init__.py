@@ -26,10 +26,9 @@ dispatcher.register()
 
 def _check_storage(tensor: Any) -> None:
     """FSDP and others free or shrink a storage, and keep its views."""
-    spanned = tensor.numel() and 1 + sum(
-        (side - 1) * step for side, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    if spanned and tensor.untyped_storage().nbytes() < (tensor.storage_offset() + spanned) * tensor.itemsize:
+    reach = sum((side - 1) * step for side, step in zip(tensor.shape, tensor.stride(), strict=True))
+    end = (tensor.storage_offset() + reach + 1) * tensor.itemsize
+    if tensor.numel() and tensor.untyped_storage().nbytes() < end:
         raise LaunchError("it has no memory behind some elements, since its storage was freed or shrunk.")
 
 
@@ -63,7 +62,9 @@ class TorchAdapter(FrameworkAdapter):
         if not (array.is_cpu or array.is_cuda):
             raise LaunchError(f"it is on {array.device}, which is neither a CPU nor an NVIDIA GPU")
         try:
-            address, shape, strides = array.data_ptr(), tuple(array.shape), array.stride()
+            address = array.data_ptr()
+            shape = tuple(array.shape)
+            strides = array.stride()
         except RuntimeError:
             raise LaunchError("it has no strided memory of its own. Pass a plain, dense tensor.") from None
         if not address and 0 not in shape:

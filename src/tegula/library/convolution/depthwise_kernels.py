@@ -9,7 +9,7 @@ its (pixel, tap) pairs. The other axes are walked as in kernels.py.
 
 import tegula.language as tl
 from tegula.library.convolution.kernels import divided, moved, product_of, ravel, taps_of_phase, unravel_within
-from tegula.library.planning.kernels import own_corner, unravel
+from tegula.library.planning.kernels import own_corner
 from tegula.runtime.jit import jit
 
 
@@ -22,9 +22,7 @@ def depthwise_product(
     """y = the sum over taps of x times w, plus the bias, on a grid of (tiles, phases). w is [taps, channels]."""
     channels *= VECTOR
     top, left = own_corner((channels,), BLOCK_M, BLOCK_N)
-    phase, counts, firsts, offsets = (0,) * len(taps.counts), taps.counts, None, taps.origins
-    if phases is not None:
-        phase, counts, firsts, offsets = taps_of_phase(taps, phases, unravel(tl.program_id(1), phases.strides))
+    phase, counts, firsts, offsets = taps_of_phase(taps, phases, tl.program_id(1))
     located = locate(top, reads.sides, reads, BLOCK_M)
     columns = left + tl.arange(0, BLOCK_N)[None, :]
     w += columns * w_strides[1]

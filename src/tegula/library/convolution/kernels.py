@@ -62,9 +62,7 @@ def window_tile(
     top, left = place[:2]
     group = place[2] % x_layout[0]
     depth = x_layout[1]
-    phase, counts, firsts, offsets = 0, taps.counts, None, taps.origins
-    if phases is not None:
-        phase, counts, firsts, offsets = taps_of_phase(taps, phases, unravel(place[3], phases.strides))
+    phase, counts, firsts, offsets = taps_of_phase(taps, phases, place[3])
 
     x_tiles, first = windows(x, x_layout, reads, group, BLOCK_M, BLOCK_K, ADJOINING)
     w_tiles = tiles(w, w_layout, BLOCK_K, BLOCK_N)
@@ -169,16 +167,22 @@ def windows(image, layout, slide, group, ROWS: tl.constexpr, COLUMNS: tl.constex
 
 
 @jit
-def taps_of_phase(taps, phases, index):
+def taps_of_phase(taps, phases, number):
     """On each axis: a phase, how many taps reach it, the first of them, and that tap's offset in the window.
 
     A tap reaches the phase if the stride divides `phase + origin - tap * dilation`, and then so does the one a period
     later. Phases are numbered by their first taps. A divisor that stride and dilation share leaves some with none.
     """
-    phase, counts, firsts, offsets = (), (), (), ()
+    if phases is None:
+        return (0,) * len(taps.counts), taps.counts, None, taps.origins
+    index = unravel(number, phases.strides)
+    phase = counts = firsts = offsets = ()
     for axis in tl.static_range(len(index)):
-        stride, period, origin = phases.strides[axis], phases.periods[axis], taps.origins[axis]
-        first, missed = index[axis] % period, index[axis] // period
+        stride = phases.strides[axis]
+        period = phases.periods[axis]
+        origin = taps.origins[axis]
+        first = index[axis] % period
+        missed = index[axis] // period
         reach = first * phases.dilations[axis]
         own = (reach + missed + stride - origin % stride) % stride
         counts += (tl.where(missed == 0, tl.cdiv(taps.counts[axis] - first, period), 0),)

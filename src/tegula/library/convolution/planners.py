@@ -10,11 +10,13 @@ from tegula.library.convolution.packing import image_layout
 from tegula.library.convolution.walks import AxisWalk, Walk, to_features, to_image, walk_of
 from tegula.library.costs import configurations
 from tegula.library.costs.problems import Choice, Problem, Storage, storage_of
-from tegula.library.matmul.planner import add_slices
+from tegula.library.matmul.planner import add_slices, plan_stacks
+from tegula.library.matmul.shapes import ProductOptions
 from tegula.library.planning.arithmetic import Arithmetic, arithmetic_of
 from tegula.library.planning.operands import Operand, round_up
 from tegula.library.planning.plans import Plan
 from tegula.runtime.arithmetic import cdiv
+from tegula.runtime.config import Config
 
 _MOST_SUMS = 192  # registers of a thread, for the taps that share a program
 
@@ -42,6 +44,8 @@ def plan_convolution(
     elif geometry.is_depthwise:
         is_image = roles[2] == "image"
         depthwise.plan_pass(*this, geometry, (y, w, x) if is_image else (x, w, y), is_image)
+    elif stacks := _as_product(this, geometry, (y, w.transposed(), x) if roles[2] == "image" else (x, w, y)):
+        plan_stacks(plan, this.arithmetic, stacks, ProductOptions(config=this.config))
     elif roles[2] == "image":
         y = packing.image_to_slide_over(plan, y, geometry, this.arithmetic)
         _slide(this, geometry, (y, w.transposed(), x), to_image)
@@ -52,6 +56,24 @@ def plan_convolution(
         else:
             x = packing.image_to_slide_over(plan, x, geometry, this.arithmetic)
         _slide(this, geometry, (x, w, y), to_features)
+
+
+def _as_product(this: _Pass, geometry: Geometry, arrays: tuple[Operand, ...]) -> Any:
+    """A filter of one tap is a matrix that multiplies each image. `matmul` reads channels-first ones with no copy."""
+    is_pointwise = all((axis.taps, axis.stride, axis.padding) == (1, 1, 0) for axis in geometry.axes)
+    if not is_pointwise or geometry.groups > 1 or isinstance(this.config, Config):
+        return None
+    source = packing.merged(arrays[0], 1, -1)
+    w = packing.merged(arrays[1], 1, -2)
+    result = packing.merged(arrays[2], 1, -1)
+    if not (source and w and result):
+        return None
+    # Otherwise a GPU gains nothing: either way TMA reads the image, or the image is copied.
+    if this.plan.on_gpu and not (source.by_columns and source.whole_vectors and result.whole_vectors):
+        return None
+    matrix = w.viewed(w.shape[2:], w.strides[2:])
+    bias = this.plan.inputs[2]
+    return source, matrix.broadcast((geometry.batch, *matrix.shape)), result, bias and bias.broadcast(result.shape)
 
 
 def _slide(this: _Pass, geometry: Geometry, arrays: tuple[Operand, ...], walking: Callable[[Axis], AxisWalk]) -> None:
@@ -159,7 +181,9 @@ def _fitted(side: int, size: int, least: int) -> int:
 
 def _candidates(this: _Pass, problem: Problem, depth: int | None, slices: int | None) -> list[Choice]:
     """The products' tiles, narrowed for few channels. K starts again with every tap, after `depth`."""
-    plan, [n], least = this.plan, problem.ns, max(32 // problem.element.size, 8)
+    plan = this.plan
+    [n] = problem.ns
+    least = max(32 // problem.element.size, 8)
     found = {}
     for keywords, count in configurations.ranked(problem, plan.device, slices):
         del keywords["GROUP_M"]  # the filter stays in the cache, so tiles simply go across
@@ -176,9 +200,13 @@ def _candidates(this: _Pass, problem: Problem, depth: int | None, slices: int | 
 
 def _choose_for_filter(this: _Pass, problem: Problem, taps: int) -> Choice:
     """With few channels a tile reads too much for its arithmetic, so several taps share the loads of dy."""
-    plan, [m], [n], ranked = this.plan, problem.ms, problem.ns, []
+    plan = this.plan
+    [m] = problem.ms
+    [n] = problem.ns
+    ranked = []
     if plan.device.target == "sm_90a" and problem.element.size == 2 and n <= 128:
-        rows, columns = (64 if m <= 64 else 128), _fitted(128, n, 16)
+        rows = 64 if m <= 64 else 128
+        columns = _fitted(128, n, 16)
         together = max(count for count in range(1, 9) if taps % count == 0 and count * columns <= 2 * _MOST_SUMS)
         blocks = problem.batches // together * cdiv(m, rows) * cdiv(n, columns)
         slices = max(1, min(plan.processors // blocks, problem.k // 256))

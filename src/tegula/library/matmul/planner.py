@@ -22,8 +22,12 @@ _WORTH_PARTS = 1 << 29  # multiply-adds
 
 
 def plan_product(plan: Plan, options: ProductOptions) -> None:
-    arithmetic = arithmetic_of(plan, options.precision)
-    a, b, c, bias = _simplified(*aligned(plan, options), plan.on_gpu)
+    plan_stacks(plan, arithmetic_of(plan, options.precision), aligned(plan, options), options)
+
+
+def plan_stacks(plan: Plan, arithmetic: Arithmetic, arrays: tuple[Any, Any, Any, Any], options: ProductOptions) -> None:
+    """`arrays` are a, b, the result and any bias, as stacks of matrices with the same batch axes."""
+    a, b, c, bias = _simplified(*arrays, plan.on_gpu)
     *batch, m, n = c.shape
     batches = math.prod(batch)
     problem = Problem([m], [n], a.shape[-1], batches, arithmetic.element, arithmetic.result, arithmetic.tf32)
@@ -44,8 +48,8 @@ def plan_product(plan: Plan, options: ProductOptions) -> None:
     keywords = {**keywords, **arithmetic.keywords, "IN_PARTS": problem.in_parts}
     if slices > 1:
         partials = padded(plan, "the partial sums", (slices, *c.shape), arithmetic.sum)
-        arrays = left, right, partials, None
-        _launch(plan, kernels.product, arrays, (batches, slices), slice_steps, ACTIVATION=None, **keywords)
+        sliced = left, right, partials, None
+        _launch(plan, kernels.product, sliced, (batches, slices), slice_steps, ACTIVATION=None, **keywords)
         add_slices(plan, partials, c, bias, options.activation)
     else:
         keywords["ACTIVATION"] = options.activation
