@@ -8,7 +8,6 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from types import MethodType
 from typing import Any, Self, SupportsIndex
 
 from tegula.language.pickling import reference_to
@@ -66,8 +65,8 @@ class KernelInterface:
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
         if tracers.unmarked:
             tracers.mark()
-        if grid is not None and getattr(self.run, "__func__", None) in PLAIN_RUNS:
-            return MethodType(self._launch, grid)  # which costs less than a `partial`
+        if getattr(self.run, "__func__", None) in PLAIN_RUNS:
+            return partial(self._launch, grid)
         return partial(self.run, grid=grid, warmup=False)
 
     def warmup(self, /, *args: Any, grid: Any = None, **kwargs: Any) -> Any:
