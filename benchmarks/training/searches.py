@@ -17,9 +17,10 @@ def time_candidates_briefly(alone: Callable[[], AbstractContextManager[None]]) -
     """Inside `alone`, which keeps the other entrants' searches off the GPU."""
     benchmark = benchmarker.benchmark_gpu
 
-    def benchmark_alone(*arguments: Any, **keywords: Any) -> Any:
+    def benchmark_alone(candidate: Callable[[], Any], **keywords: Any) -> Any:
+        candidate()  # its first run may load a library or compile, which the others need not wait for
         with alone():
-            return benchmark(*arguments, **keywords | _BRIEF)
+            return benchmark(candidate, **keywords | _BRIEF)
 
     benchmarker.benchmark_gpu = benchmark_alone
 

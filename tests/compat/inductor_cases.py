@@ -4,6 +4,7 @@ import copy
 import logging
 import os
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -133,6 +134,19 @@ def test_a_template_is_tuned_and_takes_an_epilogue():
     assert_close(compiled(a, b), layer(a, b), atol=0, rtol=0)
     (name,) = launched(compiled, a, b)[1]
     assert name.startswith("triton_tem_fused_mm_relu")
+
+
+def test_a_template_that_a_worker_has_compiled_is_not_compiled_again():
+    options = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "TRITON", "test_configs.max_mm_configs": 1}
+    torch.compile(torch.mm, options=options)(randn(16, 32), randn(32, 16))
+    sources = (Path(module.__file__).read_text() for module in reversed(PyCodeCache.modules))
+    source = next(text for text in sources if "def triton_mm(" in text)
+    hashes = set()
+    for extra in ("", "what the parent adds to the file's name"):
+        tuner = PyCodeCache.load(source, extra).triton_mm
+        tuner.precompile()
+        hashes.add(tuner.compile_results[0].kernel.hash)
+    assert len(hashes) == 1
 
 
 @on_gpu

@@ -3,6 +3,7 @@
 - It parses Triton's IR to learn which tensors a user's kernel writes. Tegula's own IR answers instead.
 - It copies a user's kernel as text, and knows the names that the kernel needs by Triton's classes and modules.
 - Its tuner lets the trials of a user's kernel change the arguments, where Tegula's own tuner does not.
+- It writes a template to one file for its workers and to another for itself, which would each be compiled.
 - AOTInductor takes the machine code away to launch it from C++, which is refused.
 """
 
@@ -19,6 +20,7 @@ from typing import Any, NoReturn
 from tegula import language
 from tegula.compat.standalone import standalone_source
 from tegula.errors import DeviceError, TegulaError
+from tegula.language.source import SourceFunction
 from tegula.runtime import tracers
 from tegula.runtime.descriptors import TensorDescriptor
 
@@ -71,9 +73,28 @@ def _written_storages(tuner: Any, arguments: Sequence[Any]) -> list[Any]:
     return [(value.base if isinstance(value, TensorDescriptor) else value).untyped_storage() for value in values]
 
 
+def _name_the_workers_file(kernel: SourceFunction) -> None:
+    """The disk cache is keyed on IR, which names the files of a kernel and its helpers."""
+    from torch._inductor.codecache import PyCodeCache
+
+    own = kernel.file
+    if not Path(own).exists():  # Inductor's cache has been emptied since, and with it the workers' file
+        return
+    _, workers = PyCodeCache.write(Path(own).read_text(encoding="utf-8"))
+    for function in (kernel, *kernel.fn.__globals__.values()):
+        if isinstance(function, SourceFunction) and function.file == own:
+            function.file = workers
+
+
 def _change_tuner(module: ModuleType) -> None:
     generate_launcher = module.CompileResult._gen_launcher_code
     bench = module.CachingAutotuner.bench
+    precompile = module.CachingAutotuner._precompile_config
+
+    def precompile_as_workers_do(tuner: Any, *arguments: Any, **keywords: Any) -> Any:
+        if tuner.heuristic_type.name == "TEMPLATE":
+            _name_the_workers_file(tuner.fn)
+        return precompile(tuner, *arguments, **keywords)
 
     def generate_with_language(result: Any, scope: dict[str, Any], *arguments: Any, **keywords: Any) -> Any:
         scope["tl"] = language  # constants are pasted in as they print, and a type prints as `tl.float16`
@@ -90,6 +111,7 @@ def _change_tuner(module: ModuleType) -> None:
                 storage.copy_(copy)
 
     module.CompileResult._gen_launcher_code = generate_with_language
+    module.CachingAutotuner._precompile_config = precompile_as_workers_do
     module.CachingAutotuner.bench = bench_and_restore
     module.CachingAutotuner.save_gpu_kernel = _refuse_export
     module.CachingAutotuner.save_cpu_kernel = _refuse_export

@@ -101,6 +101,11 @@ class SourceFunction:
         return tuple(map(Parameter.of, self.signature.parameters.values()))
 
     @cached_property
+    def file(self) -> str:
+        """The one that errors and the IR name."""
+        return self._defined.__code__.co_filename
+
+    @cached_property
     def _source(self) -> tuple[list[str], int]:
         """The function's lines with its decorators, and the number of the first."""
         if self._replacement is not None:
@@ -136,9 +141,8 @@ class SourceFunction:
         if not text.isascii():  # the parser counts bytes
             start = len(text.encode()[:start].decode())
             end = len(text.encode()[:end].decode())
-        file = self._defined.__code__.co_filename
         line = first + node.lineno - 2
-        return Location(file, line, start, end or len(text), self.__name__, text, caller, self.library)
+        return Location(self.file, line, start, end or len(text), self.__name__, text, caller, self.library)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         advice = f" To launch it, give a grid: {self.__name__}[grid](...)." if hasattr(self, "run") else ""

@@ -86,3 +86,7 @@ def test_nvfp4_has_fp8_scales_for_groups_of_16(backend):
 def test_scales_keep_their_whole_range(backend, left):
     b_scale = np.array([0, 1, 20, 90, 160, 220, 250, 255] * 2, np.uint8)[:, None]
     check(np.eye(32), None, np.full((16, 32), -4.0), b_scale, (left, "e2m1"), start=0)
+
+
+def test_large_tiles_of_float16_fit_a_gpu(backend):
+    check(numbers(64, 512, seed=1), None, numbers(64, 512, seed=2), exponents(64, 16, seed=4), ("fp16", "e5m2"))

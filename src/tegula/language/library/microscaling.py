@@ -10,12 +10,15 @@ subnormal. Both halves of a byte are moved at once, in a 32-bit word:
     as two bf16     S......EEM...... s......eem......
 """
 
+import math
+
 import tegula.language as tl
 from tegula.language import dtypes
 from tegula.language.context import mistake
 from tegula.language.source import library_function
 from tegula.language.tensors import sides, tensor
 
+_MOST_WIDE_ELEMENTS = 1 << 15  # 128 KB
 # The type of each format's values, and the integer type that may hold their bits.
 _FORMATS = {
     "e2m1": (dtypes.uint8, dtypes.uint8),
@@ -43,6 +46,13 @@ def _product_type(formats, is_scaled, fast_math):
         return dtypes.bfloat16
     leaves_range = is_scaled or "bf16" in formats
     return dtypes.float32 if leaves_range and not fast_math else dtypes.float16
+
+
+def _depth_at_once(left, right, dtype):
+    """Half of K, where tiles that were sized for 16 bits would not fit a GPU's shared memory in 32."""
+    depth = left[-1]
+    is_large = math.prod(left) + math.prod(right) > _MOST_WIDE_ELEMENTS
+    return depth // 2 if dtype == dtypes.float32 and is_large and depth % 2 == 0 else depth
 
 
 def _group(scale, format, outer, depth):
@@ -136,4 +146,7 @@ def dot_scaled(
     dtype: tl.constexpr = _product_type((lhs_format, rhs_format), is_scaled, fast_math)
     a = _decoded(lhs, lhs_scale, lhs_format, lhs_k_pack, True, dtype, fast_math)
     b = _decoded(rhs, rhs_scale, rhs_format, rhs_k_pack, False, dtype, fast_math)
-    return tl.dot(a, b, acc, input_precision="tf32")
+    step: tl.constexpr = _depth_at_once(a.shape, b.shape, dtype)
+    for start in tl.static_range(0, a.shape[-1], step):
+        acc = tl.dot(a[..., start : start + step], b[..., start : start + step, :], acc, input_precision="tf32")
+    return acc

@@ -133,3 +133,26 @@ def test_an_atomic_that_answers_acquires():
         np.zeros(512, np.int32), np.zeros(512, np.int32), binding_hints=True
     )
     assert fences_and_atomics(compiled) == "atom atom atom atom fence"
+
+
+@tegula.jit
+def add_under_a_relaxed_lock(lock, totals, addends, IS_SHARED: tl.constexpr):
+    at = tl.arange(0, 128)
+    while tl.atomic_cas(lock, 0, 1, sem="relaxed") == 1:
+        pass
+    tl.store(totals + at, tl.load((totals if IS_SHARED else addends) + at) + 1)
+    tl.atomic_xchg(lock, 0)
+
+
+@pytest.mark.parametrize(("is_shared", "order"), [(True, "acquire"), (False, "relaxed")])
+def test_a_relaxed_lock_acquires_if_it_guards_what_programs_write(is_shared, order):
+    arrays = [np.zeros(128, np.int32) for _ in range(3)]
+    ptx = add_under_a_relaxed_lock.for_target("sm_90a").compile(*arrays, is_shared).asm["ptx"]
+    assert set(re.findall(r"atom\.(\w+)\.gpu\S*cas", ptx)) == {order}
+
+
+@pytest.mark.parametrize("backend", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+def test_a_relaxed_lock_loses_no_update(backend):
+    lock, totals, addends = (np.zeros(128, np.int32) for _ in range(3))
+    add_under_a_relaxed_lock[(2000,)](lock, totals, addends, True)
+    assert (totals == 2000).all()

@@ -5,6 +5,9 @@ Atomics acquire and release by default, and most only add up results. Each half 
 - Acquiring matters only to a program that can learn how far others have come, and then touches memory again.
 - Releasing matters only if an access may still be under way. A load that the atomic is computed from is not. Only
   other threads' parts of it may be, which matters if a program that acquires may then write its array.
+
+One atomic gains an order instead. A lock that is taken with a relaxed one works under Triton, whose other atomics
+happen to empty L1. So a loop that polls acquires, if the program then loads what other programs write.
 """
 
 from collections.abc import Iterator
@@ -27,12 +30,12 @@ def releases(op: Op) -> bool:
 
 def weaken_orders(kernel: Kernel) -> None:
     """Orders at the system's scope stay, since the host and other GPUs do what this kernel does not show."""
-    if not any(acquires(op) or releases(op) for op in kernel.body.walk()):
+    if not any(op.name in ATOMICS for op in kernel.body.walk()):
         return
     accesses = _AccessOrder(kernel)
     atomics = [op for op in accesses.around if op.name in ATOMICS and op["scope"] != "sys"]
     for op in atomics:
-        must_acquire = acquires(op) and accesses.observe_others and accesses.follow(op)
+        must_acquire = (acquires(op) and accesses.observe_others and accesses.follow(op)) or accesses.guards_loads(op)
         op.attributes["order"] = _ORDERS[must_acquire, releases(op)]
     is_acquired = any(acquires(op) or _is_opaque(op) or op.attributes.get("volatile") for op in accesses.around)
     harmless = accesses.unchanging if is_acquired else accesses.loads
@@ -58,14 +61,14 @@ class _AccessOrder:
         self.around = dict(_accesses_in(kernel.body))  # the loops and branches around each, in program order
         self.merges = merges(kernel.body)
         aliasing = Aliasing(kernel)
-        users = users_of(kernel.body)
+        self.users = users_of(kernel.body)
         written = [op.operands[0] for op in self.around if writes(op)]
         flags = [op.operands[0] for op in self.around if op.name in ATOMICS]
         self.loads = loads = {op for op in self.around if is_access(op) and not writes(op)}
         self.unchanging = {op for op in loads if not any(aliasing.may_alias(op.operands[0], each) for each in written)}
         self.observe_others = (
             any(_is_opaque(op) or op.attributes.get("volatile") for op in self.around)
-            or any(op.name in ATOMICS and op.result in users for op in self.around)
+            or any(op.name in ATOMICS and op.result in self.users for op in self.around)
             or any(aliasing.may_alias(op.operands[0], flag) for op in loads for flag in flags)
         )
 
@@ -75,6 +78,14 @@ class _AccessOrder:
 
     def follow(self, atomic: Op) -> bool:
         return atomic is not next(reversed(self.around)) or bool(self._sharing_a_loop(atomic))
+
+    def guards_loads(self, atomic: Op) -> bool:
+        """Whether a `while` reads its result, and a load that follows may find a stale copy of what is written."""
+        if atomic.result not in self.users or not any(op.name == "while" for op in self.around[atomic]):
+            return False
+        ordered = list(self.around)
+        later = self.loads.intersection(ordered[ordered.index(atomic) :]) - self.unchanging
+        return not all(load.attributes.get("volatile") for load in later)
 
     def may_be_under_way(self, atomic: Op, harmless: set[Op]) -> bool:
         ordered = list(self.around)
