@@ -11,7 +11,7 @@ import tegula
 from tegula import ops
 from tegula.ir import recipes
 from tegula.ir.types import BF16
-from tegula.library.costs import hopper
+from tegula.library.costs.engines import fine_tiles
 from tegula.library.planning.plans import Plan
 from tegula.runtime.launch.interface import plan_of
 from tests.library.arrays import H100, exact, planned_for, small_integers
@@ -59,7 +59,8 @@ def test_tma_feeds_wgmma_in_a_persistent_cluster_with_no_spills(name):
     compiled, broken_guards = compiled_product(CALLS[name])
     resources, ptx = compiled.artifact.cuda, compiled.asm["ptx"]
     assert not broken_guards
-    assert (resources.cluster, resources.persistent, resources.spilled_bytes) == (2, True, 0)
+    assert (resources.cluster, resources.spilled_bytes) == (2, 0)
+    assert resources.persistent == (name != "tf32")  # which is a single wave
     assert resources.threads > 32 * compiled.metadata.num_warps  # the rest are the producer's
     assert "wgmma.mma_async" in ptx
     assert "multicast" in ptx
@@ -90,8 +91,8 @@ def test_any_number_of_slices_may_be_asked_for():
 @pytest.mark.parametrize("seed", range(4))
 def test_the_compiler_gives_a_tile_what_the_cost_model_expects(seed):
     chance, turned = random.Random(seed), (seed & 1, seed & 2)
-    m, n, depth, warps, down, across, _ = chance.choice(hopper.tiles_for(BF16, not turned[0], turned[1] > 0).tolist())
-    sides = {"BLOCK_M": m * down, "BLOCK_N": n * across, "BLOCK_K": depth // 2, "persistent": True}
+    m, n, depth, warps, _, down, across, _ = chance.choice(fine_tiles(BF16, not turned[0], turned[1] > 0))
+    sides = {"BLOCK_M": m * down, "BLOCK_N": n * across, "BLOCK_K": depth, "persistent": True}
     config = tegula.Config(sides, num_warps=warps, num_stages=3, num_ctas=down * across)
     a, b = (unset(4096, 4096).T if each else unset(4096, 4096) for each in turned)
     compiled, broken_guards = compiled_product(lambda: ops.matmul(a, b, config=config))

@@ -160,15 +160,17 @@ def family_rows(machine: Machine) -> Iterator[Row]:
     yield _cube("fp8", 8192, "a bᵀ").row()
 
 
-def random_rows(machine: Machine) -> Iterator[Row]:
-    """Sides are multiples of 8 whose logarithms are spread evenly."""
-    kind = "bf16" if machine.gpu else "float32"
-    count = 40 if machine.gpu else 12
-    smallest, largest = (256, 16384) if machine.gpu else (64, 2048)
+def random_sides(on_gpu: bool) -> Iterator[list[int]]:
+    """Multiples of 8 whose logarithms are spread evenly."""
+    smallest, largest = (256, 16384) if on_gpu else (64, 2048)
     draw = random.Random(0).random
-    for index in range(count):
-        m, n, k = (round(smallest * (largest / smallest) ** draw() / 8) * 8 for _ in range(3))
-        yield Product(kind, m, n, k).row(quick=index < 3)
+    for _ in range(40 if on_gpu else 12):
+        yield [round(smallest * (largest / smallest) ** draw() / 8) * 8 for _ in range(3)]
+
+
+def random_rows(machine: Machine) -> Iterator[Row]:
+    for index, (m, n, k) in enumerate(random_sides(machine.gpu)):
+        yield Product("bf16" if machine.gpu else "float32", m, n, k).row(quick=index < 3)
 
 
 @contextlib.contextmanager

@@ -204,7 +204,7 @@ def _choose_for_filter(this: _Pass, problem: Problem, taps: int) -> Choice:
     [m] = problem.ms
     [n] = problem.ns
     ranked = []
-    if plan.device.target == "sm_90a" and problem.element.size == 2 and n <= 128:
+    if plan.device.target == "sm_90a" and problem.element.size == 2 and n < 128:
         rows = 64 if m <= 64 else 128
         columns = _fitted(128, n, 16)
         together = max(count for count in range(1, 9) if taps % count == 0 and count * columns <= 2 * _MOST_SUMS)
@@ -214,9 +214,7 @@ def _choose_for_filter(this: _Pass, problem: Problem, taps: int) -> Choice:
         tile = {"BLOCK_M": rows, "BLOCK_N": columns, "BLOCK_K": 64, "TAPS": together}
         ranked.append(Choice(tile | {"num_warps": rows // 16, "num_stages": stages}, slices))
     for keywords, count in _candidates(this, problem, None, None):
-        # The model counts one block for each processor, but it takes several of the smallest to keep one busy.
-        crowd = 8 if plan.on_gpu and count > 1 and keywords["BLOCK_M"] * keywords["BLOCK_N"] <= 1024 else 1
-        ranked.append(Choice(keywords | {"TAPS": 1}, count * crowd))
+        ranked.append(Choice(keywords | {"TAPS": 1}, count))
     # A caller's tile may leave no registers for further taps.
     given = this.config is not None and not isinstance(this.config, str)
     ranked = [choice for choice in ranked if choice.keywords["TAPS"] == 1 or not given]

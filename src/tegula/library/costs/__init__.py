@@ -1,1 +1,8 @@
-"""Which tile suits a product, by a model of its time."""
+"""Which tile suits a product, by one model of its time for every device and type.
+
+problems        a product as the model sees it
+engines         the ways to multiply, each with its candidate tiles
+cpu             a CPU's tiles, which follow the problem
+model           the time of a tile, from a few rates. `python -m benchmarks.costs` measures and fits them
+configurations  the candidates in the order of their times, as a launch's keywords
+"""

@@ -1,4 +1,4 @@
-"""A product as the cost models see it, and what they choose for it."""
+"""A product as the cost model sees it, and what it chooses for it."""
 
 import math
 from collections.abc import Sequence
@@ -48,8 +48,3 @@ class Problem(NamedTuple):
 class Choice(NamedTuple):
     keywords: dict[str, Any]  # the kernel's constexprs, and the launch's options
     slices: int = 1
-
-
-def group_rows(rows: int) -> int:
-    """The rows of tiles in a group, which makes a wave of large tiles about square."""
-    return min(max(2048 // rows, 1), 16)

@@ -1,0 +1,150 @@
+"""The time of a product in a given tile.
+
+Blocks run in waves, so a last wave that is mostly empty costs almost as much as a full one. In a wave, each step
+along K takes about as long as its slowest part: the arithmetic, the cache, or the wait for a load. Large tiles read the
+least for their arithmetic. Small ones, and slices of K, fill the waves.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tegula.library.costs.problems import Problem, Storage
+from tegula.runtime.arithmetic import cdiv
+
+_LINE_BYTES = 128
+_REGISTERS = 65536  # of a multiprocessor
+_REGISTERS_BESIDE_SUMS = 40  # of a thread
+_MOST_BLOCKS = 32  # on a multiprocessor
+_MOST_WARPS = 64
+
+
+class Rates(NamedTuple):
+    """Times are in clocks, and bandwidths in bytes for each clock and processor. The defaults are an H100's."""
+
+    launch: float = 13300
+    cluster: float = 67.1  # more, for each further block of a cluster
+    block: float = 59.1  # from the start of one block on a processor to the next
+    step: float = 141  # the least that a step takes
+    latency: float = 939  # of a load, which the stages ahead must cover
+    fetch: float = 3.17  # of the operands, which takes as long as if an instruction had this many more columns
+    busy_warps: float = 5.7  # that keep the arithmetic busy, where they fetch their own operands
+    port: float = 68.5  # into a processor, with what its neighbours multicast
+    cache: float = 138  # out of the last cache, when all processors read
+    power: float = 0.268  # the share of that time which is lost even where it is hidden, since it slows the clock
+    memory: float = 12.5
+    store: float = 24.1  # of a finished tile
+    misaligned: float = 1.17  # more for a byte, with each halving of its row's alignment below a cache line
+    idle: float = 0.111  # more, for a pair of blocks of which one lies wholly past the edge
+    second_launch: float = 5030  # of the kernel that adds the slices
+    partials: float = 10.4  # of the slices' sums, written and read again
+    overlap: float = 3.04  # the order of the norm that joins a step's limits. At 1 they add, and at infinity one counts
+
+
+GPU_RATES = Rates()
+# A core does one thing at a time, and its caches hide the memory behind them.
+CPU_RATES = Rates(
+    launch=0, cluster=0, block=300, step=0, latency=0, fetch=24, busy_warps=0, port=24, cache=math.inf,
+    memory=math.inf, store=24, power=0, misaligned=0, idle=0, second_launch=15000, partials=12, overlap=1,
+)  # fmt: skip
+
+
+class Tile(NamedTuple):
+    """What one block computes. The fields may be arrays, to time many tiles at once."""
+
+    m: Any
+    n: Any
+    k: Any
+    warps: Any = 1
+    stages: Any = 2
+    down: Any = 1  # blocks of a cluster along M, which share their loads of B
+    across: Any = 1  # along N, which share A
+    width: Any = 0  # the results in which each fetched element of an operand is used
+
+
+class Processors(NamedTuple):
+    """A device's cores or multiprocessors, as they multiply one type."""
+
+    number: int
+    rates: Rates
+    multiply_adds: float  # in a clock, on one of them
+    operand_size: int  # the bytes that stand for an element on its way to them
+    shared_bytes: int = 0  # which a CPU does not have
+
+
+def occupancy(tile: Tile, problem: Problem, processors: Processors) -> Any:
+    """How many such blocks a processor holds at once."""
+    ring = (tile.m + tile.n) * tile.k * processors.operand_size * tile.stages
+    sums = tile.m * tile.n * cdiv(problem.element.size, 4)
+    registers = sums + 32 * tile.warps * _REGISTERS_BESIDE_SUMS
+    blocks = np.minimum(processors.shared_bytes // ring, _REGISTERS // registers)
+    return np.clip(blocks, 1, np.minimum(_MOST_WARPS // tile.warps, _MOST_BLOCKS))
+
+
+def places(tile: Tile, processors: Processors) -> Any:
+    """How many clusters get processors. None spans two of a GPU's groups, so those of four leave some idle."""
+    blocks = tile.down * tile.across
+    usable = np.where(blocks > 2, processors.number * 10 // 11, processors.number)
+    return np.maximum(usable // blocks, 1)
+
+
+def programs(tile: Tile, problem: Problem) -> tuple[Any, Any]:
+    """Down and across one result. A program is a block, or a cluster of them."""
+    high = sum(cdiv(m, tile.m * tile.down) for m in problem.ms)
+    wide = sum(cdiv(n, tile.n * tile.across) for n in problem.ns)
+    return np.maximum(high, 1), np.maximum(wide, 1)
+
+
+def _norm(order: float, *terms: Any) -> Any:
+    return sum(np.power(term, order, dtype=float) for term in terms) ** (1 / order)
+
+
+def _toll(storage: Storage, side: Any, size: int, rates: Rates) -> Any:
+    """What a byte of the operand costs, where one of whole cache lines costs 1."""
+    alignment = storage.alignment if storage.along_k else np.gcd(side * size, storage.alignment)
+    return 1 + rates.misaligned * np.log2(_LINE_BYTES / alignment)
+
+
+def clocks(tile: Tile, slices: Any, problem: Problem, processors: Processors) -> Any:
+    rates = processors.rates
+    size = processors.operand_size
+    rows = sum(problem.ms)
+    columns = sum(problem.ns)
+    high, wide = programs(tile, problem)
+    steps = cdiv(cdiv(problem.k, tile.k), slices)
+    sum_size = max(problem.element.size, 4)
+
+    # What one block needs, in clocks.
+    arithmetic = steps * tile.m * tile.n * tile.k / processors.multiply_adds * (1 + rates.fetch / tile.width)
+    arriving = steps * (tile.m + tile.n) * tile.k * size / rates.port
+    busy = _norm(rates.overlap, arithmetic, arriving, rates.block)
+    # Blocks that share a processor take turns at all that, but wait side by side.
+    loading = steps * rates.latency / (tile.stages - 1)
+    waiting = _norm(rates.overlap, steps * rates.step, loading, arithmetic * rates.busy_warps / tile.warps)
+    storing = tile.m * tile.n * np.where(slices > 1, sum_size, problem.result.size) / rates.store
+    # What one program takes out of the cache. Nothing is read past an edge.
+    lines = rows / high * _toll(problem.a, tile.m, size, rates) + columns / wide * _toll(problem.b, tile.n, size, rates)
+    reading = steps * lines * tile.k * size / (rates.cache * processors.number)
+
+    room = places(tile, processors)
+
+    def wave(count: Any) -> Any:
+        crowd = cdiv(count, room)  # blocks on a processor
+        looping = _norm(rates.overlap, crowd * busy, waiting, count * reading) + rates.power * count * reading
+        return looping + crowd * storing
+
+    resident = room * occupancy(tile, problem, processors)
+    full, rest = np.divmod(high * wide * problem.batches * slices, resident)
+    working = full * wave(resident) + (rest > 0) * wave(rest)
+    blocks = tile.down * tile.across
+    has_idle_block = (high * tile.m * tile.down - rows >= tile.m) | (wide * tile.n * tile.across - columns >= tile.n)
+    working *= 1 + rates.idle * (has_idle_block & (blocks == 2)) / np.maximum(full + (rest > 0), 1)
+
+    results = float(problem.batches * rows * columns)
+    # Windows overlap, so their sizes say nothing about the memory behind them.
+    operands = 0 if problem.windowed else problem.batches * (rows + columns) * problem.k * size
+    streaming = (operands + results * problem.result.size) / (rates.memory * processors.number)
+    adding = rates.second_launch + slices * (results * sum_size) / (rates.partials * processors.number)
+    starting = rates.launch + rates.cluster * (blocks - 1)
+    return starting + _norm(rates.overlap, working, streaming) + (slices > 1) * adding
