@@ -54,7 +54,7 @@ def key_gradients(
     q_layout, k_layout, v_layout, dout_layout, dk_layout, dv_layout,
     lengths_stride, group, reach, rate: tl.float64, scale: tl.float64, padded,
     BLOCK: tl.constexpr, STEP: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
-    SUM: tl.constexpr, PRECISION: tl.constexpr, FUSED: tl.constexpr, MASKED: tl.constexpr,
+    SUM: tl.constexpr, PRECISION: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
     """On a grid of (blocks of keys, heads of k, batches).
 
@@ -77,9 +77,9 @@ def key_gradients(
             rows = (batch * heads + head) * padded + start + tl.arange(0, STEP)
             queries = read(tiles(q, q_layout, STEP, DIM), (batch, head, start, 0))
             gradients = read(tiles(dout, dout_layout, STEP, V_DIM), (batch, head, start, 0))
-            scores, factor = scores_of(keys, queries, rate, SUM, PRECISION, FUSED)
+            scores = scores_of(keys, queries, rate, SUM, PRECISION)
             dweights = tl.dot(values, gradients.T, input_precision=PRECISION, out_dtype=SUM)
-            weights = tl.exp2(scores * factor - tl.load(lse + rows)[None, :])
+            weights = tl.exp2(scores - tl.load(lse + rows)[None, :])
             if MASKED:
                 weights = masked(weights, band, start, 0)
             dscores = (weights * (dweights - tl.load(delta + rows)[None, :])).to(queries.dtype)
@@ -94,7 +94,7 @@ def query_gradients(
     q, k, v, lengths, dout, lse, delta, dq, q_layout, k_layout, v_layout, dout_layout, dq_layout,
     lengths_stride, group, reach, rate: tl.float64, scale: tl.float64, padded,
     BLOCK: tl.constexpr, STEP: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
-    SUM: tl.constexpr, PRECISION: tl.constexpr, FUSED: tl.constexpr, MASKED: tl.constexpr,
+    SUM: tl.constexpr, PRECISION: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
     """On a grid of (blocks of queries, heads, batches)."""
     corner = own_corner(BLOCK)
@@ -109,9 +109,9 @@ def query_gradients(
         place = (corner[0], corner[1] // group, start)
         keys = load_keys(k, k_layout, place, None if lengths is None else length, STEP, DIM)
         values = load_keys(v, v_layout, place, None if lengths is None else length, STEP, V_DIM)
-        scores, factor = scores_of(queries, keys, rate, SUM, PRECISION, FUSED)
+        scores = scores_of(queries, keys, rate, SUM, PRECISION)
         dweights = tl.dot(gradients, values.T, input_precision=PRECISION, out_dtype=SUM)
-        weights = tl.exp2(scores * factor - logarithms[:, None])
+        weights = tl.exp2(scores - logarithms[:, None])
         if MASKED:
             weights = masked(weights, band, start, 0)
         dscores = weights * (dweights - deltas[:, None])
@@ -124,7 +124,7 @@ def tangent(
     primals, tangents, lengths, out, lse, dout, layouts, tangent_layouts, out_layout, dout_layout,
     lengths_stride, group, reach, rate: tl.float64, scale: tl.float64,
     BLOCK: tl.constexpr, STEP: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
-    SUM: tl.constexpr, PRECISION: tl.constexpr, FUSED: tl.constexpr,
+    SUM: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Forward mode, from (q, k, v) and their tangents. With ds = p × scale (dq kᵀ + q dkᵀ),
 
@@ -145,8 +145,8 @@ def tangent(
         dkeys = load_keys(tangents[1], tangent_layouts[1], place, length, STEP, DIM)
         values = load_keys(primals[2], layouts[2], place, length, STEP, V_DIM)
         dvalues = load_keys(tangents[2], tangent_layouts[2], place, length, STEP, V_DIM)
-        scores, factor = scores_of(queries, keys, rate, SUM, PRECISION, FUSED)
-        weights = masked(tl.exp2(scores * factor - logarithms[:, None]), band, start, 0)
+        scores = scores_of(queries, keys, rate, SUM, PRECISION)
+        weights = masked(tl.exp2(scores - logarithms[:, None]), band, start, 0)
         dscores = tl.dot(dqueries, keys.T, input_precision=PRECISION, out_dtype=SUM)
         dscores = tl.dot(queries, dkeys.T, dscores, PRECISION, out_dtype=SUM) * weights * scale.to(SUM)
         mean += tl.sum(dscores, 1)

@@ -12,6 +12,8 @@ from tegula.library.attention.masks import band_of, band_of_block, load_keys, ma
 from tegula.library.planning.kernels import read, tiles, write
 from tegula.runtime.jit import jit
 
+_EXPONENT_BITS = tl.constexpr(0x7F800000)  # of a float32
+
 
 @jit
 def lowest_of(SUM: tl.constexpr):
@@ -20,12 +22,26 @@ def lowest_of(SUM: tl.constexpr):
 
 
 @jit
-def scores_of(a, b, rate, SUM: tl.constexpr, PRECISION: tl.constexpr, FUSED: tl.constexpr):
-    """a bᵀ, and the factor that it still lacks. If FUSED, the rate is positive and joins the exponent's subtraction."""
-    scores = tl.dot(a, b.T, input_precision=PRECISION, out_dtype=SUM)
-    if FUSED:
-        return scores, rate.to(SUM)
-    return libdevice.mul_rn(scores, rate.to(SUM)), 1
+def scores_of(a, b, rate, SUM: tl.constexpr, PRECISION: tl.constexpr):
+    """rate a bᵀ, rounded. Fused with what follows, a large score less its own rounded maximum would be far from 0."""
+    return libdevice.mul_rn(tl.dot(a, b.T, input_precision=PRECISION, out_dtype=SUM), rate.to(SUM))
+
+
+@jit
+def fused_exponents(products, rate, largest):
+    """rate × products - the new maximum, in one instruction for each, and that maximum. The rate is positive.
+
+    That is up to a tenth faster, but keeps the maximum's rounding error in the exponent, where a large one overflows.
+    So rows past 2^24, in which float32 cannot tell scores within 2 apart, take a power of two for the rate.
+    """
+    top = tl.max(products, 1)
+    scaled_top = libdevice.mul_rn(top, rate)
+    largest = tl.maximum(largest, scaled_top)
+    is_huge = (tl.abs(scaled_top) > 2.0**24) & (top > -float("inf"))
+    exact_rate = (rate.to(tl.int32, bitcast=True) & _EXPONENT_BITS).to(tl.float32, bitcast=True)
+    factors = tl.where(is_huge, exact_rate, rate)
+    offsets = tl.where(is_huge, top * exact_rate + (largest - scaled_top), largest)
+    return products * factors[:, None] - offsets[:, None], largest
 
 
 @jit
@@ -46,11 +62,15 @@ def attend(
     largest = tl.full((queries.shape[0],), lowest_of(SUM), SUM)
     for start in range(begin, end, STEP):
         keys = load_keys(k, k_layout, (*place, start), length, STEP, queries.shape[1])
-        scores, factor = scores_of(queries, keys, rate, SUM, PRECISION, FUSED)
+        scores = tl.dot(queries, keys.T) if FUSED else scores_of(queries, keys, rate, SUM, PRECISION)
         if MASKED:
             scores = masked(scores, band, start, -float("inf"))
-        new_largest = tl.maximum(largest, tl.max(scores, 1) * factor)
-        weights = tl.exp2(scores * factor - new_largest[:, None])
+        if FUSED:
+            exponents, new_largest = fused_exponents(scores, rate.to(SUM), largest)
+        else:
+            new_largest = tl.maximum(largest, tl.max(scores, 1))
+            exponents = scores - new_largest[:, None]
+        weights = tl.exp2(exponents)
         correction = tl.exp2(largest - new_largest)
         total = total * correction + tl.sum(weights, 1)
         values = load_keys(v, v_layout, (*place, start), length, STEP, V_DIM)
@@ -98,7 +118,7 @@ def decode(
     q, k, v, lengths, out, lse, q_layout, k_layout, v_layout, out_layout,
     lengths_stride, group, reach, rate: tl.float64, slices,
     BLOCK: tl.constexpr, STEP: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
-    SUM: tl.constexpr, PRECISION: tl.constexpr, FUSED: tl.constexpr,
+    SUM: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """For few queries, on a grid of (blocks of rows × slices of the keys, heads of k, batches).
 
@@ -122,7 +142,7 @@ def decode(
     queries = tl.load(*row_pointers(q, q_layout, batch, own_heads, indices, DIM))
     result, logarithms = attend(
         queries, k, v, k_layout, v_layout, (batch, tl.program_id(1)), None if lengths is None else length,
-        band, begin, tl.minimum(end, begin + share), rate, STEP, V_DIM, SUM, PRECISION, FUSED, True,
+        band, begin, tl.minimum(end, begin + share), rate, STEP, V_DIM, SUM, PRECISION, FUSED=False, MASKED=True,
     )  # fmt: skip
     batch += own_slice * batches
     tl.store(lse + (batch * heads + own_heads) * count + indices, logarithms, indices < count)

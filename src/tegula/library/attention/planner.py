@@ -43,8 +43,6 @@ class _Pass:
         arithmetic = arithmetic_of(plan, None)
         self.sum = arithmetic.sum
         self.keywords = arithmetic.keywords | dims
-        # Fusing rounds the largest score apart from the others, which only matters past 2^27, or in wider types.
-        self.keywords["FUSED"] = plan.on_gpu and q.element.size == 2 and self.scale > 2**-100
 
     @property
     def masking(self) -> tuple[Any, ...]:
@@ -73,6 +71,11 @@ def _layouts(*operands: Operand) -> tuple[Any, ...]:
     return tuple(operand.layout for operand in operands)
 
 
+def _fuses(plan: Plan, scale: float) -> bool:
+    """Only fast tensor cores make one instruction count. The scale must be positive, and a normal float32."""
+    return plan.on_gpu and plan.inputs[0].element.size == 2 and scale > 2**-100
+
+
 def plan_attention(plan: Plan, options: AttentionOptions) -> None:
     q, k, v, lengths = plan.inputs
     out, lse = plan.results
@@ -88,6 +91,7 @@ def plan_attention(plan: Plan, options: AttentionOptions) -> None:
         return
     q = shared.readable(q)
     grid = cdiv(q.shape[2], keywords["BLOCK"]), q.shape[1], q.shape[0]
+    keywords["FUSED"] = _fuses(plan, shared.scale)
     keywords["MASKED"] = shared.is_masked(keywords["STEP"])
     with staged(plan, _tidied(out), shared.repacks) as into:
         arrays = q, k, v, lengths, into, lse
