@@ -21,12 +21,11 @@ class Vectors(NamedTuple):
 
     width: int  # elements, at most
     size: int  # bytes in one
-    repeats: int  # by an estimate of the loops around it
 
     def cost(self, run: int) -> float:
         """Of one element, where a thread holds that many neighbours."""
         lines = min(max(WARP * run * self.size // _LINE, 1), WARP)
-        return self.repeats * (_INSTRUCTION + lines) / min(run, self.width)
+        return (_INSTRUCTION + lines) / min(run, self.width)
 
 
 def cheapest_run(longest: int, accesses: Sequence[Vectors]) -> int:

@@ -12,7 +12,7 @@ from functools import partial
 from typing import TypeAlias
 
 from tegula.backends.cuda.layout.access_widths import Vectors, cheapest_run, widest_access
-from tegula.backends.cuda.layout.folds import Folds, with_depths
+from tegula.backends.cuda.layout.folds import Folds
 from tegula.backends.cuda.layout.fragments import fragments_of
 from tegula.backends.cuda.layout.indices import ZERO
 from tegula.backends.cuda.layout.layouts import WARP, Layout, blocked
@@ -34,7 +34,6 @@ _Step: TypeAlias = Callable[[Layout], Layout | None]
 _ACCESSES = ("load", "store", "atomic", "compare_exchange", "copy")
 _IN_STEP = (*_ACCESSES, "scan", "inline_asm")
 _SECTOR = 32  # bytes; memory moves in these
-_TRIPS = 8  # that a loop is taken to have
 
 
 def assign_layouts(kernel: Kernel, addresses: Addresses, target: Target) -> Layouts:
@@ -121,7 +120,6 @@ class _Assigner:
         self.body = kernel.body
         self.ops = list(kernel.body.walk())
         self.free = recomputable(kernel)
-        self.depths = dict(with_depths(kernel.body))
         accesses = [op for op in self.ops if op.name in _ACCESSES and op.operands[0].shape]
         self.vectors = {op: best_vector(op, addresses, target) for op in accesses}
         self.layouts: Layouts = {}
@@ -217,11 +215,14 @@ class _Assigner:
     def _shared_run(self, access: Op, axis: int, width: int) -> int:
         """The access's own width, or less where wider elements will come to share its layout."""
         shape = access.operands[0].shape
+        # A loop waits for memory in every trip, and there the fewest instructions keep the most bytes in flight.
+        if width <= 2 or self.folds.access_depths[shape]:
+            return width
         # In a short row, fewer neighbours in a thread would mean more lanes to reduce across.
-        if width <= 2 or (shape in self.folds.folds and shape[axis] < WARP * width):
+        if shape in self.folds.folds and shape[axis] < WARP * width:
             return width
         peers = [
-            Vectors(most, op.operands[0].scalar.size, _TRIPS ** self.depths[op])
+            Vectors(most, op.operands[0].scalar.size)
             for op, (along, most) in self.vectors.items()
             if op.operands[0].shape == shape and along == axis and most > 1 and op.name != "copy"
         ]

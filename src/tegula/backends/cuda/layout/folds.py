@@ -21,11 +21,11 @@ _SECTOR = 32
 _MUCH_LARGER = 8  # times
 
 
-def with_depths(region: Region, depth: int = 0) -> Iterator[tuple[Op, int]]:
+def _with_depths(region: Region, depth: int = 0) -> Iterator[tuple[Op, int]]:
     for op in region.ops:
         yield op, depth
         for inner in op.regions:
-            yield from with_depths(inner, depth + (op.name in ("for", "while")))
+            yield from _with_depths(inner, depth + (op.name in ("for", "while")))
 
 
 class Folds:
@@ -34,7 +34,7 @@ class Folds:
     def __init__(self, body: Region, placed: Container[Value | Op]) -> None:
         self.folds: dict[Shape, list[tuple[Op, int]]] = {}  # each with the number of loops around it
         self.access_depths: dict[Shape, int] = {}
-        for op, depth in with_depths(body):
+        for op, depth in _with_depths(body):
             if op.name in ("reduce", "scan") and op.operands[0] not in placed:
                 self.folds.setdefault(op.operands[0].shape, []).append((op, depth))
             elif is_access(op):

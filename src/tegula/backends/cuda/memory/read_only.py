@@ -10,6 +10,7 @@ from tegula.passes.analysis.aliasing import Aliasing, writes
 
 _WITH_BARRIERS = ("reduce", "scan", "mma")
 _FEW_REGISTERS = 16
+_SMALL_LOAD = 2  # registers
 
 
 def unchanging_loads(kernel: Kernel) -> set[Op]:
@@ -19,12 +20,23 @@ def unchanging_loads(kernel: Kernel) -> set[Op]:
         return set()
     aliasing = Aliasing(kernel)
     written = {aliasing.origins(op.operands[0]): op.operands[0] for op in ops if writes(op)}.values()
-    # ptxas is also free to put such a load off, which it does with one that is meant for the next trip. That is early
-    # enough only where products come first.
-    loops = [op for op in ops if op.name == "for" and not has_dots(op)]
-    carried = {value for loop in loops for value in loop.regions[0].results}
+    carried = {value for loop in ops if loop.name == "for" for value in _wanted_early(loop, kernel)}
     loads = (op for op in ops if op.name == "load" and op["cache"] != ".cv" and op.result not in carried)
     return {load for load in loads if not any(aliasing.may_alias(load.operands[0], pointer) for pointer in written)}
+
+
+def _wanted_early(loop: Op, kernel: Kernel) -> list[Value]:
+    """What is loaded for the next trip, and that ptxas must not put off, as this path would let it.
+
+    Where products come first, it may. That saves registers, and they still hide the wait. In a loop that also stores,
+    a small load is better kept ahead of those stores and their barriers.
+    """
+    carried = loop.regions[0].results
+    if not has_dots(loop):
+        return carried
+    if not any(map(writes, loop.walk())):
+        return []
+    return [value for value in carried if registers_of(value, kernel) <= _SMALL_LOAD]
 
 
 def first_load_held_back(kernel: Kernel) -> Op | None:
