@@ -20,6 +20,11 @@ def test_the_seed_alone_chooses_the_work(target):
     assert len(set(names(target, 1)) & set(names(target, 2))) < 3
 
 
+def test_every_op_is_drawn():
+    drawn = {name.split()[0] for name in names("cpu", 0)}
+    assert drawn >= {"matmul", "conv", "tiled", "blocksparse", "attention", "grouped"}
+
+
 def test_a_gpus_draw_reaches_every_corner():
     text = "\n".join(names("sm_90a", 0))
     corners = [

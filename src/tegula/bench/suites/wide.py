@@ -14,7 +14,8 @@ import numpy as np
 from tegula import ops
 from tegula.bench.contest import Contest, Entrant, Row
 from tegula.bench.machine import Machine
-from tegula.bench.suites import blocksparse, tiled
+from tegula.bench.suites import blocksparse, experts, tiled
+from tegula.bench.suites.attention import Attention
 from tegula.bench.suites.convolutions import Layer
 from tegula.bench.suites.products import ORDERS, TYPES, Product
 from tegula.ir.dtypes import dtype_named
@@ -175,6 +176,37 @@ def _sparse_rows(machine: Machine) -> Iterator[Row]:
         yield Row(name, functools.partial(blocksparse.product, mode, side, block, percent))
 
 
+def _attention_rows(machine: Machine) -> Iterator[Row]:
+    dice = _Dice("attention", machine)
+    for _ in range(9 if machine.torch else 0):  # which takes the gradients
+        which = dice.choice(("forward", "backward", "decoding"))
+        dim = dice.among({64: 3, 128: 4, 80: 1, 96: 1})
+        length = dice.between(128, 8192 if machine.gpu else 1024, dice.choice((8, 128)))
+        batches = dice.between(1, (32768 if machine.gpu else 2048) // length)
+        heads = 4 * dice.between(1, 8 if machine.gpu else 2)
+        if which == "decoding":
+            work = Attention(batches, heads, 1, dim, cache=(heads // 4, 4 * length))
+        else:
+            work = Attention(batches, heads, length, dim, causal=dice.random() < 0.5, backward=which == "backward")
+        yield Row(f"attention {work.row().name}", work.contest)
+
+
+def _expert_rows(machine: Machine) -> Iterator[Row]:
+    if machine.gpu and not machine.tensors:  # a Buffer has no views of a group
+        return
+    dice = _Dice("experts", machine)
+    largest = 4096 if machine.gpu else 512
+    for _ in range(6):
+        groups = dice.between(2, 128)
+        m = groups * dice.between(4, 8 * largest // groups)
+        n, k = (dice.between(largest // 16, largest, 16) for _ in range(2))
+        yield Row(f"grouped {groups} groups, {m}x{n}x{k}", functools.partial(experts.grouped_contest, groups, m, n, k))
+    for index in range(4 if machine.gpu else 0):
+        m, n, k = (dice.between(256, 8192, 128) for _ in range(3))
+        name = f"scaled fp8 {m}x{n}x{k}, by {'block' if index % 2 else 'row and column'}"
+        yield Row(name, functools.partial(experts.scaled_contest, m, n, k, index % 2 == 1))
+
+
 def _jax_rows(machine: Machine) -> Iterator[Row]:
     dice = _Dice("jax", machine)
     largest = 8192 if machine.gpu else 1024
@@ -187,7 +219,8 @@ def _jax_rows(machine: Machine) -> Iterator[Row]:
 
 def rows(machine: Machine) -> Iterator[Row]:
     """Each name starts with its op, for `--only`. Work that is drawn twice has one row."""
-    drawn = (row for op in (_product_rows, _layer_rows, _tiled_rows, _sparse_rows, _jax_rows) for row in op(machine))
+    every_op = _product_rows, _layer_rows, _tiled_rows, _sparse_rows, _attention_rows, _expert_rows, _jax_rows
+    drawn = (row for op in every_op for row in op(machine))
     seen = set()
     for row in drawn:
         if row.name not in seen:
