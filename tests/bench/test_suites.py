@@ -77,6 +77,7 @@ def test_a_gpus_contests_with_tensors_on_the_host(machine, build):
         functools.partial(overheads.add_launch, precompiled=True, numpy=True),
         overheads.descriptor_launch,
         overheads.op_launch,
+        overheads.wrapped_launch,
     ],
 )
 def test_products_and_launches(machine, build):

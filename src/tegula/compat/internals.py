@@ -17,7 +17,7 @@ from tegula.language import constexpr_function
 from tegula.language.target_info import GPUTarget
 from tegula.runtime.config import Config
 from tegula.runtime.launch import heuristics as launch_heuristics
-from tegula.runtime.launch.interface import PLAIN_RUNS
+from tegula.runtime.launch.interface import PLAIN_RUNS, call_run, pass_down
 from tegula.runtime.tuning import autotuner
 from tegula.runtime.tuning.candidates import Candidates
 from tegula.runtime.tuning.trials import KernelTrials
@@ -48,9 +48,7 @@ class Heuristics(launch_heuristics.Heuristics):
         return super().__getitem__(grid)
 
     def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
-        if not _is_traced():
-            return self._run(grid, warmup, args, kwargs)
-        return self.fn.run(*args, grid=grid, warmup=warmup, **self._completed(grid, warmup, args, kwargs))
+        return self._run(grid, warmup, args, kwargs, call_run if _is_traced() else pass_down)
 
 
 PLAIN_RUNS.append(Heuristics.run)

@@ -125,7 +125,7 @@ class Adapter:
         """A new result from `empty`, with its axes in another order and its memory as it is."""
         return array.transpose(*order)
 
-    def write_notice(self) -> Callable[[Any], None] | None:
+    def write_notice(self, view: ArrayView) -> Callable[[Any], None] | None:
         """If the library must hear that a kernel's launch writes into an array, the function that tells it."""
         return None
 

@@ -19,12 +19,13 @@ from tegula import TensorDescriptor, ops
 from tegula.driver import Buffer, Stream, devices
 from tests.runtime.kernels import add, copy_block, increment, put, put_constant, store_then_load
 
+WARM_UP = 7  # launches, after which even a tuner's are warm
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def python_calls(launch):
     """The names of the Python functions that run in a warm launch, besides those that every launch has."""
-    for _ in range(4):
+    for _ in range(WARM_UP):
         launch()
     names = []
     sys.setprofile(lambda frame, event, _: names.append(frame.f_code.co_name) if event == "call" else None)
@@ -32,7 +33,7 @@ def python_calls(launch):
         launch()
     finally:
         sys.setprofile(None)
-    return set(names) - {"<lambda>", "__getitem__", "_launch", "call", "count_write"}
+    return set(names) - {"<lambda>", "__getitem__", "_launch", "call"}
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -94,14 +95,14 @@ CONSTANTS = ["text", None, tl.float16, torch.float16, doubled, [1, 2], math.nan,
 def test_every_kind_of_argument_stays_on_the_warm_route(kind):
     out, value = np.zeros(1), ARGUMENTS[kind]()
     assert "_launch_in_full" not in python_calls(lambda: take[(1,)](out, value, 0))
-    assert out[0] == 5
+    assert out[0] == WARM_UP + 1
 
 
 def test_every_kind_of_constant_and_of_stream_stays_on_the_warm_route():
     out, stream = np.zeros(1), Stream(devices()[-1])
     for constant in CONSTANTS:
         assert "_launch_in_full" not in python_calls(partial(take[(1,)], out, 0, constant, stream=stream))
-    assert out[0] == 5 * len(CONSTANTS)
+    assert out[0] == (WARM_UP + 1) * len(CONSTANTS)
 
 
 def test_a_subclass_that_gives_its_own_address_is_asked_for_it():

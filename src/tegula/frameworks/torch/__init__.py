@@ -15,7 +15,7 @@ from tegula.frameworks.torch import calls, dispatcher
 from tegula.frameworks.torch.exchange import exchange_for
 from tegula.frameworks.torch.layers import REPLACEMENTS
 from tegula.frameworks.torch.operators import DTYPES, ELEMENTS
-from tegula.frameworks.torch.versions import count_write
+from tegula.frameworks.torch.versions import write_counter
 from tegula.ir.types import Scalar, Shape
 from tegula.runtime.arrays import ArrayView, Exchange
 
@@ -84,8 +84,8 @@ class TorchAdapter(FrameworkAdapter):
     def permuted(self, array: Any, order: Shape) -> Any:
         return array.permute(order).detach()  # autograd would forbid changing a view in place
 
-    def write_notice(self) -> Callable[[Any], None]:
-        return count_write
+    def write_notice(self, view: ArrayView) -> Callable[[Any], None]:
+        return write_counter(view.owner)
 
     def stream_reader(self, device: Device) -> Callable[[], int]:
         # The public way makes a Stream object, which costs more than the rest of a launch.

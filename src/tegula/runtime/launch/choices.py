@@ -1,14 +1,18 @@
-"""The warm route through `@autotune`: remembers the tuner's choices under a key that native code reads."""
+"""The warm route through `@autotune`: remembers the tuner's choices under a key that native code reads.
+
+A tuner that stands directly above its kernel has the launch remembered too, so that the call is read only once.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from tegula.driver.native import builtin
-from tegula.runtime.arguments import MISSING, Parts
+from tegula.runtime.arguments import MISSING, Parts, split
 from tegula.runtime.descriptors import TensorDescriptor
 from tegula.runtime.devices import interpreting
 from tegula.runtime.launch import warm
+from tegula.runtime.launch.dispatch import Dispatcher
 from tegula.runtime.launch.keys import CONSTANT, TYPE_ONLY
 from tegula.runtime.observers import STATE
 
@@ -33,6 +37,30 @@ class Choices:
             self.table.remember(key, choice)
         elif self.look_up is _nothing:
             self.look_up = builtin(warm.look_up, self.table)
+
+
+class TunedLaunches:
+    """Repeats the tuner's choice and the kernel's launch as one. `miss` takes a call and its key, as in `Table`."""
+
+    def __init__(self, dispatcher: Dispatcher, keyed: Sequence[str], miss: Callable[..., Any]) -> None:
+        self.dispatcher = dispatcher
+        self.table = warm.Table(dispatcher.table.defaults, dispatcher.table.roles, split, miss, keyed)
+        self.launch = builtin(warm.launch, self.table)
+
+    def remember(
+        self,
+        key: Any,
+        args: tuple[Any, ...],
+        keywords: dict[str, Any],
+        chosen: dict[str, Any],
+        holds: Callable[[], bool],
+    ) -> None:
+        """`keywords` include the `chosen` ones."""
+        if key is not None and (decision := self.dispatcher.recall(args, keywords)):
+            places = self.table.places
+            values = tuple((places[name], value) for name, value in chosen.items() if name in places)
+            tuned = warm.Decision(**vars(decision) | {"choice_holds": holds, "chosen": values})
+            self.table.remember(key, tuned.packed())
 
 
 def _nothing(args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[None, None]:

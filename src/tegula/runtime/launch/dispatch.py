@@ -38,7 +38,7 @@ class Dispatcher:
         self._plan = plan
         self._defaults = {each.name: each.default for each in parameters}
         roles = [CONSTANT if each.is_constexpr else ARGUMENT for each in parameters]
-        self._table = warm.Table(self._defaults, roles, split, self._miss)
+        self.table = warm.Table(self._defaults, roles, split, self._miss)
         self.launch: Callable[..., CompiledKernel] = self._launch_in_full
 
     @untraced
@@ -47,7 +47,7 @@ class Dispatcher:
 
     def _warm_up(self, grid: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> "CompiledKernel":
         """The warm route is loaded at the second launch, so that a kernel that has only one never waits for it."""
-        self.launch = builtin(warm.launch, self._table)
+        self.launch = builtin(warm.launch, self.table)
         return self.launch(grid, args, keywords)
 
     def _miss(
@@ -92,8 +92,17 @@ class Dispatcher:
             inherited_stream=inherited_stream,
             unchanged=plan.translate().unchanged if plan.translate else None,
             write_notices=launch.write_notices,
+            choice_holds=None,
+            chosen=(),
         )
-        self._table.remember(key, decision.packed())
+        self.table.remember(key, decision.packed())
+
+    def recall(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> warm.Decision | None:
+        """What the warm route would repeat for this call."""
+        if self.launch == self._launch_in_full:
+            return None
+        _, packed = builtin(warm.look_up, self.table)(args, keywords)
+        return packed and packed[1]
 
     def plan(self, args: Sequence[Any], keywords: dict[str, Any]) -> LaunchPlan:
         """What the full route would do, with nothing compiled or launched."""

@@ -16,10 +16,9 @@ class Heuristics(KernelInterface):
         self.arg_names = arg_names
         self.values = values
 
-    def _run(self, grid: Any, warmup: bool, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        return pass_down(self.fn, grid, warmup, args, self._completed(grid, warmup, args, keywords))
-
-    def _completed(self, grid: Any, warmup: bool, args: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+    def _run(
+        self, grid: Any, warmup: bool, args: tuple[Any, ...], keywords: dict[str, Any], then: Any = pass_down
+    ) -> Any:
         named = dict(zip(self.arg_names, args, strict=False)) | keywords if args else keywords.copy()
         named["grid"] = grid
         named["warmup"] = warmup
@@ -30,7 +29,7 @@ class Heuristics(KernelInterface):
                 if not (error.args and error.args[0] in self.arg_names and error.args[0] not in named):
                     raise
                 raise BadCall(f"the heuristic for {name} reads the argument {error}, which is missing") from None
-        return keywords
+        return then(self.fn, grid, warmup, args, keywords)
 
 
 def wrapped_kernel(fn: Any, decorator: str) -> Any:

@@ -108,4 +108,8 @@ def pass_down(kernel: Any, grid: Any, warmup: bool, args: tuple[Any, ...], keywo
     """Hands a wrapper's call to what it wraps."""
     if getattr(kernel.run, "__func__", None) in PLAIN_RUNS:
         return kernel._run(grid, warmup, args, keywords)
+    return call_run(kernel, grid, warmup, args, keywords)
+
+
+def call_run(kernel: Any, grid: Any, warmup: bool, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     return kernel.run(*args, grid=grid, warmup=warmup, **keywords)

@@ -152,7 +152,7 @@ def read(reading: Reading, value: Word, role: Word) -> Word:
         return role == TYPE_ONLY or _read_number(reading, value, role)
     if value == id(None):
         return True
-    family = _SYMBOL if kind == id(str) else _family(value)
+    family: Word = _SYMBOL if kind == id(str) else _family(value)
     if family == _SYMBOL:
         return push(reading.objects, new_reference(value))
     if family == _TUPLE:

@@ -62,7 +62,7 @@ class ReadyLaunch:
         if self.compiled.is_declared:
             return ()
         written = self.compiled.program.written
-        notices = [array.index in written and array.view.adapter.write_notice() for array in self.arrays]
+        notices = [array.index in written and array.view.adapter.write_notice(array.view) for array in self.arrays]
         return tuple((notice, place) for place, notice in enumerate(notices) if notice)
 
     def run(self) -> None:

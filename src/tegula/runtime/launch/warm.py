@@ -1,7 +1,7 @@
 """The warm route, as native functions. It decides nothing: it reads a call's key, and repeats what was done for that.
 
 launch      a kernel's launch
-look_up     what the tuner chose
+look_up     what is remembered for a call
 operands    the key and the addresses of an op's arrays
 """
 
@@ -28,18 +28,22 @@ class Table(Record):
     defaults: Word  # a dictionary too
     default_values: Word
     roles: Word
+    keyed: Word  # whether each one's value counts besides, as it does for a tuner
     split: Word  # see `Reading`
     entries: Word  # a dictionary of pairs of a key and what it stands for
     latest: Word  # a list of the one that was last found, since comparing a key costs less than making and hashing it
     miss: Word  # for `launch`, the full route. It takes the call, its key or None, and whether `split` was given
 
-    def __init__(self, defaults: dict[str, Any], roles: Sequence[int], split: Any, miss: Any = None) -> None:
+    def __init__(
+        self, defaults: dict[str, Any], roles: Sequence[int], split: Any, miss: Any = None, keyed: Sequence[str] = ()
+    ) -> None:
         super().__init__(
             names=tuple(defaults),
             places={name: place for place, name in enumerate(defaults)},
             defaults=defaults,
             default_values=tuple(defaults.values()),
             roles=native.words(roles),
+            keyed=native.words(name in keyed for name in defaults),
             split=split,
             entries={},
             latest=[None],
@@ -66,6 +70,8 @@ class Decision(Record):
     inherited_stream: Word  # the same while no thread is inside `with Stream():`, and quicker
     unchanged: Word  # None, or a function that tells whether all else that the kernel has read is as it was
     write_notices: Word  # see `ReadyLaunch`
+    choice_holds: Word  # None, or for a tuner's call, a function that tells whether it would choose the same
+    chosen: Word  # pairs of a parameter's index and the value that the tuner gives it
 
 
 def launch(self: Word, given: Word, count: Word) -> Word:
@@ -166,7 +172,9 @@ def _read_call(table: Table, reading: Reading, values: Word, args: Word, keyword
     parameters = table.names[LENGTH]
     if push(reading.words, args[LENGTH]) > parameters:
         return False
+    is_named = room(parameters)
     for index in range(parameters):
+        is_named[index] = False
         values[index] = args[ITEMS + index] if index < args[LENGTH] else table.default_values[ITEMS + index]
     item = room(3)  # PyDict_Next's position, and the name and the value there
     item[0] = 0
@@ -176,11 +184,16 @@ def _read_call(table: Table, reading: Reading, values: Word, args: Word, keyword
         place = _place_of(table, item[1], place + 1)
         if place >= args[LENGTH]:
             values[place] = item[2]
+            is_named[place] = True
         elif place >= 0 or not (read(reading, item[1], CONSTANT) and read(reading, item[2], CONSTANT)):
             return False
     is_read = True
     for index in range(parameters):
+        if is_read:  # a default that is spelled out may conflict with a tuner's value
+            push(reading.words, is_named[index])
         is_read = is_read and read(reading, values[index], table.roles[index])
+        if table.keyed[index]:
+            is_read = is_read and read(reading, values[index], CONSTANT)
     return is_read
 
 
@@ -193,6 +206,12 @@ def _place_of(table: Table, name: Word, guess: Word) -> Word:
 
 
 def _is_current(decision: Decision, values: Word, count: Word) -> Word:
+    """Whether the decision still holds. It also puts a tuner's values among the call's."""
+    if decision.choice_holds != id(None) and _answer(python.PyObject_CallNoArgs(decision.choice_holds)) != id(True):
+        return False
+    for index in range(decision.chosen[LENGTH]):
+        pair = decision.chosen[ITEMS + index]
+        values[python.PyLong_AsLong(pair[ITEMS])] = pair[ITEMS + 1]
     if decision.unchanged == id(None):
         return True
     return _answer(python.PyObject_Vectorcall(decision.unchanged, values, count, 0)) == id(True)

@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 from tegula import language
 from tegula.driver.streams import ENTERED
@@ -21,10 +22,11 @@ from tegula.runtime.compile.descriptions import describe_constant
 from tegula.runtime.config import Config
 from tegula.runtime.descriptors import TensorDescriptor
 from tegula.runtime.devices import ENVIRONMENT, INTERPRET, is_set
-from tegula.runtime.launch.choices import Choices
+from tegula.runtime.jit import JITFunction
+from tegula.runtime.launch.choices import Choices, TunedLaunches
 from tegula.runtime.launch.dispatch import BadCall
 from tegula.runtime.launch.heuristics import wrapped_kernel
-from tegula.runtime.launch.interface import REQUEST, KernelInterface, pass_down
+from tegula.runtime.launch.interface import PLAIN_RUNS, REQUEST, KernelInterface, pass_down
 from tegula.runtime.tuning.candidates import Candidates
 from tegula.runtime.tuning.rehearsals import arrays_in
 from tegula.runtime.tuning.search import first_will_do, origin_of, search, with_more_warps
@@ -59,6 +61,7 @@ class _Choice:
     keywords: dict[str, Any]  # of that configuration, or of a faster neighbour
     pre_hook: Callable[..., Any] | None
     snapshot: tuple[Any, ...]
+    is_direct: bool  # whether the launch can be remembered with it
 
 
 class Autotuner(KernelInterface):
@@ -112,21 +115,31 @@ class Autotuner(KernelInterface):
         self.cache: dict[tuple[Any, ...], Config] = {}
         self.nargs: dict[str, Any] | None = None
         self._by_place: dict[tuple[Any, ...], dict[Any, Config]] = {}  # `cache` cannot tell devices apart
-        self._choices = Choices(arg_names, self.keys, _hashable)
+        self._forget()
         self._lock = ProcessLock()
+
+    def _forget(self) -> None:
+        """Starts the warm route afresh."""
+        self._choices = Choices(self.arg_names, self.keys, _hashable)
+        self._launches: TunedLaunches | None = None
+
+    def __copy__(self) -> Self:
+        copied = super().__copy__()
+        copied._forget()  # or its launches would follow the original's state
+        return copied
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out what tuning chose, which belongs to this machine's devices. The disk cache has the times."""
         tuned = {key for key, chosen in self._by_place.items() if chosen[None] is self.cache.get(key)}
         by_hand = {key: config for key, config in self.cache.items() if key not in tuned}
         state = vars(self) | {"cache": by_hand, "_by_place": {}, "nargs": None}
-        del state["_choices"]
+        del state["_choices"], state["_launches"]
         del state["base_fn"]  # its name leads to the kernel, and not to the function
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._choices = Choices(self.arg_names, self.keys, _hashable)
+        self._forget()
         *_, self.base_fn = layers(self.fn)
 
     @property
@@ -176,17 +189,35 @@ class Autotuner(KernelInterface):
         return chosen.get(place)
 
     def _run(self, grid: Any, warmup: bool, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        """The warm route. It must stay quick, so all that decides is in `_choice_for`."""
+        if warmup or self._launches is None:
+            return self._choose_and_run(grid, args, keywords, warmup=warmup)
+        return self._launches.launch(grid, args, keywords)
+
+    def _holds(self, choice: _Choice) -> bool:
+        """Clients clear the cache and fill it by hand, and change the keys, the configurations and the kernel."""
+        best = choice.best
+        state = self.keys, self.configs, best.__dict__, best.kwargs, self.fn.run, getattr(self.fn, "_dispatcher", None)
+        if self.cache.get(choice.key) is not choice.cached or state != choice.snapshot:
+            return False
+        self.best_config = best
+        return True
+
+    def _choose_and_run(
+        self,
+        grid: Any,
+        args: tuple[Any, ...],
+        keywords: dict[str, Any],
+        launch_key: Any = None,
+        *_: Any,
+        warmup: bool = False,
+    ) -> Any:
+        """Warm launches come this way too, so all that decides is in `_choice_for`."""
         call, choice = self._choices.look_up(args, keywords)
-        # Clients clear the cache and fill it by hand, and change the keys, the configurations and what those hold.
-        if (
-            choice is None
-            or warmup
-            or self.cache.get(choice.key) is not choice.cached
-            or (self.keys, self.configs, choice.best.__dict__, choice.best.kwargs) != choice.snapshot
-        ):
+        if choice is None or warmup or not self._holds(choice):
             choice = self._choice_for(call, grid, warmup, args, keywords)
-        self.best_config = choice.best
+            self.best_config = choice.best
+        elif choice.is_direct:
+            self._remember_launch(launch_key, choice, args, keywords)
         if choice.pre_hook:
             named = dict(zip(self.arg_names, args, strict=False), **keywords, **choice.keywords)
             if ENTERED or "stream" in keywords:  # the launch may leave the library's current stream
@@ -197,14 +228,31 @@ class Autotuner(KernelInterface):
         keywords |= choice.keywords
         return pass_down(self.fn, grid, warmup, args, keywords)
 
+    def _remember_launch(self, key: Any, choice: _Choice, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        if self._launches is None or self._launches.dispatcher is not self.fn._dispatcher:
+            self._launches = TunedLaunches(self.fn._dispatcher, self.keys, self._choose_and_run)
+        else:
+            self._launches.remember(
+                key, args, keywords | choice.keywords, choice.keywords, partial(self._holds, choice)
+            )
+
+    def _is_direct(self, config: Config, named: dict[str, Any]) -> bool:
+        """Whether nothing runs between the choice and the launch, and the kernel's key can tell the choice."""
+        if not isinstance(self.fn, JITFunction) or getattr(self.fn.run, "__func__", None) not in PLAIN_RUNS:
+            return False
+        run_time = {parameter.name for parameter in self.fn.params if not parameter.is_constexpr}
+        has_plain_key = all(type(named.get(name)) in _NUMBERS for name in self.keys)
+        return has_plain_key and not config.pre_hook and run_time.isdisjoint(config.all_kwargs())
+
     def _choice_for(
         self, call: Any, grid: Any, warmup: bool, args: tuple[Any, ...], keywords: dict[str, Any]
     ) -> _Choice:
         key: Any = None
         known: Config | None = self.configs[0]
         config = self.configs[0]
+        named = dict(zip(self.arg_names, args, strict=False), **keywords)
         if len(self.configs) > 1:
-            key, place = self._key(dict(zip(self.arg_names, args, strict=False), **keywords))
+            key, place = self._key(named)
             known = None if warmup and REQUEST.target else self._known(key, place)
             if known is not None:
                 config = known
@@ -213,10 +261,18 @@ class Autotuner(KernelInterface):
                     config = self._choose(key, place, candidates, warmup)
         self.keywords_with(config, keywords)  # which refuses a conflict
         best = origin_of(config)
-        snapshot = copy.copy(self.keys), copy.copy(self.configs), dict(vars(best)), dict(best.kwargs)
-        choice = _Choice(key, self.cache.get(key), best, config.all_kwargs(), config.pre_hook, snapshot)
+        snapshot = (
+            copy.copy(self.keys),
+            copy.copy(self.configs),
+            dict(vars(best)),
+            dict(best.kwargs),
+            self.fn.run,
+            getattr(self.fn, "_dispatcher", None),
+        )
+        is_direct = self._is_direct(config, named)
+        choice = _Choice(key, self.cache.get(key), best, config.all_kwargs(), config.pre_hook, snapshot, is_direct)
         if list(self.keys) != self._choices.keyed:
-            self._choices = Choices(self.arg_names, self.keys, _hashable)
+            self._forget()
         elif known is not None and not warmup:
             self._choices.remember(call, choice)
         return choice
@@ -253,6 +309,8 @@ class Autotuner(KernelInterface):
             with candidates.on_stream():
                 self.pre_hook(candidates.named | config.all_kwargs(), reset_only=True)
         self._choices.table.clear()
+        if self._launches:
+            self._launches.table.clear()
         earlier = self._by_place.get(key, {}) if key in self.cache else {}
         self._by_place[key] = earlier | {None: self.cache.setdefault(key, origin_of(config)), place: config}
         return config
