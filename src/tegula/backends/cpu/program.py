@@ -21,6 +21,7 @@ from tegula.backends.cpu.loops.scratch import Buffer, size_of
 from tegula.backends.cpu.loops.streams import Streams
 from tegula.backends.cpu.loops.sweeps import copy
 from tegula.backends.cpu.loops.tiles import Point, Tiles
+from tegula.backends.cpu.loops.transposition import turned_for
 from tegula.backends.cpu.pool.system import nanoseconds
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 
@@ -164,7 +165,8 @@ class Program:
                 if value.shape and not stays_in_registers:
                     outputs[value] = self._claim(value, homes.get(value), spare if in_order else [])
         if step.shape:
-            self._nest(step, outputs, streams)
+            with turned_for(tiles, step, outputs) as written:
+                self._nest(step, written, streams)
         elif op.name == "dot":
             adds = self.started.get(op.operands[2], tiles.true)
             dot(tiles, op, outputs[op.result], self.loop, adds, self.extents)

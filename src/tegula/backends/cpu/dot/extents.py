@@ -14,7 +14,7 @@ from tegula.backends.cpu.dot.products import Extent
 from tegula.backends.cpu.loops.schedule import is_view
 from tegula.backends.cpu.loops.slopes import ARITHMETIC
 from tegula.backends.cpu.loops.tiles import Tiles
-from tegula.backends.cpu.loops.windows import is_evaluable, leading
+from tegula.backends.cpu.loops.windows import Window, holds, is_evaluable, leading
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 from tegula.ir.ops import OPS
 
@@ -42,15 +42,15 @@ class Extents:
         def needed(axis: int) -> Term:
             if not stores:
                 return code.constant(dot.result.shape[axis])
-            masks = [store.operands[1] for store in stores]
-            return _greatest([self._reach(mask, len(mask.shape) + axis) for mask in masks], dot.result.shape[axis])
+            reaches = [self._reach(store, len(store.operands[0].shape) + axis) for store in stores]
+            return _greatest(reaches, dot.result.shape[axis])
 
         depths = [self._nonzero(a, a.sides[1]), self._nonzero(b, b.sides[0])]
         return Extent(needed(-2), needed(-1), _greatest(depths, a.shape[-1]))
 
     def _nonzero(self, factor: Factor, axis: int) -> Term:
         if factor.load and factor.load.operands[2].constant == 0 and axis in factor.axes:
-            return self._reach(factor.load.operands[1], factor.axes.index(axis))
+            return self._reach(factor.load, factor.axes.index(axis))
         return self._tiles.code.constant(factor.value.shape[axis])
 
     def _stores(self, result: Value) -> list[Op]:
@@ -83,17 +83,21 @@ class Extents:
             return [user.result] if is_view(user) and user.result.shape[-2:] == value.shape[-2:] else []
         return [user.result] if OPS[user.name].elementwise else []
 
-    def _reach(self, mask: Value, axis: int) -> Term:
-        """From where on along the axis the mask is false, as far as its bounds show."""
+    def _reach(self, access: Op, axis: int) -> Term:
+        """From where on along the axis the access is masked off, as far as its bounds show."""
         tiles = self._tiles
-        reach = tiles.code.constant(mask.shape[axis])
-        origin = [tiles.zero.first] * len(mask.shape)
-        for bound in tiles.addresses.bounds(mask) or ():
-            is_plain = all(not atom.value.shape if atom.value else atom.axes == (axis,) for atom in bound.atoms())
-            if is_plain and bound.slope(axis) == -1 and is_evaluable(bound):
-                with self._early([atom.value for atom in bound.atoms() if atom.value]) as are_known:
-                    if are_known:
-                        reach = leading(tiles, [bound], origin, mask.shape, axis).at_most(reach)
+        shape = access.operands[0].shape
+        reach = tiles.code.constant(shape[axis])
+        origin = [tiles.zero.first] * len(shape)
+        for bound, wraps in Window(tiles, access, [axis]).limits():
+            atoms = [atom for each in (bound, *wraps) for atom in each.atoms()]
+            is_plain = all(not atom.value.shape if atom.value else atom.axes == (axis,) for atom in atoms)
+            if not (is_plain and bound.slope(axis) == -1 and is_evaluable(bound)):
+                continue
+            with self._early([atom.value for atom in atoms if atom.value]) as are_known:
+                if are_known:
+                    shorter = leading(tiles, [bound], origin, shape, axis).at_most(reach)
+                    reach = holds(tiles, wraps, origin, shape, [axis]).select(shorter, reach)
         return reach
 
     @contextmanager

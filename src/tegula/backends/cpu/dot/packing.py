@@ -11,19 +11,18 @@ Words that then lie the wrong way round are transposed in registers, a square at
 import math
 from collections.abc import Sequence
 
-from tegula.backends.cpu.code import Function, Term, joined
+from tegula.backends.cpu.code import Term, joined
 from tegula.backends.cpu.dot.instructions import Instruction
 from tegula.backends.cpu.dot.operands import Factor, Layout
 from tegula.backends.cpu.dot.products import PanelProduct, Product, Rows
 from tegula.backends.cpu.elements.conversions import cast, kind_of
-
-_LEAST_SQUARE = 4
+from tegula.backends.cpu.loops.transposition import LEAST_SQUARE, transpose_square
 
 
 def _square_side(product: Product, side: int) -> int:
     """The squares that cover K and another side. It is 0 if they are too small to be worth transposing."""
     square = math.gcd(product.lanes, product.words, side)
-    return square if square >= max(min(_LEAST_SQUARE, product.lanes), 2) else 0
+    return square if square >= max(min(LEAST_SQUARE, product.lanes), 2) else 0
 
 
 def as_rows(a: Factor, corner: Sequence[Term], product: Product, dense: bool = False) -> Rows:
@@ -98,27 +97,6 @@ def _transpose(
     """Writes a matrix of words from its columns. Within a square, the result's rows are `stride` words apart."""
     code = result.code
     kind = instruction.word
-    name = f"transpose.{kind}.{side}.{stride}"
-    if name not in code.module.functions:
-        _write_transposition(Function(code.module, name, ["ptr", "i64", "ptr"]), kind, side, stride)
     with code.loop(0, shape[1], side) as column, code.loop(0, shape[0], side) as row:
-        code.call(name, [columns.at(column).at(row, kind), columns.stride, result.at(layout(row, column), kind)])
-
-
-def _write_transposition(code: Function, kind: str, side: int, stride: int) -> None:
-    source, source_stride, result = code.parameters
-    rows = [code.load(source.at(source_stride * row), kind, side) for row in range(side)]
-    distance = side // 2
-    while distance:  # exchanges the off-diagonal quarters of ever smaller squares
-        low = [lane + side - distance if lane & distance else lane for lane in range(side)]
-        high = [lane + distance for lane in low]
-        for row in range(side):
-            if not row & distance:
-                upper = rows[row]
-                lower = rows[row + distance]
-                rows[row] = upper.shuffle(low, lower)
-                rows[row + distance] = upper.shuffle(high, lower)
-        distance //= 2
-    for row, vector in enumerate(rows):
-        code.store(vector, result.at(row * stride, kind))
-    code.finish()
+        source = columns.at(column).at(row, kind)
+        transpose_square(source, columns.stride, result.at(layout(row, column), kind), stride, kind, side)

@@ -72,7 +72,7 @@ def load_each(pointers: Term, mask: Term, other: Term, volatile: bool = False) -
 
 def store_each(pointers: Term, mask: Term, data: Term) -> None:
     code = pointers.code
-    if pointers.lanes > 1 and _has_masked_gather(data):
+    if pointers.lanes > 1 and (mask.number == 1 or _has_masked_gather(data)):
         scatter(*pointers.together(mask, data))
     else:
         code.each_lane(code.store, [data, pointers], mask)

@@ -9,6 +9,7 @@ Each op goes as late as it can, into the nest of its first user. A softmax becom
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from tegula.backends.cpu.loops.slopes import ARITHMETIC, Slopes, is_exact
@@ -73,6 +74,14 @@ class Scheduler:
     def innermost(self, shape: Shape) -> int:
         """The axis along which stored tiles of this shape are consecutive. The others keep their order."""
         return self._innermost.get(shape, _last_axis(shape))
+
+    @contextmanager
+    def stored_along(self, shape: Shape, axis: int) -> Iterator[None]:
+        """For code that has transposed all the tiles of this shape that it uses."""
+        before = self.innermost(shape)
+        self._innermost[shape] = axis
+        yield
+        self._innermost[shape] = before
 
     def _choose_innermost(self, kernel: Kernel) -> dict[Shape, int]:
         """As most accesses of a shape lie in global memory, unless an op needs its tiles in row-major order."""

@@ -6,13 +6,13 @@ A test of those bounds at run time picks the loop that needs no mask.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tegula.backends.cpu.code import Term
 from tegula.backends.cpu.loops.tiles import Coordinate, Tiles
 from tegula.ir.nodes import Op, Value
 from tegula.ir.types import I32, MOST_ELEMENTS, Pointer, Shape
-from tegula.passes.analysis.forms import INDICES
+from tegula.passes.analysis.forms import INDICES, source_axes
 from tegula.passes.analysis.polynomials import Atom, Polynomial
 
 _MOST_BITS = 128
@@ -45,11 +45,48 @@ class Window:
 
     def _bounds_of(self, mask: Value) -> list[Polynomial] | None:
         """Within these, the mask is true."""
-        if (found := self.tiles.addresses.bounds(mask)) is None:
+        whole = self._linear_bounds(mask, self.axes)
+        if whole is not None:
+            return whole
+        bounds: list[Polynomial] = []
+        for part, axes in self._conjuncts(mask, self.axes):
+            found = self._linear_bounds(part, axes)
+            if found is None:  # it may still be the same all along the window, as a gathered row's mask is
+                found = self._if_usable([self.tiles.addresses.opaque(part).renamed(axes) - 1])
+            if found is None:
+                return None
+            bounds += found
+        return bounds
+
+    def _linear_bounds(self, part: Value, axes: Sequence[int]) -> list[Polynomial] | None:
+        if (found := self.tiles.addresses.bounds(part)) is None:
             return None
         wraps: list[Polynomial] = []
-        bounds = [self._linear(bound.renamed(self.axes), wraps) for bound in found] + wraps
+        bounds = [self._linear(bound.renamed(axes), wraps) for bound in found]
+        return self._if_usable(bounds + wraps)
+
+    def _if_usable(self, bounds: list[Polynomial]) -> list[Polynomial] | None:
+        mask = self.op.operands[1]
         return bounds if all(self._usable(each, mask) and is_evaluable(each) for each in bounds) else None
+
+    def _conjuncts(self, mask: Value, axes: Sequence[int]) -> Iterator[tuple[Value, Sequence[int]]]:
+        """Masks that are all true exactly where this one is, each with the window's axis for each of its own."""
+        op = mask.op if self.tiles.is_lazy(mask) and set(axes) & set(self.along) else None
+        if op and op.name == "and":
+            for part in op.operands:
+                yield from self._conjuncts(part, axes)
+        elif op and op.name in ("broadcast", "reshape", "transpose"):
+            moved = [axes[axis] if axis >= 0 else -1 for axis in source_axes(op) or ()]
+            yield from self._conjuncts(op.operands[0], moved)
+        else:
+            yield mask, axes
+
+    def limits(self) -> Iterator[tuple[Polynomial, list[Polynomial]]]:
+        """Bounds outside which the mask is false. Each is that only if the further bounds beside it hold throughout."""
+        for part, axes in self._conjuncts(self.op.operands[1], self.axes):
+            for bound in self.tiles.addresses.bounds(part) or ():
+                wraps: list[Polynomial] = []
+                yield self._linear(bound.renamed(axes), wraps), wraps
 
     def _usable(self, form: Polynomial, source: Value) -> bool:
         # The tiles that a lazy tile is made from are kept for as long as it is. Any other may be gone.

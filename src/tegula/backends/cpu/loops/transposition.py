@@ -1,0 +1,89 @@
+"""Transposes in registers, a square of vectors at a time."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from tegula.backends.cpu.code import Function, Term
+from tegula.backends.cpu.elements.conversions import stored_kind
+from tegula.backends.cpu.loops.schedule import Step
+from tegula.backends.cpu.loops.scratch import Buffer, size_of
+from tegula.backends.cpu.loops.tiles import Tiles
+from tegula.ir.nodes import Value
+
+LEAST_SQUARE = 4
+
+
+def transpose_square(source: Term, source_bytes: Term, result: Term, stride: int, kind: str, side: int) -> None:
+    """The source's rows are `source_bytes` apart, and the result's are `stride` elements apart."""
+    code = result.code
+    name = f"transpose.{kind}.{side}.{stride}"
+    if name not in code.module.functions:
+        _write_transposition(Function(code.module, name, ["ptr", "i64", "ptr"]), kind, side, stride)
+    code.call(name, [source, source_bytes, result])
+
+
+def _write_transposition(code: Function, kind: str, side: int, stride: int) -> None:
+    source, source_stride, result = code.parameters
+    rows = [code.load(source.at(source_stride * row), kind, side) for row in range(side)]
+    distance = side // 2
+    while distance:  # exchanges the off-diagonal quarters of ever smaller squares
+        low = [lane + side - distance if lane & distance else lane for lane in range(side)]
+        high = [lane + distance for lane in low]
+        for row in range(side):
+            if not row & distance:
+                upper = rows[row]
+                lower = rows[row + distance]
+                rows[row] = upper.shuffle(low, lower)
+                rows[row + distance] = upper.shuffle(high, lower)
+        distance //= 2
+    for row, vector in enumerate(rows):
+        code.store(vector, result.at(row * stride, kind))
+    code.finish()
+
+
+@contextmanager
+def turned_for(tiles: Tiles, step: Step, outputs: Mapping[Value, Buffer]) -> Iterator[Mapping[Value, Buffer]]:
+    """Lets a nest whose vectors run across its stored tiles work on transposed copies. It gives the outputs to write.
+
+    The nest would otherwise gather and scatter them, an element at a time.
+    """
+    shape = step.shape
+    assert shape
+    stored_axis = tiles.scheduler.innermost(shape)
+    if step.axis is None or step.axis == stored_axis or not _is_worth_turning(step, stored_axis):
+        yield outputs
+        return
+    inputs = {value: tiles.buffers[value] for value in step.reads if value.shape == shape and value.op not in step.ops}
+    results = [value for value in outputs if value.shape == shape]
+    copies = {value: tiles.arena.take(size_of(value.type)) for value in (*inputs, *results)}
+    for value, buffer in inputs.items():
+        _transpose(tiles, value, buffer, copies[value], stored_axis, step.axis)
+        tiles.buffers[value] = copies[value]
+    with tiles.scheduler.stored_along(shape, step.axis):
+        yield {value: copies.get(value, buffer) for value, buffer in outputs.items()}
+    tiles.buffers |= inputs
+    for value in results:
+        _transpose(tiles, value, copies[value], outputs[value], step.axis, stored_axis)
+    for buffer in copies.values():
+        tiles.arena.give_back(buffer)
+
+
+def _is_worth_turning(step: Step, stored_axis: int) -> bool:
+    assert step.shape and step.axis is not None
+    sides = (step.shape[step.axis], step.shape[stored_axis])
+    is_matrix = math.prod(sides) == math.prod(step.shape)
+    # A reshape takes its elements in the order in which they are stored.
+    return is_matrix and math.gcd(*sides) % LEAST_SQUARE == 0 and all(op.name != "reshape" for op in step.ops)
+
+
+def _transpose(tiles: Tiles, value: Value, source: Buffer, result: Buffer, source_axis: int, result_axis: int) -> None:
+    code = tiles.code
+    kind = stored_kind(value.element)
+    width = value.shape[source_axis]
+    height = value.shape[result_axis]
+    side = math.gcd(width, height, code.machine.lanes)
+    row_bytes = code.constant(width * value.element.size)
+    with code.loop(0, height, side) as row, code.loop(0, width, side) as column:
+        first = tiles.pointer(source).at(row * width + column, kind)
+        transpose_square(first, row_bytes, tiles.pointer(result).at(column * height + row, kind), height, kind, side)
