@@ -33,8 +33,8 @@ def squared(target, dtype):
 
 @pytest.fixture
 def pretend(monkeypatch):
-    def have(target, is_granted=True):
-        monkeypatch.setattr(machine, "_host_flags", lambda: machine_for(target).flags)
+    def have(target, is_granted=True, also=frozenset()):
+        monkeypatch.setattr(machine, "_host_flags", lambda: machine_for(target).flags | also)
         monkeypatch.setattr(machine, "_is_granted_amx", lambda: is_granted)
         machine.host_machine.cache_clear()
 
@@ -47,11 +47,17 @@ def test_stored_numbers_keep_their_machines():
     assert [each.name for each in MACHINES][: len(names)] == names
 
 
+@pytest.mark.parametrize("name", [each.name for each in MACHINES if each.architecture == "x86_64"])
+def test_a_processor_gets_all_that_it_has(pretend, name):
+    pretend(f"cpu:{name}")
+    assert machine.host_machine().name == name
+
+
 def test_where_the_system_refuses_amx_vectors_serve_and_code_for_it_is_refused(pretend):
     artifact = squared("cpu:amx", ml_dtypes.bfloat16)
-    pretend("cpu:amx", is_granted=False)
-    assert machine.host_machine().name == "avx512"
-    with pytest.raises(DeviceError, match=r"compiled for cpu:amx.*system refuses the use of AMX.*cpu:avx512"):
+    pretend("cpu:amx", is_granted=False, also={"avx512bf16"})
+    assert machine.host_machine().name == "avx512vnni"
+    with pytest.raises(DeviceError, match=r"compiled for cpu:amx.*system refuses the use of AMX.*cpu:avx512vnni"):
         cpu_device().load(artifact)
 
 

@@ -59,7 +59,7 @@ MACHINES = (
     _AVX2.extended("avxvnni", "avxvnni"),
     _AVX512_VNNI,
     _AVX512_BF16,
-    _AVX512_BF16.extended("amx", "amx-tile", "amx-bf16", "amx-int8"),
+    _AVX512_VNNI.extended("amx", "amx-tile", "amx-bf16", "amx-int8"),
 )
 
 # Linux saves the tile registers only for a process that has asked: arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA).
@@ -108,8 +108,9 @@ def least_machine(machine: Machine, features: Set[str]) -> Machine:
 
 @cache
 def host_machine() -> Machine:
+    """The one with most features. But on a processor with AMX, AVX-512 BF16 is slower than widening to float32."""
     for machine in sorted(MACHINES, key=lambda each: len(each.flags), reverse=True):
-        if not machine.extensions and runs_here(machine):
+        if runs_here(machine) and not (machine is _AVX512_BF16 and "amx-tile" in _host_flags()):
             return machine
     raise DeviceError(f"the CPU back end needs x86-64 or ARM64, not {platform.machine()}. Set TEGULA_INTERPRET=1.")
 

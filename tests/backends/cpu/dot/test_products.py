@@ -97,7 +97,7 @@ def test_every_extension_gives_the_exact_product(target, dtype, instruction, sha
 @on_x86
 @pytest.mark.parametrize(
     ("shape", "dtype", "how"),
-    [((17, 16, 8), "i1", "by VNNI"), ((32, 16, 6), "i1", "by pmaddwd"), ((32, 24, 8), "bfloat16", "in f32")],
+    [((17, 16, 8), "i1", "by VNNI"), ((32, 16, 6), "i1", "by pmaddwd"), ((32, 16, 4), "bfloat16", "in f32")],
 )
 def test_a_shape_that_does_not_fit_the_tile_registers_takes_the_next_instruction(shape, dtype, how):
     assert how in check("cpu:amx", shape, "CC", dtype)

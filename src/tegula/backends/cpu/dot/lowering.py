@@ -28,6 +28,7 @@ _STRIP = 64  # rows
 
 # Up to so many rows of A read B too few times to repay packing it:
 _FEW_ROWS = 12
+_FEW_FOR_STREAMS = 16  # if B has long rows that can be read in place
 _FEW_FOR_COLUMNS = 8  # if B lies by columns
 _FEW_FOR_DEEP = 4  # if packing would allow a deeper instruction
 
@@ -87,8 +88,10 @@ def _choose(machine: Machine, b: Factor, total: Scalar, m: int) -> Product:
         # Adding up the lanes of every element of C must cost less than transposing B would.
         if m <= _FEW_FOR_COLUMNS and k % lanes == 0 and k >= m * lanes:
             return ColumnProduct(machine, plain, m, n, k, b.value.scalar)
-    elif m <= _FEW_ROWS and n % lanes == 0:
-        return RowProduct(machine, plain, m, n, k, b.value.scalar)
+    elif n % lanes == 0:
+        streams = n >= _MANY_COLUMNS and b.may_stay(b.value.scalar)
+        if m <= (_FEW_FOR_STREAMS if streams else _FEW_ROWS):
+            return RowProduct(machine, plain, m, n, k, b.value.scalar)
     return packed
 
 
