@@ -13,8 +13,7 @@ _LEAST_SIDE = 16
 _THIN = 16  # rows
 # From large tiles, which pack B least often, to those that give every thread some work.
 _RESULTS = ((512, 256), (256, 256), (128, 256), (128, 128), (64, 128), (64, 64), (16, 64), (16, 16))
-_STEP_BYTES = 512  # along K. Packed B must share the second cache with the sums
-_AMX_STEP_BYTES = 1024
+_STEP_BYTES = 512  # along K, as they are multiplied. Packed B must share the second cache with the sums
 _LONGEST_RUN = 4096  # elements
 _THIN_SUMS = 8192  # which pass through the first cache for every few rows of B
 
@@ -42,11 +41,8 @@ def tiles_for(problem: Problem, target: str) -> list[Sides]:
     n = max(problem.ns, default=0)
     if m <= _THIN and not problem.windowed:
         return _thin_tiles(_covering(m, _THIN, least=1), n, problem)
-    # AMX takes so little time for a step that loading and storing the sums would weigh, so its steps are deeper.
-    if _uses_amx(target, problem):
-        depth = _depth(problem.k, _AMX_STEP_BYTES // problem.element.size)
-    else:
-        depth = _depth(problem.k, _STEP_BYTES // max(problem.element.size, 4))
+    size = problem.element.size if _uses_amx(target, problem) else max(problem.element.size, 4)
+    depth = _depth(problem.k, _STEP_BYTES // size)
     tiles = ((_covering(m, rows), _covering(n, columns), depth) for rows, columns in _RESULTS)
     return list(dict.fromkeys(tiles))
 
@@ -57,4 +53,4 @@ def _thin_tiles(rows: int, n: int, problem: Problem) -> list[Sides]:
         longest = _LONGEST_RUN if problem.k % 64 == 0 else 256
         return [(rows, _covering(n, 16 if rows <= 4 else 64), _covering(problem.k, min(longest, _THIN_SUMS // rows)))]
     longest = _LONGEST_RUN if n % 64 == 0 else 512
-    return [(rows, _covering(n, min(longest, _THIN_SUMS // rows)), _covering(problem.k, 32))]
+    return [(rows, _covering(n, min(longest, _THIN_SUMS // rows)), _covering(problem.k, 64))]
