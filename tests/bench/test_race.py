@@ -1,3 +1,4 @@
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from tegula.bench.machine import Machine
 from tegula.bench.race import race, take_turns
 from tegula.driver import devices
 from tegula.driver.cuda.device import cuda_device
+from tests.driver.recorder import Recorder
 
 
 @pytest.fixture
@@ -49,6 +51,19 @@ def test_a_gpus_clock_is_recorded():
     pytest.importorskip("cuda.bindings.nvml")
     outcome = race(Machine(cuda_device(0)), "row", Contest({"subject": int}), 3)
     assert 100 < outcome.megahertz < 5000
+
+
+def test_the_clock_is_read_whatever_the_bindings_call_it(monkeypatch):
+    nvml = SimpleNamespace(
+        NvmlError=OSError,
+        init_v2=int,
+        device_get_handle_by_pci_bus_id_v2={"0000:1B:00.0": 7}.get,
+        device_get_clock_info=lambda *asked: {(7, 1): 1980}[asked],
+    )
+    monkeypatch.setitem(sys.modules, "cuda.bindings.nvml", nvml)
+    gpu = Recorder()
+    monkeypatch.setattr(gpu.driver, "cuDeviceGetPCIBusId", lambda *_: (0, b"0000:1B:00.0\0  "), raising=False)
+    assert Machine(gpu).megahertz() == 1980
 
 
 def test_only_right_entrants_are_timed(machine):

@@ -23,6 +23,7 @@ from tegula.version import VERSION
 
 _PACKAGES = ("numpy", "llvmlite", "torch", "triton", "cuda-bindings", "nvidia-cuda-nvrtc")
 _BUS_ID_BYTES = 32
+_MULTIPROCESSOR_CLOCK = 1  # NVML_CLOCK_SM, whose name differs between releases of cuda-bindings
 _BLAS_THREAD_SETTERS = (
     "scipy_openblas_set_num_threads64_",
     "openblas_set_num_threads64_",
@@ -98,7 +99,7 @@ class Machine:
             context = self.device.context
             bus = context.call("cuDeviceGetPCIBusId", _BUS_ID_BYTES, context.call("cuDeviceGet", self.index))
             handle = nvml.device_get_handle_by_pci_bus_id_v2(bus.partition(b"\0")[0].decode())
-            return nvml.device_get_clock_info(handle, nvml.ClockType.SM)
+            return nvml.device_get_clock_info(handle, _MULTIPROCESSOR_CLOCK)
         return None
 
     @property
