@@ -51,6 +51,29 @@ def test_shared_trips_give_the_whole_sum(backend, tile, blocks, k, kind):
     assert_equal(c, np.maximum(total + bias, 0))
 
 
+def test_a_tile_that_every_trip_loads_again_reaches_blocks_with_fewer_trips(backend):
+    @tegula.jit
+    def kernel(a, b, c, steps):
+        square = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+        total = tl.zeros((64, 64), tl.float32)
+        for step in tl.range(steps, split_ctas=True):
+            total = tl.dot(tl.load(a + step * 4096 + square), tl.load(b + square), total)
+        tl.store(c + square, total)
+
+    a = small_integers(5, 64, 64)
+    b = small_integers(64, 64)
+    c = np.zeros((64, 64), np.float32)
+    kernel[(1,)](a.astype(np.float16), b.astype(np.float16), c, 5, num_ctas=2)
+    assert_equal(c, a.sum(0) @ b)
+
+
+def test_a_sum_that_shared_memory_cannot_hold_is_divided_instead():
+    arguments = (*operands(256, 256, 128), 256, 128, 256, 256)
+    explanation = product.for_target("sm_90a").compile(*arguments, num_ctas=2, num_warps=8).explain()
+    assert "shared memory cannot hold a block's whole sum" in explanation
+    assert "2 blocks share the" in explanation
+
+
 def explained(kind, **options):
     compiled = product.for_target("sm_90a").compile(*operands(128, 128, 1024), 128, 1024, 128, 128, kind, **options)
     return compiled.explain()

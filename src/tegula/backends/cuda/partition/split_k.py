@@ -7,6 +7,7 @@
 The partial sums are added in the order of the blocks, so a result has the same bits in every run.
 """
 
+import math
 from dataclasses import replace
 
 from tegula.backends.cuda.notes import Notes
@@ -31,7 +32,7 @@ def split_trips(kernel: Kernel, target: Target, notes: Notes) -> None:
     for axis in (-2, -1):
         trial = kernel.copy()
         try:
-            _split(trial, axis, blocks)
+            _split(trial, axis, blocks, target)
         except Unsplittable as reason:
             reasons.append(reason)
             continue
@@ -47,10 +48,11 @@ def _hinted_loop(kernel: Kernel) -> Op | None:
     return next((op for op in kernel.body.walk() if op.name == "for" and op["split_ctas"]), None)
 
 
-def _split(kernel: Kernel, axis: int, blocks: int) -> None:
+def _split(kernel: Kernel, axis: int, blocks: int, target: Target) -> None:
     loop = _hinted_loop(kernel)
     assert loop
     _check_loop(kernel, loop)
+    _check_room(loop, target)
     sums = _sum_over_cluster(kernel, loop, axis)
     ties = Ties(kernel)
     dimension = Dimension()
@@ -78,6 +80,17 @@ def _check_loop(kernel: Kernel, loop: Op) -> None:
     pairs = list(zip(body.arguments[1:], body.results, strict=True))
     if not pairs or not all(_is_sum(carried, advanced, body, users) for carried, advanced in pairs):
         raise Unsplittable("the loop must carry nothing but sums of tiles, in 32 bits or more, and never read them")
+
+
+def _check_room(loop: Op, target: Target) -> None:
+    """A block shows a whole sum at once. That may have to lie above one stage of its rings, and their barriers."""
+    factors = {factor for op in loop.walk() if op.name == "dot" for factor in op.operands[:2]}
+    if max(map(_bytes_of, loop.results)) + sum(map(_bytes_of, factors)) >= target.shared_bytes:
+        raise Unsplittable("shared memory cannot hold a block's whole sum")
+
+
+def _bytes_of(tile: Value) -> int:
+    return math.prod(tile.shape) * tile.element.size
 
 
 def _is_sum(carried: Value, advanced: Value, body: Region, users: dict[Value, list[Op | Region]]) -> bool:

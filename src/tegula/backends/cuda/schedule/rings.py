@@ -27,6 +27,9 @@ def multicasts(group: Group, load: Op, kernel: Kernel) -> bool:
     blocks = cluster_size(kernel.body)
     if blocks == 1 or group.filler != "producer":
         return False
+    # Blocks that share a loop's trips do not all make as many.
+    if any(op.name == "reduce_scatter" for op in kernel.body.walk()):
+        return False
     tile = SharedTile(load.result.element, load.result.shape, group.axes[group.loads.index(load)])
     return box_rows(tile, blocks) is not None and not _depends_on_rank(load, kernel)
 
