@@ -243,6 +243,13 @@ def test_a_filter_of_one_tap_in_any_layout(interpreted, layout):
     Case(3, 5, 7, (4, 1, 6), (1, 1, 1), layouts=(layout,) * 3).check("features image")
 
 
+def test_output_padding_lengthens_the_image_under_one_tap(interpreted):
+    x, w, bias = (torch.from_numpy(small_integers(*shape)) for shape in ((2, 3, 4, 5), (3, 2, 1, 1), (2,)))
+    options = {"output_padding": (1, 2), "dilation": 3}
+    wanted = torch.nn.functional.conv_transpose2d(x, w, bias, **options)
+    assert_array_equal(ops.conv_transpose(x, w, bias, **options), wanted)
+
+
 def test_a_filter_of_one_tap_reads_a_channels_first_image_in_place(backend, copies_pay):
     with recording() as record:
         Case(3, 64, 128, (8, 9), (1, 1), layouts=("first",) * 3, dtype=BF16).check("features image")

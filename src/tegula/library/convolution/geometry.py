@@ -52,6 +52,11 @@ class Axis(NamedTuple):
     def extent(self) -> int:
         return (self.taps - 1) * self.dilation + 1
 
+    @property
+    def is_pointwise(self) -> bool:
+        """The sizes count too, since with a dilation `output_padding` may lengthen the image under a single tap."""
+        return (self.taps, self.stride, self.padding) == (1, 1, 0) and self.size == self.side
+
 
 class Geometry(NamedTuple):
     batch: int

@@ -60,7 +60,7 @@ def plan_convolution(
 
 def _as_product(this: _Pass, geometry: Geometry, arrays: tuple[Operand, ...]) -> Any:
     """A filter of one tap is a matrix that multiplies each image. `matmul` reads channels-first ones with no copy."""
-    is_pointwise = all((axis.taps, axis.stride, axis.padding) == (1, 1, 0) for axis in geometry.axes)
+    is_pointwise = all(axis.is_pointwise for axis in geometry.axes)
     if not is_pointwise or geometry.groups > 1 or isinstance(this.config, Config):
         return None
     source = packing.merged(arrays[0], 1, -1)
