@@ -58,6 +58,18 @@ def test_torch_compile_with_symbolic_sizes(name):
     case.check([result.detach(), *torch.autograd.grad(result.square().sum(), tensors)])
 
 
+def test_torch_compile_with_a_flag_that_depends_on_a_size():
+    def attend(q, k):
+        return ops.attention(q, k, k, is_causal=q.shape[2] > 2)
+
+    torch.compiler.reset()
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
+    k = torch.linspace(-1, 1, 48).reshape(1, 1, 6, 8)
+    for queries in 3, 2:
+        q = torch.ones(1, 1, queries, 8)
+        torch.testing.assert_close(compiled(q, k), references.attention(q, k, k, queries > 2))
+
+
 @each_op
 def test_jax_under_jit_grad_and_vmap(name):
     jax = pytest.importorskip("jax")
@@ -97,8 +109,17 @@ def test_forward_mode_through_attention():
     case.check([jax.jvp(case.function, arrays, arrays)[1]], case.expected_tangents()[:1])
 
 
+def test_tensorflows_forward_mode_through_attention():
+    tf = pytest.importorskip("tensorflow")
+    case = CASES["attention"].case(tf.constant)
+    tensors = list(map(tf.constant, case.arrays()))
+    with tf.autodiff.ForwardAccumulator(tensors, tensors) as accumulator:
+        result = case.function(*tensors)
+    case.check([accumulator.jvp(result)], case.expected_tangents()[:1])
+
+
 def test_a_second_derivative_through_attention_is_refused():
     q = torch.ones(1, 1, 2, 8, requires_grad=True)
     [gradient] = torch.autograd.grad(ops.attention(q, q, q).sum(), q, create_graph=True)
-    with pytest.raises(LaunchError, match="attention's gradient has no gradient rule"):
+    with pytest.raises(LaunchError, match="attention has no second derivative"):
         gradient.sum().backward()

@@ -144,6 +144,39 @@ def test_the_tangent_of_some_operands(backend, dtype):
     assert_near(found, wanted, TOLERANCES[dtype])
 
 
+@pytest.mark.parametrize("jacobian", [torch.func.jacrev, torch.func.jacfwd])
+def test_the_jacobian_of_a_single_sequence(jacobian):
+    """Its rows share one lse, which then has a stride of 0."""
+    given = operands(np.random.default_rng(0), 1, 2, 1, 3, 4, 2, 2, torch.float64)
+    with planned_for(H100):
+        found = jacobian(ops.attention, (0, 1, 2))(*given)
+    torch.testing.assert_close(found, jacobian(references.attention, (0, 1, 2))(*given))
+
+
+@on_interpreter
+def test_hooks_may_give_the_saved_tensors_another_layout(backend):
+    q, k, v = operands(np.random.default_rng(0), 2, 2, 1, 3, 4, 2, 2, torch.float64)
+    q.requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.mT.contiguous(), lambda x: x.mT):
+        out = ops.attention(q, k, v)
+    wanted = torch.autograd.grad(references.attention(q, k, v).sum(), q)
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), q), wanted)
+
+
+def test_vmap_over_no_queries_with_shared_keys():
+    k = torch.ones(2, 1, 3, 4)
+    assert torch.vmap(lambda q: ops.attention(q, k, k))(torch.ones(0, 2, 1, 5, 4)).shape == (0, 2, 1, 5, 4)
+
+
+@on_interpreter
+@pytest.mark.parametrize("slices", [1, 2])
+def test_a_query_with_no_keys_gives_zeros_beside_an_infinite_value(backend, slices):
+    q = torch.ones(1, 1, 3, 8)
+    options = {"is_causal": True, "lengths": torch.tensor([1], dtype=torch.int32)}
+    found = ops.attention(q, q, q * math.inf, config=tegula.Config({"SPLIT_K": slices}), **options)
+    assert found[0, 0, :, 0].tolist() == [0, 0, math.inf]
+
+
 @on_interpreter
 def test_the_result_is_stored_as_q_is(backend):
     q = torch.ones(2, 5, 3, 8).transpose(1, 2)

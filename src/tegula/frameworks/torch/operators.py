@@ -23,6 +23,7 @@ DTYPES = {scalar: getattr(torch, scalar.numpy) for scalar in SCALARS.values()}
 ELEMENTS = {dtype: scalar for scalar, dtype in DTYPES.items()}
 PLAIN = torch.Tensor.__torch_dispatch__
 _SIZE = "<symbolic size>"  # stands in the text for a number that a graph computes as it runs
+_GUARDED = {torch.SymFloat: float, torch.SymBool: bool}  # these take their present values, which the graph guards
 _AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
 
 # Every call asks these. The public ways, where there are any, cost a microsecond each.
@@ -81,8 +82,10 @@ def to_arguments(called: Call) -> tuple[str, list[Any]]:
     sizes: list[Any] = []
 
     def hoisted(option: Any) -> Any:
+        if type(option) in _GUARDED:
+            return _GUARDED[type(option)](option)
         if not isinstance(option, torch.SymInt):
-            return float(option) if isinstance(option, torch.SymFloat) else option  # which the graph then guards
+            return option
         sizes.append(option)
         return _SIZE
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from tegula.errors import LaunchError
 from tegula.library.attention import planner, shapes
 from tegula.library.operators import Backward, Forward, Operator, always
 from tegula.library.rules import derived_config
@@ -25,6 +26,15 @@ def _tangent(given: Forward) -> Sequence[Any]:
     return *framework.call(_TANGENT, (*given.inputs, *given.results, *tangents), given.options), None
 
 
+def _transposed_gradient(given: Backward) -> Sequence[Any]:
+    """The gradients are linear in the result's gradient. TensorFlow finds tangents by transposing that map."""
+    *primals, _ = given.inputs
+    if any(given.wanted[: len(primals)]):
+        raise LaunchError("attention has no second derivative")
+    [tangent] = given.framework.call(_TANGENT, (*primals, *given.gradients), given.options)
+    return *[None] * len(primals), tangent
+
+
 ATTENTION = Operator(
     "attention",
     ("q", "k", "v", "lengths"),
@@ -41,7 +51,6 @@ ATTENTION = Operator(
     autocasts=True,
 )
 
-# These have no rules, so a second derivative through attention is an error.
 Operator(
     _GRADIENTS,
     ("q", "k", "v", "lengths", "the result", "lse", "the result's gradient"),
@@ -50,6 +59,7 @@ Operator(
     planner=planner.plan_gradients,
     optional=("lengths",),
     outputs=("dq", "dk", "dv"),
+    gradient=_transposed_gradient,
     batched=partial(shapes.batched_by_sequences, _GRADIENTS),
 )
 Operator(

@@ -76,6 +76,7 @@ def attend(
         values = load_keys(v, v_layout, (*place, start), length, STEP, V_DIM)
         weighted = tl.dot(weights.to(values.dtype), values, weighted * correction[:, None], PRECISION, out_dtype=SUM)
         largest = new_largest
+    weighted = tl.where(total[:, None] == 0, 0, weighted)  # a query with no keys may have met an infinite value
     return weighted * reciprocal(total)[:, None], largest + tl.log2(total)
 
 

@@ -9,7 +9,7 @@ from tegula.library.attention.configurations import MOST_SLICES, Work, ranked_ba
 from tegula.library.attention.shapes import AttentionOptions
 from tegula.library.planning.arithmetic import arithmetic_of
 from tegula.library.planning.copies import is_worth_repacking, plan_copy, pointer_layout, repacked, staged
-from tegula.library.planning.operands import Operand, round_up
+from tegula.library.planning.operands import Operand, merge_axes, round_up
 from tegula.library.planning.plans import Plan
 from tegula.runtime.arithmetic import cdiv, next_power_of_2
 
@@ -71,6 +71,15 @@ def _layouts(*operands: Operand) -> tuple[Any, ...]:
     return tuple(operand.layout for operand in operands)
 
 
+def _row_major(plan: Plan, lse: Operand) -> Operand:
+    """The kernels take no strides for lse, but vmap broadcasts it, and a hook may hand it back in any layout."""
+    if merge_axes(lse.shape, [lse.strides]) == ((math.prod(lse.shape),), [(1,)]):
+        return lse
+    copy = plan.allocate("the copy of lse", lse.shape, lse.element)
+    plan_copy(plan, lse, copy)
+    return copy
+
+
 def _fuses(plan: Plan, scale: float) -> bool:
     """Only fast tensor cores make one instruction count. The scale must be positive, and a normal float32."""
     return plan.on_gpu and plan.inputs[0].element.size == 2 and scale > 2**-100
@@ -129,6 +138,7 @@ def plan_gradients(plan: Plan, options: AttentionOptions) -> None:
     for_keys = shared.keywords | tiles["keys"] | {"MASKED": shared.is_masked(tiles["keys"]["BLOCK"])}
     for_queries = shared.keywords | tiles["queries"] | {"MASKED": shared.is_masked(tiles["queries"]["STEP"])}
     q, k, v, dout = map(shared.readable, (q, k, v, dout))
+    lse = _row_major(plan, lse)
 
     batches, heads, queries, _ = q.shape
     rows = round_up(queries, math.lcm(for_keys["STEP"], _ROWS))
@@ -159,6 +169,6 @@ def plan_tangent(plan: Plan, options: AttentionOptions) -> None:
     shared = _Pass(plan, options)
     keywords = shared.keywords | tangent_tile(shared.work, plan.device)
     grid = cdiv(q.shape[2], keywords["BLOCK"]), q.shape[1], q.shape[0]
-    arrays = (q, k, v), tuple(tangents), lengths, out, lse, dout
+    arrays = (q, k, v), tuple(tangents), lengths, out, _row_major(plan, lse), dout
     layouts = _layouts(q, k, v), _layouts(*tangents), out.layout, dout.layout
     plan.launch(derivatives.tangent, grid, arrays, *layouts, *shared.masking, shared.scale, **keywords)

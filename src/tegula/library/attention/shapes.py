@@ -101,7 +101,7 @@ def batched_by_sequences(
     name: str, framework: MappingFramework, stacks: Sequence[Any], options: Any, shapes: Sequence[Any]
 ) -> list[Any]:
     """vmap's axis joins the batch, which is the first axis of every array."""
-    count = max(stack.shape[0] for stack in stacks if stack is not None)
+    count = next((stack.shape[0] for stack in stacks if stack is not None and stack.shape[0] != 1), 1)
 
     def joined(stack: Any) -> Any:
         _, batches, *rest = stack.shape
