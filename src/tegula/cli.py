@@ -108,8 +108,8 @@ def bench(
     chart: Annotated[Path | None, Option(help="Draw the speed-ups into this .png, .svg or .pdf file.")] = None,
 ) -> None:
     """Check and time Tegula beside its peers."""
-    from tegula.bench.machine import Machine
-    from tegula.bench.session import Settings, run_suites
+    from tegula.bench.machine import BenchMachine
+    from tegula.bench.session import SessionSettings, run_suites
     from tegula.bench.suites import SUITES
 
     if not suites:
@@ -117,8 +117,10 @@ def bench(
     if unknown := [name for name in suites if name not in (*SUITES, "all")]:
         raise TegulaError(f"there is no suite {unknown[0]!r}. The suites are {', '.join(SUITES)}.")
     chosen = SUITES if "all" in suites else {name: SUITES[name] for name in suites}
-    settings = Settings(quick, only, turns, threads, folder, save, compare, fail_on_regression, tolerance / 100, chart)
-    if faults := run_suites(_console(), Machine(_device(device), seed), chosen, settings):
+    settings = SessionSettings(
+        quick, only, turns, threads, folder, save, compare, fail_on_regression, tolerance / 100, chart
+    )
+    if faults := run_suites(_console(), BenchMachine(_device(device), seed), chosen, settings):
         raise TegulaError("\n  ".join(["the benchmark failed", *faults]))
 
 
@@ -271,11 +273,11 @@ def clear() -> None:
 def info() -> None:
     """Show the versions, the devices and the cache."""
     from tegula.backends.cuda import nvrtc
-    from tegula.bench.machine import Machine, versions
+    from tegula.bench.machine import BenchMachine, versions
 
     *gpus, cpu = tegula.driver.devices()
-    facts = versions() | {"cpu": Machine(cpu).hardware()}
-    facts |= {f"cuda:{index}": f"{Machine(gpu).hardware()}, {gpu.target}" for index, gpu in enumerate(gpus)}
+    facts = versions() | {"cpu": BenchMachine(cpu).hardware()}
+    facts |= {f"cuda:{index}": f"{BenchMachine(gpu).hardware()}, {gpu.target}" for index, gpu in enumerate(gpus)}
     if not gpus:
         facts["cuda"] = "no NVIDIA GPU with a working driver was found"
     try:

@@ -7,7 +7,7 @@ import pytest
 
 from tegula.bench import race as racing
 from tegula.bench.contest import Absent, Contest
-from tegula.bench.machine import Machine
+from tegula.bench.machine import BenchMachine
 from tegula.bench.race import race, take_turns
 from tegula.driver import devices
 from tegula.driver.cuda.device import cuda_device
@@ -18,7 +18,7 @@ from tests.driver.recorder import Recorder
 def machine(monkeypatch):
     monkeypatch.setattr(racing, "_pause", lambda: None)
     monkeypatch.setattr(racing, "_SHORTEST_TURN", 1e-9)
-    return Machine(devices()[-1])
+    return BenchMachine(devices()[-1])
 
 
 def filling(out, value):
@@ -49,7 +49,7 @@ def test_a_speed_up_is_the_median_of_the_ratios_within_turns(machine):
 @pytest.mark.gpu
 def test_a_gpus_clock_is_recorded():
     pytest.importorskip("cuda.bindings.nvml")
-    outcome = race(Machine(cuda_device(0)), "row", Contest({"subject": int}), 3)
+    outcome = race(BenchMachine(cuda_device(0)), "row", Contest({"subject": int}), 3)
     assert 100 < outcome.megahertz < 5000
 
 
@@ -63,7 +63,7 @@ def test_the_clock_is_read_whatever_the_bindings_call_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings.nvml", nvml)
     gpu = Recorder()
     monkeypatch.setattr(gpu.driver, "cuDeviceGetPCIBusId", lambda *_: (0, b"0000:1B:00.0\0  "), raising=False)
-    assert Machine(gpu).megahertz() == 1980
+    assert BenchMachine(gpu).megahertz() == 1980
 
 
 def test_only_right_entrants_are_timed(machine):
@@ -107,8 +107,8 @@ def test_a_gpu_is_flushed_before_each_turn_and_read_after_the_last(monkeypatch):
     event = SimpleNamespace(record=lambda stream: log.append("event"), elapsed_ms=lambda end: log.append("read") or 4.0)
     gpu = SimpleNamespace(target="sm_90a", processors=132, event=lambda: event)
     gpu.allocate, gpu.fill = lambda size: (256, None), lambda *arguments: log.append("flush")
-    monkeypatch.setattr(Machine, "torch", None)
-    outcome = race(Machine(gpu), "row", Contest({"subject": lambda: log.append("run")}), 2)
+    monkeypatch.setattr(BenchMachine, "torch", None)
+    outcome = race(BenchMachine(gpu), "row", Contest({"subject": lambda: log.append("run")}), 2)
     assert log == ["run", *["flush", "event", "run", "event"] * 2, "read", "read"]
     assert outcome.subject.seconds == 0.004
 

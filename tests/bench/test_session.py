@@ -6,8 +6,8 @@ from rich.console import Console
 
 from tegula.bench import results
 from tegula.bench.contest import Absent, Contest, Row, Suite
-from tegula.bench.machine import Machine
-from tegula.bench.session import Settings, run_suites
+from tegula.bench.machine import BenchMachine
+from tegula.bench.session import SessionSettings, run_suites
 from tegula.driver import devices
 from tegula.errors import FormatError, TegulaError
 
@@ -23,7 +23,9 @@ def bench(tmp_path):
 
         suite = Suite("Title", lambda machine: [row(name, *times) for name, times in rows.items()])
         console = Console(file=io.StringIO(), width=160)
-        faults = run_suites(console, Machine(devices()[-1]), {"suite": suite}, Settings(folder=tmp_path, **settings))
+        faults = run_suites(
+            console, BenchMachine(devices()[-1]), {"suite": suite}, SessionSettings(folder=tmp_path, **settings)
+        )
         return faults, " ".join(console.file.getvalue().split())
 
     return run

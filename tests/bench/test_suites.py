@@ -15,7 +15,7 @@ from tegula.bench import kernels as kernel_modules
 from tegula.bench import peers
 from tegula.bench import race as racing
 from tegula.bench.kernels import descriptor_matmul
-from tegula.bench.machine import Machine
+from tegula.bench.machine import BenchMachine
 from tegula.bench.suites import SUITES, blocksparse, fused, kernels, limits, overheads, products, tiled
 from tegula.driver import Buffer, devices
 from tegula.runtime.devices import host_arrays_on, interpreter
@@ -26,8 +26,8 @@ def machine(monkeypatch):
     monkeypatch.setattr(racing, "_pause", lambda: None)
     monkeypatch.setattr(racing, "_SHORTEST_TURN", 1e-9)
     monkeypatch.setattr(racing, "_extra_memory", lambda machine, run: None)
-    monkeypatch.setattr(Machine, "triton", None)
-    with host_arrays_on(interpreter(None)), (machine := Machine(devices()[-1])).selected():
+    monkeypatch.setattr(BenchMachine, "triton", None)
+    with host_arrays_on(interpreter(None)), (machine := BenchMachine(devices()[-1])).selected():
         yield machine
 
 
@@ -51,7 +51,7 @@ def test_kernels(machine, case):
     "build",
     [
         *(pytest.param(small(case), id=case[0]) for case in kernels.GPU_CASES),
-        products.Product("bf16", 24, 32, 40, "aᵀ b").contest,
+        products.ProductCase("bf16", 24, 32, 40, "aᵀ b").contest,
         functools.partial(tiled.contest, [8], [16, 8], [8, 24]),
         functools.partial(blocksparse.product, "sdd", 32, 16, 50),
         functools.partial(blocksparse.softmax, 32, 16, 25),
@@ -67,9 +67,9 @@ def test_a_gpus_contests_with_tensors_on_the_host(machine, build):
 @pytest.mark.parametrize(
     "build",
     [
-        products.Product("float32", 20, 30, 40, "aᵀ bᵀ").contest,
-        products.Product("float32", 20, 30, 40, pointers=True).contest,
-        functools.partial(products.scaling, products.Product("float64", 20, 30, 40)),
+        products.ProductCase("float32", 20, 30, 40, "aᵀ bᵀ").contest,
+        products.ProductCase("float32", 20, 30, 40, pointers=True).contest,
+        functools.partial(products.scaling, products.ProductCase("float64", 20, 30, 40)),
         functools.partial(tiled.contest, [8], [16, 8], [8, 24]),
         *(functools.partial(blocksparse.product, mode, 32, 16, 50) for mode in ("dsd", "sdd", "dds")),
         functools.partial(blocksparse.softmax, 32, 16, 25),
@@ -87,14 +87,14 @@ def test_products_and_launches(machine, build):
 def test_a_gpu_without_pytorch_uses_buffers(machine, monkeypatch):
     machine.gpu = True
     monkeypatch.setattr(machine, "torch", None)
-    contest = replace(products.Product("fp8", 24, 32, 40, "a bᵀ").contest(machine), clock="host")
+    contest = replace(products.ProductCase("fp8", 24, 32, 40, "a bᵀ").contest(machine), clock="host")
     assert isinstance(contest.outputs[0], Buffer)
     assert states(machine, contest) == {"Tegula": "timed", "cuBLAS": "absent", "Triton": "absent"}
 
 
 def test_without_pytorch_it_is_absent(machine, monkeypatch):
     monkeypatch.setattr(machine, "torch", None)
-    contest = products.Product("float32", 20, 30, 40).contest(machine)
+    contest = products.ProductCase("float32", 20, 30, 40).contest(machine)
     assert states(machine, contest) == {"Tegula": "timed", "torch.mm": "absent", "NumPy": "timed"}
     assert states(machine, overheads.op_launch(machine)) == {"Tegula": "timed", "PyTorch": "absent"}
 
@@ -117,7 +117,7 @@ def test_compiling_is_timed_in_a_new_process(machine):
 
 
 def test_every_library_gets_the_same_threads():
-    machine, before = Machine(devices()[-1]), torch.get_num_threads()
+    machine, before = BenchMachine(devices()[-1]), torch.get_num_threads()
     with machine.selected(3):
         assert machine.device.processors == torch.get_num_threads() == 3
     assert torch.get_num_threads() == before
@@ -135,7 +135,7 @@ def test_under_triton_a_kernel_module_imports_nothing_else():
 
 @pytest.mark.parametrize("target", ["cpu", "sm_90a"])
 def test_rows_have_names_of_their_own_and_some_are_quick(target):
-    machine = Machine(SimpleNamespace(target=target, processors=2))
+    machine = BenchMachine(SimpleNamespace(target=target, processors=2))
     for name, suite in SUITES.items():
         rows = list(suite.rows(machine))
         assert len({row.name for row in rows}) == len(rows)

@@ -3,15 +3,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from tegula.bench.machine import Machine
+from tegula.bench.machine import BenchMachine
 from tegula.bench.suites import wide
 from tegula.bench.suites.convolutions import PASSES, Layer
-from tegula.bench.suites.products import Product
+from tegula.bench.suites.products import ProductCase
 from tests.bench.test_suites import machine, states  # noqa: F401
 
 
 def names(target, seed):
-    return [row.name for row in wide.rows(Machine(SimpleNamespace(target=target, processors=2), seed))]
+    return [row.name for row in wide.rows(BenchMachine(SimpleNamespace(target=target, processors=2), seed))]
 
 
 @pytest.mark.parametrize("target", ["cpu", "sm_90a"])
@@ -47,9 +47,9 @@ def test_a_gpus_draw_reaches_every_corner():
 @pytest.mark.parametrize(
     "product",
     [
-        Product("float32", 5, 9, 12, "aᵀ bᵀ", batch=(2, 4), gap=8),
-        Product("bf16", 3, 16, 24, "a bᵀ", batch=(3,), shares_b=True, on_tensors=True),
-        Product("int8", 32, 16, 48, "a bᵀ"),
+        ProductCase("float32", 5, 9, 12, "aᵀ bᵀ", batch=(2, 4), gap=8),
+        ProductCase("bf16", 3, 16, 24, "a bᵀ", batch=(3,), shares_b=True, on_tensors=True),
+        ProductCase("int8", 32, 16, 48, "a bᵀ"),
     ],
     ids=lambda product: product.name,
 )
@@ -75,7 +75,7 @@ def test_layers_agree_with_the_float64_reference(machine, layer, as_on_a_gpu, wh
 
 def test_a_product_runs_under_jax(machine):  # noqa: F811
     pytest.importorskip("jax")
-    assert states(machine, wide.under_jax(Product("float32", 8, 16, 24), machine)) == {
+    assert states(machine, wide.under_jax(ProductCase("float32", 8, 16, 24), machine)) == {
         "Tegula": "timed",
         "XLA": "timed",
     }

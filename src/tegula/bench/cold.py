@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tegula.bench.machine import Machine
+from tegula.bench.machine import BenchMachine
 from tegula.bench.peers import triton_twin
 from tegula.driver import devices
 from tegula.errors import TegulaError
@@ -78,7 +78,7 @@ def _time(compiler: str, place: str, name: str) -> float:
         else:
             kernel.for_target("sm_90a").compile(*arguments, **constants)
         return time.perf_counter() - start
-    machine = Machine(devices()[int(place)])
+    machine = BenchMachine(devices()[int(place)])
     if machine.tensors:
         machine.torch.cuda.set_device(machine.index)
     arguments = [*(machine.normal((_SIDE, _SIDE), dtype) for _ in range(count)), *numbers]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-from tegula.bench.machine import Machine
+from tegula.bench.machine import BenchMachine
 
 Run: TypeAlias = Callable[[], Any]
 
@@ -41,11 +41,11 @@ class Contest:
 @dataclass(frozen=True)
 class Row:
     name: str
-    build: Callable[[Machine], Contest]
+    build: Callable[[BenchMachine], Contest]
     quick: bool = False  # whether --quick keeps it
 
 
 @dataclass(frozen=True)
 class Suite:
     title: str
-    rows: Callable[[Machine], Iterable[Row]]
+    rows: Callable[[BenchMachine], Iterable[Row]]

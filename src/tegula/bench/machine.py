@@ -57,7 +57,7 @@ def _set_numpy_threads(count: int) -> None:
             return
 
 
-class Machine:
+class BenchMachine:
     """Arrays are NumPy's on a CPU. On a GPU they are PyTorch's, which the peers need, or else Buffers."""
 
     def __init__(self, device: Device, seed: int = 0) -> None:

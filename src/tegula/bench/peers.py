@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from tegula.bench.contest import Absent, Entrant, Run
-from tegula.bench.machine import Machine
+from tegula.bench.machine import BenchMachine
 
 NO_TRITON = Absent("Triton is not installed")
 
@@ -36,7 +36,7 @@ def triton_twin(module: ModuleType) -> Any:
     return twin
 
 
-def torch_peer(machine: Machine, function: Callable[..., Any], *arrays: Any) -> Run | Absent:
+def torch_peer(machine: BenchMachine, function: Callable[..., Any], *arrays: Any) -> Run | Absent:
     """Calls `function(torch, *tensors)` on PyTorch's views of the arrays."""
     if machine.torch is None:
         return Absent("PyTorch with CUDA is not installed" if machine.gpu else "PyTorch is not installed")
@@ -48,7 +48,7 @@ def forms(module: Any, launcher: str, arrays: Iterable[Any], configs: Iterable[d
     return [functools.partial(getattr(module, launcher), *arrays, config, **keywords) for config in configs]
 
 
-def triton_peer(machine: Machine, module: ModuleType, *arguments: Any, **keywords: Any) -> Entrant:
+def triton_peer(machine: BenchMachine, module: ModuleType, *arguments: Any, **keywords: Any) -> Entrant:
     """`forms`, under Triton."""
     if machine.triton is None:
         return NO_TRITON

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from tegula.bench.contest import Absent, Contest, Run
-from tegula.bench.machine import Machine
+from tegula.bench.machine import BenchMachine
 from tegula.bench.results import Outcome, Standing
 
 _FLUSH_BYTES = 1 << 28  # several times any GPU's L2
@@ -47,7 +47,7 @@ def _repeat(run: Run, count: int) -> float:
     return (time.perf_counter() - start) / count
 
 
-def _clock(machine: Machine, kind: str) -> _Clock:
+def _clock(machine: BenchMachine, kind: str) -> _Clock:
     device = machine.device
 
     def own(run: Run) -> Callable[[], float]:
@@ -107,7 +107,7 @@ def take_turns(clock: _Clock, runs: list[Run], turns: int) -> list[float]:
     return list(map(statistics.median, _turns(clock, runs, turns)))
 
 
-def _check(machine: Machine, contest: Contest, who: str, run: Run) -> float | None:
+def _check(machine: BenchMachine, contest: Contest, who: str, run: Run) -> float | None:
     """The largest relative error, in the 2-norm, of the outputs that the run writes."""
     if who in contest.yardsticks:
         return None
@@ -140,7 +140,7 @@ def _resident_peak(run: Run) -> int:
     return 0
 
 
-def _extra_memory(machine: Machine, run: Run) -> int | None:
+def _extra_memory(machine: BenchMachine, run: Run) -> int | None:
     """The peak bytes that a warm run takes beyond its operands and outputs, where they can be seen."""
     if machine.tensors:
         cuda: Any = machine.torch.cuda
@@ -159,7 +159,7 @@ def _extra_memory(machine: Machine, run: Run) -> int | None:
     return max(traced, _resident_peak(run))
 
 
-def _best_form(machine: Machine, contest: Contest, who: str, clock: _Clock) -> tuple[Run, float | None]:
+def _best_form(machine: BenchMachine, contest: Contest, who: str, clock: _Clock) -> tuple[Run, float | None]:
     """The fastest form and its error. A form may fail to compile, as one too large does, but none may be wrong."""
     forms: Any = contest.entrants[who]
     working = []
@@ -183,7 +183,7 @@ def _summary(failure: Exception) -> str:
     return f"{type(failure).__name__}: {failure}".strip().splitlines()[0]
 
 
-def race(machine: Machine, name: str, contest: Contest, turns: int) -> Outcome:
+def race(machine: BenchMachine, name: str, contest: Contest, turns: int) -> Outcome:
     """An entrant that is absent, fails or is wrong is recorded as such, and the others still race."""
     clock = _clock(machine, contest.clock)
     standings = {}

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from tegula.bench import report, results
 from tegula.bench.contest import Row, Suite
-from tegula.bench.machine import Machine, versions
+from tegula.bench.machine import BenchMachine, versions
 from tegula.bench.race import race
 from tegula.errors import TegulaError
 
@@ -20,7 +20,7 @@ _STEERING = ("TEGULA_INTERPRET", "TEGULA_OPENMP", "TRITON_F32", "OPENBLAS_", "MK
 
 
 @dataclass(frozen=True)
-class Settings:
+class SessionSettings:
     quick: bool = False
     only: str = ""  # keeps the rows whose names contain it
     turns: int | None = None
@@ -33,7 +33,7 @@ class Settings:
     chart: Path | None = None
 
 
-def _run(machine: Machine, name: str, rows: list[Row], settings: Settings) -> results.Results:
+def _run(machine: BenchMachine, name: str, rows: list[Row], settings: SessionSettings) -> results.Results:
     usual_turns = 45 if machine.gpu else 15
     turns = settings.turns or (usual_turns // 3 if settings.quick else usual_turns)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
@@ -51,7 +51,7 @@ def _run(machine: Machine, name: str, rows: list[Row], settings: Settings) -> re
     return results.Results(name, machine.hardware(), versions(), date, outcomes, environment, machine.seed)
 
 
-def _chosen_rows(machine: Machine, suites: dict[str, Suite], settings: Settings) -> dict[str, list[Row]]:
+def _chosen_rows(machine: BenchMachine, suites: dict[str, Suite], settings: SessionSettings) -> dict[str, list[Row]]:
     offered = {
         name: [row for row in suite.rows(machine) if row.quick or not settings.quick] for name, suite in suites.items()
     }
@@ -67,7 +67,9 @@ def _chosen_rows(machine: Machine, suites: dict[str, Suite], settings: Settings)
     return chosen
 
 
-def run_suites(console: Console, machine: Machine, suites: dict[str, Suite], settings: Settings) -> list[str]:
+def run_suites(
+    console: Console, machine: BenchMachine, suites: dict[str, Suite], settings: SessionSettings
+) -> list[str]:
     """Gives the reasons to fail: rows where Tegula was wrong or raised an error, and regressions if they count."""
     if settings.fail_on_regression and settings.compare is None:
         raise TegulaError("--fail-on-regression needs saved results to compare with: add --compare LABEL")
@@ -96,7 +98,7 @@ def run_suites(console: Console, machine: Machine, suites: dict[str, Suite], set
 
 
 def _judge(
-    console: Console, label: str, before: results.Results, now: results.Results, settings: Settings
+    console: Console, label: str, before: results.Results, now: results.Results, settings: SessionSettings
 ) -> list[str]:
     changes = results.compare(before, now)
     report.show_changes(console, label, before, changes, settings.tolerance)

@@ -237,7 +237,7 @@ _CUDA = {
 }
 
 
-class _Cuda(ModuleType):
+class _CudaModule(ModuleType):
     def __getattribute__(self, name: str) -> Any:
         return _CUDA[name] if name in _CUDA and not _caller_is_inside() else super().__getattribute__(name)
 
@@ -256,9 +256,9 @@ def _redirect_triton() -> None:
 
 
 def redirect_cuda() -> None:
-    if isinstance(torch.cuda, _Cuda):
+    if isinstance(torch.cuda, _CudaModule):
         return
-    torch.cuda.__class__ = _Cuda
+    torch.cuda.__class__ = _CudaModule
     _redirect_triton()
     _redirect_factories()
     _redirect_tensors()

@@ -6,7 +6,7 @@ from contextlib import suppress
 from importlib import resources
 from string import Template
 
-from tegula.export.memory import ExportError, Region
+from tegula.export.memory import ExportError, MemoryRegion
 from tegula.export.recording import RecordedCall
 
 # Keywords of either language, and macros that a program is likely to have.
@@ -34,9 +34,9 @@ def checked_name(name: object) -> str:
     return name
 
 
-def parameters(recording: RecordedCall) -> dict[str, Region]:
+def parameters(recording: RecordedCall) -> dict[str, MemoryRegion]:
     """The arrays that the C function takes, by their names there."""
-    named: dict[str, Region] = {}
+    named: dict[str, MemoryRegion] = {}
     for region in recording.regions:
         if region.public:
             name = re.sub(r"\W", "_", region.name, flags=re.ASCII).lstrip("_0123456789") or "array"
@@ -46,7 +46,7 @@ def parameters(recording: RecordedCall) -> dict[str, Region]:
     return named
 
 
-def pointer_type(region: Region) -> str:
+def pointer_type(region: MemoryRegion) -> str:
     """Narrow floats have no standard type, and `void` lets each caller pass its own."""
     element = region.view.element
     if element.is_float:

@@ -19,7 +19,7 @@ class ExportError(TegulaError):
 
 
 @dataclass
-class Region:
+class MemoryRegion:
     """Bytes that the library treats as one array: a parameter if it is public, else a workspace or a constant."""
 
     name: str

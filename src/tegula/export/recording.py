@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from tegula.driver.device import Device
-from tegula.export.memory import ExportError, Region, arrays_in, duplicate, read, write
+from tegula.export.memory import ExportError, MemoryRegion, arrays_in, duplicate, read, write
 from tegula.runtime import observers
 from tegula.runtime.arrays import DTYPES, ArrayView
 from tegula.runtime.interpreted import merged
@@ -27,7 +27,7 @@ _CHANGES: tuple[Change, ...] = (lambda values: values ^ 1, lambda values: values
 
 
 @dataclass
-class Step:
+class RecordedLaunch:
     launch: ReadyLaunch
     places: dict[int, tuple[int, int]]  # for each pointer among the numbers, its region and its offset in bytes
 
@@ -35,8 +35,8 @@ class Step:
 @dataclass
 class RecordedCall:
     device: Device
-    regions: list[Region]  # the examples, the results, then the rest in the order of their first use
-    steps: list[Step]
+    regions: list[MemoryRegion]  # the examples, the results, then the rest in the order of their first use
+    steps: list[RecordedLaunch]
     inputs: list[bytes]  # what the examples held before the call
 
 
@@ -69,7 +69,7 @@ class _Watcher(observers.Recording):
         launch.grid = grid
         launch.device.synchronize(launch.stream)
 
-    def first_contents(self, region: Region) -> bytes:
+    def first_contents(self, region: MemoryRegion) -> bytes:
         contents = bytearray(region.read())
         for (start, stop), snapshot in reversed(self.snapshots.items()):
             if _inside((start, stop), region.start, region.stop):
@@ -133,7 +133,7 @@ def record(
             _scramble(view, random)
         if integers:
             _change_integers(view, integers)
-    regions = [Region(name, view, *view.span, public=True) for name, view in examples]
+    regions = [MemoryRegion(name, view, *view.span, public=True) for name, view in examples]
     inputs = [region.read() for region in regions]
     with observers.observing(watcher := _Watcher([view for _, view in examples], runs=not integers)):
         returned = function(*arguments)
@@ -141,7 +141,7 @@ def record(
 
     for name, view in arrays_in(returned, "result"):
         if not any(region.size and _inside(view.span, region.start, region.stop) for region in regions):
-            regions.append(Region(name, view, *view.span, public=True))
+            regions.append(MemoryRegion(name, view, *view.span, public=True))
     used = [array for launch in watcher.launches for array in launch.arrays]
     spans = merged([region.view.span for region in regions] + [array.view.span for array in used])
 
@@ -150,7 +150,7 @@ def record(
         for number, region in enumerate(regions):
             if _inside(view.span, region.start, region.stop) and (region.start, region.stop) == (start, stop):
                 return number, view.address - start
-        regions.append(Region(name, view, start, stop))
+        regions.append(MemoryRegion(name, view, start, stop))
         return len(regions) - 1, view.address - start
 
     for region in regions:
@@ -164,7 +164,7 @@ def record(
         places = {each.index: place(f"{each.name} of {launch.compiled.name}", each.view) for each in launch.arrays}
         for array in launch.written:
             regions[places[array.index][0]].written = True
-        steps.append(Step(launch, places))
+        steps.append(RecordedLaunch(launch, places))
     for region in regions[len(examples) :]:
         if region.size and not watcher.knows((region.start, region.stop)):
             region.initial = watcher.first_contents(region)

@@ -22,7 +22,7 @@ from tegula.backends.cpu.pool import pool_text
 from tegula.driver.cuda.description import Integers, encoding, function_attributes, launch_attributes
 from tegula.driver.parameters import FIRST_ARGUMENT, parameters_of
 from tegula.export import interface
-from tegula.export.recording import RecordedCall, Step
+from tegula.export.recording import RecordedCall, RecordedLaunch
 from tegula.ir import recipes
 
 _ALIGNMENT = 256
@@ -112,7 +112,7 @@ def _attributes(values: dict[int, int]) -> tuple[int, str]:
     return len(values), f"(struct tegula_attribute[]){rows}" if values else "NULL"
 
 
-def _variants(step: Step, recording: RecordedCall) -> tuple[dict[int, int], list[Artifact]]:
+def _variants(step: RecordedLaunch, recording: RecordedCall) -> tuple[dict[int, int], list[Artifact]]:
     """The alignment that the fastest variant assumes of the caller's pointers, and the variants from the fastest."""
     compiled = step.launch.compiled
     leaves = [leaf for slot in compiled.slots for leaf in slot.leaves]
@@ -160,7 +160,7 @@ class _Library:
         yield f"const int64_t at[] = {_braces(starts)};"
         yield from (f"TEGULA_TRY({fill});" for fill in fills)
 
-    def _step(self, step: Step, aligned: dict[int, int], artifacts: list[Artifact]) -> Iterator[str]:
+    def _step(self, step: RecordedLaunch, aligned: dict[int, int], artifacts: list[Artifact]) -> Iterator[str]:
         launch = step.launch
         fastest = artifacts[0]
         names = [f"a[{index}]" for index in range(len(launch.numbers))]

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tegula.export.memory import ExportError, Region, elements
+from tegula.export.memory import ExportError, MemoryRegion, elements
 from tegula.export.recording import RecordedCall
 from tegula.ir.types import Pointer
 
@@ -28,14 +28,14 @@ def _skeleton(recording: RecordedCall) -> list[Any]:
     return [regions, steps]
 
 
-def _refuse(region: Region) -> NoReturn:
+def _refuse(region: MemoryRegion) -> NoReturn:
     raise ExportError(
         f"{region.name} is computed or changed outside Tegula's kernels, or is left partly uninitialised, and only "
         "launches can be exported. Do that work in a kernel or an op, or pass the array as an argument."
     )
 
 
-def _agree(region: Region, found: bytes, expected: bytes, *, exactly: bool) -> bool:
+def _agree(region: MemoryRegion, found: bytes, expected: bytes, *, exactly: bool) -> bool:
     if found == expected:
         return True
     ours = elements(region.view, found)
@@ -48,7 +48,9 @@ def _agree(region: Region, found: bytes, expected: bytes, *, exactly: bool) -> b
     return np.allclose(ours.astype(float), theirs.astype(float), 0.05, 1e-3, equal_nan=True)
 
 
-def _replay(first: RecordedCall, second: RecordedCall, expected: dict[int, bytes], *, exactly: bool) -> Region | None:
+def _replay(
+    first: RecordedCall, second: RecordedCall, expected: dict[int, bytes], *, exactly: bool
+) -> MemoryRegion | None:
     """Runs the first recording's launches on the second's inputs, and gives a result that is not as expected."""
     for region, contents in zip(first.regions, second.inputs, strict=False):
         region.write(contents)

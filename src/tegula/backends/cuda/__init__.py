@@ -14,7 +14,7 @@ from tegula.backends.artifact import Argument, Artifact, guards_of
 from tegula.backends.cuda.assembly import assemble, overspent
 from tegula.backends.cuda.emit.kernel import emit_kernel
 from tegula.backends.cuda.emit.printer import print_function
-from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.emit.tiles import TileWriter
 from tegula.backends.cuda.guards import read_guards, write_guards
 from tegula.backends.cuda.layout.assignment import assign_layouts
 from tegula.backends.cuda.layout.hoisting import hoist_terms
@@ -163,7 +163,7 @@ def generate(kernel: Kernel, target: Target, notes: Notes) -> Artifact:
     buffers = plan_buffers(kernel, layouts)
 
     # Emit. Only the statements show which tiles change threads, and so which memory is used twice.
-    emitted = emit_kernel(Tiles(kernel, target, notes, addresses, layouts, spaces, buffers))
+    emitted = emit_kernel(TileWriter(kernel, target, notes, addresses, layouts, spaces, buffers))
     guard_reused_memory(emitted.function.body)
     source = print_function(emitted.function)
 

@@ -52,7 +52,7 @@ Statement: TypeAlias = str | Barrier | Claim | Free | Scope
 
 
 @dataclass
-class Function:
+class CppFunction:
     header: str
     body: list[Statement]
     barrier: str  # the C++ for one

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tegula.backends.interpreter.arithmetic import binary, convert
-from tegula.backends.interpreter.memory import CheckedExtent, Memory
+from tegula.backends.interpreter.memory import CheckedExtent, CheckedMemory
 from tegula.backends.interpreter.races import Clock, Race
 from tegula.backends.interpreter.values import Array, Fault, OutOfBounds, Traced, bits_of, dtype_of, plain
 from tegula.ir.nodes import Op
@@ -17,7 +17,7 @@ from tegula.ir.types import F64, I1, Scalar, Shape
 class Accesses:
     """One program's way to the memory. There is a method for each op, with the op's name and operands."""
 
-    def __init__(self, memory: Memory, clock: Clock, waits: bool) -> None:
+    def __init__(self, memory: CheckedMemory, clock: Clock, waits: bool) -> None:
         self.memory = memory
         self.clock = clock
         self.waits = waits  # whether the kernel has a loop that could wait for a change

@@ -66,7 +66,7 @@ class CheckedExtent:
             raise refuse(np.True_, "which is read-only", "Pass a writable array.")
 
 
-class Memory:
+class CheckedMemory:
     def __init__(self, extents: Sequence[Extent], contested: bool) -> None:
         self.contested = contested  # whether there are several programs
         self.areas = [CheckedExtent(extent, extent.start, None) for extent in extents]

@@ -9,7 +9,7 @@ import numpy as np
 from tegula.backends.interpreter.accesses import Accesses
 from tegula.backends.interpreter.dependences import Dependences
 from tegula.backends.interpreter.evaluation import Evaluator, function_of, reduce, scan
-from tegula.backends.interpreter.memory import Memory
+from tegula.backends.interpreter.memory import CheckedMemory
 from tegula.backends.interpreter.races import Clock, Place
 from tegula.backends.interpreter.values import Array, Fault, bits_of, dtype_of, plain
 from tegula.errors import LaunchError
@@ -32,7 +32,7 @@ Run: TypeAlias = Generator[Pause, None, list[Any]]
 class Launch:
     """What all programs share."""
 
-    def __init__(self, dependences: Dependences, grid: Place, memory: Memory) -> None:
+    def __init__(self, dependences: Dependences, grid: Place, memory: CheckedMemory) -> None:
         self.grid = grid
         self.memory = memory
         addressing = dependences.on_the_way_to_addresses()

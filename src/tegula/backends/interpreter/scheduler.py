@@ -7,7 +7,7 @@ import numpy as np
 
 from tegula.backends.interpreter.arithmetic import convert
 from tegula.backends.interpreter.dependences import Dependences
-from tegula.backends.interpreter.memory import Extent, Memory
+from tegula.backends.interpreter.memory import CheckedMemory, Extent
 from tegula.backends.interpreter.program import Launch, Pause, Run, RunningProgram
 from tegula.backends.interpreter.races import Clock, Ledger, Place
 from tegula.backends.interpreter.values import Traced, dtype_of
@@ -39,7 +39,7 @@ def run(kernel: Kernel, grid: Place, arguments: Sequence[int | float], extents: 
     _check(kernel)
     with np.errstate(all="ignore"):
         dependences = Dependences(kernel)
-        memory = Memory(extents, contested=max(grid) > 1)
+        memory = CheckedMemory(extents, contested=max(grid) > 1)
         values = _bind(kernel, arguments, memory)
         pointers = dependences.written()
         pairs = zip(kernel.parameters, values, strict=True)
@@ -60,7 +60,7 @@ def run(kernel: Kernel, grid: Place, arguments: Sequence[int | float], extents: 
             waiting = _advance(reversed(waiting), memory)
 
 
-def _bind(kernel: Kernel, arguments: Sequence[int | float], memory: Memory) -> list[Any]:
+def _bind(kernel: Kernel, arguments: Sequence[int | float], memory: CheckedMemory) -> list[Any]:
     if len(arguments) != len(kernel.parameters):
         raise LaunchError(f"{kernel.name} takes {len(kernel.parameters)} arguments, not {len(arguments)}")
     values: list[Any] = []
@@ -76,11 +76,11 @@ def _bind(kernel: Kernel, arguments: Sequence[int | float], memory: Memory) -> l
     return values
 
 
-def _is_stuck(task: _Task, memory: Memory) -> bool:
+def _is_stuck(task: _Task, memory: CheckedMemory) -> bool:
     return task.pause is not None and task.pause.stuck and task.fingerprint == memory.fingerprint
 
 
-def _advance(tasks: Iterable[_Task], memory: Memory) -> list[_Task]:
+def _advance(tasks: Iterable[_Task], memory: CheckedMemory) -> list[_Task]:
     """Gives each program that can use one a turn, and returns those that have not ended."""
     waiting = []
     for task in tasks:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tegula import ops
 from tegula.bench import peers
 from tegula.bench.contest import Contest, Row
-from tegula.bench.machine import Machine
+from tegula.bench.machine import BenchMachine
 from tegula.bench.suites.kernels import TOLERANCES, exact_attention
 
 
@@ -27,7 +27,7 @@ class Attention(NamedTuple):
             return Row(f"decoding {name}, {self.cache[0]} heads of {self.cache[1]} keys", self.contest, quick)
         return Row(f"{'backward' if self.backward else 'forward'} {name}", self.contest, quick)
 
-    def contest(self, machine: Machine) -> Contest:
+    def contest(self, machine: BenchMachine) -> Contest:
         dtype = "bfloat16" if machine.gpu else "float32"
         shared, keys = self.cache or (self.heads, self.queries)
         q, dout = (machine.normal((self.batches, self.heads, self.queries, self.dim), dtype) for _ in range(2))
@@ -56,7 +56,7 @@ class Attention(NamedTuple):
             return torch.nn.functional.scaled_dot_product_attention(q, k, v, **options)
 
 
-def _backward(machine: Machine, function: Any, *arrays: Any) -> Any:
+def _backward(machine: BenchMachine, function: Any, *arrays: Any) -> Any:
     """A run that computes all three gradients, and returns q's."""
     leaves = [machine.tensor(array).detach().requires_grad_() for array in arrays[:3]]
     gradients = partial(machine.torch.autograd.grad, function(*leaves), leaves, machine.tensor(arrays[3]))
@@ -74,7 +74,7 @@ _ON_GPU = [
 _ON_CPU = [Attention(1, 8, 1024, 64), Attention(1, 8, 1024, 128, causal=True)]
 
 
-def rows(machine: Machine) -> Iterator[Row]:
+def rows(machine: BenchMachine) -> Iterator[Row]:
     cases = _ON_GPU if machine.gpu else _ON_CPU
     for backward in (False, True) if machine.torch else (False,):
         for case in cases:

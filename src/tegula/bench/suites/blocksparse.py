@@ -11,7 +11,7 @@ import numpy as np
 
 from tegula.bench import peers
 from tegula.bench.contest import Contest, Entrant, Row
-from tegula.bench.machine import Machine
+from tegula.bench.machine import BenchMachine
 from tegula.ops import blocksparse
 
 
@@ -31,11 +31,11 @@ def _packed(matrices: Any, layout: np.ndarray) -> Any:
     return _blocks(matrices, layout)[:, *layout.nonzero()]
 
 
-def _on_device(machine: Machine, values: Any, dtype: str) -> Any:
+def _on_device(machine: BenchMachine, values: Any, dtype: str) -> Any:
     return machine.write(machine.empty(values.shape, dtype), values)
 
 
-def product(mode: str, side: int, block: int, percent: int, machine: Machine) -> Contest:
+def product(mode: str, side: int, block: int, percent: int, machine: BenchMachine) -> Contest:
     dtype, tolerance = ("bfloat16", 1e-2) if machine.gpu else ("float32", 1e-5)
     layout = _random_layout(side, block, percent)
     exact = [machine.exact(machine.normal((1, 1, side, side), dtype)) for _ in range(2)]
@@ -64,7 +64,7 @@ def product(mode: str, side: int, block: int, percent: int, machine: Machine) ->
     return Contest(entrants, (), wanted, tolerance, digest, operations, returning=dict.fromkeys(entrants, ""))
 
 
-def softmax(side: int, block: int, percent: int, machine: Machine) -> Contest:
+def softmax(side: int, block: int, percent: int, machine: BenchMachine) -> Contest:
     dtype, tolerance = ("bfloat16", 1e-2) if machine.gpu else ("float32", 1e-5)
     batch = 8 if machine.gpu else 1
     layout = _random_layout(side, block, percent) | np.eye(side // block, dtype=bool)
@@ -87,7 +87,7 @@ def softmax(side: int, block: int, percent: int, machine: Machine) -> Contest:
     return Contest(entrants, (), wanted, tolerance, digest, traffic=2 * a.nbytes, returning=returning)
 
 
-def rows(machine: Machine) -> Iterator[Row]:
+def rows(machine: BenchMachine) -> Iterator[Row]:
     kind, side = ("bf16", 4096) if machine.gpu else ("float32", 2048)
     for mode in ("dsd", "sdd", "dds"):
         densities = [(64, percent) for percent in ((10,) if mode == "dds" else (10, 20, 40, 80))]

@@ -11,7 +11,7 @@ import numpy as np
 from tegula import ops
 from tegula.bench import peers
 from tegula.bench.contest import Contest, Entrant, Row
-from tegula.bench.machine import Machine
+from tegula.bench.machine import BenchMachine
 from tegula.bench.suites.products import TYPES
 
 PASSES = ("forward", "input", "filter")
@@ -66,14 +66,14 @@ class Layer:
     def rows(self, quick: bool = False) -> Iterator[Row]:
         return (Row(f"{self.name}, {each}", functools.partial(self.contest, each), quick) for each in PASSES)
 
-    def _array(self, machine: Machine, first: int, second: int, side: int, innermost: int | None) -> Any:
+    def _array(self, machine: BenchMachine, first: int, second: int, side: int, innermost: int | None) -> Any:
         """Of the shape (first, second, side...), with the axis `innermost` moved to the end in memory."""
         shape = first, second, *[side] * self.rank
         order = sorted(range(len(shape)), key=lambda axis: axis == innermost)
         stored = machine.normal([shape[axis] for axis in order], TYPES[self.kind][0])
         return machine.permute(stored, [order.index(axis) for axis in range(len(shape))])
 
-    def contest(self, which: str, machine: Machine) -> Contest:
+    def contest(self, which: str, machine: BenchMachine) -> Contest:
         innermost = 1 if self.channels_last else None
         # As in examples/convolution.py, the filter has its features last. PyTorch would copy that in each call.
         is_turned = not (self.channels_last or self.is_described)
@@ -107,7 +107,7 @@ class Layer:
         wanted = [which == "input", which == "filter", False]
         return torch.ops.aten.convolution_backward(dy, x, w, *geometry, wanted)[wanted.index(True)]
 
-    def _exact(self, which: str, machine: Machine, *arrays: Any) -> Any:
+    def _exact(self, which: str, machine: BenchMachine, *arrays: Any) -> Any:
         """One product in float64 for each tap. In the formulas g counts the groups, and d, h and w the pixels."""
         x, w, dy = map(machine.exact, arrays)
         shape = {"forward": dy, "input": x, "filter": w}[which].shape
@@ -135,7 +135,7 @@ class Layer:
         return (padded[inner] if which == "input" else total).reshape(shape)
 
 
-def rows(machine: Machine) -> Iterator[Row]:
+def rows(machine: BenchMachine) -> Iterator[Row]:
     kind, batch = ("bf16", 128) if machine.gpu else ("float32", 8)
     for number, sizes in enumerate(RESNET):
         yield from Layer(kind, batch, *sizes).rows(quick=number == 1)

@@ -9,13 +9,13 @@ import numpy as np
 from tegula import ops
 from tegula.bench import peers
 from tegula.bench.contest import Contest, Entrant, Row
-from tegula.bench.machine import Machine
+from tegula.bench.machine import BenchMachine
 from tegula.bench.suites.kernels import TOLERANCES
 
 _FP8 = "float8_e4m3fn"
 
 
-def grouped_contest(groups: int, rows: int, n: int, k: int, machine: Machine) -> Contest:
+def grouped_contest(groups: int, rows: int, n: int, k: int, machine: BenchMachine) -> Contest:
     """The groups have from half the mean of rows to one and a half times it."""
     dtype = "bfloat16" if machine.gpu else "float32"
     shares = np.random.default_rng(0).uniform(0.5, 1.5, groups)
@@ -35,13 +35,13 @@ def grouped_contest(groups: int, rows: int, n: int, k: int, machine: Machine) ->
     return Contest(entrants, (), exact, TOLERANCES[dtype], operations=2 * rows * n * k, returning=returning)
 
 
-def _scales(machine: Machine, rows: int, columns: int) -> Any:
+def _scales(machine: BenchMachine, rows: int, columns: int) -> Any:
     """Stored by columns, as cuBLAS needs them."""
     values = np.random.default_rng(0).uniform(0.5, 1.5, (columns, rows))
     return machine.transpose(machine.write(machine.empty((columns, rows), "float32"), values))
 
 
-def _times(machine: Machine, operand: Any, scales: Any) -> Any:
+def _times(machine: BenchMachine, operand: Any, scales: Any) -> Any:
     down, across = scales.shape
     blocks = machine.exact(operand).reshape(down, operand.shape[0] // down, across, -1)
     return (blocks * machine.exact(scales)[:, None, :, None]).reshape(operand.shape)
@@ -51,7 +51,7 @@ def _scaled_mm(torch: Any, *arrays: Any) -> Any:
     return torch._scaled_mm(*arrays, out_dtype=torch.bfloat16)
 
 
-def scaled_contest(m: int, n: int, k: int, in_blocks: bool, machine: Machine) -> Contest:
+def scaled_contest(m: int, n: int, k: int, in_blocks: bool, machine: BenchMachine) -> Contest:
     a = machine.matrix(m, k, _FP8)
     b = machine.matrix(k, n, _FP8, transposed=True)
     scale_a = _scales(machine, m, k // 128 if in_blocks else 1)
@@ -65,7 +65,7 @@ def scaled_contest(m: int, n: int, k: int, in_blocks: bool, machine: Machine) ->
     return Contest(entrants, (), exact, TOLERANCES["bfloat16"], operations=2 * m * n * k, returning=returning)
 
 
-def rows(machine: Machine) -> Iterator[Row]:
+def rows(machine: BenchMachine) -> Iterator[Row]:
     on_gpu = [(128, 65536, 1536, 2048), (8, 16384, 14336, 4096), (128, 2048, 1536, 2048)]
     for groups, m, n, k in on_gpu if machine.gpu else [(8, 2048, 1024, 512), (64, 256, 512, 512)]:
         name = f"{groups} uneven groups, {m}x{n}x{k}"

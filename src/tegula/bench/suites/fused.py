@@ -9,7 +9,7 @@ import numpy as np
 from tegula.bench import peers
 from tegula.bench.contest import Contest, Entrant, Row
 from tegula.bench.kernels.gated_norm import EPSILON, gated_norm
-from tegula.bench.machine import Machine
+from tegula.bench.machine import BenchMachine
 
 
 def _in_steps(xp: Any, x: Any, residual: Any, gate: Any, weight: Any, out: Any, spare: Any) -> Any:
@@ -26,7 +26,7 @@ def _in_steps(xp: Any, x: Any, residual: Any, gate: Any, weight: Any, out: Any, 
     return out
 
 
-def gated_norm_contest(machine: Machine, rows: int, columns: int) -> Contest:
+def gated_norm_contest(machine: BenchMachine, rows: int, columns: int) -> Contest:
     x, residual, gate, out, spare = (machine.normal((rows, columns), "float32") for _ in range(5))
     weight = machine.normal([columns], "float32")
     arrays = x, residual, gate, weight, out, spare
@@ -38,7 +38,7 @@ def gated_norm_contest(machine: Machine, rows: int, columns: int) -> Contest:
     return Contest(entrants, [out], [exact], 1e-5, traffic=4 * x.nbytes)
 
 
-def rows(machine: Machine) -> Iterator[Row]:
+def rows(machine: BenchMachine) -> Iterator[Row]:
     count = 8192 if machine.gpu else 2048
     contest = functools.partial(gated_norm_contest, rows=count, columns=2048)
     yield Row(f"add, RMS norm and SiLU gate {count}x2048", contest, quick=True)

@@ -26,13 +26,18 @@ from tegula.bench.kernels import (
     softmax,
     vector_add,
 )
-from tegula.bench.machine import Machine
+from tegula.bench.machine import BenchMachine
 
 TOLERANCES = {"float32": 1e-5, "float16": 4e-3, "bfloat16": 2e-2}
 
 
 def _entrants(
-    machine: Machine, module: ModuleType, launcher: str, arrays: Sequence[Any], configs: list[dict], **keywords: Any
+    machine: BenchMachine,
+    module: ModuleType,
+    launcher: str,
+    arrays: Sequence[Any],
+    configs: list[dict],
+    **keywords: Any,
 ) -> dict[str, Entrant]:
     if machine.gpu:
         theirs = peers.triton_peer(machine, module, launcher, arrays, configs, **keywords)
@@ -59,7 +64,7 @@ def _normalise(x: Any) -> tuple[Any, Any, Any]:
     return (x - mean) * rstd, mean, rstd
 
 
-def add_contest(machine: Machine, dtype: str, rows: int, columns: int) -> Contest:
+def add_contest(machine: BenchMachine, dtype: str, rows: int, columns: int) -> Contest:
     x, y, out = (machine.normal([rows * columns], dtype) for _ in range(3))
     entrants = _entrants(machine, vector_add, "vector_add", (x, y, out), vector_add.CONFIGS)
     if not machine.gpu:
@@ -69,7 +74,7 @@ def add_contest(machine: Machine, dtype: str, rows: int, columns: int) -> Contes
     return Contest(entrants, [out], [exact], TOLERANCES[dtype], traffic=_bytes(x, y, out))
 
 
-def softmax_contest(machine: Machine, dtype: str, rows: int, columns: int) -> Contest:
+def softmax_contest(machine: BenchMachine, dtype: str, rows: int, columns: int) -> Contest:
     x, out = machine.normal((rows, columns), dtype), machine.empty((rows, columns), dtype)
     entrants = _entrants(machine, softmax, "softmax", (x, out), softmax.CONFIGS)
     if not machine.gpu:
@@ -78,7 +83,7 @@ def softmax_contest(machine: Machine, dtype: str, rows: int, columns: int) -> Co
     return Contest(entrants, [out], [exact], TOLERANCES[dtype], traffic=_bytes(x, out))
 
 
-def layer_norm_contest(machine: Machine, dtype: str, rows: int, columns: int) -> Contest:
+def layer_norm_contest(machine: BenchMachine, dtype: str, rows: int, columns: int) -> Contest:
     x, y = machine.normal((rows, columns), dtype), machine.empty((rows, columns), dtype)
     weight, bias = machine.normal([columns], dtype), machine.normal([columns], dtype)
     arrays = x, weight, bias, y, machine.empty([rows], "float32"), machine.empty([rows], "float32")
@@ -96,7 +101,7 @@ def layer_norm_contest(machine: Machine, dtype: str, rows: int, columns: int) ->
     return replace(contest, returning={"PyTorch": "its time includes allocating the result"})
 
 
-def layer_norm_backward_contest(machine: Machine, dtype: str, rows: int, columns: int) -> Contest:
+def layer_norm_backward_contest(machine: BenchMachine, dtype: str, rows: int, columns: int) -> Contest:
     x, dy, dx = (machine.normal((rows, columns), dtype) for _ in range(3))
     weight, dweight, dbias = (machine.normal([columns], dtype) for _ in range(3))
     normalised, mean, rstd = _normalise(machine.exact(x))
@@ -111,7 +116,7 @@ def layer_norm_backward_contest(machine: Machine, dtype: str, rows: int, columns
     return Contest(entrants, [dx, dweight, dbias], exact, TOLERANCES[dtype], traffic=_bytes(x, dy, dx))
 
 
-def cross_entropy_contest(machine: Machine, dtype: str, rows: int, classes: int) -> Contest:
+def cross_entropy_contest(machine: BenchMachine, dtype: str, rows: int, classes: int) -> Contest:
     logits, gradient = machine.normal((rows, classes), dtype), machine.empty((rows, classes), dtype)
     each, chosen = np.arange(rows), np.random.default_rng(0).integers(classes, size=rows)
     labels, loss = machine.write(machine.empty([rows], "int64"), chosen), machine.empty([rows], "float32")
@@ -123,7 +128,7 @@ def cross_entropy_contest(machine: Machine, dtype: str, rows: int, classes: int)
     return Contest(entrants, [loss, gradient], [losses, slopes], TOLERANCES[dtype], traffic=_bytes(logits, gradient))
 
 
-def matmul_contest(machine: Machine, dtype: str, m: int, n: int, k: int) -> Contest:
+def matmul_contest(machine: BenchMachine, dtype: str, m: int, n: int, k: int) -> Contest:
     a, b, c = machine.matrix(m, k, dtype), machine.matrix(k, n, dtype), machine.empty((m, n), dtype)
     entrants = _entrants(
         machine, matmul, "matmul", (a, b, c), matmul.TF32_CONFIGS if dtype == "float32" else matmul.CONFIGS
@@ -132,7 +137,7 @@ def matmul_contest(machine: Machine, dtype: str, m: int, n: int, k: int) -> Cont
     return Contest(entrants, [c], [exact], max(TOLERANCES[dtype], 2e-3), operations=2 * m * n * k)
 
 
-def mxfp4_contest(machine: Machine, dtype: str, m: int, n: int, k: int) -> Contest:
+def mxfp4_contest(machine: BenchMachine, dtype: str, m: int, n: int, k: int) -> Contest:
     random = np.random.default_rng(0)
     codes = random.integers(16, size=(n, k), dtype=np.uint8)
     exponents = random.integers(120, 128, (n, k // 32), dtype=np.uint8)
@@ -149,7 +154,7 @@ def mxfp4_contest(machine: Machine, dtype: str, m: int, n: int, k: int) -> Conte
     return Contest(entrants, [out], [exact], TOLERANCES[dtype], operations=2 * m * n * k)
 
 
-def each_head(machine: Machine, function: Callable[..., Sequence[Any]], *arrays: Any) -> list[Any]:
+def each_head(machine: BenchMachine, function: Callable[..., Sequence[Any]], *arrays: Any) -> list[Any]:
     """Applies a reference to one head at a time, because the scores of all of them would not fit in memory."""
     batch, heads, length, dim = arrays[0].shape
     inputs = [machine.exact(array).reshape(batch * heads, length, dim) for array in arrays]
@@ -168,7 +173,7 @@ def exact_attention(xp: Any, causal: bool, q: Any, k: Any, v: Any, dout: Any) ->
 
 
 def attention_contest(
-    machine: Machine, dtype: str, *shape: int, causal: bool = False, backward: bool = False
+    machine: BenchMachine, dtype: str, *shape: int, causal: bool = False, backward: bool = False
 ) -> Contest:
     q, k, v, dout, out, dq, dk, dv = (machine.normal(shape, dtype) for _ in range(8))
     lse, delta = machine.empty(shape[:3], "float32"), machine.empty(shape[:3], "float32")
@@ -182,7 +187,7 @@ def attention_contest(
     return Contest(entrants, [dq, dk, dv], exact[2:], TOLERANCES[dtype], operations=operations * 5 // 2)
 
 
-def linear_attention_contest(machine: Machine, dtype: str, *shape: int) -> Contest:
+def linear_attention_contest(machine: BenchMachine, dtype: str, *shape: int) -> Contest:
     q, k, v, out = (machine.normal(shape, dtype) for _ in range(4))
     state = machine.empty((*shape[:2], shape[3], shape[3]), "float32")
     entrants = _entrants(machine, linear_attention, "linear_attention", (q, k, v, out, state), linear_attention.CONFIGS)
@@ -190,7 +195,7 @@ def linear_attention_contest(machine: Machine, dtype: str, *shape: int) -> Conte
     return Contest(entrants, [out, state], exact, TOLERANCES[dtype], traffic=_bytes(q, k, v, out))
 
 
-def row_max_contest(machine: Machine, dtype: str, m: int, n: int, k: int) -> Contest:
+def row_max_contest(machine: BenchMachine, dtype: str, m: int, n: int, k: int) -> Contest:
     x, weight, bias = machine.matrix(m, k, dtype), machine.matrix(n, k, dtype), machine.normal([n], dtype)
     narrowest = min(config["BLOCK_N"] for config in fused_products.CONFIGS)
     out, maxima = machine.empty((m, n), dtype), machine.empty((math.ceil(n / narrowest), m), "float32")
@@ -204,7 +209,7 @@ def row_max_contest(machine: Machine, dtype: str, m: int, n: int, k: int) -> Con
     return Contest(entrants, [out, maxima], [exact, xp.amax(exact, axis=1)], TOLERANCES[dtype], digest, 2 * m * n * k)
 
 
-def gated_contest(machine: Machine, dtype: str, m: int, n: int, k: int) -> Contest:
+def gated_contest(machine: BenchMachine, dtype: str, m: int, n: int, k: int) -> Contest:
     x, out = machine.matrix(m, k, dtype), machine.empty((m, n), dtype)
     gate, up = (machine.matrix(n, k, dtype, scale=k**-0.5) for _ in range(2))
     entrants = _entrants(machine, fused_products, "gated_linear", (x, gate, up, out), fused_products.GATED_CONFIGS)
@@ -247,6 +252,6 @@ def case_row(case: _Case, quick: bool = False) -> Row:
     return Row(f"{name} {'x'.join(map(str, sizes))}", lambda machine: contest(machine, dtype, *sizes), quick)
 
 
-def rows(machine: Machine) -> Iterator[Row]:
+def rows(machine: BenchMachine) -> Iterator[Row]:
     for index, case in enumerate(GPU_CASES if machine.gpu else CPU_CASES):
         yield case_row(case, quick=index < 3)

@@ -8,7 +8,7 @@ from typing import Any
 from tegula.bench import peers
 from tegula.bench.contest import Contest, Row
 from tegula.bench.kernels import attention, softmax
-from tegula.bench.machine import Machine
+from tegula.bench.machine import BenchMachine
 from tegula.bench.suites.kernels import TOLERANCES, case_row, each_head, exact_softmax
 
 _ATTENTION_CONFIGS = [
@@ -36,7 +36,7 @@ def _divides(config: dict[str, Any], length: int, causal: bool) -> bool:
     return length % config["BLOCK"] == 0 and steps_over % config["STEP"] == 0
 
 
-def attention_contest(machine: Machine, dtype: str, *shape: int, causal: bool) -> Contest:
+def attention_contest(machine: BenchMachine, dtype: str, *shape: int, causal: bool) -> Contest:
     q, k, v, out = (machine.normal(shape, dtype) for _ in range(4))
     lse = machine.empty(shape[:3], "float32")
     xp = machine.math
@@ -57,7 +57,7 @@ def attention_contest(machine: Machine, dtype: str, *shape: int, causal: bool) -
     return Contest(entrants, [out], exact, TOLERANCES[dtype], operations=operations, returning={"cuDNN": ""})
 
 
-def long_softmax_contest(machine: Machine, dtype: str, rows: int, columns: int) -> Contest:
+def long_softmax_contest(machine: BenchMachine, dtype: str, rows: int, columns: int) -> Contest:
     x = machine.normal((rows, columns), dtype)
     out = machine.empty((rows, columns), dtype)
     entrants = {
@@ -68,7 +68,7 @@ def long_softmax_contest(machine: Machine, dtype: str, rows: int, columns: int) 
     return Contest(entrants, [out], [exact], TOLERANCES[dtype], traffic=2 * x.nbytes, yardsticks=["A copy"])
 
 
-def rows(machine: Machine) -> Iterator[Row]:
+def rows(machine: BenchMachine) -> Iterator[Row]:
     if not machine.gpu:
         return
     for shape, causal in _ATTENTION_SHAPES:

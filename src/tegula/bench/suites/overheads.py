@@ -11,19 +11,19 @@ from tegula import ops
 from tegula.bench import cold, peers
 from tegula.bench.contest import Absent, Contest, Entrant, Row
 from tegula.bench.kernels import descriptor_matmul, vector_add, wrapped_add
-from tegula.bench.machine import Machine, versions
+from tegula.bench.machine import BenchMachine, versions
 from tegula.driver import devices
 
 _SIDE = 64  # of a product's operands on a GPU
 
 
-def _operands(machine: Machine, shape: tuple[int, ...], dtype: str, numpy: bool = False) -> list[Any]:
+def _operands(machine: BenchMachine, shape: tuple[int, ...], dtype: str, numpy: bool = False) -> list[Any]:
     """Two inputs and an output: PyTorch's tensors where there are any, unless `numpy`."""
     arrays = [machine.normal(shape, dtype) for _ in range(3)]
     return arrays if numpy or machine.torch is None else list(map(machine.tensor, arrays))
 
 
-def _peer(machine: Machine, name: str, a: Any, b: Any, out: Any) -> Entrant:
+def _peer(machine: BenchMachine, name: str, a: Any, b: Any, out: Any) -> Entrant:
     """One of PyTorch's functions, with no more Python around it than Tegula's call has."""
     if machine.torch is None:
         return Absent("PyTorch is not installed")
@@ -31,14 +31,14 @@ def _peer(machine: Machine, name: str, a: Any, b: Any, out: Any) -> Entrant:
     return lambda: function(a, b, out=out)
 
 
-def _triton(machine: Machine) -> Absent | None:
+def _triton(machine: BenchMachine) -> Absent | None:
     """Why Triton cannot take part, if it cannot."""
     if machine.triton is None:
         return peers.NO_TRITON
     return Absent("it needs PyTorch with CUDA") if machine.gpu and not machine.tensors else None
 
 
-def add_launch(machine: Machine, precompiled: bool = False, numpy: bool = False) -> Contest:
+def add_launch(machine: BenchMachine, precompiled: bool = False, numpy: bool = False) -> Contest:
     x, y, out = _operands(machine, (16,), "float32", numpy)
 
     def jit(module: Any) -> Entrant:
@@ -58,7 +58,7 @@ def add_launch(machine: Machine, precompiled: bool = False, numpy: bool = False)
     return Contest(entrants, [out], [machine.exact(x) + machine.exact(y)], 1e-6, clock="host")
 
 
-def wrapped_launch(machine: Machine) -> Contest:
+def wrapped_launch(machine: BenchMachine) -> Contest:
     x, y, out = _operands(machine, (16,), "float32")
     bias, _, _ = _operands(machine, (16,), "float32")
 
@@ -75,7 +75,7 @@ def wrapped_launch(machine: Machine) -> Contest:
     return Contest(entrants, [out], [expected], 1e-6, clock="host", yardsticks=["torch.add"])
 
 
-def descriptor_launch(machine: Machine) -> Contest:
+def descriptor_launch(machine: BenchMachine) -> Contest:
     arrays = _operands(machine, (_SIDE, _SIDE), "float16")
     constants = {"BLOCK_M": _SIDE, "BLOCK_N": _SIDE, "BLOCK_K": _SIDE, "TURN_A": False, "TURN_B": False}
 
@@ -90,14 +90,14 @@ def descriptor_launch(machine: Machine) -> Contest:
     return Contest(entrants, arrays[2:], [machine.exact(arrays[0]) @ machine.exact(arrays[1])], 2e-3, clock="host")
 
 
-def op_launch(machine: Machine) -> Contest:
+def op_launch(machine: BenchMachine) -> Contest:
     side = _SIDE if machine.gpu else 16
     a, b, c = _operands(machine, (side, side), "float16" if machine.gpu else "float32")
     entrants = {"Tegula": lambda: ops.matmul(a, b, out=c), "PyTorch": _peer(machine, "mm", a, b, c)}
     return Contest(entrants, [c], [machine.exact(a) @ machine.exact(b)], 2e-3, clock="host")
 
 
-def tracked_op_launch(machine: Machine) -> Contest:
+def tracked_op_launch(machine: BenchMachine) -> Contest:
     """Both operands need gradients, so each call allocates its result and joins autograd's graph."""
     side = _SIDE if machine.gpu else 8
     a, b, _ = _operands(machine, (side, side), "float16" if machine.gpu else "float32")
@@ -108,7 +108,7 @@ def tracked_op_launch(machine: Machine) -> Contest:
     return Contest(entrants, (), [exact], 2e-3, clock="host", returning=dict.fromkeys(entrants, ""))
 
 
-def launch_rows(machine: Machine) -> Iterator[Row]:
+def launch_rows(machine: BenchMachine) -> Iterator[Row]:
     yield Row("vector add, kernel[grid]", add_launch, quick=True)
     yield Row("vector add, compiled[grid]", functools.partial(add_launch, precompiled=True), quick=True)
     if machine.gpu:
@@ -121,11 +121,13 @@ def launch_rows(machine: Machine) -> Iterator[Row]:
     yield Row("12 arguments under heuristics and autotune", wrapped_launch)
 
 
-def _place(machine: Machine) -> str:
+def _place(machine: BenchMachine) -> str:
     return str(devices().index(machine.device))
 
 
-def compilation(kernels: tuple[str, ...], machine: Machine, warm: bool = False, place: str | None = None) -> Contest:
+def compilation(
+    kernels: tuple[str, ...], machine: BenchMachine, warm: bool = False, place: str | None = None
+) -> Contest:
     """The time of the last kernel. Triton has no CPU back end, so beside a CPU it compiles for a GPU."""
     place = place or _place(machine)
     folder = tempfile.TemporaryDirectory(prefix="tegula-") if warm else None  # filled by the turn that is not timed
@@ -138,13 +140,13 @@ def compilation(kernels: tuple[str, ...], machine: Machine, warm: bool = False, 
     return Contest({"Tegula": entrant("tegula", place), name: _triton(machine) or theirs}, clock="own")
 
 
-def growth(machine: Machine) -> Contest:
+def growth(machine: BenchMachine) -> Contest:
     kernels = {"block of 16384": "wide softmax", "block of 1024": "softmax"}
     timed = functools.partial(cold.seconds, "tegula", _place(machine), "add")
     return Contest({name: functools.partial(timed, kernel) for name, kernel in kernels.items()}, clock="own")
 
 
-def compile_rows(machine: Machine) -> Iterator[Row]:
+def compile_rows(machine: BenchMachine) -> Iterator[Row]:
     yield Row("first vector add, cold cache", functools.partial(compilation, ("add",)), quick=True)
     yield Row("first vector add, warm cache", functools.partial(compilation, ("add",), warm=True))
     yield Row("then a softmax", functools.partial(compilation, ("add", "softmax")))

@@ -15,7 +15,7 @@ from tegula.bench import peers
 from tegula.bench.contest import Contest, Entrant, Row
 from tegula.bench.kernels import descriptor_matmul
 from tegula.bench.kernels import matmul as pointer_matmul
-from tegula.bench.machine import Machine
+from tegula.bench.machine import BenchMachine
 
 ORDERS = ("a b", "a bᵀ", "aᵀ b", "aᵀ bᵀ")
 CPU_POINTER_CONFIG = {"BLOCK_M": 128, "BLOCK_N": 128, "BLOCK_K": 64, "GROUP_M": 8}
@@ -34,7 +34,7 @@ TYPES = {
 
 
 @dataclass(frozen=True)
-class Product:
+class ProductCase:
     kind: str
     m: int
     n: int
@@ -69,7 +69,7 @@ class Product:
     def row(self, quick: bool = False) -> Row:
         return Row(self.name, self.contest, quick)
 
-    def _operand(self, machine: Machine, batch: tuple[int, ...], rows: int, columns: int, transposed: bool) -> Any:
+    def _operand(self, machine: BenchMachine, batch: tuple[int, ...], rows: int, columns: int, transposed: bool) -> Any:
         lines, length = (columns, rows) if transposed else (rows, columns)
         scale = 16 if self.kind == "int8" else 1
         stored = machine.normal((*batch, lines, length + self.gap), TYPES[self.kind][0], scale)
@@ -77,7 +77,7 @@ class Product:
             stored = stored[..., :length]
         return machine.transpose(stored) if transposed else stored
 
-    def contest(self, machine: Machine) -> Contest:
+    def contest(self, machine: BenchMachine) -> Contest:
         _, out_dtype, tolerance = TYPES[self.kind]
         a = self._operand(machine, self.batch, self.m, self.k, "aᵀ" in self.order)
         b = self._operand(machine, () if self.shares_b else self.batch, self.k, self.n, "bᵀ" in self.order)
@@ -98,7 +98,7 @@ class Product:
         exact = machine.exact(a) @ machine.exact(b)
         return Contest(entrants, [c], [exact], tolerance, operations=self.operations)
 
-    def _vendor(self, machine: Machine, a: Any, b: Any, c: Any) -> Entrant:
+    def _vendor(self, machine: BenchMachine, a: Any, b: Any, c: Any) -> Entrant:
         if machine.tensors:
             machine.torch.set_float32_matmul_precision("high" if self.kind == "tf32" else "highest")
         if self.kind == "fp8":
@@ -116,7 +116,7 @@ class Product:
             return peers.torch_peer(machine, lambda torch, a, b, c: torch.mm(a, b, c.dtype, out=c), a, b, c)
         return peers.torch_peer(machine, lambda torch, a, b, c: torch.mm(a, b, out=c), a, b, c)
 
-    def _triton(self, machine: Machine, a: Any, b: Any, c: Any) -> Entrant:
+    def _triton(self, machine: BenchMachine, a: Any, b: Any, c: Any) -> Entrant:
         turn_a = "aᵀ" in self.order
         turn_b = "bᵀ" in self.order
         stored = machine.transpose(a) if turn_a else a, machine.transpose(b) if turn_b else b, c
@@ -128,11 +128,11 @@ class Product:
         return best
 
 
-def _cube(kind: str, side: int, order: str = "a b") -> Product:
-    return Product(kind, side, side, side, order)
+def _cube(kind: str, side: int, order: str = "a b") -> ProductCase:
+    return ProductCase(kind, side, side, side, order)
 
 
-def main_rows(machine: Machine) -> Iterator[Row]:
+def main_rows(machine: BenchMachine) -> Iterator[Row]:
     if machine.gpu:
         for kind in ("bf16", "float16"):
             yield from (_cube(kind, 4096, order).row((kind, order) == ("bf16", "a b")) for order in ORDERS)
@@ -140,23 +140,23 @@ def main_rows(machine: Machine) -> Iterator[Row]:
         return
     for side in (1024, 2048):
         yield from (_cube("float32", side, order).row((side, order) == (1024, "a b")) for order in ORDERS)
-    yield Product("float32", 1000, 999, 1001).row(quick=True)
+    yield ProductCase("float32", 1000, 999, 1001).row(quick=True)
     yield from (replace(_cube("float32", side), pointers=True).row() for side in (1024, 2048))
 
 
-def family_rows(machine: Machine) -> Iterator[Row]:
+def family_rows(machine: BenchMachine) -> Iterator[Row]:
     if not machine.gpu:
         yield _cube("float64", 1024).row(quick=True)
         for m, n, k in ((256, 256, 256), (1, 4096, 4096), (16, 4096, 4096), (4096, 4096, 64), (128, 128, 65536)):
-            yield Product("float32", m, n, k).row(quick=m == 16)
+            yield ProductCase("float32", m, n, k).row(quick=m == 16)
         return
-    yield Product("tf32", 1152, 3072, 4096).row(quick=True)
+    yield ProductCase("tf32", 1152, 3072, 4096).row(quick=True)
     yield from (_cube("float32", 2048, order).row() for order in ORDERS)
     yield _cube("bf16", 4095).row(quick=True)
-    yield Product("bf16", 4096, 50257, 768).row()
-    yield Product("float16 to float32", 128, 128, 65536, "a bᵀ").row(quick=True)
+    yield ProductCase("bf16", 4096, 50257, 768).row()
+    yield ProductCase("float16 to float32", 128, 128, 65536, "a bᵀ").row(quick=True)
     yield from (_cube("bf16", side).row() for side in (1024, 2048))
-    yield Product("bf16", 16, 8192, 8192).row()
+    yield ProductCase("bf16", 16, 8192, 8192).row()
     yield _cube("fp8", 8192, "a bᵀ").row()
 
 
@@ -168,13 +168,13 @@ def random_sides(on_gpu: bool) -> Iterator[list[int]]:
         yield [round(smallest * (largest / smallest) ** draw() / 8) * 8 for _ in range(3)]
 
 
-def random_rows(machine: Machine) -> Iterator[Row]:
+def random_rows(machine: BenchMachine) -> Iterator[Row]:
     for index, (m, n, k) in enumerate(random_sides(machine.gpu)):
-        yield Product("bf16" if machine.gpu else "float32", m, n, k).row(quick=index < 3)
+        yield ProductCase("bf16" if machine.gpu else "float32", m, n, k).row(quick=index < 3)
 
 
 @contextlib.contextmanager
-def _threads(machine: Machine, count: int) -> Iterator[None]:
+def _threads(machine: BenchMachine, count: int) -> Iterator[None]:
     machine.device.processors = count
     try:
         yield
@@ -182,7 +182,7 @@ def _threads(machine: Machine, count: int) -> Iterator[None]:
         machine.device.processors = machine.processors
 
 
-def scaling(product: Product, machine: Machine) -> Contest:
+def scaling(product: ProductCase, machine: BenchMachine) -> Contest:
     """Tegula with every thread, beside itself with half as many, and half again."""
     contest = product.contest(machine)
     run: Any = contest.entrants["Tegula"]
@@ -192,6 +192,6 @@ def scaling(product: Product, machine: Machine) -> Contest:
     return replace(contest, entrants=entrants)
 
 
-def thread_rows(machine: Machine) -> Iterator[Row]:
+def thread_rows(machine: BenchMachine) -> Iterator[Row]:
     for product in () if machine.gpu else (_cube("float32", 1024), _cube("float32", 2048)):
         yield Row(product.row().name, functools.partial(scaling, product), quick=product.m == 1024)

@@ -8,7 +8,7 @@ from typing import Any
 from tegula import ops
 from tegula.bench import peers
 from tegula.bench.contest import Contest, Entrant, Row
-from tegula.bench.machine import Machine
+from tegula.bench.machine import BenchMachine
 
 TOKENS = 16384
 # The layer's width, and the widths of the parts that one product computes together.
@@ -25,7 +25,7 @@ def _spans(sizes: Sequence[int]) -> list[slice]:
     return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
 
 
-def contest(ms: Sequence[int], ns: Sequence[int], ks: Sequence[int], machine: Machine) -> Contest:
+def contest(ms: Sequence[int], ns: Sequence[int], ks: Sequence[int], machine: BenchMachine) -> Contest:
     dtype, tolerance = ("bfloat16", 2e-2) if machine.gpu else ("float32", 1e-5)
 
     def cut(values: Any, heights: Sequence[int], widths: Sequence[int]) -> list[list[Any]]:
@@ -64,7 +64,7 @@ def contest(ms: Sequence[int], ns: Sequence[int], ks: Sequence[int], machine: Ma
     return Contest(entrants, outputs, [exact], tolerance, digest, operations, returning={"joined torch.mm": ""})
 
 
-def rows(machine: Machine) -> Iterator[Row]:
+def rows(machine: BenchMachine) -> Iterator[Row]:
     divisor = 1 if machine.gpu else _CPU_DIVISOR
     remark = "" if machine.gpu else " (reduced)"
     tokens = [TOKENS if machine.gpu else TOKENS // (2 * divisor)]

@@ -13,11 +13,11 @@ import numpy as np
 
 from tegula import ops
 from tegula.bench.contest import Contest, Entrant, Row
-from tegula.bench.machine import Machine
+from tegula.bench.machine import BenchMachine
 from tegula.bench.suites import blocksparse, experts, tiled
 from tegula.bench.suites.attention import Attention
 from tegula.bench.suites.convolutions import Layer
-from tegula.bench.suites.products import ORDERS, TYPES, Product
+from tegula.bench.suites.products import ORDERS, TYPES, ProductCase
 from tegula.ir.dtypes import dtype_named
 
 # For each form of product: how often it is drawn, and the ranges of its batch, M, N and K.
@@ -40,7 +40,7 @@ _QUICK_ROWS = 3
 class _Dice(random.Random):
     """Each op has its own, so that a new op or another count leaves the others' work as it is."""
 
-    def __init__(self, op: str, machine: Machine) -> None:
+    def __init__(self, op: str, machine: BenchMachine) -> None:
         super().__init__(f"{op} {machine.seed}")
         self.gpu = machine.gpu
         # About two milliseconds of a GPU's tensor cores, or twenty of a CPU.
@@ -60,7 +60,7 @@ class _Dice(random.Random):
         return operations * slowness <= self.most_operations and max(elements) <= self.most_elements
 
 
-def _product(dice: _Dice, on_tensors: bool = False) -> Product:
+def _product(dice: _Dice, on_tensors: bool = False) -> ProductCase:
     kind = dice.among(_GPU_KINDS if dice.gpu else _CPU_KINDS)
     if kind in ("fp8", "int8"):  # PyTorch takes these only as single, aligned matrices with K contiguous
         form = "plain"
@@ -82,7 +82,7 @@ def _product(dice: _Dice, on_tensors: bool = False) -> Product:
     if count > 4 and count % 4 == 0:
         batch = count // 4, 4
     shares_b = count > 1 and dice.random() < 0.2
-    return Product(kind, m, n, k, order, False, batch, shares_b, gap, with_triton=False, on_tensors=on_tensors)
+    return ProductCase(kind, m, n, k, order, False, batch, shares_b, gap, with_triton=False, on_tensors=on_tensors)
 
 
 def _channels(dice: _Dice) -> tuple[int, int, int]:
@@ -121,7 +121,7 @@ def _layer(dice: _Dice) -> Layer:
             return layer
 
 
-def under_jax(product: Product, machine: Machine) -> Contest:
+def under_jax(product: ProductCase, machine: BenchMachine) -> Contest:
     """Both products inside `jax.jit`. XLA has streams of its own, so the host times each call until it is ready."""
     jax: Any = importlib.import_module("jax")
     dtype, _, tolerance = TYPES[product.kind]
@@ -140,7 +140,7 @@ def under_jax(product: Product, machine: Machine) -> Contest:
     return Contest(entrants, (), [exact], tolerance, None, product.operations, clock="host", returning=returning)
 
 
-def _product_rows(machine: Machine) -> Iterator[Row]:
+def _product_rows(machine: BenchMachine) -> Iterator[Row]:
     dice = _Dice("matmul", machine)
     for index in range(100 if machine.gpu else 40):
         on_tensors = index % 2 == 1 and not machine.gpu and machine.torch is not None
@@ -149,14 +149,14 @@ def _product_rows(machine: Machine) -> Iterator[Row]:
             yield Row(f"matmul {product.name}", product.contest, quick=index < _QUICK_ROWS)
 
 
-def _layer_rows(machine: Machine) -> Iterator[Row]:
+def _layer_rows(machine: BenchMachine) -> Iterator[Row]:
     dice = _Dice("conv", machine)
     for index in range(60 if machine.gpu else 16):
         for row in _layer(dice).rows():
             yield Row(f"conv {row.name}", row.build, quick=index == 0)
 
 
-def _tiled_rows(machine: Machine) -> Iterator[Row]:
+def _tiled_rows(machine: BenchMachine) -> Iterator[Row]:
     dice = _Dice("tiled_matmul", machine)
     largest = 4096 if machine.gpu else 512
     for _ in range(6):
@@ -165,7 +165,7 @@ def _tiled_rows(machine: Machine) -> Iterator[Row]:
         yield Row(f"tiled {name}", functools.partial(tiled.contest, ms, ns, ks))
 
 
-def _sparse_rows(machine: Machine) -> Iterator[Row]:
+def _sparse_rows(machine: BenchMachine) -> Iterator[Row]:
     dice = _Dice("blocksparse", machine)
     for _ in range(6):
         mode = dice.choice(("dsd", "sdd", "dds"))
@@ -176,7 +176,7 @@ def _sparse_rows(machine: Machine) -> Iterator[Row]:
         yield Row(name, functools.partial(blocksparse.product, mode, side, block, percent))
 
 
-def _attention_rows(machine: Machine) -> Iterator[Row]:
+def _attention_rows(machine: BenchMachine) -> Iterator[Row]:
     dice = _Dice("attention", machine)
     for _ in range(9 if machine.torch else 0):  # which takes the gradients
         which = dice.choice(("forward", "backward", "decoding"))
@@ -191,7 +191,7 @@ def _attention_rows(machine: Machine) -> Iterator[Row]:
         yield Row(f"attention {work.row().name}", work.contest)
 
 
-def _expert_rows(machine: Machine) -> Iterator[Row]:
+def _expert_rows(machine: BenchMachine) -> Iterator[Row]:
     if machine.gpu and not machine.tensors:  # a Buffer has no views of a group
         return
     dice = _Dice("experts", machine)
@@ -207,17 +207,17 @@ def _expert_rows(machine: Machine) -> Iterator[Row]:
         yield Row(name, functools.partial(experts.scaled_contest, m, n, k, index % 2 == 1))
 
 
-def _jax_rows(machine: Machine) -> Iterator[Row]:
+def _jax_rows(machine: BenchMachine) -> Iterator[Row]:
     dice = _Dice("jax", machine)
     largest = 8192 if machine.gpu else 1024
     for _ in range(6 if machine.jax_device else 0):
         kind = dice.among({"bf16": 2, "float32": 1}) if machine.gpu else "float32"
         m, n, k = (dice.between(largest // 32, largest, 8) for _ in range(3))
-        product = Product(kind, m, n, k)
+        product = ProductCase(kind, m, n, k)
         yield Row(f"jax {product.name}", functools.partial(under_jax, product))
 
 
-def rows(machine: Machine) -> Iterator[Row]:
+def rows(machine: BenchMachine) -> Iterator[Row]:
     """Each name starts with its op, for `--only`. Work that is drawn twice has one row."""
     every_op = _product_rows, _layer_rows, _tiled_rows, _sparse_rows, _attention_rows, _expert_rows, _jax_rows
     drawn = (row for op in every_op for row in op(machine))

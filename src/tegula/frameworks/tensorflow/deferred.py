@@ -21,7 +21,7 @@ class DeferredOptions(NamedTuple):
     results: int
 
 
-class _Buffers:
+class _BufferFramework:
     def call(self, name: str, inputs: Sequence[Any], options: Any) -> list[Any]:
         return run(OPERATORS[name], inputs, options)
 
@@ -41,7 +41,9 @@ def _plan(plan: Plan, options: DeferredOptions) -> None:
 
     def differentiate(*arrays: Any) -> None:
         results, gradients = arrays[first_result:first_gradient], arrays[first_gradient:first_output]
-        found = decode(options.text).backward(_Buffers(), arrays[:first_result], results, gradients, options.wanted)
+        found = decode(options.text).backward(
+            _BufferFramework(), arrays[:first_result], results, gradients, options.wanted
+        )
         for gradient, out in zip(compress(found, options.wanted), arrays[first_output:], strict=True):
             run(COPY, [gradient], (), [out])
 

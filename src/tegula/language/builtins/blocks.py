@@ -47,7 +47,7 @@ def _coordinate(value: Any) -> tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class _Array(Structure):
+class _StridedArray(Structure):
     """A strided array, and the type of the tiles that it is accessed in."""
 
     base: tensor
@@ -101,7 +101,7 @@ def _array(base: Any, shape: Any, strides: Any, block_shape: Any) -> tuple[Any, 
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class block_pointer(_Array):
+class block_pointer(_StridedArray):
     offsets: Coordinates
 
     @property
@@ -165,7 +165,7 @@ def _block_atomic(atomic: Callable[..., tensor]) -> Callable[..., None]:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class tensor_descriptor(_Array):
+class tensor_descriptor(_StridedArray):
     """Reads and writes blocks of a strided array. Elements outside it load as padding, and are not stored."""
 
     pads_with_nan: bool | tensor  # a tensor where a run-time branch has chosen between paddings
@@ -260,7 +260,7 @@ def _spatial(values: Any, rank: int, name: str) -> Coordinates:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class window_descriptor(_Array):
+class window_descriptor(_StridedArray):
     output_shape: Coordinates
     window_shape: Coordinates
     window_strides: Coordinates

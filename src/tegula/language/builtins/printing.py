@@ -15,7 +15,7 @@ _SPECIFICATION = re.compile(r">?([+ ]?#?0?\d{0,2})(\.\d{1,2})?([dxXeEfFgG]?)", r
 
 
 @dataclass
-class Field:
+class Placeholder:
     """A run-time value in an f-string."""
 
     value: tensor
@@ -26,7 +26,7 @@ class Field:
 class Text:
     """An f-string that holds run-time values."""
 
-    parts: list[str | Field]
+    parts: list[str | Placeholder]
 
 
 def device_print(prefix: Any, *args: Any, hex: bool = False) -> None:
@@ -41,7 +41,7 @@ def device_print(prefix: Any, *args: Any, hex: bool = False) -> None:
 
 def show(*values: Any, sep: str = " ", end: str = "\n", flush: bool = False, hex: bool = False) -> None:
     """What `print` means in a kernel. Each call is flushed, and ends its line."""
-    parts: list[str | Field] = []
+    parts: list[str | Placeholder] = []
     for place, value in enumerate(values):
         parts += [sep] * bool(place)
         parts += _parts_of(value)
@@ -62,11 +62,11 @@ def show(*values: Any, sep: str = " ", end: str = "\n", flush: bool = False, hex
     builder().emit("print", operands, text=label and f"{label}: ", hex=bool(hex), template=template)
 
 
-def _parts_of(value: Any) -> Iterator[str | Field]:
+def _parts_of(value: Any) -> Iterator[str | Placeholder]:
     if isinstance(value, Text):
         yield from value.parts
     elif isinstance(value, tensor):
-        yield Field(value)
+        yield Placeholder(value)
     elif isinstance(value, tuple):
         yield "("
         for place, item in enumerate(value):
@@ -79,10 +79,10 @@ def _parts_of(value: Any) -> Iterator[str | Field]:
 
 def text_of(value: Any, specification: str) -> Text:
     """What an f-string's field gives for a tensor, or for a tuple that holds some."""
-    return Text([Field(value, specification)] if isinstance(value, tensor) else list(_parts_of(value)))
+    return Text([Placeholder(value, specification)] if isinstance(value, tensor) else list(_parts_of(value)))
 
 
-def _formatted(field: Field, in_hex: bool) -> tuple[tensor, str]:
+def _formatted(field: Placeholder, in_hex: bool) -> tuple[tensor, str]:
     """The value in a type that suits its conversion, and that conversion as printf writes it."""
     value = field.value
     element = field.value.element

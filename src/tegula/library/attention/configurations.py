@@ -24,7 +24,7 @@ class Work(NamedTuple):
     ragged: bool  # whether the sequences have lengths of their own
 
 
-class Tile(NamedTuple):
+class Tiling(NamedTuple):
     block: int
     step: int
     warps: int = 4
@@ -34,17 +34,17 @@ class Tile(NamedTuple):
 
 
 # For 16-bit types on Hopper, by the largest dim that they serve.
-_SMALL = Tile(64, 64, speed=0.7)
+_SMALL = Tiling(64, 64, speed=0.7)
 _FORWARD = {
-    64: (Tile(192, 128, 12, 2, True, 1.13), Tile(192, 96, 12, 3, True, 1.12), Tile(128, 128, 8, 3, True), _SMALL),
-    128: (Tile(128, 128, 8, 2, True), Tile(128, 128, 8, 2, speed=0.9), _SMALL),
-    256: (Tile(128, 64, 8, 2), _SMALL),
+    64: (Tiling(192, 128, 12, 2, True, 1.13), Tiling(192, 96, 12, 3, True, 1.12), Tiling(128, 128, 8, 3, True), _SMALL),
+    128: (Tiling(128, 128, 8, 2, True), Tiling(128, 128, 8, 2, speed=0.9), _SMALL),
+    256: (Tiling(128, 64, 8, 2), _SMALL),
 }
 # For the kernel that owns keys, and the one that owns queries.
 _BACKWARD = {
-    64: ((Tile(128, 64, 8, 3, True), Tile(128, 64, 8, 3, True)), (_SMALL, _SMALL)),
-    128: ((Tile(128, 64, 8, 3, True), Tile(128, 64, 8, 3, True)), (_SMALL, _SMALL)),
-    256: ((Tile(64, 32, 8), Tile(64, 32, 8)),),
+    64: ((Tiling(128, 64, 8, 3, True), Tiling(128, 64, 8, 3, True)), (_SMALL, _SMALL)),
+    128: ((Tiling(128, 64, 8, 3, True), Tiling(128, 64, 8, 3, True)), (_SMALL, _SMALL)),
+    256: ((Tiling(64, 32, 8), Tiling(64, 32, 8)),),
 }
 
 
@@ -60,37 +60,37 @@ def _small_side(work: Work) -> int:
     return min(max(_TILE_BYTES // next_power_of_2(work.dim * work.element_size), 8), 64)
 
 
-def _keywords(tile: Tile, device: Device) -> dict[str, Any]:
+def _keywords(tile: Tiling, device: Device) -> dict[str, Any]:
     sides = {"BLOCK": tile.block, "STEP": tile.step}
     if not device.target.startswith("sm_"):
         return sides
     return sides | {"num_warps": tile.warps, "num_stages": tile.stages, "persistent": tile.persistent}
 
 
-def _programs(tile: Tile, work: Work) -> int:
+def _programs(tile: Tiling, work: Work) -> int:
     """Few queries share a block with the other heads of their group."""
     if work.queries <= tile.block // 2:
         return work.sequences * cdiv(work.queries * work.group, tile.block)
     return work.sequences * work.group * cdiv(work.queries, tile.block)
 
 
-def _forward_tiles(work: Work, device: Device) -> list[Tile]:
+def _forward_tiles(work: Work, device: Device) -> list[Tiling]:
     rows = next_power_of_2(work.queries * work.group)
     side = _small_side(work)
     if not device.target.startswith("sm_"):
-        return [Tile(min(rows, 128), 128)]
+        return [Tiling(min(rows, 128), 128)]
     if rows <= 16 or not _uses_wgmma(work, device):
-        return [Tile(min(max(rows, 16), side), side, stages=3 if rows <= 16 else 2)]
+        return [Tiling(min(max(rows, 16), side), side, stages=3 if rows <= 16 else 2)]
     if rows <= 64:
-        return [Tile(64, 64, stages=3 if work.dim <= 128 else 2)]
+        return [Tiling(64, 64, stages=3 if work.dim <= 128 else 2)]
 
-    def time(tile: Tile) -> float:
+    def time(tile: Tiling) -> float:
         return cdiv(_programs(tile, work), device.processors) * tile.block / tile.speed
 
     return sorted(_for_dim(_FORWARD, work), key=time)
 
 
-def _slices(tile: Tile, work: Work, device: Device) -> int:
+def _slices(tile: Tiling, work: Work, device: Device) -> int:
     """As many as give every processor work. Two small blocks share one of a GPU's."""
     places = device.processors * (2 if device.target.startswith("sm_") and tile.warps <= 4 else 1)
     wanted = places // _programs(tile, work)
@@ -103,10 +103,10 @@ def ranked_forward(work: Work, device: Device) -> list[Choice]:
     return [Choice(_keywords(tile, device), _slices(tile, work, device)) for tile in _forward_tiles(work, device)]
 
 
-def _derivative_tile(work: Work, device: Device) -> Tile:
+def _derivative_tile(work: Work, device: Device) -> Tiling:
     """Derivatives hold twice the tiles of the forward pass."""
     side = _small_side(work)
-    return Tile(side, max(side // 2, 8)) if device.target.startswith("sm_") else Tile(128, 128)
+    return Tiling(side, max(side // 2, 8)) if device.target.startswith("sm_") else Tiling(128, 128)
 
 
 def ranked_backward(work: Work, device: Device) -> list[Choice]:

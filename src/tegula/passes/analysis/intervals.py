@@ -15,12 +15,12 @@ from typing import NamedTuple
 from tegula.ir.recipes import DEEPEST, Recipe, truncated_quotient
 from tegula.ir.types import I64, Scalar
 
-_SMALL = 4  # every argument and every side of the grid, in the launch that `End.small` is for
+_SMALL = 4  # every argument and every side of the grid, in the launch that `IntervalEnd.small` is for
 _HOST_LEAST, _HOST_MOST = I64.limits
 _LARGEST_RECIPE = 200  # operations. A recipe spells out each use of a part anew, so it could double with every step
 
 
-class End(NamedTuple):
+class IntervalEnd(NamedTuple):
     recipe: Recipe
     least: int  # over all launches
     most: int
@@ -31,13 +31,13 @@ class End(NamedTuple):
     depth: int = 0
 
     @staticmethod
-    def constant(number: int, small: float | None = None) -> "End":
-        return End(number, number, number, number if small is None else small)
+    def constant(number: int, small: float | None = None) -> "IntervalEnd":
+        return IntervalEnd(number, number, number, number if small is None else small)
 
     @staticmethod
-    def given(recipe: Recipe, least: int, most: int) -> "End":
+    def given(recipe: Recipe, least: int, most: int) -> "IntervalEnd":
         """An argument, or a side of the grid."""
-        return End(recipe, least, most, min(_SMALL, most))
+        return IntervalEnd(recipe, least, most, min(_SMALL, most))
 
     @property
     def is_constant(self) -> bool:
@@ -52,51 +52,53 @@ class End(NamedTuple):
         return max(-self.least, self.most)
 
 
-ZERO = End.constant(0)
-ONE = End.constant(1)
+ZERO = IntervalEnd.constant(0)
+ONE = IntervalEnd.constant(1)
 
 
-def _combined(name: str, a: End, b: End, function: Callable[[int, int], int], small: float) -> End:
+def _combined(
+    name: str, a: IntervalEnd, b: IntervalEnd, function: Callable[[int, int], int], small: float
+) -> IntervalEnd:
     """The function must take its extremes at the corners."""
     corners = [function(x, y) for x in (a.least, a.most) for y in (b.least, b.most)]
     least = min(corners)
     most = max(corners)
     if least == most:
-        return End.constant(least, small)
+        return IntervalEnd.constant(least, small)
     overflows = min(least, a.least, b.least) < _HOST_LEAST or max(most, a.most, b.most) > _HOST_MOST
     operations = math.inf if overflows else a.operations + b.operations + 1
-    return End((name, a.recipe, b.recipe), least, most, small, operations, max(a.depth, b.depth) + 1)
+    return IntervalEnd((name, a.recipe, b.recipe), least, most, small, operations, max(a.depth, b.depth) + 1)
 
 
-def plus(a: End, b: End) -> End:
+def plus(a: IntervalEnd, b: IntervalEnd) -> IntervalEnd:
     if ZERO in (a, b):
         return b if a == ZERO else a
     return _combined("add", a, b, operator.add, _number(a.small + b.small))
 
 
-def minus(a: End, b: End) -> End:
+def minus(a: IntervalEnd, b: IntervalEnd) -> IntervalEnd:
     return a if b == ZERO else _combined("sub", a, b, operator.sub, _number(a.small - b.small))
 
 
-def times(a: End, b: End) -> End:
+def times(a: IntervalEnd, b: IntervalEnd) -> IntervalEnd:
     if ONE in (a, b):
         return b if a == ONE else a
     return _combined("mul", a, b, operator.mul, _number(a.small * b.small))
 
 
-def over(a: End, b: End) -> End:
+def over(a: IntervalEnd, b: IntervalEnd) -> IntervalEnd:
     """The divisor is at least 1."""
     return a if b == ONE else _combined("div", a, b, truncated_quotient, _number(a.small / max(b.small, 1)))
 
 
-def lesser(a: End, b: End) -> End:
+def lesser(a: IntervalEnd, b: IntervalEnd) -> IntervalEnd:
     small = min(a.small, b.small)
     if a.most <= b.least or b.most <= a.least or a.recipe == b.recipe:
         return (a if a.most <= b.least else b)._replace(small=small)
     return _combined("min", a, b, min, small)
 
 
-def greater(a: End, b: End) -> End:
+def greater(a: IntervalEnd, b: IntervalEnd) -> IntervalEnd:
     small = max(a.small, b.small)
     if a.least >= b.most or b.least >= a.most or a.recipe == b.recipe:
         return (a if a.least >= b.most else b)._replace(small=small)
@@ -108,19 +110,19 @@ def _number(small: float) -> float:
 
 
 class Interval(NamedTuple):
-    low: End
-    high: End
+    low: IntervalEnd
+    high: IntervalEnd
 
     @staticmethod
     def between(low: int, high: int) -> "Interval":
-        return Interval(End.constant(low), End.constant(high))
+        return Interval(IntervalEnd.constant(low), IntervalEnd.constant(high))
 
     @staticmethod
     def of_type(element: Scalar) -> "Interval":
         low, high = element.limits
         if element.bits <= 8:
             return Interval.between(low, high)
-        return Interval(End.constant(low, -math.inf if low else 0), End.constant(high, math.inf))
+        return Interval(IntervalEnd.constant(low, -math.inf if low else 0), IntervalEnd.constant(high, math.inf))
 
     @property
     def is_point(self) -> bool:
@@ -132,7 +134,7 @@ class Interval(NamedTuple):
         return self.low.least >= 0
 
     @property
-    def magnitude(self) -> End:
+    def magnitude(self) -> IntervalEnd:
         return self.high if self.is_nonnegative else greater(self.high, minus(ZERO, self.low))
 
     def computable(self) -> "Interval":
@@ -141,9 +143,9 @@ class Interval(NamedTuple):
         if low.is_computable and high.is_computable:
             return self
         if not low.is_computable:
-            low = End.constant(low.least, -math.inf if low.least < 0 else 0)
+            low = IntervalEnd.constant(low.least, -math.inf if low.least < 0 else 0)
         if not high.is_computable:
-            high = End.constant(high.most, math.inf if high.most > 0 else 0)
+            high = IntervalEnd.constant(high.most, math.inf if high.most > 0 else 0)
         return Interval(low, high)
 
 
@@ -151,7 +153,7 @@ def hull(a: Interval, b: Interval) -> Interval:
     return Interval(lesser(a.low, b.low), greater(a.high, b.high))
 
 
-def around_zero(magnitude: End) -> Interval:
+def around_zero(magnitude: IntervalEnd) -> Interval:
     return Interval(minus(ZERO, magnitude), magnitude)
 
 

@@ -18,7 +18,7 @@ from tegula.ir.recipes import Recipe
 from tegula.ir.types import I1, I64, U64, Scalar, Shape
 from tegula.passes.analysis import intervals
 from tegula.passes.analysis.forms import Forms
-from tegula.passes.analysis.intervals import ONE, ZERO, End, Interval, greater, lesser
+from tegula.passes.analysis.intervals import ONE, ZERO, Interval, IntervalEnd, greater, lesser
 from tegula.passes.analysis.polynomials import Atom, Polynomial
 from tegula.passes.analysis.recompute import REARRANGING
 
@@ -68,7 +68,7 @@ class Ranges(Forms):
 
     # Guards
 
-    def _require(self, limits: Sequence[tuple[End, int | None, int | None]], meaning: str) -> bool:
+    def _require(self, limits: Sequence[tuple[IntervalEnd, int | None, int | None]], meaning: str) -> bool:
         """Whether each end stays from its least to its most: always, or under guards that this adds."""
         conditions: list[tuple[Recipe, bool]] = []  # each with whether a small launch meets it
         for end, least, most in limits:
@@ -95,7 +95,7 @@ class Ranges(Forms):
         if not self._require([(interval.low, least, None), (interval.high, None, most)], meaning):
             return interval
 
-        def limited(end: End) -> End:
+        def limited(end: IntervalEnd) -> IntervalEnd:
             if least is not None and end.least < least < end.most:
                 end = end._replace(least=least)
             if most is not None and end.least < most < end.most:
@@ -211,7 +211,7 @@ class Ranges(Forms):
     def _range_of_opaque(self, value: Value) -> Interval:
         anything = Interval.of_type(value.scalar)
         if value in self._places and value.element not in (I1, U64):
-            argument = End.given(("argument", self._places[value]), *value.scalar.limits)
+            argument = IntervalEnd.given(("argument", self._places[value]), *value.scalar.limits)
             return Interval(argument, argument)
         if loop := self.counters.get(value):
             return self._range_of_counter(*loop.operands[:3]) or anything
@@ -220,7 +220,7 @@ class Ranges(Forms):
         if op.name == "if":
             return intervals.hull(*map(self.range_of, self.merges[value]))
         if op.name in ("program_id", "num_programs"):
-            side = End.given(("grid", op["axis"]), 1, _LONGEST_GRID)
+            side = IntervalEnd.given(("grid", op["axis"]), 1, _LONGEST_GRID)
             return Interval(side, side) if op.name == "num_programs" else Interval(ZERO, intervals.minus(side, ONE))
         if op.name in ("hint", "gather", "concat", *REARRANGING):
             sources = op.operands if op.name == "concat" else op.operands[:1]
@@ -325,9 +325,9 @@ def _in_type(interval: Interval, element: Scalar) -> Interval:
     """The same ends, with the type's limits as their own. Guards or the arithmetic itself keep them there."""
     least, most = element.limits
 
-    def limited(end: End) -> End:
+    def limited(end: IntervalEnd) -> IntervalEnd:
         low, high = (min(max(limit, least), most) for limit in (end.least, end.most))
-        return End.constant(low, end.small) if low == high else end._replace(least=low, most=high)
+        return IntervalEnd.constant(low, end.small) if low == high else end._replace(least=low, most=high)
 
     return Interval(*map(limited, interval))
 

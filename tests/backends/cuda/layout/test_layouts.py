@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 
-from tegula.backends.cuda.layout.indices import Index, Variable
+from tegula.backends.cuda.layout.indices import Index, IndexVariable
 from tegula.backends.cuda.layout.layouts import Factor, Layout, blocked
 from tegula.backends.cuda.layout.shared_tiles import SharedTile
 from tegula.ir.types import BF16, F32, I8
@@ -20,7 +20,7 @@ def evaluated(expression, **variables):
 def test_index_arithmetic_is_integer_arithmetic():
     chance, (x, y) = random.Random(0), np.indices((48, 7))
     for _ in range(600):
-        pool = [(Index.of(Variable("x", 48)), x), (Index.of(Variable("y", 7)), y)]
+        pool = [(Index.of(IndexVariable("x", 48)), x), (Index.of(IndexVariable("y", 7)), y)]
         for _ in range(6):
             (index, value), (other, other_value) = chance.choices(pool, k=2)
             number = chance.choice([1, 2, 3, 4, 6, 8, 16])
@@ -36,7 +36,7 @@ def test_index_arithmetic_is_integer_arithmetic():
 
 
 def test_aligned_digits_stay_simple():
-    thread, register = Index.of(Variable("thread", 128)), Index.of(Variable("i", 16, static=True))
+    thread, register = Index.of(IndexVariable("thread", 128)), Index.of(IndexVariable("i", 16, static=True))
     assert str((thread * 8 + register % 8) // 64) == "thread / 8"
     assert thread // 4 * 4 + thread % 4 == thread
 
@@ -68,7 +68,7 @@ def test_a_row_sum_is_local_where_its_tile_is():
 @pytest.mark.parametrize(("element", "columns", "width"), [(BF16, 128, 128), (F32, 48, 64), (I8, 96, 32)])
 def test_a_shared_tile_lies_as_tma_puts_it(element, columns, width):
     tile, (row, column) = SharedTile(element, (24, columns), 1), np.indices((24, columns))
-    point = (Index.of(Variable("row", 24)), Index.of(Variable("column", columns)))
+    point = (Index.of(IndexVariable("row", 24)), Index.of(IndexVariable("column", columns)))
     byte = column * element.size
     plain = byte // width * 24 * width + row * width + byte % width
     assert tile.width == width

@@ -117,7 +117,7 @@ def _integer_function(name: str, operands: list[str], element: Scalar) -> str:
     return f"({c_type(element)})__{name}({', '.join(operands)})"
 
 
-class Arithmetic:
+class ElementArithmetic:
     def __init__(self, source: Source, target: Target) -> None:
         self.source = source
         self.target = target

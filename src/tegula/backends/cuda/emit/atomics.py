@@ -9,14 +9,14 @@ from functools import partial
 from tegula.backends.cuda.emit.arithmetic import c_type, constraint
 from tegula.backends.cuda.emit.global_access import PREDICATED, liveness, vector_of
 from tegula.backends.cuda.emit.shared_access import pack, pack_type, unpack
-from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.emit.tiles import TileWriter
 from tegula.backends.cuda.emit.writer import owning
 from tegula.backends.cuda.legalize.atomic_orders import acquires, releases
 from tegula.ir.nodes import Op
 from tegula.ir.types import BF16, U32, Scalar
 
 
-def emit_atomic(tiles: Tiles, op: Op) -> None:
+def emit_atomic(tiles: TileWriter, op: Op) -> None:
     layout = tiles.layouts[op]
     element = op.result.scalar
     axis, width = vector_of(tiles, op, layout) if op.name == "atomic" else (0, 1)
@@ -58,7 +58,7 @@ def _operation(kind: str, element: Scalar, words: int, in_pairs: bool) -> str:
     return f"{kind[:4]}.b{element.bits}"
 
 
-def _access(tiles: Tiles, kind: str, element: Scalar, width: int, ordering: str, answers: bool) -> str:
+def _access(tiles: TileWriter, kind: str, element: Scalar, width: int, ordering: str, answers: bool) -> str:
     """Defines the function that updates `width` neighbours, and gives what they held if it `answers`."""
     in_pairs = width > 1 and element.bits == 16
     word = U32 if in_pairs else element

@@ -6,14 +6,14 @@ from typing import TypeAlias
 
 from tegula.backends.cuda.emit.arithmetic import c_type
 from tegula.backends.cuda.emit.source import tight
-from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.emit.tiles import TileWriter
 from tegula.backends.cuda.emit.writer import Registers
 from tegula.ir.nodes import Op, Region
 
 EmitRegion: TypeAlias = Callable[[Region], None]
 
 
-def emit_for(tiles: Tiles, op: Op, emit_region: EmitRegion) -> None:
+def emit_for(tiles: TileWriter, op: Op, emit_region: EmitRegion) -> None:
     body = op.regions[0]
     counter = body.arguments[0]
     variables = _carry(tiles, op)
@@ -28,7 +28,7 @@ def emit_for(tiles: Tiles, op: Op, emit_region: EmitRegion) -> None:
         _yield(tiles, body, variables)
 
 
-def emit_while(tiles: Tiles, op: Op, emit_region: EmitRegion) -> None:
+def emit_while(tiles: TileWriter, op: Op, emit_region: EmitRegion) -> None:
     test, body = op.regions
     variables = _carry(tiles, op)
     with inside_loop(tiles, op, "while (true)"):
@@ -39,7 +39,7 @@ def emit_while(tiles: Tiles, op: Op, emit_region: EmitRegion) -> None:
         _yield(tiles, body, variables)
 
 
-def emit_if(tiles: Tiles, op: Op, emit_region: EmitRegion) -> None:
+def emit_if(tiles: TileWriter, op: Op, emit_region: EmitRegion) -> None:
     then, otherwise = op.regions
     variables = [tiles.allocate(result) for result in op.results]
     with tiles.block(f"if ({tiles.read(op.operands[0])})"):
@@ -52,7 +52,7 @@ def emit_if(tiles: Tiles, op: Op, emit_region: EmitRegion) -> None:
 
 
 @contextmanager
-def inside_loop(tiles: Tiles, loop: Op, header: str) -> Iterator[None]:
+def inside_loop(tiles: TileWriter, loop: Op, header: str) -> Iterator[None]:
     tiles.loops.append(loop)
     tiles.spilled = {}  # a copy from before the loop would be stale in its second trip
     with tiles.block(header):
@@ -60,7 +60,7 @@ def inside_loop(tiles: Tiles, loop: Op, header: str) -> Iterator[None]:
     tiles.loops.pop()
 
 
-def _carry(tiles: Tiles, loop: Op) -> list[Registers]:
+def _carry(tiles: TileWriter, loop: Op) -> list[Registers]:
     """Declares the variables of a loop's carried values, which its regions' arguments and its results share."""
     variables = []
     # Counted from the end, since a `for` has its bounds and its counter in front.
@@ -75,7 +75,7 @@ def _carry(tiles: Tiles, loop: Op) -> list[Registers]:
     return variables
 
 
-def _yield(tiles: Tiles, region: Region, variables: Sequence[Registers]) -> None:
+def _yield(tiles: TileWriter, region: Region, variables: Sequence[Registers]) -> None:
     """Assigns the region's results, all as if at once."""
     pairs = zip(variables, region.results, strict=True)
     changes = [(variable, value) for variable, value in pairs if tiles.homes.get(value) != variable]

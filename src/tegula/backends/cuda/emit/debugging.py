@@ -3,7 +3,7 @@
 from tegula.backends.cuda.emit.arithmetic import is_short_float
 from tegula.backends.cuda.emit.elementwise import in_registers
 from tegula.backends.cuda.emit.source import quoted, tight
-from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.emit.tiles import TileWriter
 from tegula.backends.cuda.emit.writer import all_of, inside, owning
 from tegula.ir.nodes import Op, Value
 from tegula.ir.types import I1, Pointer
@@ -11,7 +11,7 @@ from tegula.ir.types import I1, Pointer
 _PROGRAM = "program.id[0], program.id[1], program.id[2]"
 
 
-def emit_print(tiles: Tiles, op: Op) -> None:
+def emit_print(tiles: TileWriter, op: Op) -> None:
     if not op.operands:
         tiles.line(f'if (thread == 0) printf("pid (%d, %d, %d) %s\\n", {_PROGRAM}, {quoted(op["text"])});')
     for number, value in enumerate(op.operands):
@@ -34,7 +34,7 @@ def _shown(text: str, value: Value, in_hex: bool) -> tuple[str, str]:
     return ("%lld", f"(i64){text}") if element.is_signed or element == I1 else ("%llu", f"(u64){text}")
 
 
-def emit_assert(tiles: Tiles, op: Op) -> None:
+def emit_assert(tiles: TileWriter, op: Op) -> None:
     layout = tiles.layouts[op]
     message = quoted(op.location.report(f"assertion failed: {op['message']}"))
     with tiles.each(layout.registers) as register:

@@ -1,7 +1,7 @@
 """Ops that make each element of a tile from single elements of others."""
 
 from tegula.backends.cuda.emit.source import tight
-from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.emit.tiles import TileWriter
 from tegula.backends.cuda.emit.writer import Registers
 from tegula.backends.cuda.layout.indices import moved, placed
 from tegula.backends.cuda.layout.layouts import blocked
@@ -10,7 +10,7 @@ from tegula.ir.nodes import Op, Region, Value
 from tegula.ir.types import I32, U16, U32
 
 
-def in_registers(tiles: Tiles, value: Value, model: Value | None = None) -> Registers:
+def in_registers(tiles: TileWriter, value: Value, model: Value | None = None) -> Registers:
     """The value in an array: its own, or a copy laid out like `model`."""
     home = tiles.homes.get(value)
     layout = model and tiles.layout_of(model)
@@ -21,7 +21,7 @@ def in_registers(tiles: Tiles, value: Value, model: Value | None = None) -> Regi
     return copy
 
 
-def emit_elementwise(tiles: Tiles, op: Op) -> None:
+def emit_elementwise(tiles: TileWriter, op: Op) -> None:
     value = op.result
     if not value.shape:
         tiles.name_scalar(value, tiles.bind(value.name, value.element, tiles.compute(value, ())))
@@ -39,7 +39,7 @@ def emit_elementwise(tiles: Tiles, op: Op) -> None:
     tiles.homes[value] = result
 
 
-def _half_of_word(tiles: Tiles, op: Op) -> tuple[str, Value] | None:
+def _half_of_word(tiles: TileWriter, op: Op) -> tuple[str, Value] | None:
     """For a cast that is one of the two which take a word apart: the function that takes its half, and the word."""
 
     def takes_upper_half(shift: Op | Region | None) -> bool:
@@ -53,7 +53,7 @@ def _half_of_word(tiles: Tiles, op: Op) -> tuple[str, Value] | None:
     return ("lower_half", source) if any(map(takes_upper_half, tiles.users[source])) else None
 
 
-def _emit_pairs(tiles: Tiles, op: Op, result: Registers) -> None:
+def _emit_pairs(tiles: TileWriter, op: Op, result: Registers) -> None:
     value = op.result
     layout = result.layout
     sources = [in_registers(tiles, operand, value) for operand in op.operands]
@@ -73,11 +73,11 @@ def _emit_pairs(tiles: Tiles, op: Op, result: Registers) -> None:
         tiles.line(f"split({tiles.bind('pair', 'u32', both)}, {result[low]}, {result[high]});")
 
 
-def emit_fetch(tiles: Tiles, op: Op) -> None:
+def emit_fetch(tiles: TileWriter, op: Op) -> None:
     tiles.assign(tiles.allocate(op.result), op.operands[0])
 
 
-def emit_concat(tiles: Tiles, op: Op) -> None:
+def emit_concat(tiles: TileWriter, op: Op) -> None:
     result = tiles.allocate(op.result)
     axis = op["axis"]
     first, second = (part.shape[axis] for part in op.operands)

@@ -5,7 +5,7 @@ Any other puts the whole tile in shared memory.
 
 from tegula.backends.cuda.emit.arithmetic import c_type
 from tegula.backends.cuda.emit.elementwise import in_registers
-from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.emit.tiles import TileWriter
 from tegula.backends.cuda.layout.indices import ZERO, Index, Point, opaque, placed
 from tegula.backends.cuda.layout.layouts import WARP
 from tegula.backends.cuda.layout.shared_tiles import SharedTile
@@ -13,7 +13,7 @@ from tegula.backends.cuda.legalize.butterflies import flipped_bits
 from tegula.ir.nodes import Op
 
 
-def emit_gather(tiles: Tiles, op: Op) -> None:
+def emit_gather(tiles: TileWriter, op: Op) -> None:
     layout = tiles.layout_of(op.result)
     element = op.result.element
     flipped = flipped_bits(op)
@@ -43,7 +43,7 @@ def emit_gather(tiles: Tiles, op: Op) -> None:
         tiles.line(f"{result[register]} = {taken};")
 
 
-def _emit_any_gather(tiles: Tiles, op: Op) -> None:
+def _emit_any_gather(tiles: TileWriter, op: Op) -> None:
     source, indices = op.operands
     axis = op["axis"]
     side = source.shape[axis]

@@ -6,7 +6,7 @@ from functools import partial
 from tegula.backends.cuda.emit.indexing import run_start
 from tegula.backends.cuda.emit.shared_access import pack, pack_type, unpack
 from tegula.backends.cuda.emit.source import tight
-from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.emit.tiles import TileWriter
 from tegula.backends.cuda.emit.writer import all_of, inside, owning
 from tegula.backends.cuda.layout.access_widths import widest_access
 from tegula.backends.cuda.layout.assignment import best_vector
@@ -19,7 +19,7 @@ _STORE_CACHES = ".wb", ".cg", ".cs", ".wt"
 PREDICATED = '"{{\\n.reg .pred p;\\nsetp.ne.b32 p, %{}, 0;\\n@p {};\\n}}"'
 
 
-def vector_of(tiles: Tiles, op: Op, layout: Layout) -> tuple[int, int]:
+def vector_of(tiles: TileWriter, op: Op, layout: Layout) -> tuple[int, int]:
     """The axis and the width of the access's vectors in a layout."""
     pointer, mask = op.operands[:2]
     most = widest_access(op, tiles.target)
@@ -32,7 +32,7 @@ def vector_of(tiles: Tiles, op: Op, layout: Layout) -> tuple[int, int]:
     return widths.index(width) if widths else 0, width
 
 
-def _why_not_wider(tiles: Tiles, op: Op, width: int) -> str:
+def _why_not_wider(tiles: TileWriter, op: Op, width: int) -> str:
     pointer, mask = op.operands[:2]
     if width * pointer.scalar.size == 16:
         return ""
@@ -48,12 +48,12 @@ def _why_not_wider(tiles: Tiles, op: Op, width: int) -> str:
     return ", because longer runs are not known to be aligned"
 
 
-def liveness(tiles: Tiles, op: Op, point: Point, *conditions: str) -> str:
+def liveness(tiles: TileWriter, op: Op, point: Point, *conditions: str) -> str:
     mask = "true" if op.name == "compare_exchange" else tight(tiles.read(op.operands[1], point))
     return all_of(*conditions, inside(point, op.operands[0].shape), mask)
 
 
-def _instruction(tiles: Tiles, op: Op, count: int, bits: int) -> str:
+def _instruction(tiles: TileWriter, op: Op, count: int, bits: int) -> str:
     """The PTX that moves `count` words with the op's hints."""
     loads = op.name == "load"
     hint = ""
@@ -69,7 +69,7 @@ def _instruction(tiles: Tiles, op: Op, count: int, bits: int) -> str:
     return ("ld" if loads else "st") + space + vector + word
 
 
-def _mover(tiles: Tiles, op: Op, size: int) -> str:
+def _mover(tiles: TileWriter, op: Op, size: int) -> str:
     """Defines the function that loads or stores `size` bytes."""
     loads = op.name == "load"
     count = max(size // 4, 1)
@@ -103,7 +103,7 @@ def _mover(tiles: Tiles, op: Op, size: int) -> str:
     return tiles.source.define(name, "\n".join([*lines, "}"]))
 
 
-def emit_load(tiles: Tiles, op: Op) -> None:
+def emit_load(tiles: TileWriter, op: Op) -> None:
     layout = tiles.layouts[op]
     pointer, _, other = op.operands
     element = op.result.element
@@ -135,7 +135,7 @@ def emit_load(tiles: Tiles, op: Op) -> None:
         tiles.publish(result)
 
 
-def _first_alike(tiles: Tiles, load: Op, point: Point) -> tuple[Point, str]:
+def _first_alike(tiles: TileWriter, load: Op, point: Point) -> tuple[Point, str]:
     """The first of this thread's elements that loads the same, as in a block's scale, and whether this is it."""
     conditions = []
     for axis, index in enumerate(point if not load["volatile"] else ()):
@@ -146,7 +146,7 @@ def _first_alike(tiles: Tiles, load: Op, point: Point) -> tuple[Point, str]:
     return point, all_of(*conditions)
 
 
-def emit_store(tiles: Tiles, op: Op) -> None:
+def emit_store(tiles: TileWriter, op: Op) -> None:
     layout = tiles.layouts[op]
     pointer, _, value = op.operands
     axis, width = vector_of(tiles, op, layout)

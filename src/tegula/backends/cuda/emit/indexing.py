@@ -25,7 +25,7 @@ _SYMBOLS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="
 
 
 class Elements(Protocol):
-    """The part of `Tiles` that is needed here."""
+    """The part of `TileWriter` that is needed here."""
 
     kernel: Kernel
     addresses: Addresses

@@ -5,7 +5,7 @@ import re
 from tegula.backends.cuda.emit.arithmetic import TYPES_BY_CONSTRAINT, c_type
 from tegula.backends.cuda.emit.elementwise import in_registers
 from tegula.backends.cuda.emit.source import quoted
-from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.emit.tiles import TileWriter
 from tegula.backends.cuda.emit.writer import Registers
 from tegula.errors import CompilationError
 from tegula.ir.nodes import Op
@@ -14,7 +14,7 @@ _SIZES = {"h": 2, "r": 4, "l": 8, "f": 4, "d": 8}  # of a register, by its const
 _PLACEHOLDER = re.compile(r"%|\$\$|\$(\d+)|\$\{(\d+)(?::\w)?\}")
 
 
-def emit_inline_asm(tiles: Tiles, op: Op) -> None:
+def emit_inline_asm(tiles: TileWriter, op: Op) -> None:
     pack = op["pack"]
     sources = [in_registers(tiles, value, op.results[0]) for value in op.operands]
     results = [tiles.allocate(value, tiles.layout_of(op.results[0])) for value in op.results]
@@ -54,7 +54,7 @@ def _letters(constraints: str) -> list[str]:
     return [letter for letter in letters if not letter.startswith("~")]
 
 
-def _declare_union(tiles: Tiles, op: Op, tile: Registers, letters: list[str]) -> tuple[str, list[str]]:
+def _declare_union(tiles: TileWriter, op: Op, tile: Registers, letters: list[str]) -> tuple[str, list[str]]:
     """A variable that is both one pack of elements and the registers that hold them. Also gives the letters it took."""
     element = tile.type.element
     pack = op["pack"]

@@ -20,7 +20,7 @@ from tegula.backends.cuda.emit.reduce import cluster_sums, reductions, scans
 from tegula.backends.cuda.emit.reduce.mailboxes import Mailbox
 from tegula.backends.cuda.emit.rings import Ring
 from tegula.backends.cuda.emit.source import identifier
-from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.emit.tiles import TileWriter
 from tegula.backends.cuda.emit.tma.boxes import Transfers
 from tegula.backends.cuda.emit.tma.stores import Stores
 from tegula.backends.cuda.layout.layouts import WARP
@@ -32,19 +32,19 @@ from tegula.backends.cuda.mma.warpgroups import most_registers
 from tegula.backends.cuda.partition.clusters import cluster_size, cooperating_rank
 from tegula.backends.cuda.partition.warps import needs_its_warps
 from tegula.backends.cuda.schedule.roles import CONSUMER_REGISTERS, PRODUCER_REGISTERS
-from tegula.backends.cuda.statements import Function
+from tegula.backends.cuda.statements import CppFunction
 from tegula.backends.cuda.tma.tensor_maps import TensorMaps
 from tegula.errors import CompilationError
 from tegula.ir.nodes import Op, Region, Value
 from tegula.ir.ops import OPS
 
-_SIMPLE: dict[str, Callable[[Tiles, Op], None]] = {
+_SIMPLE: dict[str, Callable[[TileWriter, Op], None]] = {
     "load": global_access.emit_load,
     "store": global_access.emit_store,
     "atomic": atomics.emit_atomic,
     "compare_exchange": atomics.emit_atomic,
     "fetch": elementwise.emit_fetch,
-    "keep": Tiles.keep,
+    "keep": TileWriter.keep,
     "concat": elementwise.emit_concat,
     "reduce_scatter": cluster_sums.emit_reduce_scatter,
     "gather": gathers.emit_gather,
@@ -58,7 +58,7 @@ _SIMPLE: dict[str, Callable[[Tiles, Op], None]] = {
     "take_turn": turns.emit_take_turn,
     "pass_turn": turns.emit_pass_turn,
 }
-_WITH_REGIONS: dict[str, Callable[[Tiles, Op, control_flow.EmitRegion], None]] = {
+_WITH_REGIONS: dict[str, Callable[[TileWriter, Op, control_flow.EmitRegion], None]] = {
     "for": control_flow.emit_for,
     "while": control_flow.emit_while,
     "if": control_flow.emit_if,
@@ -73,17 +73,17 @@ _GRID = ("grid_x", "grid_y", "grid_z")
 @dataclass(frozen=True)
 class Emitted:
     symbol: str
-    function: Function
+    function: CppFunction
     launch: CudaLaunch
     guards: tuple[Guard, ...]  # that its tensor maps need
 
 
-def emit_kernel(tiles: Tiles) -> Emitted:
+def emit_kernel(tiles: TileWriter) -> Emitted:
     return _KernelEmitter(tiles).emit()
 
 
 class _KernelEmitter:
-    def __init__(self, tiles: Tiles) -> None:
+    def __init__(self, tiles: TileWriter) -> None:
         kernel = tiles.kernel
         self.tiles = tiles
         self.kernel = kernel
@@ -133,7 +133,7 @@ class _KernelEmitter:
         parameters += [f"int {side}" for side in _GRID]
         symbol = self._symbol()
         header = f'extern "C" __global__ void {self._bounds()}\n{symbol}(\n    ' + ",\n    ".join(parameters) + ")"
-        function = Function(header, tiles.source.body, self._barrier(), tiles.source.definitions)
+        function = CppFunction(header, tiles.source.body, self._barrier(), tiles.source.definitions)
         return Emitted(symbol, function, self._launch(shared_bytes), self.maps.all_guards())
 
     def _symbol(self) -> str:

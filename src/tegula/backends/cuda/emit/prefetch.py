@@ -1,7 +1,7 @@
 """What lets a tile arrive a trip early: in L2, or in registers that the loop carries."""
 
 from tegula.backends.cuda.emit.global_access import liveness
-from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.emit.tiles import TileWriter
 from tegula.backends.cuda.emit.writer import Registers, owning
 from tegula.backends.cuda.layout.layouts import blocked
 from tegula.ir.nodes import Op
@@ -14,7 +14,7 @@ DEVICE void ptx_prefetch_l2(const void* address, bool live) {
 }"""
 
 
-def emit_prefetch(tiles: Tiles, op: Op) -> None:
+def emit_prefetch(tiles: TileWriter, op: Op) -> None:
     """Nothing arrives in registers, so any thread may ask for any sector."""
     pointer = op.operands[0]
     layout = blocked(pointer.shape, tiles.threads)
@@ -24,7 +24,7 @@ def emit_prefetch(tiles: Tiles, op: Op) -> None:
         tiles.line(f"{name}({tiles.read(pointer, point)}, {liveness(tiles, op, point, owning(layout))});")
 
 
-def emit_keep_packed(tiles: Tiles, op: Op) -> None:
+def emit_keep_packed(tiles: TileWriter, op: Op) -> None:
     home = tiles.homes.get(op.operands[0])
     if not isinstance(home, Registers):
         return

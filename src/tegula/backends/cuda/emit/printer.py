@@ -2,13 +2,13 @@
 
 import re
 
-from tegula.backends.cuda.statements import Barrier, Function, Scope, Statement
+from tegula.backends.cuda.statements import Barrier, CppFunction, Scope, Statement
 
 _WORD = re.compile(r"[A-Za-z_]\w*")
 _COMMENT = re.compile("//.*")
 
 
-def print_function(function: Function) -> str:
+def print_function(function: CppFunction) -> str:
     lines = _lines([Scope(function.header, function.body)], function.barrier)
     code = "\n".join(lines)
     definitions = "\n".join(_used_by(code, function.definitions))

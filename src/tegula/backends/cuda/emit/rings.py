@@ -9,7 +9,7 @@ producer     the stage's `empty` mbarrier   the stage's `full` mbarrier   each w
 import math
 
 from tegula.backends.cuda.emit.global_access import vector_of
-from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.emit.tiles import TileWriter
 from tegula.backends.cuda.emit.tma.boxes import Transfers
 from tegula.backends.cuda.emit.tma.windows import load_window
 from tegula.backends.cuda.emit.writer import all_of, inside, owning
@@ -23,7 +23,7 @@ from tegula.ir.nodes import Op
 class Ring:
     """Has a method for each of the ring's ops. Three cursors go round: for filling, for reading and for releasing."""
 
-    def __init__(self, tiles: Tiles, transfers: Transfers, op: Op) -> None:
+    def __init__(self, tiles: TileWriter, transfers: Transfers, op: Op) -> None:
         self.tiles = tiles
         self.transfers = transfers
         self.stages = op["stages"]

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from tegula.backends.cuda.emit.arithmetic import c_type
 from tegula.backends.cuda.emit.writer import Registers, Writer, all_of, inside
-from tegula.backends.cuda.layout.indices import ZERO, Digit, Index, Point, Variable, moved
+from tegula.backends.cuda.layout.indices import ZERO, Digit, Index, IndexVariable, Point, moved
 from tegula.backends.cuda.layout.layouts import WARP, Layout
 from tegula.backends.cuda.layout.shared_tiles import SharedTile
 from tegula.ir.types import Element
@@ -89,8 +89,8 @@ class _Matrices:
     def fitting(tile: SharedTile, layout: Layout, place: Placement) -> "_Matrices | None":
         """If the layout is an mma's: lane l holds the (l % 4)-th word of row l / 4, as the tile lies or transposed."""
         per_word = 4 // tile.element.size
-        groups = Variable("group", 8)
-        within = Variable("within", 4)
+        groups = IndexVariable("group", 8)
+        within = IndexVariable("within", 4)
         first, condition = place(layout.point(ZERO, ZERO))
         if not (tile.swizzled and per_word and condition == "true" and first[tile.axis] % (4 * per_word) == ZERO):
             return None

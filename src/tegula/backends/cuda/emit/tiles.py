@@ -32,7 +32,7 @@ from tegula.passes.analysis.recompute import REARRANGING
 _LARGEST_EXCHANGE = 48 * 1024  # bytes at a time, since more would cost the kernel a block on each multiprocessor
 
 
-class Tiles(Writer):
+class TileWriter(Writer):
     def __init__(
         self,
         kernel: Kernel,

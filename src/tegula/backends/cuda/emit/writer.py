@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
-from tegula.backends.cuda.emit.arithmetic import Arithmetic, c_type
+from tegula.backends.cuda.emit.arithmetic import ElementArithmetic, c_type
 from tegula.backends.cuda.emit.source import Source
 from tegula.backends.cuda.layout.assignment import Layouts
 from tegula.backends.cuda.layout.fragments import MOST_BESIDE_PRODUCTS
-from tegula.backends.cuda.layout.indices import ZERO, Index, Point, Variable
+from tegula.backends.cuda.layout.indices import ZERO, Index, IndexVariable, Point
 from tegula.backends.cuda.layout.layouts import WARP, Layout
 from tegula.backends.cuda.layout.shared_tiles import SharedTile
 from tegula.backends.cuda.memory.allocation import Allocation, SharedMemory
@@ -80,7 +80,7 @@ class Writer:
         self.source = Source()
         self.line = self.source.line
         self.block = self.source.block
-        self.arithmetic = Arithmetic(self.source, target)
+        self.arithmetic = ElementArithmetic(self.source, target)
         self.memory = SharedMemory(target.shared_bytes, kernel.options.num_warps)
         self.allocations: dict[Value, Allocation] = {}  # of staged tiles and rings
 
@@ -103,7 +103,7 @@ class Writer:
         """An unrolled loop. What its body needs from other threads is fetched in front of the outermost one."""
         name = LOOP_VARIABLES[self.source.unrolled_depth]
         with self.block(self._loop_header(name, count), unrolled=True):
-            yield Index.of(Variable(name, count, static=True)) if count > 1 else ZERO
+            yield Index.of(IndexVariable(name, count, static=True)) if count > 1 else ZERO
 
     @contextmanager
     def steps(self, count: int, unroll: int = 0) -> Iterator[Index]:
@@ -116,7 +116,7 @@ class Writer:
         else:
             header = self._loop_header(name, count)
         with self.block(header):
-            yield Index.of(Variable(name, count, static=not is_rolled))
+            yield Index.of(IndexVariable(name, count, static=not is_rolled))
 
     def only_if(self, condition: str) -> AbstractContextManager[None]:
         return self.block("" if condition == "true" else f"if ({condition})")

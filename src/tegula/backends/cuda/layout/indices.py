@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeAlias
 remembered = lru_cache(maxsize=4096)
 
 
-class Variable(NamedTuple):
+class IndexVariable(NamedTuple):
     name: str  # C++ source
     extent: int  # it is less than this, and not negative
     static: bool = False  # a constant once loops are unrolled, and so able to index registers
@@ -25,7 +25,7 @@ class Variable(NamedTuple):
 
 class Digit(NamedTuple):
     weight: int
-    variable: Variable
+    variable: IndexVariable
     divisor: int
     size: int
 
@@ -51,7 +51,7 @@ class Index:
 
     @staticmethod
     @remembered
-    def of(variable: Variable) -> "Index":
+    def of(variable: IndexVariable) -> "Index":
         return Index.sum([Digit(1, variable, 1, variable.extent)])
 
     @staticmethod
@@ -123,7 +123,7 @@ class Index:
 
 
 def opaque(source: str, extent: int, static: bool = False) -> Index:
-    return Index.of(Variable(source, extent, static, opaque=True))
+    return Index.of(IndexVariable(source, extent, static, opaque=True))
 
 
 ZERO = Index()

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from tegula.backends.cuda.layout.indices import ZERO, Index, Point, Variable, remembered
+from tegula.backends.cuda.layout.indices import ZERO, Index, IndexVariable, Point, remembered
 from tegula.ir.types import Shape
 
 WARP = 32
@@ -74,7 +74,7 @@ class Layout:
 
     @property
     def thread(self) -> Index:
-        return Index.of(Variable("thread", self.threads))
+        return Index.of(IndexVariable("thread", self.threads))
 
     @cached_property
     def extents(self) -> Shape:
@@ -112,7 +112,7 @@ class Layout:
         return tuple(point)
 
     def any_point(self) -> Point:
-        return self.point(Index.of(Variable("register", self.registers, static=True)))
+        return self.point(Index.of(IndexVariable("register", self.registers, static=True)))
 
     @remembered
     def locate(self, point: Point) -> tuple[Index, Index]:

@@ -6,7 +6,7 @@ loop that counts through such bits is unrolled.
 
 import math
 
-from tegula.backends.cuda.layout.indices import Index, Variable
+from tegula.backends.cuda.layout.indices import Index, IndexVariable
 from tegula.backends.cuda.layout.layouts import WARP
 from tegula.backends.cuda.layout.views import viewed
 from tegula.backends.cuda.schedule.dependences import behind
@@ -25,7 +25,7 @@ def flipped_bits(gather: Op) -> Value | None:
     xor = indices.made_by("xor")
     if not xor or source.shape != indices.shape or source.shape[gather["axis"]].bit_count() != 1:
         return None
-    point = tuple(Index.of(Variable(f"axis{axis}", side)) for axis, side in enumerate(indices.shape))
+    point = tuple(Index.of(IndexVariable(f"axis{axis}", side)) for axis, side in enumerate(indices.shape))
     own, bits = xor.operands
     tile, place = viewed(own, point)
     return bits if tile.made_by("arange") and place == (point[gather["axis"]],) else None

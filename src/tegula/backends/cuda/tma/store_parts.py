@@ -22,7 +22,7 @@ class Share(NamedTuple):
     layout: Layout
 
 
-class Run(NamedTuple):
+class LikeParts(NamedTuple):
     """Like parts of a share: how many lie along each axis, from where on, and what each looks like."""
 
     counts: tuple[int, ...]
@@ -52,27 +52,27 @@ def share_of_warpgroups(tile: SharedTile, layout: Layout) -> Share | None:
     return None
 
 
-def cut(tile: SharedTile, layout: Layout, most: int) -> list[Run]:
+def cut(tile: SharedTile, layout: Layout, most: int) -> list[LikeParts]:
     """The fewest parts of `most` bytes or less, or else the smallest. Fewer rows than a part has make a last run."""
 
-    def cost(runs: list[Run]) -> tuple[int, ...]:
+    def cost(runs: list[LikeParts]) -> tuple[int, ...]:
         first = runs[0].part
         return max(first.size, most), sum(math.prod(run.counts) for run in runs), len(runs), first.row_bytes, first.size
 
-    whole = [Run((1,) * len(tile.shape), (ZERO,) * len(tile.shape), tile, layout)]
+    whole = [LikeParts((1,) * len(tile.shape), (ZERO,) * len(tile.shape), tile, layout)]
     if layout.extents != tile.shape or tile.size <= most:
         return whole
     return min([whole, *_cuts(tile, layout)], key=cost)
 
 
-def _cuts(tile: SharedTile, layout: Layout) -> Iterator[list[Run]]:
+def _cuts(tile: SharedTile, layout: Layout) -> Iterator[list[LikeParts]]:
     """Every way to cut that leaves each part the same registers of every thread."""
     across, down = (driver_order(tile) * 2)[:2]
     width = tile.shape[across]
     height = tile.shape[down]
     slab = tile.width // tile.element.size
 
-    def run_of(columns: int, rows: int, count: int, top: int) -> Run | None:
+    def run_of(columns: int, rows: int, count: int, top: int) -> LikeParts | None:
         sides = {down: rows, across: columns}
         counts = {down: count, across: width // columns}
         smaller: Layout | None = layout
@@ -85,7 +85,9 @@ def _cuts(tile: SharedTile, layout: Layout) -> Iterator[list[Run]]:
         if not box_rows(part):
             return None
         axes = range(len(tile.shape))
-        return Run(tuple(counts.get(axis, 1) for axis in axes), moved((ZERO,) * len(axes), down, top), part, smaller)
+        return LikeParts(
+            tuple(counts.get(axis, 1) for axis in axes), moved((ZERO,) * len(axes), down, top), part, smaller
+        )
 
     heights = [height, *range(8, height, 8)] if down != across and height % 8 == 0 else [height]
     for columns, rows in product((each for each in range(slab, width + 1, slab) if width % each == 0), heights):

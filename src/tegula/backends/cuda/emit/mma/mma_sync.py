@@ -2,7 +2,7 @@
 
 from tegula.backends.cuda.emit.arithmetic import c_type
 from tegula.backends.cuda.emit.mma.operands import A_WORDS, fragment_words, ptx_types, slots, sum_operands
-from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.emit.tiles import TileWriter
 from tegula.backends.cuda.emit.writer import Registers
 from tegula.backends.cuda.layout.fragments import Fragments, step_depth
 from tegula.backends.cuda.layout.layouts import Factor, Layout
@@ -13,7 +13,7 @@ from tegula.ir.ops import is_fp8
 from tegula.ir.types import F64
 
 
-def emit_mma_sync(tiles: Tiles, op: Op, fragments: Fragments, total: Registers) -> None:
+def emit_mma_sync(tiles: TileWriter, op: Op, fragments: Fragments, total: Registers) -> None:
     """As `bands` of 16 rows by `parts` of 8 columns, for each step along K."""
     a, b, _ = op.operands
     depth = step_depth(a.element)
@@ -34,11 +34,11 @@ def emit_mma_sync(tiles: Tiles, op: Op, fragments: Fragments, total: Registers) 
             tiles.line(f"{call}({', '.join(arguments)});")
 
 
-def _registers(tiles: Tiles, factors: tuple[Factor, ...]) -> int:
+def _registers(tiles: TileWriter, factors: tuple[Factor, ...]) -> int:
     return Layout((factors,), tiles.threads).registers
 
 
-def _instruction(tiles: Tiles, op: Op) -> str:
+def _instruction(tiles: TileWriter, op: Op) -> str:
     """The function that adds one step's product to 16x8 of the sum."""
     a = op.operands[0]
     if a.element == F64:

@@ -2,7 +2,7 @@
 
 from tegula.backends.cuda.emit.arithmetic import constraint
 from tegula.backends.cuda.emit.shared_access import pack, renumbered, shifted
-from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.emit.tiles import TileWriter
 from tegula.backends.cuda.layout.indices import ZERO, Index, Point, placed
 from tegula.backends.cuda.layout.layouts import Layout
 from tegula.backends.cuda.layout.views import beneath
@@ -17,7 +17,7 @@ def origin_along(rank: int, axis: int, index: Index) -> Point:
     return placed((ZERO,) * rank, axis % rank, index)
 
 
-def fragment_words(tiles: Tiles, operand: Value, layout: Layout, depth_axis: int, start: Index = ZERO) -> str:
+def fragment_words(tiles: TileWriter, operand: Value, layout: Layout, depth_axis: int, start: Index = ZERO) -> str:
     """An array with a fragment's elements packed in words, in the order of its registers."""
     rank = len(operand.shape)
     word_type, per_word = ("double", 1) if operand.element == F64 else ("u32", 4 // operand.element.size)
@@ -40,7 +40,7 @@ def fragment_words(tiles: Tiles, operand: Value, layout: Layout, depth_axis: int
     return name
 
 
-def _is_rounded(tiles: Tiles, tile: Value) -> bool:
+def _is_rounded(tiles: TileWriter, tile: Value) -> bool:
     """Whether it became tf32 on its way into shared memory."""
     if fetch := tile.made_by("fetch"):
         tile = fetch.operands[0]

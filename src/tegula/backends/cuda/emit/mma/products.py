@@ -9,10 +9,10 @@ from tegula.backends.cuda.emit.arithmetic import c_type
 from tegula.backends.cuda.emit.mma.mma_sync import emit_mma_sync
 from tegula.backends.cuda.emit.mma.operands import A_WORDS, fragment_words, origin_along, ptx_types, slots, sum_operands
 from tegula.backends.cuda.emit.shared_access import shifted, store_tile
-from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.emit.tiles import TileWriter
 from tegula.backends.cuda.emit.writer import Registers
 from tegula.backends.cuda.layout.fragments import STEP_BYTES, WIDEST, Fragments, fragments_of
-from tegula.backends.cuda.layout.indices import Index, Point, Variable, placed
+from tegula.backends.cuda.layout.indices import Index, IndexVariable, Point, placed
 from tegula.backends.cuda.layout.layouts import WARP, Layout
 from tegula.backends.cuda.layout.shared_tiles import SharedTile
 from tegula.backends.cuda.layout.views import beneath, viewed
@@ -22,7 +22,7 @@ from tegula.ir.nodes import Op, Value
 from tegula.ir.types import F32, F64, Type
 
 
-def emit_stage(tiles: Tiles, op: Op) -> None:
+def emit_stage(tiles: TileWriter, op: Op) -> None:
     tile = tiles.buffers.staged[op.result]
     allocation = tiles.buffer(tile, "a dot's operand")
     tile = tile.at(allocation.start)
@@ -39,7 +39,7 @@ def emit_stage(tiles: Tiles, op: Op) -> None:
     tiles.allocations[op.result] = allocation
 
 
-def emit_mma(tiles: Tiles, op: Op, in_place: bool) -> None:
+def emit_mma(tiles: TileWriter, op: Op, in_place: bool) -> None:
     fragments = fragments_of(op, tiles.threads)
     accumulator = op.operands[2]
     total = tiles.homes.get(accumulator)
@@ -58,7 +58,7 @@ def emit_mma(tiles: Tiles, op: Op, in_place: bool) -> None:
         _emit_fma(tiles, op, fragments, total)
 
 
-def emit_mma_wait(tiles: Tiles, op: Op) -> None:
+def emit_mma_wait(tiles: TileWriter, op: Op) -> None:
     tiles.line(f"wgmma_wait<{op['pending']}>();")
     for source, result in zip(op.operands, op.results, strict=True):
         home = tiles.homes[source]
@@ -67,7 +67,7 @@ def emit_mma_wait(tiles: Tiles, op: Op) -> None:
         tiles.line(f"pin({home.name});")  # so that the compiler moves no read in front of the wait
 
 
-def _emit_wgmma(tiles: Tiles, op: Op, fragments: Fragments, total: Registers, overwrites: bool) -> None:
+def _emit_wgmma(tiles: TileWriter, op: Op, fragments: Fragments, total: Registers, overwrites: bool) -> None:
     issuer = _Wgmma(tiles, op, fragments)
     if op["narrow_depth"]:
         _add_narrow_sums(tiles, issuer, total, op["narrow_depth"])
@@ -82,7 +82,7 @@ def _emit_wgmma(tiles: Tiles, op: Op, fragments: Fragments, total: Registers, ov
         tiles.line(f"pin({total.name});")
 
 
-def _add_narrow_sums(tiles: Tiles, issuer: "_Wgmma", total: Registers, narrow_depth: int) -> None:
+def _add_narrow_sums(tiles: TileWriter, issuer: "_Wgmma", total: Registers, narrow_depth: int) -> None:
     """One instruction's tile at a time. While this group adds, the tensor cores serve another."""
     together = max(count for count in range(1, narrow_depth // STEP_BYTES + 1) if issuer.steps % count == 0)
     row = issuer.width // 4  # registers
@@ -109,7 +109,7 @@ def _add_narrow_sums(tiles: Tiles, issuer: "_Wgmma", total: Registers, narrow_de
 class _Wgmma:
     """A product as instructions: `steps` along K, for each of `bands` of 64 rows and `parts` of `width` columns."""
 
-    def __init__(self, tiles: Tiles, op: Op, fragments: Fragments) -> None:
+    def __init__(self, tiles: TileWriter, op: Op, fragments: Fragments) -> None:
         self.tiles = tiles
         a, b, _ = op.operands
         self.a = a
@@ -151,7 +151,7 @@ class _Wgmma:
 
     def issue(self, sums: list[str], step: Index, band: Index, part: Index, adds: str) -> None:
         tiles = self.tiles
-        warp = Index.of(Variable("warp", tiles.threads // WARP))
+        warp = Index.of(IndexVariable("warp", tiles.threads // WARP))
         depth = step * self.step_depth
         if self.words:
             left = [f"{self.words} + {(band * 2 + half) * (2 * self.steps) + step * 2}" for half in (0, 1)]
@@ -163,7 +163,7 @@ class _Wgmma:
         tiles.line(f"{self.call}({', '.join([*sums, *left, right, adds])});")
 
 
-def _descriptor(tiles: Tiles, operand: Value, corner: Point, across: bool) -> str:
+def _descriptor(tiles: TileWriter, operand: Value, corner: Point, across: bool) -> str:
     leaf, point = viewed(operand, corner)
     tile = tiles.homes[leaf]
     assert isinstance(tile, SharedTile)
@@ -171,7 +171,7 @@ def _descriptor(tiles: Tiles, operand: Value, corner: Point, across: bool) -> st
     return tiles.bind("operand", "u64", f"wgmma_descriptor<{tile.width}>({place})")
 
 
-def _wgmma(tiles: Tiles, op: Op, width: int, from_registers: bool, a_across: bool, b_across: bool) -> str:
+def _wgmma(tiles: TileWriter, op: Op, width: int, from_registers: bool, a_across: bool, b_across: bool) -> str:
     """Defines the function for one instruction."""
     element = op.operands[0].element
     instruction = f"m64n{width}k{STEP_BYTES // element.size}.{'.'.join(ptx_types(op))}"
@@ -203,7 +203,7 @@ def _wgmma(tiles: Tiles, op: Op, width: int, from_registers: bool, a_across: boo
     return tiles.source.define(name, f"{header} {{\n{body}\n}}")
 
 
-def _emit_fma(tiles: Tiles, op: Op, fragments: Fragments, total: Registers) -> None:
+def _emit_fma(tiles: TileWriter, op: Op, fragments: Fragments, total: Registers) -> None:
     a, b, _ = op.operands
     sums = op.result.scalar
     rank = len(op.result.shape)

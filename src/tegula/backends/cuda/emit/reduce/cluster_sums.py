@@ -3,13 +3,13 @@
 import math
 
 from tegula.backends.cuda.emit.shared_access import element_of, pack_type, store_tile
-from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.emit.tiles import TileWriter
 from tegula.backends.cuda.layout.indices import moved, opaque
 from tegula.backends.cuda.layout.shared_tiles import SharedTile
 from tegula.ir.nodes import Op
 
 
-def emit_reduce_scatter(tiles: Tiles, op: Op) -> None:
+def emit_reduce_scatter(tiles: TileWriter, op: Op) -> None:
     (part,) = op.operands
     element = part.scalar
     share = op.result.shape[op["axis"]]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tegula.backends.cuda.emit.arithmetic import c_type
 from tegula.backends.cuda.emit.control_flow import EmitRegion
-from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.emit.tiles import TileWriter
 from tegula.backends.cuda.emit.writer import Registers
 from tegula.backends.cuda.layout.indices import Index
 from tegula.backends.cuda.layout.layouts import Layout
@@ -12,10 +12,10 @@ from tegula.ir.nodes import Op, Region
 from tegula.ir.types import I1, Element, Type
 
 
-class Combiner:
+class CombinerLambda:
     """The op's region as a C++ lambda, and tiles of partial results, one for each operand."""
 
-    def __init__(self, tiles: Tiles, op: Op, emit_region: EmitRegion, padded: bool = False) -> None:
+    def __init__(self, tiles: TileWriter, op: Op, emit_region: EmitRegion, padded: bool = False) -> None:
         self.tiles = tiles
         self.op = op
         self.axis = op["axis"]

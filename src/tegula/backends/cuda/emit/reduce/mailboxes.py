@@ -9,7 +9,7 @@ the exchange between, and a block sends only when all its threads have read the 
 import math
 
 from tegula.backends.cuda.emit.arithmetic import c_type
-from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.emit.tiles import TileWriter
 from tegula.backends.cuda.emit.writer import all_of, inside, owning
 from tegula.backends.cuda.layout.indices import ZERO, Index, Point
 from tegula.backends.cuda.layout.shared_tiles import round_up
@@ -33,7 +33,7 @@ def _offset(tile: Value, point: Point) -> Index:
 
 
 class Mailbox:
-    def __init__(self, tiles: Tiles) -> None:
+    def __init__(self, tiles: TileWriter) -> None:
         self.tiles = tiles
         self.gathers = [op for op in tiles.kernel.body.walk() if op.name == "all_gather"]
         self.name = ""

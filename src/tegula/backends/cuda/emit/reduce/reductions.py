@@ -10,10 +10,10 @@ from functools import partial
 
 from tegula.backends.cuda.emit.arithmetic import c_type, literal
 from tegula.backends.cuda.emit.control_flow import EmitRegion
-from tegula.backends.cuda.emit.reduce.combiners import Combiner
+from tegula.backends.cuda.emit.reduce.combiners import CombinerLambda
 from tegula.backends.cuda.emit.shared_access import Reader, store_tile
 from tegula.backends.cuda.emit.source import tight
-from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.emit.tiles import TileWriter
 from tegula.backends.cuda.emit.writer import Registers
 from tegula.backends.cuda.layout.indices import ZERO, Index, Point, placed
 from tegula.backends.cuda.layout.layouts import WARP, Layout
@@ -37,11 +37,11 @@ _SHUFFLE = 3  # what one costs, in instructions of arithmetic
 _LARGEST_BUFFER = 16 * 1024  # bytes of partial results. More go through the general exchange, in rounds
 
 
-def emit_reduce_in_threads(tiles: Tiles, op: Op, emit_region: EmitRegion) -> None:
+def emit_reduce_in_threads(tiles: TileWriter, op: Op, emit_region: EmitRegion) -> None:
     _Reduction(tiles, op, emit_region).leave_in_threads()
 
 
-def emit_reductions(tiles: Tiles, ops: list[Op], emit_region: EmitRegion) -> None:
+def emit_reductions(tiles: TileWriter, ops: list[Op], emit_region: EmitRegion) -> None:
     """Independent ones, with one barrier for all."""
     reductions = [_Reduction(tiles, op, emit_region) for op in ops]
     for reduction in reductions:
@@ -55,7 +55,7 @@ def emit_reductions(tiles: Tiles, ops: list[Op], emit_region: EmitRegion) -> Non
         reduction.finish()
 
 
-def _exchanged(tiles: Tiles, reductions: Sequence["_Reduction"]) -> dict[Registers, Reader]:
+def _exchanged(tiles: TileWriter, reductions: Sequence["_Reduction"]) -> dict[Registers, Reader]:
     """Lets every thread read the partial results of all warps."""
     forms = {total: _shared_form(total, each.axis) for each in reductions for total in each.totals}
     size = sum(round_up(tile.size, 16) for tile in forms.values())
@@ -84,14 +84,14 @@ def _shared_form(partials: Registers, reduced: int) -> SharedTile:
 
 
 class _Reduction:
-    def __init__(self, tiles: Tiles, op: Op, emit_region: EmitRegion) -> None:
+    def __init__(self, tiles: TileWriter, op: Op, emit_region: EmitRegion) -> None:
         self.tiles = tiles
         self.op = op
         self.axis: int = op["axis"]
         self.layout = tiles.layouts[op]
         self.operation = sole_operation(op)
         self.padded = self.layout.extents[self.axis] > op.operands[0].shape[self.axis]
-        self.combiner = Combiner(tiles, op, emit_region, self.padded and not self.operation)
+        self.combiner = CombinerLambda(tiles, op, emit_region, self.padded and not self.operation)
         factors = apart(self.layout.axes[self.axis])
         self.warps = [factor for factor in factors if factor.stride >= WARP]
         self.lanes = distances([factor for factor in factors if factor.stride < WARP])
@@ -254,7 +254,7 @@ class _Reduction:
             self.tiles.line(f"{total[register]} = {combined};")
 
 
-def _across_a_warp(tiles: Tiles, operation: str, element: Scalar, value: str) -> str:
+def _across_a_warp(tiles: TileWriter, operation: str, element: Scalar, value: str) -> str:
     if element == F32:
         # With the other bits of negative floats flipped, floats order as integers do. Both ends stand for a NaN.
         bits = tiles.bind("bits", I32, f"bit_cast<int>({value})")

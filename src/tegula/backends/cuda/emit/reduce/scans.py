@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from tegula.backends.cuda.emit.control_flow import EmitRegion
 from tegula.backends.cuda.emit.elementwise import in_registers
-from tegula.backends.cuda.emit.reduce.combiners import Combiner
-from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.emit.reduce.combiners import CombinerLambda
+from tegula.backends.cuda.emit.tiles import TileWriter
 from tegula.backends.cuda.emit.writer import Registers
 from tegula.backends.cuda.layout.indices import placed
 from tegula.backends.cuda.layout.layouts import WARP, Factor, Layout
@@ -17,9 +17,9 @@ from tegula.backends.cuda.layout.reductions import apart
 from tegula.ir.nodes import Op
 
 
-def emit_scan(tiles: Tiles, op: Op, emit_region: EmitRegion) -> None:
+def emit_scan(tiles: TileWriter, op: Op, emit_region: EmitRegion) -> None:
     layout = tiles.layout_of(op.results[0])
-    combiner = Combiner(tiles, op, emit_region)
+    combiner = CombinerLambda(tiles, op, emit_region)
     sources = [in_registers(tiles, source, op.results[0]) for source in op.operands]
     # Copies that cross threads are remembered, so none is made of the results, which go on changing.
     results = [tiles.allocate(value, layout) for value in op.results]
@@ -35,7 +35,9 @@ def emit_scan(tiles: Tiles, op: Op, emit_region: EmitRegion) -> None:
         _take_in(combiner, results, _all_before(combiner, totals, outer), innermost.size, layout.extents[op["axis"]])
 
 
-def _take_in(combiner: Combiner, results: list[Registers], before: list[Registers], weight: int, size: int) -> None:
+def _take_in(
+    combiner: CombinerLambda, results: list[Registers], before: list[Registers], weight: int, size: int
+) -> None:
     """Puts in front of each element what comes before its part, unless that is the first of `size` parts."""
     layout = results[0].layout
     with combiner.tiles.each(layout.registers) as register:
@@ -46,7 +48,7 @@ def _take_in(combiner: Combiner, results: list[Registers], before: list[Register
         combiner.combine(mine, earlier, mine, f"if ({part % size} > 0) ")
 
 
-def _all_before(combiner: Combiner, parts: list[Registers], factors: Sequence[Factor]) -> list[Registers]:
+def _all_before(combiner: CombinerLambda, parts: list[Registers], factors: Sequence[Factor]) -> list[Registers]:
     """For each part but the first, the combination of all earlier ones."""
     if lanes := _dealt_to_lanes(parts[0].layout, combiner.axis, factors):
         dealt = _moved(combiner, parts, lanes)
@@ -78,7 +80,7 @@ def _dealt_to_lanes(layout: Layout, axis: int, factors: Sequence[Factor]) -> Lay
     return None
 
 
-def _moved(combiner: Combiner, sources: list[Registers], layout: Layout) -> list[Registers]:
+def _moved(combiner: CombinerLambda, sources: list[Registers], layout: Layout) -> list[Registers]:
     tiles = combiner.tiles
     copies = combiner.declare("total", layout)
     with tiles.each(layout.registers) as register:
@@ -92,7 +94,7 @@ def _assigned(targets: Sequence[str], values: Sequence[str]) -> str:
 
 
 def _level(
-    combiner: Combiner, parts: list[Registers], factor: Factor, outer: Sequence[Factor]
+    combiner: CombinerLambda, parts: list[Registers], factor: Factor, outer: Sequence[Factor]
 ) -> tuple[list[Registers], list[Registers]]:
     """What comes before each part within its block, and each block's total if there are several blocks."""
     before = combiner.declare("before", parts[0].layout)
@@ -105,7 +107,7 @@ def _level(
 
 
 def _in_turn(
-    combiner: Combiner, parts: list[Registers], before: list[Registers], factor: Factor, coarser: Layout
+    combiner: CombinerLambda, parts: list[Registers], before: list[Registers], factor: Factor, coarser: Layout
 ) -> list[Registers]:
     tiles = combiner.tiles
     totals = combiner.declare("total", coarser)
@@ -121,7 +123,7 @@ def _in_turn(
 
 
 def _across_lanes(
-    combiner: Combiner, parts: list[Registers], before: list[Registers], totals: list[Registers], factor: Factor
+    combiner: CombinerLambda, parts: list[Registers], before: list[Registers], totals: list[Registers], factor: Factor
 ) -> None:
     tiles = combiner.tiles
     size, stride = factor

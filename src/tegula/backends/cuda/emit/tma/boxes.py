@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tegula.backends.cuda.emit.source import tight
-from tegula.backends.cuda.emit.tiles import Tiles
-from tegula.backends.cuda.layout.indices import ZERO, Index, Point, Variable, placed
+from tegula.backends.cuda.emit.tiles import TileWriter
+from tegula.backends.cuda.layout.indices import ZERO, Index, IndexVariable, Point, placed
 from tegula.backends.cuda.layout.shared_tiles import SharedTile, plus
 from tegula.backends.cuda.tma.tensor_maps import MOST_AXES, NotOnHost, TensorMaps, box_rows, driver_order
 from tegula.errors import CompilationError
@@ -20,7 +20,7 @@ from tegula.ir.types import I64
 
 @dataclass
 class Transfers:
-    tiles: Tiles
+    tiles: TileWriter
     maps: TensorMaps
 
     def boxes(
@@ -40,7 +40,7 @@ class Transfers:
             raise CompilationError(op.location.report("TMA cannot serve this block on this target")) from None
         bands = math.prod(tile.shape) // tile.shape[tile.axis] // rows
         with tiles.each(bands * tile.shape[tile.axis] // columns // parts) as box:
-            slab, band = divmod(box * parts + Index.of(Variable("cluster_rank", parts)), bands)
+            slab, band = divmod(box * parts + Index.of(IndexVariable("cluster_rank", parts)), bands)
             corner = placed((ZERO,) * len(order), tile.axis, slab * columns)
             corner = placed(corner, order[1], band * rows) if bands > 1 else corner
             coordinates = []

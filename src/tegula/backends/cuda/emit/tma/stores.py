@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 
 from tegula.backends.cuda.emit.shared_access import Reader, element_of, pack, pack_type, shifted, store_tile
-from tegula.backends.cuda.emit.tiles import Tiles
+from tegula.backends.cuda.emit.tiles import TileWriter
 from tegula.backends.cuda.emit.tma.boxes import Transfers
 from tegula.backends.cuda.layout.indices import Index, Point, moved, placed
 from tegula.backends.cuda.layout.layouts import Factor
@@ -26,7 +26,7 @@ _PART_BYTES = 64  # for each thread
 
 
 class Stores:
-    def __init__(self, tiles: Tiles, transfers: Transfers) -> None:
+    def __init__(self, tiles: TileWriter, transfers: Transfers) -> None:
         self.tiles = tiles
         self.transfers = transfers
         self.staging = Staging(tiles.kernel, tiles.memory)

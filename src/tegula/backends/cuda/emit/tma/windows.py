@@ -5,8 +5,8 @@ hardware then moves the window on from pixel to pixel, across rows and images, b
 """
 
 from tegula.backends.cuda.emit.source import tight
-from tegula.backends.cuda.emit.tiles import Tiles
-from tegula.backends.cuda.layout.indices import Index, Variable
+from tegula.backends.cuda.emit.tiles import TileWriter
+from tegula.backends.cuda.layout.indices import Index, IndexVariable
 from tegula.backends.cuda.layout.shared_tiles import SharedTile, plus
 from tegula.backends.cuda.tma.tensor_maps import MOST_AXES, NotOnHost, TensorMaps, box_rows
 from tegula.errors import CompilationError
@@ -22,7 +22,7 @@ DEVICE u32 ptx_window_quotient(u32 pixel, u32 side) {
 }"""
 
 
-def load_window(tiles: Tiles, maps: TensorMaps, op: Op, tile: SharedTile, barrier: str, blocks: int) -> None:
+def load_window(tiles: TileWriter, maps: TensorMaps, op: Op, tile: SharedTile, barrier: str, blocks: int) -> None:
     """With several `blocks`, each loads its share of the boxes for all of them."""
     window = Window.of(op.operands)
     rows = box_rows(tile, blocks)
@@ -49,7 +49,7 @@ def load_window(tiles: Tiles, maps: TensorMaps, op: Op, tile: SharedTile, barrie
     if window.starts[1].element == I64:
         channel = f"tma_coordinate({channel})"
     with tiles.each(bands * tile.shape[1] // columns // blocks) as box:
-        slab, band = divmod(box * blocks + Index.of(Variable("cluster_rank", blocks)), bands)
+        slab, band = divmod(box * blocks + Index.of(IndexVariable("cluster_rank", blocks)), bands)
         rest = tiles.bind("pixel", unsigned, plus(f"({unsigned}){read(window.starts[0])}", band * rows))
         place = [f"add<int>({channel}, {slab * columns})"]
         for side, step, padding in reversed(list(zip(window.sides, window.steps, window.padding, strict=True))):
@@ -64,12 +64,12 @@ def load_window(tiles: Tiles, maps: TensorMaps, op: Op, tile: SharedTile, barrie
         tiles.line(f"{name}({', '.join([pointer, to, barrier, *place, *taps])});")
 
 
-def _divider(tiles: Tiles) -> str:
+def _divider(tiles: TileWriter) -> str:
     """One thread issues every copy, and an integer division in its loop would take longer than a step's product."""
     return tiles.source.define("ptx_window_quotient", _QUOTIENT)
 
 
-def _wrapper(tiles: Tiles, rank: int, blocks: int) -> str:
+def _wrapper(tiles: TileWriter, rank: int, blocks: int) -> str:
     places = [f"x{axis}" for axis in range(rank + 2)]
     taps = [f"tap{axis}" for axis in range(rank)]
     inputs = ['"r"(to)', '"l"(map)', '"r"(barrier)', *(f'"r"({x})' for x in places), *(f'"h"({x})' for x in taps)]
