@@ -11,7 +11,7 @@ import pytest
 import tegula
 import tegula.language as tl
 from tegula import Config
-from tegula.runtime.tuning.search import search, with_more_warps
+from tegula.runtime.tuning.search import best_neighbour, search
 
 SIDES = (16, 32, 64, 128)
 GRID = [
@@ -30,6 +30,9 @@ class MadeUpTuner:
 
     def time_of(self, config):
         return self.times.get(config, math.inf)
+
+    def ranked(self, configs):
+        return sorted(configs, key=self.time_of)
 
 
 def searched(configs, time):
@@ -91,24 +94,50 @@ def test_a_restart_follows_the_stored_times_to_the_same_configuration(work):
     assert counts[0][1] < len(configs)
 
 
-@pytest.mark.parametrize(
-    ("milliseconds", "registers", "programs", "ptx", "warps"),
-    [
-        (1, 168, 4096, "wgmma", 8),
-        (1, 40, 16, "", 32),  # too few warps for the GPU, at every doubling
-        (1, 40, 4096, "", 4),
-        (1, 40, 16, "wgmma", 4),
-        (0.01, 168, 4096, "wgmma", 4),  # too short to pay for a compile
-    ],
-)
-def test_more_warps_are_compiled_only_where_they_promise_to_pay(milliseconds, registers, programs, ptx, warps):
+def with_neighbours(winner, time, *others, registers=40, programs=4096, ptx="wgmma", kilobytes_of_stage=8):
+    """The warps and stages that are chosen, and all that were timed."""
+
     def launch_of(config):
-        resources = SimpleNamespace(warps=config.num_warps, registers=registers)
-        return SimpleNamespace(artifact=SimpleNamespace(cuda=resources), asm={"ptx": ptx}), programs
+        shared_bytes = kilobytes_of_stage * config.num_stages << 10
+        resources = SimpleNamespace(warps=config.num_warps, registers=registers, shared_bytes=shared_bytes)
+        return SimpleNamespace(artifact=SimpleNamespace(cuda=resources), asm={"ptx": ptx}, metadata=config), programs
 
     device = SimpleNamespace(target="sm_90a", processors=132)
     candidates = SimpleNamespace(device=device, launch_of=launch_of, binds_hints=lambda _: False, builds=bool)
-    tuner = MadeUpTuner(lambda keywords: milliseconds * 4 / keywords["num_warps"])
-    tuner.measure([winner := Config({}, 4)])
-    assert with_more_warps(winner, tuner, candidates).num_warps == warps
-    assert max(config.num_warps for config in tuner.times) == warps
+    tuner = MadeUpTuner(time)
+    tuner.measure([winner, *others])
+    best = best_neighbour(winner, tuner, candidates)
+    return (best.num_warps, best.num_stages), {(config.num_warps, config.num_stages) for config in tuner.times}
+
+
+@pytest.mark.parametrize(
+    ("milliseconds", "kernel", "warps"),
+    [
+        (1, {"registers": 168}, 8),
+        (1, {"programs": 16, "ptx": ""}, 32),  # too few warps for the GPU, at every doubling
+        (1, {"ptx": ""}, 2),
+        (1, {"programs": 16}, 4),
+        (0.01, {"registers": 168}, 2),  # too short to pay for a compile
+    ],
+)
+def test_more_warps_are_compiled_only_where_they_promise_to_pay(milliseconds, kernel, warps):
+    best, timed = with_neighbours(Config({}, 2), lambda keywords: milliseconds * 2 / keywords["num_warps"], **kernel)
+    assert best == max(timed) == (warps, 3)
+
+
+@pytest.mark.parametrize(("listed", "kilobytes", "fastest"), [(2, 8, 3), (4, 48, 2), (5, 48, 1)])
+def test_a_long_product_is_tried_with_a_deeper_or_a_shallower_ring(listed, kilobytes, fastest):
+    def time(keywords):
+        return 1 + abs(keywords["num_stages"] - fastest)
+
+    winner = Config({}, 4, listed)
+    assert with_neighbours(winner, time, kilobytes_of_stage=kilobytes)[0] == (4, fastest)
+    assert with_neighbours(winner, lambda _: 0.05, kilobytes_of_stage=kilobytes)[1] == {(4, listed)}
+
+
+@pytest.mark.parametrize(("listed_time", "warps"), [(1.05, 4), (1.5, 8)])
+def test_only_a_close_second_has_its_neighbours_tried_too(listed_time, warps):
+    def time(keywords):
+        return 1 if keywords["M"] == 128 else listed_time * 2 / keywords["num_warps"]
+
+    assert with_neighbours(Config({"M": 128}, 8), time, Config({"M": 32}, 2))[0] == (warps, 3)

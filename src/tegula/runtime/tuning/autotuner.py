@@ -29,7 +29,7 @@ from tegula.runtime.launch.heuristics import wrapped_kernel
 from tegula.runtime.launch.interface import PLAIN_RUNS, REQUEST, KernelInterface, pass_down
 from tegula.runtime.tuning.candidates import Candidates
 from tegula.runtime.tuning.rehearsals import arrays_in
-from tegula.runtime.tuning.search import first_will_do, origin_of, search, with_more_warps
+from tegula.runtime.tuning.search import best_neighbour, first_will_do, origin_of, search
 from tegula.runtime.tuning.trials import KernelTrials
 from tegula.runtime.tuning.tuner import Postponed, Tuner, Untimeable
 
@@ -337,7 +337,7 @@ class Autotuner(KernelInterface):
             return config, False
         self.configs_timings = dict(tuner.times)
         if is_launch and not trials.is_empty:
-            config = with_more_warps(config, tuner, candidates)
+            config = best_neighbour(config, tuner, candidates)
         self.bench_time = time.perf_counter() - started
         trials.warn()
         _report(f"Tuned {trials.name} for {key} in {self.bench_time:.2f} s: {config}")

@@ -15,6 +15,7 @@ from typing import Any
 
 from tegula.ir.options import HINTS, MOST_WARPS
 from tegula.language import target_info
+from tegula.runtime.compile.compiled import CompiledKernel
 from tegula.runtime.compile.descriptions import describe_constant
 from tegula.runtime.config import Config
 from tegula.runtime.devices import is_set
@@ -26,7 +27,11 @@ Point = tuple[int, ...]
 
 _SHORT_LIST = 16  # configurations; a search would visit most of them anyway
 _CLEAR_GAIN = 0.97  # of the best time, so that noise does not choose
-_WORTH_A_COMPILE = 0.04  # milliseconds. A tenth of this, 100,000 times over, pays for one
+_CLOSE = 1.1  # times the best, which other hints may well make up for
+_WORTH_OTHER_WARPS = 0.04  # milliseconds. A tenth of this, 100,000 times over, pays for a compile
+_WORTH_OTHER_STAGES = 0.1  # which gain less often
+_LIGHT_SHARED_BYTES = 56 << 10  # four blocks still fit
+_WARPGROUP = 4
 _WORTH_A_TESTS_COMPILE = 5  # milliseconds
 _HEAVY_REGISTERS = 120  # of a thread, which leave room for few warps on a multiprocessor
 _BUSY_WARPS = 16  # on each multiprocessor, to hide the latency of memory
@@ -101,12 +106,12 @@ class _Grid:
 
 
 class Neighbour(Config):
-    """One of the user's configurations with other warps, which the compiler must take as they are."""
+    """One of the user's configurations with other hints, which the compiler must take as they are."""
 
-    def __init__(self, origin: Config, num_warps: int) -> None:
-        super().__init__(origin.kwargs, num_warps, origin.num_stages, pre_hook=origin.pre_hook)
+    def __init__(self, origin: Config, num_warps: int, num_stages: int) -> None:
+        super().__init__(origin.kwargs, num_warps, num_stages, pre_hook=origin.pre_hook)
         self.origin = origin
-        self._keywords = origin.all_kwargs() | {"num_warps": num_warps, "binding_hints": True}
+        self._keywords = origin.all_kwargs() | {"num_warps": num_warps, "num_stages": num_stages, "binding_hints": True}
 
     def all_kwargs(self) -> dict[str, Any]:
         return dict(self._keywords)
@@ -116,39 +121,60 @@ def origin_of(config: Config) -> Config:
     return config.origin if isinstance(config, Neighbour) else config
 
 
-def with_more_warps(winner: Config, tuner: Tuner[Config], candidates: Candidates) -> Config:
-    """Doubles the winner's warps while that gains. A list that was made for another compiler often stops short."""
+def best_neighbour(winner: Config, tuner: Tuner[Config], candidates: Candidates) -> Config:
+    """A list that was made for another compiler may lack the best hints, for its winner or for a close second."""
     if not candidates.device.target.startswith("sm_") or candidates.binds_hints(winner):
         return winner
+    close = (each for each in tuner.ranked(list(tuner.times)) if tuner.time_of(each) < _CLOSE * tuner.time_of(winner))
+    rivals = [each for each in close if describe_constant(each.kwargs) != describe_constant(winner.kwargs)]
+    best = _climb(winner, tuner, candidates)
+    if rivals and candidates.builds(rivals[0]) and not candidates.binds_hints(rivals[0]):
+        return min(best, _climb(rivals[0], tuner, candidates), key=tuner.time_of)
+    return best
+
+
+def _climb(winner: Config, tuner: Tuner[Config], candidates: Candidates) -> Config:
+    """Moves from one neighbour to the next while that gains."""
+    constexprs = describe_constant(winner.kwargs)
+    timed = (each for each, time in tuner.times.items() if time < math.inf)
+    alike = [each for each in timed if describe_constant(each.kwargs) == constexprs and candidates.builds(each)]
+    tried = {_hints_of(candidates.launch_of(each)[0]) for each in alike}
     with suppress(Postponed, Untimeable):
-        while tuner.time_of(winner) >= _WORTH_A_COMPILE and (warps := _promising_warps(winner, candidates)):
-            neighbour = Neighbour(origin_of(winner), warps)
-            if any(_is_alike(neighbour, each, candidates) for each in tuner.times if tuner.time_of(each) < math.inf):
+        while hints := [each for each in _promising(winner, tuner.time_of(winner), candidates) if each not in tried]:
+            tried.update(hints)
+            neighbours = [Neighbour(origin_of(winner), *each) for each in hints]
+            tuner.measure(neighbours)
+            best = min(neighbours, key=tuner.time_of)
+            if tuner.time_of(best) > _CLEAR_GAIN * tuner.time_of(winner) or not candidates.builds(best):
                 break
-            tuner.measure([neighbour])
-            if tuner.time_of(neighbour) > _CLEAR_GAIN * tuner.time_of(winner) or not candidates.builds(neighbour):
-                break
-            winner = neighbour
+            winner = best
     return winner
 
 
-def _is_alike(neighbour: Neighbour, config: Config, candidates: Candidates) -> bool:
-    """Whether the configuration asks for the neighbour's warps, and the compiler has let it have them."""
-    keywords = neighbour.origin.all_kwargs() | {"num_warps": neighbour.num_warps}
-    if describe_constant(keywords) != describe_constant(config.all_kwargs()) or not candidates.builds(config):
-        return False
-    resources = candidates.launch_of(config)[0].artifact.cuda
-    return resources is not None and resources.warps == neighbour.num_warps
+def _hints_of(compiled: CompiledKernel) -> tuple[int, int]:
+    """The warps that it really has, or 0 if it needs those that it was given, and its stages."""
+    resources = compiled.artifact.cuda
+    return resources.warps if resources else 0, compiled.metadata.num_stages
 
 
-def _promising_warps(config: Config, candidates: Candidates) -> int | None:
-    """Twice its warps, if its threads are short of registers or its grid leaves the GPU short of warps."""
+def _promising(config: Config, milliseconds: float, candidates: Candidates) -> Iterator[tuple[int, int]]:
+    """The warps and stages that its resources give a chance, as far as its time pays for their compiles."""
     compiled, programs = candidates.launch_of(config)
     resources = compiled.artifact.cuda
-    if resources is None or resources.warps.bit_count() != 1:  # 0 for a kernel that needs its warps
-        return None
+    warps, stages = _hints_of(compiled)
+    if resources is None or warps.bit_count() != 1 or milliseconds < _WORTH_OTHER_WARPS:
+        return
     has_products = "mma" in compiled.asm["ptx"]
-    if resources.warps >= (_MOST_WARPS_FOR_PRODUCTS if has_products else MOST_WARPS):
-        return None
-    is_sparse = not has_products and programs * resources.warps < _BUSY_WARPS * candidates.device.processors
-    return 2 * resources.warps if is_sparse or resources.registers >= _HEAVY_REGISTERS else None
+    if has_products:
+        has_few_warps = warps < _WARPGROUP
+    else:
+        has_few_warps = programs * warps < _BUSY_WARPS * candidates.device.processors
+    has_room = warps < (_MOST_WARPS_FOR_PRODUCTS if has_products else MOST_WARPS)
+    if has_room and (has_few_warps or resources.registers >= _HEAVY_REGISTERS):
+        yield 2 * warps, stages
+    if has_products and milliseconds >= _WORTH_OTHER_STAGES:
+        # A shallow ring makes room for more blocks, and a small one may as well be deeper.
+        if resources.shared_bytes > _LIGHT_SHARED_BYTES and stages > 1:
+            yield warps, min(stages - 1, 2)
+        if resources.shared_bytes <= _LIGHT_SHARED_BYTES and stages < 3:
+            yield warps, stages + 1
