@@ -44,7 +44,7 @@ def compiled(launcher, *arguments, target="sm_90a", **keywords):
         launcher(*arguments, **keywords)
     artifact = device.artifacts[-1]
     assert artifact.cuda.spilled_bytes == 0
-    assert "C75" not in artifact.explanation
+    assert "serialized" not in artifact.explanation
     return artifact
 
 

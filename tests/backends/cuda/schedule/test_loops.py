@@ -22,7 +22,7 @@ def times(a, b):
 def remarks(compiled, *expected):
     explanation = compiled.explain()
     assert all(remark in explanation for remark in expected), explanation
-    assert "C75" not in explanation
+    assert "serialized" not in explanation
 
 
 @tegula.jit
