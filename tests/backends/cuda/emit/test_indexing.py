@@ -117,6 +117,16 @@ def test_a_kernel_starts_early_or_takes_the_read_only_path_but_never_both():
     assert "launch: not early" in compiled(scaled_by_sum, x, x, x.copy()).explain()
 
 
+@pytest.mark.parametrize(("text", "early"), [("ld.global.nc.b32 $0, [$1];", False), ("cvt.u32.u64 $0, $1;", True)])
+def test_a_kernel_that_loads_in_its_own_ptx_does_not_start_early(text, early):
+    @tegula.jit
+    def kernel(x, out, TEXT: tl.constexpr):
+        tl.store(out, tl.inline_asm_elementwise(TEXT, "=r,l", [x], tl.int32, True, 1))
+
+    x = np.zeros(1, np.int32)
+    assert ("griddepcontrol.wait" in compiled(kernel, x, x.copy(), text).asm["ptx"]) == early
+
+
 @tegula.jit
 def guarded_exponential(x, out):
     at = tl.arange(0, 1024)
