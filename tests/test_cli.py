@@ -118,6 +118,26 @@ def test_run_takes_a_module(tmp_path):
         python("-m", "tegula", "run", "-m", "absent.module")
 
 
+@pytest.mark.parametrize("program", [["program.py"], ["-m", "program"]])
+def test_the_program_stays_the_main_module_until_the_process_ends(tmp_path, program):
+    saving = "atexit.register(lambda: print(pickle.loads(pickle.dumps(Model)) is Model, sys.argv))"
+    (tmp_path / "program.py").write_text(f"import atexit, pickle, sys\nclass Model: pass\n{saving}")
+    assert python("-m", "tegula", "run", *program, folder=tmp_path) == python(*program, folder=tmp_path)
+
+
+def test_run_names_the_import_that_a_modules_package_misses(tmp_path):
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package/__init__.py").write_text("import absent_dependency")
+    with pytest.raises(AssertionError, match="No module named 'absent_dependency'"):
+        python("-m", "tegula", "run", "-m", "package.program", folder=tmp_path)
+
+
+def test_run_names_an_option_that_it_does_not_know(command):
+    status, _, errors = command("run", "--devise", "cpu", "program.py")
+    assert status == 2
+    assert "No such option" in errors
+
+
 def test_run_shows_only_the_users_frames(script):
     status, _, errors = script("run", "def fail():\n    1 / 0\n\nfail()\n")
     assert status == 1

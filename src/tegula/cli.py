@@ -27,7 +27,6 @@ from tegula.requirements import require
 from tegula.runtime import observers
 from tegula.runtime.compile.compiled import CompiledKernel
 
-_PASS_ON = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 _Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. The default is the first GPU, or else the CPU.")]
 
 app = typer.Typer(
@@ -288,7 +287,7 @@ def info() -> None:
     _print_facts(facts | {"cache": _cache_summary()} | settings)
 
 
-@app.command(context_settings=_PASS_ON)
+@app.command(context_settings={"allow_interspersed_args": False})
 def run(
     script: Annotated[str, Argument(help="A Python program that imports triton, or packages that do.")],
     arguments: Annotated[list[str] | None, Argument(help="The script's own arguments.")] = None,

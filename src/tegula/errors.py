@@ -3,9 +3,11 @@
 import contextlib
 import os
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn, TypeVar
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
+_Class = TypeVar("_Class", bound=type)
 
 
 def users_frames(stack: Iterable[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
@@ -25,10 +27,49 @@ class TegulaError(Exception):
         return "".join(report.format(chain=False)).splitlines()
 
 
+class Unsupported(TegulaError, AttributeError):
+    """A name of Triton's that Tegula lacks. `hasattr` still says no."""
+
+
+def lacks(name: str) -> str:
+    return f"Tegula has no {name}. Its manual lists what is missing under 'Moving from Triton'."
+
+
+class _Lacked:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, instance: Any, owner: Any = None) -> NoReturn:
+        raise Unsupported(lacks(self.name))
+
+
+def lacking(members: str) -> Callable[[_Class], _Class]:
+    """Makes it `Unsupported` to read these members, which Triton's class of the same name has. They may still be set.
+
+    A `__getattr__` would need no list, but Python finds every attribute more slowly on a class that has one.
+    """
+
+    def mark(kind: _Class) -> _Class:
+        for member in members.split():
+            setattr(kind, member, _Lacked(f"{kind.__name__}.{member}"))
+        return kind
+
+    return mark
+
+
+@lacking("node src")
 class CompilationError(TegulaError):
     """A kernel or IR text cannot be compiled."""
 
+    @property
+    def message(self) -> str:
+        """The whole text, under the two names by which handlers of Triton's errors read it."""
+        return str(self)
 
+    error_message = message
+
+
+@lacking("limit name required")
 class OutOfResources(CompilationError):
     """A kernel's tiles do not fit the device, however they are scheduled."""
 

@@ -98,6 +98,8 @@ def check_what_is_missing():
     statements = {
         "from triton.knobs import CompileTimes": ImportError,
         "from triton import experimental": ImportError,
+        "triton.runtime.driver.set_active": AttributeError,
+        "triton.backends.backends['nvidia'].compiler": AttributeError,
         "triton.knobs.nvidia.ptxas": AttributeError,
         "triton.runtime.driver.active.launcher_cls": AttributeError,
     }

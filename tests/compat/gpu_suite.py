@@ -82,14 +82,37 @@ def test_the_device_is_an_h100():
     assert start.elapsed_time(end) >= 0
 
 
+def test_older_spellings_and_bookkeeping():
+    x = torch.cuda.FloatTensor([1, 2])
+    assert x.is_cuda and x.type(torch.cuda.HalfTensor).dtype == x.type("torch.cuda.HalfTensor").dtype == torch.float16
+    assert x.type(torch.int8).tolist() == [1, 2] and torch.nn.Linear(1, 1).to(0).weight.is_cuda
+    assert x.type().endswith("FloatTensor")
+    torch.cuda.reset_max_memory_allocated()
+    states = torch.cuda.get_rng_state_all()
+    with torch.cuda.nvtx.range("draw"), torch.random.fork_rng(devices=[x.device]):
+        first = torch.rand(4, device="cuda")
+    assert torch.equal(torch.rand(4, device="cuda"), first)
+    torch.cuda.set_rng_state_all(states)
+    assert torch.equal(torch.rand(4, device="cuda"), first)
+
+
+def test_what_needs_a_real_gpu_is_named():
+    with pytest.raises(triton.TritonError, match="CUDAGraph needs a real GPU"):
+        torch.cuda.CUDAGraph()
+    with pytest.raises(triton.TritonError, match="uuid"):
+        str(torch.cuda.get_device_properties(0).uuid)
+
+
 def test_a_wrapper_may_keep_its_tensors_device():
     x = torch.ones(4, device="cuda")
     double[(1,)](Wrapper(x), 4)
     assert x.tolist() == [2] * 4
 
 
-@pytest.mark.parametrize(("debug", "timed"), [(False, 1), (True, 2)])
-def test_a_brief_kernel_keeps_its_first_configuration_unless_it_is_debugged(debug, timed):
+@pytest.mark.parametrize(("debug", "all", "timed"), [(False, "0", 1), (False, "1", 2), (True, "0", 2)])
+def test_a_brief_kernel_keeps_its_first_configuration_unless_all_are_wanted(monkeypatch, debug, all, timed):
+    monkeypatch.setenv("TEGULA_TUNE_ALL", all)
+
     @triton.autotune([triton.Config({"N": 4}), triton.Config({"N": 8})], [], do_bench=lambda *_, **__: 0.1)
     @triton.jit
     def clear(x, N: tl.constexpr):

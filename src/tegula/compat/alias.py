@@ -3,14 +3,14 @@
 They are copies, so a package that patches `triton.autotune` or `tl.math` leaves Tegula's own modules as they were.
 """
 
+import builtins
 import importlib
 import os
-import runpy
 import sys
 from collections.abc import Sequence
 from functools import partial
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from types import ModuleType
@@ -18,9 +18,9 @@ from typing import Any
 
 from tegula.compat.inductor import adapt_pytorch
 from tegula.compat.names import DEFERRED, contents
-from tegula.compat.unsupported import UnsupportedModule, lacks, refuse_member
+from tegula.compat.unsupported import UnsupportedModule, refuse_member
 from tegula.compat.wrappers import WrapperAdapter
-from tegula.errors import TegulaError
+from tegula.errors import TegulaError, lacks
 from tegula.runtime.arrays import BY_METHOD
 from tegula.runtime.compile.program import checked_target
 
@@ -108,20 +108,45 @@ def run_script(path: str | os.PathLike[str], argv: Sequence[str] = ()) -> None:
         raise TegulaError(f"cannot run {script!r}: there is no such file")
     _prepare(os.path.dirname(os.path.realpath(script)))
     sys.argv = [script, *argv]
-    runpy.run_path(os.path.abspath(script), run_name="__main__")
+    file = os.path.abspath(script)
+    loader = SourceFileLoader("__main__", file)
+    namespace = _new_main()
+    namespace.update(__file__=file, __loader__=loader)
+    exec(loader.source_to_code(loader.get_data(file), file), namespace)
 
 
 def run_module(name: str, argv: Sequence[str] = ()) -> None:
     """The same for `python -m name *argv`."""
     _prepare(os.getcwd())
+    sys.argv = ["-m", *argv]  # as Python has it while it imports the module's packages
+    spec = _spec_of(name)
+    if spec.submodule_search_locations is not None:
+        spec = _spec_of(f"{name}.__main__")
+    code = spec.loader.get_code(spec.name)  # type: ignore[union-attr]
+    if code is None:
+        raise TegulaError(f"cannot run {name!r}: it is not written in Python")
+    sys.argv[0] = spec.origin or name
+    exec(code, _new_main(spec))
+
+
+def _spec_of(name: str) -> ModuleSpec:
+    spec = None
     try:
-        is_found = find_spec(name) is not None
-    except (ImportError, ValueError):
-        is_found = False
-    if not is_found:
+        spec = find_spec(name) if name and not name.startswith(".") else None
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):  # one of its packages exists, and failed to import another
+            raise
+    if spec is None:
         raise TegulaError(f"cannot run {name!r}: there is no such module")
-    sys.argv = [name, *argv]
-    runpy.run_module(name, run_name="__main__", alter_sys=True)
+    return spec
+
+
+def _new_main(spec: ModuleSpec | None = None) -> dict[str, Any]:
+    """The globals of a new `__main__`. Unlike runpy's it stays, for exit handlers that pickle its classes."""
+    module = module_from_spec(spec) if spec else ModuleType("__main__")
+    vars(module).update(__name__="__main__", __builtins__=builtins)
+    sys.modules["__main__"] = module
+    return vars(module)
 
 
 def _prepare(folder: str) -> None:

@@ -14,8 +14,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from tegula import language
-from tegula.compat.unsupported import Unsupported, lacks
-from tegula.errors import CompilationError, DtypeError, LaunchError, OutOfResources
+from tegula.errors import CompilationError, DtypeError, LaunchError, OutOfResources, Unsupported, lacking, lacks
 from tegula.frontend.signature import Constant, Descriptor, Dynamic, Specialised, Tuple
 from tegula.ir.nodes import Facts
 from tegula.ir.types import I32, I64, SCALARS, Pointer
@@ -45,6 +44,7 @@ def str_to_ty(name: str, value: Any = None) -> Any:
     return language.dtype.of(SCALARS[name]) if name in SCALARS else language.dtype(name)
 
 
+@lacking("ext hash language make_ir parse_options")
 class ASTSource:
     """A kernel with a type for each parameter. Constants and attributes are keyed by a name or by a path."""
 

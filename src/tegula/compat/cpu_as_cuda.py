@@ -12,19 +12,31 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import wraps
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.utils._device
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tegula.compat import hardware
+from tegula.errors import Unsupported
 from tegula.language import target_info
 
 _INSIDERS = ("torch", "tegula", "")  # generated launchers belong to no module
 _GPU = torch.device("cuda", 0)
 _ON_HOST = WeakIdKeyDictionary()  # the tensors that the program has put on the CPU by name
-_H100 = SimpleNamespace(
+
+
+def _refuse(name: str) -> NoReturn:
+    raise Unsupported(f"{name} needs a real GPU, and `--device cpu` does not stand in for it")
+
+
+class _Properties(SimpleNamespace):
+    def __getattr__(self, name: str) -> NoReturn:
+        _refuse(f"the device property {name!r}")
+
+
+_H100 = _Properties(
     name="NVIDIA H100 80GB HBM3",
     major=9,
     minor=0,
@@ -103,6 +115,7 @@ def _redirect_factories() -> None:
         setattr(torch.Tensor, name, _factory(getattr(torch.Tensor, name)))
     context = torch.utils._device.DeviceContext
     context.__init__ = _with_device_at(1, context.__init__)
+    torch._C._nn._parse_to = _with_device_at(0, torch._C._nn._parse_to)  # for `Module.to`
     torch.load = _with_device_at(1, torch.load, "map_location")
     torch.Generator = _generator_class(torch.Generator)
 
@@ -151,6 +164,11 @@ def _redirect_tensors() -> None:
 
         return answer
 
+    def retyped(self: Any, dtype: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        kind = dtype.replace("torch.cuda.", "torch.") if isinstance(dtype, str) else dtype
+        return real.type(self, kind, *arguments, **keywords)
+
+    tensor.type = retyped
     tensor.to = to
     tensor.cpu = cpu
     tensor.cuda = cuda
@@ -199,6 +217,7 @@ class _Stream(nullcontext[None]):
     """Work on the CPU is done when its call returns, so there is nothing to wait for."""
 
     cuda_stream = 0
+    priority = 0
     device = _GPU
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
@@ -213,12 +232,38 @@ class _Stream(nullcontext[None]):
     query = _answer(True)
 
 
-_WITHOUT_EFFECT = "empty_cache init reset_peak_memory_stats set_device set_stream synchronize"
+class _Markers:
+    """NVTX with no profiler to read it."""
+
+    def __getattr__(self, name: str) -> Callable[..., int]:
+        return _answer(0)
+
+
+def _refusing(name: str) -> type:
+    """A class, since packages name some of these in annotations and in `isinstance`."""
+    return type(name, (), {"__init__": lambda *arguments, **keywords: _refuse(name)})
+
+
+def _fork_rng(fork: Callable[..., Any]) -> Callable[..., Any]:
+    """The CPU's generator is the only one, and is always forked."""
+
+    @wraps(fork)
+    def wrapper(devices: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        return fork([], *arguments, **keywords)
+
+    return wrapper
+
+
+_WITHOUT_EFFECT = """_sleep empty_cache init ipc_collect reset_accumulated_memory_stats reset_max_memory_allocated
+    reset_max_memory_cached reset_peak_memory_stats set_device set_per_process_memory_fraction set_stream synchronize"""
+_NEEDS_GPU = "CUDAGraph MemPool graph graph_pool_handle make_graphed_callables memory_summary"
 _NO_BYTES = "max_memory_allocated max_memory_reserved memory_allocated memory_reserved"
 _CUDA = {
     **dict.fromkeys(_WITHOUT_EFFECT.split(), _answer(None)),
     **dict.fromkeys(_NO_BYTES.split(), _answer(0)),
-    **dict.fromkeys(("is_available", "is_bf16_supported", "is_initialized"), _answer(True)),
+    **dict.fromkeys(("is_available", "is_bf16_supported", "is_initialized", "is_tf32_supported"), _answer(True)),
+    **{name: _refusing(f"torch.cuda.{name}") for name in _NEEDS_GPU.split()},
+    **{name: getattr(torch, name) for name in dir(torch.cuda) if name.endswith("Tensor") and hasattr(torch, name)},
     **dict.fromkeys(("device", "device_of", "stream"), _answer(nullcontext())),
     **dict.fromkeys(("current_stream", "default_stream"), _answer(_Stream())),
     "Event": _Event,
@@ -232,6 +277,9 @@ _CUDA = {
     "mem_get_info": _answer((_H100.total_memory, _H100.total_memory)),
     "manual_seed": torch.manual_seed,
     "manual_seed_all": torch.manual_seed,
+    "initial_seed": torch.initial_seed,
+    "get_rng_state_all": lambda: [torch.get_rng_state()],
+    "set_rng_state_all": lambda new_states: torch.set_rng_state(new_states[0]),
     "get_rng_state": lambda device=None: torch.get_rng_state(),
     "set_rng_state": lambda new_state, device=None: torch.set_rng_state(new_state),
 }
@@ -259,6 +307,8 @@ def redirect_cuda() -> None:
     if isinstance(torch.cuda, _CudaModule):
         return
     torch.cuda.__class__ = _CudaModule
+    torch.cuda.nvtx._nvtx = _Markers()
+    torch.random.fork_rng = _fork_rng(torch.random.fork_rng)
     _redirect_triton()
     _redirect_factories()
     _redirect_tensors()

@@ -88,6 +88,11 @@ class ActiveDriver(Partial):
 ACTIVE = ActiveDriver()
 
 
+class Drivers(Partial):
+    triton_name = "triton.runtime.driver"
+    active = default = ACTIVE
+
+
 def _gpu_properties(index: int | None) -> dict[str, int]:
     if not _on_gpu():
         raise DeviceError("peak rates are known only for NVIDIA GPUs, and there is none to use")

@@ -12,6 +12,8 @@ from typing import Any
 
 from tegula import cache, storage
 from tegula.compat.hardware import ActiveDriver
+from tegula.compat.unsupported import Partial
+from tegula.errors import lacking
 from tegula.ir.options import Options
 from tegula.language import constexpr_function
 from tegula.language.target_info import GPUTarget
@@ -88,9 +90,10 @@ def triton_key() -> str:
     return f"tegula-{VERSION}-{cache.compiler_digest()}"
 
 
-class Backend:
+class Backend(Partial):
     """The part of a Triton back end that PyTorch reads."""
 
+    triton_name = "triton.backends.compiler.BaseBackend"
     driver = ActiveDriver
 
     def __init__(self, target: GPUTarget) -> None:
@@ -103,6 +106,7 @@ class Backend:
         return SimpleNamespace(**vars(Options()) | options)
 
 
+@lacking("get_group put_group")
 class FileCacheManager:
     """A folder of files for one key. Packages subclass it; Tegula's own cache does not go through it."""
 

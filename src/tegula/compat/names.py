@@ -1,6 +1,6 @@
 """What each of Triton's modules holds under the alias. Parents come before their children."""
 
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import tegula
@@ -46,7 +46,7 @@ def contents() -> dict[str, dict[str, Any]]:
     kernels |= _from(wrappers, "TensorWrapper reinterpret")
     tuning = _from(internals, "Autotuner Heuristics autotune heuristics") | _from(tegula, "Config")
     by_signature = _from(compiler, "ASTSource CompiledKernel compile") | {"make_backend": internals.Backend}
-    driver = SimpleNamespace(active=hardware.ACTIVE, default=hardware.ACTIVE)
+    driver = hardware.Drivers()
     backends = {"cpu": internals.Backend(GPUTarget("cpu", 0, 1)), "nvidia": internals.Backend(GPUTarget("cuda", 0, 32))}
     rates = _from(hardware, "get_dram_gbps get_max_simd_tflops get_max_tensorcore_tflops nvsmi")
     return {

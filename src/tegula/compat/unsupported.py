@@ -5,23 +5,15 @@ import sys
 from types import FrameType
 from typing import Any, NoReturn
 
-from tegula.errors import TegulaError
-
-
-class Unsupported(TegulaError, AttributeError):
-    """A name of Triton's that the alias lacks. `hasattr` still says no."""
+from tegula.errors import TegulaError, Unsupported, lacks
 
 
 class UnsupportedImport(TegulaError, ImportError):
-    """The same in `from triton... import name`."""
+    """What `Unsupported` is in `from triton... import name`."""
 
 
 class UnsupportedModule(TegulaError, ModuleNotFoundError):
     """A module of Triton's that the alias lacks."""
-
-
-def lacks(name: str) -> str:
-    return f"Tegula has no {name}. Its manual lists what is missing under 'Moving from Triton'."
 
 
 def _is_importing(frame: FrameType) -> bool:

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 import numpy
 
+from tegula.errors import lacking
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -32,6 +34,7 @@ class tuple_type:
         return self.types[index]
 
 
+@lacking("logical_and logical_or")
 class constexpr:
     """As an annotation, marks a compile-time parameter or variable. As a wrapper, lets kernels read a global."""
 

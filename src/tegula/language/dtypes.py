@@ -6,7 +6,7 @@ from enum import Enum
 from functools import cache
 from typing import Any, ClassVar
 
-from tegula.errors import DtypeError
+from tegula.errors import DtypeError, lacking
 from tegula.ir import types
 from tegula.ir.types import Element, Pointer, Scalar
 from tegula.language.constants import constexpr_function, unwrap
@@ -27,6 +27,7 @@ _FORMATS = {"fp8e4nv": (3, 7), "fp8e5": (2, 15), "bf16": (7, 127), "fp16": (10, 
 _FORMATS |= {"fp64": (52, 1023), "fp8e4b15": (3, 15), "fp8e4b8": (3, 8), "fp8e5b16": (2, 16)}
 
 
+@lacking("KIND cache_key_part codegen_name kind mangle to_ir")
 class dtype:
     """A type of number. Besides the methods below, there is an `is_NAME()` for each name, such as `is_fp16()`."""
 
@@ -138,6 +139,9 @@ class pointer_type(dtype):
         self.const = const
         self.primitive_bitwidth = 64
         self.itemsize = 8
+
+    def is_const(self) -> bool:
+        return self.const
 
 
 class block_type(dtype):

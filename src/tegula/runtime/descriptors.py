@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tegula.errors import ShapeError
+from tegula.errors import ShapeError, lacking
 from tegula.runtime.arrays import view_of
 
 
+@lacking("round_f32_to_tf32")
 @dataclass
 class TensorDescriptor:
     """An array as a kernel reads and writes it in blocks. Strides count elements.

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from tegula import language
-from tegula.errors import DtypeError
+from tegula.errors import DtypeError, lacking
 from tegula.ir.types import Scalar
 from tegula.runtime.arrays import BY_NUMPY_NAME, Adapter, ArrayView, adapter_for, view_of
 from tegula.runtime.devices import active_gpu
 
 
+@lacking("ptr_range")
 @dataclass
 class MockTensor:
     """An aligned array of this type, with no memory."""

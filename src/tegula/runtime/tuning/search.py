@@ -50,6 +50,8 @@ def first_will_do(config: Config, tuner: Tuner[Config], candidates: Candidates) 
     """Whether a CPU only tests a GPU's program, and would have to launch it hundreds of times to win back a compile."""
     if not target_info.posing_as or strict_target():  # a strict run must know that the others fit
         return False
+    if is_set("TEGULA_TUNE_ALL", "0"):
+        return False
     tuner.measure([config])
     if tuner.time_of(config) >= _WORTH_A_TESTS_COMPILE:
         return False
