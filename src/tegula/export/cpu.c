@@ -52,6 +52,8 @@ tegula_status TEGULA_PUBLIC(use_device)(int index) {
     return TEGULA_OK;
 }
 
+static tegula_status tegula_have_context(void) { return TEGULA_OK; }
+
 tegula_status TEGULA_PUBLIC(stream_create)(tegula_stream *stream) {
     TEGULA_TRY(tegula_require(stream, "stream"));
     *stream = NULL;
@@ -78,17 +80,6 @@ static tegula_status tegula_copy(const struct tegula_call *call, int64_t to, int
 static tegula_status tegula_zero(const struct tegula_call *call, int64_t address, int64_t bytes) {
     memset((void *)address, 0, bytes);
     return TEGULA_OK;
-}
-
-tegula_status TEGULA_PUBLIC(buffer_write)(void *to, const void *from, size_t bytes, tegula_stream stream) {
-    if (!bytes) return TEGULA_OK;
-    TEGULA_TRY(tegula_require(to, "the destination"));
-    TEGULA_TRY(tegula_require(from, "the source"));
-    return tegula_copy(NULL, (int64_t)to, (int64_t)from, bytes);
-}
-
-tegula_status TEGULA_PUBLIC(buffer_read)(void *to, const void *from, size_t bytes, tegula_stream stream) {
-    return TEGULA_PUBLIC(buffer_write)(to, from, bytes, stream);
 }
 
 tegula_status TEGULA_PUBLIC(buffer_free)(void *buffer) {

@@ -260,19 +260,6 @@ tegula_status TEGULA_PUBLIC(buffer_allocate)(void **buffer, size_t bytes) {
     return TEGULA_OK;
 }
 
-tegula_status TEGULA_PUBLIC(buffer_write)(void *to, const void *from, size_t bytes, tegula_stream stream) {
-    if (!bytes) return TEGULA_OK;
-    TEGULA_TRY(tegula_require(to, "the destination"));
-    TEGULA_TRY(tegula_require(from, "the source"));
-    TEGULA_TRY(tegula_have_context());
-    TEGULA_CUDA(cuMemcpyAsync, (int64_t)to, (int64_t)from, bytes, stream);
-    return TEGULA_CALL(cuStreamSynchronize, stream);
-}
-
-tegula_status TEGULA_PUBLIC(buffer_read)(void *to, const void *from, size_t bytes, tegula_stream stream) {
-    return TEGULA_PUBLIC(buffer_write)(to, from, bytes, stream);
-}
-
 tegula_status TEGULA_PUBLIC(buffer_free)(void *buffer) {
     if (!buffer) return TEGULA_OK;
     TEGULA_TRY(tegula_have_context());

@@ -79,6 +79,21 @@ struct tegula_call {
 static tegula_status tegula_begin(struct tegula_call *call);
 static tegula_status tegula_steps(const struct tegula_call *call, const struct tegula_array *arrays);
 static void tegula_end(const struct tegula_call *call);
+static tegula_status tegula_have_context(void);
+static tegula_status tegula_copy(const struct tegula_call *call, int64_t to, int64_t from, int64_t bytes);
+
+tegula_status TEGULA_PUBLIC(buffer_write)(void *to, const void *from, size_t bytes, tegula_stream stream) {
+    if (!bytes) return TEGULA_OK;
+    TEGULA_TRY(tegula_require(to, "the destination"));
+    TEGULA_TRY(tegula_require(from, "the source"));
+    TEGULA_TRY(tegula_have_context());
+    TEGULA_TRY(tegula_copy(&(struct tegula_call){stream}, (int64_t)to, (int64_t)from, bytes));
+    return TEGULA_PUBLIC(stream_synchronize)(stream);
+}
+
+tegula_status TEGULA_PUBLIC(buffer_read)(void *to, const void *from, size_t bytes, tegula_stream stream) {
+    return TEGULA_PUBLIC(buffer_write)(to, from, bytes, stream);
+}
 
 tegula_status TEGULA_NAME(TEGULA_PARAMETERS) {
     const struct tegula_array arrays[] = TEGULA_ARRAYS;
