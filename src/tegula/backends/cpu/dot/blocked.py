@@ -21,7 +21,8 @@ from tegula.backends.cpu.dot.products import (
 )
 from tegula.backends.cpu.dot.sums import Sums, rows_in_registers
 
-_CHUNKS = (64, 32, 16)  # steps along K between prefetches
+_CHUNKS = (16, 32, 64)  # steps along K between prefetches
+_MOST_LINES = 4  # that are prefetched at once. More would stall the loads behind them
 _SIGN_BITS = 0x80808080
 
 
@@ -41,13 +42,9 @@ class BlockedProduct(PanelProduct):
         return min(rows_in_registers(self.machine, self.panel // self.lanes, spare), self.m)
 
     @property
-    def chunk(self) -> int:
-        return next((chunk for chunk in _CHUNKS if self.words % chunk == 0), self.words)
-
-    @property
     def together(self) -> int:
         """Steps along K that are unrolled."""
-        return math.gcd(self.chunk, self.machine.unroll)
+        return math.gcd(self.words, self.machine.unroll)
 
     def describe(self) -> str:
         return f"{self.rows} rows by {self.panel} columns in registers"
@@ -55,16 +52,22 @@ class BlockedProduct(PanelProduct):
     def write(self, code: Function, given: Arguments) -> None:
         down = even_spans(self.m, self.rows)
         across = spans(self.n, self.panel)
-        steps = count_blocks(down) * count_blocks(across) * self.words // self.chunk
-        prefetcher = Prefetcher(code, given.ahead, steps)
+        steps = count_blocks(down) * count_blocks(across) * self.words
+        chunk = self._chunk(steps, sum(stream.rows * stream.row_lines for stream in given.ahead))
+        prefetcher = Prefetcher(code, given.ahead, steps // chunk)
         words = self.needed_words(given.extent, self.together)
         for top, rows in blocks(down, given.extent.m):
             lines = [given.a.at(top + row) for row in range(rows)]
             starts = [self._start_of_sums(line) for line in lines]
             for left, columns in blocks(across, given.extent.n):
                 sums = Sums(self, starts, columns)
-                self._multiply(sums, lines, self.panel_from(given.b, left), words, prefetcher)
+                self._multiply(sums, lines, self.panel_from(given.b, left), words, chunk, prefetcher)
                 sums.store(top * self.n + left, given.addend, given.adds, given.c)
+
+    def _chunk(self, steps: int, lines: int) -> int:
+        """Long ones have the least overhead, but gather the lines into bursts."""
+        shortest, *longer = [chunk for chunk in _CHUNKS if self.words % chunk == 0] or [self.words]
+        return max((chunk for chunk in longer if lines * chunk <= _MOST_LINES * steps), default=shortest)
 
     def _start_of_sums(self, line: Term) -> Term:
         """Where B is packed with 128 added, each sum starts at minus 128 times the sum of A's row."""
@@ -79,12 +82,14 @@ class BlockedProduct(PanelProduct):
             excess.set(self.instruction.multiply_add(excess.get(), words.padded(self.lanes), offsets))
         return -excess.get().sum()
 
-    def _multiply(self, sums: Sums, lines: Sequence[Term], panel: Term, words: Term, prefetcher: Prefetcher) -> None:
+    def _multiply(
+        self, sums: Sums, lines: Sequence[Term], panel: Term, words: Term, chunk: int, prefetcher: Prefetcher
+    ) -> None:
         code = panel.code
         word = self.instruction.word
-        with code.loop(0, rounded_up(words, self.chunk), self.chunk) as start:
+        with code.loop(0, rounded_up(words, chunk), chunk) as start:
             prefetcher.step()
-            stop = start + self.chunk
+            stop = start + chunk
             with code.loop(start, stop if words.number else stop.at_most(words), self.together) as first:
                 for step in range(self.together):
                     row = panel.at(first * self.panel, word).at(step * self.panel, word)

@@ -18,6 +18,7 @@ from tegula.backends.cpu.loops.windows import Window, holds, is_evaluable, leadi
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 from tegula.ir.ops import OPS
 
+_SHORT_SIDE = 16  # along N or K, where the tests would cost more than they could save
 _DEEPEST = 8  # of the scalar ops that are computed early for a bound
 
 
@@ -42,7 +43,7 @@ class Extents:
         def needed(axis: int) -> Term:
             if not stores:
                 return code.constant(dot.result.shape[axis])
-            reaches = [self._reach(store, len(store.operands[0].shape) + axis) for store in stores]
+            reaches = [self._reach(store, len(store.operands[0].shape) + axis, is_rows=axis == -2) for store in stores]
             return _greatest(reaches, dot.result.shape[axis])
 
         depths = [self._nonzero(a, a.sides[1]), self._nonzero(b, b.sides[0])]
@@ -83,11 +84,13 @@ class Extents:
             return [user.result] if is_view(user) and user.result.shape[-2:] == value.shape[-2:] else []
         return [user.result] if OPS[user.name].elementwise else []
 
-    def _reach(self, access: Op, axis: int) -> Term:
+    def _reach(self, access: Op, axis: int, is_rows: bool = False) -> Term:
         """From where on along the axis the access is masked off, as far as its bounds show."""
         tiles = self._tiles
         shape = access.operands[0].shape
         reach = tiles.code.constant(shape[axis])
+        if shape[axis] <= _SHORT_SIDE and not is_rows:
+            return reach
         origin = [tiles.zero.first] * len(shape)
         for bound, wraps in Window(tiles, access, [axis]).limits():
             atoms = [atom for each in (bound, *wraps) for atom in each.atoms()]

@@ -33,6 +33,7 @@ _FEW_FOR_COLUMNS = 8  # if B lies by columns
 _FEW_FOR_DEEP = 4  # if packing would allow a deeper instruction
 
 _MANY_COLUMNS = 128
+_SHALLOW = 16  # rows of B, whose packed copy stays in the first cache
 
 
 def dot(tiles: Tiles, op: Op, result: Buffer, loop: Op | None, adds: Term, extents: Extents) -> None:
@@ -89,7 +90,7 @@ def _choose(machine: Machine, b: Factor, total: Scalar, m: int) -> Product:
         if m <= _FEW_FOR_COLUMNS and k % lanes == 0 and k >= m * lanes:
             return ColumnProduct(machine, plain, m, n, k, b.value.scalar)
     elif n % lanes == 0:
-        streams = n >= _MANY_COLUMNS and b.may_stay(b.value.scalar)
+        streams = n >= _MANY_COLUMNS and k > _SHALLOW and b.may_stay(b.value.scalar)
         if m <= (_FEW_FOR_STREAMS if streams else _FEW_ROWS):
             return RowProduct(machine, plain, m, n, k, b.value.scalar)
     return packed

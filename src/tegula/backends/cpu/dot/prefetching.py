@@ -17,6 +17,10 @@ class Stream(NamedTuple):
     rows: int
     row_bytes: int
 
+    @property
+    def row_lines(self) -> int:
+        return ceiling(self.row_bytes, CACHE_LINE) + 1  # a row need not start on a line
+
 
 class Prefetcher:
     """Spreads the cache lines of some streams evenly over a known number of steps."""
@@ -35,7 +39,7 @@ class Prefetcher:
 
     def _fetch(self, stream: Stream, done: Term) -> None:
         code = self.code
-        length = ceiling(stream.row_bytes, CACHE_LINE) + 1  # a row need not start on a line
+        length = stream.row_lines
         rows = ceiling(stream.rows, self.steps)
         lines = ceiling(length, max(self.steps // stream.rows, 1))
         visits = ceiling(length, lines)  # to each row

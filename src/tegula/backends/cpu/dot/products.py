@@ -11,6 +11,8 @@ from tegula.backends.cpu.dot.prefetching import Stream, ceiling
 from tegula.backends.cpu.elements.conversions import kind_of
 from tegula.backends.cpu.machine import Machine
 
+_HALF_A_WAY = 2048  # bytes. Addresses twice as far apart share a set of the first cache
+
 
 class Rows(NamedTuple):
     """Runs of consecutive elements. They are the columns of a matrix that lies by columns."""
@@ -121,7 +123,8 @@ class PanelProduct(Product):
     @property
     def panel_stride(self) -> int:
         """In words. Packing writes to all panels at once, and a spare row keeps them out of one set of the cache."""
-        return (self.words + 1) * self.panel
+        words = self.words * self.panel
+        return words + self.panel if words * self.size % _HALF_A_WAY == 0 else words
 
     @property
     def packed_bytes(self) -> int:
