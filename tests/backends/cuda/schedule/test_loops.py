@@ -572,3 +572,18 @@ def test_rows_of_any_length_come_a_trip_ahead_where_the_place_jumps(backend, ste
     np.testing.assert_array_equal(
         c, sum(times(a[at], a[at]) * padded[at] for at in visited) + np.full((64, 64), last * 64)
     )
+
+
+def test_products_of_a_factor_from_before_the_loop_are_not_serialized(backend):
+    @tegula.jit
+    def kernel(a, b, c, steps):
+        left = tl.make_tensor_descriptor(a, [128, 64], [64, 1], [128, 64]).load([tl.program_id(0) * 128, 0])
+        right = tl.make_tensor_descriptor(b, [128, 128], [128, 1], [64, 128])
+        total = tl.zeros((128, 128), tl.float32)
+        for step in range(steps):
+            total = tl.dot(left, right.load([step * 64, 0]), total)
+        tl.store(square(c, 128, 128), total.to(tl.float16))
+
+    a, b, c = integers(128, 64), integers(128, 128), np.zeros((128, 128), np.float16)
+    remarks(kernel[(1,)](a, b, c, 2, num_warps=8), "dot: wgmma")
+    np.testing.assert_array_equal(c, times(a, b[:64]) + times(a, b[64:]))

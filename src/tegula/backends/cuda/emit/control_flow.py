@@ -8,7 +8,9 @@ from tegula.backends.cuda.emit.arithmetic import c_type
 from tegula.backends.cuda.emit.source import tight
 from tegula.backends.cuda.emit.tiles import TileWriter
 from tegula.backends.cuda.emit.writer import Registers
-from tegula.ir.nodes import Op, Region
+from tegula.backends.cuda.schedule.dependences import viewed_tile
+from tegula.ir.nodes import Op, Region, Value
+from tegula.passes.rewriting import defined_in
 
 EmitRegion: TypeAlias = Callable[[Region], None]
 
@@ -17,6 +19,9 @@ def emit_for(tiles: TileWriter, op: Op, emit_region: EmitRegion) -> None:
     body = op.regions[0]
     counter = body.arguments[0]
     variables = _carry(tiles, op)
+    for total in _sums_of_held_factors(op):
+        # Otherwise ptxas sets the first values among the products, and then waits for each of those in turn.
+        tiles.line(f"pin({variables[body.arguments.index(total) - 1].name});")
     start, stop, step = (tight(tiles.read(bound)) for bound in op.operands[:3])
     name = tiles.source.name(counter.name)
     tiles.name_scalar(counter, name)
@@ -26,6 +31,16 @@ def emit_for(tiles: TileWriter, op: Op, emit_region: EmitRegion) -> None:
     with inside_loop(tiles, op, f"for ({c_type(counter.element)} {name} = {start}; {stepping})"):
         emit_region(body)
         _yield(tiles, body, variables)
+
+
+def _sums_of_held_factors(loop: Op) -> list[Value]:
+    """What a loop carries in flight, if its only product has a first factor that no trip changes."""
+    body = loop.regions[0]
+    products = [op for op in body.ops if op.name == "mma"]
+    if len(products) != 1 or not products[0]["in_flight"]:
+        return []
+    factor, _, total = products[0].operands[:3]
+    return [total] if total in body.arguments and viewed_tile(factor) not in defined_in(loop) else []
 
 
 def emit_while(tiles: TileWriter, op: Op, emit_region: EmitRegion) -> None:
