@@ -1,5 +1,6 @@
 """What the runtime needs from anything that runs kernels: the CPU, a GPU, or a stand-in for one."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
@@ -9,6 +10,20 @@ from tegula.backends.artifact import Artifact
 # artifact's arguments as Python numbers, with addresses for pointers. It returns False, having done nothing, where one
 # of the artifact's guards fails.
 Launch: TypeAlias = Callable[..., bool]
+
+
+class Launcher(ABC):
+    """A `Launch` whose native form takes tens of milliseconds to load, which a kernel that runs once can skip."""
+
+    @property
+    @abstractmethod
+    def native(self) -> Launch: ...
+
+    @abstractmethod
+    def launch_in_python(self, *numbers: Any) -> bool: ...
+
+    def __call__(self, *numbers: Any) -> bool:
+        return self.native(*numbers)
 
 
 class Device(Protocol):

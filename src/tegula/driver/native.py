@@ -12,7 +12,7 @@ object, whose references the function must count itself.
 - A global is a whole number or another native function. `id(...)` is evaluated once, in the function's module.
 - The statements are assignment, `if`, `for ... in range(count)` and `return`.
 
-A function of numbers alone means the same to Python, so both can use one rule.
+A function that only computes, indexes and names fields means the same to Python, so both can use one rule.
 """
 
 import ast
@@ -31,12 +31,13 @@ from tegula.locks import parse_python
 Word: TypeAlias = Any
 Native: TypeAlias = Callable[..., Word]
 
-# Where an object keeps its type, and a tuple its length and its first item, in words.
+# Where an object keeps its type, a tuple, a list or a dictionary its length, and a tuple its first item, in words.
 TYPE = 1
 LENGTH = 2
 ITEMS = tuple.__basicsize__ // 8
 CONTENTS = bytes.__basicsize__ - 1  # where those of a bytes object start, in bytes
 
+_METH_KEYWORDS = 0x02
 _METH_FASTCALL = 0x80
 _MOST_INLINED_STATEMENTS = 5
 _ARITHMETIC = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.BitAnd: "and", ast.BitOr: "or"}
@@ -83,7 +84,18 @@ def int32(word: Word) -> Word:
 
 
 def new_reference(value: Word) -> Word:
-    python.Py_IncRef(value)
+    """`Py_XINCREF`. The lower half of an immortal object's count is negative, and stays as it is."""
+    if value and int32(value[0]) >= 0:
+        value[0] += 1
+    return value
+
+
+def release(value: Word) -> Word:
+    """`Py_XDECREF`. It gives the address, which can still be compared."""
+    if value and int32(value[0]) > 1:
+        value[0] -= 1
+    elif value and int32(value[0]) >= 0:
+        python.Py_DecRef(value)
     return value
 
 
@@ -92,7 +104,10 @@ def state_of(packed: Word) -> Word:
 
 
 def builtin(function: Native, state: Record) -> Callable[..., Any]:
-    """A builtin that runs `function(packed state, arguments, count)`, which gives a new reference or sets an error."""
+    """A builtin that runs `function(packed state, arguments, count)`, which gives a new reference or sets an error.
+
+    A fourth parameter takes the names of the keywords, whose values follow the arguments.
+    """
     make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     return make(("PyCFunction_NewEx", ctypes.pythonapi))(_method(function), state.packed(), None)
 
@@ -101,15 +116,18 @@ def builtin(function: Native, state: Record) -> Callable[..., Any]:
 def _method(function: Native) -> Any:
     """The function's PyMethodDef."""
     name = ctypes.create_string_buffer(function.__name__.encode())
-    return _immortal(words([_word_for(_immortal(name)), address_of(function), _METH_FASTCALL, 0]))
+    flags = _METH_FASTCALL | (_METH_KEYWORDS if function.__code__.co_argcount > 3 else 0)
+    # The functions that a module lists share their callees, which are then compiled only once.
+    entries = function.__globals__.get("NATIVE_ENTRIES", (function,))
+    return _immortal(words([_word_for(_immortal(name)), _addresses_of(entries)[_symbol(function)], flags, 0]))
 
 
 @functools.cache
-def address_of(function: Native) -> int:
-    """Compiles and loads a native function, with all that it calls."""
-    module = Module(function)
+def _addresses_of(entries: tuple[Native, ...]) -> dict[str, int]:
+    """Compiles and loads native functions, with all that they call."""
+    module = Module(*entries)
     objects = {f"object.{number}": id(each) for number, each in enumerate(_immortal(module.objects))}
-    return load("launcher", module.text, [_symbol(function)], objects)[_symbol(function)]
+    return load("launcher", module.text, module.symbols, objects)
 
 
 def load(name: str, text: str, exports: Iterable[str], imports: dict[str, int]) -> dict[str, int]:
@@ -133,16 +151,17 @@ def _immortal(value: Any) -> Any:
 
 
 class Module:
-    """The LLVM IR of a native function and its callees. It refers to each of `objects` as `object.<number>`."""
+    """The LLVM IR of native functions and their callees. It refers to each of `objects` as `object.<number>`."""
 
-    def __init__(self, entry: Native) -> None:
+    def __init__(self, *entries: Native) -> None:
+        self.symbols = list(map(_symbol, entries))
         self.objects: list[Any] = []
-        self._functions = [entry]
+        self._functions = list(entries)
         self._declarations: set[str] = set()
         self._lines: list[str] = []
         self._serial = itertools.count()
         for function in self._functions:  # which grows as calls are met
-            self._define(function, linkage="" if function is entry else "internal")
+            self._define(function, linkage="" if function in entries else "internal")
         self.text = "\n".join([*self._lines, *sorted(self._declarations)])
 
     def _define(self, function: Native, linkage: str) -> None:

@@ -4,6 +4,7 @@ A word starts with its parameter's bytes. The CPU's kernels take every float as 
 """
 
 import operator
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -70,6 +71,12 @@ def _convert(arguments: tuple[Argument, ...], scalars: list[Scalar], index: int,
 
 def _miscounted(count: int) -> None:
     raise LaunchError(f"this kernel takes a grid, a stream and {count} arguments")
+
+
+def unbox_in_python(parameters: Parameters, numbers: Sequence[Any]) -> Word:
+    if len(numbers) != parameters.count:
+        parameters.miscounted()
+    return words(map(parameters.convert, range(len(numbers)), numbers))
 
 
 def unbox(parameters: Parameters, numbers: Word, count: Word, unboxed: Word) -> Word:

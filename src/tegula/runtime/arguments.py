@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tegula import language
-from tegula.driver.buffers import Buffer
 from tegula.errors import LaunchError, ShapeError
 from tegula.frontend.signature import Constant, Descriptor, Dynamic, Specialised, Tuple
 from tegula.ir.nodes import Facts
@@ -108,6 +107,7 @@ class Arguments:
     signature: dict[str, Specialised] = field(default_factory=dict)
     numbers: list[Any] = field(default_factory=list)
     arrays: list[ArrayArgument] = field(default_factory=list)
+    repeatable: bool = True  # whether the warm route would read the same numbers
 
     @staticmethod
     def of(parameters: Sequence[KernelParameter], values: Sequence[Any]) -> "Arguments":
@@ -234,19 +234,6 @@ class Kind:
         return (view.element.name, view.device, view.writable, view.adapter), (memory,)
 
 
-class _Buffers(Kind):
-    """Only quicker than the base."""
-
-    classes = Buffer
-
-    def split(self, value: Any, held: list[Any] | None) -> Parts | None:
-        start, stop = value.allocation
-        if is_wide(stop - start, value.dtype.itemsize):  # only then does it matter what part of that the view spans
-            return super().split(value, held)
-        memory = Memory(value, value.address, value.dtype.itemsize, start, stop, start, stop)
-        return (value.dtype, value.device), (memory,)
-
-
 class _Constants(Kind):
     """Also takes any value for a constexpr parameter."""
 
@@ -293,6 +280,7 @@ class _Descriptors(Kind):
             shape, strides, block = value.checked()
         except ShapeError as error:
             raise LaunchError(f"argument {name!r}: {error}") from None
+        arguments.repeatable &= all(map(_are_integers, (value.shape, value.strides, value.block_shape)))
         base = arguments.add_array(parameter, name, value.base)
         if value.padding == "nan" and not arguments.arrays[-1].view.element.is_float:
             raise LaunchError(f"argument {name!r} holds integers, which cannot be padded with NaN")
@@ -305,9 +293,14 @@ class _Descriptors(Kind):
         return key, (value.base, *value.shape, *value.strides)
 
 
+def _are_integers(sides: Any) -> bool:
+    """Unlike an array, or a list of arrays that each hold one, which the warm route would take for addresses."""
+    return isinstance(sides, list | tuple) and all(isinstance(side, int | np.integer) for side in sides)
+
+
 _ARRAYS = Kind()
 _CONSTANTS = _Constants()
-_KINDS = (_ARRAYS, _Buffers(), _CONSTANTS, _Numbers(), _Tuples(), _Descriptors())
+_KINDS = (_ARRAYS, _CONSTANTS, _Numbers(), _Tuples(), _Descriptors())
 
 
 def _find_kind(kind: type, is_constexpr: bool) -> Kind:

@@ -125,8 +125,11 @@ class Adapter:
         """A new result from `empty`, with its axes in another order and its memory as it is."""
         return array.transpose(*order)
 
+    def note_write(self, array: Any) -> None:
+        """Tells the library that a kernel's launch writes into the array."""
+
     def write_notice(self, view: ArrayView) -> Callable[[Any], None] | None:
-        """If the library must hear that a kernel's launch writes into an array, the function that tells it."""
+        """The quickest form of `note_write` for arrays like this one, if that does anything."""
         return None
 
     def stream_reader(self, device: Device) -> Callable[[], int] | None:

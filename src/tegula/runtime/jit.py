@@ -9,6 +9,7 @@ from tegula.errors import CompilationError, TegulaError
 from tegula.frontend.signature import Constant, Specialised, Tuple
 from tegula.language.source import SourceFunction
 from tegula.locks import Once
+from tegula.runtime import tracers
 from tegula.runtime.arguments import MISSING, Arguments, KernelParameter, alias_groups
 from tegula.runtime.compile.compiled import CompiledKernel
 from tegula.runtime.compile.declared import DeclaredKernel
@@ -18,12 +19,11 @@ from tegula.runtime.compile.slots import Slot
 from tegula.runtime.compile.translations import Translation, Translations
 from tegula.runtime.devices import device_of, interpreter, interpreting
 from tegula.runtime.launch.dispatch import Dispatcher
-from tegula.runtime.launch.interface import REQUEST, KernelInterface
+from tegula.runtime.launch.interface import PLAIN_RUNS, REQUEST, KernelInterface
 from tegula.runtime.launch.plan import LaunchPlan
 from tegula.runtime.options import options_and_settings, strict_target
 from tegula.runtime.stand_ins import stands_in, view_for
 from tegula.runtime.streams import chosen_stream
-from tegula.runtime.tracers import untraced
 
 
 def _is_interpreted() -> bool:
@@ -118,9 +118,13 @@ class JITFunction(SourceFunction, KernelInterface):
                 raise CompilationError(f"{self.__name__} cannot be launched, since it takes {parameter}. Take a tuple.")
         return Dispatcher(self.__name__, self.params, self._plan)
 
-    @untraced
-    def _launch(self, grid: Any, /, *args: Any, **keywords: Any) -> Any:
-        return self._dispatcher.launch(grid, args, keywords)
+    @tracers.untraced
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        if tracers.unmarked:
+            tracers.mark()
+        if getattr(self.run, "__func__", None) in PLAIN_RUNS:
+            return self._dispatcher.on_grid(grid)
+        return super().__getitem__(grid)
 
     def _run(self, grid: Any, warmup: bool, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if not warmup:

@@ -14,7 +14,7 @@ from tegula.runtime.descriptors import TensorDescriptor
 from tegula.runtime.handover import Handover
 
 _HANDLE_NAMES = ("cuda_stream", "ptr", "handle")  # of streams without __cuda_stream__
-_default_stream: Callable[[], int] = int  # it gives 0, more quickly than any function in Python
+default_stream: Callable[[], int] = int  # it gives 0, more quickly than any function in Python
 
 
 def stream_readers(views: Iterable[ArrayView]) -> tuple[Callable[[], int], Callable[[], int]]:
@@ -24,14 +24,14 @@ def stream_readers(views: Iterable[ArrayView]) -> tuple[Callable[[], int], Calla
     """
     on_gpu = [view for view in views if view.device]
     if not on_gpu:
-        return _default_stream, _default_stream
+        return default_stream, default_stream
     return _readers_on(on_gpu[0].device, (view.adapter for view in on_gpu))
 
 
 def _readers_on(device: Any, adapters: Iterable[Adapter]) -> tuple[Callable[[], int], Callable[[], int]]:
     """`stream_readers` for arrays of these libraries on a GPU."""
     found = next(filter(None, (adapter.stream_reader(device) for adapter in adapters)), None)
-    inherited = found or _default_stream
+    inherited = found or default_stream
 
     def current() -> int:
         selected = current_stream(device) if ENTERED else None

@@ -56,6 +56,23 @@ def test_a_value_that_does_not_fit_is_named(gpu, kind, value):
     assert not gpu.launches
 
 
+@pytest.mark.parametrize("resources", [{}, {"cluster": 2, "persistent": True, "early": True}, {"cooperative": True}])
+def test_python_tells_the_driver_just_what_native_code_does(gpu, resources):
+    kinds = "*bf16", "i32", "f32", "i1", "u64", "bf16"
+    loaded = gpu.load(artifact(*kinds, guards=(ALIGNED,), tensor_maps=(MATRIX, MATRIX), shared_bytes=64, **resources))
+    stream, others = Stream(gpu), (10, 0.1, True, 2**64 - 1, -2.5)
+    for launch in loaded.launch_in_python, loaded.native:
+        assert launch(1, 2, 3, stream.handle, 2**40, *others) is True
+        assert gpu.driver.latest_stream == stream.handle
+        assert launch(1, 2, 3, 0, 258, *others) is False
+        with pytest.raises(LaunchError, match="has more than"):
+            launch(2**30, 2**30, 2**30, 0, 256, *others)
+    stream.synchronize()
+    first, second = gpu.launches
+    assert first == second
+    assert gpu.driver.early_launches + gpu.driver.cooperative_launches == 2 * bool(resources)
+
+
 def test_a_failed_guard_launches_nothing(gpu):
     launch = gpu.load(artifact("*f32", guards=(ALIGNED, Guard(("lt", ("grid", 1), 3), "the grid is low"))))
     answers = [launch(1, y, 1, 0, address) for y, address in [(1, 260), (2, 256), (3, 256)] * 2]
@@ -88,7 +105,7 @@ def test_changing_pointers_leave_the_cache_bounded():
     launch = Recorder().load(artifact("*f32", guards=(ALIGNED,)))
     for step in range(3 * launcher.CACHE_ENTRIES):
         assert not launch(1, 1, 1, 0, 16 * step + 4)
-    assert len(launch.__self__[1].maps) <= launcher.CACHE_ENTRIES
+    assert len(launch.maps) <= launcher.CACHE_ENTRIES
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_a_warm_launch_runs_no_launcher_in_python(device):
     compiled = kernel.compile(x, x, out, 16)
     assert python_calls(lambda: kernel[(1,)](x, x, n=16, out=out, num_warps=4)) == set()
     assert python_calls(lambda: compiled[lambda meta: (meta["n"] // 16,)](x, x, out, 16)) == set()
-    assert python_calls(lambda: copy[(1, 1)](source, target)) == {"split"}
+    assert python_calls(lambda: copy[(1, 1)](source, target)) == set()
     assert not {"layout", "launch", "_overlap"} & python_calls(lambda: ops.matmul(x, x, out=out))
 
 
@@ -244,7 +244,10 @@ def test_no_route_through_the_warm_route_leaks_a_reference():
     x, out, count, side, grid = torch.ones(4, 4), np.zeros((4, 4), np.float32), int("1000"), int("300"), (1, 1)
     source, target = (TensorDescriptor.from_tensor(each, [4, 4]) for each in (x, out))
 
+    buffer = Buffer(4, np.float32, devices()[-1])
+
     def launch():
+        constant[grid](buffer, count)
         constant[(side,)](out, count)
         constant[lambda meta: [1]](out, VALUE=tl.constexpr(count), num_warps=4)
         constant[(0,)](out, count)
@@ -261,7 +264,7 @@ def test_no_route_through_the_warm_route_leaks_a_reference():
         for _ in range(300):
             compiled = launch()
         gc.collect()
-        watched = x, out, out.dtype, count, side, grid, source, source.shape, compiled
+        watched = x, out, out.dtype, count, side, grid, source, source.shape, buffer, buffer.allocation, compiled
         return [sys.getrefcount(each) for each in watched], sys.getallocatedblocks()
 
     (references, blocks), (later_references, later_blocks) = counts(), counts()
@@ -301,6 +304,49 @@ def test_the_warm_route_is_loaded_at_the_second_launch_and_compiled_once(run_scr
     """
     assert run_script(script).split() == ["launched", "compiled", "launched", "launched"]
     assert run_script(script).split() == ["launched"] * 3
+
+
+def test_a_first_launch_on_a_gpu_loads_no_llvm(run_script):
+    script = """
+        import dataclasses, sys
+        import tegula
+        from tegula.driver import Buffer
+        from tests.driver.recorder import Recorder
+        from tests.runtime.kernels import put
+
+        class Gpu(Recorder):
+            def load(self, artifact):
+                return super().load(dataclasses.replace(artifact, code=b"cubin", symbol="kernel"))
+
+        gpu = Gpu()
+        tegula.jit(put)[(1,)](Buffer(1, "int32", gpu), 7)
+        print(len(gpu.launches), "llvmlite" in sys.modules)
+    """
+    assert run_script(script) == "1 False"
+
+
+def test_a_descriptor_is_read_afresh_on_every_launch():
+    kernel, x = tegula.jit(copy_block), torch.arange(1.0, 17).view(4, 4)
+    source = TensorDescriptor.from_tensor(x, [4, 4])
+    for rows, spelled in [(3, int), (2, np.int64), (1, int), (2, torch.tensor), (3, np.array), (0, int)]:
+        for padding in ["zero", "nan"] * 3:
+            source.shape[0] = spelled(rows)
+            source.padding = padding
+            kernel[(1,)](source, TensorDescriptor.from_tensor(out := torch.ones(4, 4), [4, 4]))
+            assert torch.equal(out[:rows], x[:rows])
+            assert (out[rows:].isnan() if padding == "nan" else out[rows:] == 0).all()
+    source.shape[0] = -16
+    with pytest.raises(tegula.LaunchError, match="cannot have the shape"):
+        kernel[(1,)](source, source)
+
+
+def test_buffers_always_run_the_variant_that_the_full_route_would_choose():
+    random, kernel = np.random.default_rng(0), tegula.jit(store_then_load)
+    block, other, out = (Buffer(8, np.int32, devices()[-1]) for _ in range(3))
+    views = [block, other, block.as_strided([4], [1], 1), Buffer(8, np.float32, devices()[-1])]
+    for _ in range(100):
+        arrays = [views[index] for index in random.integers(len(views), size=2)]
+        assert kernel[(1,)](*arrays, out) is kernel.compile(*arrays, out)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -11,7 +11,7 @@ from typing import Any
 
 from tegula.backends.artifact import Artifact
 from tegula.backends.cpu.machine import MACHINES, host_machine, lacking, machine_for
-from tegula.driver.cpu.launcher import launcher
+from tegula.driver.cpu.launcher import CpuLauncher
 from tegula.driver.cpu.threads import THREADS
 from tegula.driver.device import Launch
 from tegula.errors import DeviceError
@@ -46,7 +46,7 @@ class CpuDevice:
                 f"this kernel was compiled for {f'cpu:{machine.name}' if machine else artifact.target}, which this "
                 f"processor cannot run: {reason}. Compile it for cpu:{host_machine().name}."
             )
-        return launcher(artifact)
+        return CpuLauncher(artifact)
 
     def allocate(self, size: int) -> tuple[int, Any]:
         try:

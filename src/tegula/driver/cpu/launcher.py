@@ -1,19 +1,22 @@
 """Launches a CPU kernel on the thread pool. One native function serves every kernel."""
 
+import ctypes
 import struct
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
 from tegula.backends.artifact import Artifact
 from tegula.backends.cpu import abi
 from tegula.backends.cpu.native import link
 from tegula.driver.cpu.threads import THREADS
-from tegula.driver.device import Launch
+from tegula.driver.device import Launch, Launcher
 from tegula.driver.native import Record, Word, builtin, new_reference, python, room, state_of
-from tegula.driver.parameters import parameters_of, unbox
+from tegula.driver.parameters import parameters_of, unbox, unbox_in_python
 from tegula.errors import LaunchError
 
 _BRIEF_WORK = 1 << 12  # about a microsecond
 _HEADER_BYTES = 24
+_Run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
 
 class _Kernel(Record):
@@ -26,20 +29,41 @@ class _Kernel(Record):
     fail: Word
 
 
-def launcher(artifact: Artifact) -> Launch:
-    pool = THREADS.functions()
-    function = link(artifact.code, [artifact.symbol], {"tegula_poll": pool["tegula_poll"]})[artifact.symbol]
-    work = artifact.resources["work"]
-    kernel = _Kernel(
-        run=pool["tegula_run"],
-        function=function,
-        scratch=artifact.resources["scratch"],
-        work=work,
-        parameters=parameters_of(artifact),
-        brief_programs=_BRIEF_WORK // max(work, 1) if artifact.resources.get("bounded") else 0,
-        fail=partial(_fail, artifact.messages, artifact.resources["scratch"]),
-    )
-    return builtin(launch, kernel)
+class CpuLauncher(Launcher):
+    def __init__(self, artifact: Artifact) -> None:
+        pool = THREADS.functions()
+        function = link(artifact.code, [artifact.symbol], {"tegula_poll": pool["tegula_poll"]})[artifact.symbol]
+        work = artifact.resources["work"]
+        self.kernel = _Kernel(
+            run=pool["tegula_run"],
+            function=function,
+            scratch=artifact.resources["scratch"],
+            work=work,
+            parameters=parameters_of(artifact),
+            brief_programs=_BRIEF_WORK // max(work, 1) if artifact.resources.get("bounded") else 0,
+            fail=partial(_fail, artifact.messages, artifact.resources["scratch"]),
+        )
+
+    @cached_property
+    def native(self) -> Launch:
+        return builtin(launch, self.kernel)
+
+    def launch_in_python(self, *numbers: Any) -> bool:
+        kernel = self.kernel
+        unboxed = unbox_in_python(kernel.parameters, numbers)
+        _write_header(unboxed)
+        block = ctypes.addressof(unboxed) + 8
+        try:
+            _Run(kernel.run)(kernel.function, block, kernel.scratch, kernel.work)
+        except SystemError as error:  # which is how Python reports what a signal's handler has raised inside ctypes
+            raise error.__cause__ or error from None
+        return not unboxed[2] >> 32 or kernel.fail(ctypes.string_at(block, _HEADER_BYTES))
+
+
+def _write_header(unboxed: Word) -> None:
+    """The header of `abi`'s block takes the place of the three words before the arguments."""
+    unboxed[1] = unboxed[0] | unboxed[1] << 32
+    unboxed[3] = 0
 
 
 def launch(self: Word, numbers: Word, count: Word) -> Word:
@@ -49,10 +73,8 @@ def launch(self: Word, numbers: Word, count: Word) -> Word:
         return 0
     plane = unboxed[0] * unboxed[1]  # tested first, since the product of all three may wrap
     is_brief = plane <= kernel.brief_programs and plane * unboxed[2] <= kernel.brief_programs
-    # The header of `abi`'s block takes the place of the three words before the arguments.
+    _write_header(unboxed)
     block = unboxed + 8
-    block[0] = unboxed[0] | unboxed[1] << 32
-    block[2] = 0
     thread = 0 if is_brief else python.PyEval_SaveThread()
     kernel.run(kernel.function, block, kernel.scratch, kernel.work)
     if thread:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from tegula.backends.cpu.machine import host_machine
 from tegula.backends.cpu.pool import pool_text
-from tegula.driver.native import Word, address_of, load, python
+from tegula.driver.native import Module, Word, load, python
 from tegula.errors import DeviceError
 
 _FUNCTIONS = ("tegula_run", "tegula_poll")
@@ -58,7 +58,6 @@ class Threads:
         self._forked = _was_forked()
         self._openmp: ctypes.CDLL | None = None
         self._addresses: dict[str, int] = {}
-        self._handle_signals = 0
         self._lock = threading.Lock()
         self.in_use: Callable[[], int] = lambda: self.count  # as the pool counts them, which is quicker than `count`
         os.register_at_fork(after_in_child=self._after_fork)
@@ -80,8 +79,10 @@ class Threads:
         """The addresses of the pool's functions, which the first call loads."""
         with self._lock:
             if not self._addresses:
-                self._handle_signals = address_of(_handle_signals)
-                self._addresses = load("pool", pool_text(host_machine()), _EXPORTS, {})
+                signals = Module(_handle_signals)
+                text = f"{pool_text(host_machine())}\n{signals.text}"
+                addresses = load("pool", text, [*_EXPORTS, *signals.symbols], {})
+                self._addresses = addresses | {"handle_signals": addresses[signals.symbols[0]]}
         self._configure()
         return {name: self._addresses[name] for name in _FUNCTIONS}
 
@@ -103,7 +104,7 @@ class Threads:
             ("tegula_openmp_number", openmp and openmp.omp_get_thread_num),
             ("tegula_openmp", openmp and openmp.GOMP_parallel),
             ("tegula_openmp_threads", openmp.omp_get_max_threads if openmp and follows else None),
-            ("tegula_interrupted", self._handle_signals),
+            ("tegula_interrupted", self._addresses["handle_signals"]),
             ("tegula_interruptible_thread", threading.main_thread().ident),  # Python handles signals on no other
         ):
             ctypes.c_void_p.from_address(self._addresses[name]).value = ctypes.cast(function, ctypes.c_void_p).value  # type: ignore[arg-type]

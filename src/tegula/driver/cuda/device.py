@@ -10,7 +10,7 @@ from tegula.backends.artifact import Artifact, CudaLaunch
 from tegula.driver.cuda import discovery
 from tegula.driver.cuda.context import Context, start_driver
 from tegula.driver.cuda.description import function_attributes
-from tegula.driver.cuda.launcher import Launcher
+from tegula.driver.cuda.launcher import CudaLauncher
 from tegula.driver.device import Launch
 from tegula.errors import DeviceError, OutOfResources
 
@@ -90,7 +90,7 @@ class CudaDevice:
                 f"one program of {artifact.symbol} ({resources.cluster} x {resources.threads} threads, each with "
                 f"{resources.registers} registers) does not fit the {self.name}. Lower num_warps or num_ctas."
             )
-        return Launcher(context, artifact, resources, int(function), resident).launch
+        return CudaLauncher(context, artifact, resources, int(function), resident)
 
     def _image(self, artifact: Artifact) -> bytes:
         """The cubin if this GPU can run it, or else PTX for the driver to compile."""

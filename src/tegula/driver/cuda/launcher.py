@@ -5,21 +5,25 @@ is asked only when the guards and tensor maps meet new values, when another cont
 """
 
 import ctypes
+import math
 import struct
 from collections.abc import Callable
+from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 from tegula.backends.artifact import Artifact, CudaLaunch, TensorMap
 from tegula.driver.cuda.context import Context, describe_failure
 from tegula.driver.cuda.description import TENSOR_MAP_BYTES, Integers, encoding, launch_attributes
-from tegula.driver.device import Launch
+from tegula.driver.device import Launch, Launcher
 from tegula.driver.native import Record, Word, builtin, int32, new_reference, python, room, state_of, words
-from tegula.driver.parameters import FIRST_ARGUMENT, STREAM, parameters_of, unbox
+from tegula.driver.parameters import FIRST_ARGUMENT, STREAM, parameters_of, unbox, unbox_in_python
 from tegula.errors import LaunchError
 from tegula.ir import recipes
 
 CACHE_ENTRIES = 1024
 MAX_BLOCKS = 2**31 - 1
+_LaunchKernel = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)
 
 
 class _Config(Record):
@@ -40,6 +44,7 @@ class _Kernel(Record):
     launch_kernel: Word  # cuLaunchKernelEx
     get_context: Word  # cuCtxGetCurrent
     parameters: Word
+    argument_count: Word
     threads: Word
     shared_bytes: Word
     cluster: Word
@@ -51,7 +56,7 @@ class _Kernel(Record):
     maps: Word  # a dictionary from the keyed numbers to the encoded tensor maps, or to False where a guard fails
     keyed: Word  # the indices of the numbers that guards and tensor maps read
     key_length: Word
-    # Methods of `Launcher`
+    # Methods of `CudaLauncher`
     prepare: Word
     in_context: Word
     refuse_grid: Word
@@ -73,7 +78,7 @@ def launch(self: Word, numbers: Word, count: Word) -> Word:
     if plane > kernel.most_programs or plane * unboxed[2] > kernel.most_programs:
         python.Py_DecRef(maps)
         return python.PyObject_Vectorcall(kernel.refuse_grid, numbers, 3, 0)
-    status = _submit(kernel, unboxed, count - FIRST_ARGUMENT, python.PyBytes_AsString(maps))
+    status = _submit(kernel, unboxed, python.PyBytes_AsString(maps))
     python.Py_DecRef(maps)
     if not status:
         return new_reference(id(True))
@@ -98,18 +103,31 @@ def _tensor_maps(kernel: _Kernel, numbers: Word, count: Word, unboxed: Word) -> 
     return maps
 
 
-def _submit(kernel: _Kernel, unboxed: Word, arguments: Word, maps: Word) -> Word:
+def _submit(kernel: _Kernel, unboxed: Word, maps: Word) -> Word:
     """The driver copies the parameters during the call, also into a graph that is being captured."""
-    pointers = room(arguments + kernel.map_count + 3)
+    pointers = room(kernel.argument_count + kernel.map_count + 3)
+    _point_at_parameters(kernel, pointers, unboxed, maps)
+    config = room(7)
+    _configure(kernel, config, unboxed)
+    thread = python.PyEval_SaveThread()  # a launch blocks when the GPU's queue is full
+    status = int32(kernel.launch_kernel(config, kernel.function, pointers, 0))
+    python.PyEval_RestoreThread(thread)
+    return status
+
+
+def _point_at_parameters(kernel: _Kernel, pointers: Word, unboxed: Word, maps: Word) -> None:
+    arguments = kernel.argument_count
     for index in range(arguments):
         pointers[index] = unboxed + 8 * (FIRST_ARGUMENT + index)
     for index in range(kernel.map_count):
         pointers[arguments + index] = maps + TENSOR_MAP_BYTES * index
     for axis in range(3):
         pointers[arguments + kernel.map_count + axis] = unboxed + 8 * axis
+
+
+def _configure(kernel: _Kernel, config: _Config, unboxed: Word) -> None:
     programs = unboxed[0] * unboxed[1] * unboxed[2]
     launched = programs if programs < kernel.most_launched else kernel.most_launched
-    config: _Config = room(7)
     config.grid_x_y = launched * kernel.cluster | 1 << 32
     config.grid_z_block_x = 1 | kernel.threads << 32
     config.block_y_z = 1 | 1 << 32
@@ -117,14 +135,10 @@ def _submit(kernel: _Kernel, unboxed: Word, arguments: Word, maps: Word) -> Word
     config.stream = unboxed[STREAM]
     config.attributes = kernel.attributes
     config.attribute_count = kernel.attribute_count
-    thread = python.PyEval_SaveThread()  # a launch blocks when the GPU's queue is full
-    status = int32(kernel.launch_kernel(config, kernel.function, pointers, 0))
-    python.PyEval_RestoreThread(thread)
-    return status
 
 
-class Launcher:
-    """`launch` launches the function, of which the GPU holds `resident` programs at once."""
+class CudaLauncher(Launcher):
+    """Launches the function, of which the GPU holds `resident` programs at once."""
 
     def __init__(self, context: Context, artifact: Artifact, resources: CudaLaunch, function: int, resident: int):
         self.context = context
@@ -140,12 +154,13 @@ class Launcher:
         leaves = set().union(*map(recipes.inputs, read))
         # A CUlaunchAttribute is a word for its number, and eight for its value.
         attributes = [(number, value, *[0] * 7) for number, value in launch_attributes(resources).items()]
-        kernel = _Kernel(
+        self.kernel = _Kernel(
             function=function,
             context=context.handle,
             launch_kernel=context.address_of("cuLaunchKernelEx"),
             get_context=context.address_of("cuCtxGetCurrent"),
             parameters=parameters_of(artifact),
+            argument_count=len(artifact.arguments),
             threads=resources.threads,
             shared_bytes=resources.shared_bytes,
             cluster=resources.cluster,
@@ -162,7 +177,29 @@ class Launcher:
             refuse_grid=self.refuse_grid,
             fail=self.fail,
         )
-        self.launch: Launch = builtin(launch, kernel)
+
+    @cached_property
+    def native(self) -> Launch:
+        return builtin(launch, self.kernel)
+
+    def launch_in_python(self, *numbers: Any) -> bool:
+        kernel = self.kernel
+        unboxed = unbox_in_python(kernel.parameters, numbers)
+        with self.context.current():
+            maps = self.prepare(*numbers)
+            if isinstance(maps, bool):  # a guard has failed
+                return False
+            if math.prod(numbers[:3]) > self.most_programs:
+                self.refuse_grid(*numbers[:3])
+            held_maps = ctypes.create_string_buffer(maps)
+            pointers = words([0] * (kernel.argument_count + kernel.map_count + 3))
+            _point_at_parameters(kernel, pointers, ctypes.addressof(unboxed), ctypes.addressof(held_maps))
+            fields: Any = SimpleNamespace()
+            _configure(kernel, fields, unboxed)
+            config = _Config(**vars(fields))
+            if status := _LaunchKernel(kernel.launch_kernel)(config.memory, kernel.function, pointers, None):
+                self.fail(status)
+        return True
 
     def _spelled(self, *parts: recipes.Recipe) -> str:
         names = [f"numbers[{FIRST_ARGUMENT + index}]" for index in range(len(self.artifact.arguments))]
@@ -214,7 +251,7 @@ class Launcher:
 
     def in_context(self, *numbers: Any) -> bool:
         with self.context.current():
-            return self.launch(*numbers)
+            return self.native(*numbers)
 
     def refuse_grid(self, *grid: int) -> None:
         reason = "one launch can hold"

@@ -15,7 +15,7 @@ from tegula.frameworks.torch import calls, dispatcher
 from tegula.frameworks.torch.exchange import exchange_for
 from tegula.frameworks.torch.layers import REPLACEMENTS
 from tegula.frameworks.torch.operators import DTYPES, ELEMENTS
-from tegula.frameworks.torch.versions import write_counter
+from tegula.frameworks.torch.versions import count_write, write_counter
 from tegula.ir.types import Scalar, Shape
 from tegula.runtime.arrays import ArrayView, Exchange
 
@@ -50,6 +50,7 @@ class TorchAdapter(FrameworkAdapter):
     address: Any = staticmethod(torch.Tensor.data_ptr)
     call = staticmethod(calls.call)
     tf32 = staticmethod(calls.tf32_for)
+    note_write: Any = staticmethod(count_write)
 
     def view(self, array: Any) -> ArrayView:
         if array.is_neg() or array.is_conj():

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from tegula.backends.artifact import Artifact
-from tegula.driver.device import Device, Launch
+from tegula.driver.device import Device, Launch, Launcher
 from tegula.errors import CompilationError, LaunchError
 from tegula.ir import recipes
 from tegula.ir.types import element_named
@@ -153,7 +153,13 @@ class CompiledKernel:
                 )
         return general
 
-    def launcher(self, device: Device) -> Launch:
+    def launcher(self, device: Device, *, in_python: bool = False) -> Launch:
+        loaded = self._loaded_on(device)
+        if not isinstance(loaded, Launcher):
+            return loaded
+        return loaded.launch_in_python if in_python else loaded.native
+
+    def _loaded_on(self, device: Device) -> Launch:
         if device in self._launchers.values:
             return self._launchers.values[device]
         if isinstance(device, Interpreter):
@@ -186,7 +192,7 @@ class CompiledKernel:
     @untraced
     def __getitem__(self, grid: Any) -> Callable[..., "CompiledKernel"]:
         full, short = self._dispatchers
-        return partial(full.call if full is short else self._choose, grid)
+        return full.on_grid(grid) if full is short else partial(self._choose, grid)
 
     @untraced
     def _choose(self, grid: Any, /, *arguments: Any, **keywords: Any) -> "CompiledKernel":

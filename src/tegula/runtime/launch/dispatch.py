@@ -23,7 +23,7 @@ class BadCall(LaunchError, TypeError):
 
 
 class Dispatcher:
-    """Launches one kernel, as `launch(grid, args, keywords)` or `call(grid, *args, **keywords)`.
+    """Launches one kernel, as `launch(grid, args, keywords)`, `call(grid, *args, **keywords)` or `on_grid(grid)(...)`.
 
     `plan` works a launch out from a value for each parameter, and the options.
     """
@@ -40,6 +40,7 @@ class Dispatcher:
         roles = [CONSTANT if each.is_constexpr else ARGUMENT for each in parameters]
         self.table = warm.Table(self._defaults, roles, split, self._miss)
         self.launch: Callable[..., CompiledKernel] = self._launch_in_full
+        self.on_grid: Callable[[Any], Callable[..., CompiledKernel]] = partial(partial, self.call)
 
     @untraced
     def call(self, grid: Any, /, *args: Any, **keywords: Any) -> "CompiledKernel":
@@ -47,6 +48,9 @@ class Dispatcher:
 
     def _warm_up(self, grid: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> "CompiledKernel":
         """The warm route is loaded at the second launch, so that a kernel that has only one never waits for it."""
+        in_python = {"table": self.table, "python_call": self.call, "python_bind": partial(partial, self.call)}
+        native_call = builtin(warm.call, warm.Front(native_call=None, **in_python))
+        self.on_grid = builtin(warm.bind, warm.Front(native_call=native_call, **in_python))
         self.launch = builtin(warm.launch, self.table)
         return self.launch(grid, args, keywords)
 
@@ -71,10 +75,11 @@ class Dispatcher:
             plan = self._plan(values, options)
             plan.grid = grid
             launch = plan.ready()
-            if launch.grid[0]:
-                for notice, place in launch.write_notices:
-                    notice(launch.arrays[place].given)
-            launch.run_observed()
+            launch.note_writes()
+            if STATE.observers:
+                launch.run_observed()
+            else:
+                launch.run(in_python=self.launch == self._launch_in_full)
         if mode is not OBSERVED and _may_repeat(plan, launch):
             if self.launch == self._launch_in_full:
                 self.launch = self._warm_up
@@ -132,4 +137,5 @@ def _may_repeat(plan: LaunchPlan, launch: ReadyLaunch) -> bool:
     """Whether every call with the same key may do the same, with nothing but its numbers."""
     needs_bounds = getattr(plan.device, "needs_arrays", False) or launch.compiled.checks_bounds_on(plan.device)
     # No key tells an address on a GPU from any other integer.
-    return plan.repeatable and launch.grid[0] > 0 and not needs_bounds and not plan.arguments.possible_addresses
+    is_keyed = plan.repeatable and plan.arguments.repeatable and not plan.arguments.possible_addresses
+    return is_keyed and launch.grid[0] > 0 and not needs_bounds

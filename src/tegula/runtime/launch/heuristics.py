@@ -19,7 +19,8 @@ class Heuristics(KernelInterface):
     def _run(
         self, grid: Any, warmup: bool, args: tuple[Any, ...], keywords: dict[str, Any], then: Any = pass_down
     ) -> Any:
-        named = dict(zip(self.arg_names, args, strict=False)) | keywords if args else keywords.copy()
+        # A keyword would double the cost of calling `zip`.
+        named = dict(zip(self.arg_names, args), **keywords) if args else keywords.copy()  # noqa: B905
         named["grid"] = grid
         named["warmup"] = warmup
         for name, heuristic in self.values.items():

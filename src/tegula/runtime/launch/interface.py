@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from types import MethodType
 from typing import Any, Self, SupportsIndex
 
 from tegula.language.pickling import reference_to
@@ -106,7 +107,8 @@ PLAIN_RUNS: list[Any] = [KernelInterface.run]  # those that do just what `_run` 
 
 def pass_down(kernel: Any, grid: Any, warmup: bool, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """Hands a wrapper's call to what it wraps."""
-    if getattr(kernel.run, "__func__", None) in PLAIN_RUNS:
+    run = kernel.run
+    if type(run) is MethodType and run.__func__ in PLAIN_RUNS:
         return kernel._run(grid, warmup, args, keywords)
     return call_run(kernel, grid, warmup, args, keywords)
 

@@ -7,15 +7,29 @@ Two calls share a key only if the full route treats them alike. For `(x, 48, BLO
     int, 64
 
 and the numbers are x's address and 48. A key has no meaning of its own, and the rules in it are those of
-`arguments.py`. Numbers, strings, tuples, NumPy's arrays and PyTorch's tensors are read here. Any other value is first
-split into those by a Python function.
+`arguments.py`. Numbers, strings, tuples, descriptors, buffers, NumPy's arrays and PyTorch's tensors are read here. Any
+other value is first split into those by a Python function.
 """
 
 import numpy as np
 
-from tegula.driver.native import CONTENTS, ITEMS, LENGTH, TYPE, Record, Word, int32, new_reference, python, room
+from tegula.driver.buffers import Buffer
+from tegula.driver.native import (
+    CONTENTS,
+    ITEMS,
+    LENGTH,
+    TYPE,
+    Record,
+    Word,
+    int32,
+    new_reference,
+    python,
+    release,
+    room,
+)
 from tegula.runtime.arguments import MULTIPLE_OF_16, Memory, is_symbol, is_wide, overlap, traits_of
 from tegula.runtime.arrays import ArrayView, Exchange, adapter_for, numpy_storage
+from tegula.runtime.descriptors import TensorDescriptor
 from tegula.runtime.devices import ENVIRONMENT, INTERPRET
 from tegula.runtime.observers import STATE
 
@@ -29,10 +43,12 @@ OPERAND = 3  # an op's array: its shape and strides too, but not the storage aro
 _MOST_WORDS = 4096
 _MOST_AXES = 64
 _STACK_WORDS = _MOST_WORDS + 256
-WORDS = 6 + 5 * _STACK_WORDS  # of a `Reading` with its stacks
+_FIELDS = 8
+WORDS = _FIELDS + 5 * _STACK_WORDS  # of a `Reading` with its stacks
 
 _TO_SPLIT, _SYMBOL, _TUPLE, _NDARRAY, _MEMORY = range(5)
 _WRITABLE_AND_ALIGNED = 0x500  # among NumPy's flags
+_ELEMENT_SIZE = 5  # among the words of a NumPy dtype
 
 
 class Reading(Record):
@@ -44,6 +60,8 @@ class Reading(Record):
     words: Word  # of the key
     reached: Word  # the start and the end of each array's memory
     split: Word  # takes a value and its role. Gives an object for the key and a tuple of values to read, or None
+    latest_class: Word  # a call's arrays tend to share one, which spares look-ups
+    latest_family: Word
 
 
 class _Array(Record):
@@ -76,7 +94,7 @@ class _NumPyArray(Record):
     shape: Word
     strides: Word
     base: Word
-    dtype: Word  # whose sixth word is the element's size
+    dtype: Word
     flags: Word
 
 
@@ -103,9 +121,10 @@ def begin(reading: Reading, split: Word) -> Word:
     """Starts with what a launch depends on besides its values. `end` must follow, whatever the result."""
     stacks: Word = reading
     for index in range(5):
-        stacks[index] = stacks + 8 * (6 + index * _STACK_WORDS)
+        stacks[index] = stacks + 8 * (_FIELDS + index * _STACK_WORDS)
         stacks[index][0] = 0
     reading.split = split
+    reading.latest_class = 0
     push(reading.objects, new_reference(python.PyDict_GetItemWithError(id(ENVIRONMENT), id(INTERPRET)) or id(None)))
     return push(reading.objects, python.PyObject_GetAttr(id(STATE), id("mode")))
 
@@ -113,7 +132,7 @@ def begin(reading: Reading, split: Word) -> Word:
 def end(stacks: Word) -> None:
     for stack in range(3):
         for index in range(stacks[stack][0]):
-            python.Py_DecRef(stacks[stack][1 + index])
+            release(stacks[stack][1 + index])
 
 
 def key_of(reading: Reading) -> Word:
@@ -122,7 +141,7 @@ def key_of(reading: Reading) -> Word:
     words = python.PyBytes_FromStringAndSize(reading.words + 8, 8 * reading.words[0])
     key = words and python.PyTuple_New(1 + objects[0])
     if not key:
-        python.Py_DecRef(words)
+        release(words)
         return 0
     for index in range(1 + objects[0]):
         key[ITEMS + index] = objects[index] if index else words
@@ -152,7 +171,11 @@ def read(reading: Reading, value: Word, role: Word) -> Word:
         return role == TYPE_ONLY or _read_number(reading, value, role)
     if value == id(None):
         return True
-    family: Word = _SYMBOL if kind == id(str) else _family(value)
+    if kind == id(TensorDescriptor) and role == ARGUMENT:
+        return _read_descriptor(reading, value)
+    if kind == id(Buffer) and role == ARGUMENT and _read_buffer(reading, value):
+        return True
+    family: Word = _SYMBOL if kind == id(str) else _family(reading, value)
     if family == _SYMBOL:
         return push(reading.objects, new_reference(value))
     if family == _TUPLE:
@@ -169,12 +192,15 @@ def read(reading: Reading, value: Word, role: Word) -> Word:
     return reading.split and not python.PyErr_Occurred() and _read_split(reading, value, role)
 
 
-def _family(value: Word) -> Word:
+def _family(reading: Reading, value: Word) -> Word:
+    if value[TYPE] == reading.latest_class:
+        return reading.latest_family
     family = new_reference(python.PyDict_GetItemWithError(id(_FAMILIES), value[TYPE]))
     family = family or python.PyObject_CallOneArg(id(_classify), value)
-    number = family and python.PyLong_AsLong(family)
-    python.Py_DecRef(family)
-    return number
+    reading.latest_class = value[TYPE]
+    reading.latest_family = family and python.PyLong_AsLong(family)
+    release(family)
+    return reading.latest_family
 
 
 def _read_number(reading: Reading, value: Word, role: Word) -> Word:
@@ -197,16 +223,58 @@ def _read_items(reading: Reading, items: Word, role: Word) -> Word:
     return is_read
 
 
+def _read_descriptor(reading: Reading, value: Word) -> Word:
+    return (
+        _read_field(reading, value, id("base"), ARGUMENT)
+        and _read_field(reading, value, id("shape"), ARGUMENT)
+        and _read_field(reading, value, id("strides"), ARGUMENT)
+        and _read_field(reading, value, id("block_shape"), CONSTANT)
+        and _read_field(reading, value, id("padding"), CONSTANT)
+    )
+
+
+def _read_field(reading: Reading, value: Word, name: Word, role: Word) -> Word:
+    field = python.PyObject_GetAttr(value, name)
+    if field and field[TYPE] == id(list):  # as a copy, since another thread may change it
+        items = python.PyList_AsTuple(field)
+        is_read = items and _read_items(reading, items, role)
+        release(items)
+    else:
+        is_read = field and read(reading, field, role)
+    release(field)
+    return is_read
+
+
+def _read_buffer(reading: Reading, value: Word) -> Word:
+    """It leaves a wide allocation to the adapter, since only there it matters what part of it the view spans."""
+    dtype = push(reading.objects, python.PyObject_GetAttr(value, id("dtype")))
+    device = dtype and push(reading.objects, python.PyObject_GetAttr(value, id("device")))
+    address = device and python.PyObject_GetAttr(value, id("address"))
+    allocation = address and python.PyObject_GetAttr(value, id("allocation"))
+    array: _Array = room(6)
+    if allocation:
+        array.address = python.PyLong_AsUnsignedLongMask(address)
+        array.element_size = dtype[_ELEMENT_SIZE]
+        array.start = python.PyLong_AsUnsignedLongMask(allocation[ITEMS])
+        array.stop = python.PyLong_AsUnsignedLongMask(allocation[ITEMS + 1])
+        array.storage_start = array.start
+        array.storage_stop = array.stop
+    release(address)
+    if not release(allocation) or is_wide(array.stop - array.start, array.element_size):
+        return False
+    return _add_array(reading, value, ARGUMENT, array)
+
+
 def _read_split(reading: Reading, value: Word, role: Word) -> Word:
     call = room(2)
     call[0] = value
     call[1] = python.PyLong_FromLong(role)
     pair = python.PyObject_Vectorcall(reading.split, call, 2, 0)
-    python.Py_DecRef(call[1])
+    release(call[1])
     push(reading.words, id(...))  # it sets what follows apart from an array that was read natively
     is_read = pair and pair != id(None) and push(reading.objects, new_reference(pair[ITEMS]))
     is_read = is_read and _read_items(reading, pair[ITEMS + 1], role)
-    python.Py_DecRef(pair)
+    release(pair)
     return is_read
 
 
@@ -260,7 +328,7 @@ def _describe_ndarray(reading: Reading, value: _NumPyArray, role: Word, array: _
 
 def _find_ndarray_span(array: _Array, value: _NumPyArray) -> Word:
     array.address = value.data
-    array.element_size = value.dtype[5]
+    array.element_size = value.dtype[_ELEMENT_SIZE]
     return _find_span(array, int32(value.rank), value.shape, value.strides, 1)
 
 
@@ -269,7 +337,7 @@ def _ask_for_storage(array: _Array, value: Word) -> Word:
     if storage:
         array.storage_start = python.PyLong_AsLong(storage[ITEMS])
         array.storage_stop = python.PyLong_AsLong(storage[ITEMS + 1])
-    python.Py_DecRef(storage)
+    release(storage)
     return storage != 0
 
 

@@ -65,7 +65,12 @@ class ReadyLaunch:
         notices = [array.index in written and array.view.adapter.write_notice(array.view) for array in self.arrays]
         return tuple((notice, place) for place, notice in enumerate(notices) if notice)
 
-    def run(self) -> None:
+    def note_writes(self) -> None:
+        """What the `write_notices` do, with no native code."""
+        for array in self.written if self.grid[0] and not self.compiled.is_declared else ():
+            array.view.adapter.note_write(array.given)
+
+    def run(self, *, in_python: bool = False) -> None:
         """Launches, unseen by observers."""
         if not self.grid[0]:
             return
@@ -74,9 +79,10 @@ class ReadyLaunch:
             checker = self.compiled.bounds_checker.launcher(self.device)
             checker(*self.grid, self.stream, *self.numbers, *self._limits(), **bounds)
             return
-        if not self.compiled.launcher(self.device)(*self.grid, self.stream, *self.numbers, **bounds):
+        launch = self.compiled.launcher(self.device, in_python=in_python)
+        if not launch(*self.grid, self.stream, *self.numbers, **bounds):
             general = self.compiled.past_guards(self.numbers, self.grid)
-            general.launcher(self.device)(*self.grid, self.stream, *self.numbers, **bounds)
+            general.launcher(self.device, in_python=in_python)(*self.grid, self.stream, *self.numbers, **bounds)
 
     def _limits(self) -> Iterator[int]:
         """The start and the end of each array's storage, moved with it if the tuner has passed a copy."""

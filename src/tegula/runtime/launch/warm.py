@@ -1,6 +1,7 @@
 """The warm route, as native functions. It decides nothing: it reads a call's key, and repeats what was done for that.
 
-launch      a kernel's launch
+launch      a kernel's launch, as a wrapper hands it down
+bind, call  the same, as `kernel[grid](...)`
 look_up     what is remembered for a call
 operands    the key and the addresses of an op's arrays
 """
@@ -10,14 +11,28 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tegula.driver import native
-from tegula.driver.native import ITEMS, LENGTH, TYPE, Record, Word, int32, new_reference, python, room, state_of
+from tegula.driver.native import (
+    ITEMS,
+    LENGTH,
+    TYPE,
+    Record,
+    Word,
+    int32,
+    new_reference,
+    python,
+    release,
+    room,
+    state_of,
+)
 from tegula.driver.parameters import FIRST_ARGUMENT, STREAM
 from tegula.driver.streams import ENTERED
 from tegula.errors import DeviceError
 from tegula.runtime.launch.keys import CONSTANT, OPERAND, WORDS, Reading, begin, end, is_key_of, key_of, push, read
 from tegula.runtime.launch.plan import LONGEST_SIDE, sides_of
+from tegula.runtime.streams import default_stream
 
 MOST_KEYS = 4096
+_CALL_WORDS = 6
 
 
 class Table(Record):
@@ -74,37 +89,77 @@ class Decision(Record):
     chosen: Word  # pairs of a parameter's index and the value that the tuner gives it
 
 
+class _Call(Record):
+    """The arguments, and the keywords' names and values, each as the address of the first."""
+
+    arguments: Word
+    count: Word
+    names: Word
+    values: Word
+    keyword_count: Word
+    entry: Word  # where nothing was launched, what `_find` gave
+
+
+class Front(Record):
+    """What `bind` and `call` hand a launch to."""
+
+    table: Word
+    native_call: Word
+    python_call: Word
+    python_bind: Word
+
+
+def bind(self: Word, given: Word, count: Word) -> Word:
+    """Takes a grid, and gives what `kernel[grid]` does. `torch.compile` would warn of a builtin."""
+    front: Front = state_of(self)
+    if _is_traced():
+        return python.PyObject_CallOneArg(front.python_bind, given[0])
+    return python.PyMethod_New(front.native_call, given[0])
+
+
+def call(self: Word, given: Word, count: Word, names: Word) -> Word:
+    """Takes a grid and then the kernel's arguments, which Python need not pack. It leaves a miss to `launch`."""
+    front: Front = state_of(self)
+    table: Table = front.table
+    unpacked: _Call = room(_CALL_WORDS)
+    unpacked.arguments = given + 8
+    unpacked.count = count - 1
+    unpacked.names = names + 8 * ITEMS
+    unpacked.values = given + 8 * count
+    unpacked.keyword_count = names and names[LENGTH]
+    if _is_traced():  # only a Python function can hide the grid function and the like from `torch.compile`
+        return python.PyObject_Vectorcall(front.python_call, given, count, names)
+    result = _launch(table, table.split, given[0], unpacked)
+    if release(unpacked.entry):
+        return python.PyObject_Vectorcall(front.python_call, given, count, names)
+    return result
+
+
 def launch(self: Word, given: Word, count: Word) -> Word:
     """Takes a grid, a tuple of arguments and a dictionary of keywords, and perhaps another `split`."""
     table: Table = state_of(self)
-    reading: Reading = room(WORDS)
-    values = room(table.names[LENGTH])
-    has_begun = begin(reading, given[3] if count > 3 else table.split)
-    for _ in range(FIRST_ARGUMENT):
-        push(reading.numbers, 0)  # for the grid's sides and the stream
-    entry = _find(table, reading, has_begun and _read_call(table, reading, values, given[1], given[2]))
-    decision = entry and entry[ITEMS + 1] != id(None) and state_of(entry[ITEMS + 1])
-    result = 0
-    if decision and _is_current(decision, values, table.names[LENGTH]):
-        result = _find_sides(table, values, given[0], reading.numbers + 8) and _repeat(decision, reading)
-    elif entry and _forgive():
-        call = room(5)
+    unpacked: _Call = room(_CALL_WORDS + 2 * given[2][LENGTH])
+    _unpack(unpacked, given[1], given[2])
+    result = _launch(table, given[3] if count > 3 else table.split, given[0], unpacked)
+    if unpacked.entry:
+        missed = room(5)
         for index in range(3):
-            call[index] = given[index]
-        call[3] = entry[ITEMS]
-        call[4] = id(True) if count > 3 else id(False)
-        result = python.PyObject_Vectorcall(table.miss, call, 5, 0)
-    python.Py_DecRef(entry)
-    end(reading)
+            missed[index] = given[index]
+        missed[3] = unpacked.entry[ITEMS]
+        missed[4] = id(True) if count > 3 else id(False)
+        result = python.PyObject_Vectorcall(table.miss, missed, 5, 0)
+        release(unpacked.entry)
     return result
 
 
 def look_up(self: Word, given: Word, count: Word) -> Word:
     """Takes a tuple of arguments and a dictionary of keywords, and gives what `_find` does."""
     table: Table = state_of(self)
+    unpacked = room(_CALL_WORDS + 2 * given[1][LENGTH])
+    _unpack(unpacked, given[0], given[1])
     reading = room(WORDS)
     values = room(table.names[LENGTH])
-    is_read = begin(reading, table.split) and _read_call(table, reading, values, given[0], given[1])
+    is_read = begin(reading, table.split) and _read_call(table, reading, values, unpacked)
     entry = _find(table, reading, is_read)
     end(reading)
     return entry
@@ -126,12 +181,55 @@ def operands(self: Word, arrays: Word, count: Word) -> Word:
     return result or (_forgive() and new_reference(id(None)))
 
 
+NATIVE_ENTRIES = bind, call, launch, look_up, operands
+
+
 @functools.cache
 def operand_reader() -> Callable[..., Any]:
     try:
         return native.builtin(operands, Record())
     except DeviceError:  # a processor without a back end can still run ops in the interpreter
         return lambda *arrays: None
+
+
+def _is_traced() -> Word:
+    """Whether `torch.compile` is watching Python's frames."""
+    evaluator = python._PyInterpreterState_GetEvalFrameFunc(python.PyInterpreterState_Get())
+    return evaluator != python._PyEval_EvalFrameDefault
+
+
+def _unpack(unpacked: _Call, arguments: Word, keywords: Word) -> None:
+    """The record must be followed by two words for each keyword."""
+    unpacked.arguments = arguments + 8 * ITEMS
+    unpacked.count = arguments[LENGTH]
+    unpacked.keyword_count = keywords[LENGTH]
+    start: Word = unpacked
+    unpacked.names = start + 8 * _CALL_WORDS
+    unpacked.values = unpacked.names + 8 * unpacked.keyword_count
+    position = room(1)
+    position[0] = 0
+    for index in range(unpacked.keyword_count):
+        python.PyDict_Next(keywords, position, unpacked.names + 8 * index, unpacked.values + 8 * index)
+
+
+def _launch(table: Table, split: Word, grid: Word, unpacked: _Call) -> Word:
+    """A new reference to the compiled kernel. Otherwise either the call's `entry` or an error is set."""
+    reading: Reading = room(WORDS)
+    values = room(table.names[LENGTH])
+    has_begun = begin(reading, split)
+    for _ in range(FIRST_ARGUMENT):
+        push(reading.numbers, 0)  # for the grid's sides and the stream
+    entry = _find(table, reading, has_begun and _read_call(table, reading, values, unpacked))
+    decision = entry and entry[ITEMS + 1] != id(None) and state_of(entry[ITEMS + 1])
+    result = 0
+    unpacked.entry = 0
+    if decision and _is_current(decision, values, table.names[LENGTH]):
+        result = _find_sides(table, values, grid, reading.numbers + 8) and _repeat(decision, reading)
+    elif entry and _forgive():
+        unpacked.entry = new_reference(entry)
+    release(entry)
+    end(reading)
+    return result
 
 
 def _forgive() -> Word:
@@ -157,35 +255,29 @@ def _find(table: Table, reading: Reading, is_read: Word) -> Word:
             entry[ITEMS + index] = new_reference(id(None) if index else key)
     elif _forgive():
         entry = new_reference(id((None, None)))
-    python.Py_DecRef(key)
+    release(key)
     return entry
 
 
-def _answer(result: Word) -> Word:
-    """Drops a new reference, whose address can still be compared."""
-    python.Py_DecRef(result)
-    return result
-
-
-def _read_call(table: Table, reading: Reading, values: Word, args: Word, keywords: Word) -> Word:
+def _read_call(table: Table, reading: Reading, values: Word, unpacked: _Call) -> Word:
     """Whether it has found and read each parameter's value. The other keywords are read as constants."""
     parameters = table.names[LENGTH]
-    if push(reading.words, args[LENGTH]) > parameters:
+    count = push(reading.words, unpacked.count)
+    if count > parameters:
         return False
     is_named = room(parameters)
     for index in range(parameters):
         is_named[index] = False
-        values[index] = args[ITEMS + index] if index < args[LENGTH] else table.default_values[ITEMS + index]
-    item = room(3)  # PyDict_Next's position, and the name and the value there
-    item[0] = 0
-    place = args[LENGTH] - 1
-    for _ in range(python.PyDict_Size(keywords)):
-        python.PyDict_Next(keywords, item, item + 8, item + 16)
-        place = _place_of(table, item[1], place + 1)
-        if place >= args[LENGTH]:
-            values[place] = item[2]
+        values[index] = unpacked.arguments[index] if index < count else table.default_values[ITEMS + index]
+    place = count - 1
+    for index in range(unpacked.keyword_count):
+        name = unpacked.names[index]
+        value = unpacked.values[index]
+        place = _place_of(table, name, place + 1)
+        if place >= count:
+            values[place] = value
             is_named[place] = True
-        elif place >= 0 or not (read(reading, item[1], CONSTANT) and read(reading, item[2], CONSTANT)):
+        elif place >= 0 or not (read(reading, name, CONSTANT) and read(reading, value, CONSTANT)):
             return False
     is_read = True
     for index in range(parameters):
@@ -207,14 +299,14 @@ def _place_of(table: Table, name: Word, guess: Word) -> Word:
 
 def _is_current(decision: Decision, values: Word, count: Word) -> Word:
     """Whether the decision still holds. It also puts a tuner's values among the call's."""
-    if decision.choice_holds != id(None) and _answer(python.PyObject_CallNoArgs(decision.choice_holds)) != id(True):
+    if decision.choice_holds != id(None) and release(python.PyObject_CallNoArgs(decision.choice_holds)) != id(True):
         return False
     for index in range(decision.chosen[LENGTH]):
         pair = decision.chosen[ITEMS + index]
         values[python.PyLong_AsLong(pair[ITEMS])] = pair[ITEMS + 1]
     if decision.unchanged == id(None):
         return True
-    return _answer(python.PyObject_Vectorcall(decision.unchanged, values, count, 0)) == id(True)
+    return release(python.PyObject_Vectorcall(decision.unchanged, values, count, 0)) == id(True)
 
 
 def _find_sides(table: Table, values: Word, grid: Word, sides: Word) -> Word:
@@ -222,11 +314,11 @@ def _find_sides(table: Table, values: Word, grid: Word, sides: Word) -> Word:
     grid = _call_grid(table, values, grid) if int32(python.PyCallable_Check(grid)) else new_reference(grid)
     if grid and not _is_plain(grid):
         checked = python.PyObject_CallOneArg(id(sides_of), grid)
-        python.Py_DecRef(grid)
+        release(grid)
         grid = checked
     for axis in range(grid and 3):
         sides[axis] = new_reference(grid[ITEMS + axis] if axis < grid[LENGTH] else id(1))
-    return _answer(grid)
+    return release(grid)
 
 
 def _call_grid(table: Table, values: Word, function: Word) -> Word:
@@ -235,7 +327,7 @@ def _call_grid(table: Table, values: Word, function: Word) -> Word:
     for index in range(table.names[LENGTH]):
         is_filled = is_filled and not int32(python.PyDict_SetItem(named, table.names[ITEMS + index], values[index]))
     grid = is_filled and python.PyObject_CallOneArg(function, named)
-    python.Py_DecRef(named)
+    release(named)
     return grid
 
 
@@ -254,16 +346,17 @@ def _is_plain(grid: Word) -> Word:
 def _repeat(decision: Decision, reading: Reading) -> Word:
     """Launches unless the grid is empty, and gives a new reference to the compiled kernel."""
     numbers = reading.numbers + 8
-    if not python.PyLong_AsLong(numbers[0]):
+    if numbers[0] == id(0):  # Python has only one zero
         return new_reference(decision.compiled)
     for index in range(decision.write_notices[LENGTH]):
         notice = decision.write_notices[ITEMS + index]
         place = python.PyLong_AsLong(notice[ITEMS + 1])
-        if not _answer(python.PyObject_CallOneArg(notice[ITEMS], reading.arrays[1 + place])):
+        if not release(python.PyObject_CallOneArg(notice[ITEMS], reading.arrays[1 + place])):
             return 0
-    is_selected = python.PyList_Size(id(ENTERED))
-    numbers[STREAM] = python.PyObject_CallNoArgs(decision.stream if is_selected else decision.inherited_stream)
-    launched = numbers[STREAM] and _answer(python.PyObject_Vectorcall(decision.launch, numbers, reading.numbers[0], 0))
+    entered: Word = id(ENTERED)
+    stream = decision.stream if entered[LENGTH] else decision.inherited_stream
+    numbers[STREAM] = new_reference(id(0)) if stream == id(default_stream) else python.PyObject_CallNoArgs(stream)
+    launched = numbers[STREAM] and release(python.PyObject_Vectorcall(decision.launch, numbers, reading.numbers[0], 0))
     if launched == id(False):
-        launched = _answer(python.PyObject_Vectorcall(decision.launch_general, numbers, reading.numbers[0], 0))
+        launched = release(python.PyObject_Vectorcall(decision.launch_general, numbers, reading.numbers[0], 0))
     return launched and new_reference(decision.compiled)

@@ -190,7 +190,7 @@ class Autotuner(KernelInterface):
 
     def _run(self, grid: Any, warmup: bool, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if warmup or self._launches is None:
-            return self._choose_and_run(grid, args, keywords, warmup=warmup)
+            return self._choose_and_run(grid, args, keywords, None, False, warmup)
         return self._launches.launch(grid, args, keywords)
 
     def _holds(self, choice: _Choice) -> bool:
@@ -207,8 +207,8 @@ class Autotuner(KernelInterface):
         grid: Any,
         args: tuple[Any, ...],
         keywords: dict[str, Any],
-        launch_key: Any = None,
-        *_: Any,
+        launch_key: Any,
+        is_handed_over: bool,
         warmup: bool = False,
     ) -> Any:
         """Warm launches come this way too, so all that decides is in `_choice_for`."""
