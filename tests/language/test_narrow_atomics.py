@@ -41,6 +41,29 @@ def test_extremes_of_16_bit_floats(backend, dtype):
 
 
 @tegula.jit
+def meet(low, high, values, olds):
+    at = tl.arange(0, 64)
+    tl.store(olds + at, tl.atomic_min(low + at, tl.load(values + at)))
+    tl.atomic_max(high + at, tl.load(values + at))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bf16], ids=named)
+def test_extremes_of_16_bit_floats_go_by_sign_and_magnitude(backend, dtype):
+    ascending = np.array([-np.inf, -2, -0.0, 0.0, 0.5, 2, np.inf, np.nan], dtype)
+    first, second = np.indices((8, 8)).reshape(2, 64)
+    low, high, olds = ascending[first], ascending[first], np.zeros(64, dtype)
+    meet[(1,)](low, high, ascending[second], olds)
+    for found, places in (low, np.minimum(first, second)), (high, np.maximum(first, second)), (olds, first):
+        assert found.tobytes() == ascending[places].tobytes()
+
+
+def test_an_extreme_loops_for_each_element_and_not_for_the_tile():
+    ptx = meet.for_target("sm_90a").compile(*(np.zeros(64, np.float16) for _ in range(4))).asm["ptx"]
+    assert "cas.b16" in ptx
+    assert "shfl" not in ptx
+
+
+@tegula.jit
 def move(x, y, n, SEM: tl.constexpr):
     index = tl.arange(0, 16)
     values = tl.atomic_load(x + index, index < n, SEM)

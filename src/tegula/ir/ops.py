@@ -358,11 +358,16 @@ _KINDS = ("add", "min", "max", "and", "or", "xor", "exchange")
 
 @declare("atomic", "pointer mask value", effects="read write other", kind=_KINDS, order=_ORDER, scope=_SCOPE)
 def _atomic(op: Op) -> None:
-    """Gives the old values, and 0 where the mask is false. Floats take `exchange`, and `add` from 16 bits up."""
+    """Gives the old values, and 0 where the mask is false. Floats take `exchange`, and `add` from 16 bits up.
+
+    Those of 16 bits take `min` and `max` too, by sign and magnitude: -0.0 is below 0.0, and NaN lies at the ends.
+    """
     _check_access(op.operands[0], op.operands[1], op.operands[2], op.result)
     element = op.result.element
     kind = op["kind"]
-    if element.is_float:
+    if element.is_float and kind in ("min", "max"):
+        require(element.bits == 16, f"no atomic {kind} of {element}")
+    elif element.is_float:
         require(element.bits >= {"add": 16, "exchange": 32}.get(kind, 128), f"no atomic {kind} of {element}")
     require(element.is_float or element.bits >= 32, f"no atomic {kind} of {element}")
 

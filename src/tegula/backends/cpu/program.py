@@ -233,7 +233,7 @@ class Program:
 
     def _assert(self, op: Op, fails: Term) -> None:
         code = self.code
-        message = op.location.report(f"assertion failed: {op['message']}" if op["message"] else "assertion failed")
+        message = op.location.report(f"device-side assertion failed: {op['message']}".removesuffix(": "))
         if message not in self.messages:
             self.messages.append(message)
         with code.when(fails):

@@ -14,6 +14,21 @@ from tegula.ir.ops import OPS
 from tegula.ir.types import F64, I1, Scalar, Shape
 
 
+def _rank(halves: Array) -> Array:
+    """Orders 16-bit floats by sign and magnitude."""
+    bits = bits_of(halves)
+    return np.where(bits >= 0x8000, ~bits, bits | 0x8000)
+
+
+def _atomic_update(kind: str, element: Scalar) -> Callable[[Array, Array], Array]:
+    if kind == "exchange":
+        return lambda old, new: new
+    if element.is_float and kind in ("min", "max"):
+        wins = np.less if kind == "min" else np.greater
+        return lambda old, new: np.where(wins(_rank(new), _rank(old)), new, old)
+    return binary(kind, element)
+
+
 class Accesses:
     """One program's way to the memory. There is a method for each op, with the op's name and operands."""
 
@@ -40,7 +55,7 @@ class Accesses:
 
     def atomic(self, op: Op, pointer: Any, mask: Array, value: Any) -> Array:
         tile = np.ravel(plain(value))
-        apply = (lambda old, new: new) if op["kind"] == "exchange" else binary(op["kind"], op.result.scalar)
+        apply = _atomic_update(op["kind"], op.result.scalar)
         return self._modify(op, pointer, mask, lambda old, lanes: bits_of(apply(old.view(tile.dtype), tile[lanes])))
 
     def compare_exchange(self, op: Op, pointer: Any, expected: Any, value: Any) -> Array:

@@ -70,11 +70,9 @@ def _atomic(name: str, kind: str, pointer: Any, val: Any, mask: Any, sem: str | 
         advice = "Atomics take types of 32 and 64 bits, and add, max and min also fp16 and bf16."
         raise mistake(f"there is no {name} of {dtype.of(element)}", advice)
     pointers, lanes, value = _spread_operands(pointer, val, mask)
-    if not (element.is_float and kind in ("min", "max")):
-        return tensor(builder().value("atomic", [pointers, lanes, value], value.type, kind=kind, **ordering))
-    if element.bits == 16:
-        return _on_bits(kind, pointers, lanes, value, ordering)
-    return _float_extremum(kind, pointers, tensor(lanes), value, ordering)
+    if element.is_float and element.bits > 16 and kind in ("min", "max"):
+        return _float_extremum(kind, pointers, tensor(lanes), value, ordering)
+    return tensor(builder().value("atomic", [pointers, lanes, value], value.type, kind=kind, **ordering))
 
 
 def atomic_add(pointer: Any, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None) -> tensor:

@@ -6,26 +6,8 @@ from tegula.language.source import library_function
 
 
 @library_function
-def _rank(bits):
-    """Orders 16-bit floats by their bits, as the wider atomics do: -0.0 is below 0.0, and NaN lies at the ends."""
-    return tl.where(bits >= 0x8000, ~bits, bits | 0x8000)
-
-
-@library_function
-def _updated(old, value, kind):
-    if kind == "max":
-        return tl.where(_rank(value) > _rank(old), value, old)
-    elif kind == "min":
-        return tl.where(_rank(value) < _rank(old), value, old)
-    elif kind == "exchange":
-        return value
-    else:
-        return old
-
-
-@library_function
 def update_narrow(pointer, mask, value, kind, sem, scope):
-    """The old bits of 8-bit or 16-bit elements, which become their "max", "min" or "exchange" with `value`, or "stay".
+    """The old bits of 8-bit or 16-bit elements, which "exchange" theirs for `value`, or "stay".
 
     `value` holds bits, as uint8 or uint16. A byte is changed through the aligned pair that it is part of.
     """
@@ -40,7 +22,7 @@ def update_narrow(pointer, mask, value, kind, sem, scope):
         # A compare-and-swap has no mask. The elements that are done swap 0 for 0 at the address of one that is not.
         distance = tl.where(pending, pair, anchor) - address
         target = (pointer.to(tl.pointer_type(tl.uint8)) + distance).to(tl.pointer_type(tl.uint16))
-        new = _updated((old >> shift).to(value.dtype), value, kind).to(tl.uint16) << shift | (old & ~field)
+        new = value.to(tl.uint16) << shift | (old & ~field) if kind == "exchange" else old
         seen = tl.atomic_cas(target, tl.where(pending, old, 0), tl.where(pending, new, 0), sem, scope)
         has_changed = pending & (seen != old)
         old = tl.where(pending, seen, old)

@@ -95,6 +95,16 @@ def _update(cell: Cell, change: Callable[[Term], Term], order: str) -> Term:
     return old.get()
 
 
+def _rank(half: Term) -> Term:
+    """Orders 16-bit floats by sign and magnitude, as signed integers."""
+    return (half < 0).select(half ^ 0x7FFF, half)
+
+
+def _extreme_16(kind: str, new: Term, old: Term) -> Term:
+    wins = _rank(new) < _rank(old) if kind == "min" else _rank(new) > _rank(old)
+    return wins.select(new, old)
+
+
 def atomic(op: Op, pointers: Term, mask: Term, value: Term, lanes: int) -> Term:
     code = pointers.code
     element = op.result.element
@@ -104,6 +114,8 @@ def atomic(op: Op, pointers: Term, mask: Term, value: Term, lanes: int) -> Term:
 
     def apply(pointer: Term, operand: Term) -> Term:
         cell = Cell(pointer, value.kind)
+        if element.bits == 16 and op["kind"] in ("min", "max"):
+            return _update(cell, partial(_extreme_16, op["kind"], operand), order)
         if element.bits == 16:
             addend = widen(operand, element)
             return _update(cell, lambda old: narrow(widen(old, element) + addend, element), order)

@@ -69,6 +69,9 @@ def _access(tiles: TileWriter, kind: str, element: Scalar, width: int, ordering:
     if element == BF16 and kind == "add" and not tiles.target.has_vector_atomics:
         swap = _access(tiles, "cas", element, 1, ordering, answers=True)
         body = [f"return live ? atomic_add_bf16<{swap}>(address, value) : 0;"]
+    elif element.is_float and kind in ("min", "max"):
+        swap = _access(tiles, "cas", element, 1, ordering, answers=True)
+        body = [f"return live ? atomic_extreme_16<{swap}, {int(kind == 'max')}>(address, value) : 0;"]
     else:
         body = _instruction(instruction, word, words, values, answers)
         body.append(f"return bit_cast<{pack_type(element, width)}>(old);")

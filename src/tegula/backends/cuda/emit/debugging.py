@@ -36,7 +36,7 @@ def _shown(text: str, value: Value, in_hex: bool) -> tuple[str, str]:
 
 def emit_assert(tiles: TileWriter, op: Op) -> None:
     layout = tiles.layouts[op]
-    message = quoted(op.location.report(f"assertion failed: {op['message']}"))
+    message = quoted(op.location.report(f"device-side assertion failed: {op['message']}"))
     with tiles.each(layout.registers) as register:
         point = layout.point(register)
         failed = f"!{tight(tiles.read(op.operands[0], point))}"

@@ -352,3 +352,16 @@ template <bf16 (*Swap)(bf16*, bf16, bf16, bool)> DEVICE bf16 atomic_add_bf16(bf1
   } while (seen != expected);
   return seen;
 }
+
+// Orders 16-bit floats by sign and magnitude.
+DEVICE unsigned rank_16(u16 bits) { return bits ^ (bits >= 0x8000 ? 0xFFFFu : 0x8000u); }
+
+// The atomic minimum or maximum of a 16-bit float, which PTX has only for vectors and with another rule for NaN.
+template <u16 (*Swap)(u16*, u16, u16, bool), bool IsMax> DEVICE u16 atomic_extreme_16(u16* address, u16 value) {
+  u16 seen = 0, expected;
+  do {
+    expected = seen;
+    seen = Swap(address, expected, (rank_16(value) > rank_16(expected)) == IsMax ? value : expected, true);
+  } while (seen != expected);
+  return seen;
+}
