@@ -49,7 +49,7 @@ def exported(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, observers.recording() as record:
         patch.setenv("CFLAGS", f"-Wall -Wno-unused-function -Werror '-DTEGULA_LIBCUDA=\"{mock.path}\"'")
         tegula.export(function, examples, folder, "layer")
-    product = record.launches[0].artifact.cuda
+    product = record.launches[0].compiled.artifact.cuda
     assert product.tensor_maps and product.persistent and product.cluster == 2
     for launch in record.launches[:2]:
         device.provide(launch.compiled.variant(general=True, aligned=False).artifact)

@@ -1,12 +1,11 @@
 """Arrays in a device's memory, for programs that use no framework."""
 
 import copy
-import ctypes
 import itertools
 import math
 import operator
 from collections.abc import Iterable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -62,21 +61,18 @@ class Buffer:
         if isinstance(self.device, CudaDevice):
             keep_for_graph(self.device, self._stream(), self._owner)
 
-    @staticmethod
-    def at(address: int, shape: tuple[int, ...], dtype: np.dtype, device: Device, owner: Any = None) -> "Buffer":
+    @classmethod
+    def at(cls, address: int, shape: tuple[int, ...], dtype: np.dtype, device: Device, owner: Any = None) -> Self:
         """A row-major array in memory that is valid while `owner` is alive."""
-        buffer = Buffer.__new__(Buffer)
-        buffer._lie_at(address, shape, dtype, device, owner)
+        buffer = cls.__new__(cls)
+        buffer.address = address
+        buffer.shape = shape
+        buffer.strides = dlpack.row_major_strides(shape)
+        buffer.dtype = dtype
+        buffer.device = device
+        buffer._owner = owner
+        buffer.allocation = address, address + buffer.nbytes
         return buffer
-
-    def _lie_at(self, address: int, shape: tuple[int, ...], dtype: np.dtype, device: Device, owner: Any) -> None:
-        self.address = address
-        self.shape = shape
-        self.strides = dlpack.row_major_strides(shape)
-        self.dtype = dtype
-        self.device = device
-        self._owner = owner
-        self.allocation = address, address + self.nbytes
 
     @classmethod
     def from_numpy(cls, array: ArrayLike, device: Device | None = None) -> "Buffer":
@@ -172,8 +168,8 @@ class Buffer:
 
     def _on_host(self) -> np.ndarray:
         """The very elements of a buffer that is in the host's memory."""
-        memory = (ctypes.c_char * (self._span() * self.dtype.itemsize)).from_address(self.address)
-        return self._within(np.frombuffer(memoryview(memory), self.dtype))
+        memory = dlpack.shown_to_numpy(self.address, self.dtype.itemsize, self.shape, self.strides, read_only=False)
+        return memory.view(self.dtype)
 
     def write(self, values: ArrayLike) -> None:
         """Copies host values in, converted and broadcast as in NumPy's `array[...] = values`."""

@@ -2,7 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from ctypes import memmove
 from typing import Any, Protocol, TypeAlias
+
+import numpy as np
 
 from tegula.backends.artifact import Artifact
 
@@ -48,3 +51,18 @@ class Device(Protocol):
         """Copies bytes between this device's addresses and the host's, in any direction, and waits for it."""
 
     def synchronize(self, stream: int) -> None: ...
+
+
+def copy_bytes(home: Device | None, destination: int, source: int, size: int, stream: int) -> None:
+    """Between any two of the host and the device, if there is one."""
+    if home:
+        home.copy(destination, source, size, stream)
+    else:
+        memmove(destination, source, size)
+
+
+def read_bytes(home: Device | None, start: int, stop: int, stream: int) -> np.ndarray:
+    contents = np.empty(stop - start, np.uint8)
+    if contents.size:
+        copy_bytes(home, contents.ctypes.data, start, contents.size, stream)
+    return contents

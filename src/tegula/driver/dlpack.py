@@ -3,6 +3,7 @@
 import ctypes
 import math
 import struct
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -107,19 +108,13 @@ def read_array(array: Any, stream: int | None = None) -> Tensor:
     return read_capsule(capsule)
 
 
-class _Lender:
-    """Shows memory to NumPy as unsigned integers, which NumPy describes and never reads."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        size = tensor.dtype.itemsize
-        self.owner = tensor.owner
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (tensor.address, tensor.read_only),
-            "typestr": np.dtype(f"u{size}").str,
-            "shape": tensor.shape,
-            "strides": tuple(stride * size for stride in tensor.strides),
-        }
+def shown_to_numpy(
+    address: int, size: int, shape: tuple[int, ...], strides: tuple[int, ...], read_only: bool, owner: Any = None
+) -> np.ndarray:
+    """Memory as unsigned integers of `size` bytes. Making the array reads nothing, so any address will do."""
+    layout = {"typestr": np.dtype(f"u{size}").str, "shape": shape, "strides": tuple(each * size for each in strides)}
+    interface = {"version": 3, "data": (address, read_only), **layout}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
 def make_capsule(tensor: Tensor, *, versioned: bool) -> Any:
@@ -128,7 +123,8 @@ def make_capsule(tensor: Tensor, *, versioned: bool) -> Any:
     NumPy makes it and we correct the device and the type. That gives it a native deleter, which a consumer may call
     from any thread and while the interpreter shuts down; a ctypes callback would crash there.
     """
-    lent: Any = np.asarray(_Lender(tensor))
+    size = tensor.dtype.itemsize
+    lent: Any = shown_to_numpy(tensor.address, size, tensor.shape, tensor.strides, tensor.read_only, tensor.owner)
     versioned = versioned and _NUMPY_HAS_VERSIONS  # a consumer must accept the older kind of capsule too
     capsule = lent.__dlpack__(max_version=(1, 0)) if versioned else lent.__dlpack__()
     start, _ = _locate(capsule)

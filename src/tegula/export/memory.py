@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from tegula.driver.device import copy_bytes, read_bytes
 from tegula.driver.dlpack import row_major_strides
 from tegula.errors import TegulaError
 from tegula.runtime.arrays import DTYPES, ArrayView, adapter_for, view_of
 from tegula.runtime.descriptors import TensorDescriptor
 from tegula.runtime.streams import stream_reader
-from tegula.runtime.tuning.copies import copy_bytes
 
 
 class ExportError(TegulaError):
@@ -41,19 +41,14 @@ class MemoryRegion:
         write(self.view, self.start, contents)
 
 
-def _copy(view: ArrayView, destination: int, source: int, size: int) -> None:
-    copy_bytes(view.device, destination, source, size, stream_reader([view])())
-
-
 def read(view: ArrayView, start: int, stop: int) -> bytes:
     """Bytes from the device that `view` is on."""
-    contents = np.empty(stop - start, np.uint8)
-    _copy(view, contents.ctypes.data, start, contents.size)
-    return contents.tobytes()
+    return read_bytes(view.device, start, stop, stream_reader([view])()).tobytes()
 
 
 def write(view: ArrayView, start: int, contents: bytes) -> None:
-    _copy(view, start, np.frombuffer(contents, np.uint8).ctypes.data, len(contents))
+    source = np.frombuffer(contents, np.uint8).ctypes.data
+    copy_bytes(view.device, start, source, len(contents), stream_reader([view])())
 
 
 def elements(view: ArrayView, contents: bytes) -> np.ndarray:

@@ -1,10 +1,9 @@
 """Memory and streams that belong to a framework, dressed as Tegula's own for the length of one call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from tegula.driver import Buffer
-from tegula.driver.device import Device
 from tegula.driver.dlpack import row_major_strides
 from tegula.driver.streams import BorrowedStream
 from tegula.ir.types import Scalar, Shape
@@ -16,29 +15,21 @@ from tegula.runtime.arrays import DTYPES, ArrayView, BufferAdapter, register_ada
 
 
 class ExternalBuffer(Buffer):
-    """A row-major array at an address. With `reshape` it has all that a gradient rule asks of an array."""
-
-    def __init__(self, address: int, shape: Shape, dtype: Any, device: Device, owner: Any = None) -> None:
-        self._lie_at(address, shape, dtype, device, owner)
+    """With `reshape` it has all that a gradient rule asks of an array."""
 
     def reshape(self, *shape: Any) -> "ExternalBuffer":
         sides = shape[0] if shape and isinstance(shape[0], tuple) else shape
         whole = self if self.strides == row_major_strides(self.shape) else copied(self, self.dtype)
-        return ExternalBuffer(whole.address, sides, self.dtype, self.device, whole)
-
-
-def allocated(shape: Sequence[int], dtype: Any, device: Device) -> ExternalBuffer:
-    buffer = Buffer(shape, dtype, device)
-    return ExternalBuffer(buffer.address, buffer.shape, buffer.dtype, device, buffer)
+        return ExternalBuffer.at(whole.address, sides, self.dtype, self.device, whole)
 
 
 def copied(array: Buffer, dtype: Any) -> ExternalBuffer:
-    return run(COPY, [array], (), [allocated(array.shape, dtype, array.device)])[0]
+    return run(COPY, [array], (), [ExternalBuffer(array.shape, dtype, array.device)])[0]
 
 
 class _Adapter(BufferAdapter):
     def empty(self, like: ArrayView, shape: Shape, element: Scalar) -> Buffer:
-        return allocated(shape, DTYPES[element], like.owner.device)
+        return ExternalBuffer(shape, DTYPES[element], like.owner.device)
 
 
 register_adapter(ExternalBuffer, _Adapter())
@@ -59,7 +50,7 @@ def plan_function(plan: Plan, function: Callable[..., None]) -> None:
     device = plan.home or cpu_device()
 
     def call(stream: int, addresses: list[int]) -> None:
-        buffers = [ExternalBuffer(addresses[x.slot], x.shape, DTYPES[x.element], device) for x in read + written]
+        buffers = [ExternalBuffer.at(addresses[x.slot], x.shape, DTYPES[x.element], device) for x in read + written]
         with BorrowedStream(device, stream):
             function(*buffers)
 

@@ -70,10 +70,13 @@ def is_constant(value: Any) -> bool:
     return isinstance(value, _Constants.classes)
 
 
+def is_dtype(kind: type) -> bool:
+    return issubclass(kind, np.dtype | language.dtype) or (kind.__module__, kind.__name__) == ("torch", "dtype")
+
+
 def is_symbol(kind: type) -> bool:
     """Whether values of the class can stand for themselves in a key: they never change, and hold no array."""
-    is_torch_dtype = (kind.__module__, kind.__name__) == ("torch", "dtype")
-    return kind in (str, _Missing) or issubclass(kind, np.dtype | language.dtype) or is_torch_dtype
+    return kind in (str, _Missing) or is_dtype(kind)
 
 
 def traits_of(number: int) -> int:
@@ -167,14 +170,13 @@ class Arguments:
         is_one = traits_of(number) & IS_ONE and not parameter.do_not_specialize
         return Dynamic(element, Facts(_divisor(parameter, number), 1 if is_one else None))
 
-    def overlaps(self) -> list[tuple[int, int]]:
-        """The pairs of places in `arrays` whose storages share bytes."""
-        pairs = itertools.combinations(enumerate(array.storage for array in self.arrays), 2)
-        return [(i, j) for (i, first), (j, second) in pairs if overlap(*first, *second)]
-
     def clashes(self, written: frozenset[int]) -> list[tuple[int, int]]:
-        """The overlaps in which at least one array is written."""
-        return [pair for pair in self.overlaps() if any(self.arrays[place].index in written for place in pair)]
+        """The pairs of places in `arrays` whose storages share bytes, and of which at least one is written."""
+        return [
+            (i, j)
+            for (i, first), (j, second) in itertools.combinations(enumerate(self.arrays), 2)
+            if overlap(*first.storage, *second.storage) and (first.index in written or second.index in written)
+        ]
 
 
 def _divisor(parameter: KernelParameter, number: int) -> int:

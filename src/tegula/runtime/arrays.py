@@ -251,18 +251,13 @@ class BufferAdapter(Adapter):
         return view.owner.allocation
 
     def moved(self, view: ArrayView, block: Any, offset: int) -> Buffer:
-        return moved_buffer(view, block, offset, view.owner.device)
+        room = view_of(block, "block")
+        count = (room.shape[0] - offset) // view.element.size
+        flat = Buffer.at(room.address + offset, (count,), DTYPES[view.element], view.owner.device, block)
+        return flat.as_strided(view.shape, view.strides)
 
     def empty(self, like: ArrayView, shape: Shape, element: Scalar) -> Buffer:
         return Buffer(shape, DTYPES[element], like.owner.device)
-
-
-def moved_buffer(view: ArrayView, block: Any, offset: int, device: Device) -> Buffer:
-    """`Adapter.moved`, as a buffer of the device that the block is on."""
-    room = view_of(block, "block")
-    count = (room.shape[0] - offset) // view.element.size
-    flat = Buffer.at(room.address + offset, (count,), DTYPES[view.element], device, block)
-    return flat.as_strided(view.shape, view.strides)
 
 
 NUMPY = _NumPy()

@@ -2,42 +2,35 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from ctypes import memmove
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tegula.backends.artifact import Artifact
-from tegula.driver.device import Device, Launch
+from tegula.driver.device import Device, Launch, copy_bytes
 from tegula.ir.nodes import Kernel
 from tegula.ir.parser import parse
-
-if TYPE_CHECKING:
-    from tegula.runtime.arguments import ArrayArgument
+from tegula.runtime.arguments import ArrayArgument
 
 _ALIGNMENT = 256
 
 
-class Span(NamedTuple):
-    start: int
-    stop: int
-
-
-def merged(spans: Sequence[tuple[int, int]]) -> list[Span]:
+def merged(spans: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
     """The same bytes as spans that do not overlap, in order."""
-    result: list[Span] = []
+    result: list[tuple[int, int]] = []
     for start, stop in sorted(spans):
-        if result and start < result[-1].stop:
-            result[-1] = Span(result[-1].start, max(result[-1].stop, stop))
+        if result and start < result[-1][1]:
+            first, last = result.pop()
+            result.append((first, max(last, stop)))
         elif start < stop:
-            result.append(Span(start, stop))
+            result.append((start, stop))
     return result
 
 
 @contextmanager
 def staged(
-    arrays: "Sequence[ArrayArgument]",
+    arrays: Sequence[ArrayArgument],
     numbers: Sequence[Any],
     written: frozenset[int],
     allocate: Callable[[int], tuple[int, Any]],
@@ -81,14 +74,14 @@ class Interpreter:
         expand_inline_ptx(kernel)
         written = frozenset(written_parameters(kernel))
 
-        def interpret(grid: tuple[int, int, int], arrays: "Sequence[ArrayArgument]", numbers: Sequence[Any]) -> None:
+        def interpret(grid: tuple[int, int, int], arrays: Sequence[ArrayArgument], numbers: Sequence[Any]) -> None:
             extents = []
             for array in arrays:
                 shift = numbers[array.index] - array.view.address
                 extents.append(Extent(array.name, array.start + shift, array.stop + shift, array.view.writable))
             run(kernel, grid, list(numbers), extents)
 
-        def launch(x: int, y: int, z: int, stream: int, *numbers: Any, arrays: "Sequence[ArrayArgument]") -> bool:
+        def launch(x: int, y: int, z: int, stream: int, *numbers: Any, arrays: Sequence[ArrayArgument]) -> bool:
             if self.memory is None:
                 interpret((x, y, z), arrays, numbers)
                 return True
@@ -103,10 +96,7 @@ class Interpreter:
         return -(-block.ctypes.data // _ALIGNMENT) * _ALIGNMENT, block
 
     def copy(self, destination: int, source: int, size: int, stream: int) -> None:
-        if self.memory:
-            self.memory.copy(destination, source, size, stream)
-        else:
-            memmove(destination, source, size)
+        copy_bytes(self.memory, destination, source, size, stream)
 
     def synchronize(self, stream: int) -> None:
         """Every launch has finished when it returns."""

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from tegula import language
+from tegula.driver.dlpack import row_major_strides
 from tegula.errors import DtypeError, lacking
 from tegula.ir.types import Scalar
+from tegula.runtime.arguments import is_dtype
 from tegula.runtime.arrays import BY_NUMPY_NAME, Adapter, ArrayView, adapter_for, view_of
 from tegula.runtime.devices import active_gpu
 
@@ -23,18 +23,13 @@ class MockTensor:
 
     @staticmethod
     def wrap_dtype(arg: Any) -> Any:
-        return MockTensor(arg) if _is_dtype(arg) else arg
+        return MockTensor(arg) if is_dtype(type(arg)) else arg
 
     def stride(self) -> tuple[int, ...]:
-        return tuple(int(np.prod(self.shape[axis + 1 :])) for axis in range(len(self.shape)))
+        return row_major_strides(tuple(self.shape))
 
     def data_ptr(self) -> int:
         return 0
-
-
-def _is_dtype(value: Any) -> bool:
-    kind = type(value)
-    return isinstance(value, language.dtype | np.dtype) or (kind.__module__, kind.__name__) == ("torch", "dtype")
 
 
 def element_for(dtype: Any) -> Scalar:
@@ -47,7 +42,7 @@ def element_for(dtype: Any) -> Scalar:
 
 
 def stands_in(value: Any) -> bool:
-    return isinstance(value, MockTensor) or _is_dtype(value)
+    return isinstance(value, MockTensor) or is_dtype(type(value))
 
 
 def view_for(stand_in: Any, others: Sequence[Any]) -> ArrayView:

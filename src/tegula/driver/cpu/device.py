@@ -21,6 +21,8 @@ _ALIGNMENT = 256
 
 class CpuDevice:
     def __init__(self, target: str) -> None:
+        if target != "cpu":
+            machine_for(target)  # which refuses an unknown one
         self.target = target
         self.name = _model()
 
@@ -62,16 +64,12 @@ class CpuDevice:
         pass
 
 
+_device = cache(CpuDevice)
+
+
 def cpu_device(target: str = "cpu") -> CpuDevice:
     """The device, compiling for this processor or for the level of it that the target names."""
     return _device(target)
-
-
-@cache
-def _device(target: str) -> CpuDevice:
-    if target != "cpu":
-        machine_for(target)
-    return CpuDevice(target)
 
 
 def _model() -> str:

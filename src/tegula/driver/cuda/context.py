@@ -4,7 +4,6 @@ The primary context is the one that the CUDA runtime uses, so addresses and stre
 """
 
 import os
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -123,10 +122,6 @@ class Context:
                 yield
             finally:
                 self.driver.cuThreadExchangeStreamCaptureMode(previous)
-
-    def release_with(self, owner: object, function: str, handle: Any) -> None:
-        """Calls `function(handle)` when `owner` is dropped. At exit the driver releases everything itself."""
-        weakref.finalize(owner, self.release, function, handle).atexit = False
 
     def release(self, function: str, handle: Any) -> None:
         # After a kernel's fault or a fork every call fails, and a finaliser has nobody to tell.

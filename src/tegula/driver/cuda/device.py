@@ -1,7 +1,7 @@
 """An NVIDIA GPU as a `Device`: modules, memory, streams and events."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -15,13 +15,20 @@ from tegula.driver.device import Launch
 from tegula.errors import DeviceError, OutOfResources
 
 
+class _Owner:
+    """Calls `release(*arguments)` when it is dropped. At exit the driver releases everything itself."""
+
+    def __init__(self, release: Callable[..., None], *arguments: Any) -> None:
+        weakref.finalize(self, release, *arguments).atexit = False
+
+
 class Event:
     """A point in a stream, stamped with the GPU's clock when the stream reaches it."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
         self._event = context.run("cuEventCreate", 0)
-        context.release_with(self, "cuEventDestroy", self._event)
+        self._owner = _Owner(context.release, "cuEventDestroy", self._event)
 
     def record(self, stream: int) -> None:
         self._context.run("cuEventRecord", self._event, stream)
@@ -34,17 +41,6 @@ class Event:
         """Waits for `end`, and gives the time from this event to it."""
         self._context.run("cuEventSynchronize", end._event)
         return self._context.run("cuEventElapsedTime", self._event, end._event)
-
-
-class Handle:
-    """Owns something of the driver's, which is released when this is dropped."""
-
-    def __init__(self, context: Context, release: str, handle: Any) -> None:
-        context.release_with(self, release, handle)
-
-
-class _StreamOwner:
-    """A stream is in use while this is alive."""
 
 
 class CudaDevice:
@@ -131,7 +127,7 @@ class CudaDevice:
     def allocate(self, size: int) -> tuple[int, Any]:
         with self.context.beside_capture():
             pointer = self.context.call("cuMemAlloc", max(size, 1))
-        return int(pointer), Handle(self.context, "cuMemFree", pointer)
+        return int(pointer), _Owner(self.context.release, "cuMemFree", pointer)
 
     @contextmanager
     def scratch(self, size: int, stream: int) -> Iterator[int]:
@@ -197,9 +193,7 @@ class CudaDevice:
             stream = self._spare_streams.pop()
         except IndexError:
             stream = self.context.run("cuStreamCreate", 0)
-        owner = _StreamOwner()
-        weakref.finalize(owner, self._retire_stream, stream).atexit = False
-        return int(stream), owner
+        return int(stream), _Owner(self._retire_stream, stream)
 
     def lend_stream(self, stream: int) -> None:
         """Has the stream reused and never destroyed, since a library's allocator may use its handle at any time."""

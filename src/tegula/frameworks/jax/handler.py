@@ -58,7 +58,7 @@ def _ask(frame: Any, function: int) -> int:
 
 def _arrays(buffers: Any, device: Device) -> list[ExternalBuffer]:
     each = (pointer[0] for pointer in buffers.items[: buffers.count])
-    return [ExternalBuffer(x.data, tuple(x.sides[: x.rank]), dtype_named(_TYPES[x.dtype]), device) for x in each]
+    return [ExternalBuffer.at(x.data, tuple(x.sides[: x.rank]), dtype_named(_TYPES[x.dtype]), device) for x in each]
 
 
 def _handler(place: Callable[[Any], BorrowedStream]) -> Any:

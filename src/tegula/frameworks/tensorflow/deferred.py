@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tegula.frameworks.serialization import decode
 from tegula.ir.dtypes import dtype_named
 from tegula.library.calls import COPY, run
-from tegula.library.external_buffers import allocated, copied, plan_function
+from tegula.library.external_buffers import ExternalBuffer, copied, plan_function
 from tegula.library.operators import OPERATORS, Operator
 from tegula.library.planning.operands import Result
 from tegula.library.planning.plans import Plan
@@ -26,7 +26,7 @@ class _BufferFramework:
         return run(OPERATORS[name], inputs, options)
 
     def full(self, shape: Sequence[int], value: int, like: Any) -> Any:
-        array = allocated(shape, like.dtype, like.device)
+        array = ExternalBuffer(shape, like.dtype, like.device)
         array.write(value)
         return array
 

@@ -115,7 +115,7 @@ def _create(construction: int) -> int:
 
 def _run(text: bytes, timing: bytes, context: int, device: Device, status: int, stack: ExitStack) -> None:
     def buffer_of(tensor: Any, described: Any) -> ExternalBuffer:
-        return ExternalBuffer(_data(tensor), described.shape, DTYPES[described.element], device)
+        return ExternalBuffer.at(_data(tensor), described.shape, DTYPES[described.element], device)
 
     called = decode(text)
     types, arrays, outputs = [], [], []

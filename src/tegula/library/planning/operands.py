@@ -1,12 +1,11 @@
 """An array as a plan sees it: everything but its address. Transposing or broadcasting one moves no data."""
 
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tegula.driver.dlpack import row_major_strides
+from tegula.driver.dlpack import row_major_strides, shown_to_numpy
 from tegula.ir.types import Scalar, Shape
 
 _ANY_ADDRESS = 1 << 60
@@ -87,14 +86,9 @@ class Operand(NamedTuple):
 
     def shares_bytes(self, other: "Operand", distance: int) -> bool:
         """Whether it has a byte in common with an array that starts `distance` bytes after it."""
-        return bool(np.shares_memory(self._pretended_at(_ANY_ADDRESS), other._pretended_at(_ANY_ADDRESS + distance)))
-
-    def _pretended_at(self, address: int) -> np.ndarray:
-        """An array for NumPy to reason about. It must not be read."""
-        size = self.element.size
-        strides = tuple(stride * size for stride in self.strides)
-        interface = {"version": 3, "data": (address, True), "typestr": f"V{size}", "shape": self.shape}
-        return np.asarray(SimpleNamespace(__array_interface__=interface | {"strides": strides}))
+        first = shown_to_numpy(_ANY_ADDRESS, self.element.size, *self.layout, read_only=True)
+        second = shown_to_numpy(_ANY_ADDRESS + distance, other.element.size, *other.layout, read_only=True)
+        return bool(np.shares_memory(first, second))
 
 
 class Result(NamedTuple):

@@ -79,10 +79,9 @@ class _Describer:
 
     def describe(self, value: Any) -> str:
         self.depth += 1
-        try:
-            return self._describe(value) if self.depth < _DEEPEST else _serial(value)
-        finally:
-            self.depth -= 1
+        description = self._describe(value) if self.depth < _DEEPEST else _serial(value)
+        self.depth -= 1
+        return description
 
     def _describe(self, value: Any) -> str:
         kind = type(value).__qualname__

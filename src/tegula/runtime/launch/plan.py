@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tegula.backends.artifact import Artifact
 from tegula.driver.device import Device
 from tegula.errors import LaunchError
 from tegula.runtime import observers
@@ -49,10 +48,6 @@ class ReadyLaunch:
     arrays: list[ArrayArgument]
 
     @property
-    def artifact(self) -> Artifact:
-        return self.compiled.artifact
-
-    @property
     def written(self) -> list[ArrayArgument]:
         return [array for array in self.arrays if array.index in self.compiled.program.written]
 
@@ -85,10 +80,8 @@ class ReadyLaunch:
             general.launcher(self.device, in_python=in_python)(*self.grid, self.stream, *self.numbers, **bounds)
 
     def _limits(self) -> Iterator[int]:
-        """The start and the end of each array's storage, moved with it if the tuner has passed a copy."""
-        for array in self.arrays:
-            shift = self.numbers[array.index] - array.view.address
-            yield from (limit + shift for limit in array.storage)
+        """The start and the end of each array's storage."""
+        return (limit for array in self.arrays for limit in array.storage)
 
     def run_observed(self) -> None:
         with ExitStack() as stack:

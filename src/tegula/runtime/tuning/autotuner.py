@@ -35,7 +35,6 @@ from tegula.runtime.tuning.tuner import Postponed, Tuner, Untimeable
 
 _NUMBERS = frozenset({int, float, bool, str, type(None)})
 _PLAIN = enum.Enum, type, language.dtype, language.constexpr
-_dtype_names: dict[Any, str] = {}  # NumPy takes microseconds to name one
 
 
 class ConflictingKeywords(LaunchError, ValueError):
@@ -160,18 +159,14 @@ class Autotuner(KernelInterface):
 
     def _key(self, named: dict[str, Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Triton's key, and what tells where the launch runs."""
-        key = []
+        key = [_hashable(named[name]) for name in self.keys if name in named]
         device = None
         blocks = []  # the types inside descriptors and tuples, which Triton's key lacks
-        for name in self.keys:
-            if name in named:
-                value = named[name]
-                key.append(value if type(value) in _NUMBERS else _hashable(value))
         for value in named.values():
             if type(value) in _NUMBERS:
                 continue
             if (dtype := getattr(value, "dtype", None)) is not None:
-                key.append(_dtype_names.get(dtype) or _dtype_names.setdefault(dtype, str(dtype)))
+                key.append(str(dtype))
             else:
                 while isinstance(value, tuple) and value:
                     value = value[0]

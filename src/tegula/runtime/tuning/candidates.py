@@ -112,6 +112,7 @@ class Candidates:
         raise self._failure()
 
     def _failure(self) -> CompilationError:
+        """Apart from the frame that raises it, where a variable would form a cycle that keeps the arguments alive."""
         config, error = next(iter(self.failures.items()))
         error.add_note(f"No configuration of {self.name} compiles. This is the error for {config!r}.")
         return error

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from tegula.driver.device import read_bytes
 from tegula.runtime.arrays import DTYPES, ArrayView
 from tegula.runtime.config import Config
 from tegula.runtime.launch.plan import ReadyLaunch
-from tegula.runtime.tuning.copies import copy_bytes
 
 _SAMPLES = 8
 _SAMPLE_BYTES = 1 << 19
@@ -38,15 +38,12 @@ def sample(view: ArrayView, stream: int) -> np.ndarray:
     """The array's span on the host, or evenly spread pieces of a long one."""
     start, stop = view.span
     size = view.element.size
-    pieces = [(start, stop - start)]
-    if stop - start > _SAMPLES * _SAMPLE_BYTES:
-        last = (stop - start - _SAMPLE_BYTES) // size
-        pieces = [(start + last * index // (_SAMPLES - 1) * size, _SAMPLE_BYTES) for index in range(_SAMPLES)]
-    result = np.empty((len(pieces), pieces[0][1] // size), DTYPES[view.element])
-    for row, (source, length) in zip(result, pieces, strict=True):
-        if length:
-            copy_bytes(view.device, row.ctypes.data, source, length, stream)
-    return result.ravel()
+    if stop - start <= _SAMPLES * _SAMPLE_BYTES:
+        return read_bytes(view.device, start, stop, stream).view(DTYPES[view.element])
+    last = (stop - start - _SAMPLE_BYTES) // size
+    firsts = [start + last * index // (_SAMPLES - 1) * size for index in range(_SAMPLES)]
+    pieces = [read_bytes(view.device, first, first + _SAMPLE_BYTES, stream) for first in firsts]
+    return np.concatenate(pieces).view(DTYPES[view.element])
 
 
 def _disagree(view: ArrayView, before: np.ndarray, first: np.ndarray, second: np.ndarray) -> bool:

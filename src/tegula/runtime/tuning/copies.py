@@ -7,7 +7,6 @@ that storage moves by the same multiple of a page. So strides, alignment and ove
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from ctypes import memmove
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tegula.driver.cuda.device import CudaDevice
-from tegula.driver.device import Device
+from tegula.driver.device import Device, copy_bytes
 from tegula.errors import DeviceError
 from tegula.ir.types import SCALARS
 from tegula.runtime.arrays import ArrayView, view_of
@@ -26,29 +25,18 @@ from tegula.runtime.tuning.tuner import Untimeable
 _PAGE = 4096
 
 
-def copy_bytes(home: Device | None, destination: int, source: int, size: int, stream: int) -> None:
-    """Between any two of the host and the device, if there is one."""
-    if home:
-        home.copy(destination, source, size, stream)
-    else:
-        memmove(destination, source, size)
-
-
 def storage_of(view: ArrayView) -> tuple[int, int]:
     return view.adapter.storage(view)
 
 
 def _number_in(path: str, pattern: str) -> int:
-    found = re.search(pattern, Path(path).read_text(), re.MULTILINE)
-    if not found:
-        raise ValueError(f"{path} sets no limit")
-    return int(found[1])
+    return int(re.findall(pattern, Path(path).read_text(), re.MULTILINE)[0])
 
 
 def _room_on_host() -> float:
     """The bytes that may be filled. Linux grants more than that, and then kills the process that uses them."""
     room = float("inf")
-    with suppress(OSError, ValueError):
+    with suppress(OSError, IndexError):  # a file may be absent, or set no limit
         room = _number_in("/proc/meminfo", r"^MemAvailable: +(\d+)") << 10
         limit = _number_in("/sys/fs/cgroup/memory.max", r"^(\d+)")
         room = min(room, limit - _number_in("/sys/fs/cgroup/memory.stat", r"^anon (\d+)"))
@@ -108,10 +96,10 @@ class PrivateCopies:
         if not missing:
             return
         runs = {}
-        for run in merged([self._reach(view) for view in (*missing, *beside)]):
-            if inside := [view for view in missing if run.start <= view.address < run.stop]:
-                runs[run] = inside[0]
-        needed = sum(run.stop - run.start for run, like in runs.items() if not like.device)
+        for start, stop in merged([self._reach(view) for view in (*missing, *beside)]):
+            if inside := [view for view in missing if start <= view.address < stop]:
+                runs[start, stop] = inside[0]
+        needed = sum(stop - start for (start, stop), like in runs.items() if not like.device)
         if needed > _room_on_host() / 2:  # the rest of the program needs some too
             raise Untimeable(f"there is no room for a copy of {needed:,} bytes")
         self.copies += [Copy.of(*run, like) for run, like in runs.items()]
@@ -122,9 +110,6 @@ class PrivateCopies:
             if copy.stands_for(address) or copy.stands_for(address - copy.shift):
                 return copy
         return None
-
-    def _shift(self, address: int) -> int:
-        return next((copy.shift for copy in self.copies if copy.stands_for(address)), 0)
 
     def twin(self, array: Any, view: ArrayView) -> Any:
         """An array of the same kind in the copy, or the array itself if there is no copy or can be no such array."""
@@ -137,7 +122,7 @@ class PrivateCopies:
         numbers = list(launch.numbers)
         arrays = []
         for array in launch.arrays:
-            shift = self._shift(array.view.address)
+            shift = next((copy.shift for copy in self.copies if copy.stands_for(array.view.address)), 0)
             numbers[array.index] += shift
             view = array.view._replace(address=array.view.address + shift)
             storage = array.storage[0] + shift, array.storage[1] + shift

@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tegula.driver.device import read_bytes
 from tegula.ir.nodes import Kernel, Op, Value
 from tegula.ir.ops import OPS
 from tegula.ir.types import Pointer
 from tegula.passes.analysis.aliasing import ANYWHERE, Aliasing, is_access
 from tegula.passes.analysis.flow import merges
 from tegula.runtime.launch.plan import ReadyLaunch
-from tegula.runtime.tuning.copies import copy_bytes
 
 
 @dataclass
@@ -97,8 +97,5 @@ def addresses_written(launch: ReadyLaunch, footprint: Footprint) -> set[int] | N
     for view in (tables[index] for index in footprint.sources & tables.keys()):
         if view.element.size != 8:
             return None
-        start, stop = view.span
-        entries = np.empty((stop - start) // 8, np.uint64)
-        copy_bytes(view.device, entries.ctypes.data, start, entries.nbytes, launch.stream)
-        addresses.update(entries.tolist())
+        addresses.update(read_bytes(view.device, *view.span, launch.stream).view(np.uint64).tolist())
     return addresses - {0}

@@ -9,6 +9,8 @@ from tegula.driver.cuda.device import CudaDevice
 from tegula.driver.device import Device
 from tegula.errors import DeviceError, LaunchError
 
+Action = Callable[[], Any]
+
 # Filling this much evicts the L2 cache. It also keeps the GPU busy while the host queues the call.
 _FLUSH_BYTES = 256 << 20
 _MOST_RUNS = 10_000
@@ -37,9 +39,7 @@ class Stopwatch:
             with suppress(DeviceError):  # times from a warm cache are better than none
                 self.flushed = self.gpu.allocate(_FLUSH_BYTES)
 
-    def runs(
-        self, call: Callable[[], Any], count: int, before: Callable[[], Any] = int, after: Callable[[], Any] = int
-    ) -> list[float]:
+    def runs(self, call: Action, count: int, before: Action = int, after: Action = int) -> list[float]:
         """The milliseconds of each of `count` calls."""
         marks = []
         for _ in range(count):
@@ -60,13 +60,7 @@ class Stopwatch:
             after()
         return [start.elapsed_ms(end) if self.gpu else (end - start) * 1e3 for start, end in marks]
 
-    def during(
-        self,
-        call: Callable[[], Any],
-        milliseconds: float,
-        before: Callable[[], Any] = int,
-        after: Callable[[], Any] = int,
-    ) -> list[float]:
+    def during(self, call: Action, milliseconds: float, before: Action = int, after: Action = int) -> list[float]:
         """The times of as many calls as fill about that long, and of at least one."""
         times: list[float] = []
         started = time.perf_counter()

@@ -5,6 +5,7 @@ import inspect
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 from tegula.errors import CompilationError, OutOfResources
@@ -138,22 +139,18 @@ class KernelTrials(Trials[Config]):
             _warn("\n  ".join([message, *self.comparison.dissent[:8]]))
 
 
+@dataclass
 class _Trial(Trial):
-    def __init__(
-        self,
-        trials: KernelTrials,
-        config: Config,
-        launch: ReadyLaunch,
-        place: Place,
-        named: dict[str, Any],
-    ) -> None:
-        self.trials = trials
-        self.config = config
-        self.launch = launch
-        self.place = place
-        self.named = named | config.all_kwargs()
-        self.launch.stream = trials.stream
-        self._library_stream = trials.candidates.library_stream()
+    trials: KernelTrials
+    config: Config
+    launch: ReadyLaunch
+    place: Place
+    named: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        self.named = self.named | self.config.all_kwargs()
+        self.launch.stream = self.trials.stream
+        self._library_stream = self.trials.candidates.library_stream()
 
     def before(self) -> None:
         self.place.reset(self.launch.stream)
