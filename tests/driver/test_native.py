@@ -6,7 +6,7 @@ from tegula.backends.cpu.machine import MACHINES
 from tegula.backends.cpu.native import object_code
 from tegula.driver.cpu import launcher as cpu_launcher
 from tegula.driver.cuda import launcher as cuda_launcher
-from tegula.driver.native import Module, Record, Word, builtin, int32, python, room, single, state_of, words
+from tegula.driver.native import NativeModule, Record, Word, builtin, int32, python, room, single, state_of, words
 from tegula.errors import InternalError
 from tegula.runtime.launch import warm
 
@@ -62,7 +62,7 @@ def test_a_builtin_holds_its_state():
 
 def test_python_beyond_the_subset_is_refused():
     with pytest.raises(InternalError, match="cannot hold while count"):
-        Module(endless)
+        NativeModule(endless)
 
 
 @pytest.mark.parametrize("machine", [each for each in MACHINES if not each.flags], ids=lambda each: each.name)
@@ -70,4 +70,4 @@ def test_python_beyond_the_subset_is_refused():
     "function", [warm.launch, warm.look_up, warm.operands, cuda_launcher.launch, cpu_launcher.launch]
 )
 def test_the_warm_route_compiles_for_every_processor(function, machine):
-    assert object_code(Module(function).text, machine)
+    assert object_code(NativeModule(function).text, machine)

@@ -125,7 +125,7 @@ def _method(function: Native) -> Any:
 @functools.cache
 def _addresses_of(entries: tuple[Native, ...]) -> dict[str, int]:
     """Compiles and loads native functions, with all that they call."""
-    module = Module(*entries)
+    module = NativeModule(*entries)
     objects = {f"object.{number}": id(each) for number, each in enumerate(_immortal(module.objects))}
     return load("launcher", module.text, module.symbols, objects)
 
@@ -150,7 +150,7 @@ def _immortal(value: Any) -> Any:
     return value
 
 
-class Module:
+class NativeModule:
     """The LLVM IR of native functions and their callees. It refers to each of `objects` as `object.<number>`."""
 
     def __init__(self, *entries: Native) -> None:

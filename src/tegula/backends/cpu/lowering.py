@@ -6,7 +6,7 @@ from tegula.backends.artifact import Argument, Artifact, guards_of
 from tegula.backends.cpu.code import Module
 from tegula.backends.cpu.machine import MACHINES, Machine, least_machine, machine_for
 from tegula.backends.cpu.native import assembly_text, object_code
-from tegula.backends.cpu.program import Program
+from tegula.backends.cpu.program import ProgramWriter
 from tegula.backends.cpu.work import resources_of
 from tegula.backends.ptx import expand_inline_ptx
 from tegula.ir.builder import Builder
@@ -37,7 +37,7 @@ def lower(kernel: Kernel, target: str) -> Artifact:
     kernel.guards = None if kernel.options.general else {}
     module = Module(machine)
     symbol = "tegula_kernel_" + re.sub(r"\W", "_", kernel.name, flags=re.ASCII)
-    program = Program(kernel, module, symbol)
+    program = ProgramWriter(kernel, module, symbol)
     machine = least_machine(machine, module.features)
     text = module.text()
     scratch = program.tiles.arena.extent

@@ -9,15 +9,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from tegula.backends.cpu import abi, work
-from tegula.backends.cpu.code import Cell, Function, Module, Term, Variable
+from tegula.backends.cpu.code import Function, MemoryCell, Module, Term, Variable
 from tegula.backends.cpu.dot import Extents, dot
 from tegula.backends.cpu.elements import memory
 from tegula.backends.cpu.elements.conversions import kind_of, narrow
 from tegula.backends.cpu.guards import write_guards
 from tegula.backends.cpu.loops.nests import Nest, scan
 from tegula.backends.cpu.loops.printing import print_values
-from tegula.backends.cpu.loops.schedule import Step
-from tegula.backends.cpu.loops.scratch import Buffer, size_of
+from tegula.backends.cpu.loops.schedule import NestStep
+from tegula.backends.cpu.loops.scratch import ScratchArray, size_of
 from tegula.backends.cpu.loops.streams import Streams
 from tegula.backends.cpu.loops.sweeps import copy
 from tegula.backends.cpu.loops.tiles import Point, Tiles
@@ -25,13 +25,13 @@ from tegula.backends.cpu.loops.transposition import turned_for
 from tegula.backends.cpu.pool.system import nanoseconds
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 
-Slot = Buffer | Variable  # where a loop or a branch keeps one of its results
+Slot = ScratchArray | Variable  # where a loop or a branch keeps one of its results
 _POLL = "tegula_poll"
 _MOST_NESTS = 48  # in one function. LLVM's time grows with the square of a function's loops
 _LIGHT_TRIP = 1024  # the work up to which counting each trip would show
 
 
-class Program:
+class ProgramWriter:
     def __init__(self, kernel: Kernel, module: Module, symbol: str) -> None:
         self.code = code = Function(module, symbol, ["ptr", "i64", "i64", "ptr"], public=True)
         self.block, first, last, scratch = code.parameters
@@ -92,10 +92,10 @@ class Program:
         steps = tiles.scheduler.steps(region)
         own = [*region.arguments, *(value for step in steps for op in step.ops for value in op.results)]
         yielded = set(tiles.scheduler.sources(region.results))
-        last_use: dict[Value, Step | None] = dict.fromkeys(region.arguments)
+        last_use: dict[Value, NestStep | None] = dict.fromkeys(region.arguments)
         for step in steps:
             last_use |= dict.fromkeys([*step.reads, *(value for op in step.ops for value in op.results)], step)
-        dying: dict[Step | None, list[Value]] = {}
+        dying: dict[NestStep | None, list[Value]] = {}
         for value in own:
             if value.shape and value not in yielded:
                 dying.setdefault(last_use[value], []).append(value)
@@ -117,7 +117,7 @@ class Program:
                 if not buffer.reserved:
                     self.tiles.arena.give_back(buffer)
 
-    def _claim(self, value: Value, home: Buffer | None, spare: Sequence[Value]) -> Buffer:
+    def _claim(self, value: Value, home: ScratchArray | None, spare: Sequence[Value]) -> ScratchArray:
         """A buffer for a result. The spare values are those that it may overwrite as it is made."""
         size = size_of(value.type)
         held = [(each, self.tiles.buffers.get(each)) for each in spare if size_of(each.type) == size]
@@ -150,7 +150,9 @@ class Program:
             copy(tiles, value, slot)
         self._release(aside)
 
-    def _step(self, step: Step, homes: Mapping[Value, Buffer], dying: Sequence[Value], streams: Streams) -> None:
+    def _step(
+        self, step: NestStep, homes: Mapping[Value, ScratchArray], dying: Sequence[Value], streams: Streams
+    ) -> None:
         tiles = self.tiles
         op = step.ops[0]
         spare = [value for value in dying if step.reads.get(value)]
@@ -178,7 +180,7 @@ class Program:
         else:
             self._execute(op, tiles.point())
 
-    def _nest(self, step: Step, outputs: Mapping[Value, Buffer], streams: Streams) -> None:
+    def _nest(self, step: NestStep, outputs: Mapping[Value, ScratchArray], streams: Streams) -> None:
         tiles = self.tiles
         self.nests += 1
         may_leave = any(inner.name in ("assert", "for") for op in step.ops for inner in op.walk())
@@ -238,7 +240,7 @@ class Program:
             self.messages.append(message)
         with code.when(fails):
             number = code.constant(self.messages.index(message) + 1, "i32")
-            earlier = Cell(self.failure, "i32").compare_exchange(0, number, "monotonic")
+            earlier = MemoryCell(self.failure, "i32").compare_exchange(0, number, "monotonic")
             with code.when(earlier.equals(0)):  # only the first failure is reported
                 code.store(self.number, self.block.at(abi.FAILED_PROGRAM))
             code.leave(self.exit)
@@ -265,7 +267,7 @@ class Program:
 
     # Control flow
 
-    def _control(self, op: Op, homes: Mapping[Value, Buffer], spare: Sequence[Value]) -> None:
+    def _control(self, op: Op, homes: Mapping[Value, ScratchArray], spare: Sequence[Value]) -> None:
         tiles = self.tiles
         code = self.code
         initial = [] if op.name == "if" else op.operands[len(op.operands) - len(op.results) :]
@@ -279,7 +281,7 @@ class Program:
         unzeroed = _unzeroed(op) if op.name == "for" else []
         given = [number for number in range(len(initial)) if number not in unzeroed]
         self._deliver([initial[number] for number in given], [slots[number] for number in given])
-        reserved = [(slot, slot.holder, slot.reserved) for slot in slots if isinstance(slot, Buffer)]
+        reserved = [(slot, slot.holder, slot.reserved) for slot in slots if isinstance(slot, ScratchArray)]
         for buffer, _, _ in reserved:
             buffer.holder = None
             buffer.reserved = True
@@ -368,11 +370,11 @@ def _unzeroed(loop: Op) -> list[int]:
     return [number for number, (initial, value) in carried if initial.constant == 0 and value in summed]
 
 
-def _homes(results: Sequence[Value], slots: Sequence[Slot]) -> dict[Value, Buffer]:
+def _homes(results: Sequence[Value], slots: Sequence[Slot]) -> dict[Value, ScratchArray]:
     """The slot that each tile will end up in, as a result or as what a result is accumulated onto."""
-    homes: dict[Value, Buffer] = {}
+    homes: dict[Value, ScratchArray] = {}
     for value, slot in zip(results, slots, strict=False):
-        while isinstance(slot, Buffer) and value not in homes:
+        while isinstance(slot, ScratchArray) and value not in homes:
             homes[value] = slot
             if op := value.made_by("dot", "for", "while"):
                 value = op.operands[op.results.index(value) - len(op.results)]

@@ -19,7 +19,7 @@ _HEADER_BYTES = 24
 _Run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
 
-class _Kernel(Record):
+class _CpuKernel(Record):
     run: Word  # the pool's tegula_run
     function: Word
     scratch: Word
@@ -34,7 +34,7 @@ class CpuLauncher(Launcher):
         pool = THREADS.functions()
         function = link(artifact.code, [artifact.symbol], {"tegula_poll": pool["tegula_poll"]})[artifact.symbol]
         work = artifact.resources["work"]
-        self.kernel = _Kernel(
+        self.kernel = _CpuKernel(
             run=pool["tegula_run"],
             function=function,
             scratch=artifact.resources["scratch"],
@@ -67,7 +67,7 @@ def _write_header(unboxed: Word) -> None:
 
 
 def launch(self: Word, numbers: Word, count: Word) -> Word:
-    kernel: _Kernel = state_of(self)
+    kernel: _CpuKernel = state_of(self)
     unboxed = room(count)
     if not unbox(kernel.parameters, numbers, count, unboxed):
         return 0

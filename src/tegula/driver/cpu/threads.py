@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from tegula.backends.cpu.machine import host_machine
 from tegula.backends.cpu.pool import pool_text
-from tegula.driver.native import Module, Word, load, python
+from tegula.driver.native import NativeModule, Word, load, python
 from tegula.errors import DeviceError
 
 _FUNCTIONS = ("tegula_run", "tegula_poll")
@@ -79,7 +79,7 @@ class Threads:
         """The addresses of the pool's functions, which the first call loads."""
         with self._lock:
             if not self._addresses:
-                signals = Module(_handle_signals)
+                signals = NativeModule(_handle_signals)
                 text = f"{pool_text(host_machine())}\n{signals.text}"
                 addresses = load("pool", text, [*_EXPORTS, *signals.symbols], {})
                 self._addresses = addresses | {"handle_signals": addresses[signals.symbols[0]]}

@@ -38,7 +38,7 @@ class _Config(Record):
     attribute_count: Word
 
 
-class _Kernel(Record):
+class _CudaKernel(Record):
     function: Word
     context: Word
     launch_kernel: Word  # cuLaunchKernelEx
@@ -64,7 +64,7 @@ class _Kernel(Record):
 
 
 def launch(self: Word, numbers: Word, count: Word) -> Word:
-    kernel: _Kernel = state_of(self)
+    kernel: _CudaKernel = state_of(self)
     unboxed = room(count)
     if not unbox(kernel.parameters, numbers, count, unboxed):
         return 0
@@ -88,7 +88,7 @@ def launch(self: Word, numbers: Word, count: Word) -> Word:
     return raised
 
 
-def _tensor_maps(kernel: _Kernel, numbers: Word, count: Word, unboxed: Word) -> Word:
+def _tensor_maps(kernel: _CudaKernel, numbers: Word, count: Word, unboxed: Word) -> Word:
     """A new reference to the entry of `kernel.maps`, which another thread may empty at any time."""
     keyed = room(kernel.key_length)
     for index in range(kernel.key_length):
@@ -103,7 +103,7 @@ def _tensor_maps(kernel: _Kernel, numbers: Word, count: Word, unboxed: Word) -> 
     return maps
 
 
-def _submit(kernel: _Kernel, unboxed: Word, maps: Word) -> Word:
+def _submit(kernel: _CudaKernel, unboxed: Word, maps: Word) -> Word:
     """The driver copies the parameters during the call, also into a graph that is being captured."""
     pointers = room(kernel.argument_count + kernel.map_count + 3)
     _point_at_parameters(kernel, pointers, unboxed, maps)
@@ -115,7 +115,7 @@ def _submit(kernel: _Kernel, unboxed: Word, maps: Word) -> Word:
     return status
 
 
-def _point_at_parameters(kernel: _Kernel, pointers: Word, unboxed: Word, maps: Word) -> None:
+def _point_at_parameters(kernel: _CudaKernel, pointers: Word, unboxed: Word, maps: Word) -> None:
     arguments = kernel.argument_count
     for index in range(arguments):
         pointers[index] = unboxed + 8 * (FIRST_ARGUMENT + index)
@@ -125,7 +125,7 @@ def _point_at_parameters(kernel: _Kernel, pointers: Word, unboxed: Word, maps: W
         pointers[arguments + kernel.map_count + axis] = unboxed + 8 * axis
 
 
-def _configure(kernel: _Kernel, config: _Config, unboxed: Word) -> None:
+def _configure(kernel: _CudaKernel, config: _Config, unboxed: Word) -> None:
     programs = unboxed[0] * unboxed[1] * unboxed[2]
     launched = programs if programs < kernel.most_launched else kernel.most_launched
     config.grid_x_y = launched * kernel.cluster | 1 << 32
@@ -154,7 +154,7 @@ class CudaLauncher(Launcher):
         leaves = set().union(*map(recipes.inputs, read))
         # A CUlaunchAttribute is a word for its number, and eight for its value.
         attributes = [(number, value, *[0] * 7) for number, value in launch_attributes(resources).items()]
-        self.kernel = _Kernel(
+        self.kernel = _CudaKernel(
             function=function,
             context=context.handle,
             launch_kernel=context.address_of("cuLaunchKernelEx"),

@@ -17,7 +17,7 @@ _ROWS = 32  # of a program that only passes over the queries
 _REUSED = 64  # queries that must read a key for a copy of it to pay
 
 
-class _Pass:
+class _AttentionPass:
     """What those plans have in common, for queries that are not empty."""
 
     def __init__(self, plan: Plan, options: AttentionOptions) -> None:
@@ -90,7 +90,7 @@ def plan_attention(plan: Plan, options: AttentionOptions) -> None:
     out, lse = plan.results
     if 0 in q.shape:
         return
-    shared = _Pass(plan, options)
+    shared = _AttentionPass(plan, options)
     keywords, slices = plan.pick(ranked_forward(shared.work, plan.device), options.config)
     keywords = shared.keywords | keywords
     k = shared.readable(k)
@@ -107,7 +107,9 @@ def plan_attention(plan: Plan, options: AttentionOptions) -> None:
         plan.launch(forward.attention, grid, arrays, *shared.layouts(q, k, v, into), *shared.masking, **keywords)
 
 
-def _plan_decoding(shared: _Pass, operands: tuple[Operand, ...], slices: int, keywords: dict[str, Any]) -> None:
+def _plan_decoding(
+    shared: _AttentionPass, operands: tuple[Operand, ...], slices: int, keywords: dict[str, Any]
+) -> None:
     plan = shared.plan
     q, k, v = operands
     out, lse = plan.results
@@ -133,7 +135,7 @@ def plan_gradients(plan: Plan, options: AttentionOptions) -> None:
         for result in plan.results[1:]:
             plan_copy(plan, q.viewed((*result.shape[:2], 0, 0), [0] * 4), result)  # which fills it with zeros
         return
-    shared = _Pass(plan, options)
+    shared = _AttentionPass(plan, options)
     tiles = plan.pick(ranked_backward(shared.work, plan.device), options.config).keywords
     for_keys = shared.keywords | tiles["keys"] | {"MASKED": shared.is_masked(tiles["keys"]["BLOCK"])}
     for_queries = shared.keywords | tiles["queries"] | {"MASKED": shared.is_masked(tiles["queries"]["STEP"])}
@@ -166,7 +168,7 @@ def plan_tangent(plan: Plan, options: AttentionOptions) -> None:
     [dout] = plan.results
     if 0 in q.shape:
         return
-    shared = _Pass(plan, options)
+    shared = _AttentionPass(plan, options)
     keywords = shared.keywords | tangent_tile(shared.work, plan.device)
     grid = cdiv(q.shape[2], keywords["BLOCK"]), q.shape[1], q.shape[0]
     arrays = (q, k, v), tuple(tangents), lengths, out, _row_major(plan, lse), dout

@@ -9,18 +9,18 @@ and vector code, and what is the same in every lane stays scalar:
 
 from tegula.backends.cpu.code.functions import Function, Module
 from tegula.backends.cpu.code.routines import routine
-from tegula.backends.cpu.code.storage import Cell, Field, Global, Record
+from tegula.backends.cpu.code.storage import Field, Global, MemoryCell, StructPointer
 from tegula.backends.cpu.code.terms import BITS, Operand, Term, Variable, joined
 
 __all__ = [
     "BITS",
-    "Cell",
     "Field",
     "Function",
     "Global",
+    "MemoryCell",
     "Module",
     "Operand",
-    "Record",
+    "StructPointer",
     "Term",
     "Variable",
     "joined",

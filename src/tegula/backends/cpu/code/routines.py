@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tegula.backends.cpu.code.functions import Function, Module
-from tegula.backends.cpu.code.storage import Record
+from tegula.backends.cpu.code.storage import StructPointer
 from tegula.backends.cpu.code.terms import Operand, Term
 
-Parameter: TypeAlias = str | type[Record]
+Parameter: TypeAlias = str | type[StructPointer]
 Argument: TypeAlias = "Operand | Record"
 Body: TypeAlias = Callable[..., Term | None]
 
@@ -58,6 +58,6 @@ def routine(*parameters: Parameter, result: str = "void", public: bool = False) 
 
 
 def _as_term(code: Function, argument: Argument, kind: str) -> Term:
-    if isinstance(argument, Record):
+    if isinstance(argument, StructPointer):
         return argument.pointer
     return argument if isinstance(argument, Term) else code.constant(argument, kind)

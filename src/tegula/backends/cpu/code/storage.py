@@ -16,7 +16,7 @@ from tegula.backends.cpu.code.terms import BITS, Operand, Term
 
 
 @dataclass(frozen=True)
-class Cell:
+class MemoryCell:
     pointer: Term
     kind: str
 
@@ -68,14 +68,14 @@ class Global:
     public: bool = False
     alignment: int = 8
 
-    def __call__(self, code: Function) -> Cell:
+    def __call__(self, code: Function) -> MemoryCell:
         linkage = "" if self.public else "internal "
         definition = f"@{self.name} = {linkage}global {self.kind} {self.initial}, align {self.alignment}"
         code.module.globals[self.name] = definition
-        return Cell(Term(code, "ptr", 1, f"@{self.name}"), self.kind)
+        return MemoryCell(Term(code, "ptr", 1, f"@{self.name}"), self.kind)
 
 
-class Record:
+class StructPointer:
     """A pointer to fields, which lie in the order of their declaration."""
 
     size: ClassVar[int] = 0
@@ -94,9 +94,9 @@ class Field:
         self.kind = kind
         self.size = size
 
-    def __set_name__(self, record: type[Record], name: str) -> None:
+    def __set_name__(self, record: type[StructPointer], name: str) -> None:
         self.offset = record.size
         record.size += self.size
 
-    def __get__(self, record: Record, _: type) -> Cell:
-        return Cell(record.pointer.at(self.offset), self.kind)
+    def __get__(self, record: StructPointer, _: type) -> MemoryCell:
+        return MemoryCell(record.pointer.at(self.offset), self.kind)

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from tegula.backends.cpu.code import Function, Term
 from tegula.backends.cpu.dot.prefetching import Prefetcher
-from tegula.backends.cpu.dot.products import Arguments, PanelProduct, blocks, count_blocks, spans
+from tegula.backends.cpu.dot.products import DotArguments, PanelProduct, blocks, count_blocks, spans
 
 _SIDE = 16
 _LEAST_SIDE = 4  # under this, vectors are as fast
@@ -53,7 +53,7 @@ class AmxProduct(PanelProduct):
         rows = [self.tile_rows] * 6 + [self.tile_words] * 2
         return struct.pack("<B15x8H16x8B8x", 1, *row_bytes, *rows)
 
-    def write(self, code: Function, given: Arguments) -> None:
+    def write(self, code: Function, given: DotArguments) -> None:
         down = spans(self.m, 2 * self.tile_rows)
         across = spans(self.n, self.panel)
         steps = count_blocks(down) * count_blocks(across) * self.words // self.tile_words
@@ -64,7 +64,7 @@ class AmxProduct(PanelProduct):
                 self._block(given, top, rows // self.tile_rows, left, columns // _SIDE, prefetcher)
         code.call("llvm.x86.tilerelease", [])
 
-    def _block(self, given: Arguments, top: Term, high: int, left: Term, wide: int, prefetcher: Prefetcher) -> None:
+    def _block(self, given: DotArguments, top: Term, high: int, left: Term, wide: int, prefetcher: Prefetcher) -> None:
         code = top.code
         c_stride = code.constant(4 * self.n)
         b_stride = code.constant(4 * self.panel)

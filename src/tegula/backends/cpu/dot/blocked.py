@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from tegula.backends.cpu.code import Function, Term, Variable
 from tegula.backends.cpu.dot.prefetching import Prefetcher, ceiling
 from tegula.backends.cpu.dot.products import (
-    Arguments,
+    DotArguments,
     PanelProduct,
     blocks,
     count_blocks,
@@ -49,7 +49,7 @@ class BlockedProduct(PanelProduct):
     def describe(self) -> str:
         return f"{self.rows} rows by {self.panel} columns in registers"
 
-    def write(self, code: Function, given: Arguments) -> None:
+    def write(self, code: Function, given: DotArguments) -> None:
         down = even_spans(self.m, self.rows)
         across = spans(self.n, self.panel)
         steps = count_blocks(down) * count_blocks(across) * self.words

@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from functools import cached_property
 
 from tegula.backends.cpu.code import Term
-from tegula.backends.cpu.dot.operands import Factor
-from tegula.backends.cpu.dot.products import Extent
+from tegula.backends.cpu.dot.operands import Multiplicand
+from tegula.backends.cpu.dot.products import NeededSides
 from tegula.backends.cpu.loops.schedule import is_view
 from tegula.backends.cpu.loops.slopes import ARITHMETIC
 from tegula.backends.cpu.loops.tiles import Tiles
-from tegula.backends.cpu.loops.windows import Window, holds, is_evaluable, leading
+from tegula.backends.cpu.loops.windows import NestWindow, holds, is_evaluable, leading
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 from tegula.ir.ops import OPS
 
@@ -35,7 +35,7 @@ class Extents:
     def _loops(self) -> dict[Region, Op]:
         return {op.regions[0]: op for op in self._body.walk() if op.name == "for"}
 
-    def of(self, dot: Op, a: Factor, b: Factor) -> Extent:
+    def of(self, dot: Op, a: Multiplicand, b: Multiplicand) -> NeededSides:
         """Each side is enough, and may be more than is needed."""
         code = self._tiles.code
         stores = self._stores(dot.result)
@@ -47,9 +47,9 @@ class Extents:
             return _greatest(reaches, dot.result.shape[axis])
 
         depths = [self._nonzero(a, a.sides[1]), self._nonzero(b, b.sides[0])]
-        return Extent(needed(-2), needed(-1), _greatest(depths, a.shape[-1]))
+        return NeededSides(needed(-2), needed(-1), _greatest(depths, a.shape[-1]))
 
-    def _nonzero(self, factor: Factor, axis: int) -> Term:
+    def _nonzero(self, factor: Multiplicand, axis: int) -> Term:
         if factor.load and factor.load.operands[2].constant == 0 and axis in factor.axes:
             return self._reach(factor.load, factor.axes.index(axis))
         return self._tiles.code.constant(factor.value.shape[axis])
@@ -92,7 +92,7 @@ class Extents:
         if shape[axis] <= _SHORT_SIDE and not is_rows:
             return reach
         origin = [tiles.zero.first] * len(shape)
-        for bound, wraps in Window(tiles, access, [axis]).limits():
+        for bound, wraps in NestWindow(tiles, access, [axis]).limits():
             atoms = [atom for each in (bound, *wraps) for atom in each.atoms()]
             is_plain = all(not atom.value.shape if atom.value else atom.axes == (axis,) for atom in atoms)
             if not (is_plain and bound.slope(axis) == -1 and is_evaluable(bound)):

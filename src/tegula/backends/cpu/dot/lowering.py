@@ -12,12 +12,12 @@ from tegula.backends.cpu.dot.amx import AmxProduct
 from tegula.backends.cpu.dot.blocked import BlockedProduct
 from tegula.backends.cpu.dot.extents import Extents
 from tegula.backends.cpu.dot.instructions import deep_instructions, plain_instruction
-from tegula.backends.cpu.dot.operands import Factor
+from tegula.backends.cpu.dot.operands import Multiplicand
 from tegula.backends.cpu.dot.packing import as_panels, as_rows
-from tegula.backends.cpu.dot.prefetching import Stream, ceiling
-from tegula.backends.cpu.dot.products import Arguments, Extent, PanelProduct, Product, Rows, rounded_up
+from tegula.backends.cpu.dot.prefetching import UpcomingRows, ceiling
+from tegula.backends.cpu.dot.products import DotArguments, NeededSides, PanelProduct, Product, Rows, rounded_up
 from tegula.backends.cpu.dot.thin import ColumnProduct, RowProduct, ThinProduct
-from tegula.backends.cpu.loops.scratch import Buffer
+from tegula.backends.cpu.loops.scratch import ScratchArray
 from tegula.backends.cpu.loops.sweeps import copy
 from tegula.backends.cpu.loops.tiles import Tiles
 from tegula.backends.cpu.machine import Machine
@@ -36,7 +36,7 @@ _MANY_COLUMNS = 128
 _SHALLOW = 16  # rows of B, whose packed copy stays in the first cache
 
 
-def dot(tiles: Tiles, op: Op, result: Buffer, loop: Op | None, adds: Term, extents: Extents) -> None:
+def dot(tiles: Tiles, op: Op, result: ScratchArray, loop: Op | None, adds: Term, extents: Extents) -> None:
     """`adds` is false where the accumulator is known to be zero, and then it is not read."""
     code = tiles.code
     left, right, accumulator = op.operands
@@ -49,8 +49,8 @@ def dot(tiles: Tiles, op: Op, result: Buffer, loop: Op | None, adds: Term, exten
     addend = result if tiles.is_lazy(accumulator) else tiles.buffers[accumulator]
 
     height = _STRIP if m % _STRIP == 0 else m
-    a = Factor(tiles, left, height)
-    b = Factor(tiles, right, left.shape[-1])
+    a = Multiplicand(tiles, left, height)
+    b = Multiplicand(tiles, right, left.shape[-1])
     product = _choose(code.machine, b, op.result.scalar, height)
     if product.instruction.feature:
         code.module.features.add(product.instruction.feature)
@@ -61,7 +61,7 @@ def dot(tiles: Tiles, op: Op, result: Buffer, loop: Op | None, adds: Term, exten
         repair = subnormals.Repair(product, columns) if subnormals.are_lost_by(product) else None
         with code.loop(0, rounded_up(extent.m, height), height) as top:
             corner = (number * m + top) * n
-            given = Arguments(
+            given = DotArguments(
                 a=as_rows(a, [*batch, top, zero], product, _repays_copying_a(product)),
                 b=columns,
                 addend=tiles.pointer(addend).at(corner, product.kind),
@@ -78,7 +78,7 @@ def dot(tiles: Tiles, op: Op, result: Buffer, loop: Op | None, adds: Term, exten
     _explain(tiles, op, a, b, product)
 
 
-def _choose(machine: Machine, b: Factor, total: Scalar, m: int) -> Product:
+def _choose(machine: Machine, b: Multiplicand, total: Scalar, m: int) -> Product:
     k, n = b.shape[-2:]
     plain = plain_instruction(total)
     packed = _deep_product(machine, b.value.scalar, m, n, k) or BlockedProduct(machine, plain, m, n, k)
@@ -114,7 +114,7 @@ def _repays_copying_a(product: Product) -> bool:
     return product.n >= _MANY_COLUMNS and not isinstance(product, BlockedProduct)
 
 
-def _bring_b(b: Factor, corner: Sequence[Term], product: Product, extent: Extent) -> Rows:
+def _bring_b(b: Multiplicand, corner: Sequence[Term], product: Product, extent: NeededSides) -> Rows:
     if isinstance(product, PanelProduct):
         return as_panels(b, corner, product)
     assert isinstance(product, ThinProduct)
@@ -124,8 +124,8 @@ def _bring_b(b: Factor, corner: Sequence[Term], product: Product, extent: Extent
 
 
 def _upcoming(
-    a: Factor, b: Factor, batch: Sequence[Term], top: Term, loop: Op | None, product: Product
-) -> list[Stream]:
+    a: Multiplicand, b: Multiplicand, batch: Sequence[Term], top: Term, loop: Op | None, product: Product
+) -> list[UpcomingRows]:
     """What to prefetch while the strip at `top` is multiplied."""
     zero = top.like(0)
     origin = [*batch, zero, zero]
@@ -145,11 +145,11 @@ def _upcoming(
         share = ceiling(next_b.rows, strips)
         turn = top // height - (m // height - strips)
         stride = (turn < 0).select(0, next_b.stride)
-        next_b = Stream(next_b.first.at(turn * share * stride), stride, share, next_b.row_bytes)
+        next_b = UpcomingRows(next_b.first.at(turn * share * stride), stride, share, next_b.row_bytes)
     return [stream for stream in (strip or next_a, next_b) if stream]
 
 
-def _explain(tiles: Tiles, op: Op, a: Factor, b: Factor, product: Product) -> None:
+def _explain(tiles: Tiles, op: Op, a: Multiplicand, b: Multiplicand, product: Product) -> None:
     for factor in (a, b):
         if factor.load:
             tiles.notes.append((factor.load.location, f"load: done by the dot, {factor.treatment}"))

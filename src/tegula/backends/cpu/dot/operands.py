@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from tegula.backends.cpu.code import Term
-from tegula.backends.cpu.dot.prefetching import Stream
+from tegula.backends.cpu.dot.prefetching import UpcomingRows
 from tegula.backends.cpu.dot.products import Rows
 from tegula.backends.cpu.elements.conversions import cast
 from tegula.backends.cpu.loops.schedule import feeding
-from tegula.backends.cpu.loops.scratch import Buffer
+from tegula.backends.cpu.loops.scratch import ScratchArray
 from tegula.backends.cpu.loops.sweeps import Sweep, power_of_two_within
 from tegula.backends.cpu.loops.tiles import Coordinate, Point, Tiles
-from tegula.backends.cpu.loops.windows import Window, evaluate, holds
+from tegula.backends.cpu.loops.windows import NestWindow, evaluate, holds
 from tegula.ir.nodes import Op, Value
 from tegula.ir.types import Scalar
 from tegula.passes.analysis.forms import source_axes
@@ -23,7 +23,7 @@ from tegula.passes.analysis.forms import source_axes
 Layout: TypeAlias = Callable[[Term, Term], Term]  # an element's place, from its row and its column
 
 
-class Factor:
+class Multiplicand:
     """A matrix, or a batch of them. It is handled in parts of `rows` rows, each named by the index of its corner.
 
     A part is read in *runs*: its rows, or its columns after `read_by_columns`.
@@ -40,10 +40,10 @@ class Factor:
         self.load: Op | None = None
         self.is_cast = False
         self._find_source()
-        self.window = self.load and Window(tiles, self.load, self.sides, self.axes)
+        self.window = self.load and NestWindow(tiles, self.load, self.sides, self.axes)
         self.lies_by_columns = self._is_consecutive(self.across) and not self._is_consecutive(self.along)
         self.treatment = ""  # for the explanation
-        self._temporaries: list[Buffer] = []
+        self._temporaries: list[ScratchArray] = []
 
     def _find_source(self) -> None:
         for op in feeding(self.value):
@@ -63,7 +63,7 @@ class Factor:
 
     def _is_consecutive(self, axis: int) -> bool:
         if self.load:
-            return Window(self.tiles, self.load, [axis], self.axes).stride(axis) == 1
+            return NestWindow(self.tiles, self.load, [axis], self.axes).stride(axis) == 1
         return not self.tiles.is_lazy(self.source) and self._stored_stride(axis) == 1
 
     def read_by_columns(self) -> None:
@@ -82,7 +82,7 @@ class Factor:
         stride = self.window.stride(self.along)
         return self.window.bounds is not None and stride is not None and stride.constant in (1, None)
 
-    def take(self, size: int) -> Buffer:
+    def take(self, size: int) -> ScratchArray:
         """Scratch memory, until `release`."""
         self._temporaries.append(self.tiles.arena.take(size))
         return self._temporaries[-1]
@@ -91,7 +91,7 @@ class Factor:
         for buffer in self._temporaries:
             self.tiles.arena.give_back(buffer)
 
-    def fill(self, buffer: Buffer, corner: Sequence[Term], element: Scalar, layout: Layout, lanes: int) -> None:
+    def fill(self, buffer: ScratchArray, corner: Sequence[Term], element: Scalar, layout: Layout, lanes: int) -> None:
         """Evaluates a part into a buffer. The layout takes the number of a run, and the place in it."""
         tiles = self.tiles
 
@@ -100,7 +100,7 @@ class Factor:
             first = layout(*(point.index[axis].first - corner[axis] for axis in (self.across, self.along)))
             tiles.write(buffer, Coordinate(first, 1), term, point)
 
-        windows = [Window(tiles, self.load, [self.along], self.axes)] if self.load else []
+        windows = [NestWindow(tiles, self.load, [self.along], self.axes)] if self.load else []
         lanes = min(lanes, power_of_two_within(self.shape[self.along]))
         Sweep(tiles, self.shape, self.along, lanes, windows).run(body, corner)
 
@@ -137,7 +137,7 @@ class Factor:
         first = plain.select(window.pointer(corner), copied.first)
         return Rows(first, plain.select(evaluate(tiles, step) * element.size, copied.stride))
 
-    def stream(self, corner: Sequence[Term], loop: Op | None = None) -> Stream | None:
+    def stream(self, corner: Sequence[Term], loop: Op | None = None) -> UpcomingRows | None:
         """Where a part lies in global memory, now or in the loop's next iteration."""
         window = self.window
         moved = window.advance(loop) if window and loop else 0
@@ -145,4 +145,6 @@ class Factor:
             return None
         size = self.source.element.size
         stride = evaluate(self.tiles, step) * size
-        return Stream(window.pointer(corner, moved), stride, self.shape[self.across], self.shape[self.along] * size)
+        return UpcomingRows(
+            window.pointer(corner, moved), stride, self.shape[self.across], self.shape[self.along] * size
+        )

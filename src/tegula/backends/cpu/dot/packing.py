@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from tegula.backends.cpu.code import Term, joined
 from tegula.backends.cpu.dot.instructions import Instruction
-from tegula.backends.cpu.dot.operands import Factor, Layout
+from tegula.backends.cpu.dot.operands import Layout, Multiplicand
 from tegula.backends.cpu.dot.products import PanelProduct, Product, Rows
 from tegula.backends.cpu.elements.conversions import cast, kind_of
 from tegula.backends.cpu.loops.transposition import LEAST_SQUARE, transpose_square
@@ -25,7 +25,7 @@ def _square_side(product: Product, side: int) -> int:
     return square if square >= max(min(LEAST_SQUARE, product.lanes), 2) else 0
 
 
-def as_rows(a: Factor, corner: Sequence[Term], product: Product, dense: bool = False) -> Rows:
+def as_rows(a: Multiplicand, corner: Sequence[Term], product: Product, dense: bool = False) -> Rows:
     """`dense` asks for a copy even of what could be read in place in global memory."""
     instruction = product.instruction
     square = _square_side(product, product.m)
@@ -45,7 +45,7 @@ def as_rows(a: Factor, corner: Sequence[Term], product: Product, dense: bool = F
     return Rows(rows, corner[0].like(product.words * product.size))
 
 
-def as_panels(b: Factor, corner: Sequence[Term], product: PanelProduct) -> Rows:
+def as_panels(b: Multiplicand, corner: Sequence[Term], product: PanelProduct) -> Rows:
     instruction = product.instruction
     buffer = b.take(product.packed_bytes)
     panels = b.tiles.pointer(buffer)
@@ -74,7 +74,7 @@ def _add_128(first: Term, size: int) -> None:
 
 
 def _interleave(
-    factor: Factor, corner: Sequence[Term], instruction: Instruction, result: Term, layout: Layout, lanes: int
+    factor: Multiplicand, corner: Sequence[Term], instruction: Instruction, result: Term, layout: Layout, lanes: int
 ) -> None:
     """Makes words from runs that lie across K. The layout takes a word's place along K, and its place in the run."""
     code = result.code

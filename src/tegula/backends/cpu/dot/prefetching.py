@@ -9,7 +9,7 @@ from tegula.backends.cpu.machine import CACHE_LINE
 _MOST_LINES = 32  # of one row at one step
 
 
-class Stream(NamedTuple):
+class UpcomingRows(NamedTuple):
     """Rows of global memory that will be read soon."""
 
     first: Term
@@ -25,7 +25,7 @@ class Stream(NamedTuple):
 class Prefetcher:
     """Spreads the cache lines of some streams evenly over a known number of steps."""
 
-    def __init__(self, code: Function, streams: Sequence[Stream], steps: int) -> None:
+    def __init__(self, code: Function, streams: Sequence[UpcomingRows], steps: int) -> None:
         self.code = code
         self.streams = streams
         self.steps = steps
@@ -37,7 +37,7 @@ class Prefetcher:
         for stream in self.streams:
             self._fetch(stream, done)
 
-    def _fetch(self, stream: Stream, done: Term) -> None:
+    def _fetch(self, stream: UpcomingRows, done: Term) -> None:
         code = self.code
         length = stream.row_lines
         rows = ceiling(stream.rows, self.steps)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tegula.backends.cpu.code import Function, Term
 from tegula.backends.cpu.dot.instructions import Instruction
-from tegula.backends.cpu.dot.prefetching import Stream, ceiling
+from tegula.backends.cpu.dot.prefetching import UpcomingRows, ceiling
 from tegula.backends.cpu.elements.conversions import kind_of
 from tegula.backends.cpu.machine import Machine
 
@@ -24,7 +24,7 @@ class Rows(NamedTuple):
         return self.first.at(self.stride * row).at(offset)
 
 
-class Extent(NamedTuple):
+class NeededSides(NamedTuple):
     """How much of each side must be computed. The rest of C may be left with anything in it."""
 
     m: Term
@@ -32,25 +32,25 @@ class Extent(NamedTuple):
     k: Term
 
 
-class Arguments(NamedTuple):
+class DotArguments(NamedTuple):
     a: Rows
     b: Rows
     addend: Term
     adds: Term  # false where the addend is zero, and must not be read
     c: Term
-    extent: Extent
-    ahead: Sequence[Stream]
+    extent: NeededSides
+    ahead: Sequence[UpcomingRows]
 
     def flattened(self) -> list[Term]:
         streams = [term for stream in self.ahead for term in (stream.first, stream.stride)]
         return [*self.a, *self.b, self.addend, self.adds, self.c, *self.extent, *streams]
 
-    def replaced(self, terms: Sequence[Term]) -> "Arguments":
+    def replaced(self, terms: Sequence[Term]) -> "DotArguments":
         """Undoes `flattened`, with other terms."""
         a, a_stride, b, b_stride, addend, adds, c, m, n, k, *rest = terms
         streams = zip(self.ahead, rest[::2], rest[1::2], strict=True)
         ahead = [stream._replace(first=first, stride=stride) for stream, first, stride in streams]
-        return Arguments(Rows(a, a_stride), Rows(b, b_stride), addend, adds, c, Extent(m, n, k), ahead)
+        return DotArguments(Rows(a, a_stride), Rows(b, b_stride), addend, adds, c, NeededSides(m, n, k), ahead)
 
 
 Span = tuple[int, int, int]  # blocks of one size: where they start, where they stop, and the size
@@ -82,7 +82,7 @@ class Product(ABC):
     def lanes(self) -> int:
         return self.machine.vector_bytes // self.size
 
-    def needed_words(self, extent: Extent, step: int) -> Term:
+    def needed_words(self, extent: NeededSides, step: int) -> Term:
         """In whole steps, which divide the words."""
         depth = rounded_up(extent.k, step * self.instruction.depth)
         return depth // self.instruction.depth if depth.number is None else depth.like(self.words)
@@ -96,9 +96,9 @@ class Product(ABC):
     def describe(self) -> str: ...
 
     @abstractmethod
-    def write(self, code: Function, given: Arguments) -> None: ...
+    def write(self, code: Function, given: DotArguments) -> None: ...
 
-    def call(self, given: Arguments) -> None:
+    def call(self, given: DotArguments) -> None:
         """Constants among the arguments become part of the micro-kernel. A known stride, say, needs no register."""
         caller = given.c.code
         terms = given.flattened()

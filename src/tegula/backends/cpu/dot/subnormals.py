@@ -8,7 +8,7 @@ import math
 from typing import TypeGuard
 
 from tegula.backends.cpu.code import Function, Term, Variable
-from tegula.backends.cpu.dot.products import Arguments, PanelProduct, Product, Rows, blocks, spans
+from tegula.backends.cpu.dot.products import DotArguments, PanelProduct, Product, Rows, blocks, spans
 from tegula.backends.cpu.elements.conversions import widen
 from tegula.ir.types import BF16
 
@@ -67,7 +67,7 @@ class Repair:
             search.include(a.at(row).at(word, "i32"))
         return search.found()
 
-    def add_lost_products(self, given: Arguments) -> None:
+    def add_lost_products(self, given: DotArguments) -> None:
         code = given.c.code
         product = self.product
         is_needed = self.b_has_any | self._search_rows(given.a)

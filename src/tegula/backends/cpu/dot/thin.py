@@ -9,7 +9,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tegula.backends.cpu.code import Function, Term, Variable
-from tegula.backends.cpu.dot.products import Arguments, Extent, Product, Rows, blocks, even_spans, rounded_up, spans
+from tegula.backends.cpu.dot.products import (
+    DotArguments,
+    NeededSides,
+    Product,
+    Rows,
+    blocks,
+    even_spans,
+    rounded_up,
+    spans,
+)
 from tegula.backends.cpu.dot.sums import Sums, rows_in_registers
 from tegula.backends.cpu.elements.conversions import cast, kind_of
 from tegula.backends.cpu.machine import CACHE_LINE
@@ -33,7 +42,7 @@ class ThinProduct(Product):
     def block(self) -> tuple[int, int]:
         """The rows and columns of B that it reads at a time."""
 
-    def read(self, extent: Extent) -> tuple[Term, Term]:
+    def read(self, extent: NeededSides) -> tuple[Term, Term]:
         """How many rows and columns of B it reads. It always takes one step along K, to bring the addend to C."""
         rows, columns = self.block
         return _covering(extent.k, rows, self.k), _covering(extent.n, columns, self.n)
@@ -41,7 +50,7 @@ class ThinProduct(Product):
     def _load(self, pointer: Term) -> Term:
         return cast(pointer.code.load(pointer, kind_of(self.stored), self.lanes), self.stored, self.instruction.total)
 
-    def _following(self, given: Arguments, start: Term, total: Term) -> Rows | None:
+    def _following(self, given: DotArguments, start: Term, total: Term) -> Rows | None:
         """B's runs from `start` on. After the last come the first of the next dot."""
         if not given.ahead or given.ahead[0].row_bytes >= _LONG_RUN:
             return None
@@ -73,7 +82,7 @@ class RowProduct(ThinProduct):
     def describe(self) -> str:
         return f"{self.rows} rows by {self.vectors * self.lanes} columns in registers, {self.slab} rows of B at a time"
 
-    def write(self, code: Function, given: Arguments) -> None:
+    def write(self, code: Function, given: DotArguments) -> None:
         k, n = self.read(given.extent)
         for start, depth in blocks(spans(self.k, self.slab), k):
             following = self._following(given, start + depth, k)
@@ -125,7 +134,7 @@ class ColumnProduct(ThinProduct):
     def describe(self) -> str:
         return f"{self.rows} rows by {self.columns} columns in registers, with vectors along K"
 
-    def write(self, code: Function, given: Arguments) -> None:
+    def write(self, code: Function, given: DotArguments) -> None:
         _, n = self.read(given.extent)
         with code.loop(0, n, self.columns) as left:
             following = self._following(given, left + self.columns, n)
@@ -134,7 +143,7 @@ class ColumnProduct(ThinProduct):
                     self._store(given, (top + i) * self.n + left, _sum_each(partials))
 
     def _partial_sums(
-        self, given: Arguments, top: Term, rows: int, left: Term, following: Rows | None
+        self, given: DotArguments, top: Term, rows: int, left: Term, following: Rows | None
     ) -> list[list[Term]]:
         code = top.code
         size = self.stored.size
@@ -154,7 +163,7 @@ class ColumnProduct(ThinProduct):
                     code.prefetch(following.at(j, first * size))
         return [[total.get() for total in row] for row in sums]
 
-    def _store(self, given: Arguments, place: Term, products: Term) -> None:
+    def _store(self, given: DotArguments, place: Term, products: Term) -> None:
         code = place.code
 
         def added() -> Term:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from tegula.backends.cpu.code import BITS, Cell, Term, Variable
+from tegula.backends.cpu.code import BITS, MemoryCell, Term, Variable
 from tegula.backends.cpu.elements.conversions import narrow, widen
 from tegula.ir.nodes import Op
 
@@ -84,7 +84,7 @@ def is_run(addresses: Term, mask: Term, size: int) -> Term:
     return ~(addresses.differs(expected) & mask).any()
 
 
-def _update(cell: Cell, change: Callable[[Term], Term], order: str) -> Term:
+def _update(cell: MemoryCell, change: Callable[[Term], Term], order: str) -> Term:
     code = cell.pointer.code
     old = Variable(cell.get("monotonic"))
     with code.forever() as end:
@@ -113,7 +113,7 @@ def atomic(op: Op, pointers: Term, mask: Term, value: Term, lanes: int) -> Term:
     names = {"exchange": "xchg", "min": f"{sign}min", "max": f"{sign}max", "add": "fadd" if element.is_float else "add"}
 
     def apply(pointer: Term, operand: Term) -> Term:
-        cell = Cell(pointer, value.kind)
+        cell = MemoryCell(pointer, value.kind)
         if element.bits == 16 and op["kind"] in ("min", "max"):
             return _update(cell, partial(_extreme_16, op["kind"], operand), order)
         if element.bits == 16:
@@ -126,7 +126,7 @@ def atomic(op: Op, pointers: Term, mask: Term, value: Term, lanes: int) -> Term:
 
 def compare_exchange(op: Op, pointers: Term, live: Term, expected: Term, value: Term, lanes: int) -> Term:
     def apply(pointer: Term, wanted: Term, replacement: Term) -> Term:
-        return Cell(pointer, replacement.kind).compare_exchange(wanted, replacement, _ORDERS[op["order"]])
+        return MemoryCell(pointer, replacement.kind).compare_exchange(wanted, replacement, _ORDERS[op["order"]])
 
     terms = [pointers.spread(lanes), expected.bits, value.bits]
     old = pointers.code.each_lane(apply, terms, live, value.bits.like(0))

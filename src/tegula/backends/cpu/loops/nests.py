@@ -5,12 +5,12 @@ from typing import TypeAlias
 
 from tegula.backends.cpu.code import Term, Variable
 from tegula.backends.cpu.elements.conversions import kind_of
-from tegula.backends.cpu.loops.schedule import Step
-from tegula.backends.cpu.loops.scratch import Buffer
+from tegula.backends.cpu.loops.schedule import NestStep
+from tegula.backends.cpu.loops.scratch import ScratchArray
 from tegula.backends.cpu.loops.streams import Streams
 from tegula.backends.cpu.loops.sweeps import Sweep
 from tegula.backends.cpu.loops.tiles import Coordinate, Index, Point, Tiles
-from tegula.backends.cpu.loops.windows import Window
+from tegula.backends.cpu.loops.windows import NestWindow
 from tegula.ir.nodes import Op, Value
 
 # Runs an op's combining function on what came earlier and what came later.
@@ -35,16 +35,16 @@ def _variables(tiles: Tiles, values: Sequence[Value], lanes: int) -> list[Variab
     return [Variable(tiles.code.constant(0, kind_of(value.element)).spread(lanes)) for value in values]
 
 
-def _window(tiles: Tiles, op: Op, axis: int) -> Window:
+def _window(tiles: Tiles, op: Op, axis: int) -> NestWindow:
     """An index is usually less than a size that it is divided by, but seldom less than a constant.
 
     If that failed, the whole row would lose its plain part. So where it can, such an access tests each vector instead.
     """
-    return Window(tiles, op, [axis], unwraps_constants=tiles.usable_slope(op, axis) is None)
+    return NestWindow(tiles, op, [axis], unwraps_constants=tiles.usable_slope(op, axis) is None)
 
 
 class Nest:
-    def __init__(self, tiles: Tiles, step: Step, outputs: Mapping[Value, Buffer], combine: Combine) -> None:
+    def __init__(self, tiles: Tiles, step: NestStep, outputs: Mapping[Value, ScratchArray], combine: Combine) -> None:
         assert step.shape
         self.tiles = tiles
         self.step = step
@@ -123,7 +123,7 @@ class Nest:
                 self.tiles.scalars[value] = term
 
 
-def scan(tiles: Tiles, op: Op, outputs: Mapping[Value, Buffer], combine: Combine) -> None:
+def scan(tiles: Tiles, op: Op, outputs: Mapping[Value, ScratchArray], combine: Combine) -> None:
     code = tiles.code
     shape = op.operands[0].shape
     axis = op["axis"]

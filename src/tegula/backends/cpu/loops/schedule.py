@@ -26,7 +26,7 @@ _NESTED = ("load", "store", "atomic", "compare_exchange", "reduce", "gather", "r
 
 
 @dataclass(eq=False)
-class Step:
+class NestStep:
     ops: list[Op]
     shape: Shape | None  # what a nest runs over. None for an op that stands alone, as every scalar one does.
     # The axis along which its accesses are consecutive. Scratch memory is cheaper to stride than global memory.
@@ -110,8 +110,8 @@ class Scheduler:
         """What must exist for the values to be read."""
         return [leaf for value in values for leaf in self.leaves.get(value, (value,))]
 
-    def steps(self, region: Region) -> list[Step]:
-        steps: list[Step] = []  # last first
+    def steps(self, region: Region) -> list[NestStep]:
+        steps: list[NestStep] = []  # last first
         first_use: dict[Value, int] = {}
         for op in reversed(region.ops):
             if op.name == "assume" or (len(op.results) == 1 and op.result in self.leaves):
@@ -120,7 +120,7 @@ class Scheduler:
             place = self._place(own, steps, first_use)
             if place is None:
                 place = len(steps)
-                steps.append(Step([], own.shape))
+                steps.append(NestStep([], own.shape))
             step = steps[place]
             step.ops.insert(0, op)
             step.effectful += own.effectful
@@ -130,12 +130,12 @@ class Scheduler:
                 first_use[value] = max(place, first_use.get(value, 0))
         return steps[::-1]
 
-    def _alone(self, op: Op) -> Step:
+    def _alone(self, op: Op) -> NestStep:
         nested = (op.name in _NESTED or OPS[op.name].elementwise) and not is_view(op)
         # A gather runs over its indices, and reads its source anywhere.
         roaming = op.operands[:1] if op.name == "gather" else []
         direct = op.operands[len(roaming) :]
-        step = Step([op], (direct[0].shape or None) if nested else None)
+        step = NestStep([op], (direct[0].shape or None) if nested else None)
         uses = self.sources(op.reads())
         if step.shape:
             moved = {*roaming, *self.sources(value for value in op.operands if value in self.leaves)}
@@ -147,7 +147,7 @@ class Scheduler:
         step.axis = self._consecutive_axis(op)
         return step
 
-    def _place(self, own: Step, steps: list[Step], first_use: dict[Value, int]) -> int | None:
+    def _place(self, own: NestStep, steps: list[NestStep], first_use: dict[Value, int]) -> int | None:
         """The latest nest that the op can join."""
         (op,) = own.ops
         if own.shape is None:
@@ -168,7 +168,7 @@ class Scheduler:
                 break  # a dot may do loads of its own
         return best
 
-    def _conflicts(self, op: Op, step: Step) -> bool:
+    def _conflicts(self, op: Op, step: NestStep) -> bool:
         for other in step.effectful:
             if "other" in effects_of(op) | effects_of(other) or not is_access(other):
                 return True

@@ -12,7 +12,7 @@ MARGIN = 2048
 
 
 @dataclass(eq=False)
-class Buffer:
+class ScratchArray:
     offset: int
     size: int
     holder: Value | None = None
@@ -27,19 +27,19 @@ class Arena:
     """First fit, so that a program keeps coming back to the same few cache lines."""
 
     def __init__(self) -> None:
-        self._taken: list[Buffer] = []
+        self._taken: list[ScratchArray] = []
         self.extent = 0
 
-    def take(self, size: int) -> Buffer:
+    def take(self, size: int) -> ScratchArray:
         size += -size % CACHE_LINE
         offset = MARGIN
         for taken in sorted(self._taken, key=lambda buffer: buffer.offset):
             if taken.offset - offset >= size:
                 break
             offset = taken.offset + taken.size
-        self._taken.append(Buffer(offset, size))
+        self._taken.append(ScratchArray(offset, size))
         self.extent = max(self.extent, offset + size + MARGIN)
         return self._taken[-1]
 
-    def give_back(self, buffer: Buffer) -> None:
+    def give_back(self, buffer: ScratchArray) -> None:
         self._taken.remove(buffer)

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 
 from tegula.backends.cpu.code import Term, Variable
-from tegula.backends.cpu.loops.schedule import Step
+from tegula.backends.cpu.loops.schedule import NestStep
 from tegula.backends.cpu.loops.tiles import Tiles
 from tegula.backends.cpu.machine import CACHE_LINE
 from tegula.ir.nodes import Op
@@ -22,8 +22,8 @@ _LONGEST = 1 << 16  # elements. Longer rows would push each other out of the cac
 class Streams:
     """The accesses of one region that are worth prefetching."""
 
-    def __init__(self, tiles: Tiles, steps: Sequence[Step]) -> None:
-        self._hosted: dict[Step, list[Op]] = {}
+    def __init__(self, tiles: Tiles, steps: Sequence[NestStep]) -> None:
+        self._hosted: dict[NestStep, list[Op]] = {}
         self._places: dict[Op, tuple[Variable, Variable]] = {}  # the last address, and the guess at the next
         rows = [step for step in steps if step.shape and 64 <= max(step.shape) == math.prod(step.shape) <= _LONGEST]
         for step in rows:
@@ -42,7 +42,7 @@ class Streams:
             guess.set(address + address - last.get())
             last.set(address)
 
-    def prefetch(self, step: Step, column: Term, lanes: int) -> None:
+    def prefetch(self, step: NestStep, column: Term, lanes: int) -> None:
         for op in self._hosted.get(step, ()):
             size = op.operands[0].scalar.size
             level = 1 if math.prod(op.operands[0].shape) * size <= _SHORT else 2

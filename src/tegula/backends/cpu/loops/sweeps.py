@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from tegula.backends.cpu.code import Term
-from tegula.backends.cpu.loops.scratch import Buffer
+from tegula.backends.cpu.loops.scratch import ScratchArray
 from tegula.backends.cpu.loops.tiles import Coordinate, Point, Tiles
-from tegula.backends.cpu.loops.windows import Window, leading
+from tegula.backends.cpu.loops.windows import NestWindow, leading
 from tegula.ir.nodes import Value
 from tegula.ir.types import Shape
 from tegula.passes.analysis.polynomials import Polynomial
@@ -29,14 +29,14 @@ def power_of_two_within(number: int) -> int:
 
 class Sweep:
     def __init__(
-        self, tiles: Tiles, shape: Shape, axis: int | None = None, lanes: int = 0, windows: Sequence[Window] = ()
+        self, tiles: Tiles, shape: Shape, axis: int | None = None, lanes: int = 0, windows: Sequence[NestWindow] = ()
     ) -> None:
         self.tiles = tiles
         self.shape = shape
         self.axis = tiles.scheduler.innermost(shape) if axis is None else axis
         self.lanes = lanes or lanes_for(shape[self.axis], tiles.code.machine.lanes)
         self.windows = windows if self.lanes > 1 else ()
-        self.runs: list[Window] = []  # the accesses that are consecutive in the plain part
+        self.runs: list[NestWindow] = []  # the accesses that are consecutive in the plain part
         self.bounds: list[Polynomial] = []
         for window in self.windows:
             self.bounds += window.bounds or ()
@@ -86,7 +86,7 @@ class Sweep:
         with self.rows(corner) as row:
             self.across(row, body)
 
-    def describe(self, window: Window) -> str:
+    def describe(self, window: NestWindow) -> str:
         """How an access is done, for the explanation."""
         pointer, mask = window.op.operands[:2]
         stride = window.stride(self.axis)
@@ -116,7 +116,9 @@ class Sweep:
         return how + ("; masked throughout" if window.bounds is None else "; masked only at the edge")
 
 
-def copy(tiles: Tiles, value: Value, buffer: Buffer, shape: Shape | None = None, axis: int = 0, start: int = 0) -> None:
+def copy(
+    tiles: Tiles, value: Value, buffer: ScratchArray, shape: Shape | None = None, axis: int = 0, start: int = 0
+) -> None:
     """Writes a tile into a buffer of its own shape, or into a larger one from `start` along an axis."""
 
     def body(point: Point) -> None:

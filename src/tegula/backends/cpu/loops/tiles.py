@@ -11,7 +11,7 @@ from tegula.backends.cpu.elements.arithmetic import elementwise
 from tegula.backends.cpu.elements.conversions import constant, from_stored, kind_of, stored_kind, to_stored
 from tegula.backends.cpu.loops.leads import Lead
 from tegula.backends.cpu.loops.schedule import Scheduler
-from tegula.backends.cpu.loops.scratch import Arena, Buffer
+from tegula.backends.cpu.loops.scratch import Arena, ScratchArray
 from tegula.ir.location import Location
 from tegula.ir.nodes import Kernel, Op, Value
 from tegula.ir.types import Element, Shape
@@ -66,7 +66,7 @@ class Tiles:
         self.fuse = kernel.options.enable_fp_fusion
         self.parameters = kernel.parameters
         self.scalars: dict[Value, Term] = {}
-        self.buffers: dict[Value, Buffer] = {}
+        self.buffers: dict[Value, ScratchArray] = {}
         self.notes: list[tuple[Location, str]] = []
         self.zero = Coordinate(code.constant(0))
         self.true = code.constant(1, "i1")
@@ -78,7 +78,7 @@ class Tiles:
         """A single element."""
         return Point(tuple(map(Coordinate, index)), 1, self.true)
 
-    def pointer(self, buffer: Buffer) -> Term:
+    def pointer(self, buffer: ScratchArray) -> Term:
         return self.scratch.at(buffer.offset)
 
     def position(self, index: Index, shape: Shape) -> Coordinate:
@@ -134,7 +134,7 @@ class Tiles:
 
     # Scratch memory
 
-    def read(self, buffer: Buffer, element: Element, place: Coordinate, point: Point) -> Term:
+    def read(self, buffer: ScratchArray, element: Element, place: Coordinate, point: Point) -> Term:
         code = self.code
         kind = stored_kind(element)
         first, step = place
@@ -150,7 +150,7 @@ class Tiles:
         span = code.load(self.pointer(buffer).at(first + lowest, kind), kind, abs(step) * point.lanes)
         return from_stored(span.shuffle([lane * step - lowest for lane in range(point.lanes)]), element)
 
-    def write(self, buffer: Buffer, place: Coordinate, term: Term, point: Point) -> None:
+    def write(self, buffer: ScratchArray, place: Coordinate, term: Term, point: Point) -> None:
         term = to_stored(term).spread(point.lanes)
         live = point.live.spread(point.lanes)
         first, step = place

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from tegula.backends.cpu.code import Function, Term
 from tegula.backends.cpu.elements.conversions import stored_kind
-from tegula.backends.cpu.loops.schedule import Step
-from tegula.backends.cpu.loops.scratch import Buffer, size_of
+from tegula.backends.cpu.loops.schedule import NestStep
+from tegula.backends.cpu.loops.scratch import ScratchArray, size_of
 from tegula.backends.cpu.loops.tiles import Tiles
 from tegula.ir.nodes import Value
 
@@ -43,7 +43,9 @@ def _write_transposition(code: Function, kind: str, side: int, stride: int) -> N
 
 
 @contextmanager
-def turned_for(tiles: Tiles, step: Step, outputs: Mapping[Value, Buffer]) -> Iterator[Mapping[Value, Buffer]]:
+def turned_for(
+    tiles: Tiles, step: NestStep, outputs: Mapping[Value, ScratchArray]
+) -> Iterator[Mapping[Value, ScratchArray]]:
     """Lets a nest whose vectors run across its stored tiles work on transposed copies. It gives the outputs to write.
 
     The nest would otherwise gather and scatter them, an element at a time.
@@ -69,7 +71,7 @@ def turned_for(tiles: Tiles, step: Step, outputs: Mapping[Value, Buffer]) -> Ite
         tiles.arena.give_back(buffer)
 
 
-def _is_worth_turning(step: Step, stored_axis: int) -> bool:
+def _is_worth_turning(step: NestStep, stored_axis: int) -> bool:
     assert step.shape and step.axis is not None
     sides = (step.shape[step.axis], step.shape[stored_axis])
     is_matrix = math.prod(sides) == math.prod(step.shape)
@@ -77,7 +79,9 @@ def _is_worth_turning(step: Step, stored_axis: int) -> bool:
     return is_matrix and math.gcd(*sides) % LEAST_SQUARE == 0 and all(op.name != "reshape" for op in step.ops)
 
 
-def _transpose(tiles: Tiles, value: Value, source: Buffer, result: Buffer, source_axis: int, result_axis: int) -> None:
+def _transpose(
+    tiles: Tiles, value: Value, source: ScratchArray, result: ScratchArray, source_axis: int, result_axis: int
+) -> None:
     code = tiles.code
     kind = stored_kind(value.element)
     width = value.shape[source_axis]

@@ -18,7 +18,7 @@ from tegula.passes.analysis.polynomials import Atom, Polynomial
 _MOST_BITS = 128
 
 
-class Window:
+class NestWindow:
     """An access in the coordinates of a nest, which has axis `axes[i]` for the access's axis i.
 
     It is linear in the axes given as `along`, at least. What cannot be made so is None.

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tegula.backends.cpu import abi
-from tegula.backends.cpu.code import Cell, Field, Function, Global, Record, Term, Variable, routine
+from tegula.backends.cpu.code import Field, Function, Global, MemoryCell, StructPointer, Term, Variable, routine
 from tegula.backends.cpu.machine import CACHE_LINE
 from tegula.backends.cpu.pool.system import pthread
 
@@ -13,15 +13,15 @@ _KEY_STATE = Global("key_state", "i32")
 _ABSENT, _BEING_MADE, _MADE = range(3)
 
 
-class Area(Record):
+class Area(StructPointer):
     """The scratch memory itself starts on the next cache line."""
 
     capacity = Field("i64")
     job = Field("ptr")  # that the thread is running, if it shares one
 
 
-def failure_of(block: Term) -> Cell:
-    return Cell(block.at(abi.FAILURE), "i32")
+def failure_of(block: Term) -> MemoryCell:
+    return MemoryCell(block.at(abi.FAILURE), "i32")
 
 
 @routine(result="i64")

@@ -5,7 +5,7 @@ takes that in shrinking runs, and then helps with the others' shares. The caller
 left, so a program may wait for any earlier one.
 """
 
-from tegula.backends.cpu.code import Cell, Field, Function, Record, Term, Variable, routine
+from tegula.backends.cpu.code import Field, Function, MemoryCell, StructPointer, Term, Variable, routine
 from tegula.backends.cpu.machine import CACHE_LINE
 from tegula.backends.cpu.pool.areas import failure_of, run_programs
 from tegula.backends.cpu.pool.interruption import check_for_stop
@@ -15,7 +15,7 @@ _MOST_RUNS = 128  # in a share
 _SPINS = 2000  # before a thread that waits for the others gives way
 
 
-class Job(Record):
+class Job(StructPointer):
     kernel = Field("ptr")
     block = Field("ptr")
     scratch = Field("i64")
@@ -26,7 +26,7 @@ class Job(Record):
     active = Field("i32")  # how many of OpenMP's and the crew's threads are at work
 
 
-class Crew(Record):
+class Crew(StructPointer):
     started = Field("i64")  # programs
     hired = Field("i64")  # threads
     stalled_since = Field("i64")  # 0 if no program has been seen to wait since the last one started
@@ -50,7 +50,7 @@ def _drain_share(code: Function, job: Job, share: Term) -> None:
     start = share * even + share.at_most(longer_shares)
     size = (share < longer_shares).select(even + 1, even)
     shortest_run = (even // _MOST_RUNS).at_least(1)
-    counter = Cell(job.counters.get().at(share * CACHE_LINE), "i64")
+    counter = MemoryCell(job.counters.get().at(share * CACHE_LINE), "i64")
     with code.forever() as drained:
         taken = counter.get("monotonic")
         left = size - taken
@@ -70,7 +70,7 @@ def _drain_share(code: Function, job: Job, share: Term) -> None:
             run_programs(code, job.kernel.get(), block, job.scratch.get(), first, first + count, job)
 
 
-def await_threads(count: Cell, job: Job) -> None:
+def await_threads(count: MemoryCell, job: Job) -> None:
     """Waits until no thread is left in a count. The caller may be told to stop the launch meanwhile."""
     code = job.pointer.code
     spins = Variable(code.constant(0))
