@@ -16,7 +16,7 @@ from tegula.backends.cpu.code.storage import StructPointer
 from tegula.backends.cpu.code.terms import Operand, Term
 
 Parameter: TypeAlias = str | type[StructPointer]
-Argument: TypeAlias = "Operand | Record"
+Argument: TypeAlias = "Operand | StructPointer"
 Body: TypeAlias = Callable[..., Term | None]
 
 

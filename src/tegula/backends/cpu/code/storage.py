@@ -1,6 +1,6 @@
 """Places in memory that have a type: globals, and the fields of a record. Other threads may share them.
 
-    class Queue(Record):
+    class Queue(StructPointer):
         length = Field("i64")
 
     before = Queue(pointer).length.add(1, "monotonic")
