@@ -333,3 +333,17 @@ def test_workers_compile_and_a_cached_graph_runs_again():
 def test_exporting_to_cpp_is_refused():
     with pytest.raises(Exception, match="AOTInductor and Inductor's cpp_wrapper"):
         torch.compile(torch.sin, options={"cpp_wrapper": True})(randn(8))
+
+
+@triton.jit
+def external(x):
+    tl.store(x, tl.extern_elementwise("", "", [], {}, True))
+
+
+def test_a_part_that_is_missing_is_named_and_logs_no_traceback():
+    def step(x):
+        external[(1,)](y := x + 1)
+        return y
+
+    with pytest.raises(Exception, match="extern_elementwise"):
+        torch.compile(step)(torch.ones(4, device=DEVICE))

@@ -19,11 +19,13 @@ import torch.utils._device
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tegula.compat import hardware
+from tegula.compat.traced_cuda import redirect_tracer
 from tegula.errors import Unsupported
 from tegula.language import target_info
 
 _INSIDERS = ("torch", "tegula", "")  # generated launchers belong to no module
 _GPU = torch.device("cuda", 0)
+_OF_TENSORS = {"device": _GPU, "is_cuda": True, "is_cpu": False}
 _ON_HOST = WeakIdKeyDictionary()  # the tensors that the program has put on the CPU by name
 
 
@@ -52,9 +54,13 @@ _H100 = _Properties(
 )
 
 
+def _is_inside(namespace: dict[str, Any]) -> bool:
+    return namespace.get("__name__", "").partition(".")[0] in _INSIDERS
+
+
 def _caller_is_inside() -> bool:
     """About the caller of the function that calls this."""
-    return sys._getframe(2).f_globals.get("__name__", "").partition(".")[0] in _INSIDERS
+    return _is_inside(sys._getframe(2).f_globals)
 
 
 def _on_cpu(device: Any) -> Any:
@@ -164,18 +170,13 @@ def _redirect_tensors() -> None:
 
         return answer
 
-    def retyped(self: Any, dtype: Any = None, *arguments: Any, **keywords: Any) -> Any:
-        kind = dtype.replace("torch.cuda.", "torch.") if isinstance(dtype, str) else dtype
-        return real.type(self, kind, *arguments, **keywords)
-
-    tensor.type = retyped
     tensor.to = to
     tensor.cpu = cpu
     tensor.cuda = cuda
     tensor.pin_memory = lambda self, device=None: self
     tensor.record_stream = lambda self, stream: None
     tensor.get_device = pretending(real.get_device, 0)
-    for name, on_gpu in (("device", _GPU), ("is_cuda", True), ("is_cpu", False)):
+    for name, on_gpu in _OF_TENSORS.items():
         setattr(tensor, name, property(pretending(getattr(real, name).__get__, on_gpu)))
 
 
@@ -184,6 +185,7 @@ def _redirect_autocast() -> None:
     start = torch.autocast.__init__
     is_enabled = torch.is_autocast_enabled
 
+    @wraps(start)  # the tracer of torch.compile reads the signature
     def init(self: Any, device_type: str, dtype: Any = None, *arguments: Any, **keywords: Any) -> None:
         if device_type == "cuda" and dtype is None and not is_enabled("cpu"):
             dtype = torch.float16
@@ -264,7 +266,7 @@ _CUDA = {
     **dict.fromkeys(("is_available", "is_bf16_supported", "is_initialized", "is_tf32_supported"), _answer(True)),
     **{name: _refusing(f"torch.cuda.{name}") for name in _NEEDS_GPU.split()},
     **{name: getattr(torch, name) for name in dir(torch.cuda) if name.endswith("Tensor") and hasattr(torch, name)},
-    **dict.fromkeys(("device", "device_of", "stream"), _answer(nullcontext())),
+    **dict.fromkeys(("device", "device_of", "stream"), lambda *arguments, **keywords: nullcontext()),
     **dict.fromkeys(("current_stream", "default_stream"), _answer(_Stream())),
     "Event": _Event,
     "Stream": _Stream,
@@ -313,3 +315,4 @@ def redirect_cuda() -> None:
     _redirect_factories()
     _redirect_tensors()
     _redirect_autocast()
+    redirect_tracer(_OF_TENSORS, _CUDA, _is_inside)

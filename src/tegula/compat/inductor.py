@@ -4,22 +4,23 @@
 - It copies a user's kernel as text, and knows the names that the kernel needs by Triton's classes and modules.
 - Its tuner lets the trials of a user's kernel change the arguments, where Tegula's own tuner does not.
 - It writes a template to one file for its workers and to another for itself, which would each be compiled.
+- It logs a traceback for each configuration of a kernel that has a mistake.
 - AOTInductor takes the machine code away to launch it from C++, which is refused.
 """
 
+import logging
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from importlib.abc import MetaPathFinder
-from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
 from tegula import language
+from tegula.compat.imports import Changes, change_on_import
 from tegula.compat.standalone import standalone_source
-from tegula.errors import DeviceError, TegulaError
+from tegula.errors import CompilationError, DeviceError, TegulaError
 from tegula.language.source import SourceFunction
 from tegula.runtime import tracers
 from tegula.runtime.descriptors import TensorDescriptor
@@ -86,6 +87,16 @@ def _name_the_workers_file(kernel: SourceFunction) -> None:
             function.file = workers
 
 
+def _without_traceback(record: logging.LogRecord) -> bool:
+    """Inductor logs a mistake in a kernel with the whole source and both compilers' frames. Its message says it all."""
+    error = record.exc_info[1] if record.exc_info else None
+    if isinstance(error, CompilationError):
+        record.msg = str(error)
+        record.args = ()
+        record.exc_info = None
+    return True
+
+
 def _change_tuner(module: ModuleType) -> None:
     generate_launcher = module.CompileResult._gen_launcher_code
     bench = module.CachingAutotuner.bench
@@ -110,6 +121,7 @@ def _change_tuner(module: ModuleType) -> None:
             for storage, copy in zip(storages, copies, strict=True):
                 storage.copy_(copy)
 
+    module.log.addFilter(_without_traceback)
     module.CompileResult._gen_launcher_code = generate_with_language
     module.CachingAutotuner._precompile_config = precompile_as_workers_do
     module.CachingAutotuner.bench = bench_and_restore
@@ -128,34 +140,17 @@ def _refuse_in_constructor(name: str, module: ModuleType) -> None:
     getattr(module, name).__init__ = _refuse_late_alias
 
 
-_CHANGES: dict[str, Callable[[ModuleType], None]] = {
+_CHANGES: Changes = {
     "torch._higher_order_ops.triton_kernel_wrap": _replace_write_analysis,
     "torch._inductor.codegen.wrapper": _change_code_generator,
     "torch._inductor.runtime.triton_heuristics": _change_tuner,
 }
 
 # Only for a PyTorch that has missed the alias. A GPU's graph reaches the first class, and a CPU's the second.
-_REFUSALS: dict[str, Callable[[ModuleType], None]] = {
+_REFUSALS: Changes = {
     "torch._inductor.exc": partial(_refuse_in_constructor, "TritonMissing"),
     "torch._inductor.codegen.triton": partial(_refuse_in_constructor, "TritonScheduling"),
 }
-
-
-class _Changer(MetaPathFinder):
-    def __init__(self, changes: Mapping[str, Callable[[ModuleType], None]]) -> None:
-        self.changes = changes
-
-    def find_spec(self, fullname: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(fullname, path) if fullname in self.changes else None
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_change(module: ModuleType) -> None:
-                execute(module)
-                self.changes[fullname](module)
-
-            vars(spec.loader)["exec_module"] = execute_and_change
-        return spec
 
 
 def _load_before_forking() -> None:
@@ -173,8 +168,4 @@ def adapt_pytorch() -> None:
     _load_before_forking()
     probe = getattr(sys.modules.get("torch.utils._triton"), "has_triton_package", None)
     is_late = probe is not None and probe.cache_info().currsize > 0 and not probe()
-    changes = _REFUSALS if is_late else _CHANGES
-    sys.meta_path.insert(0, _Changer(changes))
-    for name, change in changes.items():
-        if module := sys.modules.get(name):
-            change(module)
+    change_on_import(_REFUSALS if is_late else _CHANGES)
