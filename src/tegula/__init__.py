@@ -3,7 +3,8 @@
 import importlib
 from typing import Any
 
-from tegula import requirements  # noqa: F401  (first, since it refuses a Python on which the rest would crash)
+# First, since `requirements` refuses a Python on which the rest would crash.
+from tegula import migration, requirements  # noqa: F401
 from tegula.errors import (
     CompilationError,
     DeviceError,
@@ -29,6 +30,8 @@ from tegula.runtime.precompiled import compile, load
 from tegula.runtime.profiler import profile
 from tegula.runtime.tuning.autotuner import autotune
 from tegula.version import VERSION
+
+migration.install()
 
 __version__ = VERSION
 __all__ = [

@@ -1,6 +1,7 @@
 """Products and the softmax of matrices that store only some of their square blocks."""
 
 import numbers
+from functools import partial
 from typing import Any
 
 from tegula.errors import OptionError
@@ -20,13 +21,16 @@ class _BoundOp:
         self.options = options
         self._tables = tables_of(options.sparsity)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.options,)
-
 
 class _Matmul(_BoundOp):
     def __call__(self, a: Any, b: Any, *, config: Any = None) -> Any:
         return call(SPARSE_MATMUL, (a, b), self.options if config is None else self.options._replace(config=config))[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As the call that made it, which names nothing that may move."""
+        settings = self.options._asdict()
+        sparsity = settings.pop("sparsity")
+        return partial(matmul, **settings), (sparsity.present(), sparsity.block)
 
 
 class _Softmax(_BoundOp):
@@ -36,6 +40,10 @@ class _Softmax(_BoundOp):
         config = self.options.config if config is None else config
         options = SoftmaxOptions(self.options.sparsity, float(scale), bool(is_causal), config)
         return call(SPARSE_SOFTMAX, (a,), options)[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        sparsity = self.options.sparsity
+        return partial(softmax, config=self.options.config), (sparsity.present(), sparsity.block)
 
 
 def matmul(

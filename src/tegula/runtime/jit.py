@@ -106,6 +106,11 @@ class JITFunction(SourceFunction, KernelInterface):
         kept = {name: getattr(self, name) for name in ("fn", "__name__", "__module__", "arg_names", "params")}
         return kept | {"_replacement": self.src}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["fn"] is not None and "_versions" not in state:  # the first release kept no source
+            JITFunction.__init__(self, state["fn"])
+        vars(self).update(state)
+
     @property
     def cache_key(self) -> str:
         """For Triton's clients, which key their own caches on it. Tegula's is keyed on IR."""

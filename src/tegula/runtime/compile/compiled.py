@@ -101,6 +101,14 @@ class CompiledKernel:
 
         return from_bytes, (to_bytes(self),)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The first release pickled the attributes. `replace` gives a record the fields that it has gained since."""
+        stored = state["program"]
+        program = Program(replace(stored.listing, options=replace(stored.listing.options)))
+        program.artifacts.values.update(stored.artifacts.values)
+        given = program, state["slots"], state["target"], state["variation"]
+        CompiledKernel.__init__(self, *given, from_text=state["from_text"])
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledKernel":
         return self  # nothing about it can be changed
 
