@@ -59,6 +59,19 @@ class JITFunction(SourceFunction, KernelInterface):
         self.noinline = noinline
         self.launch_metadata = launch_metadata
 
+    @property
+    def debug(self) -> bool | None:
+        return vars(self).get("debug")
+
+    @debug.setter
+    def debug(self, debug: bool | None) -> None:
+        vars(self)["debug"] = debug
+        self._forget_launches()
+
+    def _forget_launches(self) -> None:
+        if dispatcher := vars(self).pop("_dispatcher", None):
+            dispatcher.retire()
+
     @cached_property
     def _translations(self) -> Translations:
         return Translations()
@@ -173,6 +186,7 @@ class JITFunction(SourceFunction, KernelInterface):
 
     def _unsafe_update_src(self, new_src: str) -> None:
         """Triton's way to give a kernel generated text. As there, kernels that have inlined the old text keep it."""
+        self._forget_launches()
         self.replace_source(new_src)
         forget_description(self)
 

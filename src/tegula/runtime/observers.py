@@ -32,17 +32,19 @@ class Observer:
 class _State:
     """What a launch depends on besides its arguments. `mode` is in every launch key."""
 
-    __slots__ = ("host", "mode", "observers")
+    __slots__ = ("host", "mode", "native_mode", "observers")
 
     def __init__(self) -> None:
         self.host: Device | None = None  # where host arrays run, if not on the CPU
         self.observers: tuple[tuple[Observer, int | None], ...] = ()  # each with the one thread that it watches
         self.mode: Any = None
+        self.native_mode: list[Any] = [None]  # native code reads a list's item more quickly than an attribute
 
     def change(self, **parts: Any) -> None:
         for name, part in parts.items():
             setattr(self, name, part)
         self.mode = OBSERVED if self.observers else self.host
+        self.native_mode[0] = self.mode
 
 
 OBSERVED = "observed"  # nothing is remembered in this mode, so every launch takes the route that reports it

@@ -25,6 +25,8 @@ _IGNORED = frozenset(
     num_buffers_warp_spec num_consumer_groups num_threads ptx_options ptx_version reg_dec_producer reg_inc_consumer
     clc fpsan_homomorphic_casts min_shared_mem sched4reg stream warp_size waves_per_eu""".split()  # noqa: SIM905
 )
+DEBUG_VARIABLE = "TRITON_DEBUG"
+FUSION_VARIABLE = "TRITON_DEFAULT_FP_FUSION"
 _SETTINGS = frozenset({"default_dot_input_precision", "sanitize_overflow"})
 
 
@@ -62,8 +64,8 @@ def options_and_settings(
     kernel: Any, signature: Mapping[str, Specialised], keywords: Mapping[str, Any], *, is_interpreted: bool
 ) -> tuple[Options, Settings]:
     """What the back end and the front end are told about a launch of a `JITFunction`."""
-    is_debugged = bool(kernel.debug) or is_set("TRITON_DEBUG", "0")
-    defaults = {"debug": is_debugged or is_interpreted, "enable_fp_fusion": is_set("TRITON_DEFAULT_FP_FUSION", "1")}
+    is_debugged = bool(kernel.debug) or is_set(DEBUG_VARIABLE, "0")
+    defaults = {"debug": is_debugged or is_interpreted, "enable_fp_fusion": is_set(FUSION_VARIABLE, "1")}
     for name in OPTIONS.intersection(signature):  # a constexpr called num_warps is the option too
         given = signature[name]
         if isinstance(given, Constant) and name.startswith("num_"):

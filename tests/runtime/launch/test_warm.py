@@ -325,6 +325,38 @@ def test_a_first_launch_on_a_gpu_loads_no_llvm(run_script):
     assert run_script(script) == "1 False"
 
 
+def tuned(kernel):
+    return tegula.autotune([tegula.Config({})], [])(kernel)
+
+
+@pytest.mark.parametrize("wrap", [lambda kernel: kernel, tuned], ids=["bare", "tuned"])
+def test_a_warm_launch_follows_the_settings_and_the_source(wrap, monkeypatch):
+    kernel, out = tegula.jit(put), np.zeros(1)
+    wrapped = wrap(kernel)
+
+    def warmed():
+        """A launch that is kept, as in a loop."""
+        for _ in range(WARM_UP):
+            wrapped[(1,)](out, 7)
+        return partial(wrapped[(1,)], out, 7)
+
+    for variable, value, option in ("TRITON_DEBUG", 1, "debug"), ("TRITON_DEFAULT_FP_FUSION", 0, "enable_fp_fusion"):
+        launch = warmed()
+        with monkeypatch.context() as patch:
+            patch.setenv(variable, str(value))
+            assert getattr(launch().metadata, option) == value
+        assert getattr(launch().metadata, option) != value
+    kernel.debug = True
+    assert launch().metadata.debug
+    kernel.debug = False
+    launch = warmed()
+    for value in 8, 9:
+        kernel._unsafe_update_src(f"def put(out, value):\n    tl.store(out, {value})\n")
+        for _ in range(WARM_UP):
+            launch()
+            assert out[0] == value
+
+
 def test_a_descriptor_is_read_afresh_on_every_launch():
     kernel, x = tegula.jit(copy_block), torch.arange(1.0, 17).view(4, 4)
     source = TensorDescriptor.from_tensor(x, [4, 4])

@@ -36,6 +36,7 @@ class Dispatcher:
     ) -> None:
         self.name = name
         self._plan = plan
+        self._is_retired = False
         self._defaults = {each.name: each.default for each in parameters}
         roles = [CONSTANT if each.is_constexpr else ARGUMENT for each in parameters]
         self.table = warm.Table(self._defaults, roles, split, self._miss)
@@ -80,10 +81,10 @@ class Dispatcher:
                 launch.run_observed()
             else:
                 launch.run(in_python=self.launch == self._launch_in_full)
-        if mode is not OBSERVED and _may_repeat(plan, launch):
+        if mode is not OBSERVED and not self._is_retired and _may_repeat(plan, launch):
             if self.launch == self._launch_in_full:
                 self.launch = self._warm_up
-            elif key is not None and key[2] is mode:  # another thread may have changed it since the key was read
+            elif key is not None and key[1] is mode:  # another thread may have changed it since the key was read
                 self._remember(key, plan, launch)
         return launch.compiled
 
@@ -101,6 +102,11 @@ class Dispatcher:
             chosen=(),
         )
         self.table.remember(key, decision.packed())
+
+    def retire(self) -> None:
+        """The kernel has changed and has a new dispatcher, but somebody may have kept a `kernel[grid]` of this one."""
+        self._is_retired = True
+        self.table.clear()
 
     def recall(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> warm.Decision | None:
         """What the warm route would repeat for this call."""

@@ -11,6 +11,8 @@ and the numbers are x's address and 48. A key has no meaning of its own, and the
 other value is first split into those by a Python function.
 """
 
+import os
+
 import numpy as np
 
 from tegula.driver.buffers import Buffer
@@ -32,6 +34,7 @@ from tegula.runtime.arrays import ArrayView, Exchange, adapter_for, numpy_storag
 from tegula.runtime.descriptors import TensorDescriptor
 from tegula.runtime.devices import ENVIRONMENT, INTERPRET
 from tegula.runtime.observers import STATE
+from tegula.runtime.options import DEBUG_VARIABLE, FUSION_VARIABLE
 
 # A value's role says how much of it counts. The first two are also the values of `is_constexpr`.
 ARGUMENT = 0  # what a kernel is specialised on
@@ -45,6 +48,9 @@ _MOST_AXES = 64
 _STACK_WORDS = _MOST_WORDS + 256
 _FIELDS = 8
 WORDS = _FIELDS + 5 * _STACK_WORDS  # of a `Reading` with its stacks
+
+_DEBUG = os.environ.encodekey(DEBUG_VARIABLE)
+_FUSION = os.environ.encodekey(FUSION_VARIABLE)
 
 _TO_SPLIT, _SYMBOL, _TUPLE, _NDARRAY, _MEMORY = range(5)
 _WRITABLE_AND_ALIGNED = 0x500  # among NumPy's flags
@@ -117,16 +123,22 @@ def push(stack: Word, item: Word) -> Word:
     return item
 
 
-def begin(reading: Reading, split: Word) -> Word:
-    """Starts with what a launch depends on besides its values. `end` must follow, whatever the result."""
+def begin(reading: Reading, split: Word) -> None:
+    """Starts with what a launch depends on besides its values. `end` must follow."""
     stacks: Word = reading
     for index in range(5):
         stacks[index] = stacks + 8 * (_FIELDS + index * _STACK_WORDS)
         stacks[index][0] = 0
     reading.split = split
     reading.latest_class = 0
-    push(reading.objects, new_reference(python.PyDict_GetItemWithError(id(ENVIRONMENT), id(INTERPRET)) or id(None)))
-    return push(reading.objects, python.PyObject_GetAttr(id(STATE), id("mode")))
+    push(reading.objects, new_reference(python.PyList_GetItem(id(STATE.native_mode), 0)))
+    _read_variable(reading, id(INTERPRET))
+    _read_variable(reading, id(_DEBUG))
+    _read_variable(reading, id(_FUSION))
+
+
+def _read_variable(reading: Reading, name: Word) -> None:
+    push(reading.objects, new_reference(python.PyDict_GetItemWithError(id(ENVIRONMENT), name) or id(None)))
 
 
 def end(stacks: Word) -> None:
@@ -136,7 +148,7 @@ def end(stacks: Word) -> None:
 
 
 def key_of(reading: Reading) -> Word:
-    """A new tuple of the words as bytes, the environment's TEGULA_INTERPRET, the mode, and the other objects."""
+    """A new tuple of the words as bytes, the mode, and the other objects."""
     objects = reading.objects
     words = python.PyBytes_FromStringAndSize(reading.words + 8, 8 * reading.words[0])
     key = words and python.PyTuple_New(1 + objects[0])

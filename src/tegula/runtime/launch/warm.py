@@ -159,8 +159,8 @@ def look_up(self: Word, given: Word, count: Word) -> Word:
     _unpack(unpacked, given[0], given[1])
     reading = room(WORDS)
     values = room(table.names[LENGTH])
-    is_read = begin(reading, table.split) and _read_call(table, reading, values, unpacked)
-    entry = _find(table, reading, is_read)
+    begin(reading, table.split)
+    entry = _find(table, reading, _read_call(table, reading, values, unpacked))
     end(reading)
     return entry
 
@@ -168,7 +168,8 @@ def look_up(self: Word, given: Word, count: Word) -> Word:
 def operands(self: Word, arrays: Word, count: Word) -> Word:
     """Gives a list of the arrays' addresses, with 0 for None, and then their key. Or None, if it cannot read them."""
     reading: Reading = room(WORDS)
-    is_read = begin(reading, 0)
+    begin(reading, 0)
+    is_read = True
     numbers = reading.numbers
     for index in range(count):
         is_read = is_read and read(reading, arrays[index], OPERAND)
@@ -216,10 +217,10 @@ def _launch(table: Table, split: Word, grid: Word, unpacked: _Call) -> Word:
     """A new reference to the compiled kernel. Otherwise either the call's `entry` or an error is set."""
     reading: Reading = room(WORDS)
     values = room(table.names[LENGTH])
-    has_begun = begin(reading, split)
+    begin(reading, split)
     for _ in range(FIRST_ARGUMENT):
         push(reading.numbers, 0)  # for the grid's sides and the stream
-    entry = _find(table, reading, has_begun and _read_call(table, reading, values, unpacked))
+    entry = _find(table, reading, _read_call(table, reading, values, unpacked))
     decision = entry and entry[ITEMS + 1] != id(None) and state_of(entry[ITEMS + 1])
     result = 0
     unpacked.entry = 0
