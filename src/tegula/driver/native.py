@@ -20,6 +20,7 @@ import ctypes
 import functools
 import inspect
 import itertools
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
@@ -119,28 +120,43 @@ def _method(function: Native) -> Any:
     flags = _METH_FASTCALL | (_METH_KEYWORDS if function.__code__.co_argcount > 3 else 0)
     # The functions that a module lists share their callees, which are then compiled only once.
     entries = function.__globals__.get("NATIVE_ENTRIES", (function,))
-    return _immortal(words([_word_for(_immortal(name)), _addresses_of(entries)[_symbol(function)], flags, 0]))
+    return _immortal(words([_word_for(_immortal(name)), _addresses_of(entries)[symbol_of(function)], flags, 0]))
 
 
 @functools.cache
 def _addresses_of(entries: tuple[Native, ...]) -> dict[str, int]:
     """Compiles and loads native functions, with all that they call."""
-    module = NativeModule(*entries)
-    objects = {f"object.{number}": id(each) for number, each in enumerate(_immortal(module.objects))}
-    return load("launcher", module.text, module.symbols, objects)
+
+    def translate() -> tuple[str, Iterable[str]]:
+        module = NativeModule(*entries)
+        return module.text, module.objects
+
+    symbols = list(map(symbol_of, entries))
+    source = inspect.getsource(sys.modules[entries[0].__module__])  # which need not be Tegula's
+    return load("launcher", f"{symbols} {source}", translate, symbols)
 
 
-def load(name: str, text: str, exports: Iterable[str], imports: dict[str, int]) -> dict[str, int]:
-    """Loads LLVM IR, by way of the disk cache, and gives the address of each export."""
+def load(
+    name: str, key: str, translate: Callable[[], tuple[str, Iterable[str]]], exports: Iterable[str]
+) -> dict[str, int]:
+    """Loads code by way of the disk cache, and gives the address of each export.
+
+    `translate` gives its LLVM IR and its objects, as a `NativeModule` has them. That takes longer than loading does.
+    """
     from tegula.backends.cpu import host_identity
     from tegula.backends.cpu.machine import host_machine
     from tegula.backends.cpu.native import link, object_code
 
-    path = cache.path_of("artifact", name, f"{host_identity()} {text}")
+    path = cache.path_of("artifact", name, f"{cache.compiler_digest()} {host_identity()} {sys.version} {key}")
     artifact = cache.read(path, Artifact)
     if artifact is None:
-        artifact = Artifact("cpu", name, object_code(text, host_machine()), ())
+        text, objects = translate()
+        artifact = Artifact("cpu", name, object_code(text, host_machine()), (), messages=tuple(objects))
         cache.write(path, artifact)
+    imports = {}
+    for number, described in enumerate(artifact.messages):
+        module, _, expression = described.partition(":")
+        imports[f"object.{number}"] = id(_immortal(eval(expression, vars(sys.modules[module]))))
     return link(artifact.code, exports, imports)
 
 
@@ -154,8 +170,7 @@ class NativeModule:
     """The LLVM IR of native functions and their callees. It refers to each of `objects` as `object.<number>`."""
 
     def __init__(self, *entries: Native) -> None:
-        self.symbols = list(map(_symbol, entries))
-        self.objects: list[Any] = []
+        self.objects: list[str] = []  # each as `module:expression`
         self._functions = list(entries)
         self._declarations: set[str] = set()
         self._lines: list[str] = []
@@ -171,7 +186,7 @@ class NativeModule:
         self._records = {each.arg: each.annotation for each in definition.args.args}
         parameters = ", ".join(f"i64 %given.{name}" for name in self._records)
         inline = "alwaysinline" if linkage and _is_tiny(definition) else ""
-        self._lines.append(f'define {linkage} i64 @"{_symbol(function)}"({parameters}) {inline} nounwind {{')
+        self._lines.append(f'define {linkage} i64 @"{symbol_of(function)}"({parameters}) {inline} nounwind {{')
         self._lines += [f"%{name} = alloca i64" for name in self._variables]
         self._lines += [f"store i64 %given.{name}, ptr %{name}" for name in self._records]
         self._block(definition.body)
@@ -261,7 +276,7 @@ class NativeModule:
                 return self._select(first, rest, first)
             case ast.Call(ast.Name("id"), [value]):
                 symbol = f"@object.{len(self.objects)}"
-                self.objects.append(eval(ast.unparse(value), self._globals))
+                self.objects.append(f"{self._globals['__name__']}:{ast.unparse(value)}")
                 self._declarations.add(f"{symbol} = external global i8")
                 return f"ptrtoint (ptr {symbol} to i64)"
             case ast.Call(callee, arguments, []):
@@ -278,7 +293,7 @@ class NativeModule:
         if inspect.isfunction(named):
             if named not in self._functions:
                 self._functions.append(named)
-            return self._emit(f'call i64 @"{_symbol(named)}"({arguments})')
+            return self._emit(f'call i64 @"{symbol_of(named)}"({arguments})')
         return self._chain(self._word(callee), "inttoptr i64 {} to ptr", f"call i64 {{}}({arguments})")
 
     def _place(self, node: ast.expr) -> str:
@@ -319,7 +334,7 @@ def _is_tiny(definition: ast.FunctionDef) -> bool:
     return len(definition.body) <= _MOST_INLINED_STATEMENTS and not reserves
 
 
-def _symbol(function: Native) -> str:
+def symbol_of(function: Native) -> str:
     return f"{function.__module__}.{function.__name__}"
 
 

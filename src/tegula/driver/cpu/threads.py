@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from tegula.backends.cpu.machine import host_machine
 from tegula.backends.cpu.pool import pool_text
-from tegula.driver.native import NativeModule, Word, load, python
+from tegula.driver.native import NativeModule, Word, load, python, symbol_of
 from tegula.errors import DeviceError
 
 _FUNCTIONS = ("tegula_run", "tegula_poll")
@@ -52,6 +52,11 @@ def _handle_signals() -> Word:
     return raised
 
 
+def _translate() -> tuple[str, list[str]]:
+    signals = NativeModule(_handle_signals)
+    return f"{pool_text(host_machine())}\n{signals.text}", signals.objects
+
+
 class Threads:
     def __init__(self) -> None:
         self._chosen: int | None = None
@@ -79,10 +84,7 @@ class Threads:
         """The addresses of the pool's functions, which the first call loads."""
         with self._lock:
             if not self._addresses:
-                signals = NativeModule(_handle_signals)
-                text = f"{pool_text(host_machine())}\n{signals.text}"
-                addresses = load("pool", text, [*_EXPORTS, *signals.symbols], {})
-                self._addresses = addresses | {"handle_signals": addresses[signals.symbols[0]]}
+                self._addresses = load("pool", "", _translate, [*_EXPORTS, symbol_of(_handle_signals)])
         self._configure()
         return {name: self._addresses[name] for name in _FUNCTIONS}
 
@@ -104,7 +106,7 @@ class Threads:
             ("tegula_openmp_number", openmp and openmp.omp_get_thread_num),
             ("tegula_openmp", openmp and openmp.GOMP_parallel),
             ("tegula_openmp_threads", openmp.omp_get_max_threads if openmp and follows else None),
-            ("tegula_interrupted", self._addresses["handle_signals"]),
+            ("tegula_interrupted", self._addresses[symbol_of(_handle_signals)]),
             ("tegula_interruptible_thread", threading.main_thread().ident),  # Python handles signals on no other
         ):
             ctypes.c_void_p.from_address(self._addresses[name]).value = ctypes.cast(function, ctypes.c_void_p).value  # type: ignore[arg-type]
