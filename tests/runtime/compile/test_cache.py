@@ -74,7 +74,7 @@ def test_sixteen_processes_share_an_empty_cache(run_script):
         print(*{os.waitstatus_to_exitcode(os.wait()[1]) for _ in range(16)})
         print(*sorted(name.rpartition(".")[2] for name in os.listdir(os.environ["TEGULA_CACHE_DIR"])))
     """)
-    assert printed.split() == ["16", *["artifact"] * 5, "tuning"]  # three are the pool's and the launcher's
+    assert printed.split() == ["16", *["artifact"] * 4, "tuning"]  # two are the pool's and the launcher's
 
 
 def test_a_second_process_generates_no_machine_code(run_script):
@@ -89,7 +89,7 @@ def test_a_second_process_generates_no_machine_code(run_script):
         tegula.jit(put)[(1,)](out := np.zeros(1, np.int32), 7)
         print(out[0], len(modules))
     """
-    assert [run_script(script) for _ in range(2)] == ["7 4", "7 0"]
+    assert [run_script(script) for _ in range(2)] == ["7 2", "7 0"]
 
 
 def test_the_least_recently_used_entries_go_first(monkeypatch):
