@@ -48,6 +48,7 @@ def check_names():
     spec = find_spec("triton.language.extra.libdevice")
     spec.loader.exec_module(copy := module_from_spec(spec))
     assert copy.rsqrt is rsqrt
+    assert all(getattr(tl, name).__doc__ for name in tegula.language.__all__)
     assert {"do_bench", "cache_results"} <= inspect.signature(triton.autotune).parameters.keys()
     assert inspect.signature(tl.core.view).parameters and "cpu" in triton.backends.backends
     assert driver.active.get_current_target().backend in ("cpu", "cuda")

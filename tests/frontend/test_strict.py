@@ -59,6 +59,12 @@ def test_an_extension_is_refused_only_when_strict(kernel_with, monkeypatch, code
     assert f"Triton refuses {message}" in str(caught.value)
 
 
+def test_twelve_warps_are_refused(kernel_with, monkeypatch):
+    monkeypatch.setenv("TEGULA_STRICT", "sm_90a")
+    with pytest.raises(tegula.CompilationError, match="Triton refuses num_warps=12"):
+        kernel_with("pass")[(1,)](np.zeros(1, np.float32), 2, num_warps=12)
+
+
 def test_a_kernel_runs_on_the_cpu_only_if_it_compiles_for_the_gpu(kernel_with, monkeypatch):
     monkeypatch.setenv("TEGULA_STRICT", "sm_90a")
     code = "while (m := n - 1) > 0: n = m|t = tl.dot(t * 0, t) + tl.sort(f)|tl.store(p, t.max())"

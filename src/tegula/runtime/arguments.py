@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tegula import language
-from tegula.errors import LaunchError, ShapeError
+from tegula.errors import LaunchError, ShapeError, lacking
 from tegula.frontend.signature import Constant, Descriptor, Dynamic, Specialised, Tuple
 from tegula.ir.nodes import Facts
 from tegula.ir.types import F32, I1, I32, I64, U64, Element, Pointer, Scalar
@@ -26,6 +26,10 @@ WIDE = 1 << 31  # the number of elements from which offsets need 64 bits
 IS_ONE, MULTIPLE_OF_16, NEGATIVE, FITS_INT32, MAY_BE_ADDRESS = (1 << bit for bit in range(5))  # an integer's traits
 
 
+class TooLarge(LaunchError, OverflowError):
+    """Also an OverflowError, as in Triton."""
+
+
 class _Missing:
     def __repr__(self) -> str:
         return "<missing>"
@@ -34,6 +38,7 @@ class _Missing:
 MISSING: Any = _Missing()
 
 
+@lacking("annotation_type is_const")
 @dataclass(frozen=True)
 class KernelParameter:
     """The names of the attributes are Triton's, which its clients read."""
@@ -156,7 +161,7 @@ class Arguments:
         elif element is None:
             element = integer_type(int(value)) if integral else F32
         if element is None:
-            raise LaunchError(f"argument {name!r} does not fit in 64 bits")
+            raise TooLarge(f"argument {name!r} does not fit in 64 bits")
         if isinstance(element, Pointer):
             raise LaunchError(f"argument {name!r} is the number {value}, but its parameter takes an array")
         if element.is_float or element is I1:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NoReturn
 
-from tegula.errors import CompilationError, TegulaError
+from tegula.errors import CompilationError, TegulaError, lacking
 from tegula.frontend.signature import Constant, Specialised, Tuple
 from tegula.language.source import SourceFunction
 from tegula.locks import Once
@@ -37,6 +37,11 @@ def _constants_in(argument: Specialised) -> Any:
     return argument.value if isinstance(argument, Constant) else None
 
 
+@lacking(
+    """ASTSource CompiledKernel _call_hook _do_compile _fn_name _get_src _hash_lock _pack_args _repr _set_src _src
+    binder cache create_binder def_file_col_number def_file_line_number device_caches file_name hash is_gluon kernel
+    module parse raw_src starting_line_number type version"""
+)
 class JITFunction(SourceFunction, KernelInterface):
     used_global_vals = None  # Triton's record of the globals that it read. Inductor saves it, clears it and restores it
 

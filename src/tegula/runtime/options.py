@@ -80,4 +80,9 @@ def options_and_settings(
     checks_overflow = bool(wants_overflow_checks and options.debug and not options.wide_offsets)
     precision = keywords.get("default_dot_input_precision") or Settings.dot_precision
     is_strict = not is_ours(kernel) and strict_target() is not None
+    if is_strict and options.num_warps.bit_count() != 1:
+        raise CompilationError(
+            f"{kernel.__name__}: Triton refuses num_warps={options.num_warps}, which is not a power of two. "
+            "Tegula takes it, unless it is strict."
+        )
     return options, Settings(checks_overflow, precision, is_strict)

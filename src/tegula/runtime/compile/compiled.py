@@ -10,7 +10,7 @@ from typing import Any
 
 from tegula.backends.artifact import Artifact
 from tegula.driver.device import Device, Launch, Launcher
-from tegula.errors import CompilationError, LaunchError
+from tegula.errors import CompilationError, LaunchError, lacking
 from tegula.ir import recipes
 from tegula.ir.types import element_named
 from tegula.locks import Once
@@ -60,6 +60,12 @@ class _Stages(Mapping[str, Any]):
         return f"<code at the stages {', '.join(self)}>"
 
 
+@lacking("_asdict arch cluster_dims global_scratch_align global_scratch_size hash tmem_size triton_version warp_size")
+class Metadata(SimpleNamespace):
+    """A compiled kernel's name, target, shared memory and options."""
+
+
+@lacking("function hash kernel launch_metadata metadata_group module n_max_threads packed_metadata run src")
 class CompiledKernel:
     """Made by `kernel.compile`, `tegula.compile` and `tegula.load`, and returned by every launch."""
 
@@ -121,9 +127,9 @@ class CompiledKernel:
         return self.artifact.cuda.spilled_bytes // 4 if self.artifact.cuda else 0
 
     @cached_property
-    def metadata(self) -> SimpleNamespace:
+    def metadata(self) -> Metadata:
         shared = self.artifact.cuda.shared_bytes if self.artifact.cuda else _ON_CPU
-        return SimpleNamespace(name=self.name, target=self.target, shared=shared, **vars(self.program.listing.options))
+        return Metadata(name=self.name, target=self.target, shared=shared, **vars(self.program.listing.options))
 
     def _init_handles(self) -> None:
         """Triton's tutorial calls this before it reads `n_regs`, which is known here without loading."""

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from tegula import language
 from tegula.driver.streams import ENTERED
-from tegula.errors import LaunchError
+from tegula.errors import LaunchError, lacking
 from tegula.language.pickling import layers
 from tegula.locks import ProcessLock
 from tegula.runtime import observers
@@ -63,6 +63,7 @@ class _Choice:
     is_direct: bool  # whether the launch can be remembered with it
 
 
+@lacking("_do_bench check_disk_cache")
 class Autotuner(KernelInterface):
     """Times the configurations once for each key and device, and then launches the fastest.
 
