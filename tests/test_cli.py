@@ -168,7 +168,7 @@ def test_export_writes_a_library_that_computes_the_product(command):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("bench matmuls", "there is no suite 'matmuls'. The suites are matmul, kernels"),
+        ("bench matmuls", "there is no suite 'matmuls'. The suites are matmul, fused"),
         ("bench matmul --device cuda:99", "there is no device 'cuda:99'"),
         ("bench matmul --chart speed.bmp", "a chart's name ends in .png"),
         ("bench matmul --device cpu --compare old", "no results of matmul under the label 'old'"),
