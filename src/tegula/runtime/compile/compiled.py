@@ -146,10 +146,10 @@ class CompiledKernel:
         make = partial(type(self), self.program, self.slots, self.target, variation, from_text=self.from_text)
         return self if variation == self.variation else self._variants.get(variation, make)
 
-    def for_overlaps(self, *, aligned: bool = True) -> "CompiledKernel":
+    def for_overlaps(self) -> "CompiledKernel":
         """The variant that needs no guard and lets any arrays overlap."""
         groups = (0,) * len(self.groups) if len(set(self.groups)) > 1 else self.variation.groups
-        return self.variant(groups=groups, general=True, aligned=aligned)
+        return self.variant(groups=groups, general=True)
 
     def past_guards(self, numbers: Sequence[Any], grid: Sequence[int]) -> "CompiledKernel":
         """The variant for a launch that one of this artifact's guards has turned away."""
@@ -174,8 +174,6 @@ class CompiledKernel:
         return loaded.launch_in_python if in_python else loaded.native
 
     def _loaded_on(self, device: Device) -> Launch:
-        if device in self._launchers.values:
-            return self._launchers.values[device]
         if isinstance(device, Interpreter):
             return self._launchers.get(device, lambda: device.load_kernel(self.variation.applied(self.program.kernel)))
         return self._launchers.get(device, lambda: load_once(self.artifact, device))
