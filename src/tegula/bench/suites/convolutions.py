@@ -91,7 +91,8 @@ class Layer:
         theirs = w.contiguous() if machine.tensors and is_turned else w
         if machine.tensors:
             machine.torch.backends.cudnn.benchmark = True
-            machine.torch.backends.cudnn.conv.fp32_precision = "tf32" if self.kind == "tf32" else "ieee"
+            # The newer switch, for convolutions alone, would make `torch.export` fail for the rest of the process.
+            machine.torch.backends.cudnn.allow_tf32 = self.kind == "tf32"
         vendor = peers.torch_peer(machine, functools.partial(self._vendor, which), x, theirs, dy)
         entrants: dict[str, Entrant] = {"Tegula": ours[which], "cuDNN" if machine.gpu else "PyTorch": vendor}
         exact = self._exact(which, machine, x, w, dy)
