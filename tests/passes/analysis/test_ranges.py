@@ -130,3 +130,17 @@ def test_a_persistent_walk_through_groups_of_tiles_keeps_its_runs(n, m):
     (store,) = ops_of(kernel, "store")
     assert Addresses(kernel).contiguity(store.operands[0], 0) == 64
     assert all(evaluate(condition, (0, n, m), (min(132, n * m), 1, 1)) for condition in kernel.guards)
+
+
+def pooled_image(p, n, m):
+    """Sides that are halved rounding down, as Inductor writes them for dynamic shapes."""
+    height = tl.where(n - 1 < 0, (n - 1) // 2 - 1, (n - 1) // 2)
+    width = tl.where(m - 1 < 0, (m - 1) // 2 - 1, (m - 1) // 2)
+    image = tl.program_id(0) // (1 + height + width + height * width)
+    tl.store(p + (image * 64 + tl.arange(0, 64)), 1)
+
+
+def test_a_product_of_sizes_that_only_could_be_negative_breaks_no_guard():
+    is_linear, admits = analysed(pooled_image)
+    assert is_linear
+    assert admits(224, 160, programs=1000)

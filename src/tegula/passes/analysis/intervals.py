@@ -175,7 +175,9 @@ def product(a: Interval, b: Interval) -> Interval:
         if a.high.most <= 0 or b.high.most <= 0:
             negative, other = (a, b) if a.high.most <= 0 else (b, a)
             return negation(product(other, negation(negative)))
-        return around_zero(times(a.magnitude, b.magnitude))
+        # Sizes only may be negative. In a launch where neither is, the low end must be 0, or a guard on it would fail.
+        lows = [times(lesser(x.low, ZERO), greater(y.high, ZERO)) for x, y in ((a, b), (b, a))]
+        return Interval(lesser(*lows), times(a.magnitude, b.magnitude))
     if a.is_nonnegative or b.is_point:
         return Interval(times(a.low, b.low), times(a.high, b.high))
     return Interval(times(lesser(a.low, ZERO), b.high), times(greater(a.high, ZERO), b.high))
