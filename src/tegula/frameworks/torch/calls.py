@@ -24,6 +24,8 @@ _is_autocasting = torch._C._is_any_autocast_enabled
 _is_grad_enabled = torch.is_grad_enabled
 _any_requires_grad = torch._C._any_requires_grad
 _precision = torch._C._get_fp32_precision_getter
+_increment_version = torch._C._increment_version
+_FLOAT32 = torch.float32
 
 
 @tracers.untraced
@@ -69,7 +71,7 @@ FRAMEWORK = autograd.TorchFramework(call)
 
 
 def tf32_for(array: Any) -> Tf32:
-    if not getattr(array, "is_cuda", False) or array.dtype is not torch.float32:
+    if getattr(array, "dtype", None) is not _FLOAT32 or not array.is_cuda:
         return FULL_FLOAT32
     return Tf32(products=_precision("cuda", "matmul") == "tf32", convolutions=_precision("cuda", "conv") == "tf32")
 
@@ -85,7 +87,7 @@ def _count_writes(outputs: Sequence[Any]) -> None:
     """So that autograd refuses a value that it saved earlier."""
     for out in outputs:
         if isinstance(out, Tensor):
-            torch._C._increment_version((out,))
+            _increment_version((out,))
 
 
 def call_sharded(called: Call, tensors: Sequence[Any]) -> list[Any]:
