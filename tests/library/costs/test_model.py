@@ -3,7 +3,7 @@
 import pytest
 
 from tegula.ir.types import BF16
-from tegula.library.costs.engines import WGMMA, processors_for
+from tegula.library.costs.engines import WGMMA, processors_for, tiles_for
 from tegula.library.costs.model import Tile, clocks, occupancy
 from tegula.library.costs.problems import Problem, Storage
 from tests.library.arrays import H100
@@ -51,3 +51,10 @@ def test_slices_pay_only_where_processors_would_idle():
 )
 def test_blocks_share_a_multiprocessor_as_far_as_they_fit(tile, blocks):
     assert occupancy(tile, CUBE, PROCESSORS) == blocks
+
+
+@pytest.mark.parametrize("sides", [(2896, 11184, 2088), (728, 11256, 15256), (5328, 10760, 4400)])
+def test_no_cluster_of_four_is_offered_for_several_waves(sides):
+    m, n, k = sides
+    tiles = tiles_for(WGMMA, H100, CUBE._replace(ms=[m], ns=[n], k=k))
+    assert max(tile.down * tile.across for tile in tiles) == 2

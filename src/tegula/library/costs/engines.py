@@ -164,7 +164,8 @@ def _suits(tile: Tile, problem: Problem, engine: Engine, processors: Processors)
         return True
     if problem.scattered:  # narrow windows arrive more slowly than their bytes would say
         return not problem.windowed or tile.n >= 128 or max(problem.ns) <= 128
-    if tile.m * tile.n > _MOST_FOR_LATE_STORES:
+    # How many clusters of four a GPU holds differs from chip to chip. Over several waves they lost up to 10% by that.
+    if tile.m * tile.n > _MOST_FOR_LATE_STORES or tile.down * tile.across > 2:
         blocks = math.prod(programs(tile, problem)) * problem.batches * tile.down * tile.across
         if blocks > processors.number:
             return False
