@@ -47,15 +47,14 @@ def _read(arrays: Sequence[Any]) -> list[Any]:
     return [*addresses, tuple(key)]
 
 
-def run_again(
-    op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any], tf32: Tf32
-) -> list[Any] | None:
-    """`run` for arrays that native code can read and that have a plan. Otherwise it does nothing, and gives None."""
-    addresses = operand_reader()(*inputs, *outputs)
-    plan = addresses and _known_plan((op, options, tf32, len(inputs), STATE.host, addresses.pop()))
-    if plan is None or (outputs and plan.overwrites_inputs(addresses)):
+def run_again(op: Operator, arrays: tuple[Any, ...], input_count: int, options: Any, tf32: Tf32) -> list[Any] | None:
+    """`run` for inputs and outputs that native code can read and that have a plan. Otherwise it only gives None."""
+    addresses = operand_reader()(*arrays)
+    plan = addresses and _known_plan((op, options, tf32, input_count, STATE.host, addresses.pop()))
+    # The native reader's key tells which spans meet, so those that were apart when the plan was made still are.
+    if plan is None or (plan.spans_met and plan.overwrites_inputs(addresses)):
         return None
-    return plan.run((*inputs, *outputs), addresses)
+    return plan.run(arrays, addresses)
 
 
 @tracers.untraced
@@ -63,9 +62,9 @@ def run(
     op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any] = (), tf32: Tf32 = FULL_FLOAT32
 ) -> list[Any]:
     """The op's results, which are `outputs` if those are given."""
-    if results := run_again(op, inputs, options, outputs, tf32):
-        return results
     arrays = (*inputs, *outputs)
+    if results := run_again(op, arrays, len(inputs), options, tf32):
+        return results
     with handing_over(arrays):  # what comes through DLPack is told the launch's stream as it is read
         *addresses, layouts = operand_reader()(*arrays) or _read(arrays)
         key = op, options, tf32, len(inputs), STATE.host, layouts

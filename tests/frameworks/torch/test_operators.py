@@ -12,6 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import tegula
 import tegula.language as tl
 from tegula import ops
+from tegula.driver import Buffer
+from tegula.driver.cpu.device import cpu_device
 from tegula.ops import blocksparse
 from tegula.runtime.devices import host_arrays_on, interpreter
 from tegula.runtime.observers import recording
@@ -236,6 +238,17 @@ def test_a_pullback_works_after_its_transform_has_ended():
     result, pull_back = torch.func.vjp(lambda a, b: ops.tiled_matmul([[a]], [[b]])[0][0], a, b)
     with torch.no_grad():
         assert_close(pull_back(result), (35 * a, 15 * b))
+
+
+def test_every_write_to_out_counts_in_its_version():
+    a = torch.ones(8, 8)
+    out = torch.empty(8, 8)
+    buffer = Buffer.from_numpy(np.zeros((8, 8), np.float32), cpu_device())
+    with host_arrays_on(None):  # the interpreter repeats no launch
+        for count in range(1, 4):
+            ops.matmul(a, a, out=out)
+            assert (a._version, out._version) == (0, count)
+            assert (ops.matmul(a, a, out=buffer).numpy() == 8).all()
 
 
 def test_a_tracer_sees_a_call_that_already_has_a_plan():

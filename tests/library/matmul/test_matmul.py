@@ -211,6 +211,16 @@ def test_an_output_may_overlap_an_input(quick_backend):
     assert_array_equal(ops.matmul(b, whole[:, 1:], out=whole[:, :-1], config=SMALL), wanted)
 
 
+@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
+def test_a_warm_call_sees_whether_its_output_overlaps_an_input(kind):
+    b = small_integers(40, 40)
+    for start in [80, 80, 4, 4, 40, 40, 36, 0, 80, 4]:  # the first row of the output, where the input has rows 0 to 39
+        rows = small_integers(120, 40, seed=start)
+        wanted = rows[:40] @ b
+        ops.matmul(kind(rows[:40]), kind(b), out=kind(rows[start : start + 40]), config=SMALL)
+        assert_array_equal(rows[start : start + 40], wanted)
+
+
 def test_the_result_is_of_the_operands_kind():
     a, b = small_integers(5, 6), small_integers(6, 7)
     buffers = [Buffer.from_numpy(x, devices()[-1]) for x in (a, b)]

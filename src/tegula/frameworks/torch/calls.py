@@ -4,6 +4,7 @@ A plain eager call goes past the operator, since PyTorch's dispatcher costs more
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -32,26 +33,26 @@ _FLOAT32 = torch.float32
 def call(
     op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any] = (), in_graph: bool = False
 ) -> Sequence[Any]:
-    if _is_autocasting() and not outputs:
+    if not outputs and _is_autocasting():
         inputs = autocast_inputs(op, inputs, options)
         with torch._C._DisableAutocast():
             return call(op, inputs, options, (), in_graph)
     if in_graph or is_intercepting():  # a compiled graph enters forward mode without telling `forward_ad`
         return _call_operator(op, inputs, options, outputs)
 
-    needs_gradient = _is_grad_enabled() and _any_requires_grad(*inputs, *outputs)
+    arrays = (*inputs, *outputs)
+    needs_gradient = _is_grad_enabled() and _any_requires_grad(*arrays)
     if needs_gradient and outputs:
         check_tracked(op, inputs, options, outputs)
-    tf32 = tf32_for(inputs[0])
-    results = run_again(op, inputs, options, outputs, tf32)
+    results = run_again(op, arrays, len(inputs), options, tf32_for(inputs[0]))
     if results is None:  # a plan would have shown that the arrays have memory, and so are no wrappers
-        if any(is_wrapper(array) for array in (*inputs, *outputs) if isinstance(array, Tensor)):
+        if any(is_wrapper(array) for array in arrays if isinstance(array, Tensor)):
             return _call_operator(op, inputs, options, outputs)
         if needs_gradient:
             check_tracked(op, inputs, options, outputs)
-        results = run(op, inputs, options, outputs, tf32)
-    if outputs:
-        _count_writes(outputs)
+        results = run_plan(op, inputs, options, outputs)
+    elif outputs:
+        _increment_version(outputs)  # all are tensors, since `run_again` takes only the arrays of one library
     return autograd.record((FRAMEWORK, op, options), results, *inputs) if needs_gradient else results
 
 
@@ -73,21 +74,20 @@ FRAMEWORK = autograd.TorchFramework(call)
 def tf32_for(array: Any) -> Tf32:
     if getattr(array, "dtype", None) is not _FLOAT32 or not array.is_cuda:
         return FULL_FLOAT32
-    return Tf32(products=_precision("cuda", "matmul") == "tf32", convolutions=_precision("cuda", "conv") == "tf32")
+    return _tf32_at(_precision("cuda", "matmul"), _precision("cuda", "conv"))
+
+
+@cache  # making a named tuple takes longer than reading both switches
+def _tf32_at(products: str, convolutions: str) -> Tf32:
+    return Tf32(products == "tf32", convolutions == "tf32")
 
 
 def run_plan(op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any]) -> list[Any]:
-    """For the operators, below all of PyTorch's layers."""
+    """The call below all of PyTorch's layers."""
     results = run(op, inputs, options, outputs, tf32_for(inputs[0]))
-    _count_writes(outputs)
+    # Autograd then refuses a value that it saved earlier.
+    _increment_version([out for out in outputs if isinstance(out, Tensor)])
     return results
-
-
-def _count_writes(outputs: Sequence[Any]) -> None:
-    """So that autograd refuses a value that it saved earlier."""
-    for out in outputs:
-        if isinstance(out, Tensor):
-            _increment_version((out,))
 
 
 def call_sharded(called: Call, tensors: Sequence[Any]) -> list[Any]:

@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +27,7 @@ from tegula.runtime.config import Config
 from tegula.runtime.devices import device_of
 from tegula.runtime.launch.interface import plan_of
 from tegula.runtime.launch.plan import ReadyLaunch
+from tegula.runtime.launch.warm import repeater
 from tegula.runtime.observers import OBSERVED, STATE
 from tegula.runtime.streams import stream_readers
 from tegula.runtime.tuning.timing import has_clock
@@ -81,17 +81,7 @@ class Step:
 
     def remember(self, ready: ReadyLaunch) -> None:
         slots = [each.slot for part in self.arrays for each in ([part] if isinstance(part, Operand) else part or ())]
-        addresses_of = itemgetter(*slots) if len(slots) > 1 else lambda addresses: [addresses[slots[0]]]
-        launch = ready.compiled.launcher(ready.device)
-        general = ready.compiled.general_launcher(ready.device)
-        x, y, z = ready.grid
-        others = ready.numbers[len(slots) :]
-
-        def repeat(stream: int, addresses: list[int]) -> None:
-            if not launch(x, y, z, stream, *addresses_of(addresses), *others):
-                general(x, y, z, stream, *addresses_of(addresses), *others)
-
-        self.repeat = repeat
+        self.repeat = repeater(ready, slots)
 
 
 class Plan:
@@ -107,6 +97,7 @@ class Plan:
             view and Operand(slot, name, view.element, view.shape, view.strides, view.address % 16 == 0)
             for slot, (name, view) in enumerate(views.items())
         ]
+        addresses = [view.address if view else 0 for view in views.values()]
         self.op = op
         self.tf32 = tf32
         self.device = device_of(present)
@@ -122,12 +113,16 @@ class Plan:
         self.steps: list[Step] = []
         self.candidates: list[Choice] = []  # those worth timing, if the caller asked for tuning
         self._rank = rank
-        self._result_slots: list[int] = []
+        self._result_slots = slice(0)  # they follow one another
         self._operands: list[Any] = operands  # by slot
         self._allocations: list[Callable[[], Any]] = []
         self._tables: list[Any] = []
         self._stores: list[dict[Any, Any]] = []  # which keeps them alive
         self._hazards = _hazards(list(views.values()), inputs)
+        # Whether an output's span met another array's in the call that was planned for.
+        self.spans_met = any(
+            least < addresses[slot] - addresses[other] < greatest for slot, other, least, greatest in self._hazards
+        )
         self._apart: dict[tuple[int, int], int] = {}  # the latest distance at which two outputs shared no element
         self._like = adapters.view_of(first.adapter.empty(first, (0,), first.element), "result")
         self._address_of = self._like.adapter.address
@@ -170,7 +165,7 @@ class Plan:
         if out.overlaps_itself:
             raise ShapeError(f"{out} has strides {out.strides}, so its elements overlap. Pass a plain array.")
         self.results.append(out)
-        self._result_slots.append(out.slot)
+        self._result_slots = slice(self.results[0].slot, out.slot + 1)
 
     def choose(self, problem: Problem, config: Any, slices: int | None) -> Choice:
         """The tile and the slices of K, as the op's `config` asks."""
@@ -221,7 +216,7 @@ class Plan:
 
     def run(self, given: Sequence[Any], addresses: list[int], is_allocated: bool = False) -> list[Any]:
         """Launches on arrays like those that were planned for, and gives the results. `addresses` is used up."""
-        stream = self.stream()
+        stream = self.stream() if ENTERED else self._library_stream()
         arrays = [*given]
         if self._allocations and not is_allocated:
             if self._on_gpu_buffers or (ENTERED and stream != self._library_stream()):
@@ -246,14 +241,14 @@ class Plan:
             ready.run_observed()
             if self._repeatable:
                 step.remember(ready)
-        return [*map(arrays.__getitem__, self._result_slots)]
+        return arrays[self._result_slots]
 
     def _run_beside_library(self, arrays: list[Any], addresses: list[int], stream: int) -> list[Any]:
         """`run`, where no library's allocator follows the stream."""
         assert isinstance(self.home, CudaDevice)
         with ExitStack() as stack:
             for operand, allocate in zip(self._operands[len(arrays) :], self._allocations, strict=True):
-                if operand.slot in self._result_slots:
+                if operand in self.results:
                     array = result_in(stream, self._like, allocate)
                     addresses.append(self._address_of(array))
                 else:

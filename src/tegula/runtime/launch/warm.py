@@ -4,6 +4,7 @@ launch      a kernel's launch, as a wrapper hands it down
 bind, call  the same, as `kernel[grid](...)`
 look_up     what is remembered for a call
 operands    the key and the addresses of an op's arrays
+repeat      one of an op's launches, on other addresses
 """
 
 import functools
@@ -28,7 +29,7 @@ from tegula.driver.parameters import FIRST_ARGUMENT, STREAM
 from tegula.driver.streams import ENTERED
 from tegula.errors import DeviceError
 from tegula.runtime.launch.keys import CONSTANT, OPERAND, WORDS, Reading, begin, end, is_key_of, key_of, push, read
-from tegula.runtime.launch.plan import LONGEST_SIDE, sides_of
+from tegula.runtime.launch.plan import LONGEST_SIDE, ReadyLaunch, sides_of
 from tegula.runtime.streams import default_stream
 
 MOST_KEYS = 4096
@@ -87,6 +88,20 @@ class Decision(Record):
     write_notices: Word  # see `ReadyLaunch`
     choice_holds: Word  # None, or for a tuner's call, a function that tells whether it would choose the same
     chosen: Word  # pairs of a parameter's index and the value that the tuner gives it
+
+
+class _Reader(Record):
+    latest: Word  # a list of the key that `operands` last gave, or of None
+
+
+class _Repeated(Record):
+    """One of an op's launches."""
+
+    launch: Word
+    launch_general: Word
+    numbers: Word  # a tuple of all that the launcher took the first time
+    slots: Word  # for each array among those, its index in a list of addresses. A negative one counts from the end
+    slot_count: Word
 
 
 class _Call(Record):
@@ -175,22 +190,63 @@ def operands(self: Word, arrays: Word, count: Word) -> Word:
         is_read = is_read and read(reading, arrays[index], OPERAND)
         if is_read and arrays[index] == id(None):
             push(numbers, new_reference(id(0)))
-    result = is_read and push(numbers, key_of(reading)) and python.PyList_New(numbers[0])
+    result = is_read and push(numbers, _operands_key(state_of(self), reading)) and python.PyList_New(numbers[0])
     for index in range(result and numbers[0]):
         python.PyList_SetItem(result, index, new_reference(numbers[1 + index]))
     end(reading)
     return result or (_forgive() and new_reference(id(None)))
 
 
-NATIVE_ENTRIES = bind, call, launch, look_up, operands
+def repeat(self: Word, given: Word, count: Word) -> Word:
+    """Takes a stream and a list of addresses."""
+    repeated: _Repeated = state_of(self)
+    addresses = given[1]
+    numbers = room(repeated.numbers[LENGTH])
+    for index in range(repeated.numbers[LENGTH]):
+        numbers[index] = repeated.numbers[ITEMS + index]
+    numbers[STREAM] = given[0]
+    for index in range(repeated.slot_count):
+        slot = repeated.slots[index]
+        address = python.PyList_GetItem(addresses, slot + addresses[LENGTH] if slot < 0 else slot)
+        if not address:
+            return 0
+        numbers[FIRST_ARGUMENT + index] = address
+    launched = _call_launcher(repeated.launch, repeated.launch_general, numbers, repeated.numbers[LENGTH])
+    return launched and new_reference(id(None))
+
+
+NATIVE_ENTRIES = bind, call, launch, look_up, operands, repeat
 
 
 @functools.cache
 def operand_reader() -> Callable[..., Any]:
     try:
-        return native.builtin(operands, Record())
+        return native.builtin(operands, _Reader(latest=[None]))
     except DeviceError:  # a processor without a back end can still run ops in the interpreter
         return lambda *arrays: None
+
+
+def repeater(ready: ReadyLaunch, slots: Sequence[int]) -> Callable[[int, list[int]], None]:
+    """`repeat` for a launch whose first numbers are the addresses at these indices, and whose others never change."""
+    repeated = _Repeated(
+        launch=ready.compiled.launcher(ready.device),
+        launch_general=ready.compiled.general_launcher(ready.device),
+        numbers=(*ready.grid, 0, *ready.numbers),
+        slots=native.words(slots),
+        slot_count=len(slots),
+    )
+    return native.builtin(repeat, repeated)
+
+
+def _operands_key(reader: _Reader, reading: Reading) -> Word:
+    """A new reference to the key. The latest serves again if it is the same, since its words are hashed already."""
+    latest = python.PyList_GetItem(reader.latest, 0)
+    if latest != id(None) and is_key_of(reading, latest):
+        return new_reference(latest)
+    key = key_of(reading)
+    if key:
+        python.PyList_SetItem(reader.latest, 0, new_reference(key))
+    return key
 
 
 def _is_traced() -> Word:
@@ -357,7 +413,13 @@ def _repeat(decision: Decision, reading: Reading) -> Word:
     entered: Word = id(ENTERED)
     stream = decision.stream if entered[LENGTH] else decision.inherited_stream
     numbers[STREAM] = new_reference(id(0)) if stream == id(default_stream) else python.PyObject_CallNoArgs(stream)
-    launched = numbers[STREAM] and release(python.PyObject_Vectorcall(decision.launch, numbers, reading.numbers[0], 0))
-    if launched == id(False):
-        launched = release(python.PyObject_Vectorcall(decision.launch_general, numbers, reading.numbers[0], 0))
+    launched = numbers[STREAM] and _call_launcher(decision.launch, decision.launch_general, numbers, reading.numbers[0])
     return launched and new_reference(decision.compiled)
+
+
+def _call_launcher(launcher: Word, general: Word, numbers: Word, count: Word) -> Word:
+    """Whether it has launched. If not, an error is set. The general launcher runs what a guard turns away."""
+    launched = release(python.PyObject_Vectorcall(launcher, numbers, count, 0))
+    if launched == id(False):
+        launched = release(python.PyObject_Vectorcall(general, numbers, count, 0))
+    return launched
