@@ -1,6 +1,7 @@
 """`torch.compile` under the alias. test_inductor.py runs this in a child, on the device that INDUCTOR_DEVICE names."""
 
 import copy
+import gc
 import logging
 import os
 import pickle
@@ -15,6 +16,9 @@ from torch._dynamo.utils import counters
 from torch._inductor import config, select_algorithm
 from torch._inductor.async_compile import AsyncCompile, shutdown_compile_workers
 from torch._inductor.codecache import PyCodeCache
+from torch._inductor.compile_worker.subproc_pool import SubprocPool
+from torch._inductor.runtime import triton_heuristics
+from torch._inductor.runtime.hints import DeviceProperties, HeuristicType
 from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
 from torch.nn.attention import flex_attention as flex
@@ -328,6 +332,47 @@ def test_workers_compile_and_a_cached_graph_runs_again():
     PyCodeCache.cache_clear()
     assert_close(torch.compile(function)(x), function(x))
     assert counters["inductor"]["fxgraph_cache_hit"] == 1
+
+
+def test_a_workers_collector_leaves_what_it_inherits_alone():
+    pool = SubprocPool(1)
+    try:
+        assert pool.submit(gc.get_freeze_count).result() > 100_000
+    finally:
+        pool.shutdown()
+    assert gc.get_freeze_count() < 100_000
+
+
+@triton.jit
+def sum_rows(x, out, length, XBLOCK: tl.constexpr, R0_BLOCK: tl.constexpr):
+    rows = tl.program_id(0) * XBLOCK + tl.arange(0, XBLOCK)
+    total = tl.zeros((XBLOCK, R0_BLOCK), tl.float32)
+    for start in range(0, length, R0_BLOCK):
+        total += tl.load(x + rows[:, None] * length + start + tl.arange(0, R0_BLOCK))
+    tl.store(out + rows, tl.sum(total, 1))
+
+
+def test_a_worker_compiles_the_smaller_blocks_of_a_reduction(monkeypatch):
+    # So few registers that no block is small enough.
+    gpu = DeviceProperties("cuda", 0, 132, 90, 9, regs_per_multiprocessor=2048, max_threads_per_multi_processor=2048)
+    signature = {"x": "*fp32", "out": "*fp32", "length": "i32", "XBLOCK": "constexpr", "R0_BLOCK": "constexpr"}
+    tuner = triton_heuristics.CachingAutotuner(
+        sum_rows,
+        {"signature": signature, "device": gpu._replace(warp_size=32), "constants": {}, "configs": [{}]},
+        [triton.Config({"XBLOCK": 1, "R0_BLOCK": 256})],
+        save_cache_hook=None,
+        mutated_arg_names=[],
+        optimize_mem=False,
+        heuristic_type=HeuristicType.REDUCTION,
+        size_hints={"x": 4096, "r0_": 4096},
+    )
+    tuner.precompile(warm_cache_only=True)
+    assert [result.config.kwargs["R0_BLOCK"] for result in tuner.compile_results] == [256, 128, 64]
+    assert not tuner.launchers and "_make_launchers" not in vars(tuner)
+
+    monkeypatch.setattr(tuner, "_make_launchers", lambda: None)
+    tuner.precompile()  # as the parent does
+    assert len(tuner.compile_results) == 3
 
 
 def test_exporting_to_cpp_is_refused():
