@@ -55,3 +55,17 @@ def test_what_would_wait_is_refused_and_leaves_the_capture_whole(gpu):
         assert buffer.numpy().tolist() == [1, 2, 3, 4]
         replay()
         assert buffer.numpy().tolist() == [0, 2, 0, 4]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("make", [lambda gpu: Buffer(1 << 24, "int8", gpu), Stream, lambda gpu: gpu.event()])
+def test_what_is_dropped_during_pytorchs_capture_leaves_it_whole(make):
+    """The garbage collector may run a finaliser at any time."""
+    torch = pytest.importorskip("torch")
+    x, graph = torch.zeros(4, device="cuda"), torch.cuda.CUDAGraph()
+    held = [make(cuda_device(0))]
+    with torch.cuda.graph(graph):
+        held.clear()
+        x += 1
+    graph.replay()
+    assert x.tolist() == [1] * 4
