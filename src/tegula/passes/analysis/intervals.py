@@ -175,7 +175,8 @@ def product(a: Interval, b: Interval) -> Interval:
         if a.high.most <= 0 or b.high.most <= 0:
             negative, other = (a, b) if a.high.most <= 0 else (b, a)
             return negation(product(other, negation(negative)))
-        # Sizes only may be negative. In a launch where neither is, the low end must be 0, or a guard on it would fail.
+        # Either factor could be negative, but as sizes they rarely are. In a launch where neither is, this low end
+        # is 0, so a guard on the product's sign holds.
         lows = [times(lesser(x.low, ZERO), greater(y.high, ZERO)) for x, y in ((a, b), (b, a))]
         return Interval(lesser(*lows), times(a.magnitude, b.magnitude))
     if a.is_nonnegative or b.is_point:
