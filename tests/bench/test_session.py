@@ -40,6 +40,18 @@ def test_the_report_has_times_rates_ratios_and_absences(bench):
     assert f"geometric mean peer {'█' * 12} 4.00x" in text
 
 
+def test_a_row_that_cannot_be_built_fails_alone():
+    def too_large(machine):
+        raise MemoryError("no room")
+
+    rows = [Row("first", too_large), Row("second", lambda machine: Contest({"Tegula": lambda: 2.0}, clock="own"))]
+    console = Console(file=io.StringIO(), width=160)
+    suites = {"suite": Suite("Title", lambda machine: rows)}
+    faults = run_suites(console, BenchMachine(devices()[-1]), suites, SessionSettings())
+    assert faults == ["suite, first: MemoryError: no room"]
+    assert "2.00 s" in console.file.getvalue()
+
+
 def test_quick_and_only_choose_rows(bench):
     rows = {"first": (1, 1), "second": (1, 1)}
     assert "second" not in bench(rows, quick=True)[1]

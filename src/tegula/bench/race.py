@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tegula.bench.contest import Absent, Contest, Run
+from tegula.bench.contest import Absent, Contest, Row, Run
 from tegula.bench.machine import BenchMachine
 from tegula.bench.results import Outcome, Standing
 
@@ -216,3 +216,11 @@ def race(machine: BenchMachine, name: str, contest: Contest, turns: int) -> Outc
         if who != subject and subject in times and all(times[subject]):
             standings[who].ratio = statistics.median(map(operator.truediv, seconds, times[subject]))
     return outcome
+
+
+def outcome_of(machine: BenchMachine, row: Row, turns: int) -> Outcome:
+    """A row that cannot be built or timed, as when memory runs out, counts as failed and leaves the others to run."""
+    try:
+        return race(machine, row.name, row.build(machine), turns)
+    except Exception as failure:
+        return Outcome(row.name, {"Tegula": Standing("failed", note=_summary(failure))})

@@ -13,7 +13,7 @@ from rich.text import Text
 from tegula.bench import report, results
 from tegula.bench.contest import Row, Suite
 from tegula.bench.machine import BenchMachine, versions
-from tegula.bench.race import race
+from tegula.bench.race import outcome_of
 from tegula.errors import TegulaError
 
 _STEERING = ("TEGULA_INTERPRET", "TEGULA_OPENMP", "TRITON_F32", "OPENBLAS_", "MKL_", "OMP_", "ATEN_CPU", "NVIDIA_TF32")
@@ -45,7 +45,7 @@ def _run(machine: BenchMachine, name: str, rows: list[Row], settings: SessionSet
         task = bar.add_task(name, total=len(rows))
         for done, row in enumerate(rows):
             bar.update(task, description=f"{name}: {row.name}", completed=done, refresh=True)
-            outcomes.append(race(machine, row.name, row.build(machine), turns))
+            outcomes.append(outcome_of(machine, row, turns))
     date = datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M UTC")
     environment = {key: value for key, value in sorted(os.environ.items()) if key.startswith(_STEERING)}
     return results.Results(name, machine.hardware(), versions(), date, outcomes, environment, machine.seed)
