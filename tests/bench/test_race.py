@@ -102,15 +102,25 @@ def test_extra_memory_is_reported(machine):
     assert race(machine, "row", replace(contest, clock="host"), 1).subject.extra_bytes is None
 
 
-def test_a_gpu_is_flushed_before_each_turn_and_read_after_the_last(monkeypatch):
+def race_on_a_logging_gpu(monkeypatch, turns, has_passed):
     log = []
     event = SimpleNamespace(record=lambda stream: log.append("event"), elapsed_ms=lambda end: log.append("read") or 4.0)
+    event.has_passed = has_passed
     gpu = SimpleNamespace(target="sm_90a", processors=132, event=lambda: event)
     gpu.allocate, gpu.fill = lambda size: (256, None), lambda *arguments: log.append("flush")
     monkeypatch.setattr(BenchMachine, "torch", None)
-    outcome = race(BenchMachine(gpu), "row", Contest({"subject": lambda: log.append("run")}), 2)
+    return race(BenchMachine(gpu), "row", Contest({"subject": lambda: log.append("run")}), turns), log
+
+
+def test_a_gpu_is_flushed_before_each_turn_and_read_after_the_last(monkeypatch):
+    outcome, log = race_on_a_logging_gpu(monkeypatch, 2, lambda: False)
     assert log == ["run", *["flush", "event", "run", "event"] * 2, "read", "read"]
     assert outcome.subject.seconds == 0.004
+
+
+def test_a_turn_in_which_the_gpu_caught_up_with_the_host_is_taken_again(monkeypatch):
+    _, log = race_on_a_logging_gpu(monkeypatch, 1, iter([True, False]).__next__)
+    assert log == ["run", "flush", "event", "run", "event", *["flush"] * 4, "event", "run", "event", "read"]
 
 
 def test_the_pause_lasts_while_workers_spin(monkeypatch):

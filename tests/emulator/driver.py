@@ -462,6 +462,10 @@ class FakeDriver:
         self._submit(hStream, lambda: times.append(time.perf_counter()))
 
     @entry()
+    def cuEventQuery(self, hEvent: real.CUevent):
+        self._find(hEvent)
+
+    @entry()
     def cuEventSynchronize(self, hEvent: real.CUevent):
         self._find(hEvent)
 

@@ -19,6 +19,7 @@ from tegula.bench.machine import BenchMachine
 from tegula.bench.results import Outcome, Standing
 
 _FLUSH_BYTES = 1 << 28  # several times any GPU's L2
+_FLUSHES = (1, 4, 16)  # before a turn: the fewest that last until the host has queued it
 _SHORTEST_TURN = 0.005  # seconds; a quicker run is repeated within a turn
 _LONGEST_PAUSE = 0.5
 
@@ -74,10 +75,15 @@ def _clock(machine: BenchMachine, kind: str) -> _Clock:
     def events(run: Run) -> Callable[[], float]:
         start = device.event()
         end = device.event()
-        device.fill(flush[0], 0, _FLUSH_BYTES, 0)
-        start.record(0)
-        run()
-        end.record(0)
+        for flushes in _FLUSHES:
+            for _ in range(flushes):
+                device.fill(flush[0], 0, _FLUSH_BYTES, 0)
+            start.record(0)
+            run()
+            end.record(0)
+            # Else the GPU may have waited for the host between the events.
+            if not start.has_passed():
+                break
         return lambda: start.elapsed_ms(end) / 1000
 
     return events

@@ -37,6 +37,12 @@ class Event:
         """Makes the stream's later work wait for this event. The host does not wait."""
         self._context.run("cuStreamWaitEvent", stream, self._event, 0)
 
+    def has_passed(self) -> bool:
+        """Whether the stream has reached this event. The host does not wait."""
+        with self._context.current():
+            (status,) = self._context.driver.cuEventQuery(self._event)
+        return not status
+
     def elapsed_ms(self, end: "Event") -> float:
         """Waits for `end`, and gives the time from this event to it."""
         self._context.run("cuEventSynchronize", end._event)
