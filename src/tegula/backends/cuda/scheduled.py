@@ -25,9 +25,17 @@ from tegula.ir.ops import (
     types_of,
     without,
 )
-from tegula.ir.types import F32, F64, I1, I32, U16, Pointer, Type
+from tegula.ir.types import BF16, F16, F32, F64, I1, I32, U16, U32, Pointer, Scalar, Type
 
 INSTRUCTIONS = ("fma", "mma.sync", "wgmma")
+REDUCTIONS = ("add", "min", "max", "and", "or", "xor")
+TMA_WRITES = ("block_store", "block_reduce")
+
+
+def tma_reduces(kind: str, element: Scalar) -> bool:
+    if element in (I32, U32):
+        return kind in REDUCTIONS
+    return kind == "add" and element in (F16, BF16, F32)
 
 
 def in_shared_memory(value: Value) -> bool:
@@ -97,6 +105,13 @@ def _each_program(op: Op) -> None:
 @declare("resume_store", results=0, effects="other", parts=("one", "all"), registers=int)
 def _resume_store(op: Op) -> None:
     """Goes on with the previous program's one `block_store`, which left as much as fits in that many registers."""
+
+
+@declare("block_reduce", "*block_then_tile", results=0, effects="read write other", kind=REDUCTIONS)
+def _block_reduce(op: Op) -> None:
+    """A relaxed atomic on each element of a block, with no answer, which TMA makes from shared memory."""
+    OPS["block_store"].check(op)
+    require(tma_reduces(op["kind"], op.operands[-1].scalar), "TMA has no such reduction")
 
 
 @declare("roles", results=0, regions=2, registers=(False, True))

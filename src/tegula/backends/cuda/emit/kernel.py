@@ -226,7 +226,7 @@ class _KernelEmitter:
                 products.emit_mma(tiles, op, op in self.in_place)
             case "ring":
                 self.rings[op.result] = Ring(tiles, self.transfers, op)
-            case "block_store":
+            case "block_store" | "block_reduce":
                 self.stores.store(op)
             case "resume_store":
                 self.stores.resume(op)

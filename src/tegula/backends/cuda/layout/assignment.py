@@ -19,7 +19,7 @@ from tegula.backends.cuda.layout.layouts import WARP, Layout, blocked
 from tegula.backends.cuda.layout.reductions import is_spread_again, shared_out
 from tegula.backends.cuda.layout.views import beneath, reshaped, source_point
 from tegula.backends.cuda.schedule.prefetch import rows_across_lanes
-from tegula.backends.cuda.scheduled import in_shared_memory
+from tegula.backends.cuda.scheduled import TMA_WRITES, in_shared_memory
 from tegula.backends.cuda.targets import Target
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 from tegula.ir.ops import OPS
@@ -171,7 +171,7 @@ class _Assigner:
             only_writes = op.name in ("store", "copy") or (op.name == "atomic" and op.result not in self.users)
             if only_writes and op.operands[0].shape:
                 self.layouts[op] = self._for_store(op)
-            elif op.name in ("load", "store", "atomic", "compare_exchange", "reduce", "stage", "block_store", "assert"):
+            elif op.name in ("load", "store", "atomic", "compare_exchange", "reduce", "stage", "assert", *TMA_WRITES):
                 tile = op.operands[0] if op.name in ("reduce", "stage") else (op.results or op.operands)[-1]
                 self.layouts[op] = self.layouts.get(tile) or self._plain(tile)
 

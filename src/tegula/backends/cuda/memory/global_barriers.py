@@ -8,6 +8,7 @@ from tegula.backends.cuda.layout.assignment import Layouts
 from tegula.backends.cuda.layout.reductions import crosses_warps
 from tegula.backends.cuda.legalize.atomic_orders import acquires, releases
 from tegula.backends.cuda.partition.clusters import cooperating_rank
+from tegula.backends.cuda.scheduled import TMA_WRITES
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region, Value
 from tegula.passes.analysis.addresses import Addresses
@@ -27,7 +28,7 @@ def _joined(first: _Pending, second: _Pending) -> _Pending:
 
 def _is_plain_access(op: Op) -> bool:
     """TMA is used only on memory that needs no order."""
-    return is_access(op) and op.name not in ("copy_block", "copy_window", "block_store")
+    return is_access(op) and op.name not in ("copy_block", "copy_window", *TMA_WRITES)
 
 
 class _Placer:

@@ -80,7 +80,7 @@ def group_loads(kernel: Kernel, notes: Notes, liveness: Liveness, thrifty: bool)
             add(copied, "cp.async")
     if mapped:
         is_crowded = thrifty or max(map(liveness.peak, [kernel.body, *groups])) + BESIDE_TILES > _REGISTERS_FOR_TWO
-        _choose_filler(kernel, notes, mapped, _cost_of_producer(kernel, groups) if is_crowded else "")
+        _choose_filler(kernel, notes, mapped, _cost_of_producer(kernel, groups) if is_crowded else "", thrifty)
     return groups
 
 
@@ -90,9 +90,9 @@ def _is_minor(tile: Value, kernel: Kernel) -> bool:
     return is_vector(tile) or (has_scales and kernel.options.num_warps > 4)
 
 
-def _choose_filler(kernel: Kernel, notes: Notes, mapped: list[Group], objection: str) -> None:
+def _choose_filler(kernel: Kernel, notes: Notes, mapped: list[Group], objection: str, thrifty: bool) -> None:
     loads = [load for group in mapped for load in group.loads]
-    obstacle = producer_obstacle(kernel, loads) or objection
+    obstacle = producer_obstacle(kernel, loads, thrifty) or objection
     if all(group.ahead == group.stages or group.stages == 1 for group in mapped) and not kernel.options.persistent:
         obstacle = "all loads start at once"
     if obstacle:

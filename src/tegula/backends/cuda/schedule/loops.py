@@ -19,6 +19,7 @@ from tegula.backends.cuda.schedule.persistence import may_wait_for_others, share
 from tegula.backends.cuda.schedule.prefetch import EarlyLoads
 from tegula.backends.cuda.schedule.registers import BESIDE_TILES, Liveness, consumer_budget
 from tegula.backends.cuda.schedule.rings import RingBuilder, multicasts
+from tegula.backends.cuda.schedule.roles import BESIDE_PRODUCED_TILES
 from tegula.backends.cuda.schedule.rotation import (
     NotRotated,
     Rotation,
@@ -33,7 +34,6 @@ from tegula.ir.nodes import Kernel, Op, Region, Value
 from tegula.ir.types import I32, Type
 
 _ROOM_FOR_RINGS = 200 * 1024  # bytes
-_BESIDE_PRODUCED_TILES = 20  # registers, in a loop whose addresses a producer works out
 
 
 def schedule_loops(kernel: Kernel, notes: Notes, thrifty: bool) -> None:
@@ -53,7 +53,7 @@ class _LoopScheduler:
         self.is_produced = any(group.filler == "producer" for groups in self.groups.values() for group in groups)
         available = consumer_budget(kernel) if self.is_produced else most_registers(kernel)
         self.registers = 0 if thrifty else available
-        self.budget = self.registers - _BESIDE_PRODUCED_TILES
+        self.budget = self.registers - BESIDE_PRODUCED_TILES
         self.rings: dict[object, Value] = {}  # filled by TMA, by their kind
         self.released: set[Op] = set()  # the waits whose stages something else releases
 

@@ -12,23 +12,23 @@ from tegula.backends.cuda.mma.warpgroups import (
 )
 from tegula.backends.cuda.schedule.depths import REGISTER_FILE, SHARED_MEMORY
 from tegula.backends.cuda.schedule.ordering import Ordering
-from tegula.backends.cuda.schedule.registers import MODEST_SUMS, accumulator_registers
+from tegula.backends.cuda.schedule.registers import MODEST_SUMS, Liveness, accumulator_registers
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region
 from tegula.ir.ops import effects_of
 from tegula.passes.dead_code import keep_only
 
 PRODUCER_REGISTERS = {8: 40, 12: 32}
+BESIDE_PRODUCED_TILES = 20  # registers, in a loop whose addresses a producer works out
 
 
-def producer_obstacle(kernel: Kernel, loads: list[Op]) -> str:
+def producer_obstacle(kernel: Kernel, loads: list[Op], thrifty: bool) -> str:
     """Why these block loads cannot be left to a producer, if they cannot."""
     products = [op for op in kernel.body.walk() if op.attributes.get("instruction") == "wgmma"]
     if not products:
         return "no dot uses wgmma"
-    budget = consumer_registers(kernel.options.num_warps)
     fits = all(wgmma_registers(op.result.shape[1] // op["warps"][1]) <= most_registers(kernel, 4) for op in products)
-    if kernel.options.maxnreg or not fits or accumulator_registers(kernel) + BESIDE_ACCUMULATORS > budget:
+    if kernel.options.maxnreg or not fits or not _consumers_fit(kernel, loads, thrifty):
         return "there are no registers to spare"
     trial = kernel.copy()
     copies = dict(zip(kernel.body.walk(), trial.body.walk(), strict=True))
@@ -45,6 +45,18 @@ def producer_obstacle(kernel: Kernel, loads: list[Op]) -> str:
         if effects_of(op) - {"read"} or op in changing:
             return f"it would have to repeat the {op.name} at {op.location}"
     return ""
+
+
+def _consumers_fit(kernel: Kernel, loads: list[Op], thrifty: bool) -> bool:
+    """Whether there is ample room for all the sums of a loop, or else enough for the tiles that are live together."""
+    budget = consumer_registers(kernel.options.num_warps)
+    if accumulator_registers(kernel) + BESIDE_ACCUMULATORS <= budget:
+        return True
+    if thrifty:
+        return False
+    liveness = Liveness(kernel)
+    liveness.elsewhere.update(load.result for load in loads)  # in rings, from which they are read where they are used
+    return max(map(liveness.peak, kernel.body.regions())) + BESIDE_PRODUCED_TILES <= budget
 
 
 def _registers_for(warps: int) -> int:

@@ -1,6 +1,7 @@
 """Chooses the accesses that go through TMA: a loop's loads for its dots, and the stores of the dots' results.
 
 They leave as block or window accesses whose arrays the host can describe. Every other access leaves as pointers.
+An atomic whose answer and order nobody needs counts as a store, and leaves as a `block_reduce`.
 """
 
 import math
@@ -11,12 +12,13 @@ from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.schedule.dependences import Nesting, behind, readers
 from tegula.backends.cuda.schedule.lookahead import LOADS, early_loads, irregular_loads, is_short, is_vector
 from tegula.backends.cuda.schedule.ordering import Ordering, orders_memory
+from tegula.backends.cuda.scheduled import tma_reduces
 from tegula.backends.cuda.targets import Target
 from tegula.backends.cuda.tma.patches import Patch, patch_of
 from tegula.backends.cuda.tma.raising import NotABlock, Raiser, StridedArray
 from tegula.backends.cuda.tma.tensor_maps import MOST_AXES, NotOnHost, box_rows, on_host
 from tegula.ir.builder import Builder
-from tegula.ir.nodes import Kernel, Op, Value
+from tegula.ir.nodes import Kernel, Op, Value, users_of
 from tegula.ir.ops import Block, Window
 from tegula.ir.types import I32, I64, Scalar, Shape
 from tegula.passes.analysis.addresses import Addresses
@@ -46,6 +48,10 @@ def choose_transfers(kernel: Kernel, target: Target, notes: Notes) -> None:
             kept.add(op)
             return None
         block = array.block(builder) if isinstance(array, Patch) else _block_of(builder, array)
+        if op.name == "atomic":
+            tile = builder.reshape(op.operands[-1], array.tile)
+            builder.emit("block_reduce", [*block.operands, tile], kind=op["kind"])
+            return [builder.like(0, op.result)]  # which nobody reads
         if not op.results:
             builder.block_store(block, builder.reshape(op.operands[-1], array.tile))
             kept.add(builder.region.ops[-1])
@@ -77,6 +83,14 @@ def _is_matrix(tile: Value) -> bool:
     return len(tile.shape) >= 2 and math.prod(tile.shape[:-2]) == 1
 
 
+def _reductions(kernel: Kernel) -> set[Op]:
+    """The atomics that TMA could make. It gives no answer and no order, and its scope is the GPU."""
+    relaxed = [op for op in kernel.body.walk() if op.name == "atomic" and op["order"] == "relaxed"]
+    users = users_of(kernel.body) if relaxed else {}
+    unanswered = [op for op in relaxed if op.result not in users and op["scope"] != "sys"]
+    return {op for op in unanswered if tma_reduces(op["kind"], op.result.scalar)}
+
+
 class _TransferChooser:
     def __init__(self, kernel: Kernel, addresses: Addresses, notes: Notes) -> None:
         self.kernel = kernel
@@ -86,6 +100,7 @@ class _TransferChooser:
         self.nesting = Nesting(kernel.body)
         self.raiser = Raiser(kernel, addresses)
         self.ops = list(kernel.body.walk())
+        self.reductions = _reductions(kernel)
 
     def choose(self) -> dict[Op, _Mapping]:
         chosen: dict[Op, _Mapping] = {}
@@ -100,7 +115,8 @@ class _TransferChooser:
         if not chosen:
             return {}
         for op in self.ops:
-            if op.name in ("store", "block_store") and self._stores_product(op) and (array := self._array(op)):
+            is_store = op.name in ("store", "block_store") or op in self.reductions
+            if is_store and self._stores_product(op) and (array := self._array(op)):
                 chosen[op] = array
         return chosen
 
@@ -134,6 +150,8 @@ class _TransferChooser:
             self._check_order(access)
             if access.name == "window_load":
                 return self._window(access)
+            if access.name == "atomic":
+                return self._reduced_array(access)
             return self._array_or_patch(access)
         except NotABlock as reason:
             self.notes.add(access, f"{access.name.rpartition('_')[2]}: no TMA, because {reason}")
@@ -149,6 +167,19 @@ class _TransferChooser:
             self._check_box(access, patch.sides, patch.strides)
             return patch
         self._check_tile(access, array)
+        return array
+
+    def _reduced_array(self, atomic: Op) -> StridedArray | Patch:
+        """That of a store to the same places, if it is sure to suit TMA. A failed guard would cost the loads theirs."""
+        pointer, mask, _ = atomic.operands
+        array = self._array_or_patch(Op("store", atomic.operands, [], {}, [], atomic.location))
+        chunk = 16 // pointer.scalar.size
+        long = [axis for axis, side in enumerate(pointer.shape) if side > 1]
+        if all(self.addresses.vector_width(pointer, axis, chunk, mask) < chunk for axis in long):
+            raise NotABlock("its rows are not known to start and end on multiples of 16 bytes")
+        strides = [axis.stride for axis in array.axes] if isinstance(array, StridedArray) else array.strides
+        if any(stride.constant is not None and stride.constant < 1 for stride in strides):
+            raise NotABlock("a stride is not positive")
         return array
 
     def _window(self, load: Op) -> Window:
@@ -176,13 +207,21 @@ class _TransferChooser:
         """TMA is not ordered with a thread's own accesses, so it serves only memory that the program leaves alone."""
         for op in self.ops:
             conflicts = op is not access and is_access(op) and (writes(op) or writes(access))
-            if conflicts and self.ordering.aliasing.may_alias(op.operands[0], access.operands[0]):
+            if (
+                conflicts
+                and not self._commute(op, access)
+                and self.ordering.aliasing.may_alias(op.operands[0], access.operands[0])
+            ):
                 raise NotABlock(f"the access at {op.location} may touch the same memory")
             if not orders_memory(op):
                 continue
             comes_first = self.ops.index(op) < self.ops.index(access) or self.nesting.loops_around(op)
             if writes(access) or (comes_first and self.ordering.holds_back(op, access)):
                 raise NotABlock(f"the {op.name} at {op.location} orders it")
+
+    def _commute(self, one: Op, other: Op) -> bool:
+        are_reductions = {one, other} <= self.reductions
+        return are_reductions and one["kind"] == other["kind"] and one.result.element == other.result.element
 
     def _check_box(self, access: Op, sides: Shape, strides: list[Polynomial]) -> SharedTile:
         element = access.operands[0].scalar

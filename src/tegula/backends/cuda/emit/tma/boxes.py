@@ -16,6 +16,7 @@ from tegula.errors import CompilationError
 from tegula.ir.nodes import Op
 from tegula.ir.ops import Block
 from tegula.ir.types import I64
+from tegula.passes.analysis.aliasing import writes
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Transfers:
         try:
             if not (rows and tiles.target.has_tma and len(order) == len(block.starts) <= MOST_AXES):
                 raise NotOnHost
-            pointer = self.maps.pointer(block, tile, rows, tiles.read, op.attributes)
+            pointer = self.maps.pointer(block, tile, rows, tiles.read, {} if writes(op) else op.attributes)
         except NotOnHost:
             raise CompilationError(op.location.report("TMA cannot serve this block on this target")) from None
         bands = math.prod(tile.shape) // tile.shape[tile.axis] // rows
@@ -54,7 +55,7 @@ class Transfers:
     def _wrapper(self, name: str, rank: int, parameters: str, instruction: str, inputs: list[str]) -> str:
         """`{map}` in the instruction stands for the map with its coordinates, which follow the other inputs."""
         slots = ", ".join(f"%{len(inputs) + 1 + axis}" for axis in range(rank))
-        text = f"cp.async.bulk.tensor.{rank}d." + instruction.replace("{map}", f"[%{len(inputs)}, {{{slots}}}]")
+        text = instruction.replace("{map}", f"[%{len(inputs)}, {{{slots}}}]")
         listed = ", ".join([*inputs, '"l"(map)', *(f'"r"(x{axis})' for axis in range(rank))])
         coordinates = ", ".join(f"int x{axis}" for axis in range(rank))
         header = f"DEVICE void {name}(const TensorMap* map, {parameters}, {coordinates})"
@@ -66,7 +67,7 @@ class Transfers:
         """With several `blocks`, each loads its share of the boxes for all of them."""
         rank = len(tile.shape)
         name = f"ptx_tma_load_{rank}d"
-        instruction = "shared::cluster.global.mbarrier::complete_tx::bytes"
+        instruction = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
         operands = "[%0], {map}, [%1]"
         inputs = ['"r"(to)', '"r"(barrier)']
         if blocks > 1:
@@ -79,6 +80,9 @@ class Transfers:
 
     def store(self, op: Op, part: SharedTile, origin: Point) -> None:
         rank = len(origin)
-        instruction = "global.shared::cta.bulk_group {map}, [%0]"
-        name = self._wrapper(f"ptx_tma_store_{rank}d", rank, "u32 from", instruction, ['"r"(from)'])
+        kind = op.attributes.get("kind")
+        copy = "cp.reduce" if kind else "cp"
+        operation = f".{kind}" if kind else ""
+        instruction = f"{copy}.async.bulk.tensor.{rank}d.global.shared::cta{operation}.bulk_group {{map}}, [%0]"
+        name = self._wrapper(f"ptx_tma_{kind or 'store'}_{rank}d", rank, "u32 from", instruction, ['"r"(from)'])
         self.boxes(op, part, origin, lambda map, source, at: f"{name}({map}, {source}, {at});")

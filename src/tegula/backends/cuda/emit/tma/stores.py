@@ -1,4 +1,5 @@
 """Stores a tile through TMA. It leaves in parts, each staged in shared memory while TMA still reads earlier ones.
+A reduction leaves in the same way, and TMA combines it with what the array holds.
 
 Where it can, each warpgroup stores its own share, behind a barrier of its own. In a kernel that has `resume_store`,
 the last parts stay in registers, and leave one by one while the next program's products run.
@@ -66,7 +67,7 @@ class _Route:
         self.tiles = tiles
         self.transfers = stores.transfers
         self.op = op
-        self.overwrites = self._may_overwrite_itself()
+        self.overwrites = op.name == "block_store" and self._may_overwrite_itself()
         self.in_use = repeated or bool(staging.areas)  # whether TMA may still be reading the buffers
 
         # Each team takes a share of the tile.
@@ -100,7 +101,7 @@ class _Route:
             how += f", in {len(self.parts)} parts"
         if self.share.teams > 1:
             how += " from each warpgroup"
-        self.tiles.notes.add(self.op, f"store: {how}")
+        self.tiles.notes.add(self.op, f"{'store' if self.op.name == 'block_store' else 'atomic'}: {how}")
 
     def send(self, read: Reader, when: Callable[[Index], str] = lambda turn: "true") -> None:
         """Stores the parts whose numbers meet the condition. They must all leave in order."""
