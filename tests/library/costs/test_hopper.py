@@ -91,7 +91,7 @@ def test_any_number_of_slices_may_be_asked_for():
 @pytest.mark.parametrize("seed", range(4))
 def test_the_compiler_gives_a_tile_what_the_cost_model_expects(seed):
     chance, turned = random.Random(seed), (seed & 1, seed & 2)
-    m, n, depth, warps, _, down, across, _ = chance.choice(fine_tiles(BF16, not turned[0], turned[1] > 0))
+    m, n, depth, warps, _, down, across, *_ = chance.choice(fine_tiles(BF16, not turned[0], turned[1] > 0))
     sides = {"BLOCK_M": m * down, "BLOCK_N": n * across, "BLOCK_K": depth, "persistent": True}
     config = tegula.Config(sides, num_warps=warps, num_stages=3, num_ctas=down * across)
     a, b = (unset(4096, 4096).T if each else unset(4096, 4096) for each in turned)

@@ -86,7 +86,7 @@ def test_cuda_tensors_follow_pytorchs_precision(setting, permitted):
 
 @pytest.fixture
 def parts(monkeypatch):
-    """Lets Hopper multiply even small float32 operands as bf16 parts."""
+    """Lets Hopper multiply even small float32 operands as float16 parts."""
     monkeypatch.setattr("tegula.library.matmul.planner._WORTH_PARTS", 1)
     monkeypatch.setattr("tegula.library.matmul.planner._REUSED_FOR_PARTS", 1)
     monkeypatch.setattr(calls, "_plans", {})
@@ -165,7 +165,7 @@ def test_random_cases_as_a_gpu_plans_them(monkeypatch, parts):
         for seed in range(100, 125):
             a, b, keywords, wanted = random_case(random.Random(seed), [1, 16, 17, 40, 64, 131])
             assert_array_equal(ops.matmul(a, b, **keywords), wanted, f"seed {seed}")
-    assert set(kernel_names(record)) == {"product", "copy", "add_slices", "cut_into_parts", "repair"}
+    assert set(kernel_names(record)) == {"product", "copy", "add_slices", "measure_lines", "cut_into_parts", "repair"}
 
 
 def test_rows_that_tma_cannot_reach_are_repacked(backend):

@@ -50,7 +50,7 @@ _SCATTERED_TILES = _tiles(
     *((128, n, 64, 8, blocks) for n in (256, 192, 128) for blocks in (2, 1)),
     (128, 64, 64, 8), (64, 128, 64, 4), (64, 64, 64, 4), stages=8,
 )  # fmt: skip
-# A step has a sum of its own, so the tile takes twice the registers.
+# Three sums take three times the registers.
 _PARTS_TILES = _tiles((128, 128, 32, 8, 2), (128, 128, 32, 8), (128, 64, 32, 8), (64, 64, 32, 4), stages=8)
 
 CPU = Engine("cpu", 31, 4, (), fills=(0.5, 1, 2))  # its tiles follow the problem
@@ -58,7 +58,7 @@ FMA = Engine("fma", 128, 4, (*_FMA_TILES, _TINY), fills=(1, 2, 4, 8))
 F64_MMA = Engine("f64 mma", 128, 8, (*_F64_TILES, _TINY), fills=(1, 2, 4, 8))
 MMA = Engine("mma", 1024, 2, (*_MMA_TILES, _TINY), fills=(1, 2, 4))
 WGMMA = Engine("wgmma", 2048, 2, _SCATTERED_TILES, fills=(1,), has_producer=True)
-PARTS = Engine("parts", 2048 / 6, 6, _PARTS_TILES, fills=(1,), has_producer=True)  # six products of three bf16 parts
+PARTS = Engine("parts", 2048 / 3, 4, _PARTS_TILES, fills=(1,), has_producer=True)  # three products of two float16 parts
 
 # For `wgmma` whose result TMA stores: a block's columns, its warps, and the rows that it may have.
 _FAMILIES = (
@@ -78,6 +78,7 @@ _MOST_FOR_LATE_STORES = 128 * 288  # elements. A larger sum leaves no registers 
 # Where K is too short to fill a deep ring, several of these share a multiprocessor and hide each other's starts.
 _SHALLOW_TILES = _TINY, Tile(32, 32, 32, 1, 2), Tile(64, 64, 32, 4, 2), Tile(64, 64, 64, 4, 3), Tile(128, 64, 64, 4, 3)
 _SHORT_K_BYTES = 1024
+_MOST_EXCHANGED = 128 * 256  # elements of a sum that shared memory holds
 
 
 def engine_for(device: Device, problem: Problem) -> Engine:
@@ -97,7 +98,7 @@ def processors_for(engine: Engine, device: Device, problem: Problem, gpu_rates: 
     if engine is CPU:
         size = max(problem.element.size, engine.size)  # it widens the narrow types
         return Processors(device.processors, CPU_RATES, engine.multiply_adds * engine.size / size, size)
-    size = engine.size if engine is PARTS else problem.element.size
+    size = problem.element.size
     rates = gpu_rates._replace(busy_warps=0) if engine.has_producer else gpu_rates
     shared_bytes = getattr(device, "shared_bytes", _MOST_SHARED_BYTES)
     return Processors(device.processors, rates, engine.multiply_adds * engine.size / size, size, shared_bytes)
@@ -176,6 +177,17 @@ def _suits(tile: Tile, problem: Problem, engine: Engine, processors: Processors)
     return not problem.windowed or tile.down == 1  # sharing a filter saves less than it costs
 
 
+def _sharing_k(tiles: Sequence[Tile], problem: Problem, processors: Processors) -> Iterator[Tile]:
+    """The lone tiles that would leave processors idle, in clusters along K."""
+    for tile in tiles:
+        if tile.blocks > 1 or tile.m * tile.n > _MOST_EXCHANGED:
+            continue
+        count = cdiv(problem.ms[0], tile.m) * cdiv(problem.ns[0], tile.n) * problem.batches
+        for deep in 2, 4, 8:
+            if count * deep <= 8 * processors.number and tile.k * deep * 2 <= problem.k:
+                yield tile._replace(deep=deep)
+
+
 def tiles_for(engine: Engine, device: Device, problem: Problem) -> list[Tile]:
     if engine is CPU:
         return [with_width(Tile(*sides), engine) for sides in cpu.tiles_for(problem, device.target)]
@@ -187,4 +199,5 @@ def tiles_for(engine: Engine, device: Device, problem: Problem) -> list[Tile]:
         is_plain = problem.element.size > 1 and not (problem.windowed or problem.ragged or problem.scaled_steps)
         if is_plain and problem.k * problem.element.size <= _SHORT_K_BYTES:
             tiles += _for_type(_SHALLOW_TILES, engine, processors)
-    return [tile for tile in tiles if _suits(tile, problem, engine, processors)]
+    tiles = [tile for tile in tiles if _suits(tile, problem, engine, processors)]
+    return tiles + list(_sharing_k(tiles, problem, processors)) if problem.may_share_k else tiles

@@ -39,6 +39,8 @@ class Rates(NamedTuple):
     idle: float = 0.111  # more, for a pair of blocks of which one lies wholly past the edge
     second_launch: float = 5030  # of the kernel that adds the slices
     partials: float = 10.4  # of the slices' sums, written and read again
+    meeting: float = 1200  # of the blocks that have shared K
+    exchange: float = 24  # of their sums
     overlap: float = 3.04  # the order of the norm that joins a step's limits. At 1 they add, and at infinity one counts
 
 
@@ -61,6 +63,12 @@ class Tile(NamedTuple):
     down: Any = 1  # blocks of a cluster along M, which share their loads of B
     across: Any = 1  # along N, which share A
     width: Any = 0  # the results in which each fetched element of an operand is used
+    deep: Any = 1  # blocks of a cluster along K, which add their sums through shared memory
+
+    @property
+    def blocks(self) -> Any:
+        """Of a cluster."""
+        return self.down * self.across * self.deep
 
 
 class Processors(NamedTuple):
@@ -84,9 +92,8 @@ def occupancy(tile: Tile, problem: Problem, processors: Processors) -> Any:
 
 def places(tile: Tile, processors: Processors) -> Any:
     """How many clusters get processors. None spans two of a GPU's groups, so those of four leave some idle."""
-    blocks = tile.down * tile.across
-    usable = np.where(blocks > 2, processors.number * 10 // 11, processors.number)
-    return np.maximum(usable // blocks, 1)
+    usable = np.where(tile.blocks > 2, processors.number * 10 // 11, processors.number)
+    return np.maximum(usable // tile.blocks, 1)
 
 
 def programs(tile: Tile, problem: Problem) -> tuple[Any, Any]:
@@ -112,7 +119,7 @@ def clocks(tile: Tile, slices: Any, problem: Problem, processors: Processors) ->
     rows = sum(problem.ms)
     columns = sum(problem.ns)
     high, wide = programs(tile, problem)
-    steps = cdiv(cdiv(problem.k, tile.k), slices)
+    steps = cdiv(cdiv(problem.k, tile.k), slices * tile.deep)
     sum_size = max(problem.element.size, 4)
 
     # What one block needs, in clocks.
@@ -122,10 +129,11 @@ def clocks(tile: Tile, slices: Any, problem: Problem, processors: Processors) ->
     # Blocks that share a processor take turns at all that, but wait side by side.
     loading = steps * rates.latency / (tile.stages - 1)
     waiting = _norm(rates.overlap, steps * rates.step, loading, arithmetic * rates.busy_warps / tile.warps)
-    storing = tile.m * tile.n * np.where(slices > 1, sum_size, problem.result.size) / rates.store
+    storing = tile.m * tile.n * np.where(slices > 1, sum_size, problem.result.size) / (rates.store * tile.deep)
+    storing += (tile.deep > 1) * (rates.meeting + tile.m * tile.n * sum_size / rates.exchange)
     # What one program takes out of the cache. Nothing is read past an edge.
     lines = rows / high * _toll(problem.a, tile.m, size, rates) + columns / wide * _toll(problem.b, tile.n, size, rates)
-    reading = steps * lines * tile.k * size / (rates.cache * processors.number)
+    reading = steps * tile.deep * lines * tile.k * size / (rates.cache * processors.number)
 
     room = places(tile, processors)
 
@@ -137,14 +145,13 @@ def clocks(tile: Tile, slices: Any, problem: Problem, processors: Processors) ->
     resident = room * occupancy(tile, problem, processors)
     full, rest = np.divmod(high * wide * problem.batches * slices, resident)
     working = full * wave(resident) + (rest > 0) * wave(rest)
-    blocks = tile.down * tile.across
     has_idle_block = (high * tile.m * tile.down - rows >= tile.m) | (wide * tile.n * tile.across - columns >= tile.n)
-    working *= 1 + rates.idle * (has_idle_block & (blocks == 2)) / np.maximum(full + (rest > 0), 1)
+    working *= 1 + rates.idle * (has_idle_block & (tile.down * tile.across == 2)) / np.maximum(full + (rest > 0), 1)
 
     results = float(problem.batches * rows * columns)
     # Windows overlap, so their sizes say nothing about the memory behind them.
     operands = 0 if problem.windowed else problem.batches * (rows + columns) * problem.k * size
     streaming = (operands + results * problem.result.size) / (rates.memory * processors.number)
     adding = rates.second_launch + slices * (results * sum_size) / (rates.partials * processors.number)
-    starting = rates.launch + rates.cluster * (blocks - 1)
+    starting = rates.launch + rates.cluster * (tile.blocks - 1)
     return starting + _norm(rates.overlap, working, streaming) + (slices > 1) * adding

@@ -32,12 +32,13 @@ class Problem(NamedTuple):
     tf32: bool = False
     a: Storage = Storage(along_k=True)
     b: Storage = Storage(along_k=False)
-    in_parts: bool = False  # whether float32 is multiplied as bf16 parts
+    in_parts: bool = False  # whether float32 is multiplied as float16 parts
     scattered: bool = False  # whether threads store the result, which takes registers that TMA does not
     windowed: bool = False  # whether A is read through a sliding window
     narrow: bool = False  # whether fp8 may be summed in the tensor cores throughout
     ragged: bool = False  # whether `ms` only stand for sizes that the device alone knows
     scaled_steps: bool = False  # whether each step has a sum of its own, which its scales multiply
+    may_share_k: bool = False  # whether the kernel can share its steps among the blocks of a cluster
 
     @property
     def has_two_sums(self) -> bool:

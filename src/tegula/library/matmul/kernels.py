@@ -3,6 +3,7 @@
 """The dense products, for every device. planning/kernels.py says how arrays are passed."""
 
 import tegula.language as tl
+from tegula.library.parts.kernels import join_sums, multiply_parts, unscale
 from tegula.library.planning.kernels import (
     broadcast,
     gather,
@@ -23,14 +24,15 @@ GELU_CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
 
 @jit
 def product(
-    a, b, c, bias, a_layout, b_layout, c_layout, bias_layout, slice_steps,
+    a, b, c, bias, lines, a_layout, b_layout, c_layout, bias_layout, lines_layouts, slice_steps,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
-    SUM: tl.constexpr, PRECISION: tl.constexpr, ACTIVATION: tl.constexpr, IN_PARTS: tl.constexpr = False,
+    SUM: tl.constexpr, PRECISION: tl.constexpr, ACTIVATION: tl.constexpr,
+    SHARES_K: tl.constexpr = False, SCATTERS: tl.constexpr = False,
 ):  # fmt: skip
     """c = activation(a b + bias), on a grid of (tiles, batches, slices of K).
 
     With `slice_steps`, each slice takes that many steps along K, and c has a leading axis for their partial sums.
-    With IN_PARTS, a and b have a leading axis for the parts that `cut_into_parts` makes.
+    With SHARES_K, the blocks of a cluster share those steps. With `lines`, a and b are float32 in parts.
     """
     m, n = c_layout[0][-2:]
     k = a_layout[0][-1]
@@ -47,16 +49,26 @@ def product(
     a_tiles = tiles(a, a_layout, BLOCK_M, BLOCK_K)
     b_tiles = tiles(b, b_layout, BLOCK_K, BLOCK_N)
     total = tl.zeros((BLOCK_M, BLOCK_N), SUM)
-    for step in range(first, last):
+    small = total
+    for step in tl.range(first, last, split_ctas=SHARES_K):
         a_corner = broadcast(batch, a_layout[0]) + (top, step * BLOCK_K)
         b_corner = broadcast(batch, b_layout[0]) + (step * BLOCK_K, left)
-        if IN_PARTS:
-            total += dot_of_parts(a_tiles, a_corner, b_tiles, b_corner)
-        else:
+        if lines is None:
             total = multiply(read(a_tiles, a_corner), read(b_tiles, b_corner), total, PRECISION)
+        else:
+            a_parts = read(a_tiles, (0,) + a_corner), read(a_tiles, (1,) + a_corner)
+            b_parts = read(b_tiles, (0,) + b_corner), read(b_tiles, (1,) + b_corner)
+            total, small = multiply_parts(a_parts, b_parts, total, small)
+    if lines is not None:
+        total, size = join_sums(total, small)
+        if slice_steps is None:  # only the whole sum shows whether tiny terms count
+            total = unscale(total, size, lines, lines_layouts, batch + (top, left))
 
     total = finish(total, c, bias, bias_layout, batch + (top, left), ACTIVATION)
-    write(tiles(c, c_layout, BLOCK_M, BLOCK_N), place + (top, left), total)
+    if SCATTERS:
+        scatter(c, c_layout, place + (top, tl.minimum(left, n - 1)), total)
+    else:
+        write(tiles(c, c_layout, BLOCK_M, BLOCK_N), place + (top, left), total)
 
 
 @jit
@@ -138,7 +150,7 @@ def gelu_logit(x):
 
 @jit
 def add_slices(
-    partials, c, bias, partials_layout, c_layout, bias_layout,
+    partials, c, bias, lines, partials_layout, c_layout, bias_layout, lines_layouts,
     SLICES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, ACTIVATION: tl.constexpr,
 ):  # fmt: skip
     """c = activation(the sum of the partials + bias), in an order that no timing can change."""
@@ -146,39 +158,17 @@ def add_slices(
     corner = own_corner(c_layout[0], ROWS, COLUMNS)
     stacks = tl.make_tensor_descriptor(partials, shape, strides, (SLICES,) + (1,) * (len(shape) - 3) + (ROWS, COLUMNS))
     sums = tl.zeros((SLICES, ROWS, COLUMNS), stacks.dtype)
+    sizes = sums
     for first in range(0, shape[0], SLICES):  # several at a time, so that their latencies overlap
-        sums += stacks.load((first,) + corner).reshape(sums.shape)
-    total = finish(tl.sum(sums, 0), c, bias, bias_layout, corner, ACTIVATION)
+        stack = stacks.load((first,) + corner).reshape(sums.shape)
+        sums += stack
+        if lines is not None:
+            sizes += tl.abs(stack)
+    total = tl.sum(sums, 0)
+    if lines is not None:
+        total = unscale(total, tl.sum(sizes, 0), lines, lines_layouts, corner)
+    total = finish(total, c, bias, bias_layout, corner, ACTIVATION)
     scatter(c, c_layout, corner, total)
-
-
-# float32 on tensor cores
-
-
-@jit
-def cut_into_parts(source, parts, source_layout, parts_layout, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Writes each float32 as three bf16 whose sum it is, or as NaN where bf16's exponent is too short for that."""
-    corner = own_corner(parts_layout[0][1:], ROWS, COLUMNS)
-    rest = gather(source, source_layout, corner, ROWS, COLUMNS)
-    rest = tl.where((rest != 0) & (tl.abs(rest) < 2.0**-102), float("nan"), rest)
-    for index in tl.static_range(3):
-        part = rest.to(tl.bfloat16)
-        scatter(parts, parts_layout, (index,) + corner, part)
-        rest -= part.to(tl.float32)  # an infinite part leaves NaN in those after it
-
-
-@jit
-def dot_of_parts(a_tiles, a_corner, b_tiles, b_corner):
-    """The six products of parts that reach a float32's last bit.
-
-    Tensor cores truncate as they add. So the small products come first, and each step's sum starts from zero.
-    """
-    a, b = (), ()
-    for index in tl.static_range(3):
-        a += (read(a_tiles, (index,) + a_corner),)
-        b += (read(b_tiles, (index,) + b_corner),)
-    small = tl.dot(a[1], b[1], tl.dot(a[0], b[2], tl.dot(a[2], b[0])))
-    return tl.dot(a[0], b[0], tl.dot(a[0], b[1], tl.dot(a[1], b[0], small)))
 
 
 @jit
@@ -187,12 +177,12 @@ def repair(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ):  # fmt: skip
-    """Computes again, in plain float32, each tile in which a product of parts has left an infinity or a NaN."""
+    """Computes again, in plain float32, each tile in which a product of parts has left a NaN."""
     shape = c_layout[0]
     tile_m, tile_n = grouped(tl.program_id(0), tl.cdiv(shape[-2], BLOCK_M), tl.cdiv(shape[-1], BLOCK_N), GROUP_M)
     corner = unravel(tl.program_id(1), shape[:-2]) + (tile_m * BLOCK_M, tile_n * BLOCK_N)
     if tl.sum(0 * gather(c, c_layout, corner, BLOCK_M, BLOCK_N)) != 0:
         product(
-            a, b, c, bias, a_layout, b_layout, c_layout, bias_layout, None,
+            a, b, c, bias, None, a_layout, b_layout, c_layout, bias_layout, None, None,
             BLOCK_M, BLOCK_N, BLOCK_K, GROUP_M, tl.float32, "ieee", ACTIVATION,
         )  # fmt: skip

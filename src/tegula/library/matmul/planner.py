@@ -4,11 +4,12 @@ import math
 import operator
 from typing import Any
 
-from tegula.ir.types import BF16, F32, I32
+from tegula.ir.types import F32, I32
 from tegula.library.costs.configurations import ranked
 from tegula.library.costs.problems import Problem, storage_of
 from tegula.library.matmul import kernels
 from tegula.library.matmul.shapes import ProductOptions, as_stacks
+from tegula.library.parts.planner import in_parts
 from tegula.library.planning.arithmetic import Arithmetic, arithmetic_of
 from tegula.library.planning.copies import is_worth_repacking, launch_by_tiles, padded, repacked, staged
 from tegula.library.planning.operands import Operand, merge_axes
@@ -19,6 +20,7 @@ from tegula.runtime.config import Config
 _REUSED = 16  # times that an element must be used for a copy of it to pay
 _REUSED_FOR_PARTS = 128
 _WORTH_PARTS = 1 << 29  # multiply-adds
+_MOST_REPAIRED = 64 * 64  # elements of a tile, since a single one holds up the whole op
 
 
 def plan_product(plan: Plan, options: ProductOptions) -> None:
@@ -32,10 +34,13 @@ def plan_stacks(plan: Plan, arithmetic: Arithmetic, arrays: tuple[Any, Any, Any,
     batches = math.prod(batch)
     problem = Problem([m], [n], a.shape[-1], batches, arithmetic.element, arithmetic.result, arithmetic.tf32)
     problem = problem._replace(narrow=arithmetic.narrow)
-    work = batches * m * n * problem.k
-    repacks = is_worth_repacking(plan, work)
-    if _gains_from_parts(plan, problem, work, options.config):
-        left, right = _in_parts(plan, a), _in_parts(plan, b)
+    repacks = is_worth_repacking(plan, batches * m * n * problem.k)
+    lines = None
+    if gains_from_parts(plan, problem, options.config):
+        left, rows = in_parts(plan, a)
+        right, columns = in_parts(plan, b.transposed())
+        right = right.transposed()
+        lines = rows, columns
         problem = problem._replace(in_parts=True)
     else:
         left, right = readable(plan, a, b, arithmetic) if repacks else (a, b)
@@ -45,18 +50,19 @@ def plan_stacks(plan: Plan, arithmetic: Arithmetic, arrays: tuple[Any, Any, Any,
     steps = cdiv(problem.k, keywords["BLOCK_K"])
     slice_steps = max(cdiv(steps, slices), 1)
     slices = cdiv(steps, slice_steps)  # none is left empty
-    keywords = {**keywords, **arithmetic.keywords, "IN_PARTS": problem.in_parts}
+    keywords = keywords | arithmetic.keywords
     if slices > 1:
         partials = padded(plan, "the partial sums", (slices, *c.shape), arithmetic.sum)
-        sliced = left, right, partials, None
+        sliced = left, right, partials, None, lines
         _launch(plan, kernels.product, sliced, (batches, slices), slice_steps, ACTIVATION=None, **keywords)
-        add_slices(plan, partials, c, bias, options.activation)
+        add_slices(plan, partials, c, bias, options.activation, lines)
     else:
         keywords["ACTIVATION"] = options.activation
-        with staged(plan, c, repacks and problem.k >= _REUSED) as into:
-            _launch(plan, kernels.product, (left, right, into, bias), (batches,), None, **keywords)
+        with staged(plan, c, repacks and problem.k >= _REUSED and not keywords.get("SCATTERS")) as into:
+            _launch(plan, kernels.product, (left, right, into, bias, lines), (batches,), None, **keywords)
     if problem.in_parts:
-        keywords = ranked(problem._replace(in_parts=False), plan.device, slices=1)[0].keywords
+        plain = (choice.keywords for choice in ranked(problem._replace(in_parts=False), plan.device, slices=1))
+        keywords = next(each for each in plain if each["BLOCK_M"] * each["BLOCK_N"] <= _MOST_REPAIRED)
         _launch(plan, kernels.repair, (a, b, c, bias), (batches,), ACTIVATION=options.activation, **keywords)
 
 
@@ -68,23 +74,20 @@ def _launch(plan: Plan, kernel: Any, arrays: Any, copies: tuple[int, ...], *othe
     """Launches a kernel that takes a, b, c, the bias and their layouts, with a program for each tile of c."""
     m, n = arrays[2].shape[-2:]
     grid = cdiv(m, keywords["BLOCK_M"]) * cdiv(n, keywords["BLOCK_N"]), *copies
-    plan.launch(kernel, grid, arrays, *(each and each.layout for each in arrays), *others, **keywords)
+    plan.launch(kernel, grid, arrays, *_layouts(arrays), *others, **keywords)
 
 
-def _gains_from_parts(plan: Plan, problem: Problem, work: int, config: Any) -> bool:
-    """Whether full float32 goes to Hopper's tensor cores. Each element's uses must pay for cutting it."""
+def _layouts(arrays: Any) -> Any:
+    return arrays.layout if isinstance(arrays, Operand) else arrays and tuple(map(_layouts, arrays))
+
+
+def gains_from_parts(plan: Plan, problem: Problem, config: Any, copies: int = 0) -> bool:
+    """Whether full float32 goes to Hopper's tensor cores. That must pay for cutting it, and for any further copies."""
     plain = problem.element == problem.result == F32 and not problem.tf32 and not isinstance(config, Config)
-    large = work >= _WORTH_PARTS and min(*problem.ms, *problem.ns, problem.k) >= _REUSED_FOR_PARTS
-    return plain and large and plan.device.target == "sm_90a"
-
-
-def _in_parts(plan: Plan, operand: Operand) -> Operand:
-    """A float32 operand as three of bf16 along a new first axis, lying as it does and padded like a repacked one."""
-    source = operand.transposed() if operand.by_columns else operand
-    parts = padded(plan, f"the parts of {operand.name}", (3, *source.shape), BF16)
-    layouts = source.layout, parts.layout
-    launch_by_tiles(plan, kernels.cut_into_parts, parts.shape[1:], (8, 256), (source, parts), *layouts)
-    return parts.transposed() if operand.by_columns else parts
+    sides = sum(problem.ms), sum(problem.ns), problem.k
+    is_large = problem.batches * math.prod(sides) >= _WORTH_PARTS * (1 + copies // 4)
+    is_reused = min(sides) >= _REUSED_FOR_PARTS * (4 if copies else 1)
+    return plain and is_large and is_reused and plan.device.target == "sm_90a"
 
 
 def readable(plan: Plan, a: Operand, b: Operand, arithmetic: Arithmetic) -> tuple[Operand, Operand]:
@@ -138,7 +141,10 @@ def _simplified(
     return a.compacted().tidied(), b.compacted().tidied(), c.tidied(), bias and added
 
 
-def add_slices(plan: Plan, partials: Operand, c: Operand, bias: Operand | None, activation: str | None) -> None:
+def add_slices(
+    plan: Plan, partials: Operand, c: Operand, bias: Operand | None, activation: str | None, lines: Any = None
+) -> None:
+    """With `lines`, the partials are products of parts."""
     if plan.on_gpu:  # it needs many small programs that each have several loads in flight
         tiles = {4: (8, 128), 16: (2, 64), 32: (1, 64), 64: (1, 64)}
         together = next((count for count in tiles if partials.shape[0] <= max(count, 8)), 64)
@@ -146,7 +152,6 @@ def add_slices(plan: Plan, partials: Operand, c: Operand, bias: Operand | None, 
     else:  # a CPU streams long rows
         together = 1
         tile = 16, 256
-    layouts = partials.layout, c.layout, bias and bias.layout
-    launch_by_tiles(
-        plan, kernels.add_slices, c.shape, tile, (partials, c, bias), *layouts, SLICES=together, ACTIVATION=activation
-    )
+    arrays = partials, c, bias, lines
+    keywords = {"SLICES": together, "ACTIVATION": activation}
+    launch_by_tiles(plan, kernels.add_slices, c.shape, tile, arrays, *_layouts(arrays), **keywords)

@@ -33,7 +33,7 @@ def as_matrices(operand: Operand) -> Operand:
     return operand if len(operand.shape) >= 2 else as_matrices(operand.with_axis(-1 - len(operand.shape)))
 
 
-def plan_copy(plan: Plan, source: Operand, destination: Operand) -> None:
+def plan_copy(plan: Plan, source: Operand, destination: Operand, offsets: tuple[int, int] | None = None) -> None:
     source, destination = as_matrices(source), as_matrices(destination)
     if destination.by_columns:
         source, destination = source.transposed(), destination.transposed()
@@ -41,7 +41,7 @@ def plan_copy(plan: Plan, source: Operand, destination: Operand) -> None:
     columns = 64 if source.by_columns else 1024 if destination.shape[-1] >= 2048 else 256
     tile = 4096 // columns, columns
     layouts = source.layout, destination.layout
-    launch_by_tiles(plan, kernels.copy, destination.shape, tile, (source, destination), *layouts)
+    launch_by_tiles(plan, kernels.copy, destination.shape, tile, (source, destination), *layouts, offsets)
 
 
 def pointer_layout(plan: Plan, operand: Operand) -> tuple[Any, Any]:
