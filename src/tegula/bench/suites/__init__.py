@@ -4,6 +4,7 @@ from tegula.bench.contest import Suite
 from tegula.bench.suites import (
     attention,
     blocksparse,
+    converted,
     convolutions,
     experts,
     fused,
@@ -28,6 +29,7 @@ SUITES = {
     "attention": Suite("Attention", attention.rows),
     "experts": Suite("Grouped and scaled products", experts.rows),
     "wide": Suite("Random work for every op", wide.rows),
+    "convert": Suite("Training steps of converted models", converted.rows),
     "threads": Suite("Scaling with threads", products.thread_rows),
     "launch": Suite("Host time of a warm call", overheads.launch_rows),
     "compile": Suite("Time to compile", overheads.compile_rows),
