@@ -31,6 +31,9 @@ class Framework(Protocol):
     def convert(self, array: Any, dtype: str) -> Any:
         """The array with elements of the type of that name, differentiably."""
 
+    def is_deterministic(self) -> bool:
+        """Whether every run must give the same bits. Only a framework with a switch for that may say no."""
+
 
 class MappingFramework(Framework, Protocol):
     """One that has vmap. Its arrays can also be indexed."""

@@ -35,6 +35,9 @@ class _Jax:
     def full(self, shape: Sequence[int], value: int, like: Any) -> Any:
         return jnp.full(shape, value, like.dtype)
 
+    def is_deterministic(self) -> bool:
+        return True
+
     def convert(self, array: Any, dtype: str) -> Any:
         return array.astype(dtype)
 

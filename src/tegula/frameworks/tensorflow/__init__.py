@@ -51,6 +51,9 @@ class _TensorFlow:
         with tf.device(_tensor(like).device):
             return self.wrap(tf.fill(shape, tf.cast(value, like.dtype)))
 
+    def is_deterministic(self) -> bool:
+        return True
+
     def convert(self, array: Any, dtype: str) -> Any:
         return array if array.dtype.name == dtype else self.wrap(tf.cast(_tensor(array), dtype))
 

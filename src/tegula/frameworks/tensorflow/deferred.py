@@ -30,6 +30,9 @@ class _BufferFramework:
         array.write(value)
         return array
 
+    def is_deterministic(self) -> bool:
+        return True
+
     def convert(self, array: Any, dtype: str) -> Any:
         return array if array.dtype == dtype_named(dtype) else copied(array, dtype)
 

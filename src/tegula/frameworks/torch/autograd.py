@@ -27,6 +27,9 @@ class TorchFramework:
     def full(self, shape: Sequence[int], value: int, like: Any) -> Any:
         return in_selected_stream(like, lambda: like.new_ones(shape) if value else like.new_zeros(shape))
 
+    def is_deterministic(self) -> bool:
+        return torch.are_deterministic_algorithms_enabled()
+
     def convert(self, array: Any, dtype: str) -> Any:
         return converted(array, getattr(torch, dtype))
 
