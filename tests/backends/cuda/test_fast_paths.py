@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import tegula
+import tegula.language as tl
 from tegula.bench.kernels import attention, fused_products, layer_norm, linear_attention, matmul, softmax, vector_add
 from tegula.runtime.devices import host_arrays_on
 from tests.emulator.device import emulated_device
@@ -133,3 +134,13 @@ def test_streaming_kernels_move_16_bytes_and_synchronize_once_for_each_reduction
     ):
         assert artifact.explanation.count("bytes at a time") == artifact.explanation.count(" 16 bytes at a time") > 0
         assert artifact.asm["cuda"].count("__syncthreads") == barriers
+
+
+def test_a_transposing_copy_writes_whole_sectors():
+    @tegula.jit
+    def transpose(x, out):
+        places = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+        tl.store(out + places, tl.load(x + places.T))
+
+    artifact = compiled(transpose[(1,)], array(64, 64), array(64, 64))
+    assert artifact.explanation.count(" 16 bytes at a time") == 2

@@ -243,7 +243,7 @@ class _Assigner:
                 for factor in reversed(layout.axes[axis][: -1 if run > 1 else None]):
                     if not 0 < factor.stride < WARP:
                         break
-                    lanes *= factor.size
+                    lanes *= min(factor.size, math.ceil(WARP / factor.stride))  # the rest of it is in other warps
             return min(min(run, width) * lanes * size, _SECTOR)
 
         pointer = store.operands[0]
