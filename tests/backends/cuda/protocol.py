@@ -30,7 +30,7 @@ class _Ring:
     """Stages are numbered in the order in which they are filled."""
 
     op: object
-    tiles: int
+    tiles: set  # each with the number of a part
     acquired: int = 0
     waited: int = 0
     released: int = 0
@@ -83,7 +83,15 @@ class _Run:
         self.guess = guess
         self.followed = {op for op in kernel.body.walk() if op.regions and _matters(op)}
         self.lengths = {op.operands[1] for op in self.followed if op.name == "for"}
-        self.tiles = {op.operands[0]: len(op.results) for op in kernel.body.walk() if op.name == "wait"}
+        ops = list(kernel.body.walk())
+        parts = {(op.operands[-1], op["tile"]): op.attributes.get("parts", 1) for op in ops if op.name in _COPIES}
+        self.tiles = {
+            op.operands[0]: {
+                (tile, part) for tile in range(len(op.results)) for part in range(parts.get((op.operands[0], tile), 1))
+            }
+            for op in ops
+            if op.name == "wait"
+        }
         self.known = {}  # numbers, rings, and for a tile in a ring its stage
         self.rings = []
         self.in_flight = deque()  # of each mma, the stages that it reads
@@ -154,10 +162,11 @@ class _Run:
             _require(not ring.missing, op, "the stage before lacks a tile")
             _require(ring.acquired - ring.waited < ring.op["stages"], op, "it takes a stage that was never read")
             ring.acquired += 1
-            ring.missing = set(range(ring.tiles))
+            ring.missing = set(ring.tiles)
         elif op.name in _COPIES:
-            _require(op["tile"] in ring.missing, op, "no acquired stage lacks its tile")
-            ring.missing.remove(op["tile"])
+            place = op["tile"], op.attributes.get("part", 0)
+            _require(place in ring.missing, op, "no acquired stage lacks its tile")
+            ring.missing.remove(place)
         elif op.name == "commit":
             _require(not ring.missing, op, "the stage lacks a tile")
             ring.committed = ring.acquired

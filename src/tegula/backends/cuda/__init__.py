@@ -33,6 +33,7 @@ from tegula.backends.cuda.memory.global_barriers import order_global_accesses
 from tegula.backends.cuda.memory.reuse import guard_reused_memory
 from tegula.backends.cuda.memory.spaces import assign_spaces
 from tegula.backends.cuda.mma.instructions import chain_products, choose_instructions
+from tegula.backends.cuda.mma.scaled_sums import fuse_scaled_sums
 from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.partition.clusters import split_over_cluster
 from tegula.backends.cuda.partition.long_rows import spread_long_rows
@@ -127,6 +128,7 @@ def schedule_kernel(kernel: Kernel, target: Target, notes: Notes, as_written: bo
     tidy(kernel)
     choose_instructions(kernel, target, notes, as_written)
     tidy(kernel)
+    fuse_scaled_sums(kernel, notes)
 
     # Schedule the loops, and then the programs and roles that they run in.
     schedule_loops(kernel, notes, thrifty)

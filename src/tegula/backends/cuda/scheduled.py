@@ -28,6 +28,9 @@ from tegula.ir.ops import (
 from tegula.ir.types import BF16, F16, F32, F64, I1, I32, U16, U32, Pointer, Scalar, Type
 
 INSTRUCTIONS = ("fma", "mma.sync", "wgmma")
+MOST_PARTS = 64
+# A copy may fill one of several equal parts, which follow each other along an axis of the stage's tile.
+_PART: dict[str, Any] = {"part": tuple(range(MOST_PARTS)), "parts": tuple(range(1, MOST_PARTS + 1)), "along": (-1, -2)}
 REDUCTIONS = ("add", "min", "max", "and", "or", "xor")
 TMA_WRITES = ("block_store", "block_reduce")
 
@@ -144,7 +147,7 @@ def _fetch(op: Op) -> None:
 
 @declare(
     "mma",
-    "a b accumulator",
+    "a b accumulator *scales",
     instruction=INSTRUCTIONS,
     warps=tuple,
     interleaved=(False, True),
@@ -155,8 +158,12 @@ def _mma(op: Op) -> None:
     """A dot with its instruction, and its warps down and across. One in flight is not readable before `mma_wait`.
 
     `interleaved` deals the rows out in the order that suits an A in which they are the contiguous axis.
+    The `scales` multiply a narrow sum, one after another, before it is added.
     """
-    OPS["dot"].check(op)
+    OPS["dot"].check(Op("dot", op.operands[:3], [Value(op.result.type)], op.attributes))
+    scales = op.operands[3:]
+    require(all(scale.type == op.result.type for scale in scales), "scales have the type of the sum")
+    require(not scales or op["narrow_depth"] == op.operands[0].shape[-1], "scales need one narrow sum over all of K")
     require(len(op["warps"]) == 2 and min(op["warps"]) >= 1, "warps are given down and across")
     depth = op.operands[0].shape[-1] * op.operands[0].element.size
     if op["instruction"] == "mma.sync" and op.result.element == F64:
@@ -230,7 +237,7 @@ def _wait(op: Op) -> None:
     require(all(0 <= axis < len(tile.shape) for axis, tile in zip(op["axes"], op.results, strict=True)), "no such axis")
 
 
-@declare("copy", "pointer mask ring", results=0, effects="read other", tile=int)
+@declare("copy", "pointer mask ring", results=0, effects="read other", tile=int, **_PART)
 def _copy(op: Op) -> None:
     """Starts `cp.async` into one of the stage's tiles, with zeros where the mask is false."""
     pointer, mask, ring = op.operands
@@ -247,6 +254,7 @@ def _copy(op: Op) -> None:
     padding=("zero", "nan"),
     tf32=(False, True),
     multicast=(False, True),
+    **_PART,
 )
 def _copy_block(op: Op) -> None:
     """Starts TMA into one of the stage's tiles. With `multicast`, each block of the cluster loads a part for all."""

@@ -587,3 +587,51 @@ def test_products_of_a_factor_from_before_the_loop_are_not_serialized(backend):
     a, b, c = integers(128, 64), integers(128, 128), np.zeros((128, 128), np.float16)
     remarks(kernel[(1,)](a, b, c, 2, num_warps=8), "dot: wgmma")
     np.testing.assert_array_equal(c, times(a, b[:64]) + times(a, b[64:]))
+
+
+@pytest.mark.parametrize(("axis", "target"), [(0, "TMA"), (1, "TMA"), (1, "cp.async")])
+def test_concatenated_loads_land_in_one_tile(backend, axis, target):
+    @tegula.jit
+    def kernel(a, b, c, places, steps, AXIS: tl.constexpr, TMA: tl.constexpr):
+        """The parts are 16 rows of two slabs each, or 16 columns, which are narrower than a slab."""
+        total = tl.zeros((64, 64), tl.float32)
+        parts = tl.make_tensor_descriptor(a, (512, 512), (512, 1), (16, 128) if AXIS == 0 else (128, 16))
+        for step in range(steps):
+            tiles = ()
+            for part in tl.static_range(4):
+                place = tl.load(places + part) * 16
+                if TMA:
+                    tiles += (parts.load((place, step * 128) if AXIS == 0 else (step * 128, place)),)
+                else:
+                    rows = (step * 128 + tl.arange(0, 128)[:, None]) ^ tl.load(places + 4)
+                    tiles += (tl.load(a + rows * 512 + place + tl.arange(0, 16)[None, :]),)
+            whole = tl.cat(tl.cat(tiles[0], tiles[1], dim=AXIS), tl.cat(tiles[2], tiles[3], dim=AXIS), dim=AXIS)
+            total = tl.dot(whole if AXIS == 0 else whole.T, tl.load(square(b + step * 8192, 128, 64)), total)
+        tl.store(square(c, 64, 64), total)
+
+    a, b, c = integers(512, 512), integers(512, 64), np.zeros((64, 64), np.float32)
+    compiled = kernel[(1,)](a, b, c, np.array([7, 2, 31, 2, 0], np.int32), 4, axis, target == "TMA")
+    remarks(compiled, f"{target} into a ring", "as one of 4 parts of a tile")
+    assert "= stage" not in compiled.asm["scheduled"]
+    lines = (a if axis == 0 else a.T).reshape(32, 16, 512)[[7, 2, 31, 2]]
+    np.testing.assert_array_equal(c, times(lines.reshape(64, 512), b))
+
+
+@pytest.mark.parametrize("width", [128, 256])
+def test_a_scaled_product_has_the_registers_for_its_total(backend, width):
+    @tegula.jit
+    def kernel(a, b, c, scales, steps, WIDTH: tl.constexpr):
+        total = tl.zeros((128, WIDTH), tl.float32)
+        for step in range(steps):
+            x = tl.load(square(a + step * 128 * 64, 128, 64))
+            y = tl.load(square(b + step * WIDTH * 64, WIDTH, 64))
+            total += tl.dot(x, y.T) * tl.load(scales + step * 128 + tl.arange(0, 128))[:, None] * tl.load(scales + step)
+        tl.store(square(c, 128, WIDTH), total)
+
+    a, b = (integers(3, rows, 64, dtype=ml_dtypes.float8_e4m3fn) for rows in (128, width))
+    c, scales = np.zeros((128, width), np.float32), integers(3, 128, 1, dtype=np.float32)
+    compiled = kernel[(1,)](a, b, c, scales, 3, width, num_warps=8)
+    remarks(compiled, "by a producer", " 0 bytes spilled")
+    assert "setmaxnreg" in compiled.asm["cuda"]
+    assert ("scaled and added in pieces" in compiled.explain()) == (width == 256)
+    np.testing.assert_array_equal(c, (times(a, b.transpose(0, 2, 1)) * scales * scales[0, :3, :, None]).sum(0))

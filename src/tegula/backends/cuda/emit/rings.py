@@ -9,6 +9,7 @@ producer     the stage's `empty` mbarrier   the stage's `full` mbarrier   each w
 import math
 
 from tegula.backends.cuda.emit.global_access import vector_of
+from tegula.backends.cuda.emit.shared_access import shifted
 from tegula.backends.cuda.emit.tiles import TileWriter
 from tegula.backends.cuda.emit.tma.boxes import Transfers
 from tegula.backends.cuda.emit.tma.windows import load_window
@@ -65,6 +66,8 @@ class Ring:
         if not (0 <= op["tile"] < len(self.buffer.members) and self.stage):
             raise CompilationError(op.location.report(f"no acquired stage has a tile {op['tile']}"))
         member = self.buffer.members[op["tile"]]
+        if op.name != "copy_window" and (op["part"] >= op["parts"] or member.tile.shape[op["along"]] % op["parts"]):
+            raise CompilationError(op.location.report(f"the tile has no part {op['part']} of {op['parts']}"))
         return member.tile.at(plus(self.stage, member.offset))
 
     @property
@@ -102,8 +105,9 @@ class Ring:
         tiles.line(f"{self.filling}.advance();")
 
     def copy_block(self, op: Op) -> None:
+        part, _ = self._tile(op).part(op["part"], op["parts"], op["along"])
         with self.tiles.only_if(self._issuer):
-            self.transfers.load(op, self._tile(op), self.barrier, self.blocks if op["multicast"] else 1)
+            self.transfers.load(op, part, self.barrier, self.blocks if op["multicast"] else 1)
 
     def copy_window(self, op: Op) -> None:
         blocks = self.blocks if op["multicast"] else 1
@@ -113,11 +117,12 @@ class Ring:
     def copy(self, op: Op) -> None:
         tiles = self.tiles
         tile = self._tile(op)
+        part, corner = tile.part(op["part"], op["parts"], op["along"])
         layout = self.tiles.layouts[op]
         pointer, mask, _ = op.operands
         axis, width = vector_of(tiles, op, layout)
         size = width * tile.element.size
-        if size < 4 or (width > 1 and axis != tile.axis) or pointer.shape != tile.shape:
+        if size < 4 or (width > 1 and axis != tile.axis) or pointer.shape != part.shape:
             raise CompilationError(
                 op.location.report("cp.async needs 4 aligned bytes along the tile's contiguous axis")
             )
@@ -129,8 +134,8 @@ class Ring:
             point = layout.point(vector, vector=(axis, width))
             address = tiles.read(pointer, point)
             live = tiles.read(mask, point)
-            with tiles.only_if(all_of(owning(layout), inside(point, tile.shape))):
-                tiles.line(f"{name}(shared_base + {tile.address(point)}, {address}, {live});")
+            with tiles.only_if(all_of(owning(layout), inside(point, part.shape))):
+                tiles.line(f"{name}(shared_base + {tile.address(shifted(point, corner))}, {address}, {live});")
 
     def commit(self, op: Op) -> None:
         if self.filler == "cp.async":

@@ -104,7 +104,9 @@ def _links(op: Op, users: dict[Value, list[Op | Region]]) -> Iterator[tuple[Valu
     else:
         if op.name == "mma_wait":
             groups = [list(pair) for pair in zip(op.operands, op.results, strict=True)]
-        elif op.name in ("mma", "gather"):
+        elif op.name == "mma":
+            groups = [[*op.operands[2:], op.result]]
+        elif op.name == "gather":
             groups = [[op.operands[-1], op.result]]
         else:
             groups = [tiles] if OPS[op.name].elementwise or op.name in _IN_STEP else []

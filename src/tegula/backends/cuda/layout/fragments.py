@@ -71,7 +71,7 @@ def fragments_of(product: Op, threads: int) -> Fragments:
         rows[1:] = [Factor(down // 2, 2 * WARP), Factor(2, 8), Factor(2, WARP), Factor(2, 16), Factor(2, 4), Factor(2)]
     columns = (Factor(across, down * WARP), Factor(-(-n // (8 * across))), Factor(4, 1), Factor(2))
     batch = _batch(tuple(batches), threads, down * across * WARP)
-    a, b, _ = product.operands
+    a, b = product.operands[:2]
     if a.element != F64:
         return Fragments(batch, tuple(rows), columns, threads, 4 // a.element.size)
     # Which row or column a fragment's stands for is free too, and matters where K is contiguous.

@@ -7,7 +7,7 @@ The tile is cut along its contiguous axis into slabs of 128, 64 or 32 bytes. Eac
 import math
 from dataclasses import dataclass, replace
 
-from tegula.backends.cuda.layout.indices import ZERO, Index, Point
+from tegula.backends.cuda.layout.indices import ZERO, Index, Point, placed
 from tegula.ir.types import Element, Shape
 
 
@@ -27,6 +27,8 @@ class SharedTile:
     axis: int  # the contiguous one
     swizzled: bool = True  # otherwise the rows simply follow each other
     start: str = "0"  # C++ for its offset in the block's shared memory
+    widest: int = 128  # bytes of a slab
+    slab_rows: int = 0  # of a taller tile that this one is some rows of
 
     @property
     def row_bytes(self) -> int:
@@ -35,7 +37,7 @@ class SharedTile:
     @property
     def width(self) -> int:
         """Of a slab, in bytes."""
-        return math.gcd(self.row_bytes, 128) if self.swizzled else self.row_bytes
+        return math.gcd(self.row_bytes, self.widest) if self.swizzled else self.row_bytes
 
     @property
     def rows(self) -> int:
@@ -43,7 +45,7 @@ class SharedTile:
 
     @property
     def slab_bytes(self) -> int:
-        return self.rows * self.width
+        return (self.slab_rows or self.rows) * self.width
 
     @property
     def size(self) -> int:
@@ -55,6 +57,14 @@ class SharedTile:
 
     def at(self, start: int | str) -> "SharedTile":
         return replace(self, start=str(start))
+
+    def part(self, number: int, count: int, along: int) -> tuple["SharedTile", Point]:
+        """One of `count` equal parts along an axis, and its corner."""
+        along %= len(self.shape)
+        side = self.shape[along] // count
+        corner = placed((ZERO,) * len(self.shape), along, ZERO + number * side)
+        shape = (*self.shape[:along], side, *self.shape[along + 1 :])
+        return replace(self, shape=shape, slab_rows=self.rows, start=plus(self.start, self.unswizzled(corner))), corner
 
     def _parts(self, point: Point) -> tuple[Index, Index, Index]:
         """The slab, the row, and the byte in it. Points in a layout's padding wrap around, and so stay in the tile."""

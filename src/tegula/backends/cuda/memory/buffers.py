@@ -6,7 +6,7 @@ A ring is one buffer. Each of its stages has room for all the tiles of a `wait`:
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import takewhile
 from typing import NamedTuple
@@ -78,6 +78,12 @@ def _plan_ring(ring: Op, kernel: Kernel, earlier: dict[Value, RingBuffer]) -> Ri
     if len({(*(tile.type for tile in wait.results), wait["axes"]) for wait in waits}) != 1:
         raise CompilationError(ring.location.report("a ring needs waits that agree on its tiles"))
     members, stage_bytes = _stage_of(waits[0])
+    for copy in users:
+        if copy.attributes.get("parts", 1) > 1 and 0 <= copy["tile"] < len(members):
+            # A copy fills whole slabs, so none may be wider than a part.
+            tile, offset = members[copy["tile"]]
+            part, _ = tile.part(0, copy["parts"], copy["along"])
+            members[copy["tile"]] = Member(replace(tile, widest=part.width), offset)
     size = ring["stages"] * stage_bytes
     lender = None
     if rival := _rival(ring.result, kernel.body):

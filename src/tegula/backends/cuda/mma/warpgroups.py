@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tegula.backends.cuda.layout.fragments import WIDEST
 from tegula.backends.cuda.layout.layouts import WARP
 from tegula.backends.cuda.layout.views import beneath
+from tegula.backends.cuda.schedule.lookahead import concatenated
 from tegula.ir.nodes import Kernel, Op, Value
 from tegula.ir.ops import OPS, Block, Window
 from tegula.ir.types import Scalar, Shape
@@ -98,7 +99,7 @@ class Arranger:
     def lies_across(self, operand: Value, depth_axis: int) -> bool | None:
         """Whether the operand is loaded with another axis than K contiguous. None where no load tells."""
         tile, axes = beneath(operand)
-        load = tile.made_by("load", "block_load", "window_load")
+        load = concatenated(tile)[0].made_by("load", "block_load", "window_load")
         axis = contiguous_axis(load, self.addresses) if load else -1
         return None if axis < 0 else axis != axes[depth_axis]
 

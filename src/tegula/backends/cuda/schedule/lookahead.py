@@ -54,6 +54,14 @@ def spread_down_columns(region: Region) -> set[Value]:
     return vectors
 
 
+def concatenated(tile: Value, axis: int | None = None) -> list[Value]:
+    """The tiles that concatenations along one axis make this one of, in order. Any other tile is its own only part."""
+    concat = tile.made_by("concat")
+    if not concat or axis not in (None, concat["axis"]):
+        return [tile]
+    return [part for half in concat.operands for part in concatenated(half, concat["axis"])]
+
+
 def is_vector(value: Value) -> bool:
     return sum(side > 1 for side in value.shape) < 2
 
@@ -107,8 +115,8 @@ def prologue_results(kernel: Kernel) -> dict[Value, int]:
         return {}
     computed: dict[Value, int] = {}
     for op in kernel.body.walk():
-        computes = OPS[op.name].elementwise or op.name == "concat"
-        if not (computes or op.name in ("reshape", "transpose")):
+        computes = OPS[op.name].elementwise
+        if not (computes or op.name in ("concat", "reshape", "transpose")):
             continue
         tiles = [value for value in op.operands if not _is_repeated(value)]
         if tiles and from_ring.keys() >= set(tiles):

@@ -3,9 +3,10 @@
 import math
 
 from tegula.backends.cuda.layout.layouts import WARP
+from tegula.backends.cuda.mma.scaled_sums import scaled_sum
 from tegula.backends.cuda.mma.warpgroups import consumer_registers, most_registers, narrow_columns
 from tegula.backends.cuda.schedule.dependences import LOOPS, has_dots, is_innermost, viewed_tile
-from tegula.backends.cuda.schedule.lookahead import spread_down_columns
+from tegula.backends.cuda.schedule.lookahead import concatenated, spread_down_columns
 from tegula.backends.cuda.scheduled import in_shared_memory
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 from tegula.passes.analysis.recompute import factored
@@ -28,8 +29,18 @@ class Liveness:
         # What is loaded only to be staged will go straight to shared memory.
         for value, users in users_of(kernel.body).items():
             is_staged = all(isinstance(user, Op) and user.name == "stage" for user in users)
-            if is_staged and value.made_by("load", "block_load", "window_load"):
+            if is_staged and all(part.made_by("load", "block_load", "window_load") for part in concatenated(value)):
+                self._leave_out(value)
+            # An outer product of scales is worked out piece by piece, where its `mma` needs it.
+            is_scale = all(isinstance(user, Op) and user.name == "mma" and value in user.operands[3:] for user in users)
+            if is_scale and (product := value.made_by("mul")) and all(x.made_by("broadcast") for x in product.operands):
                 self.elsewhere.add(value)
+
+    def _leave_out(self, tile: Value) -> None:
+        self.elsewhere.add(tile)
+        if concat := tile.made_by("concat"):
+            for half in concat.operands:
+                self._leave_out(half)
 
     def peak(self, region: Region) -> int:
         """The most registers that hold tiles at once, between two of the region's ops."""
@@ -77,6 +88,8 @@ def accumulator_registers(kernel: Kernel) -> int:
         products = [op for op in loop.walk() if op.name == "mma"]
         # A product that adds to another's result does so in the same registers.
         sums = sum(math.prod(op.result.shape) for op in products if not op.operands[2].made_by("mma"))
+        # One that is scaled first has the total beside it.
+        sums += sum(math.prod(op.result.shape) for op in products if scaled_sum(op, loop.regions[-1]))
         narrow = [narrow_width(op, warps) // 2 for op in products if op["narrow_depth"]]
         return sums // (warps * WARP) + max(narrow, default=0)
 

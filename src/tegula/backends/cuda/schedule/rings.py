@@ -5,13 +5,20 @@ a `for` loop fills its own ring, some trips ahead:
 
     for trip in range(ahead): fill(trip)
     for trip in range(trips): wait; fill(trip + ahead); body
+
+Equal loads that are only concatenated land side by side, as the parts of one tile, which one instruction can multiply.
 """
+
+import math
+from typing import Any
 
 from tegula.backends.cuda.layout.shared_tiles import SharedTile
 from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.partition.clusters import cluster_size
 from tegula.backends.cuda.schedule.dependences import Slice, behind, carry, operands_of
 from tegula.backends.cuda.schedule.groups import Group
+from tegula.backends.cuda.schedule.lookahead import concatenated
+from tegula.backends.cuda.scheduled import MOST_PARTS
 from tegula.backends.cuda.tma.tensor_maps import box_rows
 from tegula.ir.builder import Builder, region_taking
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
@@ -46,6 +53,12 @@ def _depends_on_rank(load: Op, kernel: Kernel) -> bool:
     return any(value.made_by("cluster_rank") for value in seen)
 
 
+def _parts_of(whole: Op) -> list[Op]:
+    """The ops that a concatenation takes its operands from, and so on."""
+    halves = [half.op for half in whole.operands if half.op] if whole.name == "concat" else []
+    return [op for half in halves for op in (half, *_parts_of(half))]
+
+
 class RingBuilder:
     """Its steps come in this order: `wait`, and then one of the two ways of filling."""
 
@@ -56,13 +69,51 @@ class RingBuilder:
         self.location = group.loads[0].location
         self.users = users_of(kernel.body)
         self.multicast = [multicasts(group, load, kernel) for load in group.loads]
-        self.tf32 = [self._only_tf32(load.result) for load in group.loads]
+        self.wholes = [self._whole_of(load) for load in group.loads]
+        self.members = list(dict.fromkeys(self.wholes))  # the ops whose results are the stage's tiles
+        self.places = [self._place(load, whole) for load, whole in zip(group.loads, self.wholes, strict=True)]
+        self.tf32 = [self._only_tf32(whole.result) for whole in self.wholes]
         # The loads as they were, since `wait` turns them into fetches.
         self.loads = [load.copy({}) for load in group.loads]
         self._explain(notes)
 
+    def _whole_of(self, load: Op) -> Op:
+        """The last concatenation that the load is a part of, if the copies can make that. Otherwise the load."""
+        whole = load
+        while (user := self._sole_concat(whole.result)) and (whole is load or user["axis"] == whole["axis"]):
+            whole = user
+        return whole if whole is not load and self._lands_in_parts(whole) else load
+
+    def _sole_concat(self, tile: Value) -> Op | None:
+        users = self.users.get(tile, [])
+        return next((op for op in self.region.ops if op.name == "concat" and users == [op]), None)
+
+    def _lands_in_parts(self, concat: Op) -> bool:
+        parts = concatenated(concat.result)
+        axes = {load.result: axis for load, axis in zip(self.group.loads, self.group.axes, strict=True)}
+        first = parts[0]
+        if first not in axes or any(part.type != first.type or axes.get(part) != axes[first] for part in parts):
+            return False
+        if len(parts) > MOST_PARTS or any(part.made_by("window_load") for part in parts):
+            return False
+        own = SharedTile(first.element, first.shape, axes[first])
+        # Each part has to start a pattern of the whole's swizzle.
+        is_unpadded = own.size == math.prod(first.shape) * first.element.size
+        is_matrix = len(first.shape) >= 2 and math.prod(first.shape[:-2]) == 1 and first.shape[concat["axis"]] > 1
+        has_no_other_use = all(self._sole_concat(op.result) for op in _parts_of(concat))
+        return is_unpadded and is_matrix and has_no_other_use
+
+    def _place(self, load: Op, whole: Op) -> dict[str, Any]:
+        """The attributes that say where the load's copy goes."""
+        place = {"tile": self.members.index(whole)}
+        if whole is not load:
+            parts = concatenated(whole.result)
+            along = whole["axis"] - len(load.result.shape)
+            place |= {"part": parts.index(load.result), "parts": len(parts), "along": along}
+        return place
+
     def _explain(self, notes: Notes) -> None:
-        for load, multicast in zip(self.loads, self.multicast, strict=True):
+        for load, multicast, place in zip(self.loads, self.multicast, self.places, strict=True):
             how = "cp.async" if self.group.filler == "cp.async" else "TMA"
             if multicast:
                 how += " multicast"
@@ -71,6 +122,8 @@ class RingBuilder:
             how += f" into a ring of {self.group.stages} stages" if self.group.stages > 1 else " into shared memory"
             if self.group.filler == "producer":
                 how += ", by a producer"
+            if "parts" in place:
+                how += f", as one of {place['parts']} parts of a tile"
             notes.add(load, f"load: {how}")
 
     def wait(self, first: bool = False) -> Op:
@@ -78,12 +131,15 @@ class RingBuilder:
 
         The wait comes before the first of the loads, or is the region's `first` op.
         """
-        loads = self.group.loads
+        loads = self.members
+        axes = tuple(self.group.axes[self.wholes.index(load)] for load in loads)
         builder = Builder(Region(), self.location)
-        wait = builder.emit("wait", [self.ring], types_of([load.result for load in loads]), axes=self.group.axes)
-        self.region.ops.insert(0 if first else min(map(self.region.ops.index, loads)), wait)
+        wait = builder.emit("wait", [self.ring], types_of([load.result for load in loads]), axes=axes)
+        self.region.ops.insert(0 if first else min(map(self.region.ops.index, self.group.loads)), wait)
+        parts = {op for whole in loads for op in _parts_of(whole)}
+        self.region.ops = [op for op in self.region.ops if op not in parts]
         replacements = {}
-        for load, tile, axis in zip(loads, wait.results, self.group.axes, strict=True):
+        for load, tile, axis in zip(loads, wait.results, axes, strict=True):
             tile.name = load.result.name
             for user in self.users.get(load.result, []):
                 if isinstance(user, Op) and user.name == "stage" and user["axis"] in (-1, axis):
@@ -146,10 +202,10 @@ class RingBuilder:
         for number, load in enumerate(self.loads):
             operands = [copies.get(value, value) for value in load.operands]
             if self.group.filler == "cp.async":
-                copy = builder.emit("copy", [*operands[:2], self.ring], tile=number)
+                copy = builder.emit("copy", [*operands[:2], self.ring], **self.places[number])
             else:
                 how = {**load.attributes, "multicast": self.multicast[number], "tf32": self.tf32[number]}
-                copy = builder.emit(TMA_COPIES[load.name], [*operands, self.ring], tile=number, **how)
+                copy = builder.emit(TMA_COPIES[load.name], [*operands, self.ring], **self.places[number], **how)
             copy.location = load.location
 
     def _only_tf32(self, tile: Value) -> bool:

@@ -9,6 +9,7 @@ from tegula.backends.cuda.emit.arithmetic import c_type
 from tegula.backends.cuda.emit.mma.mma_sync import emit_mma_sync
 from tegula.backends.cuda.emit.mma.operands import A_WORDS, fragment_words, origin_along, ptx_types, slots, sum_operands
 from tegula.backends.cuda.emit.shared_access import shifted, store_tile
+from tegula.backends.cuda.emit.source import tight
 from tegula.backends.cuda.emit.tiles import TileWriter
 from tegula.backends.cuda.emit.writer import Registers
 from tegula.backends.cuda.layout.fragments import STEP_BYTES, WIDEST, Fragments, fragments_of
@@ -70,7 +71,7 @@ def emit_mma_wait(tiles: TileWriter, op: Op) -> None:
 def _emit_wgmma(tiles: TileWriter, op: Op, fragments: Fragments, total: Registers, overwrites: bool) -> None:
     issuer = _Wgmma(tiles, op, fragments)
     if op["narrow_depth"]:
-        _add_narrow_sums(tiles, issuer, total, op["narrow_depth"])
+        _add_narrow_sums(tiles, issuer, total, op["narrow_depth"], op.operands[3:])
         return
     issuer.fence(None if overwrites else total.name)
     with tiles.each(issuer.steps) as step, tiles.each(issuer.bands) as band, tiles.each(issuer.parts) as part:
@@ -82,7 +83,9 @@ def _emit_wgmma(tiles: TileWriter, op: Op, fragments: Fragments, total: Register
         tiles.line(f"pin({total.name});")
 
 
-def _add_narrow_sums(tiles: TileWriter, issuer: "_Wgmma", total: Registers, narrow_depth: int) -> None:
+def _add_narrow_sums(
+    tiles: TileWriter, issuer: "_Wgmma", total: Registers, narrow_depth: int, scales: list[Value]
+) -> None:
     """One instruction's tile at a time. While this group adds, the tensor cores serve another."""
     together = max(count for count in range(1, narrow_depth // STEP_BYTES + 1) if issuer.steps % count == 0)
     row = issuer.width // 4  # registers
@@ -101,7 +104,8 @@ def _add_narrow_sums(tiles: TileWriter, issuer: "_Wgmma", total: Registers, narr
         tiles.line(f"pin({narrow});")
         with tiles.each(2) as half, tiles.each(row) as column:
             register = issuer.first_register(band, half, part) + column
-            tiles.line(f"{total[register]} += {narrow}[{half * row + column}];")
+            factors = [tight(tiles.read(scale, total.layout.point(register))) for scale in scales]
+            tiles.line(f"{total[register]} += {' * '.join([f'{narrow}[{half * row + column}]', *factors])};")
         # Left alone, the compiler would put the additions off, and need new registers for the next narrow sum.
         tiles.line(f"pin({total.name});")
 
@@ -111,7 +115,7 @@ class _Wgmma:
 
     def __init__(self, tiles: TileWriter, op: Op, fragments: Fragments) -> None:
         self.tiles = tiles
-        a, b, _ = op.operands
+        a, b = op.operands[:2]
         self.a = a
         self.b = b
         self.down, self.across = op["warps"]
