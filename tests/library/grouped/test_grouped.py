@@ -106,6 +106,28 @@ def test_fp8_in_blocks_ignores_the_scales_of_rows_that_no_group_has(backend):
     assert_near(found, references.grouped_matmul(*factors, ends), 1e-5)
 
 
+def test_no_derivative_sees_what_no_group_reads(quick_backend):
+    """That is the rows after the last group, an empty group's matrix, and the scales of both."""
+    torch.manual_seed(0)
+    ends = torch.tensor([5, 5, 9], dtype=torch.int32)
+    shapes = (12, 4), (3, 4, 6), (12, 1), (3, 1, 6)
+    clean = [torch.rand(shape) for shape in shapes]
+    spoilt = [each.clone() for each in clean]
+    for a, b in spoilt[:2], spoilt[2:]:
+        a[9:] = math.nan
+        b[1] = math.inf
+
+    def derivatives(product, arrays):
+        leaves = [each.requires_grad_() for each in arrays]
+        first = torch.autograd.grad(product(*leaves).square().sum(), leaves, create_graph=True)
+        return *first, *torch.autograd.grad(sum(each.sum() for each in first), leaves)
+
+    found = derivatives(lambda a, b, s, t: ops.grouped_matmul(a, b, ends, scale_a=s, scale_b=t), spoilt)
+    wanted = derivatives(lambda a, b, s, t: references.grouped_matmul(a * s, b * t, ends), [x.double() for x in clean])
+    for each, exact in zip(found, wanted, strict=True):
+        assert_near(each.detach(), exact.detach(), 1e-5)
+
+
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [

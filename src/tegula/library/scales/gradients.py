@@ -28,7 +28,7 @@ def _block_sums(framework: Framework, x: Any, gradient: Any, scales: Any, option
     sides = [block or side for block, side in zip(options.blocks, x.shape, strict=True)]
     whole = tuple(count * side for count, side in zip(counts, sides, strict=True))
     by_element = ApplicationOptions((1,) * len(whole), whole, wide_type(x, gradient), options.factor)
-    [products] = framework.call(APPLY_SCALES, (x, gradient), by_element)
+    [products] = framework.call(APPLY_SCALES, (gradient, x), by_element)
     in_blocks = products.reshape(tuple(size for pair in zip(counts, sides, strict=True) for size in pair))
     sums = sum_to(framework, in_blocks, [size for count in counts for size in (count, 1)])
     return framework.convert(sums.reshape(tuple(scales.shape)), type_name(scales))

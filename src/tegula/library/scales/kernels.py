@@ -38,9 +38,13 @@ def scales_at(scales, layout, indices, BLOCKS: tl.constexpr):
 
 @jit
 def line_scales(scales, layout, place, depth, BLOCKS: tl.constexpr, SIDE: tl.constexpr, ALIGNED: tl.constexpr):
-    """For the SIDE rows of a, or columns of b, from `place`. One serves an ALIGNED tile within a block."""
+    """For the SIDE rows of a, or columns of b, from `place`. An ALIGNED tile needs only one for each of its blocks."""
     if BLOCKS[-2] is None or (ALIGNED and BLOCKS[-2] % SIDE == 0):
         return tl.full((1,), 1, tl.float32) * scales_at(scales, layout, (*place, depth), BLOCKS)
+    if ALIGNED and BLOCKS[-2] > 1 and SIDE % BLOCKS[-2] == 0:
+        firsts = place[-1] + BLOCKS[-2] * tl.arange(0, SIDE // BLOCKS[-2])[:, None]
+        own = scales_at(scales, layout, (*place[:-1], firsts, depth), BLOCKS)
+        return own.broadcast_to(SIDE // BLOCKS[-2], BLOCKS[-2]).reshape(SIDE)
     return scales_at(scales, layout, (*place[:-1], place[-1] + tl.arange(0, SIDE), depth), BLOCKS)
 
 
@@ -132,11 +136,15 @@ def apply_scales(
     x, scales, result, x_layout, scales_layout, layout, factor: tl.float64,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCKS: tl.constexpr, SUM: tl.constexpr,
 ):  # fmt: skip
-    """result = factor x × its scales, with zeros where the result is larger than either."""
+    """result = factor x × its scales, with zeros where the result is larger than either.
+
+    A zero in x stays zero. It is the gradient of what a product never read, which may be NaN or have such a scale.
+    """
     corner = own_corner(layout[0], ROWS, COLUMNS)
     values = gather(x, x_layout, corner, ROWS, COLUMNS).to(SUM) * factor.to(SUM)
     if scales is not None:
         rows = corner[-2] + tl.arange(0, ROWS)[:, None]
         columns = corner[-1] + tl.arange(0, COLUMNS)[None, :]
-        values *= scales_at(scales, scales_layout, (*corner[:-2], rows, columns), BLOCKS).to(SUM)
+        own = scales_at(scales, scales_layout, (*corner[:-2], rows, columns), BLOCKS).to(SUM)
+        values = tl.where(values == 0, values, values * own)
     scatter(result, layout, corner, values)
