@@ -131,6 +131,7 @@ def test_the_real_bindings_accept_every_argument_that_we_pass():
             assert gpu.has_scratch and gpu.allocation_at(address) == (address, address + 1)
     event = gpu.event()
     event.record(0)
+    event.has_passed()
     event.elapsed_ms(event)
     del stream, buffer
     with pytest.raises(DeviceError):
