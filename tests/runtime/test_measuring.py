@@ -51,6 +51,8 @@ def test_a_device_with_a_clock_is_flushed_and_timed_by_events():
             return end.time - self.time
 
     gpu = types.SimpleNamespace(event=Event, allocate=lambda size: (256, None), fill=lambda *_: log.append("flush"))
+    gpu.needs_arrays = False
+    gpu.is_capturing = lambda stream: False
     assert timing.Stopwatch(gpu, 9).runs(lambda: log.append("call"), 2, lambda: log.append("before")) == [1, 1]
     assert log == ["before", "flush", "event on 9", "call", "event on 9"] * 2
 

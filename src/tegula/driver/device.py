@@ -1,18 +1,21 @@
 """What the runtime needs from anything that runs kernels: the CPU, a GPU, or a stand-in for one."""
 
+import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from ctypes import memmove
-from typing import Any, Protocol, TypeAlias
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tegula.backends.artifact import Artifact
+from tegula.errors import DeviceError
 
 # launch(x, y, z, stream, *arguments): the grid's sides, all positive; a stream handle, which a CPU ignores; and the
 # artifact's arguments as Python numbers, with addresses for pointers. It returns False, having done nothing, where one
 # of the artifact's guards fails.
 Launch: TypeAlias = Callable[..., bool]
+ALIGNMENT = 256  # of what a device allocates
 
 
 class Launcher(ABC):
@@ -29,28 +32,44 @@ class Launcher(ABC):
         return self.native(*numbers)
 
 
-class Device(Protocol):
-    @property
-    def name(self) -> str:
-        """The hardware's name, which keys tuning and benchmark results."""
+class Device(ABC):
+    """The defaults suit one that works in the host's memory, and has finished each launch when that returns."""
 
-    @property
-    def target(self) -> str:
-        """What kernels are compiled for: "cpu", "sm_80", "sm_90a"."""
+    name: str  # the hardware's, which keys tuning and benchmark results
+    target: str  # what kernels are compiled for: "cpu", "sm_80", "sm_90a"
+    processors: int  # multiprocessors on a GPU, threads on a CPU
+    needs_arrays = False  # whether its launches take the keyword `arrays`, since addresses alone do not give bounds
 
-    @property
-    def processors(self) -> int:
-        """Multiprocessors on a GPU, threads on a CPU."""
-
+    @abstractmethod
     def load(self, artifact: Artifact) -> Launch: ...
 
     def allocate(self, size: int) -> tuple[int, Any]:
-        """The address of `size` bytes, aligned to 256, and an object that frees them when it is dropped."""
+        """The address of `size` bytes, and an object that frees them when it is dropped."""
+        try:
+            memory = ctypes.create_string_buffer(size + ALIGNMENT)
+        except (MemoryError, OverflowError):
+            raise DeviceError(f"there is not enough memory for {size:,} bytes") from None
+        return -(-ctypes.addressof(memory) // ALIGNMENT) * ALIGNMENT, memory
+
+    def copy_async(self, destination: int, source: int, size: int, stream: int) -> None:
+        """Copies bytes between this device's addresses and the host's, in any direction, in the stream's order."""
+        ctypes.memmove(destination, source, size)
 
     def copy(self, destination: int, source: int, size: int, stream: int) -> None:
-        """Copies bytes between this device's addresses and the host's, in any direction, and waits for it."""
+        """The same, and waits for it."""
+        self.copy_async(destination, source, size, stream)
+        self.synchronize(stream)
 
-    def synchronize(self, stream: int) -> None: ...
+    def synchronize(self, stream: int) -> None:  # noqa: B027
+        """Waits until everything in the stream has finished."""
+
+    def is_capturing(self, stream: int) -> bool:
+        """Whether work on the stream goes into a CUDA graph, in which case nothing may be timed or waited for."""
+        return False
+
+    def beside_capture(self) -> AbstractContextManager[None]:
+        """Inside it, allocating or waiting for one stream does not spoil a graph's capture from another."""
+        return nullcontext()
 
 
 def copy_bytes(home: Device | None, destination: int, source: int, size: int, stream: int) -> None:
@@ -58,7 +77,7 @@ def copy_bytes(home: Device | None, destination: int, source: int, size: int, st
     if home:
         home.copy(destination, source, size, stream)
     else:
-        memmove(destination, source, size)
+        ctypes.memmove(destination, source, size)
 
 
 def read_bytes(home: Device | None, start: int, stop: int, stream: int) -> np.ndarray:

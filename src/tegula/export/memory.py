@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,9 @@ import numpy as np
 from tegula.driver.device import copy_bytes, read_bytes
 from tegula.driver.dlpack import row_major_strides
 from tegula.errors import TegulaError
-from tegula.runtime.arrays import DTYPES, ArrayView, adapter_for, view_of
-from tegula.runtime.descriptors import TensorDescriptor
-from tegula.runtime.streams import stream_reader
+from tegula.runtime import arguments
+from tegula.runtime.arrays import DTYPES, ArrayView, view_of
+from tegula.runtime.streams import stream_for
 
 
 class ExportError(TegulaError):
@@ -43,12 +44,12 @@ class MemoryRegion:
 
 def read(view: ArrayView, start: int, stop: int) -> bytes:
     """Bytes from the device that `view` is on."""
-    return read_bytes(view.device, start, stop, stream_reader([view])()).tobytes()
+    return read_bytes(view.device, start, stop, stream_for([view])).tobytes()
 
 
 def write(view: ArrayView, start: int, contents: bytes) -> None:
     source = np.frombuffer(contents, np.uint8).ctypes.data
-    copy_bytes(view.device, start, source, len(contents), stream_reader([view])())
+    copy_bytes(view.device, start, source, len(contents), stream_for([view]))
 
 
 def elements(view: ArrayView, contents: bytes) -> np.ndarray:
@@ -58,14 +59,12 @@ def elements(view: ArrayView, contents: bytes) -> np.ndarray:
 
 
 def arrays_in(value: Any, name: str) -> Iterator[tuple[str, ArrayView]]:
-    """The arrays in a nest of lists, tuples, dictionaries and descriptors, with names such as "tiles_0_1"."""
+    """The arrays in a nest of lists, tuples, dictionaries and kernels' arguments, with names such as "tiles_0_1"."""
     if isinstance(value, list | tuple | dict):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from arrays_in(item, f"{name}_{key}")
-    elif isinstance(value, TensorDescriptor):
-        yield from arrays_in(value.base, name)
-    elif adapter_for(type(value)):
-        yield name, view_of(value, name)
+    else:
+        yield from ((each, view_of(array, each)) for each, array in arguments.arrays_in(name, value))
 
 
 def duplicate(value: Any, name: str) -> Any:
@@ -75,12 +74,12 @@ def duplicate(value: Any, name: str) -> Any:
         return getattr(type(value), "_make", type(value))(items)
     if isinstance(value, dict):
         return {key: duplicate(item, name) for key, item in value.items()}
-    if isinstance(value, TensorDescriptor):
-        return TensorDescriptor(**vars(value) | {"base": duplicate(value.base, name)})
-    if not adapter_for(type(value)):
-        return value
-    view = view_of(value, name)
-    (start, stop) = view.span
+    return arguments.map_arrays(partial(_copy_of, name), value)
+
+
+def _copy_of(name: str, array: Any) -> Any:
+    view = view_of(array, name)
+    start, stop = view.span
     size = view.element.size
     if view.strides == row_major_strides(view.shape) or start == stop:
         copy = view.adapter.empty(view, view.shape, view.element)

@@ -18,7 +18,7 @@ from tegula.runtime.arrays import adapter_for, empty, view_of
 from tegula.runtime.devices import ENVIRONMENT, INTERPRET
 from tegula.runtime.launch.warm import operand_reader
 from tegula.runtime.observers import STATE
-from tegula.runtime.streams import handing_over, stream_reader
+from tegula.runtime.streams import handing_over, stream_for
 
 MOST_PLANS = 2048
 _plans: dict[Any, Plan] = {}
@@ -142,7 +142,7 @@ def _run_through_temporaries(
     op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any], tf32: Tf32
 ) -> list[Any]:
     views = [view_of(out, "out") for out in outputs]
-    stream = stream_reader(view_of(array, "operand") for array in (*inputs, *outputs) if array is not None)()
+    stream = stream_for(view_of(array, "operand") for array in (*inputs, *outputs) if array is not None)
     temporaries = [result_in(stream, view, partial(empty, view, view.shape, view.element)) for view in views]
     run(op, inputs, options, temporaries, tf32)
     for temporary, out in zip(temporaries, outputs, strict=True):

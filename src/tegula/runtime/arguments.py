@@ -1,11 +1,13 @@
 """From a launch's Python values to what the compiler may assume about them, and the numbers that the code takes.
 
 These are the only rules of specialisation. The warm route compiles `traits_of`, `is_wide` and `overlap` into its keys,
-and asks a value's `Kind` about anything that it cannot read itself. A new kind of argument is one more `Kind`.
+and asks a value's `Kind` about anything that it cannot read itself. The tuner, the choice of a stream and `export` find
+an argument's arrays through its `Kind` too. So a new kind of argument is one more `Kind`.
 """
 
+import copy
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -240,6 +242,14 @@ class Kind:
         memory = Memory(value, view.address, view.element.size, *view.span, *storage)
         return (view.element.name, view.device, view.writable, view.adapter), (memory,)
 
+    def members(self, value: Any) -> dict[str, Any]:
+        """The values inside it that may hold arrays, each by what it adds to the argument's name."""
+        return {}
+
+    def with_members(self, value: Any, members: list[Any]) -> Any:
+        """A copy with other values in the places of its `members`."""
+        raise NotImplementedError
+
 
 class _Constants(Kind):
     """Also takes any value for a constexpr parameter."""
@@ -278,6 +288,12 @@ class _Tuples(Kind):
         items = tuple(arguments.add(parameter, f"{name}[{index}]", item) for index, item in enumerate(value))
         return Tuple(items, getattr(value, "_fields", ()))
 
+    def members(self, value: Any) -> dict[str, Any]:
+        return {f"[{index}]": item for index, item in enumerate(value)}
+
+    def with_members(self, value: Any, members: list[Any]) -> Any:
+        return getattr(type(value), "_make", type(value))(members)
+
 
 class _Descriptors(Kind):
     classes = TensorDescriptor
@@ -299,6 +315,16 @@ class _Descriptors(Kind):
         key = len(value.shape), len(value.strides), value.padding, *value.block_shape
         return key, (value.base, *value.shape, *value.strides)
 
+    def members(self, value: Any) -> dict[str, Any]:
+        return {"": value.base}
+
+    def with_members(self, value: Any, members: list[Any]) -> Any:
+        twin = copy.copy(value)
+        [twin.base] = members
+        for name in ("shape", "strides", "block_shape"):  # a hook may change these lists in place
+            setattr(twin, name, copy.copy(getattr(value, name)))
+        return twin
+
 
 def _are_integers(sides: Any) -> bool:
     """Unlike an array, or a list of arrays that each hold one, which the warm route would take for addresses."""
@@ -319,6 +345,25 @@ _kind_of: Callable[[type, bool], Kind] = lru_cache(maxsize=256)(_find_kind)
 
 def split(value: Any, is_constexpr: bool, held: list[Any] | None = None) -> Parts | None:
     return _kind_of(type(value), is_constexpr).split(value, held)
+
+
+def arrays_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """An argument's arrays, with names such as "tiles[0]"."""
+    kind = _kind_of(type(value), False)
+    if kind is _ARRAYS and (isinstance(value, ArrayView) or adapter_for(type(value))):
+        yield name, value
+    for suffix, member in kind.members(value).items():
+        yield from arrays_in(name + suffix, member)
+
+
+def map_arrays(change: Callable[[Any], Any], value: Any) -> Any:
+    """The argument with `change(array)` in the place of each of its arrays. What holds them is copied."""
+    if not any(arrays_in("", value)):
+        return value
+    kind = _kind_of(type(value), False)
+    if kind is _ARRAYS:
+        return change(value)
+    return kind.with_members(value, [map_arrays(change, member) for member in kind.members(value).values()])
 
 
 def alias_groups(count: int, clashes: Iterable[tuple[int, int]]) -> tuple[int, ...]:

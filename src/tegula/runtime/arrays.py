@@ -125,11 +125,8 @@ class Adapter:
         """A new result from `empty`, with its axes in another order and its memory as it is."""
         return array.transpose(*order)
 
-    def note_write(self, array: Any) -> None:
-        """Tells the library that a kernel's launch writes into the array."""
-
-    def write_notice(self, view: ArrayView) -> Callable[[Any], None] | None:
-        """The quickest form of `note_write` for arrays like this one, if that does anything."""
+    def write_notice(self, view: ArrayView, *, in_python: bool) -> Callable[[Any], None] | None:
+        """What tells the library of a write into such an array, if it must know. `in_python` loads no native code."""
         return None
 
     def stream_reader(self, device: Device) -> Callable[[], int] | None:

@@ -34,9 +34,6 @@ class Config:
 
     def all_kwargs(self) -> dict[str, Any]:
         """The keywords of a launch with this configuration."""
-        usual = self.maxnreg is self.persistent is self.ir_override is None
-        if usual and self.num_warps and self.num_ctas and self.num_stages:  # every tuned launch comes this way
-            return dict(self.kwargs, num_warps=self.num_warps, num_ctas=self.num_ctas, num_stages=self.num_stages)
         keywords = dict(self.kwargs)
         for name in ("num_warps", "num_ctas", "num_stages", "maxnreg", "persistent", "ir_override"):
             if (value := getattr(self, name)) is not None:

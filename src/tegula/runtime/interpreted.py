@@ -5,15 +5,11 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from tegula.backends.artifact import Artifact
-from tegula.driver.device import Device, Launch, copy_bytes
+from tegula.driver.device import ALIGNMENT, Device, Launch
 from tegula.ir.nodes import Kernel
 from tegula.ir.parser import parse
 from tegula.runtime.arguments import ArrayArgument
-
-_ALIGNMENT = 256
 
 
 def merged(spans: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
@@ -40,9 +36,9 @@ def staged(
     moved = list(numbers)
     owners = []
     for start, stop in merged([(array.start, array.stop) for array in arrays]):
-        address, owner = allocate(stop - start + _ALIGNMENT)
+        address, owner = allocate(stop - start + ALIGNMENT)
         owners.append(owner)
-        shift = address + start % _ALIGNMENT - start
+        shift = address + start % ALIGNMENT - start
         copy(start + shift, start, stop - start)
         for array in arrays:
             if start <= array.start < stop:
@@ -53,10 +49,10 @@ def staged(
             copy(array.start, array.start + moved[array.index] - numbers[array.index], array.stop - array.start)
 
 
-class Interpreter:
+class Interpreter(Device):
     name = target = "interpreter"
     processors = 1
-    needs_arrays = True  # its launches take the keyword `arrays`, since addresses alone do not give bounds
+    needs_arrays = True
 
     def __init__(self, memory: Device | None) -> None:
         self.memory = memory
@@ -85,18 +81,8 @@ class Interpreter:
             if self.memory is None:
                 interpret((x, y, z), arrays, numbers)
                 return True
-            with staged(arrays, numbers, written, self.allocate, partial(self.copy, stream=stream)) as moved:
+            with staged(arrays, numbers, written, self.allocate, partial(self.memory.copy, stream=stream)) as moved:
                 interpret((x, y, z), arrays, moved)
             return True
 
         return launch
-
-    def allocate(self, size: int) -> tuple[int, Any]:
-        block = np.empty(size + _ALIGNMENT, np.uint8)
-        return -(-block.ctypes.data // _ALIGNMENT) * _ALIGNMENT, block
-
-    def copy(self, destination: int, source: int, size: int, stream: int) -> None:
-        copy_bytes(self.memory, destination, source, size, stream)
-
-    def synchronize(self, stream: int) -> None:
-        """Every launch has finished when it returns."""

@@ -23,7 +23,6 @@ from tegula.runtime.launch.interface import PLAIN_RUNS, REQUEST, KernelInterface
 from tegula.runtime.launch.plan import LaunchPlan
 from tegula.runtime.options import options_and_settings, strict_target
 from tegula.runtime.stand_ins import stands_in, view_for
-from tegula.runtime.streams import chosen_stream
 
 
 def _is_interpreted() -> bool:
@@ -152,10 +151,9 @@ class JITFunction(SourceFunction, KernelInterface):
     def _run(self, grid: Any, warmup: bool, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if not warmup:
             return self._dispatcher.launch(grid, args, keywords)
-        plan = self._dispatcher.plan(*self._without_stand_ins(args, keywords))
-        plan.grid = grid
-        if REQUEST.plans is not None:
-            return REQUEST.plans.append(plan)
+        with self._dispatcher.planned(grid, *self._without_stand_ins(args, keywords)) as plan:
+            if REQUEST.plans is not None:
+                return REQUEST.plans.append(plan)
         return REQUEST.submit(plan.compile) if REQUEST.submit else plan.compile()
 
     def _without_stand_ins(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -228,8 +226,7 @@ class JITFunction(SourceFunction, KernelInterface):
                 self._compile(translate_for(gpu), arguments, gpu)
             return self._compile(translate(), arguments, target)
 
-        named = dict(zip(self.arg_names, values, strict=True))
-        return LaunchPlan(arguments, device, build, named, chosen_stream(keywords), translate=translate)
+        return LaunchPlan(arguments, device, build, translate)
 
     def _compile(self, translation: Translation, arguments: Arguments, target: str) -> CompiledKernel:
         clashes = arguments.clashes(translation.program.written)

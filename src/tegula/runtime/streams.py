@@ -4,32 +4,42 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 from tegula.driver.device import Device
 from tegula.driver.streams import ENTERED, BorrowedStream, current_stream
 from tegula.errors import LaunchError
+from tegula.runtime.arguments import arrays_in
 from tegula.runtime.arrays import Adapter, ArrayView, adapter_for
-from tegula.runtime.descriptors import TensorDescriptor
 from tegula.runtime.handover import Handover
 
 _HANDLE_NAMES = ("cuda_stream", "ptr", "handle")  # of streams without __cuda_stream__
 default_stream: Callable[[], int] = int  # it gives 0, more quickly than any function in Python
 
 
-def stream_readers(views: Iterable[ArrayView]) -> tuple[Callable[[], int], Callable[[], int]]:
-    """Functions that give the arrays' current stream, and the one that they inherit from their library.
+class StreamReaders(NamedTuple):
+    """Functions that give a launch's stream."""
 
-    The two differ only inside `with Stream():`.
-    """
+    current: Callable[[], int]
+    inherited: Callable[[], int]  # the same but for `with Stream():`, and quicker
+
+
+def stream_readers(views: Iterable[ArrayView], chosen: Any = None) -> StreamReaders:
+    """For a launch on these arrays, with this value for the keyword `stream`."""
     on_gpu = [view for view in views if view.device]
-    if not on_gpu:
-        return default_stream, default_stream
-    return _readers_on(on_gpu[0].device, (view.adapter for view in on_gpu))
+    return _readers_on(on_gpu[0].device if on_gpu else None, (view.adapter for view in on_gpu), chosen)
 
 
-def _readers_on(device: Any, adapters: Iterable[Adapter]) -> tuple[Callable[[], int], Callable[[], int]]:
-    """`stream_readers` for arrays of these libraries on a GPU."""
+def stream_for(views: Iterable[ArrayView], chosen: Any = None) -> int:
+    return stream_readers(views, chosen).current()
+
+
+def _readers_on(device: Device | None, adapters: Iterable[Adapter], chosen: Any) -> StreamReaders:
+    if chosen is not None:
+        fixed = stream_handle(chosen).__index__
+        return StreamReaders(fixed, fixed)
+    if device is None:
+        return StreamReaders(default_stream, default_stream)
     found = next(filter(None, (adapter.stream_reader(device) for adapter in adapters)), None)
     inherited = found or default_stream
 
@@ -37,12 +47,7 @@ def _readers_on(device: Any, adapters: Iterable[Adapter]) -> tuple[Callable[[], 
         selected = current_stream(device) if ENTERED else None
         return selected or inherited()
 
-    return current, inherited
-
-
-def stream_reader(views: Iterable[ArrayView]) -> Callable[[], int]:
-    """A function that gives the arrays' current stream: the one that `with Stream():` selects, or their library's."""
-    return stream_readers(views)[0]
+    return StreamReaders(current, inherited)
 
 
 def stream_handle(stream: Any) -> int:
@@ -59,30 +64,15 @@ def stream_handle(stream: Any) -> int:
     return int(handle)
 
 
-def chosen_stream(keywords: dict[str, Any]) -> int | None:
-    return None if keywords.get("stream") is None else stream_handle(keywords["stream"])
-
-
 def handing_over(values: Iterable[Any], stream: Any = None) -> Handover:
     """For a launch with these arguments, and with this value for the keyword `stream`."""
     return Handover(partial(_stream_on, values, stream))
 
 
 def _stream_on(values: Iterable[Any], chosen: Any, device: Device) -> int:
-    if chosen is not None:
-        return stream_handle(chosen)
-    current, _ = _readers_on(device, _adapters_of(values))
-    return current()
-
-
-def _adapters_of(values: Iterable[Any]) -> Iterator[Adapter]:
-    for value in values:
-        if isinstance(value, ArrayView):
-            yield value.adapter
-        elif isinstance(value, tuple):
-            yield from _adapters_of(value)
-        elif adapter := adapter_for(type(value.base if isinstance(value, TensorDescriptor) else value)):
-            yield adapter
+    arrays = (array for value in values for _, array in arrays_in("", value))
+    adapters = (array.adapter if isinstance(array, ArrayView) else adapter_for(type(array)) for array in arrays)
+    return _readers_on(device, filter(None, adapters), chosen).current()
 
 
 @contextmanager

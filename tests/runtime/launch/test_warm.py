@@ -19,13 +19,13 @@ from tegula import TensorDescriptor, ops
 from tegula.driver import Buffer, Stream, devices
 from tests.runtime.kernels import add, copy_block, increment, put, put_constant, store_then_load
 
-WARM_UP = 7  # launches, after which even a tuner's are warm
+WARM_UP = 7  # launches, of which the last few are warm
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def python_calls(launch):
+def python_calls(launch, after=WARM_UP):
     """The names of the Python functions that run in a warm launch, besides those that every launch has."""
-    for _ in range(WARM_UP):
+    for _ in range(after):
         launch()
     names = []
     sys.setprofile(lambda frame, event, _: names.append(frame.f_code.co_name) if event == "call" else None)

@@ -48,12 +48,12 @@ def stored(kernel, n=2):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("outer, inner", [(odd, tuned), (tuned, odd)])
-def test_a_warm_launch_decides_nothing_again(outer, inner, device):
+def test_the_third_launch_decides_nothing_again(outer, inner, device):
     kernel, out = outer(inner(tegula.jit(fill))), torch.zeros(4, device=device)
     for n in [3, 2] * 2:
         out.zero_()
-        called = python_calls(lambda n=n: kernel[grid](out, n=n)) - {"_run", "pass_down", "_holds", "grid"}
-        assert called == (set() if inner is tuned else {"_choose_and_run"})
+        called = python_calls(lambda n=n: kernel[grid](out, n=n), after=2)
+        assert called - {"_run", "pass_down", "_holds", "grid"} == (set() if inner is tuned else {"_choose_and_run"})
         assert out.tolist() == [1 + n % 2 * 100] * n + [0] * (4 - n)
 
 

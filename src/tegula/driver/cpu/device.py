@@ -4,22 +4,18 @@ Unless it is brief, it releases the GIL, and Python's signal handlers run meanwh
 """
 
 import contextlib
-import ctypes
 import platform
 from functools import cache
-from typing import Any
 
 from tegula.backends.artifact import Artifact
 from tegula.backends.cpu.machine import MACHINES, host_machine, lacking, machine_for
 from tegula.driver.cpu.launcher import CpuLauncher
 from tegula.driver.cpu.threads import THREADS
-from tegula.driver.device import Launch
+from tegula.driver.device import Device, Launch
 from tegula.errors import DeviceError
 
-_ALIGNMENT = 256
 
-
-class CpuDevice:
+class CpuDevice(Device):
     def __init__(self, target: str) -> None:
         if target != "cpu":
             machine_for(target)  # which refuses an unknown one
@@ -49,19 +45,6 @@ class CpuDevice:
                 f"processor cannot run: {reason}. Compile it for cpu:{host_machine().name}."
             )
         return CpuLauncher(artifact)
-
-    def allocate(self, size: int) -> tuple[int, Any]:
-        try:
-            memory = ctypes.create_string_buffer(size + _ALIGNMENT)
-        except (MemoryError, OverflowError):
-            raise DeviceError(f"there is not enough memory for {size:,} bytes") from None
-        return -(-ctypes.addressof(memory) // _ALIGNMENT) * _ALIGNMENT, memory
-
-    def copy(self, destination: int, source: int, size: int, stream: int) -> None:
-        ctypes.memmove(destination, source, size)
-
-    def synchronize(self, stream: int) -> None:
-        pass
 
 
 _device = cache(CpuDevice)

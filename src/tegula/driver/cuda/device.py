@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ from tegula.driver.cuda import discovery
 from tegula.driver.cuda.context import Context, start_driver
 from tegula.driver.cuda.description import function_attributes
 from tegula.driver.cuda.launcher import CudaLauncher
-from tegula.driver.device import Launch
+from tegula.driver.device import Device, Launch
 from tegula.errors import DeviceError, OutOfResources
 
 
@@ -49,7 +49,7 @@ class Event:
         return self._context.run("cuEventElapsedTime", self._event, end._event)
 
 
-class CudaDevice:
+class CudaDevice(Device):
     """The driver is started on first use: reading the attributes leaves the process free to fork."""
 
     def __init__(self, index: int, properties: discovery.Properties) -> None:
@@ -163,10 +163,6 @@ class CudaDevice:
         if size:
             self.context.run("cuMemcpyAsync", destination, source, size, stream)
 
-    def copy(self, destination: int, source: int, size: int, stream: int) -> None:
-        self.copy_async(destination, source, size, stream)
-        self.synchronize(stream)
-
     def fill(self, address: int, byte: int, size: int, stream: int) -> None:
         """Sets `size` bytes, in the stream's order. The host does not wait."""
         if size:
@@ -218,8 +214,10 @@ class CudaDevice:
         event.delay(later)
 
     def is_capturing(self, stream: int) -> bool:
-        """Whether work on the stream goes into a CUDA graph, in which case nothing may be timed or waited for."""
         return bool(stream) and bool(self.context.run("cuStreamIsCapturing", stream))
+
+    def beside_capture(self) -> AbstractContextManager[None]:
+        return self.context.beside_capture()
 
     def capture(self, stream: int) -> tuple[int, Any] | None:
         """If the stream is being captured, a number that no other capture has, and the graph."""

@@ -50,7 +50,6 @@ class TorchAdapter(FrameworkAdapter):
     address: Any = staticmethod(torch.Tensor.data_ptr)
     call = staticmethod(calls.call)
     tf32 = staticmethod(calls.tf32_for)
-    note_write: Any = staticmethod(count_write)
 
     def view(self, array: Any) -> ArrayView:
         if array.is_neg() or array.is_conj():
@@ -85,8 +84,8 @@ class TorchAdapter(FrameworkAdapter):
     def permuted(self, array: Any, order: Shape) -> Any:
         return array.permute(order).detach()  # autograd would forbid changing a view in place
 
-    def write_notice(self, view: ArrayView) -> Callable[[Any], None]:
-        return write_counter(view.owner)
+    def write_notice(self, view: ArrayView, *, in_python: bool) -> Callable[[Any], None]:
+        return count_write if in_python else write_counter(view.owner)
 
     def stream_reader(self, device: Device) -> Callable[[], int]:
         # The public way makes a Stream object, which costs more than the rest of a launch.

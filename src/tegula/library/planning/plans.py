@@ -30,7 +30,6 @@ from tegula.runtime.launch.plan import ReadyLaunch
 from tegula.runtime.launch.warm import repeater
 from tegula.runtime.observers import OBSERVED, STATE
 from tegula.runtime.streams import stream_readers
-from tegula.runtime.tuning.timing import has_clock
 
 
 class Tf32(NamedTuple):
@@ -127,7 +126,7 @@ class Plan:
         self._like = adapters.view_of(first.adapter.empty(first, (0,), first.element), "result")
         self._address_of = self._like.adapter.address
         self._on_gpu_buffers = isinstance(self.home, CudaDevice) and isinstance(self._like.owner, Buffer)
-        self._repeatable = STATE.mode is not OBSERVED and not getattr(self.device, "needs_arrays", False)
+        self._repeatable = STATE.mode is not OBSERVED and not self.device.needs_arrays
 
     def allocate(self, name: str, shape: Sequence[int], element: Scalar, order: Shape | None = None) -> Operand:
         """A new array for each run, with its axes stored in `order`."""
@@ -144,9 +143,9 @@ class Plan:
 
     def table(self, name: str, make: Callable[[], np.ndarray], store: dict[Any, Any]) -> Operand:
         """Constant integers in the operands' memory. Plans that share a store share its tables, by name."""
-        device: Any = self.home
+        device = self.home
         if (name, device) not in store:
-            if device and has_clock(device) and device.is_capturing(self.stream()):
+            if device and device.is_capturing(self.stream()):
                 raise LaunchError(f"{name} cannot be uploaded in a graph capture. Call the op once before.")
             values = np.ascontiguousarray(make(), np.int32)
             store.setdefault((name, device), Buffer.from_numpy(values, device) if device else values)

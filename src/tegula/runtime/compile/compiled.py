@@ -23,7 +23,6 @@ from tegula.runtime.interpreted import Interpreter
 from tegula.runtime.launch.dispatch import Dispatcher
 from tegula.runtime.launch.plan import LaunchPlan
 from tegula.runtime.options import options_of
-from tegula.runtime.streams import chosen_stream
 from tegula.runtime.tracers import untraced
 
 _ON_CPU = 1  # registers, and bytes of shared memory. Programs divide by both to work out their occupancy
@@ -245,10 +244,7 @@ class CompiledKernel:
         flat = [leaf for slot in slots for leaf in slot.leaves]
         repeatable = all(leaf.divisor in (1, 16) and leaf.equals in (None, 1) for leaf in flat)
         repeatable &= all(outline_of(each) == outline_of(each, False) for each in arguments.signature.values())
-        named = {slot.name: value for slot, value in zip(slots, values, strict=True)}
-        return LaunchPlan(
-            arguments, self._device_for(arguments), lambda: chosen, named, chosen_stream(keywords), repeatable
-        )
+        return LaunchPlan(arguments, self._device_for(arguments), lambda: chosen, repeatable=repeatable)
 
     def _check(
         self, slots: Sequence[Slot], values: Sequence[Any], arguments: Arguments, keywords: dict[str, Any]

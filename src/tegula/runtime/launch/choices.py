@@ -8,8 +8,7 @@ from functools import partial
 from typing import Any
 
 from tegula.driver.native import builtin
-from tegula.runtime.arguments import MISSING, Parts, split
-from tegula.runtime.descriptors import TensorDescriptor
+from tegula.runtime.arguments import MISSING, Parts, arrays_in, split
 from tegula.runtime.devices import interpreting
 from tegula.runtime.launch import warm
 from tegula.runtime.launch.dispatch import Dispatcher
@@ -18,49 +17,62 @@ from tegula.runtime.observers import STATE
 
 
 class Choices:
-    """A key has the values of the `keyed` arguments and of the options, and the types and devices of all the others.
+    """A choice's key has the values of the `keyed` arguments and the options, and the types and devices of the others.
 
-    `stand_in` gives what counts of a keyed value that is no plain number, string or tuple.
+    `stand_in` gives what counts of a keyed value that is no plain number, string or tuple. `miss` takes the calls that
+    `launch` cannot repeat, as in `Table`.
     """
 
-    def __init__(self, names: Sequence[str], keyed: Sequence[str], stand_in: Callable[[Any], Any]) -> None:
+    def __init__(
+        self, names: Sequence[str], keyed: Sequence[str], stand_in: Callable[[Any], Any], miss: Callable[..., Any]
+    ) -> None:
         self.keyed = list(keyed)
         roles = [CONSTANT if name in keyed else TYPE_ONLY for name in names]
-        self.table = warm.Table(dict.fromkeys(names, MISSING), roles, partial(_split, stand_in))
-        # It gives a call's key and its choice. Native code is loaded only once there is something to remember.
-        self.look_up: Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, Any]] = _nothing
+        self._choices = warm.Table(dict.fromkeys(names, MISSING), roles, partial(_split, stand_in))
+        self._launches = warm.Table({}, (), split)
+        self._dispatcher: Dispatcher | None = None  # whose launches those are
+        self._miss = miss
+        self.look_up: Callable[..., tuple[Any, Any]] = _nothing  # gives a call's key and its choice
+        self.launch = miss
 
     def remember(self, key: Any, choice: Any) -> None:
         if STATE.observers or interpreting():
             return
         if key is not None:
-            self.table.remember(key, choice)
+            self._choices.remember(key, choice)
         elif self.look_up is _nothing:
-            self.look_up = builtin(warm.look_up, self.table)
+            self.look_up = self._warm_up
 
+    def _warm_up(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, Any]:
+        """As a kernel's dispatcher does, it loads native code at the second launch."""
+        self.look_up = builtin(warm.look_up, self._choices)
+        return self.look_up(args, keywords)
 
-class TunedLaunches:
-    """Repeats the tuner's choice and the kernel's launch as one. `miss` takes a call and its key, as in `Table`."""
-
-    def __init__(self, dispatcher: Dispatcher, keyed: Sequence[str], miss: Callable[..., Any]) -> None:
-        self.dispatcher = dispatcher
-        self.table = warm.Table(dispatcher.table.defaults, dispatcher.table.roles, split, miss, keyed)
-        self.launch = builtin(warm.launch, self.table)
-
-    def remember(
+    def remember_launch(
         self,
         key: Any,
-        args: tuple[Any, ...],
-        keywords: dict[str, Any],
+        dispatcher: Dispatcher,
+        call: tuple[tuple[Any, ...], dict[str, Any]],
         chosen: dict[str, Any],
         holds: Callable[[], bool],
     ) -> None:
-        """`keywords` include the `chosen` ones."""
-        if key is not None and (decision := self.dispatcher.recall(args, keywords)):
-            places = self.table.places
+        """Has `launch` repeat what the dispatcher does for the call with the `chosen` keywords, while `holds()`."""
+        if dispatcher is not self._dispatcher:
+            own = dispatcher.table
+            self._launches = warm.Table(own.defaults, own.roles, split, self._miss, self.keyed)
+            self._dispatcher = dispatcher
+            self.launch = builtin(warm.launch, self._launches)
+            key, _ = builtin(warm.look_up, self._launches)(*call)
+        args, keywords = call
+        if key is not None and (decision := dispatcher.recall(args, keywords | chosen, mode=key[1])):
+            places = self._launches.places
             values = tuple((places[name], value) for name, value in chosen.items() if name in places)
             tuned = warm.Decision(**vars(decision) | {"choice_holds": holds, "chosen": values})
-            self.table.remember(key, tuned.packed())
+            self._launches.remember(key, tuned.packed())
+
+    def clear(self) -> None:
+        self._choices.clear()
+        self._launches.clear()
 
 
 def _nothing(args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[None, None]:
@@ -68,7 +80,8 @@ def _nothing(args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[None, Non
 
 
 def _split(stand_in: Callable[[Any], Any], value: Any, role: int) -> Parts:
-    if role != CONSTANT and isinstance(value, TensorDescriptor):
-        return None, (value.base,)
-    key = stand_in(value) if role == CONSTANT else (getattr(value, "dtype", None), getattr(value, "device", None))
-    return key, ()
+    if role == CONSTANT:
+        return stand_in(value), ()
+    dtype = getattr(value, "dtype", None)
+    inside = () if dtype is not None else tuple(array for _, array in arrays_in("", value) if array is not value)
+    return (dtype, getattr(value, "device", None)), inside

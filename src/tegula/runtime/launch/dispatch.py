@@ -1,6 +1,7 @@
 """The two routes of a launch. The full one decides what to do, and the warm one remembers that under the call's key."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from tegula.runtime.launch import warm
 from tegula.runtime.launch.keys import ARGUMENT, CONSTANT
 from tegula.runtime.launch.plan import LaunchPlan, ReadyLaunch
 from tegula.runtime.observers import OBSERVED, STATE
-from tegula.runtime.streams import handing_over, stream_handle
+from tegula.runtime.streams import handing_over, stream_handle, stream_readers
 from tegula.runtime.tracers import untraced
 
 if TYPE_CHECKING:
@@ -71,12 +72,10 @@ class Dispatcher:
         self, grid: Any, args: tuple[Any, ...], keywords: dict[str, Any], key: Any = None
     ) -> "CompiledKernel":
         mode = STATE.mode
-        values, options = self._bind(args, keywords)
-        with handing_over(values, options.get("stream")):
-            plan = self._plan(values, options)
-            plan.grid = grid
+        with self.planned(grid, args, keywords) as plan:
             launch = plan.ready()
-            launch.note_writes()
+            for notice, place in launch.write_notices(in_python=True) if launch.grid[0] else ():
+                notice(launch.arrays[place].given)
             if STATE.observers:
                 launch.run_observed()
             else:
@@ -89,15 +88,15 @@ class Dispatcher:
         return launch.compiled
 
     def _remember(self, key: Any, plan: LaunchPlan, launch: ReadyLaunch) -> None:
-        stream, inherited_stream = plan.stream_readers()
+        streams = stream_readers(plan.arguments.views.values(), plan.stream)
         decision = warm.Decision(
             compiled=launch.compiled,
             launch=launch.compiled.launcher(launch.device),
             launch_general=launch.compiled.general_launcher(launch.device),
-            stream=stream,
-            inherited_stream=inherited_stream,
+            stream=streams.current,
+            inherited_stream=streams.inherited,
             unchanged=plan.translate().unchanged if plan.translate else None,
-            write_notices=launch.write_notices,
+            write_notices=launch.write_notices(),
             choice_holds=None,
             chosen=(),
         )
@@ -108,20 +107,26 @@ class Dispatcher:
         self._is_retired = True
         self.table.clear()
 
-    def recall(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> warm.Decision | None:
-        """What the warm route would repeat for this call."""
+    def recall(self, args: tuple[Any, ...], keywords: dict[str, Any], mode: Any) -> warm.Decision | None:
+        """What the warm route would repeat for this call, unless another thread has changed the mode."""
         if self.launch == self._launch_in_full:
             return None
-        _, packed = builtin(warm.look_up, self.table)(args, keywords)
-        return packed and packed[1]
+        key, packed = builtin(warm.look_up, self.table)(args, keywords)
+        return packed[1] if packed and key[1] is mode else None
 
-    def plan(self, args: Sequence[Any], keywords: dict[str, Any]) -> LaunchPlan:
-        """What the full route would do, with nothing compiled or launched."""
-        values, options = self._bind(args, keywords)
-        with handing_over(values, options.get("stream")):
-            return self._plan(values, options)
+    @contextmanager
+    def planned(self, grid: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Iterator[LaunchPlan]:
+        """What the full route does, with nothing compiled yet. A launch inside is ordered with the arrays' lenders."""
+        named, options = self._bind(args, keywords)
+        stream = options.get("stream")
+        with handing_over(named.values(), stream):
+            plan = self._plan(list(named.values()), options)
+            plan.grid = grid
+            plan.named = named
+            plan.stream = None if stream is None else stream_handle(stream)
+            yield plan
 
-    def _bind(self, args: Sequence[Any], keywords: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    def _bind(self, args: Sequence[Any], keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """Each parameter's value, and the other keywords."""
         if len(args) > len(self._defaults):
             raise BadCall(f"{self.name} takes {len(self._defaults)} arguments, and was given {len(args)}")
@@ -132,16 +137,16 @@ class Dispatcher:
                 "configuration or a heuristic. Leave one out."
             )
         options = self._defaults | positional | keywords
-        values = [options.pop(name) for name in self._defaults]
-        for name, value in zip(self._defaults, values, strict=True):
+        named = {name: options.pop(name) for name in self._defaults}
+        for name, value in named.items():
             if value is MISSING:
                 raise BadCall(f"{self.name} is missing its argument {name!r}")
-        return values, options
+        return named, options
 
 
 def _may_repeat(plan: LaunchPlan, launch: ReadyLaunch) -> bool:
     """Whether every call with the same key may do the same, with nothing but its numbers."""
-    needs_bounds = getattr(plan.device, "needs_arrays", False) or launch.compiled.checks_bounds_on(plan.device)
+    needs_bounds = plan.device.needs_arrays or launch.compiled.checks_bounds_on(plan.device)
     # No key tells an address on a GPU from any other integer.
     is_keyed = plan.repeatable and plan.arguments.repeatable and not plan.arguments.possible_addresses
     return is_keyed and launch.grid[0] > 0 and not needs_bounds

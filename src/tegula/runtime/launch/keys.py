@@ -185,6 +185,8 @@ def read(reading: Reading, value: Word, role: Word) -> Word:
         return True
     if kind == id(TensorDescriptor) and role == ARGUMENT:
         return _read_descriptor(reading, value)
+    if kind == id(TensorDescriptor) and role == TYPE_ONLY:
+        return _read_field(reading, value, id("base"), role)
     if kind == id(Buffer) and role == ARGUMENT and _read_buffer(reading, value):
         return True
     family: Word = _SYMBOL if kind == id(str) else _family(reading, value)

@@ -3,14 +3,14 @@
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tegula.driver.device import Device
 from tegula.errors import LaunchError
 from tegula.runtime import observers
 from tegula.runtime.arguments import Arguments, ArrayArgument
-from tegula.runtime.streams import stream_readers
+from tegula.runtime.streams import stream_for
 
 if TYPE_CHECKING:
     from tegula.runtime.compile.compiled import CompiledKernel
@@ -51,25 +51,18 @@ class ReadyLaunch:
     def written(self) -> list[ArrayArgument]:
         return [array for array in self.arrays if array.index in self.compiled.program.written]
 
-    @property
-    def write_notices(self) -> tuple[tuple[Callable[[Any], None], int], ...]:
+    def write_notices(self, *, in_python: bool = False) -> tuple[tuple[Callable[[Any], None], int], ...]:
         """For each written array whose library must hear of that, the function to call and its place in `arrays`."""
-        if self.compiled.is_declared:
-            return ()
-        written = self.compiled.program.written
-        notices = [array.index in written and array.view.adapter.write_notice(array.view) for array in self.arrays]
-        return tuple((notice, place) for place, notice in enumerate(notices) if notice)
-
-    def note_writes(self) -> None:
-        """What the `write_notices` do, with no native code."""
-        for array in self.written if self.grid[0] and not self.compiled.is_declared else ():
-            array.view.adapter.note_write(array.given)
+        written = frozenset() if self.compiled.is_declared else self.compiled.program.written
+        views = [(array.view, place) for place, array in enumerate(self.arrays) if array.index in written]
+        notices = [(view.adapter.write_notice(view, in_python=in_python), place) for view, place in views]
+        return tuple((notice, place) for notice, place in notices if notice)
 
     def run(self, *, in_python: bool = False) -> None:
         """Launches, unseen by observers."""
         if not self.grid[0]:
             return
-        bounds = {"arrays": self.arrays} if getattr(self.device, "needs_arrays", False) else {}
+        bounds = {"arrays": self.arrays} if self.device.needs_arrays else {}
         if self.compiled.checks_bounds_on(self.device):
             checker = self.compiled.bounds_checker.launcher(self.device)
             checker(*self.grid, self.stream, *self.numbers, *self._limits(), **bounds)
@@ -97,23 +90,19 @@ class LaunchPlan:
     arguments: Arguments
     device: Device
     compile: Callable[[], "CompiledKernel"]  # any thread may call it
-    named: dict[str, Any]  # what a grid function is given
-    stream: int | None = None  # if the caller chose one
-    repeatable: bool = True  # whether every launch with the same key may do the same
-    grid: Any = None
     translate: Callable[[], "Translation"] | None = None  # the first step of `compile`, for a kernel with a source
-
-    def stream_readers(self) -> tuple[Callable[[], int], Callable[[], int]]:
-        if self.stream is not None:
-            return self.stream.__index__, self.stream.__index__
-        return stream_readers(self.arguments.views.values())
+    repeatable: bool = True  # whether every launch with the same key may do the same
+    # The dispatcher adds the rest of the call.
+    grid: Any = None
+    named: dict[str, Any] = field(default_factory=dict)  # what a grid function is given
+    stream: int | None = None  # if the caller chose one
 
     def ready(self) -> ReadyLaunch:
         compiled = self.compile()
         arrays = self.arguments.arrays
         sides = sides_of(self.grid(self.named) if callable(self.grid) else self.grid)
-        stream, _ = self.stream_readers()
-        launch = ReadyLaunch(compiled, self.device, sides, stream(), self.arguments.numbers, arrays)
+        stream = stream_for(self.arguments.views.values(), self.stream)
+        launch = ReadyLaunch(compiled, self.device, sides, stream, self.arguments.numbers, arrays)
         for array in launch.written:
             if not array.view.writable:
                 raise LaunchError(

@@ -17,18 +17,16 @@ from tegula.errors import LaunchError, lacking
 from tegula.language.pickling import layers
 from tegula.locks import ProcessLock
 from tegula.runtime import observers
-from tegula.runtime.arrays import adapter_for
+from tegula.runtime.arguments import arrays_in
 from tegula.runtime.compile.descriptions import describe_constant
 from tegula.runtime.config import Config
-from tegula.runtime.descriptors import TensorDescriptor
 from tegula.runtime.devices import ENVIRONMENT, INTERPRET, is_set
 from tegula.runtime.jit import JITFunction
-from tegula.runtime.launch.choices import Choices, TunedLaunches
+from tegula.runtime.launch.choices import Choices
 from tegula.runtime.launch.dispatch import BadCall
 from tegula.runtime.launch.heuristics import wrapped_kernel
 from tegula.runtime.launch.interface import PLAIN_RUNS, REQUEST, KernelInterface, pass_down
 from tegula.runtime.tuning.candidates import Candidates
-from tegula.runtime.tuning.rehearsals import arrays_in
 from tegula.runtime.tuning.search import best_neighbour, first_will_do, origin_of, search
 from tegula.runtime.tuning.trials import KernelTrials
 from tegula.runtime.tuning.tuner import Postponed, Tuner, Untimeable
@@ -120,8 +118,7 @@ class Autotuner(KernelInterface):
 
     def _forget(self) -> None:
         """Starts the warm route afresh."""
-        self._choices = Choices(self.arg_names, self.keys, _hashable)
-        self._launches: TunedLaunches | None = None
+        self._choices = Choices(self.arg_names, self.keys, _hashable, self._choose_and_run)
 
     def __copy__(self) -> Self:
         copied = super().__copy__()
@@ -133,7 +130,7 @@ class Autotuner(KernelInterface):
         tuned = {key for key, chosen in self._by_place.items() if chosen[None] is self.cache.get(key)}
         by_hand = {key: config for key, config in self.cache.items() if key not in tuned}
         state = vars(self) | {"cache": by_hand, "_by_place": {}, "nargs": None}
-        del state["_choices"], state["_launches"]
+        del state["_choices"]
         del state["base_fn"]  # its name leads to the kernel, and not to the function
         return state
 
@@ -169,9 +166,7 @@ class Autotuner(KernelInterface):
             if (dtype := getattr(value, "dtype", None)) is not None:
                 key.append(str(dtype))
             else:
-                while isinstance(value, tuple) and value:
-                    value = value[0]
-                value = value.base if isinstance(value, TensorDescriptor) else value
+                _, value = next(arrays_in("", value), ("", value))
                 blocks.append(getattr(value, "dtype", None))
             if device is None:
                 device = getattr(value, "device", None)
@@ -185,9 +180,9 @@ class Autotuner(KernelInterface):
         return chosen.get(place)
 
     def _run(self, grid: Any, warmup: bool, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        if warmup or self._launches is None:
-            return self._choose_and_run(grid, args, keywords, None, False, warmup)
-        return self._launches.launch(grid, args, keywords)
+        if warmup:
+            return self._choose_and_run(grid, args, keywords, warmup=True)
+        return self._choices.launch(grid, args, keywords)
 
     def _holds(self, choice: _Choice) -> bool:
         """Clients clear the cache and fill it by hand, and change the keys, the configurations and the kernel."""
@@ -203,8 +198,8 @@ class Autotuner(KernelInterface):
         grid: Any,
         args: tuple[Any, ...],
         keywords: dict[str, Any],
-        launch_key: Any,
-        is_handed_over: bool,
+        launch_key: Any = None,
+        is_handed_over: bool = False,
         warmup: bool = False,
     ) -> Any:
         """Warm launches come this way too, so all that decides is in `_choice_for`."""
@@ -212,8 +207,6 @@ class Autotuner(KernelInterface):
         if choice is None or warmup or not self._holds(choice):
             choice = self._choice_for(call, grid, warmup, args, keywords)
             self.best_config = choice.best
-        elif choice.is_direct:
-            self._remember_launch(launch_key, choice, args, keywords)
         if choice.pre_hook:
             named = dict(zip(self.arg_names, args, strict=False), **keywords, **choice.keywords)
             if ENTERED or "stream" in keywords:  # the launch may leave the library's current stream
@@ -221,16 +214,11 @@ class Autotuner(KernelInterface):
                     choice.pre_hook(named)
             else:
                 choice.pre_hook(named)
-        keywords |= choice.keywords
-        return pass_down(self.fn, grid, warmup, args, keywords)
-
-    def _remember_launch(self, key: Any, choice: _Choice, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        if self._launches is None or self._launches.dispatcher is not self.fn._dispatcher:
-            self._launches = TunedLaunches(self.fn._dispatcher, self.keys, self._choose_and_run)
-        else:
-            self._launches.remember(
-                key, args, keywords | choice.keywords, choice.keywords, partial(self._holds, choice)
-            )
+        compiled = pass_down(self.fn, grid, warmup, args, keywords | choice.keywords)
+        if choice.is_direct and call is not None:
+            holds = partial(self._holds, choice)
+            self._choices.remember_launch(launch_key, self.fn._dispatcher, (args, keywords), choice.keywords, holds)
+        return compiled
 
     def _is_direct(self, config: Config, named: dict[str, Any]) -> bool:
         """Whether nothing runs between the choice and the launch, and the kernel's key can tell the choice."""
@@ -265,12 +253,13 @@ class Autotuner(KernelInterface):
             self.fn.run,
             getattr(self.fn, "_dispatcher", None),
         )
-        is_direct = self._is_direct(config, named)
+        is_settled = known is not None and not warmup
+        is_direct = is_settled and self._is_direct(config, named)
         choice = _Choice(key, self.cache.get(key), best, config.all_kwargs(), config.pre_hook, snapshot, is_direct)
         if list(self.keys) != self._choices.keyed:
             self._forget()
-        elif known is not None and not warmup:
-            self._choices.remember(call, choice)
+        elif not warmup:
+            self._choices.remember(call if is_settled else None, choice)
         return choice
 
     def keywords_with(self, config: Config, keywords: dict[str, Any]) -> dict[str, Any]:
@@ -304,9 +293,7 @@ class Autotuner(KernelInterface):
         if not warmup:
             with candidates.on_stream():
                 self.pre_hook(candidates.named | config.all_kwargs(), reset_only=True)
-        self._choices.table.clear()
-        if self._launches:
-            self._launches.table.clear()
+        self._choices.clear()
         earlier = self._by_place.get(key, {}) if key in self.cache else {}
         self._by_place[key] = earlier | {None: self.cache.setdefault(key, origin_of(config)), place: config}
         return config
@@ -371,11 +358,10 @@ def _hashable(value: Any) -> Any:
 
     An array counts by its shape: by identity, each new one would be tuned afresh.
     """
-    value = value.base if isinstance(value, TensorDescriptor) else value
-    if adapter_for(type(value)):
-        return tuple(value.shape)
     if isinstance(value, list | tuple):
         return tuple(map(_hashable, value))
+    if arrays := [array for _, array in arrays_in("", value)]:
+        return tuple(side for array in arrays for side in array.shape)
     is_plain = isinstance(value, _PLAIN) or not (hasattr(value, "__dict__") or hasattr(value, "__slots__"))
     return value if is_plain else describe_constant(value)
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tegula.errors import CompilationError
 from tegula.frontend.signature import identity
 from tegula.ir.options import HINTS
+from tegula.runtime.arguments import arrays_in
 from tegula.runtime.arrays import view_of
 from tegula.runtime.compile.compiled import CompiledKernel
 from tegula.runtime.config import Config
@@ -18,8 +19,7 @@ from tegula.runtime.devices import device_of
 from tegula.runtime.launch.interface import plan_of
 from tegula.runtime.launch.plan import LaunchPlan, ReadyLaunch
 from tegula.runtime.options import strict_target
-from tegula.runtime.streams import following, handing_over, stream_handle, stream_readers
-from tegula.runtime.tuning.rehearsals import arrays_in
+from tegula.runtime.streams import following, handing_over, stream_for, stream_readers
 from tegula.runtime.tuning.tuner import show_progress
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Candidates:
             self.views = {name: view_of(array, name) for name, array in arrays}
         self.device = device_of(self.views)
         self.selected_stream, self.library_stream = stream_readers(self.views.values())
-        self.stream = self.selected_stream() if chosen is None else stream_handle(chosen)
+        self.stream = stream_for(self.views.values(), chosen)
         self.failures: dict[Config, CompilationError] = {}
         self._launches: dict[Config, tuple[CompiledKernel, int]] = {}  # the code, and the number of programs
 

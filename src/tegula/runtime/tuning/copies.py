@@ -4,6 +4,7 @@ What is copied is a whole storage, since a kernel may take a view as a base poin
 that storage moves by the same multiple of a page. So strides, alignment and overlaps stay, and the same variant runs.
 """
 
+import ctypes
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -13,8 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tegula.driver.cuda.device import CudaDevice
-from tegula.driver.device import Device, copy_bytes
+from tegula.driver.device import Device
 from tegula.errors import DeviceError
 from tegula.ir.types import SCALARS
 from tegula.runtime.arrays import ArrayView, view_of
@@ -77,10 +77,10 @@ class Copy:
         self._transfer(self.start, self.start + self.shift, stream)
 
     def _transfer(self, destination: int, source: int, stream: int) -> None:
-        if isinstance(self.home, CudaDevice):
+        if self.home:
             self.home.copy_async(destination, source, self.size, stream)
         else:
-            copy_bytes(self.home, destination, source, self.size, stream)
+            ctypes.memmove(destination, source, self.size)
 
 
 class PrivateCopies:
@@ -111,8 +111,11 @@ class PrivateCopies:
                 return copy
         return None
 
-    def twin(self, array: Any, view: ArrayView) -> Any:
+    def twin(self, array: Any) -> Any:
         """An array of the same kind in the copy, or the array itself if there is no copy or can be no such array."""
+        if not self.copies:
+            return array
+        view = view_of(array, "array")
         copy = self.find(view.address)
         moved = copy and view.adapter.moved(view, copy.block, copy.offset + view.address - copy.start)
         return array if moved is None else moved

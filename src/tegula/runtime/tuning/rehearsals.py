@@ -5,15 +5,14 @@ would miss the copies. It runs in place, and only if the user has named the arra
 substitute, since nothing shows whether it undoes the writes or only looks at them.
 """
 
-import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tegula.runtime.arrays import ArrayView, adapter_for, view_of
-from tegula.runtime.descriptors import TensorDescriptor
+from tegula.runtime.arguments import map_arrays
+from tegula.runtime.arrays import ArrayView
 from tegula.runtime.launch.plan import ReadyLaunch
 from tegula.runtime.tuning.comparison import sample
 from tegula.runtime.tuning.copies import Copy, PrivateCopies, storage_of
@@ -24,16 +23,6 @@ from tegula.runtime.tuning.tuner import Untimeable
 class Entrant(NamedTuple):
     launch: ReadyLaunch
     footprint: Footprint
-
-
-def arrays_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """The arrays of an argument, which may be a descriptor or a tuple."""
-    value = value.base if isinstance(value, TensorDescriptor) else value
-    if isinstance(value, tuple):
-        for index, item in enumerate(value):
-            yield from arrays_in(f"{name}[{index}]", item)
-    elif adapter_for(type(value)):
-        yield name, value
 
 
 def _written(entrants: Sequence[Entrant]) -> list[ArrayView]:
@@ -56,15 +45,7 @@ class OnCopies:
 
     def argument(self, value: Any) -> Any:
         """What a hook or a heuristic is given in the argument's place."""
-        if isinstance(value, TensorDescriptor):
-            twin = copy.copy(value)
-            twin.base = self.argument(value.base)
-            return twin
-        if isinstance(value, tuple) and any(arrays_in("", value)):
-            return getattr(type(value), "_make", type(value))(map(self.argument, value))
-        if self._hooked and adapter_for(type(value)):
-            return self._private.twin(value, view_of(value, "array"))
-        return value
+        return map_arrays(self._private.twin, value)
 
     def launches(self, entrants: Sequence[Entrant]) -> list[ReadyLaunch]:
         written = _written(entrants)

@@ -2,10 +2,9 @@
 
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
-from tegula.driver.cuda.device import CudaDevice
 from tegula.driver.device import Device
 from tegula.errors import DeviceError, LaunchError
 
@@ -18,12 +17,7 @@ _MOST_RUNS = 10_000
 
 def has_clock(device: Device | None) -> bool:
     """Whether the device stamps events itself, as a GPU does. A stand-in that checks every access does not."""
-    return hasattr(device, "event") and not getattr(device, "needs_arrays", False)
-
-
-def beside_captures(device: Device | None) -> AbstractContextManager[Any]:
-    """Inside it, waiting for one stream does not spoil a graph that is being captured from another."""
-    return device.context.beside_capture() if isinstance(device, CudaDevice) else nullcontext()
+    return device is not None and hasattr(device, "event") and not device.needs_arrays
 
 
 class Stopwatch:
@@ -33,7 +27,7 @@ class Stopwatch:
         self.gpu: Any = device if has_clock(device) else None
         self.stream = stream
         self.flushed = None
-        if isinstance(device, CudaDevice) and device.is_capturing(stream):
+        if device and device.is_capturing(stream):
             raise LaunchError("nothing can be timed during a CUDA graph capture. Time it before or after.")
         if self.gpu:
             with suppress(DeviceError):  # times from a warm cache are better than none

@@ -19,7 +19,6 @@ from tegula.runtime.tuning.candidates import Candidates
 from tegula.runtime.tuning.comparison import Comparison
 from tegula.runtime.tuning.footprints import footprint_of
 from tegula.runtime.tuning.rehearsals import Entrant, InPlace, OnCopies, Place
-from tegula.runtime.tuning.timing import beside_captures
 from tegula.runtime.tuning.tuner import Trial, Trials, Untimeable
 
 _EXPECTED_FAILURES = OutOfResources, StaticAssertionError
@@ -63,7 +62,7 @@ class KernelTrials(Trials[Config]):
         # The IR depends on what the hooks set. Where they cannot be given copies of the arrays, there are no labels.
         labels = {}
         if super().can_run:
-            with suppress(Untimeable), beside_captures(self.device), self._copies(self._views()) as (_, named):
+            with suppress(Untimeable), self.device.beside_capture(), self._copies(self._views()) as (_, named):
                 for config in candidates:
                     _call_hook(config, named)
                     labels[config] = self._label(config, named)

@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar
 from tegula import cache
 from tegula.driver.device import Device
 from tegula.runtime import observers
-from tegula.runtime.tuning.timing import Stopwatch, beside_captures, has_clock
+from tegula.runtime.tuning.timing import Stopwatch, has_clock
 
 Candidate = TypeVar("Candidate", bound=Hashable)
 
@@ -84,7 +84,7 @@ class Trials(ABC, Generic[Candidate]):
     @property
     def can_run(self) -> bool:
         """Not while the stream is being captured in a graph."""
-        return not getattr(self.device, "is_capturing", lambda _: False)(self.stream)
+        return not self.device.is_capturing(self.stream)
 
     @abstractmethod
     def labels(self, candidates: Sequence[Candidate]) -> dict[Candidate, str]:
@@ -104,7 +104,7 @@ def race(trials: Trials[Candidate], candidates: Sequence[Candidate], best: float
     """Milliseconds for each, or infinity if it does not compile. `best` is the least time known so far."""
     readings: dict[Candidate, list[float]] = {}
     try:
-        with beside_captures(trials.device), trials.rehearsal(candidates) as ready:
+        with trials.device.beside_capture(), trials.rehearsal(candidates) as ready:
             stopwatch = Stopwatch(trials.device, trials.stream)
             share = (trials.milliseconds or _MILLISECONDS) / _TURNS
             for done, (candidate, trial) in enumerate(ready.items()):
