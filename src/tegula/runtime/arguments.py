@@ -347,6 +347,10 @@ def split(value: Any, is_constexpr: bool, held: list[Any] | None = None) -> Part
     return _kind_of(type(value), is_constexpr).split(value, held)
 
 
+def members_of(value: Any) -> dict[str, Any]:
+    return _kind_of(type(value), False).members(value)
+
+
 def arrays_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """An argument's arrays, with names such as "tiles[0]"."""
     kind = _kind_of(type(value), False)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from tegula.driver.native import builtin
-from tegula.runtime.arguments import MISSING, Parts, arrays_in, split
+from tegula.runtime.arguments import MISSING, Parts, members_of, split
 from tegula.runtime.devices import interpreting
 from tegula.runtime.launch import warm
 from tegula.runtime.launch.dispatch import Dispatcher
@@ -52,19 +52,20 @@ class Choices:
         self,
         key: Any,
         dispatcher: Dispatcher,
-        call: tuple[tuple[Any, ...], dict[str, Any]],
+        args: tuple[Any, ...],
+        keywords: dict[str, Any],
         chosen: dict[str, Any],
         holds: Callable[[], bool],
     ) -> None:
-        """Has `launch` repeat what the dispatcher does for the call with the `chosen` keywords, while `holds()`."""
+        """Has `launch` repeat what the dispatcher has just done, while `holds()`. `keywords` include the `chosen`."""
         if dispatcher is not self._dispatcher:
             own = dispatcher.table
             self._launches = warm.Table(own.defaults, own.roles, split, self._miss, self.keyed)
             self._dispatcher = dispatcher
             self.launch = builtin(warm.launch, self._launches)
-            key, _ = builtin(warm.look_up, self._launches)(*call)
-        args, keywords = call
-        if key is not None and (decision := dispatcher.recall(args, keywords | chosen, mode=key[1])):
+            given = {name: value for name, value in keywords.items() if name not in chosen}
+            key, _ = builtin(warm.look_up, self._launches)(args, given)
+        if key is not None and (decision := dispatcher.recall(args, keywords, mode=key[1])):
             places = self._launches.places
             values = tuple((places[name], value) for name, value in chosen.items() if name in places)
             tuned = warm.Decision(**vars(decision) | {"choice_holds": holds, "chosen": values})
@@ -83,5 +84,5 @@ def _split(stand_in: Callable[[Any], Any], value: Any, role: int) -> Parts:
     if role == CONSTANT:
         return stand_in(value), ()
     dtype = getattr(value, "dtype", None)
-    inside = () if dtype is not None else tuple(array for _, array in arrays_in("", value) if array is not value)
-    return (dtype, getattr(value, "device", None)), inside
+    members = tuple(members_of(value).values()) if dtype is None else ()
+    return (dtype, getattr(value, "device", None)), members

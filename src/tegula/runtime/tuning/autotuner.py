@@ -214,10 +214,11 @@ class Autotuner(KernelInterface):
                     choice.pre_hook(named)
             else:
                 choice.pre_hook(named)
-        compiled = pass_down(self.fn, grid, warmup, args, keywords | choice.keywords)
+        keywords |= choice.keywords
+        compiled = pass_down(self.fn, grid, warmup, args, keywords)
         if choice.is_direct and call is not None:
             holds = partial(self._holds, choice)
-            self._choices.remember_launch(launch_key, self.fn._dispatcher, (args, keywords), choice.keywords, holds)
+            self._choices.remember_launch(launch_key, self.fn._dispatcher, args, keywords, choice.keywords, holds)
         return compiled
 
     def _is_direct(self, config: Config, named: dict[str, Any]) -> bool:
