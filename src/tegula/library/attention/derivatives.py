@@ -14,38 +14,37 @@ The workspaces have `padded` rows for each head: the queries, rounded up to whol
 import tegula.language as tl
 from tegula.library.attention.forward import scores_of
 from tegula.library.attention.masks import band_of_block, band_of_keys, load_keys, masked, sequence
+from tegula.library.attention.programs import own_corner, rows_at
 from tegula.library.planning.kernels import gather, read, scatter, tiles, write
 from tegula.runtime.jit import jit
 
 
 @jit
-def own_rows(rows_of_a_head, BLOCK: tl.constexpr):
-    """A program's rows among those of all heads, on a grid of (blocks of queries, heads, batches)."""
-    head = tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
-    return head * rows_of_a_head + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-
-
-@jit
-def own_corner(BLOCK: tl.constexpr):
-    return tl.program_id(2), tl.program_id(1), tl.program_id(0) * BLOCK, 0
-
-
-@jit
-def load_rows(array, rows_of_a_head, BLOCK: tl.constexpr):
-    present = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK) < rows_of_a_head
-    return tl.load(array + own_rows(rows_of_a_head, BLOCK), present)
+def load_rows(array, corner, heads, rows_of_a_head, BLOCK: tl.constexpr):
+    rows, present = rows_at(corner, heads, rows_of_a_head, BLOCK)
+    return tl.load(array + rows, present)
 
 
 @jit
 def prepare(
-    out, dout, lse, padded_lse, delta, out_layout, dout_layout, padded, BLOCK: tl.constexpr, V_DIM: tl.constexpr
-):
-    """Works out delta, and pads lse."""
-    rows = own_rows(padded, BLOCK)
-    results = gather(out, out_layout, own_corner(BLOCK), BLOCK, V_DIM).to(delta.dtype.element_ty)
-    gradients = gather(dout, dout_layout, own_corner(BLOCK), BLOCK, V_DIM).to(delta.dtype.element_ty)
+    out, dout, lse, padded_lse, delta, dq_sums, out_layout, dout_layout, padded,
+    BLOCK: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
+):  # fmt: skip
+    """Works out delta, pads lse, and clears the sums of dq if there are any."""
+    corner = own_corner(BLOCK)
+    _, heads, count, _ = out_layout[0]
+    rows, _ = rows_at(corner, heads, padded, BLOCK)
+    results = gather(out, out_layout, corner, BLOCK, V_DIM).to(delta.dtype.element_ty)
+    gradients = gather(dout, dout_layout, corner, BLOCK, V_DIM).to(delta.dtype.element_ty)
     tl.store(delta + rows, tl.sum(results * gradients, 1))
-    tl.store(padded_lse + rows, load_rows(lse, out_layout[0][2], BLOCK))
+    tl.store(padded_lse + rows, load_rows(lse, corner, heads, count, BLOCK))
+    if dq_sums is not None:
+        tl.store(whole_rows(dq_sums, rows, DIM), 0)
+
+
+@jit
+def whole_rows(array, rows, DIM: tl.constexpr):
+    return array + rows[:, None] * DIM + tl.arange(0, DIM)[None, :]
 
 
 @jit
@@ -54,13 +53,13 @@ def key_gradients(
     q_layout, k_layout, v_layout, dout_layout, dk_layout, dv_layout,
     lengths_stride, group, reach, rate: tl.float64, scale: tl.float64, padded,
     BLOCK: tl.constexpr, STEP: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
-    SUM: tl.constexpr, PRECISION: tl.constexpr, MASKED: tl.constexpr,
+    SUM: tl.constexpr, PRECISION: tl.constexpr, MASKED: tl.constexpr, TOGETHER: tl.constexpr, FROM_END: tl.constexpr,
 ):  # fmt: skip
     """On a grid of (blocks of keys, heads of k, batches).
 
     Keys are the rows of the scores here, so each product feeds the next as it lies.
     """
-    corner = own_corner(BLOCK)
+    corner = own_corner(BLOCK, TOGETHER, FROM_END)
     batch, shared_head, top, _ = corner
     _, heads, count, _ = q_layout[0]
     length, shift = sequence(lengths, lengths_stride, count, k_layout[0][2])
@@ -94,16 +93,17 @@ def query_gradients(
     q, k, v, lengths, dout, lse, delta, dq, q_layout, k_layout, v_layout, dout_layout, dq_layout,
     lengths_stride, group, reach, rate: tl.float64, scale: tl.float64, padded,
     BLOCK: tl.constexpr, STEP: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
-    SUM: tl.constexpr, PRECISION: tl.constexpr, MASKED: tl.constexpr,
+    SUM: tl.constexpr, PRECISION: tl.constexpr, MASKED: tl.constexpr, TOGETHER: tl.constexpr, FROM_END: tl.constexpr,
 ):  # fmt: skip
     """On a grid of (blocks of queries, heads, batches)."""
-    corner = own_corner(BLOCK)
-    length, shift = sequence(lengths, lengths_stride, q_layout[0][2], k_layout[0][2])
+    corner = own_corner(BLOCK, TOGETHER, FROM_END)
+    _, heads, count, _ = q_layout[0]
+    length, shift = sequence(lengths, lengths_stride, count, k_layout[0][2])
     band = band_of_block(corner[2] + shift, reach, length, BLOCK)
     queries = read(tiles(q, q_layout, BLOCK, DIM), corner)
     gradients = read(tiles(dout, dout_layout, BLOCK, V_DIM), corner)
-    logarithms = load_rows(lse, padded, BLOCK)
-    deltas = load_rows(delta, padded, BLOCK)
+    logarithms = load_rows(lse, corner, heads, padded, BLOCK)
+    deltas = load_rows(delta, corner, heads, padded, BLOCK)
     dq_sum = tl.zeros((BLOCK, DIM), SUM)
     for start in range(*band.some, STEP):
         place = (corner[0], corner[1] // group, start)
@@ -131,12 +131,12 @@ def tangent(
     dout = p dv + ds v - out × the sum over each row of ds
     """
     corner = own_corner(BLOCK)
-    count = layouts[0][0][2]
+    _, heads, count, _ = layouts[0][0]
     length, shift = sequence(lengths, lengths_stride, count, layouts[1][0][2])
     band = band_of_block(corner[2] + shift, reach, length, BLOCK)
     queries = gather(primals[0], layouts[0], corner, BLOCK, DIM)
     dqueries = gather(tangents[0], tangent_layouts[0], corner, BLOCK, DIM)
-    logarithms = load_rows(lse, count, BLOCK)
+    logarithms = load_rows(lse, corner, heads, count, BLOCK)
     total = tl.zeros((BLOCK, V_DIM), SUM)
     mean = tl.zeros((BLOCK,), SUM)
     for start in range(*band.some, STEP):

@@ -9,6 +9,7 @@ gives `lse`: the base-2 logarithm of each query's sum, from which the weights ca
 import tegula.language as tl
 from tegula.language.extra import libdevice
 from tegula.library.attention.masks import band_of, band_of_block, load_keys, masked, sequence
+from tegula.library.attention.programs import own_corner, rows_at
 from tegula.library.planning.kernels import read, tiles, write
 from tegula.runtime.jit import jit
 
@@ -86,23 +87,23 @@ def attention(
     lengths_stride, group, reach, rate: tl.float64,
     BLOCK: tl.constexpr, STEP: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
     SUM: tl.constexpr, PRECISION: tl.constexpr, FUSED: tl.constexpr, MASKED: tl.constexpr,
+    TOGETHER: tl.constexpr, FROM_END: tl.constexpr,
 ):  # fmt: skip
     """On a grid of (blocks of queries, heads, batches). `group` heads of q share one of k and v."""
-    top = tl.program_id(0) * BLOCK
-    head = tl.program_id(1)
-    batch = tl.program_id(2)
+    corner = own_corner(BLOCK, TOGETHER, FROM_END)
+    batch, head, top, _ = corner
     _, heads, count, _ = q_layout[0]
     length, shift = sequence(lengths, lengths_stride, count, k_layout[0][2])
     band = band_of_block(top + shift, reach, length, BLOCK)
 
-    queries = read(tiles(q, q_layout, BLOCK, DIM), (batch, head, top, 0))
+    queries = read(tiles(q, q_layout, BLOCK, DIM), corner)
     result, logarithms = attend(
         queries, k, v, k_layout, v_layout, (batch, head // group), None if lengths is None else length,
         band, *band.some, rate, STEP, V_DIM, SUM, PRECISION, FUSED, MASKED,
     )  # fmt: skip
-    indices = top + tl.arange(0, BLOCK)
-    tl.store(lse + (batch * heads + head) * count + indices, logarithms, indices < count)
-    write(tiles(out, out_layout, BLOCK, V_DIM), (batch, head, top, 0), result)
+    rows, present = rows_at(corner, heads, count, BLOCK)
+    tl.store(lse + rows, logarithms, present)
+    write(tiles(out, out_layout, BLOCK, V_DIM), corner, result)
 
 
 @jit

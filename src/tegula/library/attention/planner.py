@@ -6,6 +6,7 @@ from typing import Any
 
 from tegula.library.attention import derivatives, forward
 from tegula.library.attention.configurations import MOST_SLICES, Work, ranked_backward, ranked_forward, tangent_tile
+from tegula.library.attention.programs import Order
 from tegula.library.attention.shapes import AttentionOptions
 from tegula.library.planning.arithmetic import arithmetic_of
 from tegula.library.planning.copies import is_worth_repacking, plan_copy, pointer_layout, repacked, staged
@@ -14,6 +15,7 @@ from tegula.library.planning.plans import Plan
 from tegula.runtime.arithmetic import cdiv, next_power_of_2
 
 _ROWS = 32  # of a program that only passes over the queries
+_HEADS_TOGETHER = 8  # more would push each other's tiles out of L2
 _REUSED = 64  # queries that must read a key for a copy of it to pay
 
 
@@ -51,6 +53,13 @@ class _AttentionPass:
 
     def is_masked(self, tile_keys: int) -> bool:
         return bool(self.lengths or self.reach != (None, None) or self.plan.inputs[1].shape[2] % tile_keys)
+
+    def order(self, keywords: dict[str, Any], heads: int, owns_queries: bool) -> Order:
+        """Persistent blocks need none, since each pairs a long program with a short one."""
+        left, right = self.reach
+        if not self.plan.on_gpu or keywords["persistent"] or (left is None) == (right is None):
+            return Order()
+        return Order(math.gcd(heads, _HEADS_TOGETHER), from_end=owns_queries == (left is None))
 
     def layouts(self, q: Operand, k: Operand, v: Operand, *others: Operand) -> tuple[Any, ...]:
         keys = (pointer_layout(self.plan, each) if self.lengths else each.layout for each in (k, v))
@@ -99,7 +108,9 @@ def plan_attention(plan: Plan, options: AttentionOptions) -> None:
         _plan_decoding(shared, (q, k, v), min(slices, MOST_SLICES), keywords)
         return
     q = shared.readable(q)
-    grid = cdiv(q.shape[2], keywords["BLOCK"]), q.shape[1], q.shape[0]
+    order = shared.order(keywords, q.shape[1], owns_queries=True)
+    grid = order.grid(cdiv(q.shape[2], keywords["BLOCK"]), q.shape[1], q.shape[0])
+    keywords |= order.keywords
     keywords["FUSED"] = _fuses(plan, shared.scale)
     keywords["MASKED"] = shared.is_masked(keywords["STEP"])
     with staged(plan, _tidied(out), shared.repacks) as into:
@@ -147,19 +158,23 @@ def plan_gradients(plan: Plan, options: AttentionOptions) -> None:
     padded_lse = plan.allocate("the padded lse", (batches, heads, rows), shared.sum)
     delta = plan.allocate("delta", (batches, heads, rows), shared.sum)
     grid = rows // _ROWS, heads, batches
-    sides = {"BLOCK": _ROWS, "V_DIM": for_keys["V_DIM"]}
-    plan.launch(derivatives.prepare, grid, (out, dout, lse, padded_lse, delta), *_layouts(out, dout), rows, **sides)
+    sides = {"BLOCK": _ROWS, "DIM": for_keys["DIM"], "V_DIM": for_keys["V_DIM"]}
+    plan.launch(derivatives.prepare, grid, (out, dout, lse, padded_lse, delta, None), *_layouts(out, dout), rows, **sides)
 
     inputs = q, k, v, lengths, dout, padded_lse, delta
     layouts = shared.layouts(q, k, v, dout)
     numbers = *shared.masking, shared.scale, rows
     dq, dk, dv = (staged(plan, _tidied(result), shared.repacks) for result in plan.results)
     with dk as into_k, dv as into_v:
-        grid = cdiv(k.shape[2], for_keys["BLOCK"]), k.shape[1], batches
+        order = shared.order(for_keys, k.shape[1], owns_queries=False)
+        for_keys |= order.keywords
+        grid = order.grid(cdiv(k.shape[2], for_keys["BLOCK"]), k.shape[1], batches)
         others = *layouts, into_k.layout, into_v.layout, *numbers
         plan.launch(derivatives.key_gradients, grid, (*inputs, into_k, into_v), *others, **for_keys)
     with dq as into:
-        grid = cdiv(queries, for_queries["BLOCK"]), heads, batches
+        order = shared.order(for_queries, heads, owns_queries=True)
+        for_queries |= order.keywords
+        grid = order.grid(cdiv(queries, for_queries["BLOCK"]), heads, batches)
         plan.launch(derivatives.query_gradients, grid, (*inputs, into), *layouts, into.layout, *numbers, **for_queries)
 
 
