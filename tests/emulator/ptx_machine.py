@@ -330,7 +330,7 @@ MODELS: dict[str, Callable[[Instruction], str]] = {
     "cvta": _convert_address,
     "mapa": _map_address,
     "fence": _fence,
-    **dict.fromkeys(("membar", "prefetch", "griddepcontrol", "cp.async.bulk.prefetch"), _nothing),
+    **dict.fromkeys(("membar", "pmevent", "prefetch", "griddepcontrol", "cp.async.bulk.prefetch"), _nothing),
     "createpolicy": lambda op: _nothing(op) + op.write(op.operands[0], "0"),
     "bra": _branch,
     "trap": _call("trap"),

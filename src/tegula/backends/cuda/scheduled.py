@@ -199,6 +199,11 @@ def _keep_packed(op: Op) -> None:
     require(op.operands[0].shape and op.operands[0].element.size < 4, "it takes a tile of narrow elements")
 
 
+@declare("keep_order", results=0, effects="other")
+def _keep_order(op: Op) -> None:
+    """ptxas moves no instruction across it. It changes no result."""
+
+
 @declare("take_turn", results=0, effects="other")
 def _take_turn(op: Op) -> None:
     """Each group of 4 warps waits for the one before it to pass the turn. No barrier may come within a turn."""

@@ -230,6 +230,8 @@ class _KernelEmitter:
                 self.stores.store(op)
             case "resume_store":
                 self.stores.resume(op)
+            case "keep_order":
+                tiles.line('asm volatile("pmevent 0;");  // a signal that only a profiler would count')
             case "await_previous":
                 self._await_previous()
             case "all_gather":

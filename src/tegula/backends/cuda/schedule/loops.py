@@ -28,7 +28,7 @@ from tegula.backends.cuda.schedule.rotation import (
     registers_when_overlapped,
     rotate,
 )
-from tegula.backends.cuda.schedule.waits import release_after_readers
+from tegula.backends.cuda.schedule.waits import hold_waits_back, release_after_readers
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Region, Value
 from tegula.ir.types import I32, Type
@@ -69,6 +69,8 @@ class _LoopScheduler:
             self._schedule(loop, rotations.get(loop))
         self.kernel.body.ops[:0] = [ring.op for ring in self.rings.values() if ring.op]
         self._release_stages()
+        for loop in loops:
+            hold_waits_back(loop.regions[0])
 
     def _fill_in_place(self, regions: set[Region]) -> None:
         """For the loads outside `for` loops, or under their branches. Each group has a ring to itself."""

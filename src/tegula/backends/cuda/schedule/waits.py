@@ -53,6 +53,21 @@ def leave_in_flight(ops: list[Op], region: Region) -> None:
     region.results = [finished.get(value, value) for value in region.results]
 
 
+def hold_waits_back(body: Region) -> None:
+    """Keeps each wait behind the exponentials that are meant to run beside its product. ptxas would hoist it."""
+    ops: list[Op] = []
+    has_math = False  # since the last product or wait
+    for op in body.ops:
+        if op.name == "mma_wait" and has_math:
+            ops.append(Op("keep_order", [], [], {}, [], op.location))
+        if op.name in ("mma", "mma_wait"):
+            has_math = False
+        elif op.name == "math" and len(op.result.shape) > 1:
+            has_math = True
+        ops.append(op)
+    body.ops = ops
+
+
 def release_after_readers(wait: Op, region: Region) -> None:
     ops = region.ops
     reading = readers(wait.results, ops)
