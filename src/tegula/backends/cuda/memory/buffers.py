@@ -15,12 +15,14 @@ from tegula.backends.cuda.layout.assignment import Layouts
 from tegula.backends.cuda.layout.shared_tiles import SharedTile, round_up
 from tegula.backends.cuda.partition.clusters import cluster_size
 from tegula.backends.cuda.scheduled import filler_of
+from tegula.backends.cuda.tma.tensor_maps import LONGEST_BOX
 from tegula.errors import CompilationError
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 from tegula.ir.ops import OPS
 from tegula.passes.analysis.recompute import REARRANGING
 
 SWIZZLE_PERIOD = 1024  # bytes, on which a swizzled tile has to start
+_BOX_ALIGNMENT = 128  # bytes
 
 
 class Member(NamedTuple):
@@ -77,7 +79,7 @@ def _plan_ring(ring: Op, kernel: Kernel, earlier: dict[Value, RingBuffer]) -> Ri
     waits = [op for op in users if op.name == "wait"]
     if len({(*(tile.type for tile in wait.results), wait["axes"]) for wait in waits}) != 1:
         raise CompilationError(ring.location.report("a ring needs waits that agree on its tiles"))
-    members, stage_bytes = _stage_of(waits[0])
+    members, stage_bytes = _stage_of(waits[0], kernel)
     for copy in users:
         if copy.attributes.get("parts", 1) > 1 and 0 <= copy["tile"] < len(members):
             # A copy fills whole slabs, so none may be wider than a part.
@@ -91,7 +93,7 @@ def _plan_ring(ring: Op, kernel: Kernel, earlier: dict[Value, RingBuffer]) -> Ri
         other = rival.operands[0]
         assert other.op
         lender = other if other in earlier else None
-        size = 0 if lender else max(size, other.op["stages"] * _stage_of(rival)[1])
+        size = 0 if lender else max(size, other.op["stages"] * _stage_of(rival, kernel)[1])
     types = " and ".join(str(tile.type) for tile in waits[0].results)
     is_multicast = any(op.attributes.get("multicast") for op in users)
     uses_tma = ring["filled_by"] != "cp.async"
@@ -107,18 +109,31 @@ def _plan_ring(ring: Op, kernel: Kernel, earlier: dict[Value, RingBuffer]) -> Ri
     )
 
 
-def _stage_of(wait: Op) -> tuple[list[Member], int]:
+def _stage_of(wait: Op, kernel: Kernel) -> tuple[list[Member], int]:
     """Where a stage's tiles lie, and its size."""
     members = []
     size = 0
-    for value, axis in zip(wait.results, wait["axes"], strict=True):
+    uses_tma = filler_of(wait) != "cp.async"
+    for number, (value, axis) in enumerate(zip(wait.results, wait["axes"], strict=True)):
         # A swizzle would pad a single row to eight.
         is_row = math.prod(value.shape) == value.shape[axis] and value.shape[axis] * value.element.size % 16 == 0
-        tile = SharedTile(value.element, value.shape, axis, swizzled=not (is_row and filler_of(wait) == "cp.async"))
-        offset = round_up(size, SWIZZLE_PERIOD if tile.swizzled else tile.alignment)
+        if is_row and uses_tma:
+            is_row = _is_one_box(wait, number, kernel)
+        tile = SharedTile(value.element, value.shape, axis, swizzled=not is_row)
+        row_alignment = _BOX_ALIGNMENT if uses_tma else tile.alignment
+        offset = round_up(size, row_alignment if is_row else SWIZZLE_PERIOD)
         members.append(Member(tile, offset))
         size = offset + tile.size
     return members, round_up(size, SWIZZLE_PERIOD)
+
+
+def _is_one_box(wait: Op, number: int, kernel: Kernel) -> bool:
+    """Whether TMA can fill that row of the stage in one copy."""
+    copies = [
+        op for op in kernel.body.walk() if wait.operands[0] in op.operands and op.attributes.get("tile") == number
+    ]
+    is_cut = any(op.attributes.get("multicast") or op.attributes.get("parts", 1) > 1 for op in copies)
+    return not is_cut and math.prod(wait.results[number].shape) <= LONGEST_BOX
 
 
 def _rival(ring: Value, body: Region) -> Op | None:
@@ -145,7 +160,7 @@ def _waits_only_in(arm: Region, waits: list[Op]) -> list[Op]:
 
 
 def _ends_in_wgmma(wait: Op, kernel: Kernel) -> bool:
-    """Whether the wait for a `wgmma` shows that the tiles have been read, before their stage is given up."""
+    """Whether the wait for a `wgmma`, or the fence of a `stage`, shows that the tiles are read before their release."""
     users = users_of(kernel.body)
     ops = list(kernel.body.walk())
     later = ops[ops.index(wait) :]
@@ -158,7 +173,7 @@ def _ends_in_wgmma(wait: Op, kernel: Kernel) -> bool:
     def shows_read(user: Op) -> bool:
         if user.name in ("fetch", "concat", *REARRANGING) or OPS[user.name].elementwise:
             return is_seen_read(user.result)
-        return user.attributes.get("instruction") == "wgmma"
+        return user.name == "stage" or user.attributes.get("instruction") == "wgmma"
 
     return all(map(is_seen_read, wait.results))
 

@@ -17,7 +17,7 @@ from tegula.ir.types import I1, I32, I64, Pointer
 
 MOST_AXES = 5
 LONGEST_AXIS = (1 << 31) - 1
-_LONGEST_BOX = 256
+LONGEST_BOX = 256
 _MOST_MAPS = 64  # for one access; the parameters hold 32 KB
 # A recipe spells out each use of a value anew.
 _DEEPEST = 40
@@ -107,7 +107,7 @@ def box_rows(tile: SharedTile, parts: int = 1) -> int | None:
     slabs = tile.row_bytes // tile.width
     for count in range(1, rows + 1):
         whole = rows % count == 0 and (count == 1 or rows // count % 8 == 0)
-        if whole and rows // count <= _LONGEST_BOX and slabs * count % parts == 0:
+        if whole and rows // count <= LONGEST_BOX and slabs * count % parts == 0:
             return rows // count
     return None
 
@@ -193,7 +193,8 @@ class TensorMaps:
             self._require(whole, f"the rows of {name} are multiples of 16 bytes")
         box = (tile.width // size, rows, 1, 1, 1)[: len(order)]
         element = "tf32" if how.get("tf32") else tile.element.name
-        return TensorMap(element, base, shape, strides, box, tile.width, how.get("padding") == "nan")
+        swizzle = tile.width if tile.swizzled else 0
+        return TensorMap(element, base, shape, strides, box, swizzle, how.get("padding") == "nan")
 
     def _require(self, condition: Recipe, meaning: str) -> None:
         self.guards.setdefault(condition, meaning)
