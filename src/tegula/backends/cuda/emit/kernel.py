@@ -31,7 +31,7 @@ from tegula.backends.cuda.memory.spaces import adding_in_place, has_code
 from tegula.backends.cuda.mma.warpgroups import most_registers
 from tegula.backends.cuda.partition.clusters import cluster_size, cooperating_rank
 from tegula.backends.cuda.partition.warps import needs_its_warps
-from tegula.backends.cuda.schedule.roles import CONSUMER_REGISTERS, PRODUCER_REGISTERS
+from tegula.backends.cuda.schedule.roles import CONSUMER_REGISTERS, register_shares
 from tegula.backends.cuda.statements import CppFunction
 from tegula.backends.cuda.tma.tensor_maps import TensorMaps
 from tegula.errors import CompilationError
@@ -283,12 +283,12 @@ class _KernelEmitter:
         producer, consumers = op.regions
         with tiles.block(f"if ({'warp' if tiles.uses_wgmma else 'thread / 32'} >= {warps})"):
             if self.moves_registers:
-                tiles.line(f'asm volatile("setmaxnreg.dec.sync.aligned.u32 {PRODUCER_REGISTERS[warps]};");')
+                tiles.line(f'asm volatile("setmaxnreg.dec.sync.aligned.u32 {register_shares(self.kernel)[0]};");')
             # After an election, ptxas knows that a single thread issues the copies.
             with tiles.only_if(f"thread / 32 == {warps} && is_elected()"):
                 self._region(producer)
         with tiles.block("else"):
             if self.moves_registers:
-                tiles.line(f'asm volatile("setmaxnreg.inc.sync.aligned.u32 {CONSUMER_REGISTERS[warps]};");')
+                tiles.line(f'asm volatile("setmaxnreg.inc.sync.aligned.u32 {register_shares(self.kernel)[1]};");')
             self._region(consumers)
             self.stores.finish()

@@ -18,7 +18,8 @@ from tegula.ir.nodes import Kernel, Op, Region
 from tegula.ir.ops import effects_of
 from tegula.passes.dead_code import keep_only
 
-PRODUCER_REGISTERS = {8: 40, 12: 32}
+_PRODUCER_REGISTERS = {8: 40, 12: 32}
+_FEWEST_REGISTERS = 24  # that `setmaxnreg` takes
 BESIDE_PRODUCED_TILES = 20  # registers, in a loop whose addresses a producer works out
 
 
@@ -49,14 +50,27 @@ def producer_obstacle(kernel: Kernel, loads: list[Op], thrifty: bool) -> str:
 
 def _consumers_fit(kernel: Kernel, loads: list[Op], thrifty: bool) -> bool:
     """Whether there is ample room for all the sums of a loop, or else enough for the tiles that are live together."""
-    budget = consumer_registers(kernel.options.num_warps)
-    if accumulator_registers(kernel) + BESIDE_ACCUMULATORS <= budget:
+    if _has_ample_registers(kernel):
         return True
     if thrifty:
         return False
     liveness = Liveness(kernel)
     liveness.elsewhere.update(load.result for load in loads)  # in rings, from which they are read where they are used
-    return max(map(liveness.peak, kernel.body.regions())) + BESIDE_PRODUCED_TILES <= budget
+    needed = max(map(liveness.peak, kernel.body.regions())) + BESIDE_PRODUCED_TILES
+    return needed <= consumer_registers(kernel.options.num_warps)
+
+
+def _has_ample_registers(kernel: Kernel) -> bool:
+    return accumulator_registers(kernel) + BESIDE_ACCUMULATORS <= consumer_registers(kernel.options.num_warps)
+
+
+def register_shares(kernel: Kernel) -> tuple[int, int]:
+    """What a thread of the producer's group and a consumer have, once registers have moved."""
+    warps = kernel.options.num_warps
+    producer = _PRODUCER_REGISTERS[warps]
+    # A producer may spill with the fewest, so it gives up more only to consumers that are short.
+    extra = 0 if _has_ample_registers(kernel) else (producer - _FEWEST_REGISTERS) * 4 // warps // 8 * 8
+    return producer - extra * warps // 4, CONSUMER_REGISTERS[warps] + extra
 
 
 def _registers_for(warps: int) -> int:
