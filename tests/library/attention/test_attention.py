@@ -1,6 +1,7 @@
 """`ops.attention` and its gradients, beside float64."""
 
 import math
+from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
@@ -11,9 +12,9 @@ import torch
 import tegula
 from tegula import ops
 from tegula.library import calls
-from tegula.library.attention import planner
+from tegula.library.attention import configurations, planner
 from tests.library import references
-from tests.library.arrays import H100, kernel_names, planned_for
+from tests.library.arrays import H100, kernel_names, planned_for, recording
 from tests.library.differentiating import TOLERANCES, assert_near, compare, normal
 
 on_interpreter = pytest.mark.parametrize("backend", ["interpreter"], indirect=True)
@@ -32,12 +33,12 @@ def check(rng, q, k, v, config=None, **options):
     return compare(rng, ours, partial(references.attention, **options), (q, k, v), TOLERANCES[q.dtype])
 
 
-def check_random(seed, longest, dtypes, device="cpu"):
+def check_random(seed, longest, dtypes, device="cpu", dim=None):
     rng = np.random.default_rng(seed)
     batches, shared, group = rng.integers(1, 3, 3).tolist()
     queries = int(rng.integers(1, rng.choice([5, longest])))
     keys = int(rng.integers(1, longest))
-    dim = int(rng.choice([rng.integers(1, 257), 64, 128]))
+    dim = dim or int(rng.choice([rng.integers(1, 257), 64, 128]))
     v_dim = int(rng.choice([rng.integers(1, 257), dim, dim]))
     options = {"is_causal": bool(rng.integers(2)), "scale": [None, None, -0.1, 0.05][rng.integers(4)]}
     if rng.integers(2):
@@ -76,6 +77,51 @@ def test_a_window_over_sequences_with_grouped_heads(backend):
     rng = np.random.default_rng(0)
     q, k, v = (each.contiguous() for each in operands(rng, 1, 2, 1, 140, 200, 32, 32, torch.float16))
     check(rng, q, k, v, is_causal=True, window=(70, None), lengths=torch.tensor([135], dtype=torch.int32))
+
+
+@contextmanager
+def in_one_kernel():
+    """Has even short sequences take the backward pass of long ones, if they may."""
+    always = mock.patch.object(configurations, "_pays_in_one_kernel", return_value=True)
+    with always, mock.patch.object(calls, "_plans", {}):
+        yield
+
+
+@pytest.mark.parametrize("backend", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+def test_one_kernel_has_a_producer_and_adds_dq_through_tma(backend):
+    rng = np.random.default_rng(0)
+    q, k, v = (each.contiguous() for each in operands(rng, 1, 2, 1, 70, 150, 128, 128, torch.float16))
+    with in_one_kernel(), recording() as record:
+        check(rng, q, k, v, is_causal=True, window=(100, None), lengths=torch.tensor([140], dtype=torch.int32))
+    assert "query_gradients" not in kernel_names(record)
+    explanation = record.launches[kernel_names(record).index("key_gradients")].compiled.explain()
+    assert "by a producer" in explanation and "atomic: TMA" in explanation
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(9))
+def test_random_calls_in_one_kernel_on_a_gpu(seed):
+    with in_one_kernel():
+        check_random(seed, 1500, [torch.bfloat16, torch.float16], "cuda", dim=[64, 120, 256][seed % 3])
+
+
+def test_pytorchs_switch_keeps_atomics_out_of_the_gradients():
+    q = torch.ones(1, 1, 8, 64, dtype=torch.float16, requires_grad=True)
+    with planned_for(H100) as record, in_one_kernel():
+        out = ops.attention(q, q, q)
+        torch.use_deterministic_algorithms(True)
+        try:
+            out.sum().backward()
+        finally:
+            torch.use_deterministic_algorithms(False)
+    assert kernel_names(record)[-2:] == ["key_gradients", "query_gradients"]
+
+
+@pytest.mark.parametrize("window", [(None, 0), (3, None)])
+def test_heads_that_go_together_each_get_all_their_blocks(window):
+    rng = np.random.default_rng(0)
+    with planned_for(H100):
+        check(rng, *operands(rng, 1, 6, 2, 150, 150, 16, 16, torch.float32), window=window)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "emulator", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)

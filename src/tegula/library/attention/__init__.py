@@ -15,7 +15,8 @@ _TANGENT = "attention's tangent"
 
 def _gradient(given: Backward) -> Sequence[Any]:
     """The second result, lse, never reaches the caller, so it has no gradient."""
-    options = given.options._replace(config=derived_config(given.options.config))
+    config = derived_config(given.options.config)
+    options = given.options._replace(config=config, deterministic=given.framework.is_deterministic())
     return *given.framework.call(_GRADIENTS, (*given.inputs, *given.results, given.gradients[0]), options), None
 
 

@@ -9,6 +9,7 @@ from tegula.runtime.arithmetic import cdiv, next_power_of_2
 MOST_SLICES = 128
 _FEWEST_STEPS = 2  # in a slice of the keys
 _LONGEST_RAGGED_SLICE = 4096  # keys. A batch would otherwise wait for its longest sequence
+_FEWEST_KEYS_FOR_ONE_KERNEL = 2048
 _TILE_BYTES = 16 << 10  # of a GPU's tile whose shape was not timed. Several must fit in any GPU's shared memory
 
 
@@ -19,9 +20,14 @@ class Work(NamedTuple):
     group: int  # the heads of q that share one of k
     queries: int
     keys: int  # that a query may see
-    dim: int  # the wider of q's and v's tiles
+    key_dim: int  # of q's and k's tiles
+    value_dim: int
     element_size: int
     ragged: bool  # whether the sequences have lengths of their own
+
+    @property
+    def dim(self) -> int:
+        return max(self.key_dim, self.value_dim)
 
 
 class Tiling(NamedTuple):
@@ -46,6 +52,8 @@ _BACKWARD = {
     128: ((Tiling(128, 64, 8, 3, True), Tiling(128, 64, 8, 3, True)), (_SMALL, _SMALL)),
     256: ((Tiling(64, 32, 8), Tiling(64, 32, 8)),),
 }
+# For the kernel that owns keys, when it adds dq as well. The warpgroups can share that product only at these dims.
+_ONE_KERNEL = {64: Tiling(128, 128, 8, 3, True), 128: Tiling(128, 64, 8, 3, True), 256: Tiling(64, 64, 8, 2)}
 
 
 def _uses_wgmma(work: Work, device: Device) -> bool:
@@ -109,12 +117,26 @@ def _derivative_tile(work: Work, device: Device) -> Tiling:
     return Tiling(side, max(side // 2, 8)) if device.target.startswith("sm_") else Tiling(128, 128)
 
 
-def ranked_backward(work: Work, device: Device) -> list[Choice]:
+def ranked_backward(work: Work, device: Device, deterministic: bool) -> list[Choice]:
+    """A choice has the tiles of the kernel that owns "keys", and of the one that owns "queries" if there is one."""
     tile = _derivative_tile(work, device)
     pairs = _for_dim(_BACKWARD, work) if _uses_wgmma(work, device) else [(tile, tile)]
     if max(work.queries, work.keys) <= _SMALL.block:
         pairs = pairs[::-1]
-    return [Choice({"keys": _keywords(keys, device), "queries": _keywords(queries, device)}) for keys, queries in pairs]
+    apart = [
+        Choice({"keys": _keywords(keys, device), "queries": _keywords(queries, device)}) for keys, queries in pairs
+    ]
+    joint = _ONE_KERNEL.get(work.key_dim)
+    if deterministic or not joint or work.value_dim > work.key_dim or not _uses_wgmma(work, device):
+        return apart
+    together = Choice({"keys": _keywords(joint, device)})
+    return [together, *apart] if _pays_in_one_kernel(work, joint, device) else [*apart, together]
+
+
+def _pays_in_one_kernel(work: Work, tile: Tiling, device: Device) -> bool:
+    """It saves two products for each key, and costs each query two passes over its float32 sums."""
+    fills_the_gpu = work.sequences * cdiv(work.keys, tile.block) >= device.processors
+    return fills_the_gpu and work.keys >= _FEWEST_KEYS_FOR_ONE_KERNEL
 
 
 def tangent_tile(work: Work, device: Device) -> dict[str, Any]:

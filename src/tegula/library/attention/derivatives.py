@@ -5,8 +5,8 @@ With weights p = softmax(scale q kᵀ), and delta = the sum over each row of out
 
     dv = pᵀ dout        ds = p × (dout vᵀ - delta)        dk = scale dsᵀ q        dq = scale ds k
 
-One kernel owns keys and another queries, so both work out p and ds. One kernel could add dq with atomics, in five
-products for their seven, but on an H100 that takes 5% to 7% longer, and its sums depend on timing.
+`key_gradients` owns blocks of keys. It can also add each block's share of dq to a workspace, with atomics, whose order
+depends on timing. Otherwise `query_gradients` works out p and ds again, which makes seven products of the five.
 
 The workspaces have `padded` rows for each head: the queries, rounded up to whole steps.
 """
@@ -49,7 +49,7 @@ def whole_rows(array, rows, DIM: tl.constexpr):
 
 @jit
 def key_gradients(
-    q, k, v, lengths, dout, lse, delta, dk, dv,
+    q, k, v, lengths, dout, lse, delta, dq_sums, dk, dv,
     q_layout, k_layout, v_layout, dout_layout, dk_layout, dv_layout,
     lengths_stride, group, reach, rate: tl.float64, scale: tl.float64, padded,
     BLOCK: tl.constexpr, STEP: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
@@ -83,9 +83,21 @@ def key_gradients(
                 weights = masked(weights, band, start, 0)
             dscores = (weights * (dweights - tl.load(delta + rows)[None, :])).to(queries.dtype)
             dv_sum = tl.dot(weights.to(gradients.dtype), gradients, dv_sum, PRECISION, out_dtype=SUM)
+            if dq_sums is not None:
+                share = tl.dot(dscores.T, keys, input_precision=PRECISION, out_dtype=SUM)
             dk_sum = tl.dot(dscores, queries, dk_sum, PRECISION, out_dtype=SUM)
+            if dq_sums is not None:  # while the product for dk runs
+                tl.atomic_add(whole_rows(dq_sums, rows, DIM), share, sem="relaxed")
     write(tiles(dk, dk_layout, BLOCK, DIM), corner, dk_sum * scale.to(SUM))
     write(tiles(dv, dv_layout, BLOCK, V_DIM), corner, dv_sum)
+
+
+@jit
+def finish_queries(dq_sums, dq, dq_layout, scale: tl.float64, padded, BLOCK: tl.constexpr, DIM: tl.constexpr):
+    corner = own_corner(BLOCK)
+    rows, _ = rows_at(corner, dq_layout[0][1], padded, BLOCK)
+    sums = tl.load(whole_rows(dq_sums, rows, DIM))
+    scatter(dq, dq_layout, corner, sums * scale.to(sums.dtype))
 
 
 @jit

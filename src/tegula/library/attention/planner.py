@@ -41,7 +41,9 @@ class _AttentionPass:
         unit = 32 if plan.on_gpu else 16
         dims = {"DIM": round_up(dim, unit), "V_DIM": round_up(v.shape[3], unit)}
         sequences = batches * k.shape[1]
-        self.work = Work(sequences, self.group, queries, seen, max(dims.values()), q.element.size, bool(self.lengths))
+        self.work = Work(
+            sequences, self.group, queries, seen, dims["DIM"], dims["V_DIM"], q.element.size, bool(self.lengths)
+        )
         arithmetic = arithmetic_of(plan, None)
         self.sum = arithmetic.sum
         self.keywords = arithmetic.keywords | dims
@@ -147,31 +149,38 @@ def plan_gradients(plan: Plan, options: AttentionOptions) -> None:
             plan_copy(plan, q.viewed((*result.shape[:2], 0, 0), [0] * 4), result)  # which fills it with zeros
         return
     shared = _AttentionPass(plan, options)
-    tiles = plan.pick(ranked_backward(shared.work, plan.device), options.config).keywords
+    tiles = plan.pick(ranked_backward(shared.work, plan.device, options.deterministic), options.config).keywords
     for_keys = shared.keywords | tiles["keys"] | {"MASKED": shared.is_masked(tiles["keys"]["BLOCK"])}
-    for_queries = shared.keywords | tiles["queries"] | {"MASKED": shared.is_masked(tiles["queries"]["STEP"])}
     q, k, v, dout = map(shared.readable, (q, k, v, dout))
     lse = _row_major(plan, lse)
+    dq, dk, dv = map(_tidied, plan.results)
 
     batches, heads, queries, _ = q.shape
     rows = round_up(queries, math.lcm(for_keys["STEP"], _ROWS))
     padded_lse = plan.allocate("the padded lse", (batches, heads, rows), shared.sum)
     delta = plan.allocate("delta", (batches, heads, rows), shared.sum)
+    dq_sums = None
+    if "queries" not in tiles:
+        dq_sums = plan.allocate("the sums of dq", (batches, heads, rows, for_keys["DIM"]), shared.sum)
+    sides = {"BLOCK": _ROWS, "DIM": for_keys["DIM"]}
     grid = rows // _ROWS, heads, batches
-    sides = {"BLOCK": _ROWS, "DIM": for_keys["DIM"], "V_DIM": for_keys["V_DIM"]}
-    plan.launch(derivatives.prepare, grid, (out, dout, lse, padded_lse, delta, None), *_layouts(out, dout), rows, **sides)
+    arrays = out, dout, lse, padded_lse, delta, dq_sums
+    plan.launch(derivatives.prepare, grid, arrays, *_layouts(out, dout), rows, V_DIM=for_keys["V_DIM"], **sides)
 
     inputs = q, k, v, lengths, dout, padded_lse, delta
     layouts = shared.layouts(q, k, v, dout)
     numbers = *shared.masking, shared.scale, rows
-    dq, dk, dv = (staged(plan, _tidied(result), shared.repacks) for result in plan.results)
-    with dk as into_k, dv as into_v:
+    with staged(plan, dk, shared.repacks) as into_k, staged(plan, dv, shared.repacks) as into_v:
         order = shared.order(for_keys, k.shape[1], owns_queries=False)
         for_keys |= order.keywords
-        grid = order.grid(cdiv(k.shape[2], for_keys["BLOCK"]), k.shape[1], batches)
+        key_grid = order.grid(cdiv(k.shape[2], for_keys["BLOCK"]), k.shape[1], batches)
         others = *layouts, into_k.layout, into_v.layout, *numbers
-        plan.launch(derivatives.key_gradients, grid, (*inputs, into_k, into_v), *others, **for_keys)
-    with dq as into:
+        plan.launch(derivatives.key_gradients, key_grid, (*inputs, dq_sums, into_k, into_v), *others, **for_keys)
+    if dq_sums:
+        plan.launch(derivatives.finish_queries, grid, (dq_sums, dq), dq.layout, shared.scale, rows, **sides)
+        return
+    for_queries = shared.keywords | tiles["queries"] | {"MASKED": shared.is_masked(tiles["queries"]["STEP"])}
+    with staged(plan, dq, shared.repacks) as into:
         order = shared.order(for_queries, heads, owns_queries=True)
         for_queries |= order.keywords
         grid = order.grid(cdiv(queries, for_queries["BLOCK"]), heads, batches)

@@ -19,6 +19,7 @@ class AttentionOptions(NamedTuple):
     scale: float | None = None
     window: tuple[int | None, int | None] | None = None
     config: Any = None
+    deterministic: bool = True  # if not, the gradients may add their terms in an order that depends on timing
 
 
 def _check_types(q: Operand, k: Operand, v: Operand) -> None:
