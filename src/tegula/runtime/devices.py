@@ -14,8 +14,8 @@ from tegula.runtime.interpreted import Interpreter
 from tegula.runtime.observers import STATE
 
 # A miss in `os.environ` costs a quarter of a warm launch, and one in the dictionary behind it next to nothing.
-ENVIRONMENT = getattr(os.environ, "_data", os.environ)
-INTERPRET = os.environ.encodekey("TEGULA_INTERPRET") if ENVIRONMENT is not os.environ else "TEGULA_INTERPRET"
+ENVIRONMENT = vars(os.environ)["_data"]
+INTERPRET = os.environ.encodekey("TEGULA_INTERPRET")
 _interpreters: dict[Device | None, Interpreter] = {}
 
 

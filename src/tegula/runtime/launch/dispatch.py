@@ -44,6 +44,11 @@ class Dispatcher:
         self.launch: Callable[..., CompiledKernel] = self._launch_in_full
         self.on_grid: Callable[[Any], Callable[..., CompiledKernel]] = partial(partial, self.call)
 
+    @property
+    def _is_cold(self) -> bool:
+        """Whether no launch so far could have been repeated. Until one can, no native code is loaded."""
+        return self.launch == self._launch_in_full
+
     @untraced
     def call(self, grid: Any, /, *args: Any, **keywords: Any) -> "CompiledKernel":
         return self.launch(grid, args, keywords)
@@ -79,9 +84,9 @@ class Dispatcher:
             if STATE.observers:
                 launch.run_observed()
             else:
-                launch.run(in_python=self.launch == self._launch_in_full)
+                launch.run(in_python=self._is_cold)
         if mode is not OBSERVED and not self._is_retired and _may_repeat(plan, launch):
-            if self.launch == self._launch_in_full:
+            if self._is_cold:
                 self.launch = self._warm_up
             elif key is not None and key[1] is mode:  # another thread may have changed it since the key was read
                 self._remember(key, plan, launch)
@@ -109,7 +114,7 @@ class Dispatcher:
 
     def recall(self, args: tuple[Any, ...], keywords: dict[str, Any], mode: Any) -> warm.Decision | None:
         """What the warm route would repeat for this call, unless another thread has changed the mode."""
-        if self.launch == self._launch_in_full:
+        if self._is_cold:
             return None
         key, packed = builtin(warm.look_up, self.table)(args, keywords)
         return packed[1] if packed and key[1] is mode else None
