@@ -121,9 +121,12 @@ class Adapter:
         """`empty` with its arguments bound, for a plan to call on every run."""
         return partial(self.empty, like, shape, element)
 
-    def permuted(self, array: Any, order: Shape) -> Any:
-        """A new result from `empty`, with its axes in another order and its memory as it is."""
-        return array.transpose(*order)
+    def strided_allocator(self, like: ArrayView, shape: Shape, element: Scalar, strides: Shape) -> Callable[[], Any]:
+        """The same for an array with no gaps, whose axes lie in another order."""
+        order = sorted(range(len(shape)), key=lambda axis: (-strides[axis], shape[axis] == 1))
+        allocate = self.allocator(like, tuple(shape[axis] for axis in order), element)
+        inverse = tuple(map(order.index, range(len(order))))
+        return lambda: allocate().transpose(*inverse)
 
     def write_notice(self, view: ArrayView, *, in_python: bool) -> Callable[[Any], None] | None:
         """What tells the library of a write into such an array, if it must know. `in_python` loads no native code."""

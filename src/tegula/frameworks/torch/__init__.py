@@ -81,9 +81,6 @@ class TorchAdapter(FrameworkAdapter):
     def exchange(self, array: Any) -> Exchange | None:
         return exchange_for(array)
 
-    def permuted(self, array: Any, order: Shape) -> Any:
-        return array.permute(order).detach()  # autograd would forbid changing a view in place
-
     def write_notice(self, view: ArrayView, *, in_python: bool) -> Callable[[Any], None]:
         return count_write if in_python else write_counter(view.owner)
 
@@ -122,6 +119,9 @@ class TorchAdapter(FrameworkAdapter):
 
     def allocator(self, like: ArrayView, shape: Shape, element: Scalar) -> Callable[[], Any]:
         return partial(self.empty(like, (0,), element).new_empty, *(shape or [()]))  # it has the least to parse
+
+    def strided_allocator(self, like: ArrayView, shape: Shape, element: Scalar, strides: Shape) -> Callable[[], Any]:
+        return partial(self.empty(like, (0,), element).new_empty_strided, shape, strides)
 
 
 ADAPTER = TorchAdapter()

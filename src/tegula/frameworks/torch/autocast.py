@@ -23,6 +23,8 @@ class _Casts(dict[Any, Any]):
 def autocast_inputs(op: Operator, inputs: Sequence[Any], options: Any) -> Sequence[Any]:
     if not op.autocasts:
         return inputs
+    if not op.keeps_type:
+        return list(map(_cast, inputs))
     named = zip(op.input_names(options), inputs, strict=False)
     return [array if name in op.keeps_type else _cast(array) for name, array in named]
 
@@ -30,17 +32,19 @@ def autocast_inputs(op: Operator, inputs: Sequence[Any], options: Any) -> Sequen
 def _cast(array: Any) -> Any:
     if not isinstance(array, torch.Tensor) or array.dtype not in _CAST_TYPES:
         return array
-    device = array.device.type
+    device = "cuda" if array.is_cuda else array.device.type  # which is slower
     if device == "meta" or not torch.is_autocast_enabled(device):
         return array
     dtype = torch.get_autocast_dtype(device)
+    if array.dtype is dtype:
+        return array
     if not _is_cached(array):
         return converted(array, dtype)
     casts = _casts_of_region()
     key = id(array), dtype, torch.is_grad_enabled()
     contents = array.data_ptr(), array._version
     if key not in casts or casts[key][1] != contents:
-        casts[key] = array, contents, array.to(dtype)  # holding the weight keeps its id from being used again
+        casts[key] = array, contents, array.to(dtype=dtype)  # holding the weight keeps its id from being used again
     return casts[key][2]
 
 

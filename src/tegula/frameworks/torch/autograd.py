@@ -10,19 +10,21 @@ from torch.autograd import forward_ad
 
 from tegula.errors import LaunchError
 from tegula.frameworks.graphs import Call
-from tegula.frameworks.torch.operators import is_transforming
+from tegula.frameworks.torch.operators import is_intercepting, is_transforming
 from tegula.frameworks.torch.streams import converted, in_selected_stream
+from tegula.frameworks.torch.tapes import tape_for
 from tegula.library.operators import OPERATORS, Operator
+from tegula.runtime import tracers
 
 Node = tuple["TorchFramework", Operator, Any]  # and the options
 
 
 class TorchFramework:
     def __init__(self, call: Callable[..., Sequence[Any]]) -> None:
-        self._call = call
+        self.call_op = call
 
     def call(self, name: str, inputs: Sequence[Any], options: Any) -> list[Any]:
-        return list(self._call(OPERATORS[name], inputs, options))
+        return list(self.call_op(OPERATORS[name], inputs, options))
 
     def full(self, shape: Sequence[int], value: int, like: Any) -> Any:
         return in_selected_stream(like, lambda: like.new_ones(shape) if value else like.new_zeros(shape))
@@ -85,6 +87,19 @@ def _stored(derivative: Any) -> Any:
     return derivative.resolve_neg()
 
 
+@tracers.untraced
+def _taped(node: Node, tensors: list[Any], wanted: Sequence[bool]) -> Sequence[Any] | None:
+    """The gradients, if a tape can give them. A product's rule reads nothing but shapes and types."""
+    _, op, options = node
+    if not (op.needs_sizes and op.bilinear(options)) or is_intercepting():
+        return None
+    try:
+        tape = tape_for(*node, wanted, *[each if each is None else (each.shape, each.dtype) for each in tensors])
+    except TypeError:  # a symbolic size or an option has no hash
+        return None
+    return tape.run(*tensors)
+
+
 class TegulaOp(torch.autograd.Function):
     """Gives results that have been computed already their gradients. Every eager call that needs those comes here."""
 
@@ -105,15 +120,20 @@ class TegulaOp(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
-        (framework, op, options), unread = context.recorded
+        node, unread = context.recorded
         saved = list(context.saved_tensors)
         if unread:
             place, shape, dtype = unread
             saved[place] = torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=gradients[0].device)
         wanted = context.needs_input_grad[2:]
-        inputs, results = saved[: len(wanted)], saved[len(wanted) :]
+        stored = list(map(_stored, gradients))
         with torch._C._DisableAutocast():  # a rule chooses its own types
-            found = Call(op, options).backward(framework, inputs, results, list(map(_stored, gradients)), wanted)
+            found = _taped(node, saved + stored, wanted)
+            if found is None:
+                framework, op, options = node
+                found = Call(op, options).backward(
+                    framework, saved[: len(wanted)], saved[len(wanted) :], stored, wanted
+                )
         return None, None, *found
 
 

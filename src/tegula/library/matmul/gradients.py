@@ -72,8 +72,6 @@ def product_gradient(given: Backward) -> Sequence[Any]:
         x = x.reshape(1, a.shape[0])
         gradient = gradient.reshape(*gradient.shape[:-1], 1, gradient.shape[-1])
     turn_a, turn_b = options.transpose_a, options.transpose_b
-    if len(x.shape) > len(y.shape) == 2 and not turn_a:  # one tall product, which sums over the batch as it goes
-        x, gradient = (each.reshape(math.prod(each.shape[:-1]), each.shape[-1]) for each in (x, gradient))
 
     def product(factor: Any, left: Any, right: Any, turn_left: bool, turn_right: bool) -> Any:
         """The gradient of `factor`."""
@@ -89,6 +87,8 @@ def product_gradient(given: Backward) -> Sequence[Any]:
         factors = (y, gradient, turn_b, True) if turn_a else (gradient, y, False, not turn_b)
         found[0] = _like(framework, product(x, *factors), a)
     if given.wanted[1]:
+        if len(x.shape) > len(y.shape) == 2 and not turn_a:  # one tall product, which sums over the batch as it goes
+            x, gradient = (each.reshape(math.prod(each.shape[:-1]), each.shape[-1]) for each in (x, gradient))
         factors = (gradient, x, True, turn_a) if turn_b else (x, gradient, not turn_a, False)
         found[1] = _like(framework, product(y, *factors), b)
     return found

@@ -131,13 +131,11 @@ class Plan:
     def allocate(self, name: str, shape: Sequence[int], element: Scalar, order: Shape | None = None) -> Operand:
         """A new array for each run, with its axes stored in `order`."""
         adapter = self._like.adapter
+        strides = Result(tuple(shape), element, order).strides
         if order:
-            allocate = adapter.allocator(self._like, tuple(shape[axis] for axis in order), element)
-            inverse = tuple(map(order.index, range(len(order))))
-            self._allocations.append(lambda: adapter.permuted(allocate(), inverse))
+            self._allocations.append(adapter.strided_allocator(self._like, tuple(shape), element, strides))
         else:
             self._allocations.append(adapter.allocator(self._like, tuple(shape), element))
-        strides = Result(tuple(shape), element, order).strides
         self._operands.append(Operand(len(self._operands), name, element, tuple(shape), strides))
         return self._operands[-1]
 
