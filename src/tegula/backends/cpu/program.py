@@ -167,8 +167,9 @@ class ProgramWriter:
                 if value.shape and not stays_in_registers:
                     outputs[value] = self._claim(value, homes.get(value), spare if in_order else [])
         if step.shape:
-            with turned_for(tiles, step, outputs) as written:
-                self._nest(step, written, streams)
+            needed = self.extents.of_nest(step, outputs)
+            with turned_for(tiles, step, outputs, needed) as written:
+                self._nest(step, written, needed, streams)
         elif op.name == "dot":
             adds = self.started.get(op.operands[2], tiles.true)
             dot(tiles, op, outputs[op.result], self.loop, adds, self.extents)
@@ -180,17 +181,19 @@ class ProgramWriter:
         else:
             self._execute(op, tiles.point())
 
-    def _nest(self, step: NestStep, outputs: Mapping[Value, ScratchArray], streams: Streams) -> None:
+    def _nest(
+        self, step: NestStep, outputs: Mapping[Value, ScratchArray], needed: list[Term], streams: Streams
+    ) -> None:
         tiles = self.tiles
         self.nests += 1
         may_leave = any(inner.name in ("assert", "for") for op in step.ops for inner in op.walk())
         if self.nests <= _MOST_NESTS or may_leave:
-            Nest(tiles, step, outputs, self._combine).emit(self._execute, streams)
+            Nest(tiles, step, outputs, self._combine, needed).emit(self._execute, streams)
             return
         scalars = [value for op in step.ops for value in op.results if not value.shape]
         totals = {value: Variable(self.code.constant(0, kind_of(value.element))) for value in scalars}
         with self.code.outlined():
-            Nest(tiles, step, outputs, self._combine).emit(self._execute, streams)
+            Nest(tiles, step, outputs, self._combine, needed).emit(self._execute, streams)
             for value, total in totals.items():
                 total.set(tiles.scalars[value])
         tiles.scalars |= {value: total.get() for value, total in totals.items()}

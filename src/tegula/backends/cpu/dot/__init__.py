@@ -2,7 +2,7 @@
 
 lowering        the choice of a micro-kernel, and the loops around it
 instructions    the ways in which a processor multiplies and adds
-operands        a factor's place in memory, and `packing` it into panels or rows
+operands        a factor's place in memory, and `packing` it into panels or rows, or finding it by `tables`
 extents         how much of a tile at an edge needs computing
 products        what the micro-kernels share, with `prefetching`
 blocked         the micro-kernel for vector registers, which hold a block of `sums`

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from tegula.backends.cpu.code import Function, Term
 from tegula.backends.cpu.dot.prefetching import Prefetcher
-from tegula.backends.cpu.dot.products import DotArguments, PanelProduct, blocks, count_blocks, spans
+from tegula.backends.cpu.dot.products import DotArguments, PanelProduct, Rows, blocks, count_blocks, spans
 
 _SIDE = 16
 _LEAST_SIDE = 4  # under this, vectors are as fast
@@ -66,6 +66,8 @@ class AmxProduct(PanelProduct):
 
     def _block(self, given: DotArguments, top: Term, high: int, left: Term, wide: int, prefetcher: Prefetcher) -> None:
         code = top.code
+        a = given.a
+        assert isinstance(a, Rows)
         c_stride = code.constant(4 * self.n)
         b_stride = code.constant(4 * self.panel)
         corner = top * self.n + left
@@ -87,7 +89,7 @@ class AmxProduct(PanelProduct):
         with code.loop(0, self.needed_words(given.extent, self.tile_words), self.tile_words) as word:
             b = self.panel_from(given.b, left).at(word * self.panel, "i32")
             for i in range(high):
-                run("llvm.x86.tileloadd64", _A + i, given.a.at(top + i * self.tile_rows, word * 4), given.a.stride)
+                run("llvm.x86.tileloadd64", _A + i, a.at(top + i * self.tile_rows, word * 4), a.stride)
                 for j in range(wide):
                     if i == 0:  # B only streams past, and the hint keeps it from pushing A out of the first cache
                         run("llvm.x86.tileloaddt164", _B + j, b.at(j * _SIDE, "i32"), b_stride)

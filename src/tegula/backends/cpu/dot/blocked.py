@@ -12,17 +12,21 @@ from tegula.backends.cpu.code import Function, Term, Variable
 from tegula.backends.cpu.dot.prefetching import Prefetcher, ceiling
 from tegula.backends.cpu.dot.products import (
     DotArguments,
+    NeededSides,
     PanelProduct,
+    Tables,
     blocks,
     count_blocks,
+    covering,
     even_spans,
-    rounded_up,
     spans,
 )
 from tegula.backends.cpu.dot.sums import Sums, rows_in_registers
+from tegula.backends.cpu.loops.sweeps import rounded_up
 
 _CHUNKS = (16, 32, 64)  # steps along K between prefetches
 _MOST_LINES = 4  # that are prefetched at once. More would stall the loads behind them
+_ROWS_AHEAD = 32
 _SIGN_BITS = 0x80808080
 
 
@@ -34,7 +38,9 @@ class BlockedProduct(PanelProduct):
 
     @property
     def panel(self) -> int:
-        return self.lanes * min(self.machine.registers // 8, ceiling(self.n, self.lanes))
+        vectors = ceiling(self.n, self.lanes)
+        # A last panel of one vector would have too few sums to keep the multipliers busy.
+        return self.lanes * (3 if vectors == 3 else min(self.machine.registers // 8, vectors))
 
     @property
     def rows(self) -> int:
@@ -46,6 +52,17 @@ class BlockedProduct(PanelProduct):
         """Steps along K that are unrolled."""
         return math.gcd(self.words, self.machine.unroll)
 
+    @property
+    def stops_at_edge(self) -> bool:
+        """Whether it reads no element of A that is not needed, so that even a tile at an edge is read in place."""
+        return self.instruction.depth == 1
+
+    def read_of_a(self, extent: NeededSides) -> Sequence[Term]:
+        return (covering(extent.m, 1, self.m), extent.k) if self.stops_at_edge else ()
+
+    def read_of_b(self, extent: NeededSides) -> Sequence[Term]:
+        return (extent.k, covering(extent.n, self.panel, self.n)) if self.stops_at_edge else ()
+
     def describe(self) -> str:
         return f"{self.rows} rows by {self.panel} columns in registers"
 
@@ -55,13 +72,18 @@ class BlockedProduct(PanelProduct):
         steps = count_blocks(down) * count_blocks(across) * self.words
         chunk = self._chunk(steps, sum(stream.rows * stream.row_lines for stream in given.ahead))
         prefetcher = Prefetcher(code, given.ahead, steps // chunk)
-        words = self.needed_words(given.extent, self.together)
         for top, rows in blocks(down, given.extent.m):
-            lines = [given.a.at(top + row) for row in range(rows)]
+            numbers = [top + row for row in range(rows)]
+            if given.extent.m.number is None:
+                numbers = [number.at_most(given.extent.m - 1) for number in numbers]
+            lines = [given.a.at(number) for number in numbers]
+            # Neither the processor nor the caller can tell where the rows of a table lead.
+            is_table = isinstance(given.a, Tables)
+            later = given.a.at((top + _ROWS_AHEAD).at_most(given.extent.m - 1)) if is_table else None
             starts = [self._start_of_sums(line) for line in lines]
             for left, columns in blocks(across, given.extent.n):
                 sums = Sums(self, starts, columns)
-                self._multiply(sums, lines, self.panel_from(given.b, left), words, chunk, prefetcher)
+                self._multiply(sums, given, lines, later, self.panel_from(given.b, left), chunk, prefetcher)
                 sums.store(top * self.n + left, given.addend, given.adds, given.c)
 
     def _chunk(self, steps: int, lines: int) -> int:
@@ -83,15 +105,28 @@ class BlockedProduct(PanelProduct):
         return -excess.get().sum()
 
     def _multiply(
-        self, sums: Sums, lines: Sequence[Term], panel: Term, words: Term, chunk: int, prefetcher: Prefetcher
-    ) -> None:
+        self, sums: Sums, given: DotArguments, lines: Sequence[Term], later: Term | None, panel: Term, chunk: int,
+        prefetcher: Prefetcher,
+    ) -> None:  # fmt: skip
         code = panel.code
         word = self.instruction.word
+        depth = given.extent.k
+        has_rest = self.stops_at_edge and depth.number is None and self.together > 1
+        words = depth & -self.together if has_rest else self.needed_words(given.extent, self.together)
+
+        def add_products(first: Term, step: int) -> None:
+            row = panel.at(first * self.panel, word).at(step * self.panel, word)
+            b = [code.load(row.at(column, word), word, self.lanes) for column in sums.starts]
+            sums.add_products(given.a.words(lines, first, step, word), b)
+
         with code.loop(0, rounded_up(words, chunk), chunk) as start:
             prefetcher.step()
             stop = start + chunk
             with code.loop(start, stop if words.number else stop.at_most(words), self.together) as first:
+                if later:
+                    code.prefetch(given.a.words([later], first, 0, word)[0])
                 for step in range(self.together):
-                    row = panel.at(first * self.panel, word).at(step * self.panel, word)
-                    b = [code.load(row.at(column, word), word, self.lanes) for column in sums.starts]
-                    sums.add_products([line.at(first, word).at(step, word) for line in lines], b)
+                    add_products(first, step)
+        if has_rest:
+            with code.loop(words, depth) as first:
+                add_products(first, 0)

@@ -4,19 +4,19 @@ Rows and columns need no computing if they reach only stores that mask them off.
 fill them with zeros. One zero factor is not enough, since the other may be an infinity.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
 from tegula.backends.cpu.code import Term
 from tegula.backends.cpu.dot.operands import Multiplicand
 from tegula.backends.cpu.dot.products import NeededSides
-from tegula.backends.cpu.loops.schedule import is_view
+from tegula.backends.cpu.loops.schedule import NestStep, is_view
 from tegula.backends.cpu.loops.slopes import ARITHMETIC
 from tegula.backends.cpu.loops.tiles import Tiles
 from tegula.backends.cpu.loops.windows import NestWindow, holds, is_evaluable, leading
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
-from tegula.ir.ops import OPS
+from tegula.ir.ops import OPS, effects_of
 
 _SHORT_SIDE = 16  # along N or K, where the tests would cost more than they could save
 _DEEPEST = 8  # of the scalar ops that are computed early for a bound
@@ -48,6 +48,17 @@ class Extents:
 
         depths = [self._nonzero(a, a.sides[1]), self._nonzero(b, b.sides[0])]
         return NeededSides(needed(-2), needed(-1), _greatest(depths, a.shape[-1]))
+
+    def of_nest(self, step: NestStep, outputs: Collection[Value]) -> list[Term]:
+        """The same for a nest that does nothing but store. It is empty if all of the nest is needed."""
+        assert step.shape
+        stores = [op for op in step.ops if op.name == "store"]
+        others = [op for op in step.ops if op.name != "store"]
+        is_matrix = sum(side > 1 for side in step.shape) > 1
+        if outputs or not (stores and is_matrix and all(map(_stays_in_place, others))):
+            return []
+        sides = enumerate(step.shape)
+        return [_greatest([self._reach(store, axis) for store in stores], side) for axis, side in sides]
 
     def _nonzero(self, factor: Multiplicand, axis: int) -> Term:
         if factor.load and factor.load.operands[2].constant == 0 and axis in factor.axes:
@@ -124,6 +135,11 @@ class Extents:
         yield all(compute(value, 0) for value in values)
         for value in added:
             del tiles.scalars[value]
+
+
+def _stays_in_place(op: Op) -> bool:
+    """Whether each element of the result affects only itself."""
+    return not op["volatile"] if op.name == "load" else OPS[op.name].elementwise and not effects_of(op)
 
 
 def _carried(loop: Op, given: list[Value], value: Value, carriers: list[Op]) -> list[Value]:

@@ -5,6 +5,7 @@ While one strip is multiplied the next is prefetched, and in the end the B that 
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tegula.backends.cpu.code import Term
 from tegula.backends.cpu.dot import subnormals
@@ -15,10 +16,11 @@ from tegula.backends.cpu.dot.instructions import deep_instructions, plain_instru
 from tegula.backends.cpu.dot.operands import Multiplicand
 from tegula.backends.cpu.dot.packing import as_panels, as_rows
 from tegula.backends.cpu.dot.prefetching import UpcomingRows, ceiling
-from tegula.backends.cpu.dot.products import DotArguments, NeededSides, PanelProduct, Product, Rows, rounded_up
+from tegula.backends.cpu.dot.products import DotArguments, NeededSides, PanelProduct, Product, Rows, Tables
+from tegula.backends.cpu.dot.tables import as_tables, is_separable
 from tegula.backends.cpu.dot.thin import ColumnProduct, RowProduct, ThinProduct
 from tegula.backends.cpu.loops.scratch import ScratchArray
-from tegula.backends.cpu.loops.sweeps import copy
+from tegula.backends.cpu.loops.sweeps import copy, rounded_up
 from tegula.backends.cpu.loops.tiles import Tiles
 from tegula.backends.cpu.machine import Machine
 from tegula.ir.nodes import Op
@@ -32,6 +34,7 @@ _FEW_FOR_STREAMS = 16  # if B has long rows that can be read in place
 _FEW_FOR_COLUMNS = 8  # if B lies by columns
 _FEW_FOR_DEEP = 4  # if packing would allow a deeper instruction
 
+_FEW_COLUMNS = 16
 _MANY_COLUMNS = 128
 _SHALLOW = 16  # rows of B, whose packed copy stays in the first cache
 
@@ -52,6 +55,11 @@ def dot(tiles: Tiles, op: Op, result: ScratchArray, loop: Op | None, adds: Term,
     a = Multiplicand(tiles, left, height)
     b = Multiplicand(tiles, right, left.shape[-1])
     product = _choose(code.machine, b, op.result.scalar, height)
+    by_tables = _reads_by_tables(a, product)
+    if by_tables:  # the table of columns serves all the rows
+        height = m
+        a = Multiplicand(tiles, left, height)
+        product = replace(product, m=height)
     if product.instruction.feature:
         code.module.features.add(product.instruction.feature)
     extent = extents.of(op, a, b)
@@ -61,13 +69,14 @@ def dot(tiles: Tiles, op: Op, result: ScratchArray, loop: Op | None, adds: Term,
         repair = subnormals.Repair(product, columns) if subnormals.are_lost_by(product) else None
         with code.loop(0, rounded_up(extent.m, height), height) as top:
             corner = (number * m + top) * n
+            own = extent._replace(m=top.like(height) if extent.m.number else extent.m - top)
             given = DotArguments(
-                a=as_rows(a, [*batch, top, zero], product, _repays_copying_a(product)),
+                a=_bring_a(a, [*batch, top, zero], product, own, by_tables),
                 b=columns,
                 addend=tiles.pointer(addend).at(corner, product.kind),
                 adds=adds,
                 c=tiles.pointer(result).at(corner, product.kind),
-                extent=extent._replace(m=top.like(height) if extent.m.number else extent.m - top),
+                extent=own,
                 ahead=_upcoming(a, b, batch, top, loop, product),
             )
             product.call(given)
@@ -114,13 +123,31 @@ def _repays_copying_a(product: Product) -> bool:
     return product.n >= _MANY_COLUMNS and not isinstance(product, BlockedProduct)
 
 
+def _reads_by_tables(a: Multiplicand, product: Product) -> bool:
+    """For an A that would otherwise be copied. Transposing one in registers pays, unless B has few columns."""
+    if not isinstance(product, BlockedProduct) or product.instruction.factor != a.value.element:
+        return False
+    if not product.stops_at_edge or a.may_stay(a.value.scalar) or not is_separable(a):
+        return False
+    is_strided = a.window is not None and a.window.address is not None
+    return not (a.lies_by_columns and is_strided and product.n > _FEW_COLUMNS)
+
+
+def _bring_a(
+    a: Multiplicand, corner: Sequence[Term], product: Product, extent: NeededSides, by_tables: bool
+) -> Rows | Tables:
+    if by_tables:
+        return as_tables(a, corner, product.read_of_a(extent))
+    return as_rows(a, corner, product, extent, _repays_copying_a(product))
+
+
 def _bring_b(b: Multiplicand, corner: Sequence[Term], product: Product, extent: NeededSides) -> Rows:
     if isinstance(product, PanelProduct):
-        return as_panels(b, corner, product)
+        return as_panels(b, corner, product, extent)
     assert isinstance(product, ThinProduct)
     if isinstance(product, ColumnProduct):
         b.read_by_columns()
-    return b.runs(corner, product.stored, product.read(extent))
+    return b.runs(corner, product.stored, product.read_of_b(extent))
 
 
 def _upcoming(

@@ -91,7 +91,10 @@ class Multiplicand:
         for buffer in self._temporaries:
             self.tiles.arena.give_back(buffer)
 
-    def fill(self, buffer: ScratchArray, corner: Sequence[Term], element: Scalar, layout: Layout, lanes: int) -> None:
+    def fill(
+        self, buffer: ScratchArray, corner: Sequence[Term], element: Scalar, layout: Layout, lanes: int,
+        read: Sequence[Term] = (),
+    ) -> None:  # fmt: skip
         """Evaluates a part into a buffer. The layout takes the number of a run, and the place in it."""
         tiles = self.tiles
 
@@ -102,16 +105,18 @@ class Multiplicand:
 
         windows = [NestWindow(tiles, self.load, [self.along], self.axes)] if self.load else []
         lanes = min(lanes, power_of_two_within(self.shape[self.along]))
-        Sweep(tiles, self.shape, self.along, lanes, windows).run(body, corner)
+        Sweep(tiles, self.shape, self.along, lanes, windows, read).run(body, corner)
 
-    def copy(self, corner: Sequence[Term], element: Scalar, wanted: Term | None = None) -> Rows:
+    def copy(
+        self, corner: Sequence[Term], element: Scalar, wanted: Term | None = None, read: Sequence[Term] = ()
+    ) -> Rows:
         """A part's runs, back to back in scratch memory. They are only written if they are wanted."""
         code = self.tiles.code
         length = self.shape[self.along]
         buffer = self.take(math.prod(self.shape) * element.size)
         lanes = max(code.machine.lanes, code.machine.vector_bytes // max(element.size, self.source.element.size))
         with code.when(wanted or self.tiles.true):
-            self.fill(buffer, corner, element, lambda run, place: run * length + place, lanes)
+            self.fill(buffer, corner, element, lambda run, place: run * length + place, lanes, read)
         self.treatment = "copied" if element == self.source.element else f"converted to {element}"
         self.treatment += " in scratch memory"
         return Rows(self.tiles.pointer(buffer), code.constant(length * element.size))
@@ -121,7 +126,7 @@ class Multiplicand:
         tiles = self.tiles
         window = self.window
         if not self.may_stay(element):
-            return self.copy(corner, element)
+            return self.copy(corner, element, read=read)
         if not window:
             self.treatment = "read in place"
             offset = sum((at * self._stored_stride(axis) for axis, at in enumerate(corner)), tiles.code.constant(0))
@@ -132,7 +137,7 @@ class Multiplicand:
         assert unit is not None and step is not None
         bounds = [*(window.bounds or ()), *window.wraps, unit - 1, -unit + 1]
         plain = holds(tiles, bounds, corner, (*self.shape[:-2], *read) if read else self.shape, self.sides)
-        copied = self.copy(corner, element, wanted=~plain)
+        copied = self.copy(corner, element, ~plain, read)
         self.treatment = "read in place, except at an edge"
         first = plain.select(window.pointer(corner), copied.first)
         return Rows(first, plain.select(evaluate(tiles, step) * element.size, copied.stride))

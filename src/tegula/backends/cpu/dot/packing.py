@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from tegula.backends.cpu.code import Term, joined
 from tegula.backends.cpu.dot.instructions import Instruction
 from tegula.backends.cpu.dot.operands import Layout, Multiplicand
-from tegula.backends.cpu.dot.products import PanelProduct, Product, Rows
+from tegula.backends.cpu.dot.products import NeededSides, PanelProduct, Product, Rows, covering
 from tegula.backends.cpu.elements.conversions import cast, kind_of
 from tegula.backends.cpu.loops.transposition import LEAST_SQUARE, transpose_square
 
@@ -25,41 +25,50 @@ def _square_side(product: Product, side: int) -> int:
     return square if square >= max(min(LEAST_SQUARE, product.lanes), 2) else 0
 
 
-def as_rows(a: Multiplicand, corner: Sequence[Term], product: Product, dense: bool = False) -> Rows:
+def _in_squares(read: Sequence[Term], factor: Multiplicand, square: int) -> list[Term]:
+    return [covering(needed, square, side) for needed, side in zip(read, factor.shape[-2:], strict=False)]
+
+
+def as_rows(a: Multiplicand, corner: Sequence[Term], product: Product, extent: NeededSides, dense: bool) -> Rows:
     """`dense` asks for a copy even of what could be read in place in global memory."""
     instruction = product.instruction
     square = _square_side(product, product.m)
+    read = product.read_of_a(extent)
     if not (a.lies_by_columns and square):
-        return a.copy(corner, instruction.factor) if dense and a.load else a.runs(corner, instruction.factor)
+        return a.copy(corner, instruction.factor) if dense and a.load else a.runs(corner, instruction.factor, read)
     a.read_by_columns()
+    read = _in_squares(read, a, square)
     size = product.m * product.words * product.size
     if instruction.depth == 1:
-        columns = a.runs(corner, instruction.factor)
+        columns = a.runs(corner, instruction.factor, read)
     else:
         columns = Rows(a.tiles.pointer(a.take(size)), corner[0].like(product.m * product.size))
         _interleave(a, corner, instruction, columns.first, lambda word, row: word * product.m + row, square)
     rows = a.tiles.pointer(a.take(size))
-    shape = (product.m, product.words)
+    shape = read or (product.m, product.words)
     _transpose(columns, rows, shape, lambda row, word: row * product.words + word, product.words, instruction, square)
     a.treatment = "transposed in registers"
     return Rows(rows, corner[0].like(product.words * product.size))
 
 
-def as_panels(b: Multiplicand, corner: Sequence[Term], product: PanelProduct) -> Rows:
+def as_panels(b: Multiplicand, corner: Sequence[Term], product: PanelProduct, extent: NeededSides) -> Rows:
     instruction = product.instruction
     buffer = b.take(product.packed_bytes)
     panels = b.tiles.pointer(buffer)
     square = _square_side(product, product.n)
     is_whole = product.n % product.panel == 0 and product.panel.bit_count() == 1
     lanes = product.panel if is_whole else product.lanes
+    read = product.read_of_b(extent)
     if b.lies_by_columns and square:
         b.read_by_columns()
-        columns = b.runs(corner, instruction.factor)
-        _transpose(columns, panels, (product.words, product.n), product.packed, product.panel, instruction, square)
+        read = _in_squares(read, b, square)
+        columns = b.runs(corner, instruction.factor, read)
+        shape = read or (product.words, product.n)
+        _transpose(columns, panels, shape, product.packed, product.panel, instruction, square)
     elif instruction.depth > 1:
         _interleave(b, corner, instruction, panels, product.packed, lanes)
     else:
-        b.fill(buffer, corner, instruction.factor, product.packed, lanes)
+        b.fill(buffer, corner, instruction.factor, product.packed, lanes, read)
     if instruction.unsigned_b:
         _add_128(panels, product.packed_bytes)
     b.treatment = "transposed in registers into panels" if b.is_read_by_columns else "packed into panels"
@@ -91,7 +100,7 @@ def _interleave(
 
 
 def _transpose(
-    columns: Rows, result: Term, shape: tuple[int, int], layout: Layout, stride: int, instruction: Instruction,
+    columns: Rows, result: Term, shape: Sequence[Term | int], layout: Layout, stride: int, instruction: Instruction,
     side: int,
 ) -> None:  # fmt: skip
     """Writes a matrix of words from its columns. Within a square, the result's rows are `stride` words apart."""

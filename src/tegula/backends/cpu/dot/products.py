@@ -9,6 +9,7 @@ from tegula.backends.cpu.code import Function, Term
 from tegula.backends.cpu.dot.instructions import Instruction
 from tegula.backends.cpu.dot.prefetching import UpcomingRows, ceiling
 from tegula.backends.cpu.elements.conversions import kind_of
+from tegula.backends.cpu.loops.sweeps import rounded_up
 from tegula.backends.cpu.machine import Machine
 
 _HALF_A_WAY = 2048  # bytes. Addresses twice as far apart share a set of the first cache
@@ -23,6 +24,24 @@ class Rows(NamedTuple):
     def at(self, row: Term | int, offset: Term | int = 0) -> Term:
         return self.first.at(self.stride * row).at(offset)
 
+    def words(self, lines: Sequence[Term], first: Term, step: int, kind: str) -> list[Term]:
+        """Where word `first + step` of each of these rows lies."""
+        return [line.at(first, kind).at(step, kind) for line in lines]
+
+
+class Tables(NamedTuple):
+    """A matrix that lies anywhere. Both tables have entries of 64 bits."""
+
+    rows: Term  # each row's address
+    steps: Term  # each column's distance from there, in bytes
+
+    def at(self, row: Term) -> Term:
+        return row.code.load(self.rows.at(row, "ptr"), "ptr")
+
+    def words(self, lines: Sequence[Term], first: Term, step: int, kind: str) -> list[Term]:
+        distance = first.code.load(self.steps.at(first, "i64").at(step, "i64"), "i64")
+        return [line.at(distance) for line in lines]
+
 
 class NeededSides(NamedTuple):
     """How much of each side must be computed. The rest of C may be left with anything in it."""
@@ -33,7 +52,7 @@ class NeededSides(NamedTuple):
 
 
 class DotArguments(NamedTuple):
-    a: Rows
+    a: Rows | Tables
     b: Rows
     addend: Term
     adds: Term  # false where the addend is zero, and must not be read
@@ -50,7 +69,8 @@ class DotArguments(NamedTuple):
         a, a_stride, b, b_stride, addend, adds, c, m, n, k, *rest = terms
         streams = zip(self.ahead, rest[::2], rest[1::2], strict=True)
         ahead = [stream._replace(first=first, stride=stride) for stream, first, stride in streams]
-        return DotArguments(Rows(a, a_stride), Rows(b, b_stride), addend, adds, c, NeededSides(m, n, k), ahead)
+        left = type(self.a)(a, a_stride)
+        return DotArguments(left, Rows(b, b_stride), addend, adds, c, NeededSides(m, n, k), ahead)
 
 
 Span = tuple[int, int, int]  # blocks of one size: where they start, where they stop, and the size
@@ -87,6 +107,13 @@ class Product(ABC):
         depth = rounded_up(extent.k, step * self.instruction.depth)
         return depth // self.instruction.depth if depth.number is None else depth.like(self.words)
 
+    def read_of_a(self, extent: NeededSides) -> Sequence[Term]:
+        """How many rows and columns of A it reads. It is empty if they may be all."""
+        return ()
+
+    def read_of_b(self, extent: NeededSides) -> Sequence[Term]:
+        return ()
+
     @property
     def name(self) -> str:
         """Tells it from every other micro-kernel."""
@@ -102,7 +129,8 @@ class Product(ABC):
         """Constants among the arguments become part of the micro-kernel. A known stride, say, needs no register."""
         caller = given.c.code
         terms = given.flattened()
-        name = self.name + "".join(f".{term.number}" if term.number is not None else "._" for term in terms)
+        name = f"{self.name}.{type(given.a).__name__}"
+        name += "".join(f".{term.number}" if term.number is not None else "._" for term in terms)
         name += "".join(f".{stream.rows}x{stream.row_bytes}" for stream in given.ahead)
         if name not in caller.module.functions:
             code = Function(caller.module, name, [term.kind for term in terms])
@@ -164,10 +192,9 @@ def blocks(parts: Sequence[Span], needed: Term) -> Iterator[tuple[Term, int]]:
             yield first, size
 
 
-def rounded_up(number: Term, step: int) -> Term:
-    if number.number is not None:
-        return number.like(ceiling(int(number.number), step) * step)
-    return (number + (step - 1)) // step * step
+def covering(needed: Term, step: int, side: int) -> Term:
+    """Whole steps, within the side."""
+    return needed if needed.number is not None else rounded_up(needed, step).at_most(side)
 
 
 def count_blocks(parts: Sequence[Span]) -> int:

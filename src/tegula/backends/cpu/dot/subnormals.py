@@ -8,7 +8,7 @@ import math
 from typing import TypeGuard
 
 from tegula.backends.cpu.code import Function, Term, Variable
-from tegula.backends.cpu.dot.products import DotArguments, PanelProduct, Product, Rows, blocks, spans
+from tegula.backends.cpu.dot.products import DotArguments, PanelProduct, Product, Rows, Tables, blocks, spans
 from tegula.backends.cpu.elements.conversions import widen
 from tegula.ir.types import BF16
 
@@ -58,8 +58,7 @@ class Repair:
                     search.include(panel.at(word * product.panel + column, "i32"))
         return search.found()
 
-    def _search_rows(self, a: Rows) -> Term:
-        code = a.first.code
+    def _search_rows(self, code: Function, a: Rows | Tables) -> Term:
         product = self.product
         words = math.gcd(product.words, 4 * product.lanes)
         search = _Search(code, words)
@@ -70,7 +69,7 @@ class Repair:
     def add_lost_products(self, given: DotArguments) -> None:
         code = given.c.code
         product = self.product
-        is_needed = self.b_has_any | self._search_rows(given.a)
+        is_needed = self.b_has_any | self._search_rows(code, given.a)
         with code.when(is_needed, unlikely=True), code.loop(0, product.m) as row, code.loop(0, product.k) as step:
             a = code.load(given.a.at(row).at(step, "i16"), "i16")
             a_is_lost = _is_subnormal_key(_key(a))

@@ -15,8 +15,8 @@ from tegula.backends.cpu.dot.products import (
     Product,
     Rows,
     blocks,
+    covering,
     even_spans,
-    rounded_up,
     spans,
 )
 from tegula.backends.cpu.dot.sums import Sums, rows_in_registers
@@ -42,8 +42,8 @@ class ThinProduct(Product):
     def block(self) -> tuple[int, int]:
         """The rows and columns of B that it reads at a time."""
 
-    def read(self, extent: NeededSides) -> tuple[Term, Term]:
-        """How many rows and columns of B it reads. It always takes one step along K, to bring the addend to C."""
+    def read_of_b(self, extent: NeededSides) -> tuple[Term, Term]:
+        """It always takes one step along K, to bring the addend to C."""
         rows, columns = self.block
         return _covering(extent.k, rows, self.k), _covering(extent.n, columns, self.n)
 
@@ -83,7 +83,7 @@ class RowProduct(ThinProduct):
         return f"{self.rows} rows by {self.vectors * self.lanes} columns in registers, {self.slab} rows of B at a time"
 
     def write(self, code: Function, given: DotArguments) -> None:
-        k, n = self.read(given.extent)
+        k, n = self.read_of_b(given.extent)
         for start, depth in blocks(spans(self.k, self.slab), k):
             following = self._following(given, start + depth, k)
             addend = (start > 0).select(given.c, given.addend)
@@ -135,7 +135,7 @@ class ColumnProduct(ThinProduct):
         return f"{self.rows} rows by {self.columns} columns in registers, with vectors along K"
 
     def write(self, code: Function, given: DotArguments) -> None:
-        _, n = self.read(given.extent)
+        _, n = self.read_of_b(given.extent)
         with code.loop(0, n, self.columns) as left:
             following = self._following(given, left + self.columns, n)
             for top, rows in blocks(spans(self.m, self.rows), given.extent.m):
@@ -149,7 +149,7 @@ class ColumnProduct(ThinProduct):
         size = self.stored.size
         zeros = code.constant(0, self.kind).spread(self.lanes)
         sums = [[Variable(zeros) for _ in range(self.columns)] for _ in range(rows)]
-        k, _ = self.read(given.extent)
+        k, _ = self.read_of_b(given.extent)
         with code.loop(0, k, self.step) as first:
             for within in range(0, self.step, self.lanes):
                 b = [self._load(given.b.at(left + j, first * size).at(within * size)) for j in range(self.columns)]
@@ -173,7 +173,7 @@ class ColumnProduct(ThinProduct):
 
 
 def _covering(needed: Term, step: int, side: int) -> Term:
-    return needed if needed.number is not None else rounded_up(needed.at_least(1), step).at_most(side)
+    return needed if needed.number is not None else covering(needed.at_least(1), step, side)
 
 
 def _sum_each(vectors: list[Term]) -> Term:

@@ -44,7 +44,14 @@ def _window(tiles: Tiles, op: Op, axis: int) -> NestWindow:
 
 
 class Nest:
-    def __init__(self, tiles: Tiles, step: NestStep, outputs: Mapping[Value, ScratchArray], combine: Combine) -> None:
+    def __init__(
+        self,
+        tiles: Tiles,
+        step: NestStep,
+        outputs: Mapping[Value, ScratchArray],
+        combine: Combine,
+        needed: Sequence[Term],
+    ) -> None:
         assert step.shape
         self.tiles = tiles
         self.step = step
@@ -52,7 +59,7 @@ class Nest:
         self.combine = combine
         axis = tiles.scheduler.innermost(step.shape) if step.axis is None else step.axis
         windows = [_window(tiles, op, axis) for op in step.ops if op.name in ("load", "store")]
-        self.sweep = Sweep(tiles, step.shape, axis, int(_branches(step.ops)), windows)
+        self.sweep = Sweep(tiles, step.shape, axis, int(_branches(step.ops)), windows, needed)
         tiles.notes += [(window.op.location, f"{window.op.name}: {self.sweep.describe(window)}") for window in windows]
         # A reduction along the vectors keeps a total in each lane. Any other keeps its totals in its result.
         along = [op for op in step.ops if op.name == "reduce" and op["axis"] == axis]

@@ -27,12 +27,26 @@ def power_of_two_within(number: int) -> int:
     return 1 << (number.bit_length() - 1)
 
 
+def rounded_up(number: Term, step: int) -> Term:
+    if number.number is not None:
+        return number.like(number.number + -number.number % step)
+    return (number + (step - 1)) // step * step
+
+
 class Sweep:
     def __init__(
-        self, tiles: Tiles, shape: Shape, axis: int | None = None, lanes: int = 0, windows: Sequence[NestWindow] = ()
+        self,
+        tiles: Tiles,
+        shape: Shape,
+        axis: int | None = None,
+        lanes: int = 0,
+        windows: Sequence[NestWindow] = (),
+        needed: Sequence[Term] = (),
     ) -> None:
+        """`needed` has how much of each of the last sides matters. What lies beyond may be left out."""
         self.tiles = tiles
         self.shape = shape
+        self.needed = [*map(tiles.code.constant, shape[: len(shape) - len(needed)]), *needed]
         self.axis = tiles.scheduler.innermost(shape) if axis is None else axis
         self.lanes = lanes or lanes_for(shape[self.axis], tiles.code.machine.lanes)
         self.windows = windows if self.lanes > 1 else ()
@@ -51,7 +65,7 @@ class Sweep:
     def rows(self, corner: Sequence[Term] = ()) -> Iterator[list[Term]]:
         """Gives the index of each row's first element. With a corner, the sweep covers a part of a larger tile."""
         with ExitStack() as loops:
-            sides = [1 if axis == self.axis else side for axis, side in enumerate(self.shape)]
+            sides = [1 if axis == self.axis else side for axis, side in enumerate(self.needed)]
             row = [loops.enter_context(self.tiles.code.loop(0, side)) for side in sides]
             yield [at + start for at, start in zip(row, corner, strict=True)] if corner else row
 
@@ -72,7 +86,7 @@ class Sweep:
                     point.known[window.op.operands[1], own] = tiles.true
             body(point)
         if split.number != side:
-            with code.loop(split, side + -side % self.lanes, self.lanes) as column:
+            with code.loop(split, rounded_up(self.needed[self.axis], self.lanes), self.lanes) as column:
                 inside = code.vector(range(self.lanes), "i32") < (side - column).resize("i32")
                 body(self._point(row, column, inside if side % self.lanes else tiles.true))
 

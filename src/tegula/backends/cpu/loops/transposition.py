@@ -1,13 +1,14 @@
 """Transposes in registers, a square of vectors at a time."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from tegula.backends.cpu.code import Function, Term
 from tegula.backends.cpu.elements.conversions import stored_kind
 from tegula.backends.cpu.loops.schedule import NestStep
 from tegula.backends.cpu.loops.scratch import ScratchArray, size_of
+from tegula.backends.cpu.loops.sweeps import rounded_up
 from tegula.backends.cpu.loops.tiles import Tiles
 from tegula.ir.nodes import Value
 
@@ -44,7 +45,7 @@ def _write_transposition(code: Function, kind: str, side: int, stride: int) -> N
 
 @contextmanager
 def turned_for(
-    tiles: Tiles, step: NestStep, outputs: Mapping[Value, ScratchArray]
+    tiles: Tiles, step: NestStep, outputs: Mapping[Value, ScratchArray], needed: Sequence[Term]
 ) -> Iterator[Mapping[Value, ScratchArray]]:
     """Lets a nest whose vectors run across its stored tiles work on transposed copies. It gives the outputs to write.
 
@@ -60,13 +61,13 @@ def turned_for(
     results = [value for value in outputs if value.shape == shape]
     copies = {value: tiles.arena.take(size_of(value.type)) for value in (*inputs, *results)}
     for value, buffer in inputs.items():
-        _transpose(tiles, value, buffer, copies[value], stored_axis, step.axis)
+        _transpose(tiles, value, buffer, copies[value], stored_axis, step.axis, needed)
         tiles.buffers[value] = copies[value]
     with tiles.scheduler.stored_along(shape, step.axis):
         yield {value: copies.get(value, buffer) for value, buffer in outputs.items()}
     tiles.buffers |= inputs
     for value in results:
-        _transpose(tiles, value, copies[value], outputs[value], step.axis, stored_axis)
+        _transpose(tiles, value, copies[value], outputs[value], step.axis, stored_axis, needed)
     for buffer in copies.values():
         tiles.arena.give_back(buffer)
 
@@ -80,14 +81,17 @@ def _is_worth_turning(step: NestStep, stored_axis: int) -> bool:
 
 
 def _transpose(
-    tiles: Tiles, value: Value, source: ScratchArray, result: ScratchArray, source_axis: int, result_axis: int
-) -> None:
+    tiles: Tiles, value: Value, source: ScratchArray, result: ScratchArray, source_axis: int, result_axis: int,
+    needed: Sequence[Term],
+) -> None:  # fmt: skip
     code = tiles.code
     kind = stored_kind(value.element)
     width = value.shape[source_axis]
     height = value.shape[result_axis]
     side = math.gcd(width, height, code.machine.lanes)
     row_bytes = code.constant(width * value.element.size)
-    with code.loop(0, height, side) as row, code.loop(0, width, side) as column:
+    rows = rounded_up(needed[result_axis], side) if needed else height
+    columns = rounded_up(needed[source_axis], side) if needed else width
+    with code.loop(0, rows, side) as row, code.loop(0, columns, side) as column:
         first = tiles.pointer(source).at(row * width + column, kind)
         transpose_square(first, row_bytes, tiles.pointer(result).at(column * height + row, kind), height, kind, side)
