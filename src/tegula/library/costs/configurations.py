@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tegula.driver.device import Device
+from tegula.library.costs import cpu
 from tegula.library.costs.engines import CPU, Engine, engine_for, processors_for, tiles_for
 from tegula.library.costs.model import Processors, Tile, clocks, occupancy, places, programs
 from tegula.library.costs.problems import Choice, Problem
@@ -41,8 +42,6 @@ def _with_slices(tiles: Any, engine: Engine, problem: Problem, processors: Proce
 def _choice(tile: Tile, slices: int, engine: Engine, problem: Problem, is_lone: bool, is_one_wave: bool) -> Choice:
     rows = tile.m * tile.down
     keywords = {"BLOCK_M": rows, "BLOCK_N": tile.n * tile.across, "BLOCK_K": tile.k, "GROUP_M": group_rows(rows)}
-    if engine is CPU:
-        return Choice(keywords, slices)
     # One wave has no next program to hide a store in. Slices gain from letting the kernel that adds them get ready.
     has_more = not is_one_wave or slices > 1 or problem.ragged or problem.scattered
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "num_ctas": tile.blocks}
@@ -54,6 +53,9 @@ def _choice(tile: Tile, slices: int, engine: Engine, problem: Problem, is_lone: 
 def ranked(problem: Problem, device: Device, slices: int | None = None, most: int = _RANKED) -> list[Choice]:
     """The most promising first. `slices` fixes their number."""
     engine = engine_for(device, problem)
+    if engine is CPU:
+        choices = cpu.ranked(problem, device, slices)[:most]
+        return [Choice(tile | {"GROUP_M": group_rows(tile["BLOCK_M"])}, count) for tile, count in choices]
     processors = processors_for(engine, device, problem)
     tiles = np.array(tiles_for(engine, device, problem))
     if slices:

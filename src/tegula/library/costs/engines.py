@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from tegula.driver.device import Device
 from tegula.ir.types import F64, Scalar
-from tegula.library.costs import cpu
 from tegula.library.costs.model import CPU_RATES, GPU_RATES, Processors, Rates, Tile, programs
 from tegula.library.costs.problems import Problem
 from tegula.runtime.arithmetic import cdiv
@@ -53,7 +52,7 @@ _SCATTERED_TILES = _tiles(
 # Three sums take three times the registers.
 _PARTS_TILES = _tiles((128, 128, 32, 8, 2), (128, 128, 32, 8), (128, 64, 32, 8), (64, 64, 32, 4), stages=8)
 
-CPU = Engine("cpu", 31, 4, (), fills=(0.5, 1, 2))  # its tiles follow the problem
+CPU = Engine("cpu", 31, 4, (), fills=())  # its tiles follow the problem
 FMA = Engine("fma", 128, 4, (*_FMA_TILES, _TINY), fills=(1, 2, 4, 8))
 F64_MMA = Engine("f64 mma", 128, 8, (*_F64_TILES, _TINY), fills=(1, 2, 4, 8))
 MMA = Engine("mma", 1024, 2, (*_MMA_TILES, _TINY), fills=(1, 2, 4))
@@ -189,8 +188,6 @@ def _sharing_k(tiles: Sequence[Tile], problem: Problem, processors: Processors) 
 
 
 def tiles_for(engine: Engine, device: Device, problem: Problem) -> list[Tile]:
-    if engine is CPU:
-        return [with_width(Tile(*sides), engine) for sides in cpu.tiles_for(problem, device.target)]
     processors = processors_for(engine, device, problem)
     if engine is not WGMMA or problem.scattered:
         tiles = list(_for_type(engine.tiles, engine, processors))

@@ -35,6 +35,7 @@ class Problem(NamedTuple):
     in_parts: bool = False  # whether float32 is multiplied as float16 parts
     scattered: bool = False  # whether threads store the result, which takes registers that TMA does not
     windowed: bool = False  # whether A is read through a sliding window
+    gathered: bool = False  # whether a CPU reads A through tables, in tiles of any height
     narrow: bool = False  # whether fp8 may be summed in the tensor cores throughout
     ragged: bool = False  # whether `ms` only stand for sizes that the device alone knows
     scaled_steps: bool = False  # whether each step has a sum of its own, which its scales multiply
