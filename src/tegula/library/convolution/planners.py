@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tegula.ir.types import I32, Shape
-from tegula.library.convolution import depthwise, kernels, packing
+from tegula.library.convolution import contractions, depthwise, kernels, packing
 from tegula.library.convolution.geometry import Axis, ConvolutionOptions, Geometry, Roles, for_kernels
 from tegula.library.convolution.packing import image_layout
 from tegula.library.convolution.walks import AxisWalk, Walk, to_features, to_image, walk_of
@@ -39,6 +39,8 @@ def plan_convolution(
     geometry, x, w, y = for_kernels(geometry, arrays["image"], arrays["filter"], arrays["features"])
     if roles[2] == "filter" and geometry.is_depthwise:
         depthwise.plan_filter(*this, geometry, (x, w, y))
+    elif roles[2] == "filter" and contractions.suits(plan, geometry, this.arithmetic):
+        contractions.plan_filter(*this, geometry, (x, w, y))
     elif roles[2] == "filter":
         _plan_filter(this, geometry, x, w, y)
     elif geometry.is_depthwise:
@@ -46,6 +48,9 @@ def plan_convolution(
         depthwise.plan_pass(*this, geometry, (y, w, x) if is_image else (x, w, y), is_image)
     elif stacks := _as_product(this, geometry, (y, w.transposed(), x) if roles[2] == "image" else (x, w, y)):
         plan_stacks(plan, this.arithmetic, stacks, ProductOptions(config=this.config))
+    elif contractions.suits(plan, geometry, this.arithmetic):
+        is_image = roles[2] == "image"
+        contractions.plan_pass(*this, geometry, (y, w.transposed(), x) if is_image else (x, w, y), is_image)
     elif roles[2] == "image":
         y = packing.image_to_slide_over(plan, y, geometry, this.arithmetic)
         _slide(this, geometry, (y, w.transposed(), x), to_image)
