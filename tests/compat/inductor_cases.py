@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import pickle
+import threading
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,7 @@ from triton.language.extra.libdevice import tanh
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from benchmarks.training.trainer import Trainer, use_flex_templates_on_cpu
+from tegula.runtime.compile.compiled import CompiledKernel
 
 DEVICE = os.environ.get("INDUCTOR_DEVICE", "cpu")
 on_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
@@ -334,6 +336,28 @@ def test_workers_compile_and_a_cached_graph_runs_again():
     assert counters["inductor"]["fxgraph_cache_hit"] == 1
 
 
+def update_in_place(x, y):
+    total = x.sum(1)
+    y.copy_(y * 0.5 + total)
+    return total
+
+
+def join_statistics(x, y):
+    return torch.cat([x.sum(1), x.amax(1)])
+
+
+@pytest.mark.parametrize("function", [update_in_place, join_statistics])
+def test_arguments_that_share_a_storage_need_no_second_compile(function, monkeypatch):
+    monkeypatch.delattr(CompiledKernel, "variant")
+    x = randn(4, 64)
+    y = randn(4)
+    expected_y = y.clone()
+    result, (code,) = run_and_get_code(torch.compile(function), x, y)
+    assert "tegula.shares_storage" in code
+    assert_close(result, function(x, expected_y))
+    assert_close(y, expected_y)
+
+
 def test_a_workers_collector_leaves_what_it_inherits_alone():
     pool = SubprocPool(1)
     try:
@@ -352,20 +376,40 @@ def sum_rows(x, out, length, XBLOCK: tl.constexpr, R0_BLOCK: tl.constexpr):
     tl.store(out + rows, tl.sum(total, 1))
 
 
-def test_a_worker_compiles_the_smaller_blocks_of_a_reduction(monkeypatch):
+def tuner_of_sums(*blocks):
     # So few registers that no block is small enough.
     gpu = DeviceProperties("cuda", 0, 132, 90, 9, regs_per_multiprocessor=2048, max_threads_per_multi_processor=2048)
     signature = {"x": "*fp32", "out": "*fp32", "length": "i32", "XBLOCK": "constexpr", "R0_BLOCK": "constexpr"}
-    tuner = triton_heuristics.CachingAutotuner(
+    return triton_heuristics.CachingAutotuner(
         sum_rows,
         {"signature": signature, "device": gpu._replace(warp_size=32), "constants": {}, "configs": [{}]},
-        [triton.Config({"XBLOCK": 1, "R0_BLOCK": 256})],
+        [triton.Config({"XBLOCK": 1, "R0_BLOCK": block}) for block in blocks],
         save_cache_hook=None,
         mutated_arg_names=[],
         optimize_mem=False,
         heuristic_type=HeuristicType.REDUCTION,
         size_hints={"x": 4096, "r0_": 4096},
     )
+
+
+def test_a_kernels_candidates_compile_side_by_side(monkeypatch):
+    both = threading.Barrier(2, timeout=60)
+    compile_alone = triton.compile
+
+    def compile_together(*arguments, **keywords):
+        both.wait()
+        return compile_alone(*arguments, **keywords)
+
+    monkeypatch.setattr(triton, "compile", compile_together)
+    tuner = tuner_of_sums(64, 32)
+    with config.patch(compile_threads=2):
+        tuner.precompile(warm_cache_only=True)
+    assert [result.config.kwargs["R0_BLOCK"] for result in tuner.compile_results] == [64, 32]
+    assert "_precompile_config" not in vars(tuner)
+
+
+def test_a_worker_compiles_the_smaller_blocks_of_a_reduction(monkeypatch):
+    tuner = tuner_of_sums(256)
     tuner.precompile(warm_cache_only=True)
     assert [result.config.kwargs["R0_BLOCK"] for result in tuner.compile_results] == [256, 128, 64]
     assert not tuner.launchers and "_make_launchers" not in vars(tuner)

@@ -5,7 +5,6 @@ compile(source, options={"num_warps": 4})[grid](x, n, 128)
 """
 
 import hashlib
-import itertools
 import re
 import sys
 from collections.abc import Callable, Mapping
@@ -29,6 +28,8 @@ from tegula.runtime.jit import JITFunction
 from tegula.runtime.launch.plan import sides_of
 
 Path = tuple[int, ...]  # a parameter's index, and then those inside its tuples
+
+SHARES_STORAGE = "tegula.shares_storage"  # a pointer's attribute: the index of an earlier parameter in its storage
 
 _DESCRIPTOR = re.compile(r"tensordesc<(\w+)\[([\d, ]+)\]>")
 
@@ -70,8 +71,8 @@ class ASTSource:
         return by_path | {path: values[name] for name, path in paths.items() if name in values}
 
     def specialised(self) -> dict[str, Specialised]:
-        """The signature as the front end takes it. Each array is in an alias group of its own."""
-        groups = itertools.count()
+        """The signature as the front end takes it. Arrays are in separate alias groups, unless they share a storage."""
+        groups: dict[Path, int] = {}
         signature = {}
         for parameter in self.fn.params:
             kind = "constexpr" if parameter.is_constexpr else self.signature.get(parameter.name, "constexpr")
@@ -81,7 +82,7 @@ class ASTSource:
                 raise CompilationError(f"parameter {parameter.name!r} of {self.name}: {error}") from None
         return signature
 
-    def _argument(self, kind: Any, path: Path, default: Any, groups: "itertools.count[int]") -> Specialised:
+    def _argument(self, kind: Any, path: Path, default: Any, groups: dict[Path, int]) -> Specialised:
         if path in self.constants or kind == "constexpr":
             value = self.constants.get(path, default)
             if value is MISSING:
@@ -91,7 +92,7 @@ class ASTSource:
             items = (self._argument(item, (*path, index), MISSING, groups) for index, item in enumerate(kind))
             return Tuple(tuple(items), getattr(kind, "_fields", ()))
         if match := _DESCRIPTOR.fullmatch(str(kind)):
-            base = Dynamic(str_to_ty(f"*{match[1]}").element, Facts(16, group=next(groups)))
+            base = Dynamic(str_to_ty(f"*{match[1]}").element, Facts(16, group=self._group(path, groups)))
             block = tuple(map(int, match[2].split(",")))
             shape = (Dynamic(I32, Facts()),) * len(block)
             outer_strides = (Dynamic(I64, Facts()),) * (len(block) - 1)
@@ -99,8 +100,14 @@ class ASTSource:
         divisor = dict(self.attrs.get(path, ())).get("tt.divisibility", 1)
         element = str_to_ty(str(kind)).element
         if isinstance(element, Pointer):
-            return Dynamic(element, Facts(divisor, group=next(groups)))
+            return Dynamic(element, Facts(divisor, group=self._group(path, groups)))
         return Dynamic(element, Facts(divisor if element.is_integer else 1))
+
+    def _group(self, path: Path, groups: dict[Path, int]) -> int:
+        """Adds an array's alias group to those of the arrays before it."""
+        earlier = dict(self.attrs.get(path, ())).get(SHARES_STORAGE)
+        groups[path] = groups.get((earlier,) if earlier is not None else path, len(groups))
+        return groups[path]
 
 
 class _AlsoTegulas(type):

@@ -113,6 +113,11 @@ def builtin(function: Native, state: Record) -> Callable[..., Any]:
     return make(("PyCFunction_NewEx", ctypes.pythonapi))(_method(function), state.packed(), None)
 
 
+def prepare(function: Native) -> None:
+    """Does what the first `builtin` of the function would wait for. Other processes find the code in the disk cache."""
+    _method(function)
+
+
 @functools.cache
 def _method(function: Native) -> Any:
     """The function's PyMethodDef."""

@@ -41,7 +41,9 @@ class DeclaredKernel(CompiledKernel):
     def _for_clashes(self, arguments: Arguments) -> CompiledKernel:
         """Only the arrays that overlap share a group. A saved kernel has one slower variant for every overlap."""
         clashes = arguments.clashes(self.program.written)
-        return self.variant(groups=alias_groups(len(arguments.arrays), clashes)) if clashes else self
+        if all(self.groups[first] == self.groups[second] for first, second in clashes):
+            return self
+        return self.variant(groups=alias_groups(len(arguments.arrays), clashes))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Unlike a saved kernel, it leaves its variants to be compiled by the process that needs them."""
