@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from tegula.ir.nodes import Kernel
 from tegula.ir.verifier import verify
 from tegula.passes.closed_forms import close_forms
+from tegula.passes.collector import collector_paused
 from tegula.passes.common_subexpressions import eliminate_common_subexpressions
 from tegula.passes.dead_code import remove_dead_code
 from tegula.passes.loop_invariants import hoist_invariants
@@ -34,6 +35,7 @@ PASSES: list[Callable[[Kernel], None]] = [
 ]
 
 
+@collector_paused()
 def optimize(kernel: Kernel) -> Kernel:
     """An optimised copy of the kernel."""
     return _after(PASSES, kernel)

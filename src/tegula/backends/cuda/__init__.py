@@ -53,6 +53,7 @@ from tegula.ir.printer import to_text
 from tegula.ir.verifier import verify
 from tegula.passes.analysis.addresses import Addresses
 from tegula.passes.analysis.aliasing import written_parameters
+from tegula.passes.collector import collector_paused
 from tegula.passes.dead_code import remove_dead_code
 from tegula.passes.pipeline import tidy
 
@@ -69,6 +70,7 @@ def lower(kernel: Kernel, target: str) -> Artifact:
     return compiled
 
 
+@collector_paused()
 def fit(kernel: Kernel, target: Target, thrifty: bool = False) -> Artifact:
     """Generates with the deepest rings that shared memory holds. A `thrifty` schedule spends no extra registers."""
     if kernel.stage == "scheduled":

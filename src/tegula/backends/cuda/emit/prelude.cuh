@@ -161,6 +161,9 @@ template <class T> DEVICE void store_shared(char* to, T value) {
   else *(Pack<u32, sizeof(T) / 4>*)to = bit_cast<Pack<u32, sizeof(T) / 4>>(value);
 }
 
+// NVRTC compares each stored word with all earlier ones, in search of a dead store. This ends the search.
+DEVICE void keep_stores() { asm volatile("" ::: "memory"); }
+
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
 template <int Threads> DEVICE void sync_consumers() { asm volatile("bar.sync 1, %0;" :: "n"(Threads) : "memory"); }

@@ -12,6 +12,8 @@ from tegula.backends.cuda.layout.layouts import WARP, Layout
 from tegula.backends.cuda.layout.shared_tiles import SharedTile
 from tegula.ir.types import Element
 
+_MANY_STORES = 16  # of one thread, from which NVRTC's time for them grows with their square
+
 Reader: TypeAlias = Callable[[Point], str]
 # Where in the shared tile an element of the layout lies, and under what condition it is there at all.
 Placement: TypeAlias = Callable[[Point], tuple[Point, str]]
@@ -187,9 +189,12 @@ def store_tile(writer: Writer, tile: SharedTile, layout: Layout, read: Reader, p
             matrices.call(writer, "stmatrix", words, tile.address(place(matrices.row_of_lane(instruction))[0]))
         return
     width = _width(tile, layout, place)
-    with writer.each(layout.registers // width) as vector:
+    count = layout.registers // width
+    with writer.each(count) as vector:
         point = layout.point(vector, vector=(tile.axis, width))
         packed = pack(writer, tile.element, read, point, tile.axis, width)
         there, present = place(point)
         with writer.only_if(all_of(present, inside(there, tile.shape))):
             writer.line(f"store_shared(shared + {tile.address(there)}, {packed});")
+        if count >= _MANY_STORES and width * tile.element.size == 16:  # narrower ones may still be merged
+            writer.line("keep_stores();")
