@@ -6,6 +6,7 @@ import logging
 import os
 import pickle
 import threading
+from types import SimpleNamespace
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,7 @@ from triton.language.extra.libdevice import tanh
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from benchmarks.training.trainer import Trainer, use_flex_templates_on_cpu
+from tegula.compat import inductor_compiles
 from tegula.runtime.compile.compiled import CompiledKernel
 
 DEVICE = os.environ.get("INDUCTOR_DEVICE", "cpu")
@@ -356,6 +358,26 @@ def test_arguments_that_share_a_storage_need_no_second_compile(function, monkeyp
     assert "tegula.shares_storage" in code
     assert_close(result, function(x, expected_y))
     assert_close(y, expected_y)
+
+
+def test_a_worker_is_asked_once_for_the_native_functions():
+    jobs = []
+
+    class Compiler:
+        def triton(self, name):
+            return name
+
+        def use_process_pool(self):
+            return True
+
+        @staticmethod
+        def process_pool():
+            return SimpleNamespace(submit=jobs.append)
+
+    inductor_compiles.change_pool(SimpleNamespace(AsyncCompile=Compiler))
+    assert [Compiler().triton(name) for name in "ab"] == ["a", "b"]
+    (job,) = jobs
+    pickle.loads(pickle.dumps(job))()
 
 
 def test_a_workers_collector_leaves_what_it_inherits_alone():

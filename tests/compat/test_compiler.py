@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import tegula
 import tegula.language as tl
-from tegula.compat.compiler import ASTSource, CompiledKernel, compile
+from tegula.compat.compiler import SHARES_STORAGE, ASTSource, CompiledKernel, compile
 from tegula.driver import Buffer, Stream
 from tegula.language.target_info import GPUTarget
 from tegula.runtime.launch.plan import ReadyLaunch
@@ -93,6 +93,15 @@ def test_a_kernel_that_does_not_fit_says_so_when_it_is_loaded():
     kernel = compiled_scale(GPUTarget("cuda", 90, 32), num_warps=64)
     with pytest.raises(tegula.OutOfResources, match="64 warps"):
         kernel._init_handles()
+
+
+def test_arrays_that_are_declared_to_share_a_storage_need_no_variant(monkeypatch):
+    kernel = compiled_scale(attrs={(2,): [[SHARES_STORAGE, 0]]})
+    assert kernel.kernel.groups == (0, 0)
+    monkeypatch.delattr(tegula.CompiledKernel, "variant")
+    x = torch.arange(12, dtype=torch.float64)
+    kernel[(1,)](x[4:], 8, x, 2.0)
+    assert x[:8].tolist() == list(range(8, 24, 2))
 
 
 def test_arguments_that_break_the_declaration_are_refused():
