@@ -6,8 +6,8 @@ import logging
 import os
 import pickle
 import threading
-from types import SimpleNamespace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
