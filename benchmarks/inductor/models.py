@@ -34,7 +34,7 @@ def _convolution(inputs: int, outputs: int, side: int, stride: int = 1) -> Any:
     return nn.Sequential(nn.Conv2d(inputs, outputs, side, stride, side // 2, bias=False), nn.BatchNorm2d(outputs))
 
 
-class _Bottleneck(nn.Module):
+class Bottleneck(nn.Module):
     def __init__(self, inputs: int) -> None:
         super().__init__()
         self.body = nn.Sequential(
@@ -51,7 +51,7 @@ def resnet(compiled: Compiler, device: str) -> Step:
     with torch.device(device):
         stem = _convolution(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
         head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(256, 1000)
-        model = nn.Sequential(*stem, _Bottleneck(64), _Bottleneck(256), *head).to(memory_format=torch.channels_last)
+        model = nn.Sequential(*stem, Bottleneck(64), Bottleneck(256), *head).to(memory_format=torch.channels_last)
     images = torch.randn(64, 3, 224, 224, device=device).contiguous(memory_format=torch.channels_last)
     labels = torch.randint(1000, (64,), device=device)
     loss_of = compiled(lambda images, labels: nn.functional.cross_entropy(model(images), labels))

@@ -19,7 +19,7 @@ def _join_heads(x: Tensor) -> Tensor:
     return x.transpose(1, 2).flatten(2)
 
 
-def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+def rotate(x: Tensor, angles: Tensor) -> Tensor:
     low, high = x.chunk(2, -1)
     cosines = angles.cos()
     sines = angles.sin()
@@ -30,7 +30,7 @@ def _projections(count: int, inputs: int, outputs: int) -> nn.ModuleList:
     return nn.ModuleList(nn.Linear(inputs, outputs, bias=False) for _ in range(count))
 
 
-class _LlamaLayer(nn.Module):
+class LlamaLayer(nn.Module):
     def __init__(self, width: int, head_features: int) -> None:
         super().__init__()
         self.head_features = head_features
@@ -44,7 +44,7 @@ class _LlamaLayer(nn.Module):
     def forward(self, x: Tensor, angles: Tensor) -> Tensor:
         normed = self.attention_norm(x)
         q, k, v = (_split_heads(project(normed), self.head_features) for project in self.into_heads)
-        attended = functional.scaled_dot_product_attention(_rotate(q, angles), _rotate(k, angles), v, is_causal=True)
+        attended = functional.scaled_dot_product_attention(rotate(q, angles), rotate(k, angles), v, is_causal=True)
         x = x + self.out_of_heads(_join_heads(attended))
         normed = self.mlp_norm(x)
         gate, up = (project(normed) for project in self.gate_and_up)
@@ -62,7 +62,7 @@ class Llama(nn.Module):
         self.sequences = 3 if tiny else 16
         self.length = 20 if tiny else 1024
         self.embedding = nn.Embedding(self.vocabulary, width)
-        self.layers = nn.ModuleList(_LlamaLayer(width, head_features) for _ in range(1 if tiny else 2))
+        self.layers = nn.ModuleList(LlamaLayer(width, head_features) for _ in range(1 if tiny else 2))
         self.norm = nn.RMSNorm(width, 1e-5)
         self.head = nn.Linear(width, self.vocabulary, bias=False)
         self.frequencies = nn.Buffer(10000 ** -(torch.arange(0, head_features, 2) / head_features))
