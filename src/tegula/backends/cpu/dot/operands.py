@@ -146,7 +146,7 @@ class Multiplicand:
         """Where a part lies in global memory, now or in the loop's next iteration."""
         window = self.window
         moved = window.advance(loop) if window and loop else 0
-        if not window or moved is None or (step := window.stride(self.across)) is None:
+        if not (window and window.has_atoms) or moved is None or (step := window.stride(self.across)) is None:
             return None
         size = self.source.element.size
         stride = evaluate(self.tiles, step) * size

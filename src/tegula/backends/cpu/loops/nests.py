@@ -8,7 +8,7 @@ from tegula.backends.cpu.elements.conversions import kind_of
 from tegula.backends.cpu.loops.schedule import NestStep
 from tegula.backends.cpu.loops.scratch import ScratchArray
 from tegula.backends.cpu.loops.streams import Streams
-from tegula.backends.cpu.loops.sweeps import Sweep
+from tegula.backends.cpu.loops.sweeps import Sweep, may_read_zeros
 from tegula.backends.cpu.loops.tiles import Coordinate, Index, Point, Tiles
 from tegula.backends.cpu.loops.windows import NestWindow
 from tegula.ir.nodes import Op, Value
@@ -40,7 +40,8 @@ def _window(tiles: Tiles, op: Op, axis: int) -> NestWindow:
 
     If that failed, the whole row would lose its plain part. So where it can, such an access tests each vector instead.
     """
-    return NestWindow(tiles, op, [axis], unwraps_constants=tiles.usable_slope(op, axis) is None)
+    unwraps_constants = tiles.usable_slope(op, axis) is None
+    return NestWindow(tiles, op, [axis], None, unwraps_constants, skips_rows=may_read_zeros(tiles, op, axis))
 
 
 class Nest:
@@ -59,7 +60,7 @@ class Nest:
         self.combine = combine
         axis = tiles.scheduler.innermost(step.shape) if step.axis is None else step.axis
         windows = [_window(tiles, op, axis) for op in step.ops if op.name in ("load", "store")]
-        self.sweep = Sweep(tiles, step.shape, axis, int(_branches(step.ops)), windows, needed)
+        self.sweep = Sweep(tiles, step.shape, axis, int(_branches(step.ops)), windows, needed, may_repeat=bool(needed))
         tiles.notes += [(window.op.location, f"{window.op.name}: {self.sweep.describe(window)}") for window in windows]
         # A reduction along the vectors keeps a total in each lane. Any other keeps its totals in its result.
         along = [op for op in step.ops if op.name == "reduce" and op["axis"] == axis]

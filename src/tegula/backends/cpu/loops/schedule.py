@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from tegula.backends.cpu.loops.slopes import ARITHMETIC, Slopes, is_exact
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 from tegula.ir.ops import OPS, effects_of
-from tegula.ir.types import Shape
+from tegula.ir.types import I1, Shape
 from tegula.passes.analysis.addresses import Addresses
 from tegula.passes.analysis.aliasing import Aliasing, is_access, writes
 from tegula.passes.analysis.forms import source_axes
@@ -58,12 +58,13 @@ class Scheduler:
         self.leaves: dict[Value, tuple[Value, ...]] = {}  # of each lazy tile: the other values that it is made from
         deferred = set(_deferred(kernel))
         depths: dict[Value, int] = {}
+        shared_masks = _shared_masks(kernel)
         for op in kernel.body.walk():
             if len(op.results) == 1 and op.result.shape:
                 depth = max((depths.get(value, _DEEPEST) for value in op.operands), default=0) + 1
                 if is_view(op) or op.name in ("constant", "arange") or op in deferred:
                     depths[op.result] = depths.get(op.operands[0], 0) + 1 if op.operands else 0
-                elif _is_cheap(op) and depth < _DEEPEST:
+                elif _is_cheap(op) and depth < _DEEPEST and op.result not in shared_masks:
                     depths[op.result] = depth
                 if op.result in depths:
                     self.leaves[op.result] = tuple(dict.fromkeys(self.sources(op.operands)))
@@ -185,6 +186,18 @@ def _is_cheap(op: Op) -> bool:
     if op.name in ("div", "rem") and op.operands[1].constant is None:
         return False
     return op.name in ARITHMETIC and is_exact(op)
+
+
+def _shared_masks(kernel: Kernel) -> set[Value]:
+    """The masks that take a division and are then broadcast. Storing one costs less than dividing again in each row."""
+    divided: set[Value] = set()
+    masks: set[Value] = set()
+    for op in kernel.body.walk():
+        if op.name == "broadcast":
+            masks.update(value for value in op.operands if value in divided and value.element == I1)
+        elif op.name in ("div", "rem") or not divided.isdisjoint(op.operands):
+            divided.update(value for value in op.results if value.shape)
+    return masks
 
 
 def _indices(kernel: Kernel) -> set[Value]:

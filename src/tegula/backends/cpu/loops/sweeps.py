@@ -4,16 +4,28 @@ Each row is split in two. Its plain part needs no mask, and finds its addresses 
 evaluates pointers and masks as the kernel wrote them.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from tegula.backends.cpu.code import Term
+from tegula.backends.cpu.code import Global, Term
 from tegula.backends.cpu.loops.scratch import ScratchArray
 from tegula.backends.cpu.loops.tiles import Coordinate, Point, Tiles
 from tegula.backends.cpu.loops.windows import NestWindow, leading
-from tegula.ir.nodes import Value
+from tegula.ir.nodes import Op, Value
 from tegula.ir.types import Shape
 from tegula.passes.analysis.polynomials import Polynomial
+
+_ZERO_BYTES = 1 << 14
+_ZEROS = Global("zeros", f"[{_ZERO_BYTES} x i8]", alignment=64)
+
+
+def may_read_zeros(tiles: Tiles, op: Op, axis: int) -> bool:
+    """Whether a row that is masked off can be read from a row of zeros, and so needs no mask."""
+    if op.name != "load" or op["volatile"] or tiles.addresses.stride(op.operands[0], axis) != 1:
+        return False
+    other = op.operands[2].constant
+    return other == 0 and math.copysign(1, other) > 0 and op.result.shape[axis] * op.result.element.size <= _ZERO_BYTES
 
 
 def lanes_for(side: int, register: int) -> int:
@@ -42,9 +54,14 @@ class Sweep:
         lanes: int = 0,
         windows: Sequence[NestWindow] = (),
         needed: Sequence[Term] = (),
+        may_repeat: bool = False,
     ) -> None:
-        """`needed` has how much of each of the last sides matters. What lies beyond may be left out."""
+        """`needed` has how much of each of the last sides matters. What lies beyond may be left out.
+
+        With `may_repeat`, it does no harm to visit an element twice.
+        """
         self.tiles = tiles
+        self.may_repeat = may_repeat
         self.shape = shape
         self.needed = [*map(tiles.code.constant, shape[: len(shape) - len(needed)]), *needed]
         self.axis = tiles.scheduler.innermost(shape) if axis is None else axis
@@ -73,22 +90,42 @@ class Sweep:
         tiles = self.tiles
         code = tiles.code
         side = self.shape[self.axis]
+        needed = self.needed[self.axis]
+        plain = code.constant(side)
         split = code.constant(side - side % self.lanes)
         if self.bounds:
-            split = leading(tiles, self.bounds, row, self.shape, self.axis) & -self.lanes
+            plain = leading(tiles, self.bounds, row, self.shape, self.axis)
+            split = plain & -self.lanes
+        overlaps = self.may_repeat and split.number != side
+        if overlaps and plain.number:
+            split = rounded_up(plain, self.lanes)
+        elif overlaps:  # a last vector that ends at the edge needs no mask
+            split = ((plain >= needed) & (plain >= self.lanes)).select(rounded_up(plain, self.lanes), split)
         starts = {window.op: window.pointer(row) for window in self.runs}
-        with code.loop(0, split, self.lanes) as column:
+        shown = {window: self._is_shown(window, row) for window in self.windows if window.bounds is not None}
+        hiding = [window for window in self.runs if window in shown and window.row_masks]
+        for window in hiding:
+            starts[window.op] = shown[window].select(starts[window.op], _ZEROS(code).pointer)
+        with code.loop(0, split, self.lanes) as first:
+            column = first.at_most(plain - self.lanes) if overlaps else first
             point = self._point(row, column, tiles.true)
             point.runs = {op: start.at(column * op.operands[0].scalar.size) for op, start in starts.items()}
-            for window in self.windows:
-                if window.bounds is not None:
-                    own = tuple(point.index[axis] if axis >= 0 else tiles.zero for axis in window.axes)
-                    point.known[window.op.operands[1], own] = tiles.true
+            point.unmasked = {window.op for window in hiding}
+            for window, mask in shown.items():
+                own = tuple(point.index[axis] if axis >= 0 else tiles.zero for axis in window.axes)
+                point.known[window.op.operands[1], own] = mask
             body(point)
-        if split.number != side:
-            with code.loop(split, rounded_up(self.needed[self.axis], self.lanes), self.lanes) as column:
+        if split.number is None or split.number < side:
+            with code.loop(split, rounded_up(needed, self.lanes), self.lanes) as column:
                 inside = code.vector(range(self.lanes), "i32") < (side - column).resize("i32")
                 body(self._point(row, column, inside if side % self.lanes else tiles.true))
+
+    def _is_shown(self, window: NestWindow, row: Sequence[Term]) -> Term:
+        """What the access's mask is in the plain part of the row."""
+        shown = self.tiles.true
+        for mask, axes in window.row_masks:
+            shown &= window.element(mask, axes, row)
+        return shown
 
     def _point(self, row: Sequence[Term], column: Term, live: Term) -> Point:
         along = Coordinate(row[self.axis] + column, int(self.lanes > 1))
@@ -117,6 +154,8 @@ class Sweep:
                 how += " where the index does not wrap"
         elif slope == 0:
             how = "one element for each vector" + (" that lies within a period" if stride is None else "")
+        elif step := self.tiles.short_step(window.op, own_axis):
+            how = f"{vectors}, picked from a span {step} times as long"
         elif stride is not None:
             how = f"element by element, since the stride along axis {self.axis} is {stride}"
         elif self.tiles.addresses.contiguity(pointer, own_axis) % self.lanes == 0:

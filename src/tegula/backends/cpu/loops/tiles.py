@@ -18,6 +18,8 @@ from tegula.ir.types import Element, Shape
 from tegula.passes.analysis.addresses import Addresses
 from tegula.passes.analysis.forms import source_axes
 
+_SHORT_STEP = 4
+
 
 class Coordinate(NamedTuple):
     """Lane i is at `first + i * step` along an axis. After a gather, `first` is itself a vector."""
@@ -43,6 +45,7 @@ class Point:
     live: Term  # the lanes that are inside the tile
     known: dict[tuple[Value, Index], Term] = field(default_factory=dict)
     runs: dict[Op, Term] = field(default_factory=dict)  # for accesses known to be consecutive, their first pointer
+    unmasked: set[Op] = field(default_factory=set)  # the loads whose runs hold the right values in every lane
 
     def define(self, value: Value, term: Term) -> None:
         self.known[value, self.index] = term
@@ -138,7 +141,7 @@ class Tiles:
         code = self.code
         kind = stored_kind(element)
         first, step = place
-        if first.lanes > 1 or abs(step) > 4:
+        if first.lanes > 1 or abs(step) > _SHORT_STEP:
             offsets = point.live.select(place.term(point.lanes).resize("i32"), 0)
             pointers = self.pointer(buffer).at(offsets, kind)
             return from_stored(memory.gather(*pointers.together(self.true, code.constant(0, kind))), element)
@@ -199,6 +202,15 @@ class Tiles:
         slope = self.scheduler.slopes.along(pointer, axis)
         return slope if slope == pointer.scalar.size or (slope == 0 and op.name == "load") else None
 
+    def short_step(self, op: Op, axis: int) -> int:
+        """The elements between a load's lanes, if picking them from their whole span is faster than a gather, or 0."""
+        pointer = op.operands[0]
+        if op.name != "load" or op["volatile"] or not self.is_lazy(pointer):
+            return 0
+        stride = self.addresses.stride(pointer, axis)
+        step = 0 if stride is None else stride.constant or 0
+        return step if 1 < step <= _SHORT_STEP else 0
+
     def _element(self, value: Value, index: Sequence[Term]) -> Term:
         return self.get(value, self.point(index))
 
@@ -207,8 +219,13 @@ class Tiles:
         return self.get(op.operands[0], replace(point, known=dict(point.known)), index).view("ptr")
 
     def _load(self, op: Op, point: Point, index: Index) -> Term:
-        mask = self.get(op.operands[1], point, index) & point.live
+        mask = self.true if op in point.unmasked else self.get(op.operands[1], point, index) & point.live
         other = to_stored(self.get(op.operands[2], point, index))
+        axis = next((axis for axis, each in enumerate(index) if each.step), None)
+        if mask.number == 1 and axis is not None and (step := self.short_step(op, axis)):
+            first = self.get(op.operands[0], point, tuple(Coordinate(each.first) for each in index)).view("ptr")
+            span = self.code.load(first, other.kind, step * (point.lanes - 1) + 1)
+            return from_stored(span.shuffle(range(0, span.lanes, step)), op.result.element)
         run = self._run(op, point, index, mask)
 
         def together() -> Term:

@@ -31,7 +31,9 @@ class NestWindow:
         along: Sequence[int],
         axes: Sequence[int] | None = None,
         unwraps_constants: bool = True,
+        skips_rows: bool = False,
     ) -> None:
+        """With `skips_rows`, irregular masks of whole rows are left out of `bounds`, and are in `row_masks`."""
         self.tiles = tiles
         self.op = op
         self.along = along
@@ -40,16 +42,27 @@ class NestWindow:
         self.axes = range(len(pointer.shape)) if axes is None else axes
         self.wraps: list[Polynomial] = []  # the bounds within which `address` is right
         address = self._linear(tiles.addresses.form(pointer).renamed(self.axes), self.wraps)
-        self.address = address if all(self._usable(each, pointer) for each in (address, *self.wraps)) else None
-        self.bounds = self._bounds_of(mask)
+        is_linear = all(address.slope(axis) is not None for axis in along)
+        self.address = address if is_linear and all(self._usable(each, pointer) for each in self.wraps) else None
+        self.has_atoms = self._usable(address, pointer)  # or else only the pointers themselves are at hand
+        parts = list(self._conjuncts(mask, self.axes))
+        self.row_masks = [part for part in parts if skips_rows and self._is_irregular_row_mask(*part)]
+        whole = None if self.row_masks else self._linear_bounds(mask, self.axes)
+        self.bounds = (
+            self._bounds_of([part for part in parts if part not in self.row_masks]) if whole is None else whole
+        )
 
-    def _bounds_of(self, mask: Value) -> list[Polynomial] | None:
-        """Within these, the mask is true."""
-        whole = self._linear_bounds(mask, self.axes)
-        if whole is not None:
-            return whole
+    def _is_irregular_row_mask(self, part: Value, axes: Sequence[int]) -> bool:
+        """Bounds on coordinates are false only at an edge, but other masks may hide any row."""
+        if set(axes) & set(self.along):
+            return False
+        bounds = self.tiles.addresses.bounds(part)
+        return bounds is None or any(atom.value and atom.varies for bound in bounds for atom in bound.atoms())
+
+    def _bounds_of(self, parts: Sequence[tuple[Value, Sequence[int]]]) -> list[Polynomial] | None:
+        """Within these, the masks are true."""
         bounds: list[Polynomial] = []
-        for part, axes in self._conjuncts(mask, self.axes):
+        for part, axes in parts:
             found = self._linear_bounds(part, axes)
             if found is None:  # it may still be the same all along the window, as a gathered row's mask is
                 found = self._if_usable([self.tiles.addresses.opaque(part).renamed(axes) - 1])
@@ -130,8 +143,15 @@ class NestWindow:
             return None
         return None if any(atom.varies or (atom.value and atom.value.shape) for atom in moves.atoms()) else moves
 
+    def element(self, value: Value, axes: Sequence[int], index: Sequence[Term]) -> Term:
+        own = tuple(Coordinate(index[axis]) if axis >= 0 else self.tiles.zero for axis in axes)
+        return self.tiles.get(value, self.tiles.point(), own)
+
     def pointer(self, index: Sequence[Term], moved: Polynomial | int = 0) -> Term:
         assert self.address is not None
+        if not self.has_atoms:
+            assert moved == 0
+            return self.element(self.op.operands[0], self.axes, index).view("ptr")
         base = self.address.part(lambda atom: bool(atom.value and isinstance(atom.value.element, Pointer)))
         offset = evaluate(self.tiles, self.address - base + moved, index) * self.op.operands[0].scalar.size
         return evaluate(self.tiles, base, index).view("ptr").at(offset)

@@ -1,0 +1,62 @@
+"""The ways in which a row avoids its masks give what the masks would."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import tegula
+import tegula.language as tl
+from tegula.runtime.devices import host_arrays_on
+from tests.backends.cpu.elements.test_memory import fenced
+from tests.backends.cpu.running import TARGETS
+from tests.backends.cpu.simulation import device_for
+
+
+@tegula.jit
+def gathered_rows(x, y, indices, m, n, OTHER: tl.constexpr):
+    rows = tl.arange(0, 32)[:, None]
+    columns = tl.arange(0, 96)[None, :]
+    index = tl.load(indices + rows)
+    mask = (index >= 0) & (columns < n)
+    values = tl.load(x + index * n + columns, mask, OTHER)
+    tl.store(y + rows * n + columns, tl.where(mask, values + 1, values), (rows < m) & (columns < n))
+
+
+@pytest.mark.parametrize(("target", "other"), [*((target, 0.0) for target in TARGETS), ("cpu", -0.0)])
+def test_hidden_rows_and_rows_that_end_inside_a_vector(target, other):
+    indices = np.where(np.arange(32) % 3, np.arange(32) % 5, -(1 << 20)).astype(np.int32)
+    for m, n in [(32, 96), (19, 45), (1, 3), (7, 33)]:
+        x = np.arange(5 * n, dtype=np.float32).reshape(5, n)
+        y = fenced(np.ones((m, n), np.float32), at_end=True)
+        with host_arrays_on(device_for(target)):
+            gathered_rows[(1,)](fenced(x, at_end=True), y, indices, m, n, other)
+        expected = np.where(indices[:m, None] >= 0, x[indices[:m] % 5] + 1, np.float32(other))
+        assert_array_equal(y.view(np.int32), expected.view(np.int32))
+
+
+@tegula.jit
+def add_one(x, n):
+    offsets = tl.arange(0, 4)[:, None] * n + tl.arange(0, 64)[None, :]
+    mask = tl.arange(0, 64)[None, :] < n
+    tl.store(x + offsets, tl.load(x + offsets, mask) + 1, mask)
+
+
+def test_an_update_in_place_visits_no_element_twice():
+    x = np.zeros((4, 45), np.float32)
+    add_one[(1,)](x, 45)
+    assert_array_equal(x, 1)
+
+
+@tegula.jit
+def every_third(x, y):
+    index = tl.arange(0, 64)
+    tl.store(y + index, tl.load(x + 3 * index))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i1"])
+def test_a_short_stride_reads_nothing_past_its_last_element(dtype):
+    x = np.arange(190).astype(dtype)
+    y = np.zeros(64, dtype)
+    compiled = every_third[(1,)](fenced(x, at_end=True), y)
+    assert_array_equal(y, x[::3])
+    assert "picked from a span" in compiled.explain()
