@@ -1,7 +1,10 @@
-"""A CPU's convolutions, as products over all the taps and channels."""
+"""A CPU's convolutions: products over all the taps and channels, and depthwise ones of shifted planes."""
 
+import numpy as np
 import pytest
+from numpy.testing import assert_array_equal
 
+from tegula import ops
 from tegula.driver.cpu.device import cpu_device
 from tests.library.convolution.cases import Case
 
@@ -11,6 +14,7 @@ CASES = {
     "groups with padded pixels": Case(2, 8, 4, (7,), (3,), padding=1, groups=8),
     "pixels that no tap reaches": Case(2, 5, 6, (9,), (2,), stride=4, dilation=2, layouts=FIRST),
     "fewer pixels than channels": Case(1, 40, 7, (3, 3), (3, 3), padding=1, layouts=FIRST),
+    "planes": Case(3, 1, 1, (19, 15), (3, 3), padding=(2, 1), dilation=(2, 1), groups=11, layouts=FIRST),
 }
 
 
@@ -26,3 +30,14 @@ def test_threads_share_the_rows_and_the_filters_pixels_in_uneven_parts(threads):
         Case(5, 3, 8, (1501,), (3,), padding=1).check()
     finally:
         cpu_device().processors = None
+
+
+def test_an_infinity_does_not_cross_the_border_of_a_plane():
+    x = np.ones((1, 2, 4, 4), np.float32)
+    x[0, 0, -1, -1] = np.inf
+    y = ops.conv(x, np.ones((2, 1, 3, 3), np.float32), padding=1, groups=2)
+    dw = ops.conv_wgrad(x, np.ones_like(x), (2, 1, 3, 3), padding=1, groups=2)
+    assert_array_equal(np.argwhere(~np.isfinite(y)), [[0, 0, row, column] for row in (2, 3) for column in (2, 3)])
+    assert_array_equal(
+        dw[:, 0], [[[9, 12, 9], [12, np.inf, np.inf], [9, np.inf, np.inf]], np.outer([3, 4, 3], [3, 4, 3])]
+    )

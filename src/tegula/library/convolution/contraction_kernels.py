@@ -7,7 +7,7 @@ contractions.py says how each pass becomes one. An array comes as a pointer and 
 import tegula.language as tl
 from tegula.library.convolution.kernels import divided
 from tegula.library.matmul.kernels import finish
-from tegula.library.planning.kernels import multiply, unravel
+from tegula.library.planning.kernels import multiply, own_corner, unravel
 from tegula.runtime.jit import jit
 
 
@@ -62,7 +62,8 @@ def offsets(index, axes):
 @jit(do_not_specialize=["axes", "line", "lines", "pitch"])
 def pad(x, copy, axes, line, lines, pitch, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """Copies x into the middle of zeros. `axes` and the innermost `line` are (padded size, padding, size, stride)."""
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    top, left = own_corner((line[0],), ROWS, COLUMNS)
+    rows = top + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, COLUMNS)[None, :]
     copy += rows * pitch
     rest = rows
@@ -74,8 +75,9 @@ def pad(x, copy, axes, line, lines, pitch, ROWS: tl.constexpr, COLUMNS: tl.const
         x += (position - padding) * stride
     padded, padding, size, stride = line
     if padded > size:
-        for left in range(0, padded, COLUMNS):
-            tl.store(copy + left + columns, 0, (rows < lines) & (left + columns < padded))
-    for left in range(0, size, COLUMNS):
-        values = tl.load(x + (left + columns) * stride, inside & (left + columns < size))
-        tl.store(copy + padding + left + columns, values, (rows < lines) & (left + columns < size))
+        tl.store(copy + left + columns, 0, (rows < lines) & (left + columns < padded))
+    # The values go over the zeros, from the first of them on. A mask that began with the padding would be slower.
+    columns += tl.maximum(left, padding)
+    has_value = columns < tl.minimum(left + COLUMNS, padding + size)
+    values = tl.load(x + (columns - padding) * stride, inside & has_value)
+    tl.store(copy + columns, values, (rows < lines) & has_value)

@@ -10,13 +10,14 @@ from tegula.library.costs.problems import Choice
 from tegula.library.matmul.planner import add_slices
 from tegula.library.planning.arithmetic import Arithmetic
 from tegula.library.planning.copies import repacked
-from tegula.library.planning.operands import Operand
+from tegula.library.planning.operands import Operand, round_up
 from tegula.library.planning.plans import Plan
-from tegula.runtime.arithmetic import cdiv
+from tegula.runtime.arithmetic import cdiv, next_power_of_2
 from tegula.runtime.config import Config
 
 _MOST_TAPS = 13  # that are unrolled
 _MOST_STEP = 4  # of an unrolled stride or dilation
+_WIDEST_ON_CPU = 256  # channels of a tile
 
 
 class _Run(NamedTuple):
@@ -64,8 +65,10 @@ def _ranked(plan: Plan, geometry: Geometry, image: Operand, side: int, config: A
     unrolls = unrolls and axis.taps <= _MOST_TAPS and max(axis.stride, axis.dilation) <= _MOST_STEP
     lengths = [cdiv(side, cdiv(side, most)) if unrolls else 0 for most in (8, 4)]
     width = min((64, 32, 16), key=lambda each: cdiv(geometry.groups, each) * (each + 4))
-    if not plan.on_gpu:
-        tiles = [(16, width), (64, 16)]
+    if not plan.on_gpu:  # long rows repay finding their addresses, and short runs fit the registers
+        width = round_up(cdiv(geometry.groups, cdiv(geometry.groups, _WIDEST_ON_CPU)), 8)
+        tiles = [(1024 // next_power_of_2(width), width), (64, 16)]
+        lengths.reverse()
     elif channels_last:  # a thread holds 4 channels, or 2
         tiles = [(512 // width, width), (256 // width, width), (1024 // width, width)]
     else:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tegula.ir.types import I32, Shape
-from tegula.library.convolution import contractions, depthwise, kernels, packing
+from tegula.library.convolution import contractions, depthwise, kernels, loops, packing, planes
 from tegula.library.convolution.geometry import Axis, ConvolutionOptions, Geometry, Roles, for_kernels
 from tegula.library.convolution.packing import image_layout
 from tegula.library.convolution.walks import AxisWalk, Walk, to_features, to_image, walk_of
@@ -37,10 +37,10 @@ def plan_convolution(
     arrays = dict(zip(roles, (*plan.inputs[:2], *plan.results), strict=True))
     geometry = geometry_of(*plan.inputs[:2], options)
     geometry, x, w, y = for_kernels(geometry, arrays["image"], arrays["filter"], arrays["features"])
+    if not plan.on_gpu and loops.fits(geometry) and _plan_on_cpu(this, geometry, roles[2], (x, w, y)):
+        return
     if roles[2] == "filter" and geometry.is_depthwise:
         depthwise.plan_filter(*this, geometry, (x, w, y))
-    elif roles[2] == "filter" and contractions.suits(plan, geometry, this.arithmetic):
-        contractions.plan_filter(*this, geometry, (x, w, y))
     elif roles[2] == "filter":
         _plan_filter(this, geometry, x, w, y)
     elif geometry.is_depthwise:
@@ -48,9 +48,6 @@ def plan_convolution(
         depthwise.plan_pass(*this, geometry, (y, w, x) if is_image else (x, w, y), is_image)
     elif stacks := _as_product(this, geometry, (y, w.transposed(), x) if roles[2] == "image" else (x, w, y)):
         plan_stacks(plan, this.arithmetic, stacks, ProductOptions(config=this.config))
-    elif contractions.suits(plan, geometry, this.arithmetic):
-        is_image = roles[2] == "image"
-        contractions.plan_pass(*this, geometry, (y, w.transposed(), x) if is_image else (x, w, y), is_image)
     elif roles[2] == "image":
         y = packing.image_to_slide_over(plan, y, geometry, this.arithmetic)
         _slide(this, geometry, (y, w.transposed(), x), to_image)
@@ -61,6 +58,28 @@ def plan_convolution(
         else:
             x = packing.image_to_slide_over(plan, x, geometry, this.arithmetic)
         _slide(this, geometry, (x, w, y), to_features)
+
+
+def _plan_on_cpu(this: _Pass, geometry: Geometry, role: str, arrays: tuple[Operand, ...]) -> bool:
+    """Whether it has planned the pass. A dot converts narrow types as it reads them, so they gain nothing in place."""
+    x, w, y = arrays
+    is_image = role == "image"
+    if is_image:
+        arrays = y, w.transposed(), x
+    if this.config is None and planes.suits(geometry, x, w, y):
+        if role == "filter":
+            planes.plan_filter(this.plan, this.arithmetic, geometry, arrays)
+        else:
+            planes.plan_pass(this.plan, this.arithmetic, geometry, arrays, is_image)
+    elif geometry.is_depthwise or this.arithmetic.element.size < 4:
+        return False
+    elif role == "filter":
+        contractions.plan_filter(*this, geometry, arrays)
+    elif _as_product(this, geometry, arrays):
+        return False
+    else:
+        contractions.plan_pass(*this, geometry, arrays, is_image)
+    return True
 
 
 def _as_product(this: _Pass, geometry: Geometry, arrays: tuple[Operand, ...]) -> Any:
