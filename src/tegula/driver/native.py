@@ -26,6 +26,7 @@ from typing import Any, TypeAlias
 
 from tegula import cache
 from tegula.backends.artifact import Artifact
+from tegula.driver.cuda.context import sparing_captures
 from tegula.errors import InternalError
 from tegula.locks import parse_python
 
@@ -129,6 +130,7 @@ def _method(function: Native) -> Any:
 
 
 @functools.cache
+@sparing_captures()
 def _addresses_of(entries: tuple[Native, ...]) -> dict[str, int]:
     """Compiles and loads native functions, with all that they call."""
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from tegula.driver.cuda.context import sparing_captures
 from tegula.errors import LaunchError
 from tegula.library.operators import NoOptions, Operator
 from tegula.library.planning import tuning
@@ -104,6 +105,7 @@ def check_one_library(op: Operator, arrays: dict[str, Any]) -> None:
         raise LaunchError(f"{op.name}: {told}. Convert them to one kind.")
 
 
+@sparing_captures()
 def _make_plan(
     op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any], tf32: Tf32
 ) -> tuple[Plan, list[int], bool]:

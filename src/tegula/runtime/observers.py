@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
+from tegula.driver.cuda.context import sparing_captures
 from tegula.locks import ProcessLock
 
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ def observing(observer: Observer, *, all_threads: bool = False) -> Iterator[None
 
 @contextmanager
 def working(kind: str, name: str, **details: Any) -> Iterator[None]:
-    with ExitStack() as stack:
+    with sparing_captures(), ExitStack() as stack:
         for observer in active():
             stack.enter_context(observer.working(kind, name, details))
         yield

@@ -1,10 +1,15 @@
+import gc
+import os
 import time
 import weakref
 
+import numpy as np
 import pytest
 
+import tegula
+import tegula.language as tl
 from tegula.driver import Buffer, Stream
-from tegula.driver.cuda import graphs
+from tegula.driver.cuda import context, graphs
 from tegula.driver.cuda.device import cuda_device
 from tegula.errors import DeviceError
 from tests.driver.recorder import Recorder
@@ -69,3 +74,45 @@ def test_what_is_dropped_during_pytorchs_capture_leaves_it_whole(make):
         x += 1
     graph.replay()
     assert x.tolist() == [1] * 4
+
+
+def collecting_kernel(garbage):
+    """Drops the garbage while it is compiled, as the collector may."""
+
+    @tegula.constexpr_function
+    def collect():
+        garbage.clear()
+        gc.collect(0)
+        return 1
+
+    @tegula.jit
+    def kernel(x):
+        tl.store(x, collect())
+
+    return kernel
+
+
+def test_a_finaliser_that_runs_while_a_kernel_compiles_may_call_the_driver_beside_a_capture(monkeypatch):
+    gpu, statuses = Recorder(), []
+    monkeypatch.setattr(context, "_started", {os.getpid(): gpu.driver})
+    with gpu.context.current():
+        garbage = [Stream(gpu)]
+        address = gpu.context.call("cuMemAlloc", 16)
+        weakref.finalize(garbage[0], lambda: statuses.extend(gpu.driver.cuMemFree(address)))
+        kernel = collecting_kernel(garbage).for_target("cpu")
+        with Stream(gpu) as stream, graphs.captured(gpu, stream.handle, lambda: kernel.compile(np.zeros(1))):
+            assert statuses == [0]
+
+
+@pytest.mark.gpu
+def test_an_old_graph_that_is_collected_while_a_kernel_compiles_leaves_pytorchs_capture_whole():
+    torch = pytest.importorskip("torch")
+    x, graph, garbage = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph(), [torch.cuda.CUDAGraph()]
+    with torch.cuda.graph(garbage[0]):
+        x += 2
+    kernel = collecting_kernel(garbage)
+    with torch.cuda.graph(graph):
+        kernel[(1,)](x)
+    graph.replay()
+    assert not garbage
+    assert x.item() == 1

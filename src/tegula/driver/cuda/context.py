@@ -5,7 +5,7 @@ The primary context is the one that the CUDA runtime uses, so addresses and stre
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from tegula.errors import DeviceError, TegulaError
@@ -37,6 +37,7 @@ _ADVICE = {
         _KERNEL_FAULT,
     ),
 }
+_started: dict[int, Any] = {}  # the driver, by the process that started it: a forked one may not call it
 
 
 def describe_failure(driver: Any, action: str, status: int) -> str:
@@ -64,7 +65,31 @@ def start_driver() -> Any:
         ) from None
     if status:
         raise DeviceError(describe_failure(driver, "starting the NVIDIA driver", status))
+    _started[os.getpid()] = driver
     return driver
+
+
+@contextmanager
+def sparing_captures() -> Iterator[None]:
+    """Lets this thread make calls that belong to no stream, which would else spoil any graph that is being captured.
+
+    Compiling needs it too. It sets off Python's collector, which may free another library's old graph or module.
+    """
+    driver = _started.get(os.getpid())
+    with _relaxed(driver) if driver else nullcontext():
+        yield
+
+
+@contextmanager
+def _relaxed(driver: Any) -> Iterator[None]:
+    status, previous = driver.cuThreadExchangeStreamCaptureMode(
+        driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    )
+    try:
+        yield
+    finally:
+        if not status:
+            driver.cuThreadExchangeStreamCaptureMode(previous)
 
 
 class Context:
@@ -114,14 +139,9 @@ class Context:
 
     @contextmanager
     def beside_capture(self) -> Iterator[None]:
-        """For work that belongs to no stream, such as allocating, which would else spoil any graph being captured."""
-        with self.current():
-            relaxed = self.driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-            previous = self.call("cuThreadExchangeStreamCaptureMode", relaxed)
-            try:
-                yield
-            finally:
-                self.driver.cuThreadExchangeStreamCaptureMode(previous)
+        """For work in this context that belongs to no stream, such as allocating."""
+        with self.current(), _relaxed(self.driver):
+            yield
 
     def release(self, function: str, handle: Any) -> None:
         # After a kernel's fault or a fork every call fails, and a finaliser has nobody to tell.

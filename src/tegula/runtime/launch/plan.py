@@ -98,7 +98,8 @@ class LaunchPlan:
     stream: int | None = None  # if the caller chose one
 
     def ready(self) -> ReadyLaunch:
-        compiled = self.compile()
+        with self.device.beside_capture():  # which also starts the driver, for `sparing_captures`
+            compiled = self.compile()
         arrays = self.arguments.arrays
         sides = sides_of(self.grid(self.named) if callable(self.grid) else self.grid)
         stream = stream_for(self.arguments.views.values(), self.stream)
