@@ -83,7 +83,10 @@ class _Route:
 
         # It cuts its share into parts. `parts` has the bytes of each, in order.
         room = staging.room(op, share.teams, repeated)
-        self.runs = cut(own, share.layout, min(room, _PART_BYTES * tiles.threads // share.teams))
+        # A loop's next products hide a reduction, so there small parts would only add barriers.
+        is_hidden = op.name == "block_reduce" and any(loop.name != "each_program" for loop in tiles.loops)
+        most = room if is_hidden else min(room, _PART_BYTES * tiles.threads // share.teams)
+        self.runs = cut(own, share.layout, most)
         self.parts = [run.part.size for run in self.runs for _ in range(self.bands * math.prod(run.counts))]
 
         # The parts take turns in as many buffers as there is room for.
