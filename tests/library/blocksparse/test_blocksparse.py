@@ -47,7 +47,7 @@ def check_product(layout, block, mode, flags, batch, free, dtype=np.float32, str
     return op, a, b
 
 
-@pytest.mark.parametrize(("mode", "block"), [("dsd", 64), ("dsd", 16), ("sdd", 64)])
+@pytest.mark.parametrize(("mode", "block"), [("dsd", 64), ("dsd", 16), ("sdd", 64), ("sdd", 16)])
 def test_products(backend, mode, block):
     config = tegula.Config({"GROUP": 3}, persistent=True) if block == 64 else None
     op, a, b = check_product(UNEVEN, block, mode, PLAIN, 2, 80, np.float16, config=config)
@@ -77,6 +77,18 @@ def test_hoppers_plans_for_random_layouts_and_strides(monkeypatch):
             layout, block, free = random_layout(rng, 7), rng.choice([16, 32, 64]), rng.choice([7, 40, 300])
             check_product(layout, block, mode, flags, 2, free, np.float16, lambda rng=rng: rng.choice(LAYOUTS))
     assert set(kernel_names(record)) == {"copy", "product_with_sparse", "sampled_product"}
+
+
+@pytest.mark.parametrize(
+    ("mode", "flags"), [("dds", PLAIN), ("dsd", (False, True, False)), ("sdd", (True, False, False))]
+)
+def test_hopper_transposes_an_operand_that_it_would_often_read_in_short_rows(monkeypatch, mode, flags):
+    monkeypatch.setattr("tegula.library.blocksparse.products._READS_FOR_A_LAUNCH", 1)
+    for density, copies in (1, 1), (0.3, 0):
+        layout = np.random.default_rng(0).random((1, 8, 8)) < density
+        with planned_for(H100) as record:
+            check_product(layout, 16, mode, flags, 1, 24, np.float16)
+        assert kernel_names(record).count("copy") == copies
 
 
 def values_and_gradients(function, *arrays):

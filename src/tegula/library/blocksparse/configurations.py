@@ -11,7 +11,6 @@ from tegula.library.costs.engines import (
     CPU,
     F64_MMA,
     FMA,
-    MMA,
     Engine,
     engine_for,
     processors_for,
@@ -25,8 +24,10 @@ from tegula.runtime.arithmetic import cdiv
 WGMMA_ROWS = 64
 _WIDE = (FMA, F64_MMA)  # the engines for full float32 and for float64
 _STRIPS = 256, 128, 64
-_GROUPS = 1, 2, 3, 4, 5
-_BAND_BYTES = 8 << 20  # of the dense operand in a GPU's cache at once, beside the result that passes through it
+_WIDTHS = 64, 128, 256  # of a group of blocks
+_ENOUGH_STAGES = 4
+_BESIDE_A_RING = 2048  # bytes of shared memory
+_BAND_BYTES = 4 << 20  # of the dense operand in a GPU's cache at once, beside the result that passes through it
 
 
 def _most_sums(engine: Engine, problem: Problem) -> int:
@@ -48,8 +49,13 @@ def _timed(
         return clocks(tile, 1, problem, processors), Choice(keywords)
     stage_bytes = (tile.m + tile.n) * tile.k * problem.element.size
     stages = max(2, min(ring_room(processors) // stage_bytes, 6 if engine.has_producer else 3))
+    persistent = engine.has_producer
     # Where several blocks fit on a multiprocessor, they hide each other's starts, and the GPU balances them itself.
-    persistent = engine.has_producer and stages * stage_bytes > ring_room(processors) / 2
+    for blocks in 2, 3:
+        fitting = (processors.shared_bytes // blocks - _BESIDE_A_RING) // stage_bytes
+        if engine.has_producer and fitting >= _ENOUGH_STAGES:
+            stages = min(stages, fitting)
+            persistent = problem.k <= 2 * tile.k  # such programs are little more than their starts
     options = {"num_warps": tile.warps, "num_stages": stages, "persistent": persistent}
     return clocks(tile._replace(stages=stages), 1, problem, processors), Choice(keywords | options)
 
@@ -75,14 +81,10 @@ def ranked_strips(block: int, problem: Problem, dense_depth: int, device: Device
 def ranked_groups(block: int, problem: Problem, lengths: np.ndarray, device: Device) -> list[Choice]:
     """For a sparse result, whose rows have `lengths` blocks. Larger groups read less, but more of them are short."""
     engine = engine_for(device, problem)
-    if engine.has_producer and block < WGMMA_ROWS:
-        engine = MMA
     depth = min(_depth(engine, problem), 1 << (max(problem.k, 16) - 1).bit_length())
-    warps = 2 if block == 16 else 4
-    if block == 128 or (engine in _WIDE and block == 64):
-        warps = 8
+    warps = 8 if block == 128 or (engine in _WIDE and block == 64) else 4
     timed = []
-    for group in _GROUPS[:1] if engine is CPU else _GROUPS:
+    for group in [1] if engine is CPU else [width // block for width in _WIDTHS if width >= block]:
         if group == 1 or group * block * block <= _most_sums(engine, problem):
             programs = int(cdiv(lengths, group).sum())
             # Programs read the same rows and columns again and again, as windows do.

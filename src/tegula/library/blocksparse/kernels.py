@@ -33,6 +33,7 @@ def product_with_sparse(
         in_dense += (place * BLOCK + depth, strip * STRIP)[::order]
         a, b = (read(sparse_tiles, in_sparse), read(dense_tiles, in_dense))[::order]
         total = tl.dot(a, b, total, PRECISION, out_dtype=SUM)
+    strip = tl.minimum(tl.maximum(strip, 0), c_layout[0][2:][::order][1] // STRIP)
     corner = (batch, tl.maximum(head, 0)) + (line * BLOCK, strip * STRIP)[::order]
     write(tiles(c, c_layout, *total.shape), corner, total)
 
@@ -42,27 +43,33 @@ def sampled_product(
     a, b, c, groups, a_layout, b_layout, c_layout,
     BLOCK: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr, SUM: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """c = the stored blocks of a b, on a grid of (groups, batches). A group's blocks share their tiles of a.
+    """c = the stored blocks of a b, on a grid of (groups, batches).
 
-    The columns that fill a short group lie past the end of b, so they cost no traffic.
+    A group's blocks lie in one row. They share their tiles of a, and those of b go side by side into one wide dot.
     """
-    group = record(groups, tl.program_id(0), 3 + GROUP)
+    group = groups + tl.program_id(0) * (2 + 2 * GROUP)
+    head, row, *columns = record(group, 0, 2 + GROUP)
     batch = tl.program_id(1)
-    head, row, first = group[:3]
-    columns = group[3:]
-    in_a, in_b = broadcast((batch, head), a_layout[0]), broadcast((batch, head), b_layout[0])
-    a_tiles, b_tiles = tiles(a, a_layout, BLOCK, BLOCK_K), tiles(b, b_layout, BLOCK_K, BLOCK)
-    totals = (tl.zeros((BLOCK, BLOCK), SUM),) * GROUP
+    in_a = broadcast((batch, head), a_layout[0])
+    in_b = broadcast((batch, head), b_layout[0])
+    a_tiles = tiles(a, a_layout, BLOCK, BLOCK_K)
+    b_tiles = tiles(b, b_layout, BLOCK_K, BLOCK)
+    total = tl.zeros((BLOCK, GROUP * BLOCK), SUM)
     for step in range(tl.cdiv(a_layout[0][-1], BLOCK_K)):
-        shared = read(a_tiles, in_a + (row * BLOCK, step * BLOCK_K))
-        added = ()
-        for each in tl.static_range(GROUP):
-            own = read(b_tiles, in_b + (step * BLOCK_K, columns[each] * BLOCK))
-            added += (tl.dot(shared, own, totals[each], PRECISION, out_dtype=SUM),)
-        totals = added
-    for each in tl.static_range(GROUP):
-        if each == 0 or columns[each] * BLOCK < b_layout[0][-1]:
-            write(tiles(c, c_layout, BLOCK, BLOCK), (batch, tl.maximum(first + each, 0), 0, 0), totals[each])
+        depth = step * BLOCK_K
+        shared = read(a_tiles, in_a + (row * BLOCK, depth))
+        wide = b_tiles.load(in_b + (depth, columns[0] * BLOCK))
+        for each in tl.static_range(1, GROUP):
+            wide = tl.cat(wide, b_tiles.load(in_b + (depth, columns[each] * BLOCK)), dim=-1)
+        total = tl.dot(shared, wide.reshape(BLOCK_K, GROUP * BLOCK), total, PRECISION, out_dtype=SUM)
+    if GROUP == 1:
+        write(tiles(c, c_layout, BLOCK, BLOCK), (batch, tl.maximum(tl.load(group + 3), 0), 0, 0), total)
+    else:
+        strides = c_layout[1]
+        indices = tl.load(group + 2 + GROUP + tl.arange(0, GROUP))[None, :, None]
+        within = tl.arange(0, BLOCK)
+        c += batch * strides[0] + within[:, None, None] * strides[2] + within[None, None, :] * strides[3]
+        tl.store(c + indices * strides[1], total.to(c.dtype.element_ty).reshape(BLOCK, GROUP, BLOCK), indices >= 0)
 
 
 @jit

@@ -1,5 +1,6 @@
 """`blocksparse.matmul`: the shape checks, and the plan that brings every mode and transpose to one of two kernels."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,9 @@ from tegula.library.planning.copies import is_worth_repacking, repacked, staged
 from tegula.library.planning.operands import Operand, Result
 from tegula.library.planning.plans import Plan, check_config
 from tegula.runtime.arithmetic import cdiv
+
+_READS_FOR_A_COPY = 8  # of each element
+_READS_FOR_A_LAUNCH = 1 << 24  # elements
 
 
 class SparseOptions(NamedTuple):
@@ -89,13 +93,30 @@ def plan_product(plan: Plan, options: SparseOptions) -> None:
             _plan_lines(plan, options, b, a, into, by_columns=not turn_b, sparse_first=False)
 
 
+def _with_long_rows(plan: Plan, sparsity: Sparsity, dense: Operand, lines: int) -> Operand:
+    """For an operand of whose rows in memory each block reads only its own side, from that many of them.
+
+    TMA takes as long for 32 bytes of a row as for 128, so an operand that is read often is worth transposing first.
+    """
+    has_short_rows = plan.device.target == "sm_90a" and sparsity.block * dense.element.size <= 32
+    reads = sparsity.stored * sparsity.block * lines
+    is_worth_it = has_short_rows and reads >= max(_READS_FOR_A_COPY * math.prod(dense.shape), _READS_FOR_A_LAUNCH)
+    return repacked(plan, dense, not dense.by_columns) if is_worth_it else dense
+
+
 def _plan_sampled(plan: Plan, options: SparseOptions, a: Operand, b: Operand, c: Operand) -> None:
     sparsity = options.sparsity
     arithmetic = arithmetic_of(plan, options.precision)
     problem = Problem([], [], a.shape[3], c.shape[0], arithmetic.element, arithmetic.result, arithmetic.tf32)
-    ranked = ranked_groups(sparsity.block, problem, sparsity.present().sum(2), plan.device)
+    # Short rows are slow to fetch, so an operand that has them had better be the one that a group shares.
+    by_columns = plan.on_gpu and sparsity.block * b.element.size < 128 and not (a.by_columns or b.by_columns)
+    if by_columns:
+        a, b, c = b.transposed(), a.transposed(), c.transposed()
+    if not b.by_columns:
+        b = _with_long_rows(plan, sparsity, b, c.shape[0] * b.shape[2])
+    ranked = ranked_groups(sparsity.block, problem, sparsity.present(by_columns).sum(2), plan.device)
     keywords = plan.pick(ranked, options.config).keywords | arithmetic.keywords | {"BLOCK": sparsity.block}
-    groups = table(plan, sparsity, Sparsity.groups, keywords["GROUP"])
+    groups = table(plan, sparsity, Sparsity.groups, by_columns, keywords["GROUP"])
     grid = groups.shape[0], c.shape[0]
     plan.launch(kernels.sampled_product, grid, (a, b, c, groups), a.layout, b.layout, c.layout, **keywords)
 
@@ -117,6 +138,8 @@ def _plan_lines(
         sparse, dense, c = sparse.transposed(), dense.transposed(), c.transposed()
         sparse_first = False
     batches, heads, held, free = (c if sparse_first else c.transposed()).shape
+    if dense.by_columns == sparse_first:
+        dense = _with_long_rows(plan, sparsity, dense, batches * free)
     mean_depth = block * cdiv(sparsity.stored, max(heads * held // block, 1))
     problem = Problem([held], [free], mean_depth, batches * heads, arithmetic.element, c.element, arithmetic.tf32)
     ranked = ranked_strips(block, problem, dense.shape[2 if sparse_first else 3], plan.device)

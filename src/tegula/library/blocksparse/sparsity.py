@@ -84,18 +84,19 @@ class Sparsity(NamedTuple):
             loads[idlest] += costs[longest]
         return tasks
 
-    def groups(self, size: int) -> np.ndarray:
-        """Each row's blocks, `size` at a time: (head, row, the first one's index, every one's column).
+    def groups(self, transposed: bool, size: int) -> np.ndarray:
+        """Each line's blocks, `size` at a time: (head, line, every one's place along the line, every one's index).
 
-        A short group is filled with the column after the last.
+        A short group is filled with its first place, and the index -1. TMA would take longer over zeros past the edge.
         """
-        present = self.present()
-        heads, rows, columns = present.nonzero()
-        places = (present.cumsum(2)[present] - 1) % size
-        [firsts] = (places == 0).nonzero()
-        members = np.full((len(firsts), size), self.columns)
-        members[(places == 0).cumsum() - 1, places] = columns
-        return np.column_stack([heads[firsts], rows[firsts], firsts, members])
+        present = self.present(transposed)
+        heads, lines, places = present.nonzero()
+        ranks = (present.cumsum(2)[present] - 1) % size
+        [firsts] = (ranks == 0).nonzero()
+        members = np.full((len(firsts), size, 2), -1)
+        members[..., 1] = places[firsts, None]
+        members[(ranks == 0).cumsum() - 1, ranks] = self.entries(transposed)
+        return np.column_stack([heads[firsts], lines[firsts], members[..., 1], members[..., 0]])
 
 
 def sparsity_of(layout: Any, block: Any) -> Sparsity:
