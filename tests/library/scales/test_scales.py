@@ -6,6 +6,7 @@ import torch
 
 import tegula
 from tegula import ops
+from tegula.runtime.observers import recording
 from tests.library.arrays import H100, planned_for
 from tests.library.differentiating import assert_near, compare, normal
 from tests.library.references import scaled
@@ -48,6 +49,21 @@ def test_compiled(backend, kind, dtype):
     check(dtype, KINDS[kind])
 
 
+@pytest.mark.parametrize("backend", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+def test_a_wide_tile_spans_two_scales_and_those_stored_by_columns_wait_in_the_ring(backend):
+    torch.manual_seed(0)
+    a, b = (torch.randint(-2, 3, (rows, 384)).to(FP8) for rows in (144, 304))
+    scale_a = torch.rand(3, 160).T[:144]
+    scale_b = torch.rand(3, 3)
+    config = tegula.Config({"BLOCK_M": 256, "BLOCK_N": 256, "BLOCK_K": 128}, num_warps=8, num_stages=2, num_ctas=2)
+    with recording() as record:
+        found = ops.matmul(a, b.T, scale_a=scale_a, scale_b=scale_b, out_dtype="float32", split_k=1, config=config)
+    assert_near(found, scaled(a.double(), scale_a) @ scaled(b.T.double(), scale_b), 1e-5)
+    if (compiled := record.launches[-1].compiled).target == "sm_90a":
+        assert compiled.explain().count("by a producer") == 3
+        assert "scaled and added in pieces" in compiled.explain()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [FP8, torch.int8], ids=str)
 @pytest.mark.parametrize(
@@ -55,6 +71,7 @@ def test_compiled(backend, kind, dtype):
     [
         *KINDS.values(),
         ((2000, 1024), (1024, 3072), (2000, 8), (8, 24)),
+        ((4096, 1024), (1024, 4096), (4096, 8), (8, 32)),
         ((2000, 1024), (1024, 3001), (2000, 1), (1, 3001)),
         ((8, 8192), (8192, 512), (8, 64), (64, 4)),
     ],

@@ -11,6 +11,14 @@ from tegula.library.planning.plans import Plan
 from tegula.library.scales.blocks import USUAL_BLOCK, Scaling
 
 
+def _works_in_pieces(choice: Choice, problem: Problem, scaling: Scaling) -> bool:
+    """Blocks of 128x256 have no room for a second sum, but Hopper scales fp8 by halves, each with one scale of b."""
+    keywords = choice.keywords
+    is_wide = (keywords["BLOCK_M"], keywords["BLOCK_N"]) == (128 * keywords.get("num_ctas", 0), 256)
+    columns = scaling.b and scaling.b.blocks[-2]
+    return is_wide and problem.has_two_sums and not problem.ragged and columns in (None, USUAL_BLOCK)
+
+
 def choose(plan: Plan, problem: Problem, scaling: Scaling, config: Any, slices: int | None) -> Choice:
     """`plan.choose`, among the tiles that suit the scales."""
     if scaling.kind == "element":  # which are then multiplied in full precision
@@ -18,7 +26,8 @@ def choose(plan: Plan, problem: Problem, scaling: Scaling, config: Any, slices: 
     if scaling.kind != "step":
         return plan.choose(problem, config, slices)
     candidates = []
-    for each in ranked(problem._replace(scaled_steps=True), plan.device, slices):
+    in_pieces = [each for each in ranked(problem, plan.device, slices, 1) if _works_in_pieces(each, problem, scaling)]
+    for each in in_pieces + ranked(problem._replace(scaled_steps=True), plan.device, slices):
         depth = math.gcd(each.keywords["BLOCK_K"], scaling.depth, USUAL_BLOCK)
         candidates.append(each._replace(keywords=each.keywords | {"BLOCK_K": depth}))
     choice = plan.pick(candidates, config)
