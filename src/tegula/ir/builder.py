@@ -124,8 +124,9 @@ class Builder:
     def store(self, pointer: Value, value: Value, mask: Value | None = None, **attributes: Any) -> None:
         self.emit("store", [pointer, mask or self.constant(1, I1, pointer.shape), value], **attributes)
 
-    def block_load(self, block: Block, shape: Shape, padding: str = "zero") -> Value:
-        return self.value("block_load", block.operands, Type(block.base.scalar, shape), padding=padding)
+    def block_load(self, block: Block, shape: Shape, padding: str = "zero", eviction: str = "") -> Value:
+        tile = Type(block.base.scalar, shape)
+        return self.value("block_load", block.operands, tile, padding=padding, eviction=eviction)
 
     def block_store(self, block: Block, tile: Value) -> None:
         self.emit("block_store", [*block.operands, tile])

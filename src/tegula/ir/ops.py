@@ -409,7 +409,7 @@ def _check_array(operands: Sequence[Value], tile: Type) -> None:
     require(tile.element == operands[0].scalar, f"the tile must hold {operands[0].scalar}")
 
 
-@declare("block_load", "*block", effects="read", padding=("zero", "nan"))
+@declare("block_load", "*block", effects="read", padding=("zero", "nan"), eviction=_EVICTION)
 def _block_load(op: Op) -> None:
     """Loads a tile of a Block. Elements outside the array, on either side, are padding. Addresses are 64-bit."""
     check_block(op.operands, op.result.type)

@@ -257,6 +257,7 @@ def _copy(op: Op) -> None:
     effects="read other",
     tile=int,
     padding=("zero", "nan"),
+    eviction=("", "evict_first", "evict_last"),
     tf32=(False, True),
     multicast=(False, True),
     **_PART,

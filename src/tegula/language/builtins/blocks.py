@@ -181,16 +181,17 @@ class tensor_descriptor(_StridedArray):
     def _starts(self, offsets: Any) -> Coordinates:
         return _coordinates(offsets, len(self.shape), "offsets")
 
-    def load(self, offsets: Any) -> tensor:
-        """The block whose first element is at `offsets`."""
+    def load(self, offsets: Any, *, eviction_policy: str = "") -> tensor:
+        """The block whose first element is at `offsets`. The policy is a hint for a GPU's L2, where TMA serves."""
+        eviction = choice("eviction_policy", eviction_policy, ("", "evict_first", "evict_last"))
         emit = builder()
         block = self._block(self._starts(offsets))
         if not isinstance(self.pads_with_nan, tensor):
-            return tensor(emit.block_load(block, self.block_shape, self._padding(self.padding)))
+            return tensor(emit.block_load(block, self.block_shape, self._padding(self.padding), eviction))
         arms = Region(), Region()
         for arm, padding in zip(arms, ("nan", "zero"), strict=True):
             with emit.inside(arm):
-                arm.results = [emit.block_load(block, self.block_shape, self._padding(padding))]
+                arm.results = [emit.block_load(block, self.block_shape, self._padding(padding), eviction)]
         return tensor(*emit.branch(self.pads_with_nan.handle, *arms))
 
     def store(self, offsets: Any, value: Any) -> None:

@@ -56,7 +56,9 @@ def choose_transfers(kernel: Kernel, target: Target, notes: Notes) -> None:
             builder.block_store(block, builder.reshape(op.operands[-1], array.tile))
             kept.add(builder.region.ops[-1])
             return []
-        tile = builder.block_load(block, array.tile, op.attributes.get("padding", "zero"))
+        # The policy of a load through pointers is meant for L1, which TMA does not use.
+        attributes = op.attributes if op.name == "block_load" else {}
+        tile = builder.block_load(block, array.tile, **attributes)
         kept.add(builder.region.ops[-1])
         return [builder.reshape(tile, op.result.shape)]
 

@@ -18,6 +18,9 @@ from tegula.ir.ops import Block
 from tegula.ir.types import I64
 from tegula.passes.analysis.aliasing import writes
 
+# What `createpolicy.fractional` gives for the whole of an access.
+_POLICIES = {"evict_first": 0x12F0 << 48, "evict_last": 0x14F0 << 48}
+
 
 @dataclass
 class Transfers:
@@ -75,6 +78,11 @@ class Transfers:
             instruction += ".multicast::cluster"
             operands += ", %2"
             inputs.append(f'"h"((u16){(1 << blocks) - 1})')
+        if eviction := op["eviction"]:
+            name += f"_{eviction}"
+            instruction += ".L2::cache_hint"
+            operands += f", %{len(inputs)}"
+            inputs.append(f'"l"({_POLICIES[eviction]:#x}ull)')
         self._wrapper(name, rank, "u32 to, u32 barrier", f"{instruction} {operands}", inputs)
         self.boxes(op, tile, (ZERO,) * rank, lambda map, to, at: f"{name}({map}, {to}, {barrier}, {at});", blocks)
 
