@@ -67,6 +67,25 @@ def test_tma_feeds_wgmma_in_a_persistent_cluster_with_no_spills(name):
     assert "st.global" not in ptx
 
 
+def test_odd_rows_are_stored_in_place_while_tma_loads():
+    call = lambda: ops.matmul(unset(4096, 768), unset(50257, 768).T)  # noqa: E731
+    compiled, broken_guards = compiled_product(call)
+    assert not broken_guards
+    for words in "load: TMA", "store: 2 bytes at a time", " 0 bytes spilled":
+        assert words in compiled.explain()
+
+
+def test_weights_that_are_read_once_leave_l2_first():
+    compiled, _ = compiled_product(lambda: ops.matmul(unset(16, 8192), unset(8192, 8192)))
+    loads = [line for line in compiled.asm["ptx"].splitlines() if "cp.async.bulk.tensor.2d.shared" in line]
+    assert {"L2::cache_hint" in line for line in loads} == {False, True}
+
+
+def test_a_copy_to_odd_rows_passes_whole_vectors_through_shared_memory():
+    compiled, _ = compiled_product(lambda: ops.matmul(unset(4096, 4096), unset(4095, 4096).T), "copy")
+    assert "st.shared.v4" in compiled.asm["ptx"]
+
+
 def test_an_experts_rows_leave_through_tma_during_the_next_program():
     a, b, ends = unset(16384, 1000), unset(8, 1000, 2040), unset(8, dtype=np.int32)
     compiled, broken_guards = compiled_product(lambda: ops.grouped_matmul(a, b, ends))

@@ -172,7 +172,18 @@ def test_rows_that_tma_cannot_reach_are_repacked(backend):
     a, b = small_integers(259, 257, dtype=np.float16), small_integers(257, 261, dtype=np.float16)
     with recording() as record:
         assert_array_equal(ops.matmul(a, b, split_k=1), exact(a, b))
-    assert kernel_names(record) == (["copy", "copy", "product", "copy"] if backend.is_cuda else ["product"])
+    assert kernel_names(record) == (["copy", "copy", "product"] if backend.is_cuda else ["product"])
+
+
+@pytest.mark.parametrize(("dtype", "n"), [(np.float16, 64), (np.float16, 45), (np.float32, 24)])
+def test_a_cluster_shares_a_long_k_in_one_launch(backend, dtype, n):
+    a, b = small_integers(12, 1560, dtype=dtype), small_integers(n, 1560, dtype=dtype).T
+    bias = small_integers(n, dtype=dtype)
+    with recording() as record:
+        assert_array_equal(ops.matmul(a, b, bias=bias, activation="relu"), np.maximum(exact(a, b) + bias, 0))
+    if backend.target == "sm_90a":
+        [launch] = record.launches
+        assert "blocks share the trips" in launch.compiled.explain()
 
 
 def test_an_aligned_16_bit_product_takes_one_launch_and_no_memory():

@@ -25,9 +25,9 @@ def _with_slices(tiles: Any, engine: Engine, problem: Problem, processors: Proce
     """Rows of a tile and its number of slices: one, and as many as just fill the processors."""
     tile = Tile(*tiles.T)
     high, wide = programs(tile, problem)
-    steps = np.maximum(cdiv(problem.k, tile.k * tile.deep), 1)
+    steps = np.maximum(cdiv(problem.k, tile.k), 1)
     # Small slices wait for memory, whether or not a cluster shares their loads.
-    may_slice = (tile.down * tile.across == 1) | (tile.m * tile.n > _SMALL_TILE)
+    may_slice = (tile.blocks == 1) | (tile.m * tile.n > _SMALL_TILE)
     rows = [np.column_stack([tiles, np.ones_like(steps)])]
     earlier = 1
     for fill in engine.fills:
@@ -45,6 +45,8 @@ def _choice(tile: Tile, slices: int, engine: Engine, problem: Problem, is_lone: 
     # One wave has no next program to hide a store in. Slices gain from letting the kernel that adds them get ready.
     has_more = not is_one_wave or slices > 1 or problem.ragged or problem.scattered
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "num_ctas": tile.blocks}
+    if problem.odd_operands:
+        return Choice(keywords | options | {"num_stages": 3, "persistent": False}, slices)
     if tile.deep > 1:
         return Choice(keywords | options | {"SHARES_K": True, "persistent": False}, slices)
     return Choice(keywords | options | {"persistent": engine.has_producer and is_lone and has_more}, slices)

@@ -74,10 +74,12 @@ _NARROWEST = 96  # columns of a narrow sum. Under that, shared memory cannot kee
 _WIDEST = 256  # columns of an instruction
 _MOST_STAGES = 12
 _MOST_FOR_LATE_STORES = 128 * 288  # elements. A larger sum leaves no registers in which a store could wait
+_MOST_FOR_OWN_STORES = {1: 32 * 32, 4: 192 * 64, 8: 192 * 128}  # by warps. More would spill
+_MOST_FOR_OWN_LOADS = 128 * 64
 # Where K is too short to fill a deep ring, several of these share a multiprocessor and hide each other's starts.
 _SHALLOW_TILES = _TINY, Tile(32, 32, 32, 1, 2), Tile(64, 64, 32, 4, 2), Tile(64, 64, 64, 4, 3), Tile(128, 64, 64, 4, 3)
 _SHORT_K_BYTES = 1024
-_MOST_EXCHANGED = 128 * 256  # elements of a sum that shared memory holds
+_MOST_EXCHANGED = 64 * 64  # elements of a sum. Larger tiles gain more from sharing their loads
 
 
 def engine_for(device: Device, problem: Problem) -> Engine:
@@ -162,6 +164,10 @@ def _suits(tile: Tile, problem: Problem, engine: Engine, processors: Processors)
         return False  # its two sums would not fit in the registers
     if engine is not WGMMA:
         return True
+    if problem.odd_operands:  # only other blocks on its multiprocessor can hide a block's loads
+        return tile.blocks == 1 and tile.m * tile.n <= _MOST_FOR_OWN_LOADS
+    if problem.odd_result and tile.m * tile.n > _MOST_FOR_OWN_STORES.get(tile.warps, 0):
+        return False
     if problem.scattered:  # narrow windows arrive more slowly than their bytes would say
         return not problem.windowed or tile.n >= 128 or max(problem.ns) <= 128
     # How many clusters of four a GPU holds differs from chip to chip. Over several waves they lost up to 10% by that.
@@ -183,7 +189,8 @@ def _sharing_k(tiles: Sequence[Tile], problem: Problem, processors: Processors) 
             continue
         count = cdiv(problem.ms[0], tile.m) * cdiv(problem.ns[0], tile.n) * problem.batches
         for deep in 2, 4, 8:
-            if count * deep <= 8 * processors.number and tile.k * deep * 2 <= problem.k:
+            divides = tile.m % (8 * deep) == 0 or tile.n % (8 * deep) == 0  # each block finishes whole groups of 8
+            if divides and count * deep <= 8 * processors.number and tile.k * deep * 2 <= problem.k:
                 yield tile._replace(deep=deep)
 
 
@@ -195,6 +202,12 @@ def tiles_for(engine: Engine, device: Device, problem: Problem) -> list[Tile]:
         tiles = list(fine_tiles(problem.element, problem.a.along_k, problem.b.along_k, problem.has_two_sums))
         is_plain = problem.element.size > 1 and not (problem.windowed or problem.ragged or problem.scaled_steps)
         if is_plain and problem.k * problem.element.size <= _SHORT_K_BYTES:
-            tiles += _for_type(_SHALLOW_TILES, engine, processors)
+            # One warp suits tiny matrices. Down a tall one, it keeps too few of TMA's loads in flight.
+            fewest_warps = 1 if problem.batches > 1 or problem.odd_operands else 4
+            tiles += _for_type([tile for tile in _SHALLOW_TILES if tile.warps >= fewest_warps], engine, processors)
     tiles = [tile for tile in tiles if _suits(tile, problem, engine, processors)]
-    return tiles + list(_sharing_k(tiles, problem, processors)) if problem.may_share_k else tiles
+    return (
+        tiles + list(_sharing_k(tiles, problem, processors))
+        if problem.may_share_k and device.target == "sm_90a"
+        else tiles
+    )

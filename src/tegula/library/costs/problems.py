@@ -40,6 +40,13 @@ class Problem(NamedTuple):
     ragged: bool = False  # whether `ms` only stand for sizes that the device alone knows
     scaled_steps: bool = False  # whether each step has a sum of its own, which its scales multiply
     may_share_k: bool = False  # whether the kernel can share its steps among the blocks of a cluster
+    odd_result: bool = False  # whether threads store a plain product's rows, which TMA cannot
+    odd_operands: bool = False  # whether threads load, in a few steps, rows that TMA cannot
+
+    @property
+    def work(self) -> int:
+        """In multiply-adds."""
+        return self.batches * sum(self.ms) * sum(self.ns) * self.k
 
     @property
     def has_two_sums(self) -> bool:

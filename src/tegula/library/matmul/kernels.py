@@ -28,11 +28,13 @@ def product(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
     SUM: tl.constexpr, PRECISION: tl.constexpr, ACTIVATION: tl.constexpr,
     SHARES_K: tl.constexpr = False, SCATTERS: tl.constexpr = False,
+    EVICT_A: tl.constexpr = "", EVICT_B: tl.constexpr = "",
 ):  # fmt: skip
     """c = activation(a b + bias), on a grid of (tiles, batches, slices of K).
 
     With `slice_steps`, each slice takes that many steps along K, and c has a leading axis for their partial sums.
     With SHARES_K, the blocks of a cluster share those steps. With `lines`, a and b are float32 in parts.
+    SCATTERS is for a c whose rows TMA cannot store.
     """
     m, n = c_layout[0][-2:]
     k = a_layout[0][-1]
@@ -54,7 +56,7 @@ def product(
         a_corner = broadcast(batch, a_layout[0]) + (top, step * BLOCK_K)
         b_corner = broadcast(batch, b_layout[0]) + (step * BLOCK_K, left)
         if lines is None:
-            total = multiply(read(a_tiles, a_corner), read(b_tiles, b_corner), total, PRECISION)
+            total = multiply(read(a_tiles, a_corner, EVICT_A), read(b_tiles, b_corner, EVICT_B), total, PRECISION)
         else:
             a_parts = read(a_tiles, (0,) + a_corner), read(a_tiles, (1,) + a_corner)
             b_parts = read(b_tiles, (0,) + b_corner), read(b_tiles, (1,) + b_corner)
@@ -65,7 +67,7 @@ def product(
             total = unscale(total, size, lines, lines_layouts, batch + (top, left))
 
     total = finish(total, c, bias, bias_layout, batch + (top, left), ACTIVATION)
-    if SCATTERS:
+    if SCATTERS:  # `minimum` hides the tile's alignment. A guard for TMA would fail, and cost the loads theirs too
         scatter(c, c_layout, place + (top, tl.minimum(left, n - 1)), total)
     else:
         write(tiles(c, c_layout, BLOCK_M, BLOCK_N), place + (top, left), total)

@@ -11,15 +11,23 @@ from tegula.library.matmul import kernels
 from tegula.library.matmul.shapes import ProductOptions, as_stacks
 from tegula.library.parts.planner import in_parts
 from tegula.library.planning.arithmetic import Arithmetic, arithmetic_of
-from tegula.library.planning.copies import is_worth_repacking, launch_by_tiles, padded, repacked, staged
+from tegula.library.planning.copies import is_storable, is_worth_repacking, launch_by_tiles, padded, repacked, staged
 from tegula.library.planning.operands import Operand, merge_axes
 from tegula.library.planning.plans import Plan
 from tegula.runtime.arithmetic import cdiv
 from tegula.runtime.config import Config
 
 _REUSED = 16  # times that an element must be used for a copy of it to pay
-_REUSED_FOR_PARTS = 128
-_WORTH_PARTS = 1 << 29  # multiply-adds
+# Under both of these, threads load odd rows in less time than a copy takes.
+_SHORT_K = 128
+_WORTH_REPACKING_SHORT_K = 1 << 29  # multiply-adds
+# From both of these, larger tiles save more than a copy of a result with odd rows costs.
+_LONG_K = 3072
+_WORTH_STAGING = 1 << 33
+# The multiply-adds that parts must save for each element that is cut, and for the further launches.
+_REUSED_FOR_PARTS = 90
+_WORTH_PARTS = 1 << 27
+_STREAMED_BYTES = 4 << 20  # of an operand, from which its place in L2 matters
 _MOST_REPAIRED = 64 * 64  # elements of a tile, since a single one holds up the whole op
 
 
@@ -31,39 +39,64 @@ def plan_stacks(plan: Plan, arithmetic: Arithmetic, arrays: tuple[Any, Any, Any,
     """`arrays` are a, b, the result and any bias, as stacks of matrices with the same batch axes."""
     a, b, c, bias = _simplified(*arrays, plan.on_gpu)
     *batch, m, n = c.shape
-    batches = math.prod(batch)
-    problem = Problem([m], [n], a.shape[-1], batches, arithmetic.element, arithmetic.result, arithmetic.tf32)
+    problem = Problem([m], [n], a.shape[-1], math.prod(batch), arithmetic.element, arithmetic.result, arithmetic.tf32)
     problem = problem._replace(narrow=arithmetic.narrow)
-    repacks = is_worth_repacking(plan, batches * m * n * problem.k)
-    lines = None
     if gains_from_parts(plan, problem, options.config):
         left, rows = in_parts(plan, a)
         right, columns = in_parts(plan, b.transposed())
-        right = right.transposed()
-        lines = rows, columns
         problem = problem._replace(in_parts=True)
-    else:
-        left, right = readable(plan, a, b, arithmetic) if repacks else (a, b)
-    problem = problem._replace(k=left.shape[-1], a=storage_of(left, is_first=True), b=storage_of(right, is_first=False))
+        _plan_sums(plan, arithmetic, problem, (left, right.transposed(), c, bias, (rows, columns)), options)
+        _plan_repair(plan, problem, (a, b, c, bias), options.activation)
+        return
+    is_short = problem.k <= _SHORT_K and problem.work < _WORTH_REPACKING_SHORT_K and problem.element.size > 1
+    if is_worth_repacking(plan, problem.work) and not is_short:
+        a, b = readable(plan, a, b, arithmetic)
+    _plan_sums(plan, arithmetic, problem, (a, b, c, bias, None), options)
 
+
+def _plan_sums(plan: Plan, arithmetic: Arithmetic, problem: Problem, arrays: Any, options: ProductOptions) -> None:
+    """The product's own kernel, on a and b as it reads them, and whatever brings its sums into the result."""
+    a, b, c, bias, lines = arrays
+    stages = plan.on_gpu and problem.k >= _LONG_K and problem.work >= _WORTH_STAGING
+    odd_operands = plan.on_gpu and problem.k <= _SHORT_K and not (a.whole_vectors and b.whole_vectors)
+    problem = problem._replace(
+        k=a.shape[-1],
+        a=storage_of(a, is_first=True),
+        b=storage_of(b, is_first=False),
+        may_share_k=not (lines or odd_operands or options.split_k or isinstance(options.config, Config)),
+        odd_result=plan.on_gpu and not (is_storable(c) or stages),
+        odd_operands=odd_operands,
+    )
     keywords, slices = plan.choose(problem, options.config, most_slices(options.split_k))
     steps = cdiv(problem.k, keywords["BLOCK_K"])
     slice_steps = max(cdiv(steps, slices), 1)
     slices = cdiv(steps, slice_steps)  # none is left empty
     keywords = keywords | arithmetic.keywords
+    if plan.on_gpu and not lines:
+        keywords["EVICT_A"] = _eviction(a, problem.batches, c.shape[-1] <= keywords["BLOCK_N"])
+        keywords["EVICT_B"] = _eviction(b, problem.batches, c.shape[-2] <= keywords["BLOCK_M"])
     if slices > 1:
         partials = padded(plan, "the partial sums", (slices, *c.shape), arithmetic.sum)
-        sliced = left, right, partials, None, lines
-        _launch(plan, kernels.product, sliced, (batches, slices), slice_steps, ACTIVATION=None, **keywords)
+        sliced = a, b, partials, None, lines
+        _launch(plan, kernels.product, sliced, (problem.batches, slices), slice_steps, ACTIVATION=None, **keywords)
         add_slices(plan, partials, c, bias, options.activation, lines)
-    else:
-        keywords["ACTIVATION"] = options.activation
-        with staged(plan, c, repacks and problem.k >= _REUSED and not keywords.get("SCATTERS")) as into:
-            _launch(plan, kernels.product, (left, right, into, bias, lines), (batches,), None, **keywords)
-    if problem.in_parts:
-        plain = (choice.keywords for choice in ranked(problem._replace(in_parts=False), plan.device, slices=1))
-        keywords = next(each for each in plain if each["BLOCK_M"] * each["BLOCK_N"] <= _MOST_REPAIRED)
-        _launch(plan, kernels.repair, (a, b, c, bias), (batches,), ACTIVATION=options.activation, **keywords)
+        return
+    keywords |= {"ACTIVATION": options.activation, "SCATTERS": problem.odd_result}
+    with staged(plan, c, stages) as into:
+        _launch(plan, kernels.product, (a, b, into, bias, lines), (problem.batches,), None, **keywords)
+
+
+def _eviction(operand: Operand, batches: int, meets_one_tile: bool) -> str:
+    """A large operand that is read only once should not push out of L2 what would then have to be written back."""
+    is_read_once = meets_one_tile and math.prod(operand.shape[:-2]) == batches
+    is_large = math.prod(operand.shape) * operand.element.size >= _STREAMED_BYTES
+    return "evict_first" if is_read_once and is_large else ""
+
+
+def _plan_repair(plan: Plan, problem: Problem, arrays: Any, activation: str | None) -> None:
+    plain = (choice.keywords for choice in ranked(problem._replace(in_parts=False), plan.device, slices=1))
+    keywords = next(each for each in plain if each["BLOCK_M"] * each["BLOCK_N"] <= _MOST_REPAIRED)
+    _launch(plan, kernels.repair, arrays, (problem.batches,), ACTIVATION=activation, **keywords)
 
 
 def most_slices(split_k: Any) -> int | None:
@@ -84,10 +117,11 @@ def _layouts(arrays: Any) -> Any:
 def gains_from_parts(plan: Plan, problem: Problem, config: Any, copies: int = 0) -> bool:
     """Whether full float32 goes to Hopper's tensor cores. That must pay for cutting it, and for any further copies."""
     plain = problem.element == problem.result == F32 and not problem.tf32 and not isinstance(config, Config)
-    sides = sum(problem.ms), sum(problem.ns), problem.k
-    is_large = problem.batches * math.prod(sides) >= _WORTH_PARTS * (1 + copies // 4)
-    is_reused = min(sides) >= _REUSED_FOR_PARTS * (4 if copies else 1)
-    return plain and is_large and is_reused and plan.device.target == "sm_90a"
+    m = sum(problem.ms)
+    n = sum(problem.ns)
+    elements = (m + n) * problem.k + m * n // 2  # the result is only checked
+    saved = problem.batches * (m * n * problem.k - elements * _REUSED_FOR_PARTS * (2 if copies else 1))
+    return plain and saved >= _WORTH_PARTS * (1 + copies // 2) and plan.device.target == "sm_90a"
 
 
 def readable(plan: Plan, a: Operand, b: Operand, arithmetic: Arithmetic) -> tuple[Operand, Operand]:

@@ -150,7 +150,7 @@ def plan_tiled(plan: Plan, options: TiledOptions) -> None:
         _plan_joined(plan, arithmetic, a, b, c, options.config)
         return
 
-    if repacks := is_worth_repacking(plan, sum(ms) * sum(ns) * sum(ks)):
+    if repacks := is_worth_repacking(plan, problem.work):
         along_k = arithmetic.element.size == 1  # as wgmma reads 8-bit operands
         lefts = _readable(plan, lefts, False if along_k else None)
         rights = _readable(plan, rights, True if along_k else None)

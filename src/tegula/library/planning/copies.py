@@ -14,7 +14,7 @@ from tegula.ir.types import Scalar, Shape
 from tegula.library.planning import kernels
 from tegula.library.planning.operands import Operand, round_up
 from tegula.library.planning.plans import Plan
-from tegula.runtime.arithmetic import cdiv
+from tegula.runtime.arithmetic import cdiv, next_power_of_2
 
 WORTH_REPACKING = 1 << 24  # multiply-adds; a smaller product takes less than the extra launch
 _LINE_BYTES = 128
@@ -39,6 +39,8 @@ def plan_copy(plan: Plan, source: Operand, destination: Operand, offsets: tuple[
         source, destination = source.transposed(), destination.transposed()
     # An unaligned row's piece begins and ends within sectors, which memory is slow to write. So pieces are long.
     columns = 64 if source.by_columns else 1024 if destination.shape[-1] >= 2048 else 256
+    if plan.on_gpu and not source.by_columns:
+        columns = min(columns, max(next_power_of_2(destination.shape[-1]), 32))
     tile = 4096 // columns, columns
     layouts = source.layout, destination.layout
     launch_by_tiles(plan, kernels.copy, destination.shape, tile, (source, destination), *layouts, offsets)
@@ -62,12 +64,15 @@ def is_worth_repacking(plan: Plan, multiply_adds: int) -> bool:
     return plan.on_gpu and multiply_adds >= WORTH_REPACKING
 
 
+def is_storable(result: Operand) -> bool:
+    """By TMA. A store goes on to the next multiple of 16 bytes, so rows must end on one."""
+    return result.whole_vectors and not result.by_columns and result.shape[-1] * result.element.size % 16 == 0
+
+
 @contextmanager
 def staged(plan: Plan, result: Operand, repacks: bool) -> Iterator[Operand]:
     """Where the launches in the block write a result: in place, or with `repacks` in a padded copy if TMA needs one."""
-    # A store goes on to the next multiple of 16 bytes, so rows must end on one.
-    storable = result.whole_vectors and not result.by_columns and result.shape[-1] * result.element.size % 16 == 0
-    if storable or not repacks:
+    if is_storable(result) or not repacks:
         yield result
         return
     copy = padded(plan, f"the padded {result.name.removeprefix('the ')}", result.shape, result.element)

@@ -49,8 +49,8 @@ def tiles(array, layout, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @jit
-def read(descriptor, corner):
-    return descriptor.load(corner).reshape(descriptor.block_shape[-2:])
+def read(descriptor, corner, EVICTION: tl.constexpr = ""):
+    return descriptor.load(corner, eviction_policy=EVICTION).reshape(descriptor.block_shape[-2:])
 
 
 @jit
