@@ -11,6 +11,7 @@ import pytest
 import tegula
 import tegula.language as tl
 from tegula import Config
+from tegula.backends.artifact import CudaLaunch
 from tegula.runtime.tuning.search import best_neighbour, search
 
 SIDES = (16, 32, 64, 128)
@@ -94,12 +95,14 @@ def test_a_restart_follows_the_stored_times_to_the_same_configuration(work):
     assert counts[0][1] < len(configs)
 
 
-def with_neighbours(winner, time, *others, registers=40, programs=4096, ptx="wgmma", kilobytes_of_stage=8):
+def with_neighbours(winner, time, *others, registers=40, programs=4096, ptx="wgmma", kilobytes_of_stage=8, spills=0):
     """The warps and stages that are chosen, and all that were timed."""
 
     def launch_of(config):
         shared_bytes = kilobytes_of_stage * config.num_stages << 10
-        resources = SimpleNamespace(warps=config.num_warps, registers=registers, shared_bytes=shared_bytes)
+        resources = CudaLaunch(
+            32 * config.num_warps, shared_bytes, registers=registers, spilled_bytes=spills, warps=config.num_warps
+        )
         return SimpleNamespace(artifact=SimpleNamespace(cuda=resources), asm={"ptx": ptx}, metadata=config), programs
 
     device = SimpleNamespace(target="sm_90a", processors=132)
@@ -133,6 +136,14 @@ def test_a_long_product_is_tried_with_a_deeper_or_a_shallower_ring(listed, kilob
     winner = Config({}, 4, listed)
     assert with_neighbours(winner, time, kilobytes_of_stage=kilobytes)[0] == (4, fastest)
     assert with_neighbours(winner, lambda _: 0.05, kilobytes_of_stage=kilobytes)[1] == {(4, listed)}
+
+
+@pytest.mark.parametrize(("warps_gain", "timed"), [(True, {(4, 2), (8, 2)}), (False, {(4, 2), (8, 2), (4, 1)})])
+def test_a_winner_that_spills_is_tried_with_other_stages_only_if_more_warps_fail(warps_gain, timed):
+    def time(keywords):
+        return 0.5 if warps_gain and keywords["num_warps"] == 8 else 1
+
+    assert with_neighbours(Config({}, 4, 2), time, registers=255, kilobytes_of_stage=48, spills=200)[1] == timed
 
 
 @pytest.mark.parametrize(("listed_time", "warps"), [(1.05, 4), (1.5, 8)])

@@ -31,6 +31,7 @@ _CLOSE = 1.1  # times the best, which other hints may well make up for
 _WORTH_OTHER_WARPS = 0.04  # milliseconds. A tenth of this, 100,000 times over, pays for a compile
 _WORTH_OTHER_STAGES = 0.1  # which gain less often
 _LIGHT_SHARED_BYTES = 56 << 10  # four blocks still fit
+_REGISTER_FILE = 65536  # of a multiprocessor
 _WARPGROUP = 4
 _WORTH_A_TESTS_COMPILE = 5  # milliseconds
 _HEAVY_REGISTERS = 120  # of a thread, which leave room for few warps on a multiprocessor
@@ -143,14 +144,20 @@ def _climb(winner: Config, tuner: Tuner[Config], candidates: Candidates) -> Conf
     tried = {_hints_of(candidates.launch_of(each)[0]) for each in alike}
     with suppress(Postponed, Untimeable):
         while hints := [each for each in _promising(winner, tuner.time_of(winner), candidates) if each not in tried]:
+            if _spills(winner, candidates):  # such code is slow to compile, and more warps will likely replace it
+                hints = hints[:1]
             tried.update(hints)
             neighbours = [Neighbour(origin_of(winner), *each) for each in hints]
             tuner.measure(neighbours)
             best = min(neighbours, key=tuner.time_of)
-            if tuner.time_of(best) > _CLEAR_GAIN * tuner.time_of(winner) or not candidates.builds(best):
-                break
-            winner = best
+            if tuner.time_of(best) <= _CLEAR_GAIN * tuner.time_of(winner) and candidates.builds(best):
+                winner = best
     return winner
+
+
+def _spills(config: Config, candidates: Candidates) -> bool:
+    resources = candidates.launch_of(config)[0].artifact.cuda
+    return resources is not None and resources.spilled_bytes > 0
 
 
 def _hints_of(compiled: CompiledKernel) -> tuple[int, int]:
@@ -176,7 +183,9 @@ def _promising(config: Config, milliseconds: float, candidates: Candidates) -> I
         yield 2 * warps, stages
     if has_products and milliseconds >= _WORTH_OTHER_STAGES:
         # A shallow ring makes room for more blocks, and a small one may as well be deeper.
-        if resources.shared_bytes > _LIGHT_SHARED_BYTES and stages > 1:
+        # One stage is no ring at all, which cannot pay where the registers hold only one block anyway.
+        fewest = 1 if 2 * resources.registers * resources.threads <= _REGISTER_FILE else 2
+        if resources.shared_bytes > _LIGHT_SHARED_BYTES and stages > fewest:
             yield warps, min(stages - 1, 2)
         if resources.shared_bytes <= _LIGHT_SHARED_BYTES and stages < 3:
             yield warps, stages + 1
