@@ -7,7 +7,6 @@ import os
 import pickle
 import threading
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -360,30 +359,30 @@ def test_arguments_that_share_a_storage_need_no_second_compile(function, monkeyp
     assert_close(y, expected_y)
 
 
-def test_a_worker_is_asked_once_for_the_native_functions():
-    jobs = []
+def test_threads_compile_until_the_workers_have_started(monkeypatch):
+    def function(x):
+        return x.exp().sum(1), x.t().cumsum(1)
 
-    class Compiler:
-        def triton(self, name):
-            return name
+    compilers = set()
+    compile_here = triton.compile
 
-        def use_process_pool(self):
-            return True
+    def compile_and_note(*arguments, **keywords):
+        compilers.add(threading.current_thread())
+        return compile_here(*arguments, **keywords)
 
-        @staticmethod
-        def process_pool():
-            return SimpleNamespace(submit=jobs.append)
-
-    inductor_compiles.change_pool(SimpleNamespace(AsyncCompile=Compiler))
-    assert [Compiler().triton(name) for name in "ab"] == ["a", "b"]
-    (job,) = jobs
-    pickle.loads(pickle.dumps(job))()
+    monkeypatch.setattr(triton, "compile", compile_and_note)
+    monkeypatch.setattr(AsyncCompile, "use_process_pool", classmethod(lambda _: False))
+    x = randn(4, 8)
+    with config.patch(compile_threads=2):
+        assert_close(torch.compile(function)(x), function(x))
+    assert compilers and threading.current_thread() not in compilers
 
 
-def test_a_workers_collector_leaves_what_it_inherits_alone():
+def test_a_worker_leaves_the_heap_that_it_inherits_alone_and_compiles_native_functions():
     pool = SubprocPool(1)
     try:
         assert pool.submit(gc.get_freeze_count).result() > 100_000
+        assert pool.submit(inductor_compiles._compile_native_functions).result() is None
     finally:
         pool.shutdown()
     assert gc.get_freeze_count() < 100_000

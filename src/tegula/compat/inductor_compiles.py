@@ -2,11 +2,14 @@
 
 Inductor hands each kernel to a worker process, goes on with the graph, and then waits for them all. Left to itself,
 
-- a worker compiles the candidates of its kernel one after another, though NVRTC needs no GIL;
+- the main thread compiles the kernels itself until the workers have started, which takes seconds;
+- a worker compiles the candidates of its kernel one after another;
 - the main thread compiles the smaller blocks of a reduction, which Triton cannot choose without a GPU;
 - the main thread compiles each candidate again at its first launch, if two arguments turn out to share a storage;
 - the main thread compiles Tegula's native functions at the second launch, when the workers are idle;
 - a template is written to one file for the workers and to another for the main thread, and each is compiled.
+
+NVRTC and LLVM run without the GIL, so threads can do much of what workers do.
 """
 
 import contextvars
@@ -24,6 +27,7 @@ from typing import Any
 from tegula.compat.compiler import SHARES_STORAGE
 from tegula.errors import DeviceError
 from tegula.language.source import SourceFunction
+from tegula.runtime.devices import is_set
 
 
 def change_tuner(module: ModuleType) -> None:
@@ -63,12 +67,12 @@ def change_tuner(module: ModuleType) -> None:
 
 
 @contextmanager
-def _replaced(tuner: Any, method: str, stand_in: Callable[..., Any]) -> Iterator[None]:
-    setattr(tuner, method, stand_in)
+def _replaced(owner: Any, method: str, stand_in: Callable[..., Any]) -> Iterator[None]:
+    setattr(owner, method, stand_in)
     try:
         yield
     finally:
-        delattr(tuner, method)
+        delattr(owner, method)
 
 
 def _allowed_threads() -> int:
@@ -124,19 +128,44 @@ def _owner_of(buffer: str, graph: Any) -> str:
 
 def change_pool(module: ModuleType) -> None:
     compile_kernel = module.AsyncCompile.triton
+    native_jobs: list[Any] = []
 
-    @cache
-    def ask_for_native_functions() -> None:
-        # Nobody waits for the job. If it fails or comes late, the second launch compiles them as usual.
-        module.AsyncCompile.process_pool().submit(_compile_native_functions)
+    def compile_on_a_thread(compiler: Any, name: str, source: str, *arguments: Any, **keywords: Any) -> Any:
+        tuner = module._load_triton_kernel_from_source(name, source)
+        job = _threads(os.getpid()).submit(contextvars.copy_context().run, _precompile_once, tuner)
 
-    def compile_kernel_and_its_launch(compiler: Any, *arguments: Any, **keywords: Any) -> Any:
-        kernel = compile_kernel(compiler, *arguments, **keywords)
-        if compiler.use_process_pool():
-            ask_for_native_functions()
-        return kernel
+        def finish() -> Any:
+            """Inductor finds the same tuner, and has only its code to load."""
+            job.result()
+            with _replaced(compiler, "use_process_pool", lambda: False):
+                return compile_kernel(compiler, name, source, *arguments, **keywords)
 
-    module.AsyncCompile.triton = compile_kernel_and_its_launch
+        return module.LambdaFuture(finish, job)
+
+    def compile_aside(compiler: Any, kernel_name: str, source_code: str, *arguments: Any, **keywords: Any) -> Any:
+        if _allowed_threads() < 2 or is_set("TRITON_INTERPRET", "0") or module.CompiledTritonKernels.get(source_code):
+            return compile_kernel(compiler, kernel_name, source_code, *arguments, **keywords)
+        has_workers = compiler.use_process_pool()
+        start = compile_kernel if has_workers else compile_on_a_thread
+        future = start(compiler, kernel_name, source_code, *arguments, **keywords)
+        if not native_jobs:  # if the job fails, the second launch compiles them as usual
+            pool = compiler.process_pool() if has_workers else _threads(os.getpid())
+            native_jobs.append(pool.submit(_compile_native_functions))
+        return future
+
+    module.AsyncCompile.triton = compile_aside
+
+
+@cache
+def _threads(process: int) -> ThreadPoolExecutor:
+    """A forked child has none of its parent's."""
+    return ThreadPoolExecutor(_allowed_threads(), "tegula-compile")
+
+
+def _precompile_once(tuner: Any) -> None:
+    with tuner.lock:  # two graphs may ask for one kernel
+        if not tuner.compile_results:
+            tuner.precompile(warm_cache_only=True)
 
 
 def _compile_native_functions() -> None:

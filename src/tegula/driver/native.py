@@ -28,7 +28,7 @@ from tegula import cache
 from tegula.backends.artifact import Artifact
 from tegula.driver.cuda.context import sparing_captures
 from tegula.errors import InternalError
-from tegula.locks import parse_python
+from tegula.locks import Once, parse_python
 
 Word: TypeAlias = Any
 Native: TypeAlias = Callable[..., Word]
@@ -45,6 +45,8 @@ _MOST_INLINED_STATEMENTS = 5
 _ARITHMETIC = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.BitAnd: "and", ast.BitOr: "or"}
 _ARITHMETIC |= {ast.LShift: "shl", ast.RShift: "ashr"}
 _COMPARISONS = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "slt", ast.LtE: "sle", ast.Gt: "sgt", ast.GtE: "sge"}
+
+_addresses = Once()  # by the entries that are compiled together
 
 python: Word = object()
 room: Word = object()
@@ -126,10 +128,10 @@ def _method(function: Native) -> Any:
     flags = _METH_FASTCALL | (_METH_KEYWORDS if function.__code__.co_argcount > 3 else 0)
     # The functions that a module lists share their callees, which are then compiled only once.
     entries = function.__globals__.get("NATIVE_ENTRIES", (function,))
-    return _immortal(words([_word_for(_immortal(name)), _addresses_of(entries)[symbol_of(function)], flags, 0]))
+    addresses = _addresses.get(entries, functools.partial(_addresses_of, entries))
+    return _immortal(words([_word_for(_immortal(name)), addresses[symbol_of(function)], flags, 0]))
 
 
-@functools.cache
 @sparing_captures()
 def _addresses_of(entries: tuple[Native, ...]) -> dict[str, int]:
     """Compiles and loads native functions, with all that they call."""
