@@ -132,8 +132,9 @@ class Function:
         instruction = "load volatile" if volatile else "load"
         return self.effect(kind, lanes, f"{instruction} {type_text(kind, lanes)}, {pointer}, align 1")
 
-    def store(self, term: Term, pointer: Term) -> None:
-        self.write(f"store {term}, {pointer}, align 1")
+    def store(self, term: Term, pointer: Term, volatile: bool = False) -> None:
+        instruction = "store volatile" if volatile else "store"
+        self.write(f"{instruction} {term}, {pointer}, align 1")
 
     def prefetch(self, pointer: Term, level: int = 2) -> None:
         flags = (0, 4 - level, 1)  # for reading, how close to keep it, and as data

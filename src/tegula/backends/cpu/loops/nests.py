@@ -11,6 +11,7 @@ from tegula.backends.cpu.loops.streams import Streams
 from tegula.backends.cpu.loops.sweeps import Sweep, may_read_zeros
 from tegula.backends.cpu.loops.tiles import Coordinate, Index, Point, Tiles
 from tegula.backends.cpu.loops.windows import NestWindow
+from tegula.backends.cpu.machine import CACHE_LINE
 from tegula.ir.nodes import Op, Value
 
 # Runs an op's combining function on what came earlier and what came later.
@@ -67,7 +68,14 @@ class Nest:
         self.totals = {op: _variables(tiles, op.operands, self.sweep.lanes) for op in along}
 
     def emit(self, execute: Callable[[Op, Point], None], streams: Streams) -> None:
+        origin = [self.tiles.zero.first] * len(self.sweep.shape)
+        distances = {window.op: streams.ahead(window, origin) for window in self.sweep.runs}
+
         def body(point: Point) -> None:
+            for op, pointer in point.runs.items():
+                if distance := distances[op]:
+                    for offset in range(0, point.lanes * op.operands[0].scalar.size, CACHE_LINE):
+                        pointer.code.prefetch(pointer.at(distance).at(offset))
             pending: list[tuple[Value, Coordinate, Term]] = []
             place = self.tiles.position(point.index, self.sweep.shape)
             streams.prefetch(self.step, place.first, point.lanes)

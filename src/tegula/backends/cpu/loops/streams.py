@@ -4,6 +4,8 @@ A softmax loads, then computes, then stores, so the memory system and the vector
 access's next row is prefetched from another nest: the one with the most math functions, or else the one that follows.
 Where that row will be is guessed from how far the access moved last time, so it serves programs and loop iterations
 alike, and a wrong guess costs nothing but the prefetch.
+
+The processor does not foresee a matrix of short rows either. So each access to one prefetches its own next tile.
 """
 
 import math
@@ -12,10 +14,13 @@ from collections.abc import Sequence
 from tegula.backends.cpu.code import Term, Variable
 from tegula.backends.cpu.loops.schedule import NestStep
 from tegula.backends.cpu.loops.tiles import Tiles
+from tegula.backends.cpu.loops.windows import NestWindow
 from tegula.backends.cpu.machine import CACHE_LINE
-from tegula.ir.nodes import Op
+from tegula.ir.nodes import Op, Value
 
 _SHORT = 1 << 14  # bytes of a row that the first cache can take early
+_SHORT_RUN = 1024  # bytes
+_FEW_ROWS = 8
 _LONGEST = 1 << 16  # elements. Longer rows would push each other out of the cache.
 
 
@@ -34,6 +39,22 @@ class Streams:
                 if host and op.name in ("load", "store") and _moves(tiles, op):
                     self._hosted.setdefault(host, []).append(op)
                     self._places[op] = (tiles.code.lasting("i64"), tiles.code.lasting("i64"))
+
+    def ahead(self, window: NestWindow, origin: Sequence[Term]) -> Term | None:
+        """How many bytes from here the next tile of short rows will lie."""
+        op = window.op
+        pointer = op.operands[0]
+        [axis] = window.along
+        size = pointer.scalar.size
+        is_short = CACHE_LINE // 2 <= pointer.shape[axis] * size <= _SHORT_RUN
+        is_matrix = _FEW_ROWS * pointer.shape[axis] <= math.prod(pointer.shape) <= _LONGEST
+        if not (is_short and is_matrix and _depends_on_place(window.tiles, op)) or _is_loaded(pointer):
+            return None
+        last = window.tiles.code.lasting("i64")
+        address = window.pointer(origin).bits
+        distance = address - last.get()
+        last.set(address)
+        return distance
 
     def record(self, op: Op, pointer: Term) -> None:
         if op in self._places:
@@ -56,6 +77,25 @@ def _moves(tiles: Tiles, op: Op) -> bool:
     pointer = op.operands[0]
     if tiles.addresses.stride(pointer, pointer.shape.index(max(pointer.shape))) != 1:
         return False
+    return _depends_on_place(tiles, op)
+
+
+def _depends_on_place(tiles: Tiles, op: Op) -> bool:
+    pointer = op.operands[0]
     return any(
         atom.value and atom.value not in tiles.parameters for atom in tiles.addresses.usual_form(pointer).atoms()
     )
+
+
+def _is_loaded(value: Value) -> bool:
+    """Whether it is made from what was read from memory, and so may move by any distance."""
+    pending = [value]
+    seen = {value}
+    while pending:
+        op = pending.pop().op
+        if op and op.name in ("load", "atomic"):
+            return True
+        unseen = set(op.operands if op else ()) - seen
+        seen |= unseen
+        pending += unseen
+    return False

@@ -168,7 +168,8 @@ class Tiles:
         pointer = self.pointer(buffer).at(first, term.kind)
         if live.number != 1:  # the memory is this thread's own, so writing back what was there is as good as a mask
             term = live.select(term, self.code.load(pointer, term.kind, point.lanes))
-        self.code.store(term, pointer)
+        # LLVM would make a masked store of a choice between a new value and the old one. AMD's are very slow.
+        self.code.store(term, pointer, volatile=True)
 
     # Global memory
 
