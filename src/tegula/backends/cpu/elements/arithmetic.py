@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tegula.backends.cpu.code import BITS, Term
 from tegula.backends.cpu.elements import special, vector_math
-from tegula.backends.cpu.elements.conversions import cast, kind_of, narrow, widen
+from tegula.backends.cpu.elements.conversions import cast, kind_of, narrow, narrow_result, widen
 from tegula.ir.nodes import Op
 from tegula.ir.types import Scalar
 
@@ -36,7 +36,8 @@ def elementwise(op: Op, terms: Sequence[Term], fuse: bool) -> Term:
         case "math":
             return _function(op["function"], terms, element)
     if element.is_float:
-        return narrow(_real(op, widen(first, element), widen(terms[1], element), fuse), element)
+        result = _real(op, widen(first, element), widen(terms[1], element), fuse)
+        return narrow_result(result, element) if op.name in ("add", "sub", "mul") else narrow(result, element)
     return integer_arithmetic(op.name, first, terms[1], element.is_signed)
 
 

@@ -73,6 +73,11 @@ def widen(term: Term, element: Element) -> Term:
     return (unsigned | sign).view("float")
 
 
+def narrow_result(term: Term, element: Element) -> Term:
+    """For the result of arithmetic on that element. A NaN then has no bits below a bfloat16's for rounding to carry."""
+    return _drop_bits(term.bits, 16, "nearest").resize("i16") if element == BF16 else narrow(term, element)
+
+
 def narrow(term: Term, element: Element, rounding: str = "nearest") -> Term:
     """A float32 or a float64 as a float that is no wider. Anything else stays as it is."""
     if not element.is_float or term.kind == kind_of(element):
