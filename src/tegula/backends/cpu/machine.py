@@ -14,6 +14,7 @@ from functools import cache
 from tegula.errors import CompilationError, DeviceError
 
 CACHE_LINE = 64  # bytes
+CACHE_WAY = 4096  # Addresses that are so far apart share a set of the first cache
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ from tegula.backends.cpu.loops.sweeps import rounded_up
 
 _CHUNKS = (16, 32, 64)  # steps along K between prefetches
 _MOST_LINES = 4  # that are prefetched at once. More would stall the loads behind them
+_WAYS = 8
+_MANY_COLUMNS = 256
 _ROWS_AHEAD = 32
 _SIGN_BITS = 0x80808080
 
@@ -56,6 +58,11 @@ class BlockedProduct(PanelProduct):
     def stops_at_edge(self) -> bool:
         """Whether it reads no element of A that is not needed, so that even a tile at an edge is read in place."""
         return self.instruction.depth == 1
+
+    @property
+    def crowds_the_cache(self) -> bool:
+        # A set has eight ways on most processors without AVX-512, and B streams through it too.
+        return self.machine.vector_bytes < 64 and (self.n >= _MANY_COLUMNS or self.rows >= _WAYS)
 
     def read_of_a(self, extent: NeededSides) -> Sequence[Term]:
         return (covering(extent.m, 1, self.m), extent.k) if self.stops_at_edge else ()

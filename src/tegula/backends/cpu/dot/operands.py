@@ -16,6 +16,7 @@ from tegula.backends.cpu.loops.scratch import ScratchArray
 from tegula.backends.cpu.loops.sweeps import Sweep, power_of_two_within
 from tegula.backends.cpu.loops.tiles import Coordinate, Point, Tiles
 from tegula.backends.cpu.loops.windows import NestWindow, evaluate, holds
+from tegula.backends.cpu.machine import CACHE_WAY
 from tegula.ir.nodes import Op, Value
 from tegula.ir.types import Scalar
 from tegula.passes.analysis.forms import source_axes
@@ -121,8 +122,11 @@ class Multiplicand:
         self.treatment += " in scratch memory"
         return Rows(self.tiles.pointer(buffer), code.constant(length * element.size))
 
-    def runs(self, corner: Sequence[Term], element: Scalar, read: Sequence[Term] = ()) -> Rows:
-        """A part's runs, which are copied only if they must be. `read` may limit the rows and columns that count."""
+    def runs(self, corner: Sequence[Term], element: Scalar, read: Sequence[Term] = (), apart: bool = False) -> Rows:
+        """A part's runs, which are copied only if they must be. `read` may limit the rows and columns that count.
+
+        With `apart`, they are also copied if they would all share the same sets of the first cache.
+        """
         tiles = self.tiles
         window = self.window
         if not self.may_stay(element):
@@ -137,10 +141,13 @@ class Multiplicand:
         assert unit is not None and step is not None
         bounds = [*(window.bounds or ()), *window.wraps, unit - 1, -unit + 1]
         plain = holds(tiles, bounds, corner, (*self.shape[:-2], *read) if read else self.shape, self.sides)
+        stride = evaluate(tiles, step) * element.size
+        if apart:
+            plain &= (stride % CACHE_WAY).differs(0)
         copied = self.copy(corner, element, ~plain, read)
         self.treatment = "read in place, except at an edge"
         first = plain.select(window.pointer(corner), copied.first)
-        return Rows(first, plain.select(evaluate(tiles, step) * element.size, copied.stride))
+        return Rows(first, plain.select(stride, copied.stride))
 
     def stream(self, corner: Sequence[Term], loop: Op | None = None) -> UpcomingRows | None:
         """Where a part lies in global memory, now or in the loop's next iteration."""

@@ -35,7 +35,9 @@ def as_rows(a: Multiplicand, corner: Sequence[Term], product: Product, extent: N
     square = _square_side(product, product.m)
     read = product.read_of_a(extent)
     if not (a.lies_by_columns and square):
-        return a.copy(corner, instruction.factor) if dense and a.load else a.runs(corner, instruction.factor, read)
+        if dense and a.load:
+            return a.copy(corner, instruction.factor)
+        return a.runs(corner, instruction.factor, read, apart=product.crowds_the_cache)
     a.read_by_columns()
     read = _in_squares(read, a, square)
     size = product.m * product.words * product.size

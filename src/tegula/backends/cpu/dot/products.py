@@ -10,9 +10,7 @@ from tegula.backends.cpu.dot.instructions import Instruction
 from tegula.backends.cpu.dot.prefetching import UpcomingRows, ceiling
 from tegula.backends.cpu.elements.conversions import kind_of
 from tegula.backends.cpu.loops.sweeps import rounded_up
-from tegula.backends.cpu.machine import Machine
-
-_HALF_A_WAY = 2048  # bytes. Addresses twice as far apart share a set of the first cache
+from tegula.backends.cpu.machine import CACHE_WAY, Machine
 
 
 class Rows(NamedTuple):
@@ -107,6 +105,11 @@ class Product(ABC):
         depth = rounded_up(extent.k, step * self.instruction.depth)
         return depth // self.instruction.depth if depth.number is None else depth.like(self.words)
 
+    @property
+    def crowds_the_cache(self) -> bool:
+        """Whether rows of A that share their sets in the first cache lose more time than a copy of them takes."""
+        return False
+
     def read_of_a(self, extent: NeededSides) -> Sequence[Term]:
         """How many rows and columns of A it reads. It is empty if they may be all."""
         return ()
@@ -152,7 +155,7 @@ class PanelProduct(Product):
     def panel_stride(self) -> int:
         """In words. Packing writes to all panels at once, and a spare row keeps them out of one set of the cache."""
         words = self.words * self.panel
-        return words + self.panel if words * self.size % _HALF_A_WAY == 0 else words
+        return words + self.panel if words * self.size % (CACHE_WAY // 2) == 0 else words
 
     @property
     def packed_bytes(self) -> int:

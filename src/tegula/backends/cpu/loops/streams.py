@@ -5,7 +5,7 @@ access's next row is prefetched from another nest: the one with the most math fu
 Where that row will be is guessed from how far the access moved last time, so it serves programs and loop iterations
 alike, and a wrong guess costs nothing but the prefetch.
 
-The processor does not foresee a matrix of short rows either. So each access to one prefetches its own next tile.
+The processor does not foresee short rows that lie far apart either. So such an access prefetches its own next tile.
 """
 
 import math
@@ -20,7 +20,7 @@ from tegula.ir.nodes import Op, Value
 
 _SHORT = 1 << 14  # bytes of a row that the first cache can take early
 _SHORT_RUN = 1024  # bytes
-_FEW_ROWS = 8
+_ROWS_AHEAD = 8  # at least, so that they arrive in time
 _LONGEST = 1 << 16  # elements. Longer rows would push each other out of the cache.
 
 
@@ -41,20 +41,22 @@ class Streams:
                     self._places[op] = (tiles.code.lasting("i64"), tiles.code.lasting("i64"))
 
     def ahead(self, window: NestWindow, origin: Sequence[Term]) -> Term | None:
-        """How many bytes from here the next tile of short rows will lie."""
+        """How many bytes from here a later tile of short rows will lie."""
         op = window.op
         pointer = op.operands[0]
         [axis] = window.along
         size = pointer.scalar.size
         is_short = CACHE_LINE // 2 <= pointer.shape[axis] * size <= _SHORT_RUN
-        is_matrix = _FEW_ROWS * pointer.shape[axis] <= math.prod(pointer.shape) <= _LONGEST
-        if not (is_short and is_matrix and _depends_on_place(window.tiles, op)) or _is_loaded(pointer):
+        if not is_short or op in self._places or math.prod(pointer.shape) > _LONGEST:
+            return None
+        if not _depends_on_place(window.tiles, op) or _is_loaded(pointer):
             return None
         last = window.tiles.code.lasting("i64")
         address = window.pointer(origin).bits
         distance = address - last.get()
         last.set(address)
-        return distance
+        rows = math.prod(pointer.shape) // pointer.shape[axis]
+        return distance * max(_ROWS_AHEAD // rows, 1)
 
     def record(self, op: Op, pointer: Term) -> None:
         if op in self._places:
