@@ -12,7 +12,7 @@ FIRST = ("first",) * 3
 CASES = {
     "a stem": Case(2, 3, 20, (13, 9), (5, 3), stride=2, padding=(2, 1)),
     "groups with padded pixels": Case(2, 8, 4, (7,), (3,), padding=1, groups=8),
-    "pixels that no tap reaches": Case(2, 5, 6, (9,), (2,), stride=4, dilation=2, layouts=FIRST),
+    "pixels that no tap reaches": Case(2, 5, 6, (39,), (2,), stride=4, padding=1, dilation=2, layouts=FIRST),
     "fewer pixels than channels": Case(1, 40, 7, (3, 3), (3, 3), padding=1, layouts=FIRST),
     "planes": Case(3, 1, 1, (19, 15), (3, 3), padding=(2, 1), dilation=(2, 1), groups=11, layouts=FIRST),
 }

@@ -81,3 +81,20 @@ def pad(x, copy, axes, line, lines, pitch, ROWS: tl.constexpr, COLUMNS: tl.const
     has_value = columns < tl.minimum(left + COLUMNS, padding + size)
     values = tl.load(x + (columns - padding) * stride, inside & has_value)
     tl.store(copy + columns, values, (rows < lines) & has_value)
+
+
+@jit(do_not_specialize=["plane_axes", "x_axes", "copy_axes", "planes", "area", "pitch", "origin"])
+def pad_planes(
+    x, copy, plane_axes, x_axes, copy_axes, planes, area, pitch, origin, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """The same for channels-first images with short lines. Each plane's pixels are scattered over its zeros."""
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, COLUMNS)[None, :]
+    x += offsets(rows, plane_axes)
+    copy += rows * pitch
+    for left in range(0, pitch, COLUMNS):
+        tl.store(copy + left + columns, 0, (rows < planes) & (left + columns < pitch))
+    for left in range(0, area, COLUMNS):
+        inside = (rows < planes) & (left + columns < area)
+        values = tl.load(x + offsets(left + columns, x_axes), inside)
+        tl.store(copy + origin + offsets(left + columns, copy_axes), values, inside)

@@ -10,18 +10,17 @@ A CPU's dot reads such a matrix in place, whatever the order of its axes, so no 
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from tegula.library.convolution import contraction_kernels as kernels
 from tegula.library.convolution.geometry import Geometry
-from tegula.library.convolution.loops import Contraction, Loop, View, axes_of, contractions_of, known, size_of
+from tegula.library.convolution.loops import Contraction, Loop, View, axes_of, contractions_of, merged_axes_of, size_of
 from tegula.library.convolution.packing import with_channels_last
 from tegula.library.costs import cpu
 from tegula.library.costs.problems import Choice, Problem
 from tegula.library.matmul.planner import add_slices
 from tegula.library.planning.arithmetic import Arithmetic
-from tegula.library.planning.operands import Operand, merge_axes
+from tegula.library.planning.operands import Operand
 from tegula.library.planning.plans import Plan
 from tegula.runtime.arithmetic import cdiv
 
@@ -91,14 +90,6 @@ def _ranked(plan: Plan, arithmetic: Arithmetic, product: Contraction, slices: in
     return cpu.ranked(problem, plan.device, slices)
 
 
-def _axes(loops: Sequence[Loop], array: str, merges: bool) -> tuple[tuple[int, Any], ...]:
-    """An array's (size, stride) pairs. They become one if they can, which shows the compiler a plain matrix."""
-    pairs = axes_of(loops, array)
-    sizes, strides = zip(*([pair for pair in pairs if pair[0] > 1] or [(1, 1)]), strict=True)
-    merged, [steps] = merge_axes(sizes, [strides])
-    return ((merged[0], known(steps[0])),) if merges and len(merged) == 1 else pairs
-
-
 def _launch(
     plan: Plan, arithmetic: Arithmetic, product: Contraction, arrays: tuple[Any, ...], choice: Choice,
     merges: bool = True,
@@ -108,7 +99,7 @@ def _launch(
     batches, m, k, n = map(size_of, product[:4])
 
     def view(array: str, outer: list[Loop], rows: list[Loop], columns: list[Loop]) -> View:
-        sides = (_axes(loops, array, merges or len(loops) == 1) for loops in (rows, columns))
+        sides = ((merged_axes_of if merges or len(loops) == 1 else axes_of)(loops, array) for loops in (rows, columns))
         return View(product.starts["abc".index(array)], axes_of(outer, array), *sides)
 
     views = (

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import tegula.language as tl
 from tegula.library.convolution import contraction_kernels as kernels
 from tegula.library.convolution.geometry import Axis, Geometry
-from tegula.library.planning.operands import Operand
+from tegula.library.planning.operands import Operand, merge_axes
 from tegula.library.planning.plans import Plan
 from tegula.runtime.arithmetic import cdiv
 
@@ -20,6 +20,7 @@ _MOST_GROWTH = 64  # of an image by its padding
 _LONGEST_SIDE = 1 << 30  # of a product, whose indices are divided in 32 bits
 _SET_BYTES = 256  # Pixels that are a multiple of this apart compete for a few sets of the cache
 _LINE_BYTES = 64
+_SHORT_LINE = 16  # elements, which are quicker to scatter than to copy as a line
 
 
 class Loop(NamedTuple):
@@ -36,12 +37,21 @@ def size_of(loops: Sequence[Loop]) -> int:
 
 
 def axes_of(loops: Sequence[Loop], array: str) -> tuple[tuple[int, int], ...]:
+    """An array's (size, stride) pairs."""
     return tuple((max(loop.size, 1), getattr(loop, array)) for loop in loops)
 
 
-def known(stride: int) -> Any:
+def _known(stride: int) -> Any:
     """The kernels are compiled again only for another stride of 1."""
     return tl.constexpr(1) if stride == 1 else stride
+
+
+def merged_axes_of(loops: Sequence[Loop], array: str) -> tuple[tuple[int, Any], ...]:
+    """They become one if they can, which shows the compiler a plain matrix."""
+    pairs = axes_of(loops, array)
+    sizes, strides = zip(*([pair for pair in pairs if pair[0] > 1] or [(1, 1)]), strict=True)
+    merged, [steps] = merge_axes(sizes, [strides])
+    return ((merged[0], _known(steps[0])),) if len(merged) == 1 else pairs
 
 
 def _is_one_run(loops: Sequence[Loop]) -> bool:
@@ -126,6 +136,20 @@ def _padded(plan: Plan, image: Operand, phases: Sequence[Sequence[Phase]]) -> tu
         shape[axis] = before[axis] + max([shape[axis], *(phase.reach[1] + 1 for phase in own)])
     if tuple(shape) == image.shape:
         return image, 0
+    is_plane = abs(image.strides[-2]) < abs(image.strides[-1])
+    if is_plane and shape[-2] < _SHORT_LINE:
+        copy = _padded_planes(plan, image, shape, before)
+    else:
+        copy = _padded_lines(plan, image, shape, before)
+    return copy, _offset(before, copy)
+
+
+def _offset(index: Sequence[int], array: Operand) -> int:
+    return sum(at * stride for at, stride in zip(index, array.strides, strict=True))
+
+
+def _padded_lines(plan: Plan, image: Operand, shape: list[int], before: list[int]) -> Operand:
+    """The copy has its axes in the same order."""
     order = sorted(range(len(shape)), key=lambda axis: (shape[axis] > 1, -abs(image.strides[axis])))
     *outer, line = [(shape[axis], before[axis], image.shape[axis], image.strides[axis]) for axis in order]
     pitch = line[0]
@@ -139,12 +163,23 @@ def _padded(plan: Plan, image: Operand, phases: Sequence[Sequence[Phase]]) -> tu
         pitch = line[0]
     lines = math.prod(each[0] for each in outer)
     rows, columns = (32, 256) if line[0] <= 512 else (4, 2048)
-    sizes = tuple(outer), (*line[:3], known(line[3])), lines, pitch
+    sizes = tuple(outer), (*line[:3], _known(line[3])), lines, pitch
     plan.launch(
         kernels.pad, (cdiv(lines, rows) * cdiv(line[0], columns),), (image, stored), *sizes, ROWS=rows, COLUMNS=columns
     )
-    copy = stored.viewed(shape, [stored.strides[order.index(axis)] for axis in range(len(shape))])
-    return copy, sum(padding * stride for padding, stride in zip(before, copy.strides, strict=True))
+    return stored.viewed(shape, [stored.strides[order.index(axis)] for axis in range(len(shape))])
+
+
+def _padded_planes(plan: Plan, image: Operand, shape: list[int], before: list[int]) -> Operand:
+    copy = plan.allocate(
+        f"the copy of {image.name}", shape, image.element, (0, len(shape) - 1, *range(1, len(shape) - 1))
+    )
+    batch, *pixels, channels = map(Loop, image.shape, image.strides, copy.strides)
+    planes = batch.size * channels.size
+    axes = axes_of([batch, channels], "a"), merged_axes_of(pixels, "a"), axes_of(pixels, "b")
+    sizes = planes, size_of(pixels), channels.b, _offset(before, copy)
+    plan.launch(kernels.pad_planes, (cdiv(planes, 32),), (image, copy), *axes, *sizes, ROWS=32, COLUMNS=64)
+    return copy
 
 
 def _contraction(phase: Sequence[Phase], origin: int, source: Operand, w: Operand, result: Operand) -> Contraction:

@@ -24,7 +24,7 @@ class _Overheads(NamedTuple):
     speed: int  # multiply-adds in a clock
 
 
-_ON_VECTORS = _Overheads(rows=12, columns=5, step=4, store=16, speed=24)
+_ON_VECTORS = _Overheads(rows=16, columns=5, step=4, store=16, speed=24)
 _ON_AMX = _Overheads(rows=64, columns=48, step=32, store=128, speed=256)
 
 # In clocks
@@ -39,7 +39,7 @@ _RESULTS = ((512, 256), (256, 256), (512, 128), (128, 256), (128, 128), (64, 128
 _NARROW = (4, 8, 16, 24, 32, 48)  # columns that fill whole registers
 _PACKED_BYTES = 128 << 10  # of B, which must share the second cache with the sums
 _DEEPEST = 256
-_FEWEST_STEPS = 4  # of a slice
+_FEWEST_STEPS = 2  # of a slice
 _LONGEST_RUN = 4096  # elements
 _THIN_SUMS = 8192  # which pass through the first cache for every few rows of B
 
