@@ -7,6 +7,7 @@ the first cache while all of B streams past them from the second.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tegula.backends.cpu.code import Function, Term, Variable
 from tegula.backends.cpu.dot.prefetching import Prefetcher, ceiling
@@ -28,8 +29,15 @@ _CHUNKS = (16, 32, 64)  # steps along K between prefetches
 _MOST_LINES = 4  # that are prefetched at once. More would stall the loads behind them
 _WAYS = 8
 _MANY_COLUMNS = 256
+_MINOR_SHARE = 8
 _ROWS_AHEAD = 32
 _SIGN_BITS = 0x80808080
+
+
+class _Block(NamedTuple):
+    sums: Sums
+    lines: Sequence[Term]  # of A
+    panel: Term
 
 
 @dataclass(frozen=True)
@@ -76,22 +84,30 @@ class BlockedProduct(PanelProduct):
     def write(self, code: Function, given: DotArguments) -> None:
         down = even_spans(self.m, self.rows)
         across = spans(self.n, self.panel)
-        steps = count_blocks(down) * count_blocks(across) * self.words
+        # A few rows that are left over get a plain loop, which takes less time to compile.
+        main = [(start, stop, rows) for start, stop, rows in down if _MINOR_SHARE * (stop - start) > self.m]
+        steps = count_blocks(main) * count_blocks(across) * self.words
         chunk = self._chunk(steps, sum(stream.rows * stream.row_lines for stream in given.ahead))
         prefetcher = Prefetcher(code, given.ahead, steps // chunk)
-        for top, rows in blocks(down, given.extent.m):
-            numbers = [top + row for row in range(rows)]
-            if given.extent.m.number is None:
-                numbers = [number.at_most(given.extent.m - 1) for number in numbers]
-            lines = [given.a.at(number) for number in numbers]
-            # Neither the processor nor the caller can tell where the rows of a table lead.
-            is_table = isinstance(given.a, Tables)
-            later = given.a.at((top + _ROWS_AHEAD).at_most(given.extent.m - 1)) if is_table else None
-            starts = [self._start_of_sums(line) for line in lines]
-            for left, columns in blocks(across, given.extent.n):
-                sums = Sums(self, starts, columns)
-                self._multiply(sums, given, lines, later, self.panel_from(given.b, left), chunk, prefetcher)
-                sums.store(top * self.n + left, given.addend, given.adds, given.c)
+        for span in down:
+            for top, rows in blocks([span], given.extent.m):
+                lines = [self._line(given, top + row) for row in range(rows)]
+                # Neither the processor nor the caller can tell where the rows of a table lead.
+                later = self._line(given, top + _ROWS_AHEAD, is_inside=False) if isinstance(given.a, Tables) else None
+                starts = [self._start_of_sums(line) for line in lines]
+                for left, columns in blocks(across, given.extent.n):
+                    block = _Block(Sums(self, starts, columns), lines, self.panel_from(given.b, left))
+                    done = self._unrolled(given, block, later, chunk, prefetcher) if span in main else top.like(0)
+                    words = self.needed_words(given.extent, 1)
+                    if span not in main or (self.stops_at_edge and words.number is None and self.together > 1):
+                        with code.loop(done, words) as word:
+                            self._add_products(given, block, word, 0)
+                    block.sums.store(top * self.n + left, given.addend, given.adds, given.c)
+
+    def _line(self, given: DotArguments, row: Term, is_inside: bool = True) -> Term:
+        """The last row that is needed stands in for those after it."""
+        needed = given.extent.m
+        return given.a.at(row if is_inside and needed.number else row.at_most(needed - 1))
 
     def _chunk(self, steps: int, lines: int) -> int:
         """Long ones have the least overhead, but gather the lines into bursts."""
@@ -111,29 +127,26 @@ class BlockedProduct(PanelProduct):
             excess.set(self.instruction.multiply_add(excess.get(), words.padded(self.lanes), offsets))
         return -excess.get().sum()
 
-    def _multiply(
-        self, sums: Sums, given: DotArguments, lines: Sequence[Term], later: Term | None, panel: Term, chunk: int,
-        prefetcher: Prefetcher,
-    ) -> None:  # fmt: skip
-        code = panel.code
-        word = self.instruction.word
-        depth = given.extent.k
-        has_rest = self.stops_at_edge and depth.number is None and self.together > 1
-        words = depth & -self.together if has_rest else self.needed_words(given.extent, self.together)
-
-        def add_products(first: Term, step: int) -> None:
-            row = panel.at(first * self.panel, word).at(step * self.panel, word)
-            b = [code.load(row.at(column, word), word, self.lanes) for column in sums.starts]
-            sums.add_products(given.a.words(lines, first, step, word), b)
-
+    def _unrolled(
+        self, given: DotArguments, block: _Block, later: Term | None, chunk: int, prefetcher: Prefetcher
+    ) -> Term:
+        """It gives the words that it has done. At an edge, it may leave the last few."""
+        code = block.panel.code
+        words = self.needed_words(given.extent, 1 if self.stops_at_edge else self.together)
+        if words.number is None:
+            words &= -self.together
         with code.loop(0, rounded_up(words, chunk), chunk) as start:
             prefetcher.step()
             stop = start + chunk
             with code.loop(start, stop if words.number else stop.at_most(words), self.together) as first:
                 if later:
-                    code.prefetch(given.a.words([later], first, 0, word)[0])
+                    code.prefetch(given.a.words([later], first, 0, self.instruction.word)[0])
                 for step in range(self.together):
-                    add_products(first, step)
-        if has_rest:
-            with code.loop(words, depth) as first:
-                add_products(first, 0)
+                    self._add_products(given, block, first, step)
+        return words
+
+    def _add_products(self, given: DotArguments, block: _Block, first: Term, step: int) -> None:
+        word = self.instruction.word
+        row = block.panel.at(first * self.panel, word).at(step * self.panel, word)
+        b = [row.code.load(row.at(column, word), word, self.lanes) for column in block.sums.starts]
+        block.sums.add_products(given.a.words(block.lines, first, step, word), b)

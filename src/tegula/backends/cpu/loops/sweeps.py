@@ -66,6 +66,8 @@ class Sweep:
         self.needed = [*map(tiles.code.constant, shape[: len(shape) - len(needed)]), *needed]
         self.axis = tiles.scheduler.innermost(shape) if axis is None else axis
         self.lanes = lanes or lanes_for(shape[self.axis], tiles.code.machine.lanes)
+        # One register at a time halves the code with masks.
+        self.edge_lanes = min(self.lanes, tiles.code.machine.lanes)
         self.windows = windows if self.lanes > 1 else ()
         self.runs: list[NestWindow] = []  # the accesses that are consecutive in the plain part
         self.bounds: list[Polynomial] = []
@@ -108,7 +110,7 @@ class Sweep:
             starts[window.op] = shown[window].select(starts[window.op], _ZEROS(code).pointer)
         with code.loop(0, split, self.lanes) as first:
             column = first.at_most(plain - self.lanes) if overlaps else first
-            point = self._point(row, column, tiles.true)
+            point = self._point(row, column, self.lanes, tiles.true)
             point.runs = {op: start.at(column * op.operands[0].scalar.size) for op, start in starts.items()}
             point.unmasked = {window.op for window in hiding}
             for window, mask in shown.items():
@@ -116,9 +118,10 @@ class Sweep:
                 point.known[window.op.operands[1], own] = mask
             body(point)
         if split.number is None or split.number < side:
-            with code.loop(split, rounded_up(needed, self.lanes), self.lanes) as column:
-                inside = code.vector(range(self.lanes), "i32") < (side - column).resize("i32")
-                body(self._point(row, column, inside if side % self.lanes else tiles.true))
+            lanes = self.edge_lanes
+            with code.loop(split, rounded_up(needed, lanes), lanes) as column:
+                inside = code.vector(range(lanes), "i32") < (side - column).resize("i32")
+                body(self._point(row, column, lanes, inside if side % lanes else tiles.true))
 
     def _is_shown(self, window: NestWindow, row: Sequence[Term]) -> Term:
         """What the access's mask is in the plain part of the row."""
@@ -127,11 +130,9 @@ class Sweep:
             shown &= window.element(mask, axes, row)
         return shown
 
-    def _point(self, row: Sequence[Term], column: Term, live: Term) -> Point:
-        along = Coordinate(row[self.axis] + column, int(self.lanes > 1))
-        return Point(
-            tuple(along if axis == self.axis else Coordinate(at) for axis, at in enumerate(row)), self.lanes, live
-        )
+    def _point(self, row: Sequence[Term], column: Term, lanes: int, live: Term) -> Point:
+        along = Coordinate(row[self.axis] + column, int(lanes > 1))
+        return Point(tuple(along if axis == self.axis else Coordinate(at) for axis, at in enumerate(row)), lanes, live)
 
     def run(self, body: Callable[[Point], None], corner: Sequence[Term] = ()) -> None:
         with self.rows(corner) as row:

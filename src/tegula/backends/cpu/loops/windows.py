@@ -7,6 +7,7 @@ A test of those bounds at run time picks the loop that needs no mask.
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 from tegula.backends.cpu.code import Term
 from tegula.backends.cpu.loops.tiles import Coordinate, Tiles
@@ -45,12 +46,16 @@ class NestWindow:
         is_linear = all(address.slope(axis) is not None for axis in along)
         self.address = address if is_linear and all(self._usable(each, pointer) for each in self.wraps) else None
         self.has_atoms = self._usable(address, pointer)  # or else only the pointers themselves are at hand
-        parts = list(self._conjuncts(mask, self.axes))
-        self.row_masks = [part for part in parts if skips_rows and self._is_irregular_row_mask(*part)]
-        whole = None if self.row_masks else self._linear_bounds(mask, self.axes)
-        self.bounds = (
-            self._bounds_of([part for part in parts if part not in self.row_masks]) if whole is None else whole
-        )
+        self._parts = list(self._conjuncts(mask, self.axes))
+        self.row_masks = [part for part in self._parts if skips_rows and self._is_irregular_row_mask(*part)]
+
+    @cached_property
+    def bounds(self) -> list[Polynomial] | None:
+        """Within these, the mask is true in the rows that `row_masks` show."""
+        whole = None if self.row_masks else self._linear_bounds(self.op.operands[1], self.axes)
+        if whole is not None:
+            return whole
+        return self._bounds_of([part for part in self._parts if part not in self.row_masks])
 
     def _is_irregular_row_mask(self, part: Value, axes: Sequence[int]) -> bool:
         """Bounds on coordinates are false only at an edge, but other masks may hide any row."""
@@ -60,7 +65,6 @@ class NestWindow:
         return bounds is None or any(atom.value and atom.varies for bound in bounds for atom in bound.atoms())
 
     def _bounds_of(self, parts: Sequence[tuple[Value, Sequence[int]]]) -> list[Polynomial] | None:
-        """Within these, the masks are true."""
         bounds: list[Polynomial] = []
         for part, axes in parts:
             found = self._linear_bounds(part, axes)
@@ -96,7 +100,7 @@ class NestWindow:
 
     def limits(self) -> Iterator[tuple[Polynomial, list[Polynomial]]]:
         """Bounds outside which the mask is false. Each is that only if the further bounds beside it hold throughout."""
-        for part, axes in self._conjuncts(self.op.operands[1], self.axes):
+        for part, axes in self._parts:
             for bound in self.tiles.addresses.bounds(part) or ():
                 wraps: list[Polynomial] = []
                 yield self._linear(bound.renamed(axes), wraps), wraps
