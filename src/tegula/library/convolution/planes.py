@@ -69,9 +69,8 @@ def plan_filter(plan: Plan, arithmetic: Arithmetic, geometry: Geometry, arrays: 
     steps = geometry.batch * cdiv(math.prod(keywords["SIDES"]), keywords["BLOCK_N"])
     # Short slices leave x in the cache for the first axis's other taps.
     slices = cdiv(steps, _SLICE_STEPS)
-    sums = plan.allocate("the partial sums", (slices, geometry.groups, geometry.taps), arithmetic.sum)
+    size = math.prod(w.shape)
+    sums = plan.allocate("the partial sums", (slices, 1, size), arithmetic.sum)
     sizes = geometry.batch * geometry.groups, geometry.groups, first, cdiv(steps, slices)
     plan.launch(plane_kernels.plane_filter_product, (first[0], down, slices), (x, y, sums), *sizes, **keywords)
-    result = packing.merged(w, 1, -2)
-    assert result
-    add_slices(plan, sums, result.viewed(result.shape[:2], result.strides[:2]), None, None)
+    add_slices(plan, sums, w.viewed((1, size), (size, 1)), None, None)  # a new filter is dense
