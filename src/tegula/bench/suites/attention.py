@@ -71,7 +71,12 @@ _ON_GPU = [
     Attention(4, 32, 4096, 64, causal=True),
     Attention(2, 8, 4096, 256, causal=True),
 ]
-_ON_CPU = [Attention(1, 8, 1024, 64), Attention(1, 8, 1024, 128, causal=True)]
+_ON_CPU = [
+    Attention(1, 8, 1024, 64),
+    Attention(1, 8, 1024, 128, causal=True),
+    Attention(4, 8, 256, 64),
+    Attention(1, 4, 2048, 64, causal=True),
+]
 
 
 def rows(machine: BenchMachine) -> Iterator[Row]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import random
 from collections.abc import Iterator
@@ -11,11 +12,13 @@ from typing import Any
 import numpy as np
 
 from tegula import ops
+from tegula.backends.cpu import runs_dots_on_amx
 from tegula.bench import peers
 from tegula.bench.contest import Contest, Entrant, Row
 from tegula.bench.kernels import descriptor_matmul
 from tegula.bench.kernels import matmul as pointer_matmul
 from tegula.bench.machine import BenchMachine
+from tegula.ir.types import BF16
 
 ORDERS = ("a b", "a bᵀ", "aᵀ b", "aᵀ bᵀ")
 CPU_POINTER_CONFIG = {"BLOCK_M": 128, "BLOCK_N": 128, "BLOCK_K": 64, "GROUP_M": 8}
@@ -147,8 +150,13 @@ def main_rows(machine: BenchMachine) -> Iterator[Row]:
 def family_rows(machine: BenchMachine) -> Iterator[Row]:
     if not machine.gpu:
         yield _cube("float64", 1024).row(quick=True)
-        for m, n, k in ((256, 256, 256), (1, 4096, 4096), (16, 4096, 4096), (4096, 4096, 64), (128, 128, 65536)):
-            yield ProductCase("float32", m, n, k).row(quick=m == 16)
+        for m, n, k in ((256, 256, 256), (4096, 4096, 64), (128, 128, 65536)):
+            yield ProductCase("float32", m, n, k).row()
+        for kind, m in itertools.product(("float32", "bf16"), (1, 4, 16)):
+            yield ProductCase(kind, m, 4096, 4096).row(quick=(kind, m) == ("float32", 16))
+        if runs_dots_on_amx("cpu", BF16):  # without it, PyTorch takes seconds for each
+            yield _cube("bf16", 2048).row()
+            yield _cube("int8", 2048, "a bᵀ").row()
         return
     yield ProductCase("tf32", 1152, 3072, 4096).row(quick=True)
     yield from (_cube("float32", 2048, order).row() for order in ORDERS)
