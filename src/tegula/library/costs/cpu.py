@@ -34,11 +34,13 @@ _PARTIAL_SUM = 0.5  # which is written and read again
 
 _LEAST_SIDE = 16
 _THIN = 16  # rows
+_SMALL_B = 4096  # elements
 # From large tiles, which pack B least often, to those that give every thread some work.
 _RESULTS = ((512, 256), (256, 256), (512, 128), (128, 256), (128, 128), (64, 128), (64, 64), (16, 64))
 _NARROW = (4, 8, 16, 24, 32, 48)  # columns that fill whole registers
 _PACKED_BYTES = 128 << 10  # of B, which must share the second cache with the sums
 _DEEPEST = 256
+_SHALLOWEST = 32  # A shorter dot does not look for the end of K, and so copies its factors there
 _FEWEST_STEPS = 2  # of a slice
 _LONGEST_RUN = 4096  # elements
 _THIN_SUMS = 8192  # which pass through the first cache for every few rows of B
@@ -66,7 +68,9 @@ def _tiles(problem: Problem, on_amx: bool) -> Iterator[Sides]:
     m = max(problem.ms, default=0)
     n = max(problem.ns, default=0)
     size = problem.element.size
-    if m <= _THIN and not (problem.windowed or problem.gathered):
+    # The micro-kernels for a few rows copy B at an edge, and a small B is all edge.
+    is_small = size >= 4 and m >= 4 and n * problem.k <= _SMALL_B
+    if m <= _THIN and not (is_small or problem.windowed or problem.gathered):
         yield _thin_tile(_covering(m, _THIN, least=1), n, problem)
         return
     for rows, most in _RESULTS:
@@ -75,7 +79,8 @@ def _tiles(problem: Problem, on_amx: bool) -> Iterator[Sides]:
             depth = _depth(problem.k, _PACKED_BYTES // 256 // (size if on_amx else max(size, 4)))
         else:
             columns = next((side for side in _NARROW if side >= n), _covering(n, most))
-            depth = _covering(problem.k, min(_PACKED_BYTES // size // next_power_of_2(columns), _DEEPEST))
+            deepest = min(_PACKED_BYTES // size // next_power_of_2(columns), _DEEPEST)
+            depth = _covering(problem.k, deepest, _SHALLOWEST)
         yield _covering(m, rows), columns, depth
 
 

@@ -19,6 +19,7 @@ from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 from tegula.ir.ops import OPS, effects_of
 
 _SHORT_SIDE = 16  # along N or K, where the tests would cost more than they could save
+_SHORT_STORE = 8
 _DEEPEST = 8  # of the scalar ops that are computed early for a bound
 
 
@@ -43,7 +44,8 @@ class Extents:
         def needed(axis: int) -> Term:
             if not stores:
                 return code.constant(dot.result.shape[axis])
-            reaches = [self._reach(store, len(store.operands[0].shape) + axis, is_rows=axis == -2) for store in stores]
+            short = 0 if axis == -2 else _SHORT_SIDE
+            reaches = [self._reach(store, len(store.operands[0].shape) + axis, short) for store in stores]
             return _greatest(reaches, dot.result.shape[axis])
 
         depths = [self._nonzero(a, a.sides[1]), self._nonzero(b, b.sides[0])]
@@ -58,7 +60,7 @@ class Extents:
         if outputs or not (stores and is_matrix and all(map(_stays_in_place, others))):
             return []
         sides = enumerate(step.shape)
-        return [_greatest([self._reach(store, axis) for store in stores], side) for axis, side in sides]
+        return [_greatest([self._reach(store, axis, _SHORT_STORE) for store in stores], side) for axis, side in sides]
 
     def _nonzero(self, factor: Multiplicand, axis: int) -> Term:
         if factor.load and factor.load.operands[2].constant == 0 and axis in factor.axes:
@@ -95,12 +97,12 @@ class Extents:
             return [user.result] if is_view(user) and user.result.shape[-2:] == value.shape[-2:] else []
         return [user.result] if OPS[user.name].elementwise else []
 
-    def _reach(self, access: Op, axis: int, is_rows: bool = False) -> Term:
-        """From where on along the axis the access is masked off, as far as its bounds show."""
+    def _reach(self, access: Op, axis: int, short: int = _SHORT_SIDE) -> Term:
+        """From where on along the axis the access is masked off, as far as its bounds show. A short side is whole."""
         tiles = self._tiles
         shape = access.operands[0].shape
         reach = tiles.code.constant(shape[axis])
-        if shape[axis] <= _SHORT_SIDE and not is_rows:
+        if shape[axis] <= short:
             return reach
         origin = [tiles.zero.first] * len(shape)
         for bound, wraps in NestWindow(tiles, access, [axis]).limits():

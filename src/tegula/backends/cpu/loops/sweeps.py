@@ -66,6 +66,8 @@ class Sweep:
         self.needed = [*map(tiles.code.constant, shape[: len(shape) - len(needed)]), *needed]
         self.axis = tiles.scheduler.innermost(shape) if axis is None else axis
         self.lanes = lanes or lanes_for(shape[self.axis], tiles.code.machine.lanes)
+        if may_repeat and self.lanes == shape[self.axis]:  # so that two vectors can overlap
+            self.lanes = min(self.lanes, tiles.code.machine.lanes)
         # One register at a time halves the code with masks.
         self.edge_lanes = min(self.lanes, tiles.code.machine.lanes)
         self.windows = windows if self.lanes > 1 else ()
