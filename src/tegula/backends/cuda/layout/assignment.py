@@ -15,7 +15,7 @@ from tegula.backends.cuda.layout.access_widths import Vectors, cheapest_run, wid
 from tegula.backends.cuda.layout.folds import Folds
 from tegula.backends.cuda.layout.fragments import fragments_of
 from tegula.backends.cuda.layout.indices import ZERO
-from tegula.backends.cuda.layout.layouts import WARP, Layout, blocked
+from tegula.backends.cuda.layout.layouts import WARP, Factor, Layout, blocked
 from tegula.backends.cuda.layout.reductions import is_spread_again, shared_out
 from tegula.backends.cuda.layout.views import beneath, reshaped, source_point
 from tegula.backends.cuda.schedule.prefetch import rows_across_lanes
@@ -211,8 +211,26 @@ class _Assigner:
         axis, width = self.vectors[access]
         if access.name == "copy":
             return self._blocked(pointer, axis, width, least=16 // pointer.scalar.size)
+        if squares := self._in_squares(access):
+            return squares
         layout = self._blocked(pointer, axis, self._shared_run(access, axis, width))
         return self.folds.suited(layout, pointer, axis)
+
+    def _in_squares(self, access: Op) -> Layout | None:
+        """For a tile that is loaded along one axis and stored along another. Each thread turns a square of vectors."""
+        store, *others = self.users.get(access.result, [access]) if access.name == "load" else [access]
+        if others or not isinstance(store, Op) or store.name != "store":
+            return None
+        if not (load := store.operands[2].made_by("load")):
+            return None
+        runs = dict([self.vectors[load], self.vectors[store]])
+        shape = load.result.shape
+        if len(runs) == 1 or 1 in runs.values() or math.prod(shape) < self.threads * math.prod(runs.values()):
+            return None
+        sides = tuple(side // runs.get(axis, 1) for axis, side in enumerate(shape))
+        order = sorted(range(len(shape)), key=lambda axis: axis != self.vectors[store][0])
+        squares = blocked(sides, self.threads, order).axes
+        return Layout.build(((*each, Factor(runs.get(axis, 1))) for axis, each in enumerate(squares)), self.threads)
 
     def _shared_run(self, access: Op, axis: int, width: int) -> int:
         """The access's own width, or less where wider elements will come to share its layout."""
