@@ -14,7 +14,6 @@ import tegula
 from tegula import ops
 from tegula.bench.suites.convolutions import PASSES, RESNET
 from tegula.driver import Buffer
-from tegula.library.convolution import packing
 from tegula.runtime.devices import host_arrays_on, interpreter
 from tegula.runtime.observers import recording
 from tests.emulator.device import EmulatedDevice
@@ -32,12 +31,6 @@ WIDE = Case(2, 64, 64, (9, 7), (3, 3), stride=2, padding=1, dtype=BF16)
 def interpreted():
     with host_arrays_on(interpreter(None)):
         yield
-
-
-@pytest.fixture
-def copies_pay(monkeypatch):
-    monkeypatch.setattr(packing, "WORTH_REPACKING", 0)
-    monkeypatch.setattr("tegula.library.calls._plans", {})
 
 
 def tile(m, n, k, split=None, **options):

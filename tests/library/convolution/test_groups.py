@@ -12,19 +12,12 @@ from torch.nn import functional
 
 import tegula
 from tegula import ops
-from tegula.library.convolution import packing
 from tegula.runtime.devices import host_arrays_on, interpreter
 from tests.library.arrays import H100, kernel_names, planned_for
 from tests.library.convolution.cases import Case, stored
 from tests.library.costs.test_hopper import compiled_product, unset
 
 BF16 = ml_dtypes.bfloat16
-
-
-@pytest.fixture
-def copies_pay(monkeypatch):
-    monkeypatch.setattr(packing, "WORTH_REPACKING", 0)
-    monkeypatch.setattr("tegula.library.calls._plans", {})
 
 
 def depthwise(seed):

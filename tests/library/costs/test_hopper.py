@@ -27,7 +27,7 @@ def compiled_product(call, name="product"):
 
     def run(plan, arrays, addresses):
         arrays = [*arrays, *(allocate() for allocate in plan._allocations)]
-        [step] = (step for step in plan.steps if name in step.kernel.__name__)
+        step = next(step for step in plan.steps if name in step.kernel.__name__)
         compiled = step.kernel.for_target("sm_90a").compile(*step.arguments(arrays), **step.keywords)
         numbers = plan_of(step.kernel, step.grid, step.arguments(arrays), step.keywords).arguments.numbers
         guards = compiled.artifact.guards

@@ -7,7 +7,8 @@ one pass that makes them so.
 import math
 from typing import Any
 
-from tegula.library.convolution import kernels
+from tegula.ir.types import I32
+from tegula.library.convolution import copies, copy_kernels, kernels
 from tegula.library.convolution.geometry import Axis, Geometry
 from tegula.library.convolution.walks import slide_of
 from tegula.library.planning.arithmetic import Arithmetic
@@ -28,7 +29,7 @@ def is_worth_copies(geometry: Geometry) -> bool:
     return geometry.work * (32 if geometry.channels == geometry.features == 1 else 1) >= WORTH_REPACKING
 
 
-def _is_quick(plan: Plan, array: Operand) -> bool:
+def is_quick(plan: Plan, array: Operand) -> bool:
     return array.strides[-1] == 1 and (array.whole_vectors or not plan.on_gpu)
 
 
@@ -36,25 +37,34 @@ def image_layout(image: Operand, groups: int) -> tuple[Any, ...]:
     return groups, image.shape[-1] // groups, image.strides
 
 
+def adjoins(image: Operand, groups: int, width: int) -> bool:
+    """Whether tiles of this width never reach from one group into the next."""
+    return groups > 1 and image.shape[-1] // groups % width == 0
+
+
+def nan_flag(plan: Plan) -> Operand:
+    return plan.allocate("the flag for NaN", (1,), I32)
+
+
 def with_channels_last(plan: Plan, image: Operand) -> Operand:
-    """A copy. On a GPU each pixel starts on a multiple of 16 elements, which lets every kind of load take vectors."""
-    *pixels, channels = image.shape
-    pitch = round_up(channels, 16) if plan.on_gpu else channels
-    copy = plan.allocate(f"the copy of {image.name}", (*pixels, pitch), image.element)
-    outer, (image_walk, copy_walk) = merge_axes(tuple(pixels), [image.strides[:-1], copy.strides[:-1]])
+    """A copy."""
+    if plan.on_gpu:
+        copy = copies.rearranged(plan, image, range(len(image.shape)))
+        return copy.viewed(image.shape, copy.strides)
+    copy = plan.allocate(f"the copy of {image.name}", image.shape, image.element)
+    outer, (image_walk, copy_walk) = merge_axes(image.shape[:-1], [image.strides[:-1], copy.strides[:-1]])
     plan_copy(plan, image.with_outer_axes(outer, image_walk), copy.with_outer_axes(outer, copy_walk))
-    return copy.viewed(image.shape, copy.strides)
+    return copy
 
 
 def readable_image(plan: Plan, image: Operand, geometry: Geometry) -> Operand:
-    return with_channels_last(plan, image) if is_worth_copies(geometry) and not _is_quick(plan, image) else image
+    return with_channels_last(plan, image) if is_worth_copies(geometry) and not is_quick(plan, image) else image
 
 
-def image_to_slide_over(plan: Plan, image: Operand, geometry: Geometry, arithmetic: Arithmetic) -> Operand:
+def stays_in_place(plan: Plan, image: Operand, geometry: Geometry, arithmetic: Arithmetic) -> bool:
     """A GPU's FMAs can take their rows along the pixels too. That is slower, but for small work less so than a copy."""
     by_fma = plan.on_gpu and image.element.size >= 4 and not arithmetic.tf32
-    in_place = by_fma and image.strides[-2] == 1 and geometry.work < _WORTH_TURNING
-    return image if in_place else readable_image(plan, image, geometry)
+    return by_fma and image.strides[-2] == 1 and geometry.work < _WORTH_TURNING
 
 
 def merged(array: Operand, start: int, stop: int) -> Operand | None:
@@ -71,18 +81,36 @@ def as_matrices(image: Operand, groups: int) -> Operand | None:
     """[groups, pixels, channels], if the pixels are evenly spaced."""
     if not (matrix := merged(image, 0, -1)):
         return None
-    (pixels, channels), (down, across) = matrix.layout
-    return matrix.viewed((groups, pixels, channels // groups), (channels // groups * across, down, across)).tidied()
+    return in_groups(matrix, groups)
+
+
+def in_groups(matrix: Operand, groups: int) -> Operand:
+    """With a new axis before the last two, for the groups of its columns."""
+    (*outer, pixels, channels), (*walk, down, across) = matrix.layout
+    width = channels // groups
+    return matrix.viewed((*outer, groups, pixels, width), (*walk, width * across, down, across)).tidied()
 
 
 def readable_filter(plan: Plan, w: Operand, geometry: Geometry, along_depth: bool) -> Operand:
     """[groups, taps, depth, columns]. `along_depth` asks for that axis to be the contiguous one."""
     stack = (stack := merged(w, 1, -2)) and stack.tidied()
-    quick = stack and _is_quick(plan, stack.transposed() if stack.by_columns or along_depth else stack)
-    if not stack or (is_worth_copies(geometry) and not quick):
-        stack = merged(repacked(plan, w, by_columns=along_depth or (plan.on_gpu and w.shape[-2] > 1)), 1, -2)
+    quick = stack and is_quick(plan, stack.transposed() if stack.by_columns or along_depth else stack)
+    if stack and (quick or not is_worth_copies(geometry)):
+        return stack
+    if plan.on_gpu:
+        return copied_filter(plan, w, along_depth or w.shape[-2] > 1)
+    stack = merged(repacked(plan, w, by_columns=False), 1, -2)
     assert stack
     return stack
+
+
+def copied_filter(plan: Plan, w: Operand, along_depth: bool, has_nan: Operand | None = None) -> Operand:
+    """For a GPU. With `has_nan` it is in parts."""
+    *taps, depth, columns = range(1, len(w.shape))
+    order = (0, columns, *taps, depth) if along_depth else (0, depth, *taps, columns)
+    stack = merged(copies.rearranged(plan, w, order, has_nan), -2 - len(taps), -2)
+    assert stack
+    return stack.tidied()
 
 
 def folds(geometry: Geometry) -> bool:
@@ -143,5 +171,5 @@ def joined_filter(plan: Plan, w: Operand, together: int, has_nan: Operand | None
     shape = groups // together, taps, columns * together, depth * together
     joined = padded(plan, f"the copy of {w.name}", shape, w.element)
     layouts = w.transposed().layout, joined.layout
-    launch_by_tiles(plan, kernels.join_groups, joined.shape, (32, 64), (w, joined, has_nan), *layouts)
+    launch_by_tiles(plan, copy_kernels.join_groups, joined.shape, (32, 64), (w, joined, has_nan), *layouts)
     return joined.viewed(shape, joined.strides).transposed()

@@ -176,10 +176,13 @@ def _simplified(
 
 
 def add_slices(
-    plan: Plan, partials: Operand, c: Operand, bias: Operand | None, activation: str | None, lines: Any = None
-) -> None:
-    """With `lines`, the partials are products of parts."""
-    if plan.on_gpu:  # it needs many small programs that each have several loads in flight
+    plan: Plan, partials: Operand, c: Operand, bias: Operand | None, activation: str | None, lines: Any = None,
+    tile: Any = None,
+) -> None:  # fmt: skip
+    """With `lines`, the partials are products of parts. `tile` is a program's slices, rows and columns."""
+    if tile:
+        together, *tile = tile
+    elif plan.on_gpu:  # it needs many small programs that each have several loads in flight
         tiles = {4: (8, 128), 16: (2, 64), 32: (1, 64), 64: (1, 64)}
         together = next((count for count in tiles if partials.shape[0] <= max(count, 8)), 64)
         tile = tiles[together]
