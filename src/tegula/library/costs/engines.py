@@ -182,7 +182,7 @@ def _suits(tile: Tile, problem: Problem, engine: Engine, processors: Processors)
     return not problem.windowed or tile.down == 1  # sharing a filter saves less than it costs
 
 
-def _sharing_k(tiles: Sequence[Tile], problem: Problem, processors: Processors) -> Iterator[Tile]:
+def _sharing_k(tiles: Sequence[Tile], problem: Problem, most_blocks: int) -> Iterator[Tile]:
     """The lone tiles that would leave processors idle, in clusters along K."""
     for tile in tiles:
         if tile.blocks > 1 or tile.m * tile.n > _MOST_EXCHANGED:
@@ -190,7 +190,7 @@ def _sharing_k(tiles: Sequence[Tile], problem: Problem, processors: Processors) 
         count = cdiv(problem.ms[0], tile.m) * cdiv(problem.ns[0], tile.n) * problem.batches
         for deep in 2, 4, 8:
             divides = tile.m % (8 * deep) == 0 or tile.n % (8 * deep) == 0  # each block finishes whole groups of 8
-            if divides and count * deep <= 8 * processors.number and tile.k * deep * 2 <= problem.k:
+            if divides and count * deep <= most_blocks and tile.k * deep * 2 <= problem.k:
                 yield tile._replace(deep=deep)
 
 
@@ -206,8 +206,7 @@ def tiles_for(engine: Engine, device: Device, problem: Problem) -> list[Tile]:
             fewest_warps = 1 if problem.batches > 1 or problem.odd_operands else 4
             tiles += _for_type([tile for tile in _SHALLOW_TILES if tile.warps >= fewest_warps], engine, processors)
     tiles = [tile for tile in tiles if _suits(tile, problem, engine, processors)]
-    return (
-        tiles + list(_sharing_k(tiles, problem, processors))
-        if problem.may_share_k and device.target == "sm_90a"
-        else tiles
-    )
+    if problem.may_share_k and device.target == "sm_90a":
+        # Over several waves, slices were faster. Blocks with a producer take a multiprocessor each.
+        tiles += list(_sharing_k(tiles, problem, processors.number * (1 if engine.has_producer else 2)))
+    return tiles

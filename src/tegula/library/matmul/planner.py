@@ -18,9 +18,9 @@ from tegula.runtime.arithmetic import cdiv
 from tegula.runtime.config import Config
 
 _REUSED = 16  # times that an element must be used for a copy of it to pay
-# Under both of these, threads load odd rows in less time than a copy takes.
-_SHORT_K = 128
-_WORTH_REPACKING_SHORT_K = 1 << 29  # multiply-adds
+_REUSED_WORD = 64  # the same for 32 bits or more, which `cp.async` can load one by one
+_SHORT = 128  # elements of a side
+_SMALL = 1 << 29  # multiply-adds
 # From both of these, larger tiles save more than a copy of a result with odd rows costs.
 _LONG_K = 3072
 _WORTH_STAGING = 1 << 33
@@ -48,17 +48,24 @@ def plan_stacks(plan: Plan, arithmetic: Arithmetic, arrays: tuple[Any, Any, Any,
         _plan_sums(plan, arithmetic, problem, (left, right.transposed(), c, bias, (rows, columns)), options)
         _plan_repair(plan, problem, (a, b, c, bias), options.activation)
         return
-    is_short = problem.k <= _SHORT_K and problem.work < _WORTH_REPACKING_SHORT_K and problem.element.size > 1
-    if is_worth_repacking(plan, problem.work) and not is_short:
+    if is_worth_repacking(plan, problem.work) and not _loads_odd_rows_well(problem):
         a, b = readable(plan, a, b, arithmetic)
     _plan_sums(plan, arithmetic, problem, (a, b, c, bias, None), options)
+
+
+def _loads_odd_rows_well(problem: Problem) -> bool:
+    """Whether threads load rows that TMA cannot in less time than a copy takes: in few steps, or behind slow FMAs."""
+    is_small = problem.work < _SMALL
+    if problem.k <= _SHORT and problem.element.size > 1:
+        return is_small or min(*problem.ms, *problem.ns) <= _SHORT
+    return is_small and problem.element.size >= 4 and not problem.tf32
 
 
 def _plan_sums(plan: Plan, arithmetic: Arithmetic, problem: Problem, arrays: Any, options: ProductOptions) -> None:
     """The product's own kernel, on a and b as it reads them, and whatever brings its sums into the result."""
     a, b, c, bias, lines = arrays
     stages = plan.on_gpu and problem.k >= _LONG_K and problem.work >= _WORTH_STAGING
-    odd_operands = plan.on_gpu and problem.k <= _SHORT_K and not (a.whole_vectors and b.whole_vectors)
+    odd_operands = plan.on_gpu and problem.k <= _SHORT and not (a.whole_vectors and b.whole_vectors)
     problem = problem._replace(
         k=a.shape[-1],
         a=storage_of(a, is_first=True),
@@ -131,9 +138,10 @@ def readable(plan: Plan, a: Operand, b: Operand, arithmetic: Arithmetic) -> tupl
     turn_a = a.by_columns and (narrow or (arithmetic.tf32 and not b.by_columns))
     turn_b = narrow and not b.by_columns
     m, n = a.shape[-2], b.shape[-1]
-    if n >= _REUSED and (turn_a or not a.whole_vectors):
+    reused = _REUSED_WORD if arithmetic.element.size >= 4 else _REUSED
+    if (turn_a and n >= _REUSED) or (not a.whole_vectors and n >= reused):
         a = repacked(plan, a, by_columns=a.by_columns and not turn_a)
-    if m >= _REUSED and (turn_b or not b.whole_vectors):
+    if (turn_b and m >= _REUSED) or (not b.whole_vectors and m >= reused):
         b = repacked(plan, b, by_columns=b.by_columns or turn_b)
     return a, b
 
