@@ -1,5 +1,7 @@
 """A CPU's convolutions: products over all the taps and channels, and depthwise ones of shifted planes."""
 
+import mmap
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -8,6 +10,7 @@ from tegula import ops
 from tegula.driver.cpu.device import cpu_device
 from tests.library.convolution.cases import Case
 
+_NO_RESERVE = 0x4000
 FIRST = ("first",) * 3
 CASES = {
     "a stem": Case(2, 3, 20, (13, 9), (5, 3), stride=2, padding=(2, 1)),
@@ -41,3 +44,12 @@ def test_an_infinity_does_not_cross_the_border_of_a_plane():
     assert_array_equal(
         dw[:, 0], [[[9, 12, 9], [12, np.inf, np.inf], [9, np.inf, np.inf]], np.outer([3, 4, 3], [3, 4, 3])]
     )
+
+
+def test_images_that_lie_more_than_2_to_the_31_elements_apart():
+    memory = np.frombuffer(mmap.mmap(-1, 13 << 30, flags=mmap.MAP_PRIVATE | _NO_RESERVE), np.float32)
+    x = np.lib.stride_tricks.as_strided(memory, (4, 2, 5), (4 << 30, 4, 8))
+    x[...] = np.arange(40).reshape(x.shape)
+    w = np.ones((3, 2, 3), np.float32)
+    for padding in (0, 1):
+        assert_array_equal(ops.conv(x, w, padding=padding), ops.conv(x.copy(), w, padding=padding))

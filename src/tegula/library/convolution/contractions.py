@@ -14,8 +14,9 @@ from typing import Any
 
 from tegula.library.convolution import contraction_kernels as kernels
 from tegula.library.convolution.geometry import Geometry
-from tegula.library.convolution.loops import Contraction, Loop, View, axes_of, contractions_of, merged_axes_of, size_of
+from tegula.library.convolution.loops import Contraction, contractions_of
 from tegula.library.convolution.packing import with_channels_last
+from tegula.library.convolution.views import Loop, View, axes_of, merged_axes_of, size_of
 from tegula.library.costs import cpu
 from tegula.library.costs.problems import Choice, Problem
 from tegula.library.matmul.planner import add_slices
@@ -63,6 +64,7 @@ def plan_filter(
     batches, steps, rows, columns = ([each._replace(b=each.c, c=each.b) for each in loops] for loops in forward[:4])
     product = Contraction(batches, rows, steps, columns, forward.starts)
     choice = plan.pick(_ranked(plan, arithmetic, product, None), config)
+    choice = choice._replace(slices=min(choice.slices, cdiv(size_of(steps), choice.keywords["BLOCK_K"])))
     if choice.slices == 1:
         _launch(plan, arithmetic, product, (x, y, w, None), choice)
         return
@@ -98,9 +100,12 @@ def _launch(
     keywords, slices = choice
     batches, m, k, n = map(size_of, product[:4])
 
+    def side(loops: list[Loop], array: str) -> Any:
+        return merged_axes_of(loops, array) if merges or len(loops) == 1 else axes_of(loops, array)
+
     def view(array: str, outer: list[Loop], rows: list[Loop], columns: list[Loop]) -> View:
-        sides = ((merged_axes_of if merges or len(loops) == 1 else axes_of)(loops, array) for loops in (rows, columns))
-        return View(product.starts["abc".index(array)], axes_of(outer, array), *sides)
+        start = product.starts["abc".index(array)]
+        return View(start, axes_of(outer, array), side(rows, array), side(columns, array))
 
     views = (
         view("a", product.batches, product.rows, product.steps),

@@ -7,51 +7,17 @@ only the taps that reach it, so no inserted zero is multiplied.
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import tegula.language as tl
-from tegula.library.convolution import contraction_kernels as kernels
 from tegula.library.convolution.geometry import Axis, Geometry
-from tegula.library.planning.operands import Operand, merge_axes
+from tegula.library.convolution.padding import offset_of, padded_copy
+from tegula.library.convolution.views import Loop, size_of
+from tegula.library.planning.operands import Operand
 from tegula.library.planning.plans import Plan
-from tegula.runtime.arithmetic import cdiv
 
 _MOST_GROWTH = 64  # of an image by its padding
+_MOST_PHASES = 64  # each of which is a launch
 _LONGEST_SIDE = 1 << 30  # of a product, whose indices are divided in 32 bits
-_SET_BYTES = 256  # Pixels that are a multiple of this apart compete for a few sets of the cache
-_LINE_BYTES = 64
-_SHORT_LINE = 16  # elements, which are quicker to scatter than to copy as a line
-
-
-class Loop(NamedTuple):
-    """An axis of the product, with its strides in the two factors and in the result."""
-
-    size: int
-    a: int = 0
-    b: int = 0
-    c: int = 0
-
-
-def size_of(loops: Sequence[Loop]) -> int:
-    return math.prod(loop.size for loop in loops)
-
-
-def axes_of(loops: Sequence[Loop], array: str) -> tuple[tuple[int, int], ...]:
-    """An array's (size, stride) pairs."""
-    return tuple((max(loop.size, 1), getattr(loop, array)) for loop in loops)
-
-
-def _known(stride: int) -> Any:
-    """The kernels are compiled again only for another stride of 1."""
-    return tl.constexpr(1) if stride == 1 else stride
-
-
-def merged_axes_of(loops: Sequence[Loop], array: str) -> tuple[tuple[int, Any], ...]:
-    """They become one if they can, which shows the compiler a plain matrix."""
-    pairs = axes_of(loops, array)
-    sizes, strides = zip(*([pair for pair in pairs if pair[0] > 1] or [(1, 1)]), strict=True)
-    merged, [steps] = merge_axes(sizes, [strides])
-    return ((merged[0], _known(steps[0])),) if len(merged) == 1 else pairs
 
 
 def _is_one_run(loops: Sequence[Loop]) -> bool:
@@ -75,15 +41,6 @@ class Contraction(NamedTuple):
         batches, columns, steps, rows = ([each._replace(a=each.b, b=each.a) for each in loops] for loops in self[:4])
         a, b, c = self.starts
         return Contraction(batches, rows, steps, columns, (b, a, c))
-
-
-class View(NamedTuple):
-    """An array as a stack of matrices. Each index counts through some (size, stride) pairs."""
-
-    start: int
-    batches: Any
-    rows: Any
-    columns: Any
 
 
 class Phase(NamedTuple):
@@ -119,8 +76,10 @@ def _phases_of_image(axis: Axis) -> list[Phase]:
     return phases
 
 
-def fits(geometry: Geometry) -> bool:
+def fits(geometry: Geometry, is_image: bool) -> bool:
     """Whether there is work, the padded image is not much larger than the image, and 32 bits count the loops."""
+    if is_image and math.prod(min(axis.stride, axis.taps) for axis in geometry.axes) > _MOST_PHASES:
+        return False
     pixels = math.prod(axis.size for axis in geometry.axes)
     padded = math.prod(axis.size + 2 * axis.padding + axis.extent for axis in geometry.axes)
     longest = max(geometry.batch * padded, geometry.taps * max(geometry.channels, geometry.features))
@@ -136,50 +95,8 @@ def _padded(plan: Plan, image: Operand, phases: Sequence[Sequence[Phase]]) -> tu
         shape[axis] = before[axis] + max([shape[axis], *(phase.reach[1] + 1 for phase in own)])
     if tuple(shape) == image.shape:
         return image, 0
-    is_plane = abs(image.strides[-2]) < abs(image.strides[-1])
-    if is_plane and shape[-2] < _SHORT_LINE:
-        copy = _padded_planes(plan, image, shape, before)
-    else:
-        copy = _padded_lines(plan, image, shape, before)
-    return copy, _offset(before, copy)
-
-
-def _offset(index: Sequence[int], array: Operand) -> int:
-    return sum(at * stride for at, stride in zip(index, array.strides, strict=True))
-
-
-def _padded_lines(plan: Plan, image: Operand, shape: list[int], before: list[int]) -> Operand:
-    """The copy has its axes in the same order."""
-    order = sorted(range(len(shape)), key=lambda axis: (shape[axis] > 1, -abs(image.strides[axis])))
-    *outer, line = [(shape[axis], before[axis], image.shape[axis], image.strides[axis]) for axis in order]
-    pitch = line[0]
-    size = image.element.size
-    if pitch * size % _SET_BYTES == 0:
-        pitch += _LINE_BYTES // size
-    stored = plan.allocate(f"the copy of {image.name}", (*(each[0] for each in outer), pitch), image.element)
-    if pitch == line[2] and outer[-1][3] == pitch * line[3]:  # a row of pixels is one long line
-        padded, padding, width, _ = outer.pop()
-        line = padded * pitch, padding * pitch, width * pitch, line[3]
-        pitch = line[0]
-    lines = math.prod(each[0] for each in outer)
-    rows, columns = (32, 256) if line[0] <= 512 else (4, 2048)
-    sizes = tuple(outer), (*line[:3], _known(line[3])), lines, pitch
-    plan.launch(
-        kernels.pad, (cdiv(lines, rows) * cdiv(line[0], columns),), (image, stored), *sizes, ROWS=rows, COLUMNS=columns
-    )
-    return stored.viewed(shape, [stored.strides[order.index(axis)] for axis in range(len(shape))])
-
-
-def _padded_planes(plan: Plan, image: Operand, shape: list[int], before: list[int]) -> Operand:
-    copy = plan.allocate(
-        f"the copy of {image.name}", shape, image.element, (0, len(shape) - 1, *range(1, len(shape) - 1))
-    )
-    batch, *pixels, channels = map(Loop, image.shape, image.strides, copy.strides)
-    planes = batch.size * channels.size
-    axes = axes_of([batch, channels], "a"), merged_axes_of(pixels, "a"), axes_of(pixels, "b")
-    sizes = planes, size_of(pixels), channels.b, _offset(before, copy)
-    plan.launch(kernels.pad_planes, (cdiv(planes, 32),), (image, copy), *axes, *sizes, ROWS=32, COLUMNS=64)
-    return copy
+    copy = padded_copy(plan, image, shape, before)
+    return copy, offset_of(before, copy)
 
 
 def _contraction(phase: Sequence[Phase], origin: int, source: Operand, w: Operand, result: Operand) -> Contraction:

@@ -30,7 +30,7 @@ def plan_convolution(
     arrays = dict(zip(roles, (*plan.inputs[:2], *plan.results), strict=True))
     geometry = geometry_of(*plan.inputs[:2], options)
     geometry, x, w, y = for_kernels(geometry, arrays["image"], arrays["filter"], arrays["features"])
-    if not plan.on_gpu and loops.fits(geometry) and _plan_on_cpu(this, geometry, roles[2], (x, w, y)):
+    if not plan.on_gpu and _plan_on_cpu(this, geometry, roles[2], (x, w, y)):
         return
     if roles[2] == "filter" and geometry.is_depthwise:
         depthwise.plan_filter(*this, geometry, (x, w, y))
@@ -54,6 +54,8 @@ def _plan_on_cpu(this: Pass, geometry: Geometry, role: str, arrays: tuple[Operan
     """Whether it has planned the pass. A dot converts narrow types as it reads them, so they gain nothing in place."""
     x, w, y = arrays
     is_image = role == "image"
+    if not loops.fits(geometry, is_image):
+        return False
     if is_image:
         arrays = y, w.transposed(), x
     if this.config is None and planes.suits(geometry, x, w, y):
