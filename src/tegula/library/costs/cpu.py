@@ -124,6 +124,8 @@ def _clocks(problem: Problem, tile: Sides, slices: int, threads: int, more: _Ove
     if problem.gathered:
         rows = even_height(m, rows, across * problem.batches * slices, threads)
         down = cdiv(m, rows)
+    elif problem.windowed:  # whose mask does not show where the rows end
+        m = down * rows
     along = problem.k / slices * (1 + more.step / depth) + more.store
 
     def program(height: float, width: float) -> float:

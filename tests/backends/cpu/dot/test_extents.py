@@ -122,3 +122,24 @@ def test_steps_along_k_are_left_out_only_where_both_factors_are_zero(depths, fil
     b[30] = np.inf
     filled_product[(1,)](a, b, c, *depths, fill)
     np.testing.assert_array_equal(c, expected)
+
+
+@tegula.jit
+def bounded_by_a_later_load(a, c, limits, written):
+    rows = tl.arange(0, 64)[:, None]
+    offsets = rows * 32 + tl.arange(0, 32)[None, :]
+    total = tl.dot(tl.load(a + offsets), tl.full((32, 32), 1, tl.bfloat16))
+    tl.store(written, 64)
+    tl.store(c + offsets, total, rows < tl.load(limits))
+
+
+@on_x86
+@pytest.mark.parametrize(("is_written", "count"), [(False, 4), (True, 8)])
+def test_a_bound_is_loaded_early_unless_the_kernel_may_change_it(is_written, count, monkeypatch):
+    multiplications = []
+    monkeypatch.setattr(Tiles, "_multiply", lambda *_: multiplications.append(None))
+    limits = np.array([20], np.int32)
+    written = limits if is_written else limits.copy()
+    with host_arrays_on(SimulatedCpu("cpu:amx")):
+        bounded_by_a_later_load[(1,)](np.ones((64, 32), "bfloat16"), np.ones((64, 32), np.float32), limits, written)
+    assert len(multiplications) == count

@@ -17,6 +17,7 @@ from tegula.backends.cpu.loops.tiles import Tiles
 from tegula.backends.cpu.loops.windows import NestWindow, holds, is_evaluable, leading
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 from tegula.ir.ops import OPS, effects_of
+from tegula.passes.analysis.aliasing import Aliasing
 
 _SHORT_SIDE = 16  # along N or K, where the tests would cost more than they could save
 _SHORT_STORE = 8
@@ -26,6 +27,7 @@ _DEEPEST = 8  # of the scalar ops that are computed early for a bound
 class Extents:
     def __init__(self, tiles: Tiles, kernel: Kernel) -> None:
         self._tiles = tiles
+        self._kernel = kernel
         self._body = kernel.body
 
     @cached_property
@@ -35,6 +37,17 @@ class Extents:
     @cached_property
     def _loops(self) -> dict[Region, Op]:
         return {op.regions[0]: op for op in self._body.walk() if op.name == "for"}
+
+    @cached_property
+    def _movable_loads(self) -> set[Op]:
+        """The loads that every program makes, of arrays that none writes. Nothing but stores may stand in their way."""
+        effectful = [op for op in self._body.walk() if not op.regions and effects_of(op) - {"read"}]
+        loads = [op for op in self._body.walk() if op.name == "load"]
+        if any(op.name != "store" for op in effectful) or any(op["volatile"] for op in loads):
+            return set()
+        may_alias = Aliasing(self._kernel).may_alias
+        unwritten = (op for op in loads if not any(may_alias(op.operands[0], each.operands[0]) for each in effectful))
+        return set(unwritten).intersection(self._body.ops)
 
     def of(self, dot: Op, a: Multiplicand, b: Multiplicand) -> NeededSides:
         """Each side is enough, and may be more than is needed."""
@@ -126,7 +139,7 @@ class Extents:
             if value in tiles.scalars:
                 return True
             op = value.op
-            if not op or op.name not in ("constant", *ARITHMETIC) or depth == _DEEPEST:
+            if not op or depth == _DEEPEST or not (op.name in ("constant", *ARITHMETIC) or op in self._movable_loads):
                 return False
             if not all(compute(operand, depth + 1) for operand in op.operands):
                 return False
