@@ -60,3 +60,21 @@ def test_a_short_stride_reads_nothing_past_its_last_element(dtype):
     compiled = every_third[(1,)](fenced(x, at_end=True), y)
     assert_array_equal(y, x[::3])
     assert "picked from a span" in compiled.explain()
+
+
+@tegula.jit
+def long_chain_of_pointers(x, y, indices, step):
+    rows = tl.arange(0, 4)[:, None]
+    columns = tl.arange(0, 16)[None, :]
+    pointers = x + tl.load(indices + rows) + columns
+    for _ in tl.static_range(30):
+        pointers += step
+    tl.store(y + rows * 16 + columns, tl.load(pointers))
+
+
+def test_pointers_that_are_made_in_the_same_nest():
+    x = np.arange(200, dtype=np.float32)
+    y = np.zeros((4, 16), np.float32)
+    indices = np.array([5, 90, 0, 33], np.int32)
+    long_chain_of_pointers[(1,)](x, y, indices, 2)
+    assert_array_equal(y, indices[:, None] + 60 + np.arange(16))

@@ -11,7 +11,6 @@ from tegula.backends.cpu.loops.streams import Streams
 from tegula.backends.cpu.loops.sweeps import Sweep, may_read_zeros
 from tegula.backends.cpu.loops.tiles import Coordinate, Index, Point, Tiles
 from tegula.backends.cpu.loops.windows import NestWindow
-from tegula.backends.cpu.machine import CACHE_LINE
 from tegula.ir.nodes import Op, Value
 
 # Runs an op's combining function on what came earlier and what came later.
@@ -70,14 +69,10 @@ class Nest:
         self.totals = {op: _variables(tiles, op.operands, self.sweep.lanes) for op in along}
 
     def emit(self, execute: Callable[[Op, Point], None], streams: Streams) -> None:
-        origin = [self.tiles.zero.first] * len(self.sweep.shape)
-        distances = {window.op: streams.ahead(window, origin) for window in self.sweep.runs}
+        ahead = {window.op: distance for window in self.sweep.windows if (distance := streams.ahead(window))}
 
         def body(point: Point) -> None:
-            for op, pointer in point.runs.items():
-                if distance := distances[op]:
-                    for offset in range(0, point.lanes * op.operands[0].scalar.size, CACHE_LINE):
-                        pointer.code.prefetch(pointer.at(distance).at(offset))
+            point.ahead = ahead
             pending: list[tuple[Value, Coordinate, Term]] = []
             place = self.tiles.position(point.index, self.sweep.shape)
             streams.prefetch(self.step, place.first, point.lanes)

@@ -40,8 +40,9 @@ class Streams:
                     self._hosted.setdefault(host, []).append(op)
                     self._places[op] = (tiles.code.lasting("i64"), tiles.code.lasting("i64"))
 
-    def ahead(self, window: NestWindow, origin: Sequence[Term]) -> Term | None:
+    def ahead(self, window: NestWindow) -> Term | None:
         """How many bytes from here a later tile of short rows will lie."""
+        tiles = window.tiles
         op = window.op
         pointer = op.operands[0]
         [axis] = window.along
@@ -49,10 +50,11 @@ class Streams:
         is_short = CACHE_LINE // 2 <= pointer.shape[axis] * size <= _SHORT_RUN
         if not is_short or op in self._places or math.prod(pointer.shape) > _LONGEST:
             return None
-        if not _depends_on_place(window.tiles, op) or _is_loaded(pointer):
+        has_runs = tiles.usable_slope(op, axis) == size or window.stride(axis) == 1
+        if not (has_runs and tiles.is_lazy(pointer) and _depends_on_place(tiles, op)) or _is_loaded(pointer):
             return None
-        last = window.tiles.code.lasting("i64")
-        address = window.pointer(origin).bits
+        last = tiles.code.lasting("i64")
+        address = window.element(pointer, window.axes, [tiles.zero.first] * len(pointer.shape))
         distance = address - last.get()
         last.set(address)
         rows = math.prod(pointer.shape) // pointer.shape[axis]

@@ -12,6 +12,7 @@ from tegula.backends.cpu.elements.conversions import constant, from_stored, kind
 from tegula.backends.cpu.loops.leads import Lead
 from tegula.backends.cpu.loops.schedule import Scheduler
 from tegula.backends.cpu.loops.scratch import Arena, ScratchArray
+from tegula.backends.cpu.machine import CACHE_LINE
 from tegula.ir.location import Location
 from tegula.ir.nodes import Kernel, Op, Value
 from tegula.ir.types import Element, Shape
@@ -46,6 +47,7 @@ class Point:
     known: dict[tuple[Value, Index], Term] = field(default_factory=dict)
     runs: dict[Op, Term] = field(default_factory=dict)  # for accesses known to be consecutive, their first pointer
     unmasked: set[Op] = field(default_factory=set)  # the loads whose runs hold the right values in every lane
+    ahead: dict[Op, Term] = field(default_factory=dict)  # for some accesses, how many bytes further on to prefetch
 
     def define(self, value: Value, term: Term) -> None:
         self.known[value, self.index] = term
@@ -197,6 +199,11 @@ class Tiles:
             follows = memory.is_run(addresses, mask, pointer.scalar.size)
         return Run(addresses.lane(0).view("ptr"), follows)
 
+    def _prefetch(self, op: Op, point: Point, run: Run) -> None:
+        if op in point.ahead:
+            for offset in range(0, point.lanes * op.operands[0].scalar.size, CACHE_LINE):
+                self.code.prefetch(run.first.at(point.ahead[op]).at(offset))
+
     def usable_slope(self, op: Op, axis: int) -> int | None:
         """The slope of an access's addresses, if its lanes are consecutive or all load one element."""
         pointer = op.operands[0]
@@ -228,6 +235,7 @@ class Tiles:
             span = self.code.load(first, other.kind, step * (point.lanes - 1) + 1)
             return from_stored(span.shuffle(range(0, span.lanes, step)), op.result.element)
         run = self._run(op, point, index, mask)
+        self._prefetch(op, point, run)
 
         def together() -> Term:
             if run.repeats:
@@ -247,6 +255,7 @@ class Tiles:
         mask = self.get(op.operands[1], point) & point.live
         data = to_stored(self.get(op.operands[2], point))
         run = self._run(op, point, point.index, mask)
+        self._prefetch(op, point, run)
         self.code.branch(
             run.follows,
             lambda: memory.store_run(run.first, mask, data, point.lanes),

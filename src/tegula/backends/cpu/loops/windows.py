@@ -43,9 +43,11 @@ class NestWindow:
         self.axes = range(len(pointer.shape)) if axes is None else axes
         self.wraps: list[Polynomial] = []  # the bounds within which `address` is right
         address = self._linear(tiles.addresses.form(pointer).renamed(self.axes), self.wraps)
+        self.has_atoms = self._usable(address, pointer)
+        # Without them, a lazy pointer can still be computed for the start of each row.
         is_linear = all(address.slope(axis) is not None for axis in along)
-        self.address = address if is_linear and all(self._usable(each, pointer) for each in self.wraps) else None
-        self.has_atoms = self._usable(address, pointer)  # or else only the pointers themselves are at hand
+        is_known = self.has_atoms or (is_linear and tiles.is_lazy(pointer))
+        self.address = address if is_known and all(self._usable(each, pointer) for each in self.wraps) else None
         self._parts = list(self._conjuncts(mask, self.axes))
         self.row_masks = [part for part in self._parts if skips_rows and self._is_irregular_row_mask(*part)]
 
