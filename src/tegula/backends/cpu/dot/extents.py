@@ -65,14 +65,18 @@ class Extents:
         return NeededSides(needed(-2), needed(-1), _greatest(depths, a.shape[-1]))
 
     def of_nest(self, step: NestStep, outputs: Collection[Value]) -> list[Term]:
-        """The same for a nest that does nothing but store. It is empty if all of the nest is needed."""
+        """The same for a nest whose elements reach only stores. It is empty if all of the nest is needed."""
         assert step.shape
         stores = [op for op in step.ops if op.name == "store"]
-        others = [op for op in step.ops if op.name != "store"]
         is_matrix = sum(side > 1 for side in step.shape) > 1
-        if outputs or not (stores and is_matrix and all(map(_stays_in_place, others))):
+        if not (is_matrix and step.effectful and all(op in stores or _stays_in_place(op) for op in step.ops)):
             return []
-        sides = enumerate(step.shape)
+        for value in outputs:
+            later = self._stores(value)
+            if not later or any(store.operands[0].shape != step.shape for store in later):
+                return []
+            stores += later
+        sides = enumerate(step.shape) if stores else ()
         return [_greatest([self._reach(store, axis, _SHORT_STORE) for store in stores], side) for axis, side in sides]
 
     def _nonzero(self, factor: Multiplicand, axis: int) -> Term:

@@ -60,7 +60,9 @@ class Nest:
         self.combine = combine
         axis = tiles.scheduler.innermost(step.shape) if step.axis is None else step.axis
         windows = [_window(tiles, op, axis) for op in step.ops if op.name in ("load", "store")]
-        self.sweep = Sweep(tiles, step.shape, axis, int(_branches(step.ops)), windows, needed, may_repeat=bool(needed))
+        self.sweep = Sweep(
+            tiles, step.shape, axis, int(_branches(step.ops)), windows, needed, may_repeat=bool(needed) and not outputs
+        )
         if any(op.name == "reduce" for op in step.ops):  # whose totals have a fixed number of lanes
             self.sweep.edge_lanes = self.sweep.lanes
         tiles.notes += [(window.op.location, f"{window.op.name}: {self.sweep.describe(window)}") for window in windows]
