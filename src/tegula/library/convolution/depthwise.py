@@ -120,6 +120,11 @@ def plan_pass(
     bias = plan.inputs[2]
     if not plan.on_gpu:  # its vectors run along the channels, where a GPU's lanes may also run along the pixels
         source = packing.readable_image(plan, source, geometry)
+        if result.strides[-1] != 1 and packing.is_worth_copies(geometry):
+            turned = plan.allocate("the result with its channels last", result.shape, result.element)
+            plan_pass(plan, arithmetic, config, geometry, (source, w, turned), is_image)
+            packing.copy_image(plan, turned, result)
+            return
     weights = packing.merged(_by_taps(w), 0, -1)
     copy_pays = geometry.work >= _WORTH_REPACKING if plan.on_gpu else packing.is_worth_copies(geometry)
     if not weights or (source.strides[-1] == 1 and weights.strides[-1] != 1 and copy_pays):

@@ -52,9 +52,13 @@ def with_channels_last(plan: Plan, image: Operand) -> Operand:
         copy = copies.rearranged(plan, image, range(len(image.shape)))
         return copy.viewed(image.shape, copy.strides)
     copy = plan.allocate(f"the copy of {image.name}", image.shape, image.element)
+    copy_image(plan, image, copy)
+    return copy
+
+
+def copy_image(plan: Plan, image: Operand, copy: Operand) -> None:
     outer, (image_walk, copy_walk) = merge_axes(image.shape[:-1], [image.strides[:-1], copy.strides[:-1]])
     plan_copy(plan, image.with_outer_axes(outer, image_walk), copy.with_outer_axes(outer, copy_walk))
-    return copy
 
 
 def readable_image(plan: Plan, image: Operand, geometry: Geometry) -> Operand:

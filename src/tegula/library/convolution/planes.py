@@ -13,6 +13,7 @@ from tegula.library.planning.plans import Plan
 from tegula.runtime.arithmetic import cdiv
 
 _MOST_TAPS = 13  # that are unrolled
+_MANY_CHANNELS = 64
 _LEAST_AREA = 16
 _MOST_ELEMENTS = 1 << 29  # so that 32 bits hold every place, however far it is shifted
 _ROWS = 8
@@ -33,7 +34,9 @@ def suits(geometry: Geometry, x: Operand, w: Operand, y: Operand) -> bool:
         axis.stride == 1 and axis.size == axis.side > max(axis.padding, axis.extent // 2) for axis in axes
     )
     is_within_limits = 0 < math.prod(x.shape) <= _MOST_ELEMENTS and math.prod(x.shape[1:-1]) >= _LEAST_AREA
-    return keeps_sizes and is_within_limits and math.prod(axis.taps for axis in axes[1:]) <= _MOST_TAPS
+    # Under a wide filter, turning many channels to the end costs less than the tests of every tap's borders.
+    pays = len(axes) == 1 or axes[-1].taps <= 3 or geometry.groups < _MANY_CHANNELS
+    return keeps_sizes and is_within_limits and pays and math.prod(axis.taps for axis in axes[1:]) <= _MOST_TAPS
 
 
 def _taps_and_tile(geometry: Geometry, arithmetic: Arithmetic, is_image: bool) -> tuple[Any, dict[str, Any]]:
