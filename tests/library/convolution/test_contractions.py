@@ -17,6 +17,7 @@ CASES = {
     "groups with padded pixels": Case(2, 8, 4, (7,), (3,), padding=1, groups=8),
     "pixels that no tap reaches": Case(2, 5, 6, (39,), (2,), stride=4, padding=1, dilation=2, layouts=FIRST),
     "fewer pixels than channels": Case(1, 40, 7, (3, 3), (3, 3), padding=1, layouts=FIRST),
+    "turned planes": Case(3, 1, 1, (15, 12), (3, 3), stride=2, padding=1, groups=24, layouts=FIRST),
     "planes": Case(3, 1, 1, (19, 15), (3, 3), padding=(2, 1), dilation=(2, 1), groups=11, layouts=FIRST),
 }
 

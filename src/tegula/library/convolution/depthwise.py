@@ -19,6 +19,7 @@ _MOST_TAPS = 13  # that are unrolled
 _MOST_STEP = 4  # of an unrolled stride or dilation
 _BUSY = 4096  # results for each multiprocessor. With fewer, a thread's long share only adds to the wait
 _WORTH_REPACKING = 1 << 23  # multiply-adds, for a GPU's copy of the filter
+_WORTH_TURNING = 1 << 13  # the same for a CPU's copies
 _WIDEST_ON_CPU = 256  # channels of a tile
 
 
@@ -112,21 +113,26 @@ def _by_taps(w: Operand) -> Operand:
     return w.permuted([*range(1, len(w.shape) - 2), 0])
 
 
+def _needs_turning(plan: Plan, image: Operand, geometry: Geometry) -> bool:
+    """A CPU's vectors run along the channels, where a GPU's lanes may also run along the pixels."""
+    return not plan.on_gpu and image.strides[-1] != 1 and geometry.work >= _WORTH_TURNING
+
+
 def plan_pass(
     plan: Plan, arithmetic: Arithmetic, config: Any, geometry: Geometry, arrays: tuple[Operand, ...], is_image: bool
 ) -> None:
     """The features or the image. `arrays` are the other one, the filter and the result."""
     source, w, result = arrays
     bias = plan.inputs[2]
-    if not plan.on_gpu:  # its vectors run along the channels, where a GPU's lanes may also run along the pixels
-        source = packing.readable_image(plan, source, geometry)
-        if result.strides[-1] != 1 and packing.is_worth_copies(geometry):
-            turned = plan.allocate("the result with its channels last", result.shape, result.element)
-            plan_pass(plan, arithmetic, config, geometry, (source, w, turned), is_image)
-            packing.copy_image(plan, turned, result)
-            return
+    if _needs_turning(plan, source, geometry):
+        source = packing.with_channels_last(plan, source)
+    if _needs_turning(plan, result, geometry):
+        turned = plan.allocate("the result with its channels last", result.shape, result.element)
+        plan_pass(plan, arithmetic, config, geometry, (source, w, turned), is_image)
+        packing.copy_image(plan, turned, result)
+        return
     weights = packing.merged(_by_taps(w), 0, -1)
-    copy_pays = geometry.work >= _WORTH_REPACKING if plan.on_gpu else packing.is_worth_copies(geometry)
+    copy_pays = geometry.work >= (_WORTH_REPACKING if plan.on_gpu else _WORTH_TURNING)
     if not weights or (source.strides[-1] == 1 and weights.strides[-1] != 1 and copy_pays):
         weights = packing.merged(repacked(plan, _by_taps(w), by_columns=False), 0, -1)
     assert weights
@@ -145,8 +151,9 @@ def plan_filter(
 ) -> None:
     x, w, y = arrays
     # A thread multiplies what it has loaded, so both must lie alike.
-    if not plan.on_gpu or (x.strides[-1] == 1) != (y.strides[-1] == 1):
+    if plan.on_gpu and (x.strides[-1] == 1) != (y.strides[-1] == 1):
         x, y = (packing.readable_image(plan, each, geometry) for each in (x, y))
+    x, y = (packing.with_channels_last(plan, each) if _needs_turning(plan, each, geometry) else each for each in (x, y))
     run, (keywords, slices) = _choose(plan, geometry, arithmetic, config, [x, y], "filter")
     walk = walk_of(geometry.batch, [run.walk, *map(to_features, geometry.axes[1:])])
     programs = cdiv(geometry.groups, keywords["BLOCK_N"]) * math.prod(walk.taps.counts)
