@@ -55,14 +55,14 @@ def reciprocal(total):
 def attend(
     queries, k, v, k_layout, v_layout, place, length, band, begin, end, rate,
     STEP: tl.constexpr, V_DIM: tl.constexpr,
-    SUM: tl.constexpr, PRECISION: tl.constexpr, FUSED: tl.constexpr, MASKED: tl.constexpr, EVICTION: tl.constexpr = "",
+    SUM: tl.constexpr, PRECISION: tl.constexpr, FUSED: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
     """The queries' result and lse, over the keys from `begin` to `end` of the batch and head at `place`."""
     weighted = tl.zeros((queries.shape[0], V_DIM), SUM)
     total = tl.zeros((queries.shape[0],), SUM)
     largest = tl.full((queries.shape[0],), lowest_of(SUM), SUM)
     for start in range(begin, end, STEP):
-        keys = load_keys(k, k_layout, (*place, start), length, STEP, queries.shape[1], EVICTION)
+        keys = load_keys(k, k_layout, (*place, start), length, STEP, queries.shape[1])
         scores = tl.dot(queries, keys.T) if FUSED else scores_of(queries, keys, rate, SUM, PRECISION)
         if MASKED:
             scores = masked(scores, band, start, -float("inf"))
@@ -74,7 +74,7 @@ def attend(
         weights = tl.exp2(exponents)
         correction = tl.exp2(largest - new_largest)
         total = total * correction + tl.sum(weights, 1)
-        values = load_keys(v, v_layout, (*place, start), length, STEP, V_DIM, EVICTION)
+        values = load_keys(v, v_layout, (*place, start), length, STEP, V_DIM)
         weighted = tl.dot(weights.to(values.dtype), values, weighted * correction[:, None], PRECISION, out_dtype=SUM)
         largest = new_largest
     weighted = tl.where(total[:, None] == 0, 0, weighted)  # a query with no keys may have met an infinite value
@@ -120,7 +120,7 @@ def decode(
     q, k, v, lengths, out, lse, q_layout, k_layout, v_layout, out_layout,
     lengths_stride, group, reach, rate: tl.float64, slices,
     BLOCK: tl.constexpr, STEP: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
-    SUM: tl.constexpr, PRECISION: tl.constexpr, EVICTION: tl.constexpr,
+    SUM: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """For few queries, on a grid of (blocks of rows × slices of the keys, heads of k, batches).
 
@@ -144,8 +144,7 @@ def decode(
     queries = tl.load(*row_pointers(q, q_layout, batch, own_heads, indices, DIM))
     result, logarithms = attend(
         queries, k, v, k_layout, v_layout, (batch, tl.program_id(1)), None if lengths is None else length,
-        band, begin, tl.minimum(end, begin + share), rate, STEP, V_DIM, SUM, PRECISION,
-        FUSED=False, MASKED=True, EVICTION=EVICTION,
+        band, begin, tl.minimum(end, begin + share), rate, STEP, V_DIM, SUM, PRECISION, FUSED=False, MASKED=True,
     )  # fmt: skip
     batch += own_slice * batches
     tl.store(lse + (batch * heads + own_heads) * count + indices, logarithms, indices < count)

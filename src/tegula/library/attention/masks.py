@@ -74,10 +74,10 @@ def masked(tile, band, start, other):
 
 
 @jit
-def load_keys(array, layout, corner, length, ROWS: tl.constexpr, DIM: tl.constexpr, EVICTION: tl.constexpr = ""):
+def load_keys(array, layout, corner, length, ROWS: tl.constexpr, DIM: tl.constexpr):
     """Rows of k or v, with zeros past `length`, if given. A cache may hold NaN there, which no weight would remove."""
     if length is None:
-        return read(tiles(array, layout, ROWS, DIM), (*corner, 0), EVICTION)
+        return read(tiles(array, layout, ROWS, DIM), (*corner, 0))
     shape, strides = layout
     array += corner[0] * strides[0] + corner[1] * strides[1] + corner[2] * strides[2]
     rows = tl.arange(0, ROWS)[:, None]

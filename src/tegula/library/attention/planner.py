@@ -16,7 +16,6 @@ from tegula.runtime.arithmetic import cdiv, next_power_of_2
 
 _ROWS = 32  # of a program that only passes over the queries
 _HEADS_TOGETHER = 8  # more would push each other's tiles out of L2
-_STREAMED_BYTES = 32 << 20  # of keys and values that are read once. More would only push other arrays out of L2
 _REUSED = 64  # queries that must read a key for a copy of it to pay
 
 
@@ -134,11 +133,7 @@ def _plan_decoding(
         rows = slices * batches, heads, queries
         into = plan.allocate("the slices' results", (*rows, keywords["V_DIM"]), shared.sum)
         into_lse = plan.allocate("the slices' sums", rows, shared.sum)
-    blocks = cdiv(queries * shared.group, keywords["BLOCK"])
-    cache_bytes = (math.prod(k.shape) + math.prod(v.shape)) * k.element.size
-    is_streamed = plan.on_gpu and blocks == 1 and cache_bytes > _STREAMED_BYTES
-    keywords["EVICTION"] = "evict_first" if is_streamed else ""
-    grid = blocks * slices, k.shape[1], batches
+    grid = cdiv(queries * shared.group, keywords["BLOCK"]) * slices, k.shape[1], batches
     arrays = q, k, v, shared.lengths, into, into_lse
     plan.launch(forward.decode, grid, arrays, *shared.layouts(q, k, v, into), *shared.masking, slices, **keywords)
     if slices > 1:
