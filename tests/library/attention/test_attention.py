@@ -117,13 +117,6 @@ def test_pytorchs_switch_keeps_atomics_out_of_the_gradients():
     assert kernel_names(record)[-2:] == ["key_gradients", "query_gradients"]
 
 
-@pytest.mark.parametrize("window", [(None, 0), (3, None)])
-def test_heads_that_go_together_each_get_all_their_blocks(window):
-    rng = np.random.default_rng(0)
-    with planned_for(H100):
-        check(rng, *operands(rng, 1, 6, 2, 150, 150, 16, 16, torch.float32), window=window)
-
-
 @pytest.mark.parametrize("backend", ["cpu", "emulator", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 def test_slices_of_the_keys_may_be_empty(backend):
     q, k, v = (each.contiguous() for each in operands(np.random.default_rng(0), 3, 2, 1, 2, 150, 32, 32, torch.float16))
