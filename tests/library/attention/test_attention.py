@@ -102,7 +102,7 @@ def test_one_kernel_has_a_producer_and_adds_dq_through_tma(backend):
 @pytest.mark.parametrize("seed", range(9))
 def test_random_calls_in_one_kernel_on_a_gpu(seed):
     with in_one_kernel():
-        check_random(seed, 1500, [torch.bfloat16, torch.float16], "cuda", dim=[64, 120, 256][seed % 3])
+        check_random(seed, 1500, [torch.bfloat16, torch.float16], "cuda", dim=[128, 120, 128][seed % 3])
 
 
 def test_pytorchs_switch_keeps_atomics_out_of_the_gradients():

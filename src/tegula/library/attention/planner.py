@@ -40,7 +40,15 @@ class _AttentionPass:
         dims = {"DIM": round_up(dim, unit), "V_DIM": round_up(v.shape[3], unit)}
         sequences = batches * k.shape[1]
         self.work = Work(
-            sequences, self.group, queries, seen, dims["DIM"], dims["V_DIM"], q.element.size, bool(self.lengths)
+            sequences,
+            self.group,
+            queries,
+            seen,
+            dims["DIM"],
+            dims["V_DIM"],
+            q.element.size,
+            bool(self.lengths),
+            left is not None,
         )
         arithmetic = arithmetic_of(plan, None)
         self.sum = arithmetic.sum
