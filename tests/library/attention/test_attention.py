@@ -94,7 +94,9 @@ def test_one_kernel_has_a_producer_and_adds_dq_through_tma(backend):
     with in_one_kernel(), recording() as record:
         check(rng, q, k, v, is_causal=True, window=(100, None), lengths=torch.tensor([140], dtype=torch.int32))
     assert "query_gradients" not in kernel_names(record)
-    explanation = record.launches[kernel_names(record).index("key_gradients")].compiled.explain()
+    compiled = record.launches[kernel_names(record).index("key_gradients")].compiled
+    assert "keep_order" in compiled.asm["scheduled"]
+    explanation = compiled.explain()
     assert "by a producer" in explanation and "atomic: TMA" in explanation
 
 

@@ -204,7 +204,6 @@ def test_rotation_and_turns_leave_attention_as_it_was(backend, causal, options):
     outputs, sums = np.zeros((2, *q.shape), np.float16), np.zeros((2, 1, 3, 384), np.float32)
     compiled = attention.attention(q, k, v, outputs[0], sums[0], options, causal)
     remarks(compiled, "the groups of warps take turns")
-    assert "keep_order" in compiled.asm["scheduled"]
     attention.attention(q, k, v, outputs[1], sums[1], options | {"num_stages": 1, "binding_hints": True}, causal)
     np.testing.assert_allclose(sums[0], sums[1], rtol=1e-6)
     np.testing.assert_allclose(outputs[0], outputs[1], atol=1e-3)

@@ -70,7 +70,9 @@ class _LoopScheduler:
         self.kernel.body.ops[:0] = [ring.op for ring in self.rings.values() if ring.op]
         self._release_stages()
         for loop in loops:
-            hold_waits_back(loop.regions[0])
+            # In other loops, no gain has been measured.
+            if any(op.name == "block_reduce" for op in loop.regions[0].ops):
+                hold_waits_back(loop.regions[0])
 
     def _fill_in_place(self, regions: set[Region]) -> None:
         """For the loads outside `for` loops, or under their branches. Each group has a ring to itself."""
