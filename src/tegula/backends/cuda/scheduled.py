@@ -25,20 +25,13 @@ from tegula.ir.ops import (
     types_of,
     without,
 )
-from tegula.ir.types import BF16, F16, F32, F64, I1, I32, U16, U32, Pointer, Scalar, Type
+from tegula.ir.types import F32, F64, I1, I32, U16, Pointer, Type
 
 INSTRUCTIONS = ("fma", "mma.sync", "wgmma")
 MOST_PARTS = 64
 # A copy may fill one of several equal parts, which follow each other along an axis of the stage's tile.
 _PART: dict[str, Any] = {"part": tuple(range(MOST_PARTS)), "parts": tuple(range(1, MOST_PARTS + 1)), "along": (-1, -2)}
-REDUCTIONS = ("add", "min", "max", "and", "or", "xor")
 TMA_WRITES = ("block_store", "block_reduce")
-
-
-def tma_reduces(kind: str, element: Scalar) -> bool:
-    if element in (I32, U32):
-        return kind in REDUCTIONS
-    return kind == "add" and element in (F16, BF16, F32)
 
 
 def in_shared_memory(value: Value) -> bool:
@@ -110,11 +103,11 @@ def _resume_store(op: Op) -> None:
     """Goes on with the previous program's one `block_store`, which left as much as fits in that many registers."""
 
 
-@declare("block_reduce", "*block_then_tile", results=0, effects="read write other", kind=REDUCTIONS)
+@declare("block_reduce", "*block_then_tile", results=0, effects="read write other", kind=("add",))
 def _block_reduce(op: Op) -> None:
-    """A relaxed atomic on each element of a block, with no answer, which TMA makes from shared memory."""
+    """A relaxed atomic addition to each element of a block, with no answer, which TMA makes from shared memory."""
     OPS["block_store"].check(op)
-    require(tma_reduces(op["kind"], op.operands[-1].scalar), "TMA has no such reduction")
+    require(op.operands[-1].element == F32, "it adds float32")
 
 
 @declare("roles", results=0, regions=2, registers=(False, True))

@@ -1,12 +1,10 @@
 """Atomics on a dot's result, which TMA makes where nobody needs their answer or their order."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 import tegula
 import tegula.language as tl
-from tests.library.arrays import exact, small_integers
 
 on_hopper = pytest.mark.parametrize("backend", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 
@@ -45,25 +43,13 @@ def add_block(c, m, n, top, share):
     tl.make_tensor_descriptor(c, [m, n], [64, 1], [128, 64]).atomic_add([top, 0], share)
 
 
-@tegula.jit
-def raise_block(c, m, n, top, share):
-    tl.make_tensor_descriptor(c, [m, n], [64, 1], [128, 64]).atomic_max([top, 0], share)
-
-
-@tegula.jit
-def flip_block(c, m, n, top, share):
-    tl.make_tensor_descriptor(c, [m, n], [64, 1], [128, 64]).atomic_xor([top, 0], share)
-
-
 @on_hopper
 @pytest.mark.parametrize(
     ("update", "dtype", "combine", "options"),
     [
         (add, np.float32, np.add, {"num_warps": 8, "persistent": True}),
-        (add_block, ml_dtypes.bfloat16, np.add, {}),
-        (add_twice, np.float16, lambda old, share: old + 2 * share, {}),
-        (raise_block, np.int32, np.maximum, {}),
-        (flip_block, np.int32, np.bitwise_xor, {}),
+        (add_block, np.float32, np.add, {}),
+        (add_twice, np.float32, lambda old, share: old + 2 * share, {}),
     ],
 )
 def test_tma_combines_each_share_with_the_array_and_nothing_past_its_edges(backend, update, dtype, combine, options):
@@ -76,24 +62,6 @@ def test_tma_combines_each_share_with_the_array_and_nothing_past_its_edges(backe
     np.testing.assert_array_equal(found, c.astype(dtype))
     assert "atomic: TMA" in compiled.explain()
     assert "red.relaxed" not in compiled.asm["cuda"]
-
-
-@on_hopper
-def test_the_slices_of_a_split_product_need_no_order(backend):
-    @tegula.jit
-    def kernel(a, b, c, k):
-        rows = tl.arange(0, 64)[:, None]
-        columns = tl.arange(0, 64)[None, :]
-        total = tl.zeros((64, 64), tl.float32)
-        for done in range(64 * tl.program_id(0), k, 128):
-            total += tl.dot(tl.load(a + rows * k + done + columns), tl.load(b + (done + rows) * 64 + columns))
-        tl.atomic_add(c + rows * 64 + columns, total)
-
-    a = small_integers(64, 320, dtype=np.float16)
-    b = small_integers(320, 64, dtype=np.float16)
-    c = np.zeros((64, 64), np.float32)
-    assert "atomic: TMA" in kernel[(2,)](a, b, c, 320).explain()
-    np.testing.assert_array_equal(c, exact(a, b))
 
 
 @tegula.jit
@@ -115,9 +83,9 @@ def add_and_signal(c, m, n, top, share):
 
 
 @tegula.jit
-def add_and_raise(c, m, n, top, share):
+def add_and_clear(c, m, n, top, share):
     add_block(c, m, n, top, share)
-    raise_block(c, m, n, top, share)
+    tl.store(c, 0)
 
 
 @tegula.jit
@@ -129,11 +97,11 @@ def add_to_one_row(c, m, n, top, share):
     ("update", "columns"),
     [
         (add, 47),
-        *((each, 48) for each in (add_and_print, add_for_the_host, add_and_signal, add_and_raise, add_to_one_row)),
+        *((each, 48) for each in (add_and_print, add_for_the_host, add_and_signal, add_and_clear, add_to_one_row)),
     ],
 )
 def test_other_atomics_stay_with_the_threads(update, columns):
     a, b = np.zeros((2, 64, 64), np.float16)
-    compiled = shares.for_target("sm_90a").compile(a, b, np.zeros((64, 64), np.int32), 64, columns, 3, update)
+    compiled = shares.for_target("sm_90a").compile(a, b, np.zeros((64, 64), np.float32), 64, columns, 3, update)
     assert "load: TMA" in compiled.explain()
     assert "block_reduce" not in compiled.asm["scheduled"]

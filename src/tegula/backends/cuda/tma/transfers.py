@@ -12,7 +12,6 @@ from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.schedule.dependences import Nesting, behind, readers
 from tegula.backends.cuda.schedule.lookahead import LOADS, early_loads, irregular_loads, is_short, is_vector
 from tegula.backends.cuda.schedule.ordering import Ordering, orders_memory
-from tegula.backends.cuda.scheduled import tma_reduces
 from tegula.backends.cuda.targets import Target
 from tegula.backends.cuda.tma.patches import Patch, patch_of
 from tegula.backends.cuda.tma.raising import NotABlock, Raiser, StridedArray
@@ -20,7 +19,7 @@ from tegula.backends.cuda.tma.tensor_maps import MOST_AXES, NotOnHost, box_rows,
 from tegula.ir.builder import Builder
 from tegula.ir.nodes import Kernel, Op, Value, users_of
 from tegula.ir.ops import Block, Window
-from tegula.ir.types import I32, I64, Scalar, Shape
+from tegula.ir.types import F32, I32, I64, Scalar, Shape
 from tegula.passes.analysis.addresses import Addresses
 from tegula.passes.analysis.aliasing import is_access, writes
 from tegula.passes.analysis.forms import materialize
@@ -85,12 +84,12 @@ def _is_matrix(tile: Value) -> bool:
     return len(tile.shape) >= 2 and math.prod(tile.shape[:-2]) == 1
 
 
-def _reductions(kernel: Kernel) -> set[Op]:
-    """The atomics that TMA could make. It gives no answer and no order, and its scope is the GPU."""
+def _reductions(kernel: Kernel, nesting: Nesting) -> set[Op]:
+    """A loop's float32 additions that TMA could make. It gives no answer and no order, and its scope is the GPU."""
     relaxed = [op for op in kernel.body.walk() if op.name == "atomic" and op["order"] == "relaxed"]
     users = users_of(kernel.body) if relaxed else {}
     unanswered = [op for op in relaxed if op.result not in users and op["scope"] != "sys"]
-    return {op for op in unanswered if tma_reduces(op["kind"], op.result.scalar)}
+    return {op for op in unanswered if op["kind"] == "add" and op.result.element == F32 and nesting.loops_around(op)}
 
 
 class _TransferChooser:
@@ -102,7 +101,7 @@ class _TransferChooser:
         self.nesting = Nesting(kernel.body)
         self.raiser = Raiser(kernel, addresses)
         self.ops = list(kernel.body.walk())
-        self.reductions = _reductions(kernel)
+        self.reductions = _reductions(kernel, self.nesting)
 
     def choose(self) -> dict[Op, _Mapping]:
         chosen: dict[Op, _Mapping] = {}
@@ -211,7 +210,7 @@ class _TransferChooser:
             conflicts = op is not access and is_access(op) and (writes(op) or writes(access))
             if (
                 conflicts
-                and not self._commute(op, access)
+                and not {op, access} <= self.reductions
                 and self.ordering.aliasing.may_alias(op.operands[0], access.operands[0])
             ):
                 raise NotABlock(f"the access at {op.location} may touch the same memory")
@@ -220,10 +219,6 @@ class _TransferChooser:
             comes_first = self.ops.index(op) < self.ops.index(access) or self.nesting.loops_around(op)
             if writes(access) or (comes_first and self.ordering.holds_back(op, access)):
                 raise NotABlock(f"the {op.name} at {op.location} orders it")
-
-    def _commute(self, one: Op, other: Op) -> bool:
-        are_reductions = {one, other} <= self.reductions
-        return are_reductions and one["kind"] == other["kind"] and one.result.element == other.result.element
 
     def _check_box(self, access: Op, sides: Shape, strides: list[Polynomial]) -> SharedTile:
         element = access.operands[0].scalar
