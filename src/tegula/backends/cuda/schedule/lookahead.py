@@ -105,13 +105,12 @@ def early_loads(kernel: Kernel, notes: Notes) -> dict[Op, list[Op]]:
 
 
 def prologue_results(kernel: Kernel) -> dict[Value, int]:
-    """The tiles that a loop computes element by element from the tiles of its ring, and from vectors.
+    """The tiles that a loop computes element by element from the 8-bit and 16-bit tiles of its ring, and from vectors.
 
-    Each comes with the size of the elements that it started from. 32-bit tiles are costly to read in a factor's
-    order, so they count only where they are cut into several factors.
+    Each comes with the size of the elements that it started from.
     """
     loaded = {load.result for loads in early_loads(kernel, Notes()).values() for load in loads}
-    from_ring = {tile: tile.element.size for tile in loaded if tile.element.size <= 4 and not is_vector(tile)}
+    from_ring = {tile: tile.element.size for tile in loaded if tile.element.size <= 2 and not is_vector(tile)}
     if not from_ring:
         return {}
     computed: dict[Value, int] = {}
@@ -124,9 +123,7 @@ def prologue_results(kernel: Kernel) -> dict[Value, int]:
             from_ring[op.result] = max(from_ring[tile] for tile in tiles)
             if computes or any(tile in computed for tile in tiles):
                 computed[op.result] = from_ring[op.result]
-    firsts = {op.operands[0] for op in kernel.body.walk() if op.name == "dot"}
-    is_cut = sum(computed.get(tile) == 4 and tile.element.size == 2 for tile in firsts) > 1
-    return {tile: size for tile, size in computed.items() if size <= 2 or is_cut}
+    return computed
 
 
 def _is_repeated(tile: Value) -> bool:
