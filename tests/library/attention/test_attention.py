@@ -104,7 +104,7 @@ def test_one_kernel_has_a_producer_and_adds_dq_through_tma(backend):
 @pytest.mark.parametrize("seed", range(9))
 def test_random_calls_in_one_kernel_on_a_gpu(seed):
     with in_one_kernel():
-        check_random(seed, 1500, [torch.bfloat16, torch.float16], "cuda", dim=[128, 120, 128][seed % 3])
+        check_random(seed, 1500, [torch.bfloat16, torch.float16], "cuda", dim=[64, 120][seed % 2])
 
 
 def test_pytorchs_switch_keeps_atomics_out_of_the_gradients():
@@ -117,6 +117,13 @@ def test_pytorchs_switch_keeps_atomics_out_of_the_gradients():
         finally:
             torch.use_deterministic_algorithms(False)
     assert kernel_names(record)[-2:] == ["key_gradients", "query_gradients"]
+
+
+@pytest.mark.parametrize("window", [(None, 0), (3, None)])
+def test_heads_that_go_together_each_get_all_their_blocks(window):
+    rng = np.random.default_rng(0)
+    with planned_for(H100):
+        check(rng, *operands(rng, 1, 6, 2, 150, 150, 16, 16, torch.float32), window=window)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "emulator", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)

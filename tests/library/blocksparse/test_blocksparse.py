@@ -79,7 +79,9 @@ def test_hoppers_plans_for_random_layouts_and_strides(monkeypatch):
     assert set(kernel_names(record)) == {"copy", "product_with_sparse", "sampled_product"}
 
 
-@pytest.mark.parametrize(("mode", "flags"), [("dds", PLAIN), ("dsd", (False, True, False))])
+@pytest.mark.parametrize(
+    ("mode", "flags"), [("dds", PLAIN), ("dsd", (False, True, False)), ("sdd", (True, False, False))]
+)
 def test_hopper_transposes_an_operand_that_it_would_often_read_in_short_rows(monkeypatch, mode, flags):
     monkeypatch.setattr("tegula.library.blocksparse.products._READS_FOR_A_LAUNCH", 1)
     for density, copies in (1, 1), (0.3, 0):

@@ -34,23 +34,24 @@ def planned(mode, layout):
     return found
 
 
-@pytest.mark.parametrize(("mode", "count"), [("dsd", 410), ("sdd", 820)])
-def test_a_producer_follows_the_table_and_tma_feeds_wgmma(mode, count):
-    step, arguments = planned(mode, random_layout(count))
+@pytest.mark.parametrize("mode", ["dsd", "sdd"])
+def test_a_producer_follows_the_table_and_tma_feeds_wgmma(mode):
+    step, arguments = planned(mode, random_layout(410))
     compiled = step.kernel.for_target("sm_90a").compile(*arguments, **step.keywords)
     numbers = plan_of(step.kernel, step.grid, arguments, step.keywords).arguments.numbers
     assert all(recipes.evaluate(guard.condition, numbers, step.grid) for guard in compiled.artifact.guards)
-    notes = {line.strip() for line in compiled.explain().splitlines() if line.strip().startswith(("load:", "dot:"))}
-    assert notes == {"load: TMA into a ring of 4 stages, by a producer", "dot: wgmma"}
+    notes = {line.strip() for line in compiled.explain().splitlines() if "TMA into" in line or "dot:" in line}
+    load = "load: TMA into a ring of 4 stages, by a producer"
+    assert notes == {load, "dot: wgmma", load if mode == "dsd" else f"{load}, as one of 4 parts of a tile"}
     assert (compiled.artifact.cuda.persistent, compiled.artifact.cuda.spilled_bytes) == (True, 0)
     assert "serialized" not in compiled.explain()
     assert mode == "sdd" or "st.global" not in compiled.asm["ptx"]
 
 
-def test_sdd_is_one_wave_of_pairs():
+def test_sdd_is_one_wave_of_groups_of_four():
     step, _ = planned("sdd", random_layout(410))
-    assert step.keywords["GROUP"] == 2
-    assert 1.5 * H100.processors < step.grid[0] <= 2 * H100.processors
+    assert step.keywords["GROUP"] == 4
+    assert 0.9 * H100.processors < step.grid[0] <= H100.processors
 
 
 @pytest.mark.parametrize("count", [410, 820, 1640, 3280])
@@ -61,4 +62,4 @@ def test_dsd_shares_steps_in_proportion_to_the_blocks_evenly_and_band_by_band(co
     assert step.keywords["STRIP"] == 256
     assert (lasts - firsts).sum() == 16 * count
     assert np.bincount(processors, lasts - firsts).max() < 1.15 * 16 * count / H100.processors
-    assert max(len(set(strips[waves == wave] // 4)) for wave in waves) == 2
+    assert max(len(set(strips[waves == wave] // 2)) for wave in waves) == 2

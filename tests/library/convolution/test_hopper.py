@@ -1,21 +1,31 @@
-"""The ways that a convolution takes only on a GPU: shared launches, and clusters along K."""
+"""The ways that a convolution takes only on a GPU: shared launches, clusters along K, and float32 in parts."""
 
 import ml_dtypes
+import numpy as np
 import pytest
+import torch
+from numpy.testing import assert_array_equal
+from torch.nn import functional
 
 from tegula import ops
+from tegula.library.convolution import tiles
 from tests.library.arrays import H100, kernel_names, planned_for
-from tests.library.convolution.cases import Case
+from tests.library.convolution.cases import Case, stored
 from tests.library.costs.test_hopper import compiled_product, unset
 
 BF16 = ml_dtypes.bfloat16
 FIRST = ("first",) * 3
 
 
+@pytest.fixture
+def parts_pay(monkeypatch, copies_pay):
+    monkeypatch.setattr(tiles, "WORTH_PARTS", {"window": 0, "filter": 0})
+
+
 def test_a_channels_first_layer_has_one_launch_for_its_copies(copies_pay):
     with planned_for(H100) as record:
         Case(2, 24, 20, (5, 4), (3, 3), padding=1, layouts=FIRST, dtype=BF16).check()
-    assert kernel_names(record) == ["copy_each", "window_product"] * 2 + ["copy_each", "filter_product", "add_slices"]
+    assert kernel_names(record) == ["copy_each", "window_product"] * 2 + ["copy_each", "filter_product"]
 
 
 def test_a_copy_turns_whole_vectors_in_registers():
@@ -25,10 +35,26 @@ def test_a_copy_turns_whole_vectors_in_registers():
         assert words in explained
 
 
+@pytest.mark.parametrize("which", ["forward", "filter"])
+def test_a_result_with_odd_rows_leaves_the_loads_to_tma(which):
+    shapes = (9, 16, 16, 27), (43, 3, 3, 27), (9, 14, 14, 43)
+    x, w, dy = (unset(*shape).transpose(0, 3, 1, 2) for shape in shapes)
+    call = {"forward": lambda: ops.conv(x, w), "filter": lambda: ops.conv_wgrad(x, dy, w.shape)}
+    compiled, broken_guards = compiled_product(call[which])
+    assert not broken_guards
+    assert "in im2col mode" in compiled.explain()
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_random_layers_in_tf32(copies_pay, seed):
     with planned_for(H100):
         Case.drawn(30 + seed, rank=2).check(precision="tf32")
+
+
+def test_one_tap_takes_its_filter_gradient_image_by_image(copies_pay):
+    with planned_for(H100) as record:
+        Case(3, 10, 12, (4, 6), (1, 1), layouts=FIRST, dtype=BF16).check("filter")
+    assert kernel_names(record) == ["product", "add_slices"]
 
 
 def test_few_tiles_share_k_in_a_cluster():
@@ -38,3 +64,58 @@ def test_few_tiles_share_k_in_a_cluster():
     assert kernel_names(record) == ["window_product", "filter_product"]
     x, w = (unset(*shape).transpose(0, 3, 1, 2) for shape in ((2, 9, 9, 512), (48, 3, 3, 512)))
     assert "8 blocks share the trips" in compiled_product(lambda: ops.conv(x, w))[0].explain()
+
+
+def test_parts_on_every_back_end(backend, parts_pay):
+    Case(1, 32, 16, (7, 6), (2, 2), layouts=FIRST).check("features filter")
+
+
+def test_parts_with_groups_and_a_stride(parts_pay):
+    with planned_for(H100) as record:
+        Case(2, 17, 18, (5, 4), (2, 3), 2, 1, groups=2).check()
+    assert kernel_names(record).count("repair_windows") == 2
+
+
+def _passes(x, w, dy):
+    return ops.conv(x, w), ops.conv_bprop(dy, w, x.shape), ops.conv_wgrad(x, dy, w.shape)
+
+
+def _exact_passes(*arrays):
+    x, w, dy = (torch.from_numpy(each.astype(np.float64)).requires_grad_() for each in arrays)
+    y = functional.conv1d(x, w)
+    return [each.detach().numpy() for each in (y, *torch.autograd.grad(y, (x, w), dy))]
+
+
+@pytest.mark.parametrize(
+    ("scales", "infinite"),
+    [((1, 1, 1), False), ((1e-40, 1e30, 1e3), False), ((1e30, 1e-40, 1e3), False), ((1, 1, 1), True)],
+    ids=["plain", "a subnormal image", "a subnormal filter", "an infinity"],
+)
+def test_parts_are_as_accurate_as_float32(parts_pay, scales, infinite):
+    random = np.random.default_rng(0)
+    shapes = (2, 16, 12), (20, 16, 3), (2, 20, 10)
+    arrays = [(random.uniform(1, 2, shape) * by).astype(np.float32) for shape, by in zip(shapes, scales, strict=True)]
+    if infinite:
+        arrays[0][1, 2, 5] = np.inf
+    with planned_for(H100):
+        found = _passes(*arrays)
+    for ours, exact in zip(found, _exact_passes(*arrays), strict=True):
+        np.testing.assert_allclose(ours, exact, rtol=1e-6)
+
+
+def test_parts_keep_every_bit_under_the_identity(parts_pay):
+    x = stored(np.random.default_rng(0).standard_normal((2, 16, 9), np.float32), "last")
+    w = np.zeros((16, 16, 3), np.float32)
+    w[:, :, 1] = np.eye(16)
+    with planned_for(H100):
+        assert_array_equal(ops.conv(x, w, padding=1), x)
+
+
+@pytest.mark.parametrize("which", ["forward", "filter"])
+def test_float32_is_cut_in_registers_with_no_spills(which):
+    x, w = (unset(*shape, dtype=np.float32) for shape in ((32, 128, 28, 28), (128, 128, 3, 3)))
+    call = {"forward": lambda: ops.conv(x, w, padding=1), "filter": lambda: ops.conv_wgrad(x, x, w.shape, padding=1)}
+    compiled, broken_guards = compiled_product(call[which])
+    assert not broken_guards
+    for words in "wgmma, with A from registers", "in im2col mode", "by a producer", ", 0 bytes spilled":
+        assert words in compiled.explain()

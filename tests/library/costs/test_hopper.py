@@ -81,6 +81,11 @@ def test_weights_that_are_read_once_leave_l2_first():
     assert {"L2::cache_hint" in line for line in loads} == {False, True}
 
 
+def test_a_copy_to_odd_rows_passes_whole_vectors_through_shared_memory():
+    compiled, _ = compiled_product(lambda: ops.matmul(unset(4096, 4096), unset(4095, 4096).T), "copy")
+    assert "st.shared.v4" in compiled.asm["ptx"]
+
+
 def test_an_experts_rows_leave_through_tma_during_the_next_program():
     a, b, ends = unset(16384, 1000), unset(8, 1000, 2040), unset(8, dtype=np.int32)
     compiled, broken_guards = compiled_product(lambda: ops.grouped_matmul(a, b, ends))

@@ -6,7 +6,8 @@ from numpy.testing import assert_array_equal
 
 from tegula import ops
 from tegula.library.matmul import planner
-from tests.library.arrays import H100, exact, planned_for
+from tegula.runtime.observers import recording
+from tests.library.arrays import H100, exact, kernel_names, planned_for
 
 M, N, K = 40, 24, 272
 
@@ -90,3 +91,12 @@ def test_relu_hides_no_overflow_on_the_way():
     b = np.full((16, 16), 2.0**-125, np.float32)
     with planned_for(H100):
         assert_array_equal(ops.matmul(a, b, bias=np.float32([20]), activation="relu"), np.full((16, 16), 4))
+
+
+def test_a_grid_of_tiles_is_joined_and_cut(backend):
+    a, b = case("lines of any size")
+    left = [np.hsplit(rows, [100, 100]) for rows in np.vsplit(a, [9])]
+    right = [np.hsplit(rows, [7]) for rows in np.vsplit(np.asfortranarray(b), [100, 100])]
+    with recording() as record:
+        assert_as_accurate_as_a_loop(np.block(ops.tiled_matmul(left, right)), a, b)
+    assert ("cut_into_parts" in kernel_names(record)) == (backend.target == "sm_90a")

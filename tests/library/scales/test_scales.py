@@ -50,7 +50,7 @@ def test_compiled(backend, kind, dtype):
 
 
 @pytest.mark.parametrize("backend", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
-def test_a_wide_tile_spans_two_scales(backend):
+def test_a_wide_tile_spans_two_scales_and_those_stored_by_columns_wait_in_the_ring(backend):
     torch.manual_seed(0)
     a, b = (torch.randint(-2, 3, (rows, 384)).to(FP8) for rows in (144, 304))
     scale_a = torch.rand(3, 160).T[:144]
@@ -60,6 +60,7 @@ def test_a_wide_tile_spans_two_scales(backend):
         found = ops.matmul(a, b.T, scale_a=scale_a, scale_b=scale_b, out_dtype="float32", split_k=1, config=config)
     assert_near(found, scaled(a.double(), scale_a) @ scaled(b.T.double(), scale_b), 1e-5)
     if (compiled := record.launches[-1].compiled).target == "sm_90a":
+        assert compiled.explain().count("by a producer") == 3
         assert "scaled and added in pieces" in compiled.explain()
 
 

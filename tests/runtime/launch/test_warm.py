@@ -17,6 +17,7 @@ import tegula
 import tegula.language as tl
 from tegula import TensorDescriptor, ops
 from tegula.driver import Buffer, Stream, devices
+from tegula.runtime.launch.dispatch import Dispatcher
 from tests.runtime.kernels import add, copy_block, increment, put, put_constant, store_then_load
 
 WARM_UP = 7  # launches, of which the last few are warm
@@ -34,6 +35,16 @@ def python_calls(launch, after=WARM_UP):
     finally:
         sys.setprofile(None)
     return set(names) - {"<lambda>", "__getitem__", "_launch", "call"}
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_first_launch_is_remembered_if_that_loads_nothing(is_loaded, monkeypatch):
+    monkeypatch.setattr(Dispatcher, "_is_loaded", is_loaded)
+    kernel, x, out = tegula.jit(add), np.ones(16), np.zeros(16)
+    first = python_calls(lambda: kernel[(1,)](x, x, out, 16), after=0)
+    second = python_calls(lambda: kernel[(1,)](x, x, out, 16), after=0)
+    assert ("launch_in_python" in first, "_launch_in_full" in second) == (not is_loaded, not is_loaded)
+    assert Dispatcher._is_loaded and out.tolist() == [2] * 16
 
 
 @pytest.mark.parametrize("device", DEVICES)

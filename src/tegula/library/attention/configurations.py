@@ -9,7 +9,7 @@ from tegula.runtime.arithmetic import cdiv, next_power_of_2
 MOST_SLICES = 128
 _FEWEST_STEPS = 2  # in a slice of the keys
 _LONGEST_RAGGED_SLICE = 4096  # keys. A batch would otherwise wait for its longest sequence
-_FEWEST_KEYS_FOR_ONE_KERNEL = 4096
+_FEWEST_KEYS_FOR_ONE_KERNEL = 2048
 _TILE_BYTES = 16 << 10  # of a GPU's tile whose shape was not timed. Several must fit in any GPU's shared memory
 
 
@@ -24,7 +24,6 @@ class Work(NamedTuple):
     value_dim: int
     element_size: int
     ragged: bool  # whether the sequences have lengths of their own
-    windowed: bool = False  # whether each query sees only some of the keys before it
 
     @property
     def dim(self) -> int:
@@ -51,10 +50,10 @@ _FORWARD = {
 _BACKWARD = {
     64: ((Tiling(128, 64, 8, 3, True), Tiling(128, 64, 8, 3, True)), (_SMALL, _SMALL)),
     128: ((Tiling(128, 64, 8, 3, True), Tiling(128, 64, 8, 3, True)), (_SMALL, _SMALL)),
-    256: ((Tiling(64, 32, 8), Tiling(64, 32, 8)),),
+    256: ((Tiling(64, 64, 8), Tiling(128, 32, 8)), (Tiling(64, 32, 8), Tiling(64, 32, 8))),
 }
-# For the kernel that owns keys, when it adds dq as well, by the dim of q and k.
-_ONE_KERNEL = {128: Tiling(128, 64, 8, 3, True)}
+# For the kernel that owns keys, when it adds dq as well. At other dims two kernels are faster.
+_ONE_KERNEL = {64: Tiling(128, 128, 8, 3, True), 128: Tiling(128, 64, 8, 3, True)}
 
 
 def _uses_wgmma(work: Work, device: Device) -> bool:
@@ -137,7 +136,7 @@ def ranked_backward(work: Work, device: Device, deterministic: bool) -> list[Cho
 def _pays_in_one_kernel(work: Work, tile: Tiling, device: Device) -> bool:
     """It saves two products for each key, and costs each query two passes over its float32 sums."""
     fills_the_gpu = work.sequences * cdiv(work.keys, tile.block) >= device.processors
-    return fills_the_gpu and work.keys >= _FEWEST_KEYS_FOR_ONE_KERNEL and not work.windowed
+    return fills_the_gpu and work.keys >= _FEWEST_KEYS_FOR_ONE_KERNEL
 
 
 def tangent_tile(work: Work, device: Device) -> dict[str, Any]:

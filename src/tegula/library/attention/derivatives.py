@@ -63,13 +63,13 @@ def key_gradients(
     q_layout, k_layout, v_layout, dout_layout, dk_layout, dv_layout,
     lengths_stride, group, reach, rate: tl.float64, scale: tl.float64, padded,
     BLOCK: tl.constexpr, STEP: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
-    SUM: tl.constexpr, PRECISION: tl.constexpr, MASKED: tl.constexpr,
+    SUM: tl.constexpr, PRECISION: tl.constexpr, MASKED: tl.constexpr, TOGETHER: tl.constexpr, FROM_END: tl.constexpr,
 ):  # fmt: skip
     """On a grid of (blocks of keys, heads of k, batches).
 
     Keys are the rows of the scores here, so each product feeds the next as it lies.
     """
-    corner = own_corner(BLOCK)
+    corner = own_corner(BLOCK, TOGETHER, FROM_END)
     batch, shared_head, top, _ = corner
     _, heads, count, _ = q_layout[0]
     length, shift = sequence(lengths, lengths_stride, count, k_layout[0][2])
@@ -115,10 +115,10 @@ def query_gradients(
     q, k, v, lengths, dout, lse, delta, dq, q_layout, k_layout, v_layout, dout_layout, dq_layout,
     lengths_stride, group, reach, rate: tl.float64, scale: tl.float64, padded,
     BLOCK: tl.constexpr, STEP: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
-    SUM: tl.constexpr, PRECISION: tl.constexpr, MASKED: tl.constexpr,
+    SUM: tl.constexpr, PRECISION: tl.constexpr, MASKED: tl.constexpr, TOGETHER: tl.constexpr, FROM_END: tl.constexpr,
 ):  # fmt: skip
     """On a grid of (blocks of queries, heads, batches)."""
-    corner = own_corner(BLOCK)
+    corner = own_corner(BLOCK, TOGETHER, FROM_END)
     _, heads, count, _ = q_layout[0]
     length, shift = sequence(lengths, lengths_stride, count, k_layout[0][2])
     band = band_of_block(corner[2] + shift, reach, length, BLOCK)

@@ -87,9 +87,10 @@ def attention(
     lengths_stride, group, reach, rate: tl.float64,
     BLOCK: tl.constexpr, STEP: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
     SUM: tl.constexpr, PRECISION: tl.constexpr, FUSED: tl.constexpr, MASKED: tl.constexpr,
+    TOGETHER: tl.constexpr, FROM_END: tl.constexpr,
 ):  # fmt: skip
     """On a grid of (blocks of queries, heads, batches). `group` heads of q share one of k and v."""
-    corner = own_corner(BLOCK)
+    corner = own_corner(BLOCK, TOGETHER, FROM_END)
     batch, head, top, _ = corner
     _, heads, count, _ = q_layout[0]
     length, shift = sequence(lengths, lengths_stride, count, k_layout[0][2])

@@ -6,6 +6,7 @@ from typing import Any
 
 from tegula.library.attention import derivatives, forward
 from tegula.library.attention.configurations import MOST_SLICES, Work, ranked_backward, ranked_forward, tangent_tile
+from tegula.library.attention.programs import Order
 from tegula.library.attention.shapes import AttentionOptions
 from tegula.library.planning.arithmetic import arithmetic_of
 from tegula.library.planning.copies import is_worth_repacking, plan_copy, pointer_layout, repacked, staged
@@ -14,6 +15,7 @@ from tegula.library.planning.plans import Plan
 from tegula.runtime.arithmetic import cdiv, next_power_of_2
 
 _ROWS = 32  # of a program that only passes over the queries
+_HEADS_TOGETHER = 8  # more would push each other's tiles out of L2
 _REUSED = 64  # queries that must read a key for a copy of it to pay
 
 
@@ -40,15 +42,7 @@ class _AttentionPass:
         dims = {"DIM": round_up(dim, unit), "V_DIM": round_up(v.shape[3], unit)}
         sequences = batches * k.shape[1]
         self.work = Work(
-            sequences,
-            self.group,
-            queries,
-            seen,
-            dims["DIM"],
-            dims["V_DIM"],
-            q.element.size,
-            bool(self.lengths),
-            left is not None,
+            sequences, self.group, queries, seen, dims["DIM"], dims["V_DIM"], q.element.size, bool(self.lengths)
         )
         arithmetic = arithmetic_of(plan, None)
         self.sum = arithmetic.sum
@@ -61,6 +55,13 @@ class _AttentionPass:
 
     def is_masked(self, tile_keys: int) -> bool:
         return bool(self.lengths or self.reach != (None, None) or self.plan.inputs[1].shape[2] % tile_keys)
+
+    def order(self, keywords: dict[str, Any], heads: int, owns_queries: bool) -> Order:
+        """Persistent blocks need none, since each pairs a long program with a short one."""
+        left, right = self.reach
+        if not self.plan.on_gpu or keywords["persistent"] or (left is None) == (right is None):
+            return Order()
+        return Order(math.gcd(heads, _HEADS_TOGETHER), from_end=owns_queries == (left is None))
 
     def layouts(self, q: Operand, k: Operand, v: Operand, *others: Operand) -> tuple[Any, ...]:
         keys = (pointer_layout(self.plan, each) if self.lengths else each.layout for each in (k, v))
@@ -109,7 +110,9 @@ def plan_attention(plan: Plan, options: AttentionOptions) -> None:
         _plan_decoding(shared, (q, k, v), min(slices, MOST_SLICES), keywords)
         return
     q = shared.readable(q)
-    grid = cdiv(q.shape[2], keywords["BLOCK"]), q.shape[1], q.shape[0]
+    order = shared.order(keywords, q.shape[1], owns_queries=True)
+    grid = order.grid(cdiv(q.shape[2], keywords["BLOCK"]), q.shape[1], q.shape[0])
+    keywords |= order.keywords
     keywords["FUSED"] = _fuses(plan, shared.scale)
     keywords["MASKED"] = shared.is_masked(keywords["STEP"])
     with staged(plan, _tidied(out), shared.repacks) as into:
@@ -168,7 +171,9 @@ def plan_gradients(plan: Plan, options: AttentionOptions) -> None:
     layouts = shared.layouts(q, k, v, dout)
     numbers = *shared.masking, shared.scale, rows
     with staged(plan, dk, shared.repacks) as into_k, staged(plan, dv, shared.repacks) as into_v:
-        key_grid = cdiv(k.shape[2], for_keys["BLOCK"]), k.shape[1], batches
+        order = shared.order(for_keys, k.shape[1], owns_queries=False)
+        for_keys |= order.keywords
+        key_grid = order.grid(cdiv(k.shape[2], for_keys["BLOCK"]), k.shape[1], batches)
         others = *layouts, into_k.layout, into_v.layout, *numbers
         plan.launch(derivatives.key_gradients, key_grid, (*inputs, dq_sums, into_k, into_v), *others, **for_keys)
     if dq_sums:
@@ -176,7 +181,9 @@ def plan_gradients(plan: Plan, options: AttentionOptions) -> None:
         return
     for_queries = shared.keywords | tiles["queries"] | {"MASKED": shared.is_masked(tiles["queries"]["STEP"])}
     with staged(plan, dq, shared.repacks) as into:
-        grid = cdiv(queries, for_queries["BLOCK"]), heads, batches
+        order = shared.order(for_queries, heads, owns_queries=True)
+        for_queries |= order.keywords
+        grid = order.grid(cdiv(queries, for_queries["BLOCK"]), heads, batches)
         plan.launch(derivatives.query_gradients, grid, (*inputs, into), *layouts, into.layout, *numbers, **for_queries)
 
 

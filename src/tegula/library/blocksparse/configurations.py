@@ -7,12 +7,10 @@ the less it reads twice: a wide strip shares a sparse block, and a group of bloc
 import numpy as np
 
 from tegula.driver.device import Device
-from tegula.library.blocksparse.sparsity import Sparsity
 from tegula.library.costs.engines import (
     CPU,
     F64_MMA,
     FMA,
-    MMA,
     Engine,
     engine_for,
     processors_for,
@@ -26,8 +24,10 @@ from tegula.runtime.arithmetic import cdiv
 WGMMA_ROWS = 64
 _WIDE = (FMA, F64_MMA)  # the engines for full float32 and for float64
 _STRIPS = 256, 128, 64
-_GROUPS = 1, 2, 3, 4, 5
-_BAND_BYTES = 8 << 20  # of the dense operand in a GPU's cache at once, beside the result that passes through it
+_WIDTHS = 64, 128, 256  # of a group of blocks
+_ENOUGH_STAGES = 4
+_BESIDE_A_RING = 2048  # bytes of shared memory
+_BAND_BYTES = 4 << 20  # of the dense operand in a GPU's cache at once, beside the result that passes through it
 
 
 def _most_sums(engine: Engine, problem: Problem) -> int:
@@ -49,8 +49,13 @@ def _timed(
         return clocks(tile, 1, problem, processors), Choice(keywords)
     stage_bytes = (tile.m + tile.n) * tile.k * problem.element.size
     stages = max(2, min(ring_room(processors) // stage_bytes, 6 if engine.has_producer else 3))
+    persistent = engine.has_producer
     # Where several blocks fit on a multiprocessor, they hide each other's starts, and the GPU balances them itself.
-    persistent = engine.has_producer and stages * stage_bytes > ring_room(processors) / 2
+    for blocks in 2, 3:
+        fitting = (processors.shared_bytes // blocks - _BESIDE_A_RING) // stage_bytes
+        if engine.has_producer and fitting >= _ENOUGH_STAGES:
+            stages = min(stages, fitting)
+            persistent = problem.k <= 2 * tile.k  # such programs are little more than their starts
     options = {"num_warps": tile.warps, "num_stages": stages, "persistent": persistent}
     return clocks(tile._replace(stages=stages), 1, problem, processors), Choice(keywords | options)
 
@@ -67,41 +72,19 @@ def ranked_strips(block: int, problem: Problem, dense_depth: int, device: Device
     for strip in (*_STRIPS, 16) if engine is CPU else _STRIPS:
         if block * strip <= _most_sums(engine, problem):
             band = 1 if engine is CPU else max(_BAND_BYTES // max(strip * dense_depth * problem.element.size, 1), 1)
-            if engine.has_producer and block == 16:  # a strip has lines enough for every processor
-                band = cdiv(band, 4)
             warps = 8 if 2 * block * strip > _most_sums(engine, problem) else 4
             keywords = {"STRIP": strip, "BLOCK_K": depth, "GROUP": band}
             timed.append(_timed(keywords, Tile(block, strip, depth, warps), engine, problem, device))
     return _in_order(timed)
 
 
-def wide_group(sparsity: Sparsity, problem: Problem, device: Device) -> Choice | None:
-    """Blocks side by side in one `wgmma`, where that gains. Groups are small, as TMA is slow to fill short ones up."""
-    block = sparsity.block
-    if device.target != "sm_90a" or problem.element.size != 2 or block > WGMMA_ROWS or problem.k < 64:
-        return None
-    keywords = {"BLOCK_K": 64, "num_warps": 4}
-    if problem.k == 64:  # such programs are little more than their starts
-        return Choice(keywords | {"GROUP": 128 // block, "num_stages": 3, "persistent": True})
-    # Pairs of 64 read more than larger groups, and gain only if all of them run at once.
-    pairs = cdiv(sparsity.present().sum(2), 2).sum() * problem.batches
-    if block == WGMMA_ROWS and pairs > 2 * device.processors:
-        return None
-    stages = 6 if block == 32 else 4
-    return Choice(keywords | {"GROUP": max(WGMMA_ROWS // block, 2), "num_stages": stages, "persistent": False})
-
-
 def ranked_groups(block: int, problem: Problem, lengths: np.ndarray, device: Device) -> list[Choice]:
     """For a sparse result, whose rows have `lengths` blocks. Larger groups read less, but more of them are short."""
     engine = engine_for(device, problem)
-    if engine.has_producer and block < WGMMA_ROWS:
-        engine = MMA
     depth = min(_depth(engine, problem), 1 << (max(problem.k, 16) - 1).bit_length())
-    warps = 2 if block == 16 else 4
-    if block == 128 or (engine in _WIDE and block == 64):
-        warps = 8
+    warps = 8 if block == 128 or (engine in _WIDE and block == 64) else 4
     timed = []
-    for group in _GROUPS[:1] if engine is CPU else _GROUPS:
+    for group in [1] if engine is CPU else [width // block for width in _WIDTHS if width >= block]:
         if group == 1 or group * block * block <= _most_sums(engine, problem):
             programs = int(cdiv(lengths, group).sum())
             # Programs read the same rows and columns again and again, as windows do.

@@ -42,44 +42,34 @@ def product_with_sparse(
 def sampled_product(
     a, b, c, groups, a_layout, b_layout, c_layout,
     BLOCK: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr, SUM: tl.constexpr, PRECISION: tl.constexpr,
-    WIDE: tl.constexpr,
 ):  # fmt: skip
     """c = the stored blocks of a b, on a grid of (groups, batches).
 
-    A group's blocks lie in one row. They share their tiles of a. With WIDE, those of b go side by side into one dot.
-    Without it, the blocks have to follow each other in c.
+    A group's blocks lie in one row. They share their tiles of a, and those of b go side by side into one wide dot.
     """
     group = groups + tl.program_id(0) * (2 + 2 * GROUP)
     head, row, *columns = record(group, 0, 2 + GROUP)
-    first = tl.load(group + 2 + GROUP)
     batch = tl.program_id(1)
     in_a = broadcast((batch, head), a_layout[0])
     in_b = broadcast((batch, head), b_layout[0])
     a_tiles = tiles(a, a_layout, BLOCK, BLOCK_K)
     b_tiles = tiles(b, b_layout, BLOCK_K, BLOCK)
-    JOINED: tl.constexpr = GROUP > 1 and WIDE
-    totals = (tl.zeros((BLOCK, GROUP * BLOCK), SUM),) if JOINED else (tl.zeros((BLOCK, BLOCK), SUM),) * GROUP
+    total = tl.zeros((BLOCK, GROUP * BLOCK), SUM)
     for step in range(tl.cdiv(a_layout[0][-1], BLOCK_K)):
         depth = step * BLOCK_K
         shared = read(a_tiles, in_a + (row * BLOCK, depth))
-        added = ()
-        for each in tl.static_range(len(totals)):
-            own = b_tiles.load(in_b + (depth, columns[each] * BLOCK))
-            for other in tl.static_range(1, GROUP if JOINED else 1):
-                own = tl.cat(own, b_tiles.load(in_b + (depth, columns[other] * BLOCK)), dim=-1)
-            added += (tl.dot(shared, own.reshape(own.shape[2:]), totals[each], PRECISION, out_dtype=SUM),)
-        totals = added
-    if JOINED:
+        wide = b_tiles.load(in_b + (depth, columns[0] * BLOCK))
+        for each in tl.static_range(1, GROUP):
+            wide = tl.cat(wide, b_tiles.load(in_b + (depth, columns[each] * BLOCK)), dim=-1)
+        total = tl.dot(shared, wide.reshape(BLOCK_K, GROUP * BLOCK), total, PRECISION, out_dtype=SUM)
+    if GROUP == 1:
+        write(tiles(c, c_layout, BLOCK, BLOCK), (batch, tl.maximum(tl.load(group + 3), 0), 0, 0), total)
+    else:
         strides = c_layout[1]
         indices = tl.load(group + 2 + GROUP + tl.arange(0, GROUP))[None, :, None]
         within = tl.arange(0, BLOCK)
         c += batch * strides[0] + within[:, None, None] * strides[2] + within[None, None, :] * strides[3]
-        blocks = totals[0].to(c.dtype.element_ty).reshape(BLOCK, GROUP, BLOCK)
-        tl.store(c + indices * strides[1], blocks, indices >= 0)
-    else:
-        for each in tl.static_range(GROUP):
-            if each == 0 or columns[each] * BLOCK < b_layout[0][-1]:
-                write(tiles(c, c_layout, BLOCK, BLOCK), (batch, tl.maximum(first + each, 0), 0, 0), totals[each])
+        tl.store(c + indices * strides[1], total.to(c.dtype.element_ty).reshape(BLOCK, GROUP, BLOCK), indices >= 0)
 
 
 @jit

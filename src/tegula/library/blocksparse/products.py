@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tegula.errors import ShapeError
 from tegula.library.blocksparse import kernels
-from tegula.library.blocksparse.configurations import WGMMA_ROWS, ranked_groups, ranked_strips, wide_group
+from tegula.library.blocksparse.configurations import WGMMA_ROWS, ranked_groups, ranked_strips
 from tegula.library.blocksparse.sparsity import Sparsity, check_divides_block, check_element, check_sparse, table
 from tegula.library.costs.problems import Problem
 from tegula.library.matmul.shapes import cannot_multiply
@@ -108,15 +108,14 @@ def _plan_sampled(plan: Plan, options: SparseOptions, a: Operand, b: Operand, c:
     sparsity = options.sparsity
     arithmetic = arithmetic_of(plan, options.precision)
     problem = Problem([], [], a.shape[3], c.shape[0], arithmetic.element, arithmetic.result, arithmetic.tf32)
-    ranked = ranked_groups(sparsity.block, problem, sparsity.present().sum(2), plan.device)
     # Short rows are slow to fetch, so an operand that has them had better be the one that a group shares.
-    has_short_rows = sparsity.block * b.element.size < 128 and not b.by_columns
-    wide = wide_group(sparsity, problem, plan.device) if not (has_short_rows and a.by_columns) else None
-    by_columns = bool(wide and has_short_rows)
+    by_columns = plan.on_gpu and sparsity.block * b.element.size < 128 and not (a.by_columns or b.by_columns)
     if by_columns:
         a, b, c = b.transposed(), a.transposed(), c.transposed()
-    keywords = plan.pick([wide, *ranked] if wide else ranked, options.config).keywords | arithmetic.keywords
-    keywords |= {"BLOCK": sparsity.block, "WIDE": bool(wide)}
+    if not b.by_columns:
+        b = _with_long_rows(plan, sparsity, b, c.shape[0] * b.shape[2])
+    ranked = ranked_groups(sparsity.block, problem, sparsity.present(by_columns).sum(2), plan.device)
+    keywords = plan.pick(ranked, options.config).keywords | arithmetic.keywords | {"BLOCK": sparsity.block}
     groups = table(plan, sparsity, Sparsity.groups, by_columns, keywords["GROUP"])
     grid = groups.shape[0], c.shape[0]
     plan.launch(kernels.sampled_product, grid, (a, b, c, groups), a.layout, b.layout, c.layout, **keywords)

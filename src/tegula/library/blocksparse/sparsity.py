@@ -87,13 +87,14 @@ class Sparsity(NamedTuple):
     def groups(self, transposed: bool, size: int) -> np.ndarray:
         """Each line's blocks, `size` at a time: (head, line, every one's place along the line, every one's index).
 
-        A short group is filled with the place after the last, and the index -1.
+        A short group is filled with its first place, and the index -1. TMA would take longer over zeros past the edge.
         """
         present = self.present(transposed)
-        heads, lines, _ = present.nonzero()
+        heads, lines, places = present.nonzero()
         ranks = (present.cumsum(2)[present] - 1) % size
         [firsts] = (ranks == 0).nonzero()
-        members = np.full((len(firsts), size, 2), (-1, present.shape[2]))
+        members = np.full((len(firsts), size, 2), -1)
+        members[..., 1] = places[firsts, None]
         members[(ranks == 0).cumsum() - 1, ranks] = self.entries(transposed)
         return np.column_stack([heads[firsts], lines[firsts], members[..., 1], members[..., 0]])
 

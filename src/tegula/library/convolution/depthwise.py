@@ -17,7 +17,9 @@ from tegula.runtime.config import Config
 
 _MOST_TAPS = 13  # that are unrolled
 _MOST_STEP = 4  # of an unrolled stride or dilation
-_WORTH_TURNING = 1 << 13  # multiply-adds, for a CPU's copies
+_BUSY = 4096  # results for each multiprocessor. With fewer, a thread's long share only adds to the wait
+_WORTH_REPACKING = 1 << 23  # multiply-adds, for a GPU's copy of the filter
+_WORTH_TURNING = 1 << 13  # the same for a CPU's copies
 _WIDEST_ON_CPU = 256  # channels of a tile
 
 
@@ -57,14 +59,18 @@ def _run_of_image(axis: Axis, length: int) -> _Run:
     return _Run(AxisWalk(reads, Axis(axis.size, runs, length, length), (1, 0, 0)), tuple(terms), axis.taps)
 
 
-def _ranked(plan: Plan, geometry: Geometry, image: Operand, side: int, config: Any) -> list[Choice]:
-    """Tiles, and the lengths of their runs along a side."""
+def _ranked(plan: Plan, geometry: Geometry, image: Operand, role: str, config: Any) -> list[Choice]:
+    """Tiles, and the lengths of their runs along the first axis."""
     axis = geometry.axes[0]
+    side = axis.size if role == "image" else axis.side
+    results = math.prod(geometry.shape_of("image" if role == "image" else "features"))
+    is_small = plan.on_gpu and results < _BUSY * plan.processors
     channels_last = image.strides[-1] == 1
     # A caller's tile may leave no registers for a run, and a run along the only axis would part neighbouring lanes.
     unrolls = not isinstance(config, Config) and (channels_last or len(geometry.axes) > 1)
     unrolls = unrolls and axis.taps <= _MOST_TAPS and max(axis.stride, axis.dilation) <= _MOST_STEP
-    lengths = [cdiv(side, cdiv(side, most)) if unrolls else 0 for most in (8, 4)]
+    longest = (2, 1) if is_small and role != "filter" else (8, 4)
+    lengths = [cdiv(side, cdiv(side, most)) if unrolls else 0 for most in longest]
     width = min((64, 32, 16), key=lambda each: cdiv(geometry.groups, each) * (each + 4))
     if not plan.on_gpu:  # long rows repay finding their addresses, and short runs fit the registers
         width = round_up(cdiv(geometry.groups, cdiv(geometry.groups, _WIDEST_ON_CPU)), 8)
@@ -72,16 +78,21 @@ def _ranked(plan: Plan, geometry: Geometry, image: Operand, side: int, config: A
         lengths.reverse()
     elif channels_last:  # a thread holds 4 channels, or 2
         tiles = [(512 // width, width), (256 // width, width), (1024 // width, width)]
+        tiles = tiles[1::-1] if is_small and role != "filter" else tiles
+    elif is_small:  # and here 1
+        is_long = results // geometry.groups > 64 * max(lengths[0], 1)
+        tiles = [(128, 1), (32, 4)] if is_long else [(32, 4), (128, 1)]
     else:
         tiles = [(128, 4), (128, 2), (128, 1)]
     return [Choice({"BLOCK_M": m, "BLOCK_N": n, "RUN": length}) for m, n in tiles for length in dict.fromkeys(lengths)]
 
 
 def _choose(
-    plan: Plan, geometry: Geometry, arithmetic: Arithmetic, config: Any, images: list[Operand], is_image: bool
+    plan: Plan, geometry: Geometry, arithmetic: Arithmetic, config: Any, images: list[Operand], role: str
 ) -> tuple[_Run, Choice]:
     axis = geometry.axes[0]
-    choice = plan.pick(_ranked(plan, geometry, images[0], axis.size if is_image else axis.side, config), config)
+    is_image = role == "image"
+    choice = plan.pick(_ranked(plan, geometry, images[0], role, config), config)
     keywords = dict(choice.keywords)
     keywords.pop("BLOCK_K", None)
     if length := keywords.pop("RUN"):
@@ -121,11 +132,12 @@ def plan_pass(
         packing.copy_image(plan, turned, result)
         return
     weights = packing.merged(_by_taps(w), 0, -1)
-    copy_pays = packing.is_worth_copies(geometry) if plan.on_gpu else geometry.work >= _WORTH_TURNING
+    copy_pays = geometry.work >= (_WORTH_REPACKING if plan.on_gpu else _WORTH_TURNING)
     if not weights or (source.strides[-1] == 1 and weights.strides[-1] != 1 and copy_pays):
         weights = packing.merged(repacked(plan, _by_taps(w), by_columns=False), 0, -1)
     assert weights
-    run, (keywords, _) = _choose(plan, geometry, arithmetic, config, [source, result, weights], is_image)
+    role = "image" if is_image else "features"
+    run, (keywords, _) = _choose(plan, geometry, arithmetic, config, [source, result, weights], role)
     walk = walk_of(geometry.batch, [run.walk, *map(to_image if is_image else to_features, geometry.axes[1:])])
     vector = keywords["VECTOR"]
     grid = cdiv(walk.pixels, keywords["BLOCK_M"]) * cdiv(geometry.groups, keywords["BLOCK_N"]), walk.phase_count
@@ -142,7 +154,7 @@ def plan_filter(
     if plan.on_gpu and (x.strides[-1] == 1) != (y.strides[-1] == 1):
         x, y = (packing.readable_image(plan, each, geometry) for each in (x, y))
     x, y = (packing.with_channels_last(plan, each) if _needs_turning(plan, each, geometry) else each for each in (x, y))
-    run, (keywords, slices) = _choose(plan, geometry, arithmetic, config, [x, y], is_image=False)
+    run, (keywords, slices) = _choose(plan, geometry, arithmetic, config, [x, y], "filter")
     walk = walk_of(geometry.batch, [run.walk, *map(to_features, geometry.axes[1:])])
     programs = cdiv(geometry.groups, keywords["BLOCK_N"]) * math.prod(walk.taps.counts)
     steps = max(cdiv(walk.pixels, keywords["BLOCK_M"]), 1)
@@ -150,11 +162,13 @@ def plan_filter(
         slices = min(cdiv(16 * plan.processors, programs), cdiv(steps, 4))
     slice_steps = cdiv(steps, slices)
     slices = cdiv(steps, slice_steps)
-    sums = plan.allocate("the partial sums", (slices, geometry.taps, geometry.groups), arithmetic.sum)
-    keywords["RAGGED"] = geometry.axes[0].side % len(run.terms) != 0
-    vector = keywords["VECTOR"]
-    sizes = _strides(x, vector), _strides(y, vector), geometry.groups // vector, *walk[:3], slice_steps
-    plan.launch(depthwise_kernels.depthwise_filter_product, (programs, slices), (x, y, sums), *sizes, **keywords)
     result = packing.merged(_by_taps(w), 0, -1)
     assert result  # a new filter's taps are evenly spaced
-    add_slices(plan, sums, result, None, None)
+    sums = plan.allocate("the partial sums", (slices, *result.shape), arithmetic.sum) if slices > 1 else result
+    keywords["RAGGED"] = geometry.axes[0].side % len(run.terms) != 0
+    vector = keywords["VECTOR"]
+    strides = _strides(x, vector), _strides(y, vector), sums.strides[-2:]
+    sizes = *strides, geometry.groups // vector, *walk[:3], slice_steps
+    plan.launch(depthwise_kernels.depthwise_filter_product, (programs, slices), (x, y, sums), *sizes, **keywords)
+    if slices > 1:
+        add_slices(plan, sums, result, None, None)

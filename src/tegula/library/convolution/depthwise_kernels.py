@@ -60,7 +60,7 @@ def depthwise_product(
 
 @jit(do_not_specialize=["reads", "writes", "taps", "slice_steps"])
 def depthwise_filter_product(
-    x, dy, sums, x_strides, dy_strides, channels, reads, writes, taps, slice_steps,
+    x, dy, sums, x_strides, dy_strides, sums_strides, channels, reads, writes, taps, slice_steps,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, VECTOR: tl.constexpr,
     PIXELS: tl.constexpr, TAPS: tl.constexpr, TERMS: tl.constexpr, SUM: tl.constexpr, RAGGED: tl.constexpr,
 ):  # fmt: skip
@@ -95,7 +95,8 @@ def depthwise_filter_product(
 
     for tap in tl.static_range(TAPS):
         row = (tl.program_id(1) * TAPS + tap) * count + number
-        tl.store(sums + row * channels + columns, tl.sum(totals[tap], 0, keep_dims=True), columns < channels)
+        total = tl.sum(totals[tap], 0, keep_dims=True)
+        tl.store(sums + row * sums_strides[0] + columns * sums_strides[1], total, columns < channels)
 
 
 @jit

@@ -1,5 +1,6 @@
 """Plans the filter gradient: a product for each tap, over slices of the pixels, and then the sum of the slices."""
 
+import math
 from typing import Any
 
 from tegula.ir.types import Shape
@@ -8,23 +9,32 @@ from tegula.library.convolution.geometry import Axis, Geometry
 from tegula.library.convolution.packing import image_layout
 from tegula.library.convolution.tiles import Pass
 from tegula.library.convolution.walks import Walk, slide_of, to_features, walk_of
-from tegula.library.matmul.planner import add_slices
+from tegula.library.matmul.planner import add_slices, plan_stacks
+from tegula.library.matmul.shapes import ProductOptions
 from tegula.library.planning.copies import is_storable
 from tegula.library.planning.operands import Operand, round_up
 from tegula.runtime.arithmetic import cdiv, next_power_of_2
+from tegula.runtime.config import Config
 
+_MOST_SCATTERED = 1 << 17  # elements of a filter that are worth writing one by one, to save a launch
 _WORTH_TURNING = 256  # uses of an element of dy
+_REPAIR_TILE = {"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 32, "TAPS": 1, "num_stages": 2}
 
 
 def plan_filter(this: Pass, geometry: Geometry, x: Operand, w: Operand, y: Operand) -> None:
     plan = this.plan
     w = w.transposed()
+    if _planned_by_images(this, geometry, x, w, y):
+        return
     together = packing.groups_together(plan, geometry, this.arithmetic)
     groups = geometry.groups // together
-    copies_pay = not packing.stays_in_place(plan, x, geometry, this.arithmetic)
-    if copies_pay:
+    has_nan = packing.nan_flag(plan) if this.gains_from_parts(geometry, "filter") else None
+    copies_pay = bool(has_nan) or not packing.stays_in_place(plan, x, geometry, this.arithmetic)
+    if has_nan:
+        parts = copies.rearranged(plan, y, range(len(y.shape)), has_nan)
+        dy = packing.merged(parts.viewed((parts.shape[0], *y.shape), parts.strides), 1, -1)
+    elif copies_pay:
         y = _readable_gradient(this, geometry, y)
-        y = y if packing.as_matrices(y, groups) else packing.with_channels_last(plan, y)
     if folded := packing.folds(geometry):
         geometry, x = packing.folded_image(plan, x, geometry)
     elif copies_pay:
@@ -35,9 +45,12 @@ def plan_filter(this: Pass, geometry: Geometry, x: Operand, w: Operand, y: Opera
     n = x.shape[-1] // groups
     result = packing.merged(w, 0, -3) if folded else packing.merged(w, 1, -2)
     assert result  # a new filter's taps are evenly spaced
-    may_be_whole = together == 1 and not folded and this.is_on_hopper and is_storable(result)
+    may_be_whole = together == 1 and not folded and (result.strides[-1] == 1 or math.prod(w.shape) < _MOST_SCATTERED)
     problem = this.problem(m, n, walk.pixels, groups * geometry.taps)
-    keywords, slices = tiles.for_filter(this, problem, geometry.taps, may_be_whole)
+    if has_nan:
+        keywords, slices = tiles.for_filter_in_parts(this, problem)
+    else:
+        keywords, slices = tiles.for_filter(this, problem, geometry.taps, may_be_whole)
     steps = max(cdiv(walk.pixels, keywords["BLOCK_K"]), 1)
     slice_steps = cdiv(steps, slices)
     slices = cdiv(steps, slice_steps)
@@ -47,8 +60,12 @@ def plan_filter(this: Pass, geometry: Geometry, x: Operand, w: Operand, y: Opera
     else:
         shape = slices, groups, geometry.taps, m, round_up(n, keywords["BLOCK_N"])
         sums = plan.allocate("the partial sums", shape, this.arithmetic.sum)
+    if has_nan:
+        assert dy
+        _launch(this, walk, (x, packing.in_groups(dy, groups), sums, has_nan), None, slice_steps, keywords)
+        keywords = _REPAIR_TILE
     y, writes = _as_read(y, groups)
-    _launch(this, walk, (x, y, sums), writes, slice_steps, keywords)
+    _launch(this, walk, (x, y, sums, has_nan), writes, slice_steps, keywords)
     if sums.slot == result.slot:
         return
 
@@ -61,6 +78,26 @@ def plan_filter(this: Pass, geometry: Geometry, x: Operand, w: Operand, y: Opera
     else:
         between = group_stride, tap_stride
     _add_slices(this, sums.viewed((slices, *result.shape), (slice_stride, *between, row, 1)), result)
+
+
+def _planned_by_images(this: Pass, geometry: Geometry, x: Operand, w: Operand, y: Operand) -> bool:
+    """Under one tap each image is a slice, which `matmul` reads with its channels first and no copy."""
+    is_pointwise = all(axis.is_pointwise for axis in geometry.axes) and geometry.groups == 1
+    if not (is_pointwise and this.plan.on_gpu and geometry.work) or isinstance(this.config, Config):
+        return False
+    images = packing.merged(x, 1, -1)
+    gradients = packing.merged(y, 1, -1)
+    if not (images and gradients and all(each.by_columns and each.whole_vectors for each in (images, gradients))):
+        return False
+    m, n = w.shape[-2:]
+    element = this.arithmetic.sum
+    if m * n * element.size > (m + n) * images.shape[1] * x.element.size:  # the sums would cost more than copies
+        return False
+    sums = this.plan.allocate("the partial sums", (geometry.batch, m, n), element)
+    stacks = gradients.transposed(), images, sums, None
+    plan_stacks(this.plan, this.arithmetic._replace(result=element), stacks, ProductOptions(config=this.config))
+    add_slices(this.plan, sums, w.viewed((m, n), w.strides[-2:]), None, None)
+    return True
 
 
 def _readable_gradient(this: Pass, geometry: Geometry, y: Operand) -> Operand:
@@ -80,7 +117,7 @@ def _as_read(y: Operand, groups: int) -> tuple[Operand, Any]:
 
 
 def _launch(this: Pass, walk: Walk, arrays: Any, writes: Any, slice_steps: int, keywords: dict[str, Any]) -> None:
-    x, dy, sums = arrays
+    x, dy, sums, _ = arrays
     slices, groups, taps, m, n = sums.shape
     grid = cdiv(m, keywords["BLOCK_M"]) * cdiv(n, keywords["BLOCK_N"]), groups * taps // keywords["TAPS"], slices
     layouts = image_layout(x, groups), image_layout(dy, groups) if writes else dy.layout, sums.layout
@@ -88,7 +125,7 @@ def _launch(this: Pass, walk: Walk, arrays: Any, writes: Any, slice_steps: int, 
     this.plan.launch(
         kernels.filter_product, grid, arrays, *layouts, walk.reads, writes, walk.taps, slice_steps,
         ADJOINING=packing.adjoins(x, groups, keywords["BLOCK_N"]), IS_RESULT=is_result,
-        **this.arithmetic.keywords | keywords,
+        SCATTERS=is_result and not is_storable(sums), **this.arithmetic.keywords | keywords,
     )  # fmt: skip
 
 

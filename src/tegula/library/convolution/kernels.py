@@ -3,10 +3,12 @@
 """A convolution is a product whose K runs over taps and channels, and whose A is read through a sliding window.
 
 An image comes as a pointer, a layout, which is (its groups, the channels in each, its strides), and a `Slide`. A filter
-is a stack of matrices [groups, taps, depth, columns].
+is a stack of matrices [groups, taps, depth, columns]. Where PRECISION is "parts", the operand that is read without
+a window has a first axis for the parts of its float32.
 """
 
 import tegula.language as tl
+from tegula.library.convolution.copy_kernels import note_nan, product_of_parts
 from tegula.library.matmul.kernels import finish
 from tegula.library.planning.kernels import multiply, own_corner, read, scatter, tiles, unravel, write
 from tegula.runtime.jit import jit
@@ -29,17 +31,15 @@ def window_product(
         x, w, y, bias, x_layout, w_layout, y_layout, bias_layout, reads, writes, taps, phases, columns, place,
         BLOCK_M, BLOCK_N, BLOCK_K, SUM, PRECISION, ADJOINING, VECTOR, SHARES_K,
     )  # fmt: skip
-    if has_nan is not None:
-        checksum = tl.sum(total)
-        tl.store(has_nan, 1, checksum != checksum)
+    note_nan(has_nan, total)
 
 
 @jit(do_not_specialize=["reads", "writes", "taps", "phases", "grid"])
-def separate_groups(
+def repair_windows(
     x, w, y, bias, has_nan, x_layout, w_layout, y_layout, bias_layout, reads, writes, taps, phases, columns, grid,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SUM: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """Computes y again, group by group, if joined groups have left a NaN: their zeros may have met an infinity.
+    """Computes y again, group by group and without parts, if joined groups or parts have left a NaN.
 
     `grid` counts the phases, the groups, and the tiles down and across. Few programs share those, since they
     nearly always end at once.
@@ -76,8 +76,12 @@ def window_tile(
         at = moved(offsets, tap, taps.slopes)
         if phases is not None:
             number = ravel(moved(firsts, tap, phases.periods), taps.counts)
-        w_tile = read(w_tiles, (group, number, channel, left))
-        total = multiply(x_tiles.load((top, first + channel), at), w_tile, total, PRECISION)
+        corner = group, number, channel, left
+        if PRECISION == "parts":
+            total += product_of_parts(x_tiles.load((top, first + channel), at), w_tiles, corner)
+        else:
+            w_tile = read(w_tiles, corner)
+            total = multiply(x_tiles.load((top, first + channel), at), w_tile, total, PRECISION)
 
     total = finish(total, y, bias, bias_layout, (top, group * columns + left), None)
     if VECTOR:
@@ -104,16 +108,21 @@ def write_planes(y, layout, corner, tile, VECTOR: tl.constexpr):
 
 @jit(do_not_specialize=["reads", "writes", "taps", "slice_steps"])
 def filter_product(
-    x, dy, sums, x_layout, dy_layout, sums_layout, reads, writes, taps, slice_steps,
+    x, dy, sums, has_nan, x_layout, dy_layout, sums_layout, reads, writes, taps, slice_steps,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TAPS: tl.constexpr, SUM: tl.constexpr,
-    PRECISION: tl.constexpr, ADJOINING: tl.constexpr, IS_RESULT: tl.constexpr, SHARES_K: tl.constexpr = False,
+    PRECISION: tl.constexpr, ADJOINING: tl.constexpr, IS_RESULT: tl.constexpr, SCATTERS: tl.constexpr,
+    SHARES_K: tl.constexpr = False,
 ):  # fmt: skip
     """sums[slice, group, tap] = dy transposed times the windows of x, over one slice of the pixels.
 
     The grid is (tiles, groups and taps, slices). dy is a matrix for each group, or with `writes` an image. A program
     takes TAPS taps, which share its loads of dy. Their sums leave no registers for masks on the columns, so the rows
-    of `sums` are whole tiles, unless it is the result itself.
+    of `sums` are whole tiles, unless it is the result itself. A NaN from parts sets `has_nan`. Without parts, the
+    kernel repairs that: it runs only if the flag is set.
     """
+    if has_nan is not None and PRECISION != "parts":  # noqa: SIM102
+        if not tl.load(has_nan):
+            return
     _, groups, count, m, n = sums_layout[0]
     top, left = own_corner((n,), BLOCK_M, BLOCK_N)
     group = tl.program_id(1) * TAPS // count % groups
@@ -127,20 +136,30 @@ def filter_product(
     else:
         dy_tiles = windows(dy, dy_layout, writes, group, BLOCK_K, BLOCK_M, False)[0]
         pixels = product_of(writes.sizes)
-    totals = (tl.zeros((BLOCK_M, BLOCK_N), SUM),) * TAPS
+    # Only the first factor can be cut in registers, so with parts that is x, and the sums lie transposed.
+    totals = (tl.zeros((BLOCK_N, BLOCK_M) if PRECISION == "parts" else (BLOCK_M, BLOCK_N), SUM),) * TAPS
     for step in tl.range(tl.minimum(slice_steps, tl.cdiv(pixels - first_pixel, BLOCK_K)), split_ctas=SHARES_K):
         pixel = first_pixel + step * BLOCK_K
         added = ()
-        dy_tile = read(dy_tiles, (group, pixel, top)) if writes is None else dy_tiles.load((pixel, top), 0)
+        if PRECISION != "parts":
+            dy_tile = read(dy_tiles, (group, pixel, top)) if writes is None else dy_tiles.load((pixel, top), 0)
         for each in tl.static_range(TAPS):
             at = moved(taps.origins, unravel_within(first_tap + each, taps.counts), taps.slopes)
             x_tile = x_tiles.load((pixel, first + left), at)
-            added += (multiply(dy_tile.T, x_tile, totals[each], PRECISION),)
+            if PRECISION == "parts":
+                added += (totals[each] + product_of_parts(x_tile.T, dy_tiles, (group, pixel, top)),)
+            else:
+                added += (multiply(dy_tile.T, x_tile, totals[each], PRECISION),)
         totals = added
 
     for each in tl.static_range(TAPS):
         total = totals[each]
-        if IS_RESULT:
+        if PRECISION == "parts":
+            note_nan(has_nan, total)
+            total = total.T
+        if SCATTERS:  # as in the dense product
+            scatter(sums, sums_layout, (0, group, first_tap, top, tl.minimum(left, n - 1)), total)
+        elif IS_RESULT:
             scatter(sums, sums_layout, (0, group, first_tap, top, left), total)
         else:
             rows = top + tl.arange(0, total.shape[0])[:, None]

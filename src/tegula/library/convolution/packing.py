@@ -7,6 +7,7 @@ one pass that makes them so.
 import math
 from typing import Any
 
+from tegula.ir.types import I32
 from tegula.library.convolution import copies, copy_kernels, kernels
 from tegula.library.convolution.geometry import Axis, Geometry
 from tegula.library.convolution.walks import slide_of
@@ -39,6 +40,10 @@ def image_layout(image: Operand, groups: int) -> tuple[Any, ...]:
 def adjoins(image: Operand, groups: int, width: int) -> bool:
     """Whether tiles of this width never reach from one group into the next."""
     return groups > 1 and image.shape[-1] // groups % width == 0
+
+
+def nan_flag(plan: Plan) -> Operand:
+    return plan.allocate("the flag for NaN", (1,), I32)
 
 
 def with_channels_last(plan: Plan, image: Operand) -> Operand:
@@ -103,11 +108,11 @@ def readable_filter(plan: Plan, w: Operand, geometry: Geometry, along_depth: boo
     return stack
 
 
-def copied_filter(plan: Plan, w: Operand, along_depth: bool) -> Operand:
-    """For a GPU."""
+def copied_filter(plan: Plan, w: Operand, along_depth: bool, has_nan: Operand | None = None) -> Operand:
+    """For a GPU. With `has_nan` it is in parts."""
     *taps, depth, columns = range(1, len(w.shape))
     order = (0, columns, *taps, depth) if along_depth else (0, depth, *taps, columns)
-    stack = merged(copies.rearranged(plan, w, order), -2 - len(taps), -2)
+    stack = merged(copies.rearranged(plan, w, order, has_nan), -2 - len(taps), -2)
     assert stack
     return stack.tidied()
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tegula.ir.types import I32
 from tegula.library.convolution import contractions, depthwise, filters, kernels, loops, packing, planes, tiles
 from tegula.library.convolution.geometry import Axis, ConvolutionOptions, Geometry, Roles, for_kernels
 from tegula.library.convolution.packing import image_layout
@@ -14,6 +13,7 @@ from tegula.library.costs.problems import storage_of
 from tegula.library.matmul.planner import plan_stacks
 from tegula.library.matmul.shapes import ProductOptions
 from tegula.library.planning.arithmetic import arithmetic_of
+from tegula.library.planning.copies import is_storable
 from tegula.library.planning.operands import Operand
 from tegula.library.planning.plans import Plan
 from tegula.runtime.arithmetic import cdiv
@@ -98,9 +98,10 @@ def _slide(this: Pass, geometry: Geometry, arrays: tuple[Operand, ...], walking:
     source, w, result = arrays
     walk = walk_of(geometry.batch, list(map(walking, geometry.axes)))
     together = packing.groups_together(plan, geometry, this.arithmetic)
-    if not packing.stays_in_place(plan, source, geometry, this.arithmetic):
+    in_parts = this.gains_from_parts(geometry, "window")
+    if in_parts or not packing.stays_in_place(plan, source, geometry, this.arithmetic):
         source = packing.readable_image(plan, source, geometry)
-    if together == 1:
+    if together == 1 and not in_parts:
         # wgmma reads 8-bit and tf32 operands only along K.
         along_depth = plan.on_gpu and (this.arithmetic.tf32 or w.element.size == 1)
         _launch_product(this, walk, source, packing.readable_filter(plan, w, geometry, along_depth), result, None)
@@ -108,16 +109,21 @@ def _slide(this: Pass, geometry: Geometry, arrays: tuple[Operand, ...], walking:
 
     stack = packing.merged(w, 1, -2) or packing.readable_filter(plan, w, geometry, along_depth=False)
     stack = stack.viewed((*stack.shape[:2], *w.shape[-2:]), stack.strides)  # without a copy's padding
-    has_nan = plan.allocate("the flag for NaN", (1,), I32) if w.element.is_float else None
-    _launch_product(this, walk, source, packing.joined_filter(plan, stack, together, has_nan), result, has_nan)
+    has_nan = packing.nan_flag(plan) if w.element.is_float else None
+    if in_parts:
+        weights = packing.copied_filter(plan, w, along_depth=True, has_nan=has_nan)
+    else:
+        weights = packing.joined_filter(plan, stack, together, has_nan)
+    _launch_product(this, walk, source, weights, result, has_nan)
     if has_nan:
         groups, _, _, columns = stack.shape
         bias = plan.inputs[2]
-        grid = walk.phase_count, groups, cdiv(walk.pixels, 64), cdiv(columns, 16)
+        width = 64 if columns > 32 else 16
+        grid = walk.phase_count, groups, cdiv(walk.pixels, 64), cdiv(columns, width)
         layouts = image_layout(source, groups), stack.layout, image_layout(result, groups), bias and bias.layout
         plan.launch(
-            kernels.separate_groups, (plan.processors,), (source, stack, result, bias, has_nan), *layouts, *walk,
-            columns, grid, BLOCK_M=64, BLOCK_N=16, BLOCK_K=32 if w.element.size == 1 else 16,
+            kernels.repair_windows, (plan.processors,), (source, stack, result, bias, has_nan), *layouts, *walk,
+            columns, grid, BLOCK_M=64, BLOCK_N=width, BLOCK_K=32 if w.element.size == 1 else 16,
             **this.arithmetic.keywords,
         )  # fmt: skip
 
@@ -125,13 +131,15 @@ def _slide(this: Pass, geometry: Geometry, arrays: tuple[Operand, ...], walking:
 def _launch_product(this: Pass, walk: Walk, source: Operand, w: Operand, result: Operand, has_nan: Any) -> None:
     plan = this.plan
     bias = plan.inputs[2]
-    groups, taps = w.shape[:2]
+    *parts, groups, taps = w.shape[:-2]
     depth, columns = source.shape[-1] // groups, result.shape[-1] // groups  # a copy of w may be padded
     problem = this.problem(walk.pixels, columns, cdiv(taps, walk.phase_count) * depth, groups * walk.phase_count)
     matrices = None if walk.phases or result.strides[-1] != 1 else packing.as_matrices(result, groups)
+    if matrices and this.is_on_hopper and not is_storable(matrices):
+        matrices = None  # a guard for TMA would fail, and cost the loads theirs too
     # Few channels make for narrow tiles, which the fine steps of the tiles for TMA do not foresee.
     problem = problem._replace(b=storage_of(w, is_first=False), scattered=not matrices or min(depth, columns) < 64)
-    keywords = tiles.for_windows(this, problem, depth, may_share_k=not (has_nan or walk.phases))
+    keywords = (tiles.for_windows_in_parts if parts else tiles.for_windows)(this, problem, depth)
 
     stack = packing.merged(result, 1, -1)
     vector = 0

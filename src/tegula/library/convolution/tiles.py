@@ -2,9 +2,12 @@
 
 from typing import Any, NamedTuple
 
+from tegula.ir.types import F32
+from tegula.library.convolution.geometry import Geometry
 from tegula.library.costs import configurations
 from tegula.library.costs.problems import Choice, Problem, Storage
 from tegula.library.planning.arithmetic import Arithmetic
+from tegula.library.planning.operands import round_up
 from tegula.library.planning.plans import Plan
 from tegula.runtime.arithmetic import cdiv
 from tegula.runtime.config import Config
@@ -13,6 +16,9 @@ _MOST_SUMS = 192  # registers of a thread, for the taps that share a program
 _FEWEST_STEPS = 4  # of a block that shares K
 _FEWEST_SAVED = 8  # steps, which pay for adding a cluster's sums
 _MOST_STEPS_UNSLICED = 16  # of a block. Slices would save it less than their launch costs
+_FEWEST_FOR_PARTS = 16  # channels, and features
+# In multiply-adds. Slices keep the FMAs of a filter gradient busy, so there parts pay later.
+WORTH_PARTS = {"window": 1 << 26, "filter": 1 << 27}
 
 
 class Pass(NamedTuple):
@@ -28,11 +34,22 @@ class Pass(NamedTuple):
         types = self.arithmetic.element, self.arithmetic.result, self.arithmetic.tf32
         return Problem([m], [n], k, batches, *types, b=Storage(along_k=True), scattered=True, windowed=True)
 
+    def gains_from_parts(self, geometry: Geometry, kernel: str) -> bool:
+        """Whether full float32 goes to Hopper's tensor cores."""
+        is_full = self.arithmetic.element == F32 and not self.arithmetic.tf32
+        is_large = geometry.work >= WORTH_PARTS[kernel] and min(geometry[2:4]) >= _FEWEST_FOR_PARTS
+        return is_full and is_large and self.is_on_hopper and not isinstance(self.config, Config)
+
 
 def _fitted(side: int, size: int, least: int) -> int:
     """The side of a tile, or the half or quarter of it, that covers `size` most cheaply. Each tile costs a little."""
     sides = [side >> shift for shift in range(side.bit_length()) if shift == 0 or side % (least << shift) == 0]
     return min(sides, key=lambda each: cdiv(size, each) * (each + 16))
+
+
+def _trimmed(side: int, size: int, unit: int) -> int:
+    """The shortest side that covers `size` in as many tiles."""
+    return min(round_up(cdiv(size, cdiv(size, side)), unit), side)
 
 
 def _candidates(this: Pass, problem: Problem, slices: int | None) -> list[Choice]:
@@ -65,7 +82,7 @@ def _pick(this: Pass, ranked: list[Choice]) -> Choice:
     return this.plan.pick(list({str(choice): choice for choice in ranked}.values()), this.config)
 
 
-def for_windows(this: Pass, problem: Problem, depth: int, may_share_k: bool) -> dict[str, Any]:
+def for_windows(this: Pass, problem: Problem, depth: int) -> dict[str, Any]:
     """K starts again with every tap, after `depth`."""
     [m] = problem.ms
     [n] = problem.ns
@@ -75,12 +92,15 @@ def for_windows(this: Pass, problem: Problem, depth: int, may_share_k: bool) -> 
         keywords["BLOCK_K"] = _fitted(keywords["BLOCK_K"], depth, max(32 // problem.element.size, 8))
         if not this.plan.on_gpu and keywords["BLOCK_M"] == 64 and m >= 4096 * processors:
             keywords["BLOCK_M"] = 256  # which packs the filter a quarter as often
-        if this.is_on_hopper and (keywords["BLOCK_M"], keywords["num_ctas"]) == (128, 1):
-            # With few channels a tile's fixed costs weigh most, so it takes more pixels while the waves stay full.
-            keywords["BLOCK_M"] *= 2 if n <= 64 and m >= 4096 * processors else 1
+        if not (this.is_on_hopper and keywords["persistent"]):
+            continue
+        if problem.scattered and n > 64:
+            keywords["BLOCK_N"] = _trimmed(keywords["BLOCK_N"], n, 16 if problem.b.along_k else 32)
+        if n <= 64 and (keywords["BLOCK_M"], keywords["num_warps"], keywords["num_ctas"]) == (128, 8, 1):
+            # With few features TMA's pace for each pixel is the limit, so the pixels must be spread evenly.
+            rows = min(256, 192, 128, key=lambda each: cdiv(cdiv(m, each) * problem.batches, processors) * (each + 32))
+            keywords |= {"BLOCK_M": rows, "num_warps": 12 if rows == 192 else 8}
     keywords = _pick(this, ranked).keywords
-    if not may_share_k:
-        return keywords
     crowd = 3 if problem.element.size >= 4 and not problem.tf32 else 1  # small blocks of FMAs share a multiprocessor
     return _sharing_k(this, problem, keywords, _steps(problem, depth, keywords), crowd)
 
@@ -113,3 +133,34 @@ def for_filter(this: Pass, problem: Problem, taps: int, may_be_whole: bool) -> C
         if steps <= _MOST_STEPS_UNSLICED * (whole["num_ctas"] if "SHARES_K" in whole else 1):
             ranked.insert(0, Choice(whole))
     return _pick(this, ranked)
+
+
+def _for_parts(rows: int, columns: int, depth: int) -> dict[str, Any]:
+    """A multiprocessor holds 128 rows, so that one group of warps can cut its tile while another multiplies."""
+    stage_bytes = (4 * rows + 6 * columns) * depth
+    stages = min(rows * 1536 // stage_bytes, 6)
+    return {"BLOCK_K": depth, "num_warps": rows // 16, "num_stages": stages, "PRECISION": "parts"}
+
+
+def for_windows_in_parts(this: Pass, problem: Problem, depth: int) -> dict[str, Any]:
+    [m] = problem.ms
+    [n] = problem.ns
+    columns = _trimmed(128, n, 16)
+    across = cdiv(n, columns) * problem.batches
+    rows = 128 if cdiv(m, 128) * across >= this.plan.processors else 64
+    keywords = {"BLOCK_M": rows, "BLOCK_N": columns} | _for_parts(rows, columns, _fitted(32, depth, 16))
+    return _sharing_k(this, problem, keywords, _steps(problem, depth, keywords), crowd=128 // rows)
+
+
+def for_filter_in_parts(this: Pass, problem: Problem) -> Choice:
+    """The product is transposed, so its rows are the channels."""
+    [m] = problem.ms
+    [n] = problem.ns
+    rows = 64 if round_up(n, 64) % 128 and n < 512 else 128
+    columns = _trimmed(128, m, 32)
+    tiles = cdiv(n, rows) * cdiv(m, columns) * problem.batches
+    places = this.plan.processors * 128 // rows
+    steps = cdiv(problem.k, 32)
+    # One full wave, or where the slices stay long, so many waves that the last matters little.
+    slices = max(min(places // tiles, steps // _FEWEST_STEPS), min(4 * places // tiles, steps // 32), 1)
+    return Choice({"BLOCK_M": columns, "BLOCK_N": rows, "TAPS": 1} | _for_parts(rows, columns, 32), slices)

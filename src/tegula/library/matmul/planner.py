@@ -18,7 +18,7 @@ from tegula.runtime.arithmetic import cdiv
 from tegula.runtime.config import Config
 
 _REUSED = 16  # times that an element must be used for a copy of it to pay
-_THIN = 64  # elements of a side, up to which memory is the limit
+_REUSED_WORD = 64  # the same for 32 bits or more, which `cp.async` can load one by one
 _SHORT = 128  # elements of a side
 _SMALL = 1 << 29  # multiply-adds
 # From both of these, larger tiles save more than a copy of a result with odd rows costs.
@@ -80,8 +80,8 @@ def _plan_sums(plan: Plan, arithmetic: Arithmetic, problem: Problem, arrays: Any
     slices = cdiv(steps, slice_steps)  # none is left empty
     keywords = keywords | arithmetic.keywords
     if plan.on_gpu and not lines:
-        keywords["EVICT_A"] = _eviction(a, problem.batches, c.shape[-1] <= min(keywords["BLOCK_N"], _THIN))
-        keywords["EVICT_B"] = _eviction(b, problem.batches, c.shape[-2] <= min(keywords["BLOCK_M"], _THIN))
+        keywords["EVICT_A"] = _eviction(a, problem.batches, c.shape[-1] <= keywords["BLOCK_N"])
+        keywords["EVICT_B"] = _eviction(b, problem.batches, c.shape[-2] <= keywords["BLOCK_M"])
     if slices > 1:
         partials = padded(plan, "the partial sums", (slices, *c.shape), arithmetic.sum)
         sliced = a, b, partials, None, lines
@@ -121,14 +121,14 @@ def _layouts(arrays: Any) -> Any:
     return arrays.layout if isinstance(arrays, Operand) else arrays and tuple(map(_layouts, arrays))
 
 
-def gains_from_parts(plan: Plan, problem: Problem, config: Any) -> bool:
-    """Whether full float32 goes to Hopper's tensor cores. That must pay for cutting it."""
+def gains_from_parts(plan: Plan, problem: Problem, config: Any, copies: int = 0) -> bool:
+    """Whether full float32 goes to Hopper's tensor cores. That must pay for cutting it, and for any further copies."""
     plain = problem.element == problem.result == F32 and not problem.tf32 and not isinstance(config, Config)
     m = sum(problem.ms)
     n = sum(problem.ns)
     elements = (m + n) * problem.k + m * n // 2  # the result is only checked
-    saved = problem.batches * (m * n * problem.k - elements * _REUSED_FOR_PARTS)
-    return plain and saved >= _WORTH_PARTS and plan.device.target == "sm_90a"
+    saved = problem.batches * (m * n * problem.k - elements * _REUSED_FOR_PARTS * (2 if copies else 1))
+    return plain and saved >= _WORTH_PARTS * (1 + copies // 2) and plan.device.target == "sm_90a"
 
 
 def readable(plan: Plan, a: Operand, b: Operand, arithmetic: Arithmetic) -> tuple[Operand, Operand]:
@@ -138,9 +138,10 @@ def readable(plan: Plan, a: Operand, b: Operand, arithmetic: Arithmetic) -> tupl
     turn_a = a.by_columns and (narrow or (arithmetic.tf32 and not b.by_columns))
     turn_b = narrow and not b.by_columns
     m, n = a.shape[-2], b.shape[-1]
-    if n >= _REUSED and (turn_a or not a.whole_vectors):
+    reused = _REUSED_WORD if arithmetic.element.size >= 4 else _REUSED
+    if (turn_a and n >= _REUSED) or (not a.whole_vectors and n >= reused):
         a = repacked(plan, a, by_columns=a.by_columns and not turn_a)
-    if m >= _REUSED and (turn_b or not b.whole_vectors):
+    if (turn_b and m >= _REUSED) or (not b.whole_vectors and m >= reused):
         b = repacked(plan, b, by_columns=b.by_columns or turn_b)
     return a, b
 

@@ -2,17 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from tegula.errors import ShapeError
 from tegula.library.costs.problems import Problem, storage_of
 from tegula.library.matmul import kernels
-from tegula.library.matmul.shapes import CONFIG_NAMES
+from tegula.library.matmul.planner import gains_from_parts, plan_stacks
+from tegula.library.matmul.shapes import CONFIG_NAMES, ProductOptions
 from tegula.library.operators import Axes
-from tegula.library.planning.arithmetic import arithmetic_of, result_type
-from tegula.library.planning.copies import is_worth_repacking, repacked, staged
+from tegula.library.planning.arithmetic import Arithmetic, arithmetic_of, result_type
+from tegula.library.planning.copies import is_worth_repacking, plan_copy, repacked, staged
 from tegula.library.planning.operands import Operand, Result
 from tegula.library.planning.plans import Plan, check_config
 from tegula.runtime.arithmetic import cdiv
@@ -100,6 +101,36 @@ def _first_blocks(sizes: Sequence[int], block: int) -> tuple[int, ...]:
     return tuple(itertools.accumulate((cdiv(size, block) for size in sizes), initial=0))
 
 
+def _joined(plan: Plan, name: str, grid: Grid) -> Operand:
+    """A workspace as large as all the tiles, or else the only one."""
+    if len(grid) == len(grid[0]) == 1:
+        return grid[0][0]
+    shape = sum(row[0].shape[0] for row in grid), sum(tile.shape[1] for tile in grid[0])
+    return plan.allocate(f"the joined {name}", shape, grid[0][0].element)
+
+
+def _places(grid: Grid, whole: Operand) -> Iterator[tuple[Operand, Operand, int]]:
+    """Each tile that has to be copied, with its part of the joined matrix and the offset of that part."""
+    tops = itertools.accumulate((row[0].shape[0] for row in grid), initial=0)
+    for top, row in zip(tops, grid, strict=False):
+        lefts = itertools.accumulate((tile.shape[1] for tile in row), initial=0)
+        for left, tile in zip(lefts, row, strict=False):
+            if tile is not whole:
+                yield tile, whole.viewed(tile.shape, whole.strides), top * whole.shape[1] + left
+
+
+def _plan_joined(plan: Plan, arithmetic: Arithmetic, a: Grid, b: Grid, c: Grid, config: Any) -> None:
+    """For float32 in parts, whose scales span whole rows and columns. Copies cost little beside what parts save."""
+    left = _joined(plan, "a", a)
+    right = _joined(plan, "b", b)
+    result = _joined(plan, "result", c)
+    for tile, part, offset in (*_places(a, left), *_places(b, right)):
+        plan_copy(plan, tile, part, (0, offset))
+    plan_stacks(plan, arithmetic, (left, right, result, None), ProductOptions(config=config))
+    for tile, part, offset in _places(c, result):
+        plan_copy(plan, part, tile, (offset, 0))
+
+
 def plan_tiled(plan: Plan, options: TiledOptions) -> None:
     arithmetic = arithmetic_of(plan, options.precision)
     a, b = _factors(plan.inputs, options)
@@ -114,13 +145,16 @@ def plan_tiled(plan: Plan, options: TiledOptions) -> None:
     ks = [a[0][k].shape[1] for k in inner]
     lefts = [a[i][k].tidied() for i in down for k in inner]
     rights = [b[k][j].tidied() for k in inner for j in across]
+    problem = Problem(ms, ns, sum(ks), 1, arithmetic.element, arithmetic.result, arithmetic.tf32)
+    if gains_from_parts(plan, problem, options.config, copies=len(lefts) + len(rights) + len(ms) * len(ns)):
+        _plan_joined(plan, arithmetic, a, b, c, options.config)
+        return
 
-    if repacks := is_worth_repacking(plan, sum(ms) * sum(ns) * sum(ks)):
+    if repacks := is_worth_repacking(plan, problem.work):
         along_k = arithmetic.element.size == 1  # as wgmma reads 8-bit operands
         lefts = _readable(plan, lefts, False if along_k else None)
         rights = _readable(plan, rights, True if along_k else None)
-    storages = storage_of(*lefts, is_first=True), storage_of(*rights, is_first=False)
-    problem = Problem(ms, ns, sum(ks), 1, arithmetic.element, arithmetic.result, arithmetic.tf32, *storages)
+    problem = problem._replace(a=storage_of(*lefts, is_first=True), b=storage_of(*rights, is_first=False))
     problem = problem._replace(narrow=arithmetic.narrow)
     keywords = plan.choose(problem, options.config, slices=1).keywords | arithmetic.keywords
     firsts_m = _first_blocks(ms, keywords["BLOCK_M"])

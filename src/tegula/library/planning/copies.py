@@ -14,7 +14,7 @@ from tegula.ir.types import Scalar, Shape
 from tegula.library.planning import kernels
 from tegula.library.planning.operands import Operand, round_up
 from tegula.library.planning.plans import Plan
-from tegula.runtime.arithmetic import cdiv
+from tegula.runtime.arithmetic import cdiv, next_power_of_2
 
 WORTH_REPACKING = 1 << 24  # multiply-adds; a smaller product takes less than the extra launch
 _LINE_BYTES = 128
@@ -33,15 +33,17 @@ def as_matrices(operand: Operand) -> Operand:
     return operand if len(operand.shape) >= 2 else as_matrices(operand.with_axis(-1 - len(operand.shape)))
 
 
-def plan_copy(plan: Plan, source: Operand, destination: Operand) -> None:
+def plan_copy(plan: Plan, source: Operand, destination: Operand, offsets: tuple[int, int] | None = None) -> None:
     source, destination = as_matrices(source), as_matrices(destination)
     if destination.by_columns:
         source, destination = source.transposed(), destination.transposed()
     # An unaligned row's piece begins and ends within sectors, which memory is slow to write. So pieces are long.
     columns = 64 if source.by_columns else 1024 if destination.shape[-1] >= 2048 else 256
+    if plan.on_gpu and not source.by_columns:
+        columns = min(columns, max(next_power_of_2(destination.shape[-1]), 32))
     tile = 4096 // columns, columns
     layouts = source.layout, destination.layout
-    launch_by_tiles(plan, kernels.copy, destination.shape, tile, (source, destination), *layouts)
+    launch_by_tiles(plan, kernels.copy, destination.shape, tile, (source, destination), *layouts, offsets)
 
 
 def pointer_layout(plan: Plan, operand: Operand) -> tuple[Any, Any]:

@@ -93,7 +93,10 @@ def scatter(array, layout, corner, tile):
 
 
 @jit
-def copy(source, destination, source_layout, layout, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Fills the destination, with zeros where it is larger than the source."""
+def copy(source, destination, source_layout, layout, offsets, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Fills the destination, with zeros where it is larger than the source. Each may start some elements on."""
+    if offsets is not None:
+        source += offsets[0]
+        destination += offsets[1]
     corner = own_corner(layout[0], ROWS, COLUMNS)
     scatter(destination, layout, corner, gather(source, source_layout, corner, ROWS, COLUMNS))

@@ -16,9 +16,7 @@ def _works_in_pieces(choice: Choice, problem: Problem, scaling: Scaling) -> bool
     keywords = choice.keywords
     is_wide = (keywords["BLOCK_M"], keywords["BLOCK_N"]) == (128 * keywords.get("num_ctas", 0), 256)
     columns = scaling.b and scaling.b.blocks[-2]
-    # The scales are loaded only a step ahead, so they have to be near the last step's, in the cache.
-    are_near = all(each.array.strides[-1] == 1 for each in (scaling.a, scaling.b) if each and each.blocks[-1])
-    return is_wide and are_near and problem.has_two_sums and not problem.ragged and columns in (None, USUAL_BLOCK)
+    return is_wide and problem.has_two_sums and not problem.ragged and columns in (None, USUAL_BLOCK)
 
 
 def choose(plan: Plan, problem: Problem, scaling: Scaling, config: Any, slices: int | None) -> Choice:

@@ -29,6 +29,8 @@ class Dispatcher:
     `plan` works a launch out from a value for each parameter, and the options.
     """
 
+    _is_loaded = False  # whether the warm route's code is, in this process
+
     def __init__(
         self,
         name: str,
@@ -41,12 +43,12 @@ class Dispatcher:
         self._defaults = {each.name: each.default for each in parameters}
         roles = [CONSTANT if each.is_constexpr else ARGUMENT for each in parameters]
         self.table = warm.Table(self._defaults, roles, split, self._miss)
-        self.launch: Callable[..., CompiledKernel] = self._launch_in_full
+        self.launch: Callable[..., CompiledKernel] = self._warm_up if self._is_loaded else self._launch_in_full
         self.on_grid: Callable[[Any], Callable[..., CompiledKernel]] = partial(partial, self.call)
 
     @property
     def _is_cold(self) -> bool:
-        """Whether no launch so far could have been repeated. Until one can, no native code is loaded."""
+        """Whether no launch so far could have been repeated. Until then, it loads no native code."""
         return self.launch == self._launch_in_full
 
     @untraced
@@ -54,11 +56,12 @@ class Dispatcher:
         return self.launch(grid, args, keywords)
 
     def _warm_up(self, grid: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> "CompiledKernel":
-        """The warm route is loaded at the second launch, so that a kernel that has only one never waits for it."""
+        """The warm route is loaded at some kernel's second launch, so that kernels that run once never wait for it."""
         in_python = {"table": self.table, "python_call": self.call, "python_bind": partial(partial, self.call)}
         native_call = builtin(warm.call, warm.Front(native_call=None, **in_python))
         self.on_grid = builtin(warm.bind, warm.Front(native_call=native_call, **in_python))
         self.launch = builtin(warm.launch, self.table)
+        Dispatcher._is_loaded = True
         return self.launch(grid, args, keywords)
 
     def _miss(

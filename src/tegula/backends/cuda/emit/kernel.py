@@ -267,7 +267,7 @@ class _KernelEmitter:
         place = "number"
         if op["paired"]:
             # Pairs of few programs would leave multiprocessors idle.
-            pairs = tiles.bind("pairs", "bool", f"{programs} / 4 >= {step}")
+            pairs = tiles.bind("pairs", "bool", f"{programs} > 3 * ({step})")
             first = f"({first}) << {pairs}"
             step = f"(!{pairs} ? {step} : number % 2 ? 2 * ({step}) - 1 : 1)"
             place = "from_both_ends(number, grid_x)"

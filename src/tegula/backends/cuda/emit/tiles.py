@@ -190,7 +190,10 @@ class TileWriter(Writer):
             self.notes.add(self.op, f"a {source.type} tile changes threads through shared memory")
 
         def merit(axis: int) -> tuple[int, ...]:
-            return into.layout.run(axis), source.layout.run(axis), shape[axis] > 1, axis
+            # Whole vectors that go to neighbouring lanes meet in no bank. Stored one by one across the axis, all would.
+            has_lanes = any(factor.stride == 1 and factor.size >= WARP for factor in into.layout.axes[axis][-1:])
+            is_dealt_out = has_lanes and source.layout.run(axis) * element.size >= 16
+            return is_dealt_out, into.layout.run(axis), source.layout.run(axis), shape[axis] > 1, axis
 
         axis = max(range(len(shape)), key=merit)
         # A swizzle pads a tile to 8 rows of 32 bytes.

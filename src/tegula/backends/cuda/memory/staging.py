@@ -10,6 +10,7 @@ from tegula.backends.cuda.memory.buffers import SWIZZLE_PERIOD
 from tegula.ir.nodes import Kernel, Op
 
 _MODEST_BYTES = 32 * 1024  # where more could cost a block on each multiprocessor, or a later op its room
+_FEWEST_BYTES = 4 * 1024  # in which hardly any part fits
 
 
 class StagingArea(NamedTuple):
@@ -46,6 +47,10 @@ class Staging:
         return made if recycles else None
 
     def _recycles(self, repeated: bool) -> bool:
-        """Using a ring's memory again costs a barrier. That pays where it may leave room for another block."""
+        """Using a ring's memory again costs a barrier. That pays where it may leave room for another block.
+
+        Nor is there a choice where the rings have taken all.
+        """
         is_persistent = any(op.name == "each_program" for op in self.ops)
-        return not (repeated or is_persistent) and 2 * self.memory.peak < self.memory.capacity
+        pays = 2 * self.memory.peak < self.memory.capacity or self.memory.untouched_room < _FEWEST_BYTES
+        return pays and not (repeated or is_persistent)

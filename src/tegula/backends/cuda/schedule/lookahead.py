@@ -14,7 +14,8 @@ from tegula.backends.cuda.schedule.dependences import (
 )
 from tegula.backends.cuda.schedule.ordering import Ordering
 from tegula.ir.nodes import Kernel, Op, Region, Value
-from tegula.ir.ops import OPS, effects_of
+from tegula.ir.ops import OPS, effects_of, is_fp8
+from tegula.passes.analysis.addresses import Addresses
 from tegula.passes.analysis.recompute import REARRANGING
 
 LOADS = ("load", "block_load", "window_load")
@@ -66,7 +67,16 @@ def is_vector(value: Value) -> bool:
     return sum(side > 1 for side in value.shape) < 2
 
 
-def _suits_a_ring(region: Region, has_stages: bool) -> list[Op]:
+def _is_aligned_run(load: Op, kernel: Kernel) -> bool:
+    """Whether TMA could fetch the vector."""
+    if load.name != "load":
+        return True
+    pointer, mask, _ = load.operands
+    widest = 16 // load.result.element.size
+    return Addresses(kernel).vector_width(pointer, pointer.shape.index(max(pointer.shape)), widest, mask) == widest
+
+
+def _suits_a_ring(region: Region, kernel: Kernel, has_stages: bool) -> list[Op]:
     """The region's loads that are too large to wait in registers: a dot's factors, and long rows beside them."""
     loads = [op for op in region.ops if op.name in LOADS and op.result.shape]
     addressing = set(behind(operands_of(loads), region.ops))
@@ -77,14 +87,17 @@ def _suits_a_ring(region: Region, has_stages: bool) -> list[Op]:
     if not factors:
         return []
     rows = spread_down_columns(region)
+    # A trip of fp8 is over before a load that queues behind the ring's has come back.
+    is_quick = any(is_fp8(load.result) for load in loads)
 
-    def suits(tile: Value) -> bool:
-        if is_vector(tile):
-            return tile in rows and math.prod(tile.shape) >= _LONG_ROW
-        return tile in factors
+    def suits(load: Op) -> bool:
+        tile = load.result
+        if not is_vector(tile):
+            return tile in factors
+        return math.prod(tile.shape) >= _LONG_ROW and (tile in rows or (is_quick and _is_aligned_run(load, kernel)))
 
     direct = {value for op in region.walk() if op.name in (*DOTS, "stage") for value in op.operands[:2]}
-    return [load for load in loads if suits(load.result) or load.result in direct]
+    return [load for load in loads if suits(load) or load.result in direct]
 
 
 def early_loads(kernel: Kernel, notes: Notes) -> dict[Op, list[Op]]:
@@ -95,7 +108,7 @@ def early_loads(kernel: Kernel, notes: Notes) -> dict[Op, list[Op]]:
     ordering = Ordering(kernel)
     found: dict[Op, list[Op]] = {}
     for loop in loops:
-        loads = _suits_a_ring(loop.regions[0], bool(loop["num_stages"]))
+        loads = _suits_a_ring(loop.regions[0], kernel, bool(loop["num_stages"]))
         for load in loads:
             if reason := obstacle(load, loop, ordering, kernel):
                 notes.add(load, f"load: not started early, because {reason}")
@@ -105,12 +118,13 @@ def early_loads(kernel: Kernel, notes: Notes) -> dict[Op, list[Op]]:
 
 
 def prologue_results(kernel: Kernel) -> dict[Value, int]:
-    """The tiles that a loop computes element by element from the 8-bit and 16-bit tiles of its ring, and from vectors.
+    """The tiles that a loop computes element by element from the tiles of its ring, and from vectors.
 
-    Each comes with the size of the elements that it started from.
+    Each comes with the size of the elements that it started from. 32-bit tiles are costly to read in a factor's
+    order, so they count only where they are cut into several factors.
     """
     loaded = {load.result for loads in early_loads(kernel, Notes()).values() for load in loads}
-    from_ring = {tile: tile.element.size for tile in loaded if tile.element.size <= 2 and not is_vector(tile)}
+    from_ring = {tile: tile.element.size for tile in loaded if tile.element.size <= 4 and not is_vector(tile)}
     if not from_ring:
         return {}
     computed: dict[Value, int] = {}
@@ -123,7 +137,9 @@ def prologue_results(kernel: Kernel) -> dict[Value, int]:
             from_ring[op.result] = max(from_ring[tile] for tile in tiles)
             if computes or any(tile in computed for tile in tiles):
                 computed[op.result] = from_ring[op.result]
-    return computed
+    firsts = {op.operands[0] for op in kernel.body.walk() if op.name == "dot"}
+    is_cut = sum(computed.get(tile) == 4 and tile.element.size == 2 for tile in firsts) > 1
+    return {tile: size for tile, size in computed.items() if size <= 2 or is_cut}
 
 
 def _is_repeated(tile: Value) -> bool:
@@ -143,7 +159,7 @@ def irregular_loads(kernel: Kernel) -> list[Op]:
         loops = [owner] if owner.name == "while" else nesting.loops_around(owner)
         if loops and may_have_a_ring(loops[0], kernel):
             ordering = Ordering(kernel)
-            for load in _suits_a_ring(region, has_stages=False):
+            for load in _suits_a_ring(region, kernel, has_stages=False):
                 # The region's loads start together, so an address is worked out before the first of them.
                 address = [inner for op in behind(load.operands, region.ops) for inner in op.walk()]
                 if not (_unrepeatable(address) or ordering.obstacle(address, list(region.walk()))):
