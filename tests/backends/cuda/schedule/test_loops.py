@@ -617,6 +617,24 @@ def test_concatenated_loads_land_in_one_tile(backend, axis, target):
     np.testing.assert_array_equal(c, times(lines.reshape(64, 512), b))
 
 
+def test_loops_with_like_loads_may_concatenate_them_differently(backend):
+    @tegula.jit
+    def kernel(a, b, c, steps):
+        total = tl.zeros((64, 64), tl.float32)
+        for negated in tl.static_range(2):
+            for step in range(steps):
+                left = tl.load(square(a + step * 8192, 64, 64))
+                right = tl.load(square(a + step * 8192 + 4096, 64, 64))
+                whole = tl.cat(left, -right if negated else right, dim=1)
+                total = tl.dot(whole, tl.load(square(b + step * 8192, 128, 64)), total)
+        tl.store(square(c, 64, 64), total)
+
+    a, b, c = integers(3, 2, 64, 64), integers(3, 2, 64, 64), np.zeros((64, 64), np.float32)
+    compiled = kernel[(1,)](a, b, c, 3)
+    assert "as one of 2 parts of a tile" in compiled.explain()
+    np.testing.assert_array_equal(c, 2 * times(a[:, 0], b[:, 0]).sum(0))
+
+
 @pytest.mark.parametrize("width", [128, 256])
 def test_a_scaled_product_has_the_registers_for_its_total(backend, width):
     @tegula.jit

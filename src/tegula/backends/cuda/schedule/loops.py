@@ -7,6 +7,7 @@
 """
 
 from dataclasses import replace
+from functools import partial
 
 from tegula.backends.cuda.mma.warpgroups import most_registers
 from tegula.backends.cuda.notes import Notes
@@ -18,7 +19,7 @@ from tegula.backends.cuda.schedule.overlap import keep_in_flight, only_accumulat
 from tegula.backends.cuda.schedule.persistence import may_wait_for_others, shares_out_evenly
 from tegula.backends.cuda.schedule.prefetch import EarlyLoads
 from tegula.backends.cuda.schedule.registers import BESIDE_TILES, Liveness, consumer_budget
-from tegula.backends.cuda.schedule.rings import RingBuilder, multicasts
+from tegula.backends.cuda.schedule.rings import RingBuilder, Stage, multicasts
 from tegula.backends.cuda.schedule.roles import BESIDE_PRODUCED_TILES
 from tegula.backends.cuda.schedule.rotation import (
     NotRotated,
@@ -78,7 +79,7 @@ class _LoopScheduler:
         """For the loads outside `for` loops, or under their branches. Each group has a ring to itself."""
         groups = [(region, group) for region in self.groups if region in regions for group in self.groups[region]]
         for number, (region, group) in enumerate(groups):
-            ring = RingBuilder(self.kernel, group, region, self._ring(group, kind=("alone", number)), self.notes)
+            ring = RingBuilder(self.kernel, group, region, partial(self._ring, group, ("alone", number)), self.notes)
             ring.fill_before(ring.wait())
 
     def _release_stages(self) -> None:
@@ -134,10 +135,11 @@ class _LoopScheduler:
         groups[:] = groups[0].split(rotation.trailing_loads)
         return rotation
 
-    def _ring(self, group: Group, kind: object) -> Value:
+    def _ring(self, group: Group, kind: object, stage: Stage) -> Value:
         """Barriers are set up once, at the start. Groups of one kind, with like tiles, take turns in one ring."""
         tiles = [(load.result.type, multicasts(group, load, self.kernel)) for load in group.loads]
-        key = (kind, group.stages, group.filler, group.axes, *tiles)
+        # Like loads make other tiles where they are concatenated otherwise.
+        key = (kind, group.stages, group.filler, group.axes, stage, *tiles)
         builder = Builder(Region(), group.loads[0].location)
         ring = builder.value("ring", [], Type(I32), stages=group.stages, filled_by=group.filler)
         ring.name = "ring"
@@ -151,7 +153,7 @@ class _LoopScheduler:
         if depth_of(loop, self.kernel) >= 2:
             self.early_loads.start_early(before, loop, groups, self.registers)
         rings = [
-            RingBuilder(self.kernel, group, body, self._ring(group, kind=number), self.notes)
+            RingBuilder(self.kernel, group, body, partial(self._ring, group, number), self.notes)
             for number, group in enumerate(groups)
         ]
         before.region.ops += [ring.ring.op for ring in rings if ring.group.filler == "cp.async" and ring.ring.op]

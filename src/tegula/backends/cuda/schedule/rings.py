@@ -10,7 +10,8 @@ Equal loads that are only concatenated land side by side, as the parts of one ti
 """
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 from tegula.backends.cuda.layout.shared_tiles import SharedTile
 from tegula.backends.cuda.notes import Notes
@@ -23,10 +24,13 @@ from tegula.backends.cuda.tma.tensor_maps import box_rows
 from tegula.ir.builder import Builder, region_taking
 from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 from tegula.ir.ops import types_of
+from tegula.ir.types import Type
 from tegula.passes.analysis.flow import merges
 from tegula.passes.analysis.recompute import REARRANGING
 
 TMA_COPIES = {"block_load": "copy_block", "window_load": "copy_window"}
+
+Stage: TypeAlias = tuple[tuple[Type, ...], tuple[int, ...]]  # its tiles, and their contiguous axes
 
 
 def multicasts(group: Group, load: Op, kernel: Kernel) -> bool:
@@ -62,15 +66,18 @@ def _parts_of(whole: Op) -> list[Op]:
 class RingBuilder:
     """Its steps come in this order: `wait`, and then one of the two ways of filling."""
 
-    def __init__(self, kernel: Kernel, group: Group, region: Region, ring: Value, notes: Notes) -> None:
+    def __init__(
+        self, kernel: Kernel, group: Group, region: Region, ring_for: Callable[[Stage], Value], notes: Notes
+    ) -> None:
         self.group = group
         self.region = region
-        self.ring = ring
         self.location = group.loads[0].location
         self.users = users_of(kernel.body)
         self.multicast = [multicasts(group, load, kernel) for load in group.loads]
         self.wholes = [self._whole_of(load) for load in group.loads]
         self.members = list(dict.fromkeys(self.wholes))  # the ops whose results are the stage's tiles
+        self.axes = tuple(group.axes[self.wholes.index(member)] for member in self.members)
+        self.ring = ring_for((tuple(member.result.type for member in self.members), self.axes))
         self.places = [self._place(load, whole) for load, whole in zip(group.loads, self.wholes, strict=True)]
         self.tf32 = [self._only_tf32(whole.result) for whole in self.wholes]
         # The loads as they were, since `wait` turns them into fetches.
@@ -132,14 +139,13 @@ class RingBuilder:
         The wait comes before the first of the loads, or is the region's `first` op.
         """
         loads = self.members
-        axes = tuple(self.group.axes[self.wholes.index(load)] for load in loads)
         builder = Builder(Region(), self.location)
-        wait = builder.emit("wait", [self.ring], types_of([load.result for load in loads]), axes=axes)
+        wait = builder.emit("wait", [self.ring], types_of([load.result for load in loads]), axes=self.axes)
         self.region.ops.insert(0 if first else min(map(self.region.ops.index, self.group.loads)), wait)
         parts = {op for whole in loads for op in _parts_of(whole)}
         self.region.ops = [op for op in self.region.ops if op not in parts]
         replacements = {}
-        for load, tile, axis in zip(loads, wait.results, axes, strict=True):
+        for load, tile, axis in zip(loads, wait.results, self.axes, strict=True):
             tile.name = load.result.name
             for user in self.users.get(load.result, []):
                 if isinstance(user, Op) and user.name == "stage" and user["axis"] in (-1, axis):
