@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tegula
+from tests.capturing import capturing
 from tests.runtime.kernels import add, increment
 
 pytestmark = pytest.mark.gpu
@@ -63,7 +64,7 @@ def test_cupy_captures_a_launch(cupy):
 
 def test_pytorch_captures_a_launch_that_reads_cupys_array(cupy):
     kernel, x, out = tegula.jit(add), cupy.ones(16, cupy.float32), torch.zeros(16, device="cuda")
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with capturing(graph := torch.cuda.CUDAGraph()):
         for _ in range(4):
             kernel[(1,)](x, out, out, 16)
     graph.replay()

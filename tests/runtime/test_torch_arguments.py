@@ -4,6 +4,7 @@ import torch
 
 import tegula
 import tegula.language as tl
+from tests.capturing import capturing
 from tests.runtime.kernels import add, copy_block, increment, put_at
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -179,7 +180,7 @@ def test_a_launch_joins_the_current_stream_also_in_a_graph():
             delay_fill_and_launch()
         torch.cuda.synchronize()
         assert (x == 42).all()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with capturing(graph := torch.cuda.CUDAGraph()):
         delay_fill_and_launch()
     x.zero_()
     graph.replay()
@@ -191,7 +192,7 @@ def test_a_launch_joins_the_current_stream_also_in_a_graph():
 def test_a_cold_tuned_kernel_can_be_captured():
     kernel = tegula.autotune([tegula.Config({"BLOCK": size}) for size in (128, 256)], ["n"])(tegula.jit(increment))
     x = torch.zeros(1024, device="cuda")
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with capturing(graph := torch.cuda.CUDAGraph()):
         kernel[lambda meta: (1024 // meta["BLOCK"],)](x, 1024)
     graph.replay()
     graph.replay()
@@ -222,7 +223,7 @@ def test_a_kernel_that_starts_early_still_sees_all_that_the_last_one_stored(pers
 
     pair = torch.zeros(2, 512 * 256, dtype=torch.int32, device="cuda")
     chain()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with capturing(graph := torch.cuda.CUDAGraph()):
         chain()
     graph.replay()
     assert pair[0].unique().tolist() == [400]

@@ -12,6 +12,7 @@ from tegula.driver import Buffer, Stream
 from tegula.driver.cuda import context, graphs
 from tegula.driver.cuda.device import cuda_device
 from tegula.errors import DeviceError
+from tests.capturing import capturing
 from tests.driver.recorder import Recorder
 
 
@@ -69,7 +70,7 @@ def test_what_is_dropped_during_pytorchs_capture_leaves_it_whole(make):
     torch = pytest.importorskip("torch")
     x, graph = torch.zeros(4, device="cuda"), torch.cuda.CUDAGraph()
     held = [make(cuda_device(0))]
-    with torch.cuda.graph(graph):
+    with capturing(graph):
         held.clear()
         x += 1
     graph.replay()
@@ -108,10 +109,10 @@ def test_a_finaliser_that_runs_while_a_kernel_compiles_may_call_the_driver_besid
 def test_an_old_graph_that_is_collected_while_a_kernel_compiles_leaves_pytorchs_capture_whole():
     torch = pytest.importorskip("torch")
     x, graph, garbage = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph(), [torch.cuda.CUDAGraph()]
-    with torch.cuda.graph(garbage[0]):
+    with capturing(garbage[0]):
         x += 2
     kernel = collecting_kernel(garbage)
-    with torch.cuda.graph(graph):
+    with capturing(graph):
         kernel[(1,)](x)
     graph.replay()
     assert not garbage

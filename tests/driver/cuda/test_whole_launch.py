@@ -11,6 +11,7 @@ from tegula.backends.artifact import Argument, Artifact, CudaLaunch, Guard, Tens
 from tegula.backends.cuda.nvrtc import compile_source
 from tegula.driver import Buffer, Stream
 from tegula.driver.cuda.device import cuda_device
+from tests.capturing import capturing
 from tests.emulator.device import emulated_device
 
 
@@ -64,7 +65,7 @@ def test_a_launch_is_captured_in_a_pytorch_graph(artifact):
     if device.target != "sm_90a" or not torch.cuda.is_available():
         pytest.skip("needs a Hopper GPU that PyTorch can use")
     source, result = torch.zeros(2, 8, 64, device="cuda")
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with capturing(graph := torch.cuda.CUDAGraph()):
         stream = torch.cuda.current_stream().cuda_stream
         assert device.is_capturing(stream)
         device.load(artifact)(8, 1, 1, stream, False, source.data_ptr(), result.data_ptr(), 2.0, 8)

@@ -17,6 +17,7 @@ from tegula.driver.cpu.device import cpu_device
 from tegula.ops import blocksparse
 from tegula.runtime.devices import host_arrays_on, interpreter
 from tegula.runtime.observers import recording
+from tests.capturing import capturing
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.(script|trace):DeprecationWarning")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -321,7 +322,7 @@ def test_a_training_step_replays_in_a_cuda_graph(warm):
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         step(*((ops.conv, ops.matmul) if warm else (functional.conv2d, torch.matmul)), *inputs)
-    with torch.cuda.graph(graph, stream=stream):
+    with capturing(graph, stream=stream):
         captured = step(ops.conv, ops.matmul, *inputs)
     inputs[0].detach().neg_()
     graph.replay()

@@ -17,6 +17,7 @@ from tegula.library import calls
 from tegula.library.planning import tuning
 from tegula.ops import blocksparse
 from tegula.runtime.tuning import timing
+from tests.capturing import capturing
 from tests.emulator.device import EmulatedDevice
 
 SLICED = tegula.Config({"BLOCK_M": 16, "BLOCK_N": 16, "BLOCK_K": 16, "SPLIT_K": 2}, num_warps=1, num_stages=1)
@@ -241,7 +242,7 @@ def test_a_graph_of_tensors_replays_into_memory_that_nothing_else_is_given(op, c
         assert all((each == 7).all() for each in (*tensors, *map(Buffer.numpy, buffers)))
 
     if capturer == "pytorch":
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        with capturing(graph := torch.cuda.CUDAGraph()):
             results.append(op(a, b))
         check(graph.replay)
         return

@@ -18,6 +18,7 @@ import tegula.language as tl
 from tegula import TensorDescriptor, ops
 from tegula.driver import Buffer, Stream, devices
 from tegula.runtime.launch.dispatch import Dispatcher
+from tests.capturing import capturing
 from tests.runtime.kernels import add, copy_block, increment, put, put_constant, store_then_load
 
 WARM_UP = 7  # launches, of which the last few are warm
@@ -426,7 +427,7 @@ def test_warm_launches_and_ops_follow_the_stream_also_into_a_graph():
             delay_fill_and_launch()
         torch.cuda.synchronize()
         assert (out == 256).all()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with capturing(graph := torch.cuda.CUDAGraph()):
         delay_fill_and_launch()
     out.zero_()
     graph.replay()

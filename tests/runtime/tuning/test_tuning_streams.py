@@ -12,6 +12,7 @@ from tegula.driver.cuda import graphs
 from tegula.driver.cuda.device import cuda_device
 from tegula.errors import DeviceError, LaunchError
 from tegula.runtime.tuning import timing
+from tests.capturing import capturing
 from tests.emulator.device import EmulatedDevice
 from tests.runtime.kernels import increment
 
@@ -136,7 +137,7 @@ def test_tensors_are_tuned_in_any_stream_and_the_generator_still_works(where, ti
 @pytest.mark.parametrize("named", [False, True])
 def test_an_untuned_kernel_is_captured_by_pytorch(named):
     x, launch, graph = torch.zeros(16, device="cuda"), tuned(), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capturing(graph):
         launch(x, 16, stream=torch.cuda.current_stream() if named else None)
     graph.replay()
     assert x.tolist() == [1] * 16
