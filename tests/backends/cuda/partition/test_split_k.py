@@ -39,6 +39,7 @@ def operands(m, n, k):
         ((64, 64), 2, 336, "plain"),
         ((64, 32), 4, 128, "starts from bias"),
         ((16, 64), 8, 592, "plain"),
+        ((32, 16), 8, 592, "plain"),
         ((64, 32), 2, 192, "centres columns"),
     ],
 )
@@ -72,6 +73,12 @@ def test_a_sum_that_shared_memory_cannot_hold_is_divided_instead():
     explanation = product.for_target("sm_90a").compile(*arguments, num_ctas=2, num_warps=8).explain()
     assert "shared memory cannot hold a block's whole sum" in explanation
     assert "2 blocks share the" in explanation
+
+
+def test_a_small_sum_is_shared_by_as_many_blocks_as_can_divide_it():
+    explanation = product.for_target("sm_90a").compile(*operands(32, 16, 1024), 32, 1024, 32, 16, num_ctas=8).explain()
+    assert "4 blocks share the trips, and then the rows" in explanation
+    assert "not 8 blocks, because a side of 32 is not a multiple of 64" in explanation
 
 
 def explained(kind, **options):

@@ -7,6 +7,7 @@
 The partial sums are added in the order of the blocks, so a result has the same bits in every run.
 """
 
+import itertools
 import math
 from dataclasses import replace
 
@@ -23,13 +24,14 @@ from tegula.passes.rewriting import rewrite
 
 
 def split_trips(kernel: Kernel, target: Target, notes: Notes) -> None:
-    """For a loop with the hint `split_ctas`."""
-    blocks = min(kernel.options.num_ctas, MOST_BLOCKS)
+    """For a loop with the hint `split_ctas`. A sum too small to divide among `num_ctas` blocks takes fewer."""
+    most = min(kernel.options.num_ctas, MOST_BLOCKS)
     loop = _hinted_loop(kernel)
-    if blocks == 1 or not loop or not target.has_clusters or cluster_size(kernel.body) > 1:
+    if most == 1 or not loop or not target.has_clusters or cluster_size(kernel.body) > 1:
         return
+    counts = [most >> halvings for halvings in range(most.bit_length() - 1)]
     reasons = []
-    for axis in (-2, -1):
+    for blocks, axis in itertools.product(counts, (-2, -1)):
         trial = kernel.copy()
         try:
             _split(trial, axis, blocks, target)
@@ -37,6 +39,8 @@ def split_trips(kernel: Kernel, target: Target, notes: Notes) -> None:
             reasons.append(reason)
             continue
         notes.add(loop, f"cluster: {blocks} blocks share the trips, and then the {'rows' if axis == -2 else 'columns'}")
+        if blocks < most:
+            notes.add(loop, f"cluster: not {most} blocks, because {reasons[0]}")
         kernel.body = trial.body
         # The blocks meet at a barrier, which a producer passes only by ending.
         kernel.options = replace(kernel.options, persistent=False)
