@@ -60,8 +60,11 @@ def turned_for(
     inputs = {value: tiles.buffers[value] for value in step.reads if value.shape == shape and value.op not in step.ops}
     results = [value for value in outputs if value.shape == shape]
     copies = {value: tiles.arena.take(size_of(value.type)) for value in (*inputs, *results)}
+    steering = _steering(tiles, step)
     for value, buffer in inputs.items():
-        _transpose(tiles, value, buffer, copies[value], stored_axis, step.axis, needed)
+        # A view reads other places, and the nest may run on past what is needed, where its accesses must stay valid.
+        is_whole = not step.reads[value] or value in steering
+        _transpose(tiles, value, buffer, copies[value], stored_axis, step.axis, () if is_whole else needed)
         tiles.buffers[value] = copies[value]
     with tiles.scheduler.stored_along(shape, step.axis):
         yield {value: copies.get(value, buffer) for value, buffer in outputs.items()}
@@ -70,6 +73,17 @@ def turned_for(
         _transpose(tiles, value, copies[value], outputs[value], step.axis, stored_axis, needed)
     for buffer in copies.values():
         tiles.arena.give_back(buffer)
+
+
+def _steering(tiles: Tiles, step: NestStep) -> set[Value]:
+    """The values from which the nest makes its addresses and masks."""
+    values: set[Value] = set()
+    for op in reversed(step.ops):
+        if not values.isdisjoint(op.results):
+            values.update(tiles.scheduler.sources(op.operands))
+        elif op.name in ("load", "store"):
+            values.update(tiles.scheduler.sources(op.operands[:2]))
+    return values
 
 
 def _is_worth_turning(step: NestStep, stored_axis: int) -> bool:
