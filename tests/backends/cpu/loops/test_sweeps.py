@@ -78,3 +78,30 @@ def test_pointers_that_are_made_in_the_same_nest():
     indices = np.array([5, 90, 0, 33], np.int32)
     long_chain_of_pointers[(1,)](x, y, indices, 2)
     assert_array_equal(y, indices[:, None] + 60 + np.arange(16))
+
+
+@tegula.jit
+def paged_copy(x, y, pages, n, WAY: tl.constexpr):
+    rows = tl.arange(0, 4)[:, None]
+    columns = tl.arange(0, 128)[None, :]
+    paged = rows * 512 + columns // 32 * 100 + columns % 32
+    if WAY == "load through a table":
+        paged = rows * 512 + tl.load(pages + columns // 32) + columns % 32
+    dense = rows * 512 + columns
+    source, target = (dense, paged) if WAY == "store" else (paged, dense)
+    tl.store(y + target, tl.load(x + source, columns < n), columns < n)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("way", ["load", "load through a table", "store"])
+def test_a_last_vector_does_not_run_on_past_the_end_of_a_page(target, way):
+    x = np.arange(4 * 512, dtype=np.float32).reshape(4, 512)
+    y = np.zeros_like(x)
+    with host_arrays_on(device_for(target)):
+        paged_copy[(1,)](x, y, np.arange(0, 400, 100), 35, way)
+    dense = np.arange(35)
+    paged = dense // 32 * 100 + dense % 32
+    read, written = (dense, paged) if way == "store" else (paged, dense)
+    expected = np.zeros_like(x)
+    expected[:, written] = x[:, read]
+    assert_array_equal(y, expected)

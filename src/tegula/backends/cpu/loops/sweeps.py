@@ -61,7 +61,6 @@ class Sweep:
         With `may_repeat`, it does no harm to visit an element twice.
         """
         self.tiles = tiles
-        self.may_repeat = may_repeat
         self.shape = shape
         self.needed = [*map(tiles.code.constant, shape[: len(shape) - len(needed)]), *needed]
         self.axis = tiles.scheduler.innermost(shape) if axis is None else axis
@@ -81,6 +80,14 @@ class Sweep:
                 self.bounds += window.wraps
                 if stride != 1:  # it is known only at run time, and must be neither less than 1 nor more
                     self.bounds += [stride - 1, -stride + 1]
+        self.may_repeat = may_repeat and not any(map(self._needs_aligned_vectors, self.windows))
+
+    def _needs_aligned_vectors(self, window: NestWindow) -> bool:
+        """Whether it is proven consecutive only within short runs, two of which an overlapping vector would span."""
+        if window in self.runs:
+            return False
+        run = self.tiles.addresses.contiguity(window.op.operands[0], list(window.axes).index(self.axis))
+        return run < self.shape[self.axis] and run % self.lanes == 0
 
     @contextmanager
     def rows(self, corner: Sequence[Term] = ()) -> Iterator[list[Term]]:
