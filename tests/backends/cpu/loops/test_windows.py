@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import tegula
 import tegula.language as tl
@@ -22,3 +23,22 @@ def test_a_mask_of_gathered_rows_is_tested_once_for_each_row():
     expected[[0, 3, 5, 7], :41] = table[[9, 0, 3, 2]]
     np.testing.assert_array_equal(out, expected)
     assert "masked throughout" not in compiled.explain()
+
+
+@tegula.jit
+def strided_by_one_element(x, y, halves, IN_A_DOT: tl.constexpr):
+    stride = tl.load(halves + tl.arange(0, 1)) * 2 - 1
+    index = tl.arange(0, 16)
+    values = tl.load(x + index[:, None] * 64 + (index * stride)[None, :])
+    if IN_A_DOT:
+        values = tl.dot(values, (index[:, None] == index[None, :]).to(tl.float32))
+    tl.store(y + index[:, None] * 16 + index[None, :], values)
+
+
+@pytest.mark.parametrize("in_a_dot", [False, True])
+def test_a_stride_may_be_computed_from_a_tile_of_one_element(in_a_dot):
+    x = np.arange(16 * 64, dtype=np.float32).reshape(16, 64)
+    y = np.zeros((16, 16), np.float32)
+    for half, stride in [(1, 1), (2, 3)]:
+        strided_by_one_element[(1,)](x, y, np.array([half], np.int64), in_a_dot)
+        np.testing.assert_array_equal(y, x[:, : 16 * stride : stride])

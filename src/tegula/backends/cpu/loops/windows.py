@@ -44,9 +44,10 @@ class NestWindow:
         self.wraps: list[Polynomial] = []  # the bounds within which `address` is right
         address = self._linear(tiles.addresses.form(pointer).renamed(self.axes), self.wraps)
         self.has_atoms = self._usable(address, pointer)
-        # Without them, a lazy pointer can still be computed for the start of each row.
-        is_linear = all(address.slope(axis) is not None for axis in along)
-        is_known = self.has_atoms or (is_linear and tiles.is_lazy(pointer))
+        # Without them, a lazy pointer can still be computed for the start of each row, but the strides need theirs.
+        strides = [address.slope(axis) for axis in along]
+        has_strides = all(stride is not None and self._usable(stride, pointer) for stride in strides)
+        is_known = self.has_atoms or (has_strides and tiles.is_lazy(pointer))
         self.address = address if is_known and all(self._usable(each, pointer) for each in self.wraps) else None
         self._parts = list(self._conjuncts(mask, self.axes))
         self.row_masks = [part for part in self._parts if skips_rows and self._is_irregular_row_mask(*part)]
