@@ -6,7 +6,7 @@ Kernels are short, since many short ones find more in a given time than a few lo
 import random
 from functools import partial
 
-from tests.fuzz import computations, control_flow, loads, products, stores
+from tests.fuzz import computations, control_flow, edges, loads, products, stores
 from tests.fuzz.case import Case
 from tests.fuzz.writer import Writer
 
@@ -46,9 +46,9 @@ def _products(writer: Writer) -> None:
     stores.store(writer, loads.within(writer, total, total.bound, writer.pick([total.dtype, total.dtype, "float16"])))
 
 
-THEMES = {"addresses": _addresses, "tiles": _tiles, "products": _products}
+THEMES = {"addresses": _addresses, "tiles": _tiles, "products": _products, "edges": edges.kernel}
 _SHARES = {"addresses": 0.7, "tiles": 0.15, "products": 0.15}
-_ALIGNED = {"addresses": 0.6, "tiles": 0.25, "products": 0.85}
+_ALIGNED = {"addresses": 0.6, "tiles": 0.25, "products": 0.85, "edges": 0}
 
 
 def generate(seed: int, theme: str | None = None) -> Case:
