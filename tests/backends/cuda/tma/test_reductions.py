@@ -93,15 +93,33 @@ def add_to_one_row(c, m, n, top, share):
     tl.atomic_add(c + tl.arange(0, 64)[None, :], share, sem="relaxed")
 
 
+@tegula.jit
+def add_in_order(c, m, n, top, share):
+    pointers, inside = places(c, m, n, top)
+    tl.atomic_add(pointers, share, inside)
+
+
+@tegula.jit
+def add_integers(c, m, n, top, share):
+    add(c.to(tl.pointer_type(tl.int32)), m, n, top, share.to(tl.int32))
+
+
 @pytest.mark.parametrize(
-    ("update", "columns"),
+    ("update", "columns", "reason"),
     [
-        (add, 47),
-        *((each, 48) for each in (add_and_print, add_for_the_host, add_and_signal, add_and_clear, add_to_one_row)),
+        (add, 47, "its rows are not known to start and end on multiples of 16 bytes"),
+        (add_and_print, 48, "its answer is read"),
+        (add_for_the_host, 48, 'its scope is "sys"'),
+        (add_and_signal, 48, "the access at"),
+        (add_and_clear, 48, "the access at"),
+        (add_to_one_row, 48, "a stride is not positive"),
+        (add_in_order, 48, 'it does not have sem="relaxed"'),
+        (add_integers, 48, "it is not an addition of float32"),
     ],
 )
-def test_other_atomics_stay_with_the_threads(update, columns):
+def test_other_atomics_stay_with_the_threads(update, columns, reason):
     a, b = np.zeros((2, 64, 64), np.float16)
     compiled = shares.for_target("sm_90a").compile(a, b, np.zeros((64, 64), np.float32), 64, columns, 3, update)
     assert "load: TMA" in compiled.explain()
+    assert f"atomic: no TMA, because {reason}" in compiled.explain()
     assert "block_reduce" not in compiled.asm["scheduled"]

@@ -84,12 +84,23 @@ def _is_matrix(tile: Value) -> bool:
     return len(tile.shape) >= 2 and math.prod(tile.shape[:-2]) == 1
 
 
-def _reductions(kernel: Kernel, nesting: Nesting) -> set[Op]:
-    """A loop's float32 additions that TMA could make. It gives no answer and no order, and its scope is the GPU."""
-    relaxed = [op for op in kernel.body.walk() if op.name == "atomic" and op["order"] == "relaxed"]
-    users = users_of(kernel.body) if relaxed else {}
-    unanswered = [op for op in relaxed if op.result not in users and op["scope"] != "sys"]
-    return {op for op in unanswered if op["kind"] == "add" and op.result.element == F32 and nesting.loops_around(op)}
+def _reduction_obstacles(kernel: Kernel, nesting: Nesting) -> dict[Op, str]:
+    """For each atomic, why it is not one that TMA could make, or "". TMA gives no answer and no order."""
+    atomics = [op for op in kernel.body.walk() if op.name == "atomic"]
+    users = users_of(kernel.body) if atomics else {}
+
+    def obstacle(atomic: Op) -> str:
+        if atomic["kind"] != "add" or atomic.result.element != F32:
+            return "it is not an addition of float32"
+        if not nesting.loops_around(atomic):
+            return "it is not in a loop"
+        if atomic.result in users:
+            return "its answer is read"
+        if atomic["scope"] == "sys":
+            return 'its scope is "sys"'
+        return "" if atomic["order"] == "relaxed" else 'it does not have sem="relaxed"'
+
+    return {atomic: obstacle(atomic) for atomic in atomics}
 
 
 class _TransferChooser:
@@ -101,7 +112,8 @@ class _TransferChooser:
         self.nesting = Nesting(kernel.body)
         self.raiser = Raiser(kernel, addresses)
         self.ops = list(kernel.body.walk())
-        self.reductions = _reductions(kernel, self.nesting)
+        self.obstacles = _reduction_obstacles(kernel, self.nesting)
+        self.reductions = {atomic for atomic, obstacle in self.obstacles.items() if not obstacle}
 
     def choose(self) -> dict[Op, _Mapping]:
         chosen: dict[Op, _Mapping] = {}
@@ -116,7 +128,7 @@ class _TransferChooser:
         if not chosen:
             return {}
         for op in self.ops:
-            is_store = op.name in ("store", "block_store") or op in self.reductions
+            is_store = op.name in ("store", "block_store", "atomic")
             if is_store and self._stores_product(op) and (array := self._array(op)):
                 chosen[op] = array
         return chosen
@@ -148,6 +160,8 @@ class _TransferChooser:
 
     def _array(self, access: Op) -> _Mapping | None:
         try:
+            if obstacle := self.obstacles.get(access):
+                raise NotABlock(obstacle)
             self._check_order(access)
             if access.name == "window_load":
                 return self._window(access)
