@@ -103,6 +103,19 @@ def test_parts_are_as_accurate_as_float32(parts_pay, scales, infinite):
         np.testing.assert_allclose(ours, exact, rtol=1e-6)
 
 
+@pytest.mark.parametrize(("power", "expected"), [(100, np.inf), (64, 2.0**128 - 2.0**118)], ids=["far", "nearly"])
+def test_parts_overflow_only_as_float32_does(parts_pay, power, expected):
+    """The high part of x is rounded up, so the middle one is negative."""
+    x = np.zeros((1, 16, 2), np.float32)
+    w = np.zeros((16, 16, 2), np.float32)
+    dy = np.zeros((1, 16, 1), np.float32)
+    x[0, 0, 0] = 2.0**power * (1 - 2.0**-10)
+    w[0, 0, 0] = dy[0, 0, 0] = 2.0**power
+    with planned_for(H100):
+        assert ops.conv(x, w)[0, 0, 0] == expected
+        assert ops.conv_wgrad(x, dy, w.shape)[0, 0, 0] == expected
+
+
 def test_parts_keep_every_bit_under_the_identity(parts_pay):
     x = stored(np.random.default_rng(0).standard_normal((2, 16, 9), np.float32), "last")
     w = np.zeros((16, 16, 3), np.float32)

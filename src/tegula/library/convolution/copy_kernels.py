@@ -56,10 +56,12 @@ def clear(has_nan):
 
 
 @jit
-def note_nan(has_nan, total):
+def note_nan(has_nan, total, PRECISION: tl.constexpr):
     """Row by row, since the blocks of a cluster may each hold some of the rows."""
     if has_nan is not None:
         checksums = tl.sum(total, 1)
+        if PRECISION == "parts":
+            checksums *= 0  # an infinity counts too, since a lesser part may overflow with the opposite sign
         tl.store(has_nan + tl.zeros(checksums.shape, tl.int32), 1, checksums != checksums)
 
 

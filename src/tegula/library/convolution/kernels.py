@@ -31,7 +31,7 @@ def window_product(
         x, w, y, bias, x_layout, w_layout, y_layout, bias_layout, reads, writes, taps, phases, columns, place,
         BLOCK_M, BLOCK_N, BLOCK_K, SUM, PRECISION, ADJOINING, VECTOR, SHARES_K,
     )  # fmt: skip
-    note_nan(has_nan, total)
+    note_nan(has_nan, total, PRECISION)
 
 
 @jit(do_not_specialize=["reads", "writes", "taps", "phases", "grid"])
@@ -155,7 +155,7 @@ def filter_product(
     for each in tl.static_range(TAPS):
         total = totals[each]
         if PRECISION == "parts":
-            note_nan(has_nan, total)
+            note_nan(has_nan, total, PRECISION)
             total = total.T
         if SCATTERS:  # as in the dense product
             scatter(sums, sums_layout, (0, group, first_tap, top, tl.minimum(left, n - 1)), total)
