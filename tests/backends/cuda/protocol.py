@@ -30,7 +30,7 @@ class _Ring:
     """Stages are numbered in the order in which they are filled."""
 
     op: object
-    tiles: set  # each with the number of a part
+    tiles: range
     acquired: int = 0
     waited: int = 0
     released: int = 0
@@ -84,14 +84,7 @@ class _Run:
         self.followed = {op for op in kernel.body.walk() if op.regions and _matters(op)}
         self.lengths = {op.operands[1] for op in self.followed if op.name == "for"}
         ops = list(kernel.body.walk())
-        parts = {(op.operands[-1], op["tile"]): op.attributes.get("parts", 1) for op in ops if op.name in _COPIES}
-        self.tiles = {
-            op.operands[0]: {
-                (tile, part) for tile in range(len(op.results)) for part in range(parts.get((op.operands[0], tile), 1))
-            }
-            for op in ops
-            if op.name == "wait"
-        }
+        self.tiles = {op.operands[0]: range(len(op.results)) for op in ops if op.name == "wait"}
         self.known = {}  # numbers, rings, and for a tile in a ring its stage
         self.rings = []
         self.in_flight = deque()  # of each mma, the stages that it reads
@@ -162,9 +155,15 @@ class _Run:
             _require(not ring.missing, op, "the stage before lacks a tile")
             _require(ring.acquired - ring.waited < ring.op["stages"], op, "it takes a stage that was never read")
             ring.acquired += 1
-            ring.missing = set(ring.tiles)
+            ring.missing = {(tile, 0, 1) for tile in ring.tiles}  # each with the number of a part, and of all
         elif op.name in _COPIES:
-            place = op["tile"], op.attributes.get("part", 0)
+            # Loops that share a ring may cut a tile differently, so a stage's first copy into it says how.
+            tile = op["tile"]
+            parts = op.attributes.get("parts", 1)
+            if (tile, 0, 1) in ring.missing:
+                ring.missing.remove((tile, 0, 1))
+                ring.missing.update((tile, part, parts) for part in range(parts))
+            place = tile, op.attributes.get("part", 0), parts
             _require(place in ring.missing, op, "no acquired stage lacks its tile")
             ring.missing.remove(place)
         elif op.name == "commit":

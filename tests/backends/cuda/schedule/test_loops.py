@@ -635,6 +635,28 @@ def test_loops_with_like_loads_may_concatenate_them_differently(backend):
     np.testing.assert_array_equal(c, 2 * times(a[:, 0], b[:, 0]).sum(0))
 
 
+def test_a_tile_of_a_shared_ring_may_come_whole_in_one_loop_and_in_parts_in_another(backend):
+    @tegula.jit
+    def kernel(a, b, c, steps):
+        total = tl.zeros((64, 64), tl.float32)
+        for crossed in tl.static_range(2):
+            for step in range(steps):
+                first = tl.load(square(a + step * 4096, 64, 16))
+                second = tl.load(square(a + step * 4096 + 1024, 64, 16))
+                whole = tl.load(square(b + step * 2048, 64, 32))
+                third = tl.load(square(a + step * 4096 + 2048, 64, 16))
+                fourth = tl.load(square(a + step * 4096 + 3072, 64, 16))
+                total = tl.dot(tl.cat(first, third if crossed else second, dim=1), whole.T, total)
+                total = tl.dot(tl.cat(second if crossed else third, fourth, dim=1), whole.T, total)
+        tl.store(square(c, 64, 64), total)
+
+    a, b, c = integers(3, 4, 64, 16), integers(3, 64, 32), np.zeros((64, 64), np.float32)
+    compiled = kernel[(1,)](a, b, c, 3)
+    assert compiled.asm["scheduled"].count("= ring") == 1
+    joined = sum(np.concatenate([a[:, left], a[:, right]], -1) for left, right in ((0, 1), (2, 3), (0, 2), (1, 3)))
+    np.testing.assert_array_equal(c, times(joined, b.transpose(0, 2, 1)).sum(0))
+
+
 @pytest.mark.parametrize("width", [128, 256])
 def test_a_scaled_product_has_the_registers_for_its_total(backend, width):
     @tegula.jit
