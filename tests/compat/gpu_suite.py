@@ -70,6 +70,18 @@ def test_training_under_autocast():
     torch.testing.assert_close(model[1].bias, bias - 0.5)
 
 
+@pytest.mark.filterwarnings("ignore:.*is deprecated")
+def test_a_scaler_keeps_small_gradients():
+    for scaler in torch.amp.GradScaler(), torch.amp.GradScaler(device="cuda"), torch.cuda.amp.GradScaler(2.0**16):
+        weight = torch.zeros(1, 1, device="cuda", requires_grad=True)
+        with torch.autocast("cuda"):
+            loss = (torch.ones(1, 1, device="cuda") @ weight).float() * 2**-30
+        scaler.scale(loss).backward()
+        scaler.step(torch.optim.SGD([weight], 1.0))
+        scaler.update()
+        assert weight.item() == -(2**-30)
+
+
 def test_the_device_is_an_h100():
     assert torch.cuda.get_device_capability() == (9, 0) and "H100" in torch.cuda.get_device_name(0)
     assert torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count == 132
@@ -87,6 +99,8 @@ def test_older_spellings_and_bookkeeping():
     assert x.is_cuda and x.type(torch.cuda.HalfTensor).dtype == torch.float16
     assert torch.nn.Linear(1, 1).to(0).weight.is_cuda
     torch.cuda.reset_max_memory_allocated()
+    assert torch.cuda.memory_stats()["allocated_bytes.all.peak"] == 0
+    assert torch.cuda.default_generators[0].initial_seed() == torch.cuda.initial_seed()
     states = torch.cuda.get_rng_state_all()
     with torch.cuda.nvtx.range("draw"), torch.random.fork_rng(devices=[x.device]):
         first = torch.rand(4, device="cuda")
@@ -96,8 +110,9 @@ def test_older_spellings_and_bookkeeping():
 
 
 def test_what_needs_a_real_gpu_is_named():
-    with pytest.raises(triton.TritonError, match="CUDAGraph needs a real GPU"):
-        torch.cuda.CUDAGraph()
+    for name in "CUDAGraph", "ExternalStream", "cudart":
+        with pytest.raises(triton.TritonError, match=f"{name} needs a real GPU"):
+            getattr(torch.cuda, name)()
     with pytest.raises(triton.TritonError, match="uuid"):
         str(torch.cuda.get_device_properties(0).uuid)
 

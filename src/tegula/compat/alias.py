@@ -67,6 +67,14 @@ def _add_module(name: str, names: dict[str, Any]) -> None:
     _modules[name] = module
 
 
+def _check_strict(target: str) -> None:
+    from tegula.backends.cuda.targets import Target  # here, since only a strict run needs that back end on a CPU
+
+    if not checked_target(target).startswith("sm_"):
+        raise TegulaError(f"strict takes a GPU's target, such as 'sm_90a', not {target!r}")
+    Target.named(target)  # which refuses one that is too old
+
+
 def install(device: str | None = None, strict: str | None = None) -> None:
     """Makes `import triton` and its submodules give Tegula, here and in the children of `multiprocessing`.
 
@@ -77,8 +85,8 @@ def install(device: str | None = None, strict: str | None = None) -> None:
     device = device or os.environ.get("TEGULA_DEVICE") or None
     if device not in (None, "cpu"):
         raise TegulaError(f"the device can only be 'cpu', not {device!r}. Leave it out to use the program's own.")
-    if strict is not None and not checked_target(strict).startswith("sm_"):
-        raise TegulaError(f"strict takes a GPU's target, such as 'sm_90a', not {strict!r}")
+    if strict is not None:
+        _check_strict(strict)
     if sys.modules.get("triton") not in (None, _modules.get("triton")):
         raise TegulaError(
             "Triton has already been imported, and its kernels cannot mix with Tegula's. "

@@ -8,6 +8,7 @@ except from PyTorch and Tegula themselves, which must go on seeing the CPU that 
 import inspect
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import wraps
@@ -197,6 +198,17 @@ def _redirect_autocast() -> None:
     torch.get_autocast_gpu_dtype = lambda: torch.get_autocast_dtype("cpu")
 
 
+def _redirect_scaler() -> None:
+    """A GPU's scaler would turn itself off, and small gradients of float16 would then vanish."""
+    start = torch.amp.GradScaler.__init__
+
+    @wraps(start)
+    def init(self: Any, device: Any = "cuda", *arguments: Any, **keywords: Any) -> None:
+        start(self, _on_cpu(device), *arguments, **keywords)
+
+    torch.amp.GradScaler.__init__ = init
+
+
 def _answer(value: Any) -> Callable[..., Any]:
     return lambda *arguments, **keywords: value
 
@@ -257,8 +269,10 @@ def _fork_rng(fork: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _WITHOUT_EFFECT = """_sleep empty_cache init ipc_collect reset_accumulated_memory_stats reset_max_memory_allocated
-    reset_max_memory_cached reset_peak_memory_stats set_device set_per_process_memory_fraction set_stream synchronize"""
-_NEEDS_GPU = "CUDAGraph MemPool graph graph_pool_handle make_graphed_callables memory_summary"
+    reset_max_memory_cached reset_peak_memory_stats set_device set_per_process_memory_fraction set_stream
+    set_sync_debug_mode synchronize"""
+_NEEDS_GPU = """CUDAGraph ExternalStream MemPool can_device_access_peer clock_rate cudart graph graph_pool_handle
+    make_graphed_callables memory_summary memory_usage power_draw temperature utilization"""
 _NO_BYTES = "max_memory_allocated max_memory_reserved memory_allocated memory_reserved"
 _CUDA = {
     **dict.fromkeys(_WITHOUT_EFFECT.split(), _answer(None)),
@@ -277,6 +291,8 @@ _CUDA = {
     "get_device_properties": _answer(_H100),
     "is_current_stream_capturing": _answer(False),
     "mem_get_info": _answer((_H100.total_memory, _H100.total_memory)),
+    "memory_stats": lambda device=None: defaultdict(int),
+    "default_generators": (torch.default_generator,),
     "manual_seed": torch.manual_seed,
     "manual_seed_all": torch.manual_seed,
     "initial_seed": torch.initial_seed,
@@ -315,4 +331,5 @@ def redirect_cuda() -> None:
     _redirect_factories()
     _redirect_tensors()
     _redirect_autocast()
+    _redirect_scaler()
     redirect_tracer(_OF_TENSORS, _CUDA, _is_inside)
