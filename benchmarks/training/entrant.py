@@ -31,7 +31,6 @@ class Entrant:
         self.waited = 0.0  # seconds, for the lock
         if device == "cpu":
             config.cpu_backend = "triton"
-            config.benchmark_epilogue_fusion = False  # PyTorch indents its code wrongly for a CPU
             use_flex_templates_on_cpu()
         time_candidates_briefly(self._alone)
         if candidates:

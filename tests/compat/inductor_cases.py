@@ -35,6 +35,11 @@ DEVICE = os.environ.get("INDUCTOR_DEVICE", "cpu")
 on_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 
 
+def on_cpu(case):
+    """A run on a GPU must skip nothing, so it does not collect the case."""
+    return case if DEVICE == "cpu" else None
+
+
 @pytest.fixture(autouse=True)
 def _inductor(monkeypatch):
     """No case may log a traceback."""
@@ -141,6 +146,34 @@ def test_a_template_is_tuned_and_takes_an_epilogue():
     assert_close(compiled(a, b), layer(a, b), atol=0, rtol=0)
     (name,) = launched(compiled, a, b)[1]
     assert name.startswith("triton_tem_fused_mm_relu")
+
+
+@on_cpu
+def test_a_fusion_is_timed_on_a_cpu():
+    def layer(a, b):
+        return torch.relu(a @ b)
+
+    options = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "TRITON", "test_configs.max_mm_configs": 2}
+    a, b = randn(24, 40).round(), randn(40, 16).round()
+    assert_close(torch.compile(layer, options=options)(a, b), layer(a, b), atol=0, rtol=0)
+
+
+@on_cpu
+def test_a_template_in_cpp_is_no_candidate():
+    from torch._inductor.codegen.cpp_template import CppTemplate
+    from torch._inductor.ir import FixedLayout
+
+    template = CppTemplate("packed_gemm", [], FixedLayout(torch.device("cpu"), torch.float32, [4, 4]), 1)
+    candidates = []
+    assert "cannot join" in str(template.maybe_append_choice(candidates))
+    assert not candidates
+
+
+@on_cpu
+def test_flex_attention_in_cpp_is_refused():
+    q = randn(1, 1, 16, 16)
+    with pytest.raises(Exception, match="FlexAttention only in C"):
+        torch.compile(flex.flex_attention)(q, q.clone(), q.clone())
 
 
 def test_a_template_that_a_worker_has_compiled_is_not_compiled_again():

@@ -4,6 +4,7 @@
 - It copies a user's kernel as text, and knows the names that the kernel needs by Triton's classes and modules.
 - Its tuner lets the trials of a user's kernel change the arguments, where Tegula's own tuner does not.
 - It logs a traceback for each configuration of a kernel that has a mistake.
+- On a CPU it offers C++ templates that cannot join Triton's kernels, and cannot time a fusion.
 - AOTInductor takes the machine code away to launch it from C++, which is refused.
 
 `inductor_compiles` has the changes that only save time.
@@ -12,6 +13,7 @@
 import logging
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from types import ModuleType
 from typing import Any, NoReturn
@@ -109,6 +111,34 @@ def _change_tuner(module: ModuleType) -> None:
     inductor_compiles.change_tuner(module)
 
 
+def _change_cpu_interface(module: ModuleType) -> None:
+    """To time a fusion, Inductor selects the device, which PyTorch has left unwritten for a CPU."""
+    module.CpuInterface.device = nullcontext
+
+
+def _change_cpu_streams(module: ModuleType) -> None:
+    """To time a fusion, Inductor pastes this text into indented code, so it must be one line."""
+    module.CpuDeviceOpOverrides.import_get_raw_stream_as = lambda overrides, name: f"{name} = lambda device: 0"
+
+
+def _change_cpp_templates(module: ModuleType) -> None:
+    generate = module.CppTemplate.generate
+
+    def generate_unless_triton(template: Any, **keywords: Any) -> Any:
+        from torch._inductor import config
+
+        if config.cpu_backend != "triton":
+            return generate(template, **keywords)
+        if template.name == "flex_attention":  # which has no other candidate
+            raise TegulaError(
+                "on a CPU, PyTorch has FlexAttention only in C++, which cannot be used with cpu_backend = 'triton'. "
+                "Compile it with options={'cpu_backend': 'cpp'}, or use tegula.ops.attention."
+            )
+        raise NotImplementedError("a C++ template cannot join Triton's kernels")  # Inductor drops the candidate
+
+    module.CppTemplate.generate = generate_unless_triton
+
+
 def _refuse_late_alias(*arguments: Any, **keywords: Any) -> NoReturn:
     raise TegulaError(
         "PyTorch's compiler was imported before the alias was installed, and has concluded that there is no Triton. "
@@ -121,8 +151,11 @@ def _refuse_in_constructor(name: str, module: ModuleType) -> None:
 
 
 _CHANGES: Changes = {
+    "torch._dynamo.device_interface": _change_cpu_interface,
     "torch._higher_order_ops.triton_kernel_wrap": _replace_write_analysis,
     "torch._inductor.async_compile": inductor_compiles.change_pool,
+    "torch._inductor.codegen.cpp_template": _change_cpp_templates,
+    "torch._inductor.codegen.cpu_device_op_overrides": _change_cpu_streams,
     "torch._inductor.codegen.triton": inductor_compiles.change_kernel_generator,
     "torch._inductor.codegen.wrapper": _change_code_generator,
     "torch._inductor.runtime.triton_heuristics": _change_tuner,
