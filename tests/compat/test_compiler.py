@@ -39,6 +39,13 @@ def test_numbers_take_their_declared_types():
     assert isinstance(scale.compile(out, 8, out, 1.0), CompiledKernel)
 
 
+def test_a_stage_of_tritons_is_named():
+    stages = compiled_scale().asm
+    with pytest.raises(tegula.TegulaError, match="no stage 'ttgir'"):
+        stages["ttgir"]
+    assert stages.get("ttgir") is None
+
+
 def test_tuples_and_constants_are_found_by_their_paths():
     @tegula.jit
     def fill(parts):

@@ -10,7 +10,7 @@ from typing import Any
 
 from tegula.backends.artifact import Artifact
 from tegula.driver.device import Device, Launch, Launcher
-from tegula.errors import CompilationError, LaunchError, lacking
+from tegula.errors import CompilationError, LaunchError, TegulaError, lacking
 from tegula.ir import recipes
 from tegula.ir.types import element_named
 from tegula.locks import Once
@@ -29,6 +29,12 @@ _ON_CPU = 1  # registers, and bytes of shared memory. Programs divide by both to
 _OMITTED = type(MISSING)()  # a constexpr that was left out, and whose value is not kept
 
 
+class MissingStage(TegulaError, KeyError):
+    """Such as Triton's `asm["ttgir"]`."""
+
+    __str__ = TegulaError.__str__  # a KeyError would quote it
+
+
 class _Stages(Mapping[str, Any]):
     """A CPU's assembly takes a second run of the code generator, so it is made when somebody reads it."""
 
@@ -42,7 +48,7 @@ class _Stages(Mapping[str, Any]):
 
     def __getitem__(self, stage: str) -> Any:
         if stage not in self._stages:
-            raise KeyError(f"there is no stage {stage!r} for this target, only {', '.join(self)}")
+            raise MissingStage(f"there is no stage {stage!r} for this target, only {', '.join(self)}")
         if self._stages[stage] is None:
             from tegula.backends.cpu import assembly
 
