@@ -142,3 +142,19 @@ def test_a_subnormal_bfloat16_times_a_large_one_counts(target, tiny):
     with host_arrays_on(device_for(target)):
         strided_product[(1,)](*factors, c, 16, (16, 1), (48, 1), 16, 48, 8)
     np.testing.assert_array_equal(c, a @ b * 2.0**-33)
+
+
+@pytest.mark.parametrize("target", [pytest.param(f"cpu:{name}", marks=on_x86) for name in ("amx", "avx512bf16")])
+@pytest.mark.parametrize("tiny", ["a", "b"])
+def test_a_subnormal_bfloat16_times_an_infinity_is_infinite(target, tiny):
+    """The second step along K meets the infinities that the first has left, of either sign."""
+    a = np.ones((16, 16))
+    b = np.ones((16, 48))
+    small, large = (a, b.T) if tiny == "a" else (b.T, a)
+    small[1:4, 9] = 2.0**-130, -(2.0**-130), 0
+    large[5:8, 9] = np.inf
+    large[6:8, 2] = np.inf, -np.inf
+    c = np.zeros((16, 48), np.float32)
+    with host_arrays_on(device_for(target)), np.errstate(invalid="ignore"):
+        strided_product[(1,)](a.astype("bfloat16"), b.astype("bfloat16"), c, 16, (16, 1), (48, 1), 16, 48, 8)
+        np.testing.assert_array_equal(c, (a[:, :, None] * b).sum(1))

@@ -66,7 +66,10 @@ def dot(tiles: Tiles, op: Op, result: ScratchArray, loop: Op | None, adds: Term,
     with code.loop(0, math.prod(batches)) as number:
         batch = [number] if batches else []
         columns = _bring_b(b, [*batch, zero, zero], product, extent)
-        repair = subnormals.Repair(product, columns) if subnormals.are_lost_by(product) else None
+        multiply = product.call
+        if subnormals.are_lost_by(product):
+            spare = tiles.pointer(a.take(height * n * product.size))
+            multiply = subnormals.Repair(product, columns, spare).multiply
         with code.loop(0, rounded_up(extent.m, height), height) as top:
             corner = (number * m + top) * n
             own = extent._replace(m=top.like(height) if extent.m.number else extent.m - top)
@@ -79,9 +82,7 @@ def dot(tiles: Tiles, op: Op, result: ScratchArray, loop: Op | None, adds: Term,
                 extent=own,
                 ahead=_upcoming(a, b, batch, top, loop, product),
             )
-            product.call(given)
-            if repair:
-                repair.add_lost_products(given)
+            multiply(given)
     a.release()
     b.release()
     _explain(tiles, op, a, b, product)

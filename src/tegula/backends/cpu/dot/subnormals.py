@@ -1,7 +1,8 @@
 """x86's bfloat16 instructions take a subnormal factor for zero, although its product with a large one may be normal.
 
 So the factors are searched for such numbers, and the products that were lost are added afterwards. The other rows and
-columns keep their bits, whatever their neighbours hold.
+columns keep their bits, whatever their neighbours hold. That zero times an infinity leaves a NaN, to which nothing can be
+added, so such sums are computed again.
 """
 
 import math
@@ -43,8 +44,10 @@ def are_lost_by(product: Product) -> TypeGuard[PanelProduct]:
 class Repair:
     """For the strips that are multiplied by one packed B."""
 
-    def __init__(self, product: PanelProduct, b: Rows) -> None:
+    def __init__(self, product: PanelProduct, b: Rows, spare: Term) -> None:
+        """`spare` has room for a strip's sums."""
         self.product = product
+        self.spare = spare
         self.b_has_any = self._search_panels(b)
 
     def _search_panels(self, b: Rows) -> Term:
@@ -66,17 +69,55 @@ class Repair:
             search.include(a.at(row).at(word, "i32"))
         return search.found()
 
-    def add_lost_products(self, given: DotArguments) -> None:
+    def multiply(self, given: DotArguments) -> None:
+        code = given.c.code
+        is_needed = self.b_has_any | self._search_rows(code, given.a)
+        with code.when(is_needed, unlikely=True):
+            self._save_addend(given)  # since C may take its place
+        self.product.call(given)
+        with code.when(is_needed, unlikely=True):
+            self._add_lost_products(given)
+            self._recompute_nans(given)
+
+    def _save_addend(self, given: DotArguments) -> None:
         code = given.c.code
         product = self.product
-        is_needed = self.b_has_any | self._search_rows(code, given.a)
-        with code.when(is_needed, unlikely=True), code.loop(0, product.m) as row, code.loop(0, product.k) as step:
-            a = code.load(given.a.at(row).at(step, "i16"), "i16")
+        with code.loop(0, product.m * product.n, product.lanes) as place:
+            addend = code.load(given.addend.at(place, "float"), "float", product.lanes)
+            code.store(given.adds.select(addend, addend.like(0)), self.spare.at(place, "float"))
+
+    def _bits_of_a(self, given: DotArguments, row: Term, step: Term) -> Term:
+        return row.code.load(given.a.at(row).at(step, "i16"), "i16")
+
+    def _bits_of_b(self, given: DotArguments, step: Term, column: Term) -> Term:
+        product = self.product
+        words = step.code.load(given.b.first.at(product.packed(step // 2, column), "i32"), "i32", product.lanes)
+        return (words >> (step % 2 * 16).resize("i32")).resize("i16")
+
+    def _add_lost_products(self, given: DotArguments) -> None:
+        code = given.c.code
+        product = self.product
+        with code.loop(0, product.m) as row, code.loop(0, product.k) as step:
+            a = self._bits_of_a(given, row, step)
             a_is_lost = _is_subnormal_key(_key(a))
             with code.when(a_is_lost | self.b_has_any), code.loop(0, product.n, product.lanes) as column:
-                words = code.load(given.b.first.at(product.packed(step // 2, column), "i32"), "i32", product.lanes)
-                b = (words >> (step % 2 * 16).resize("i32")).resize("i16")
+                b = self._bits_of_b(given, step, column)
                 pointer = given.c.at(row * product.n + column, "float")
                 total = code.load(pointer, "float", product.lanes)
                 is_lost = _is_subnormal_key(_key(b)) | a_is_lost
                 code.store(is_lost.select(widen(b, BF16).fma(widen(a, BF16), total), total), pointer)
+
+    def _recompute_nans(self, given: DotArguments) -> None:
+        code = given.c.code
+        product = self.product
+        with code.loop(0, product.m) as row, code.loop(0, product.n, product.lanes) as column:
+            place = row * product.n + column
+            found = code.load(given.c.at(place, "float"), "float", product.lanes)
+            is_number = found.equals(found)
+            with code.when(~is_number.all()):
+                total = Variable(code.load(self.spare.at(place, "float"), "float", product.lanes))
+                with code.loop(0, product.k) as step:
+                    a = widen(self._bits_of_a(given, row, step), BF16)
+                    b = widen(self._bits_of_b(given, step, column), BF16)
+                    total.set(b.fma(a, total.get()))
+                code.store(is_number.select(found, total.get()), given.c.at(place, "float"))
