@@ -76,3 +76,12 @@ def test_a_kernel_that_is_first_decorated_after_an_edit_is_found_or_refused(file
 def test_a_file_may_have_any_form_that_python_reads(file, start, newline, encoding):
     text = start + HEAD + kernel("scale", "* len('éé')")
     assert result(imported(file, text.replace("\n", newline).encode(encoding)).scale) == 20
+
+
+def test_a_file_may_lie_in_a_folder_of_any_name(file, monkeypatch):
+    folder = file.parent / "a\"b\\c'é"
+    folder.mkdir()
+    monkeypatch.syspath_prepend(folder)
+    double = imported(folder / file.name, kernel("double", "* 2")).double
+    assert result(double) == 20
+    assert "a_b" in double.for_target("sm_90a").compile(np.zeros(1, np.float32)).asm["ptx"]
