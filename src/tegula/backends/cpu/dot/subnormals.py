@@ -1,8 +1,8 @@
 """x86's bfloat16 instructions take a subnormal factor for zero, although its product with a large one may be normal.
 
 So the factors are searched for such numbers, and the products that were lost are added afterwards. The other rows and
-columns keep their bits, whatever their neighbours hold. That zero times an infinity leaves a NaN, to which nothing can be
-added, so such sums are computed again.
+columns keep their bits, whatever their neighbours hold. Such a zero times an infinity leaves a NaN, which no addition
+mends, so those sums are computed again.
 """
 
 import math
