@@ -23,6 +23,11 @@ def test_more_random_kernels(host_backend, seed):
     check(generate(seed), host_backend.name)
 
 
+@pytest.mark.parametrize("seed", [1609, 1961, 2542, 3862])
+def test_kernels_whose_integers_nvrtc_would_widen_too_early(quick_backend, seed):
+    check(generate(seed), quick_backend.name)
+
+
 def test_a_seed_always_gives_the_same_kernel():
     assert generate(5) == generate(5) != generate(6)
 

@@ -7,14 +7,15 @@ With `at = start + i * 1024 + thread`, where `i` counts registers and is a const
     at < 32000      (start + thread) < 32000                for all of a run that is known to be constant
     at % n          (start + thread) % n + i                within a run that is known to be contiguous
 
-Indices are also compared and divided in 32 bits, and without signs, where their ranges allow. NVRTC can do none of this
-itself, since to it every sum may wrap.
+Indices are also compared and divided in 32 bits, and without signs, where their ranges allow. NVRTC does not know those
+ranges.
 """
 
 from typing import Protocol
 
 from tegula.backends.cuda.emit.arithmetic import c_type
 from tegula.backends.cuda.emit.source import tight
+from tegula.backends.cuda.emit.widening import for_widening
 from tegula.backends.cuda.layout.indices import ZERO, Index, Point, placed
 from tegula.ir.nodes import Kernel, Op, Value
 from tegula.ir.types import I32, I64, Pointer
@@ -65,7 +66,8 @@ def _in_64_bits(tiles: Elements, form: Polynomial) -> str:
     """Unsigned, since an address may wrap as the machine's does."""
     terms = []
     for atoms, coefficient in form.terms.items():
-        factors = [f"(u64){tight(tiles.read(atom.value))}" for atom in atoms if atom.value]
+        scalars = [for_widening(tiles.addresses, atom.value, tiles.read(atom.value)) for atom in atoms if atom.value]
+        factors = [f"(u64){tight(scalar)}" for scalar in scalars]
         if coefficient != 1 or not atoms:
             factors.append(f"{coefficient % (1 << 64)}ull")
         terms.append(" * ".join(factors))

@@ -45,6 +45,9 @@ template <class T> DEVICE T sub(T a, T b) { return (T)((u64)a - (u64)b); }
 
 template <class T> DEVICE T mul(T a, T b) { return (T)((u64)a * (u64)b); }
 
+// Hides how the integer was made, for the reason in widening.py. Unlike an empty asm, it is shared and hoisted.
+template <class T> DEVICE T wrapped(T x) { return (T)__byte_perm((u32)x & (u32)((1ull << 8 * sizeof(T)) - 1), 0, 0x3210); }
+
 // Without a branch, so that a quotient and a remainder share one division, and a loop can hoist it.
 template <class T> DEVICE T divide(T a, T b) {
   const bool negates = (b < 0) & (b == (T)-1);

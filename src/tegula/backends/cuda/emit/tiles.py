@@ -12,6 +12,7 @@ from dataclasses import replace
 from tegula.backends.cuda.emit.arithmetic import c_type, literal
 from tegula.backends.cuda.emit.indexing import cheaper_index
 from tegula.backends.cuda.emit.shared_access import Placement, load_tile, shifted, store_tile
+from tegula.backends.cuda.emit.widening import for_widening, widens
 from tegula.backends.cuda.emit.writer import LOOP_VARIABLES, Registers, Writer, all_of, owning
 from tegula.backends.cuda.layout.assignment import Layouts
 from tegula.backends.cuda.layout.indices import ZERO, Index, Point, placed
@@ -140,7 +141,10 @@ class TileWriter(Writer):
         is_index = not value.shape or self.spaces[value] is Space.RECOMPUTED
         if is_index and (cheaper := cheaper_index(self, op, point)):
             return cheaper
-        return self.arithmetic.expression(op, [self.read(operand, point) for operand in op.operands])
+        operands = [self.read(operand, point) for operand in op.operands]
+        if widens(op, is_index):
+            operands[-1] = for_widening(self.addresses, op.operands[-1], operands[-1])
+        return self.arithmetic.expression(op, operands)
 
     def read_from(self, home: Registers | SharedTile, point: Point, value: Value | None = None) -> str:
         if isinstance(home, Registers):
