@@ -83,7 +83,8 @@ class Entrant:
         """The GPU's time in each of Inductor's kernels in one step, by the name that Tegula's code gives it."""
         from tegula.backends.cuda.emit.source import identifier
 
-        self._steps(1)
+        with self._alone():  # or this step would lengthen the kernels of another's profile
+            self._steps(1)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile, self._alone():
             self._steps(1)
         times: Counter[str] = Counter()
