@@ -10,8 +10,8 @@ abi             how the result is called
 pool/           the threads that call it
 """
 
-from tegula.backends.cpu.dot.instructions import runs_dots_on_amx
+from tegula.backends.cpu.dot.instructions import packed_size, runs_dots_on_amx
 from tegula.backends.cpu.lowering import assembly, lower
 from tegula.backends.cpu.machine import host_identity
 
-__all__ = ["assembly", "host_identity", "lower", "runs_dots_on_amx"]
+__all__ = ["assembly", "host_identity", "lower", "packed_size", "runs_dots_on_amx"]

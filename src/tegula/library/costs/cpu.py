@@ -46,12 +46,18 @@ _LONGEST_RUN = 4096  # elements
 _THIN_SUMS = 8192  # which pass through the first cache for every few rows of B
 
 
-def _uses_amx(target: str, problem: Problem) -> bool:
-    if not target.startswith("cpu"):
-        return False
-    from tegula.backends.cpu import runs_dots_on_amx  # here, so that a program on a GPU never loads that back end
+class _Multiplier(NamedTuple):
+    overheads: _Overheads
+    packed_size: int  # the bytes of an element of B
 
-    return runs_dots_on_amx(target, problem.element)
+
+def _multiplier(target: str, problem: Problem) -> _Multiplier:
+    if not target.startswith("cpu"):
+        return _Multiplier(_ON_VECTORS, max(problem.element.size, 4))
+    from tegula.backends import cpu  # here, so that a program on a GPU never loads that back end
+
+    overheads = _ON_AMX if cpu.runs_dots_on_amx(target, problem.element) else _ON_VECTORS
+    return _Multiplier(overheads, cpu.packed_size(target, problem.element))
 
 
 def _covering(size: int, most: int, least: int = _LEAST_SIDE) -> int:
@@ -64,7 +70,7 @@ def _depth(k: int, most: int) -> int:
     return min(depths, key=lambda depth: cdiv(k, depth) * (depth + most // 4))
 
 
-def _tiles(problem: Problem, on_amx: bool) -> Iterator[Sides]:
+def _tiles(problem: Problem, packed_size: int) -> Iterator[Sides]:
     m = max(problem.ms, default=0)
     n = max(problem.ns, default=0)
     size = problem.element.size
@@ -76,7 +82,7 @@ def _tiles(problem: Problem, on_amx: bool) -> Iterator[Sides]:
     for rows, most in _RESULTS:
         if size < 4 or problem.windowed:
             columns = _covering(n, most)
-            depth = _depth(problem.k, _PACKED_BYTES // 256 // (size if on_amx else max(size, 4)))
+            depth = _depth(problem.k, _PACKED_BYTES // 256 // packed_size)
         else:
             columns = next((side for side in _NARROW if side >= n), _covering(n, most))
             deepest = min(_PACKED_BYTES // size // next_power_of_2(columns), _DEEPEST)
@@ -141,11 +147,10 @@ def _clocks(problem: Problem, tile: Sides, slices: int, threads: int, more: _Ove
 def ranked(problem: Problem, device: Device, slices: int | None) -> list[Choice]:
     """The most promising first. `slices` fixes their number."""
     threads = device.processors
-    on_amx = _uses_amx(device.target, problem)
-    overheads = _ON_AMX if on_amx else _ON_VECTORS
+    overheads, packed_size = _multiplier(device.target, problem)
     times = {
         (tile, count): _clocks(problem, tile, count, threads, overheads)
-        for tile in _tiles(problem, on_amx)
+        for tile in _tiles(problem, packed_size)
         for count in ([slices] if slices else _slicings(problem, tile, threads))
     }
     best = sorted(times, key=times.__getitem__)

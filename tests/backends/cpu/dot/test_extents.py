@@ -61,6 +61,31 @@ def test_a_thin_product_reads_nothing_past_the_end_of_b(turned, n, k):
     np.testing.assert_array_equal(c, a @ b + 1)
 
 
+@tegula.jit
+def strided_edge(a, b, c, sides, a_strides, b_strides):
+    m, n, k = sides
+    rows = tl.arange(0, 32)[:, None]
+    columns = tl.arange(0, 128)[None, :]
+    depth = tl.arange(0, 128)
+    left = tl.load(a + rows * a_strides[0] + depth[None, :] * a_strides[1], (rows < m) & (depth[None, :] < k), 0)
+    right = tl.load(b + depth[:, None] * b_strides[0] + columns * b_strides[1], (depth[:, None] < k) & (columns < n), 0)
+    tl.store(c + rows * n + columns, tl.dot(left, right), (rows < m) & (columns < n))
+
+
+@on_x86
+@pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
+@pytest.mark.parametrize("target", ["cpu:avx2", "cpu:avxvnni", "cpu:avx512vnni"])
+def test_an_int8_product_reads_nothing_past_an_edge(target, orders):
+    for m, n, k in (32, 128, 128), (17, 64, 64), (16, 65, 68), (31, 19, 67), (2, 2, 3):
+        a = whole_numbers((m, k), "i1", orders[0])
+        b = whole_numbers((k, n), "i1", orders[1])
+        c = np.zeros((m, n), np.int32)
+        stored = [fenced(each.ravel("K"), at_end=True) for each in (a, b)]
+        with host_arrays_on(device_for(target)):
+            strided_edge[(1,)](*stored, c, (m, n, k), a.strides, b.strides)
+        np.testing.assert_array_equal(c, a.astype(int) @ b.astype(int))
+
+
 @on_x86
 @pytest.mark.parametrize(
     ("sides", "count"), [((128, 64, 96), 96), ((20, 64, 96), 24), ((128, 20, 96), 48), ((128, 64, 20), 32)]

@@ -23,7 +23,9 @@ from tegula.backends.cpu.dot.products import (
     spans,
 )
 from tegula.backends.cpu.dot.sums import Sums, rows_in_registers
+from tegula.backends.cpu.elements.memory import load_run
 from tegula.backends.cpu.loops.sweeps import rounded_up
+from tegula.ir.types import BF16
 
 _CHUNKS = (16, 32, 64)  # steps along K between prefetches
 _MOST_LINES = 4  # that are prefetched at once. More would stall the loads behind them
@@ -64,8 +66,8 @@ class BlockedProduct(PanelProduct):
 
     @property
     def stops_at_edge(self) -> bool:
-        """Whether it reads no element of A that is not needed, so that even a tile at an edge is read in place."""
-        return self.instruction.depth == 1
+        """Whether it reads no word of A that is not needed, so that even a tile at an edge is read in place."""
+        return self.instruction.factor != BF16  # whose factors are searched whole for subnormal numbers
 
     @property
     def crowds_the_cache(self) -> bool:
@@ -73,10 +75,13 @@ class BlockedProduct(PanelProduct):
         return self.machine.vector_bytes < 64 and (self.n >= _MANY_COLUMNS or self.rows >= _WAYS)
 
     def read_of_a(self, extent: NeededSides) -> Sequence[Term]:
-        return (covering(extent.m, 1, self.m), extent.k) if self.stops_at_edge else ()
+        return (covering(extent.m, 1, self.m), self._read_of_k(extent)) if self.stops_at_edge else ()
 
     def read_of_b(self, extent: NeededSides) -> Sequence[Term]:
-        return (extent.k, covering(extent.n, self.panel, self.n)) if self.stops_at_edge else ()
+        return (self._read_of_k(extent), covering(extent.n, self.panel, self.n)) if self.stops_at_edge else ()
+
+    def _read_of_k(self, extent: NeededSides) -> Term:
+        return rounded_up(extent.k, self.instruction.depth) if self.instruction.depth > 1 else extent.k
 
     def describe(self) -> str:
         return f"{self.rows} rows by {self.panel} columns in registers"
@@ -94,7 +99,7 @@ class BlockedProduct(PanelProduct):
                 lines = [self._line(given, top + row) for row in range(rows)]
                 # Neither the processor nor the caller can tell where the rows of a table lead.
                 later = self._line(given, top + _ROWS_AHEAD, is_inside=False) if isinstance(given.a, Tables) else None
-                starts = [self._start_of_sums(line) for line in lines]
+                starts = self._starts_of_sums(lines, given.extent)
                 for left, columns in blocks(across, given.extent.n):
                     block = _Block(Sums(self, starts, columns), lines, self.panel_from(given.b, left))
                     done = self._unrolled(given, block, later, chunk, prefetcher) if span in main else top.like(0)
@@ -114,18 +119,21 @@ class BlockedProduct(PanelProduct):
         shortest, *longer = [chunk for chunk in _CHUNKS if self.words % chunk == 0] or [self.words]
         return max((chunk for chunk in longer if lines * chunk <= _MOST_LINES * steps), default=shortest)
 
-    def _start_of_sums(self, line: Term) -> Term:
+    def _starts_of_sums(self, lines: Sequence[Term], extent: NeededSides) -> list[Term]:
         """Where B is packed with 128 added, each sum starts at minus 128 times the sum of A's row."""
-        code = line.code
+        code = extent.k.code
+        zero = code.constant(0, self.kind)
         if not self.instruction.unsigned_b:
-            return code.constant(0, self.kind)
-        lanes = math.gcd(self.words, self.lanes)
+            return [zero] * len(lines)
         offsets = code.constant(_SIGN_BITS, "i32").spread(self.lanes)
-        excess = Variable(offsets.like(0).spread(self.lanes))
-        with code.loop(0, self.words, lanes) as word:
-            words = code.load(line.at(word, "i32"), "i32", lanes).spread(lanes)
-            excess.set(self.instruction.multiply_add(excess.get(), words.padded(self.lanes), offsets))
-        return -excess.get().sum()
+        excesses = [Variable(zero.spread(self.lanes)) for _ in lines]
+        needed = self.needed_words(extent, 1)
+        with code.loop(0, rounded_up(needed, self.lanes), self.lanes) as word:
+            inside = code.vector(range(self.lanes), "i32") < (needed - word).resize("i32")
+            for line, excess in zip(lines, excesses, strict=True):
+                words = load_run(line.at(word, "i32"), inside, zero, self.lanes)
+                excess.set(self.instruction.multiply_add(excess.get(), words, offsets))
+        return [-excess.get().sum() for excess in excesses]
 
     def _unrolled(
         self, given: DotArguments, block: _Block, later: Term | None, chunk: int, prefetcher: Prefetcher

@@ -75,5 +75,11 @@ def deep_instructions(machine: Machine, operand: Scalar) -> list[Instruction]:
     return [each for each in _DEEP.get(operand, ()) if not each.feature or each.feature in machine.flags]
 
 
+def packed_size(target: str, operand: Scalar) -> int:
+    """The bytes that a factor's element takes once it is packed."""
+    deep = deep_instructions(machine_for(target), operand)
+    return deep[0].factor.size if deep else max(operand.size, 4)
+
+
 def runs_dots_on_amx(target: str, operand: Scalar) -> bool:
     return any(each.on_tiles for each in deep_instructions(machine_for(target), operand))

@@ -128,7 +128,7 @@ def _reads_by_tables(a: Multiplicand, product: Product) -> bool:
     """For an A that would otherwise be copied. Transposing one in registers pays, unless B has few columns."""
     if not isinstance(product, BlockedProduct) or product.instruction.factor != a.value.element:
         return False
-    if not product.stops_at_edge or a.may_stay(a.value.scalar) or not is_separable(a):
+    if product.instruction.depth > 1 or a.may_stay(a.value.scalar) or not is_separable(a):
         return False
     is_strided = a.window is not None and a.window.address is not None
     return not (a.lies_by_columns and is_strided and product.n > _FEW_COLUMNS)

@@ -25,8 +25,9 @@ def _square_side(product: Product, side: int) -> int:
     return square if square >= max(min(LEAST_SQUARE, product.lanes), 2) else 0
 
 
-def _in_squares(read: Sequence[Term], factor: Multiplicand, square: int) -> list[Term]:
-    return [covering(needed, square, side) for needed, side in zip(read, factor.shape[-2:], strict=False)]
+def _in_squares(read: Sequence[Term], factor: Multiplicand, sides: Sequence[int]) -> list[Term]:
+    """`sides` are a square's, in elements."""
+    return [covering(*each) for each in zip(read, sides, factor.shape[-2:], strict=False)]
 
 
 def as_rows(a: Multiplicand, corner: Sequence[Term], product: Product, extent: NeededSides, dense: bool) -> Rows:
@@ -39,15 +40,15 @@ def as_rows(a: Multiplicand, corner: Sequence[Term], product: Product, extent: N
             return a.copy(corner, instruction.factor)
         return a.runs(corner, instruction.factor, read, apart=product.crowds_the_cache)
     a.read_by_columns()
-    read = _in_squares(read, a, square)
+    read = _in_squares(read, a, (square, square * instruction.depth))
     size = product.m * product.words * product.size
     if instruction.depth == 1:
         columns = a.runs(corner, instruction.factor, read)
     else:
         columns = Rows(a.tiles.pointer(a.take(size)), corner[0].like(product.m * product.size))
-        _interleave(a, corner, instruction, columns.first, lambda word, row: word * product.m + row, square)
+        _interleave(a, corner, read, instruction, columns.first, lambda word, row: word * product.m + row, square)
     rows = a.tiles.pointer(a.take(size))
-    shape = read or (product.m, product.words)
+    shape = (read[0], read[1] // instruction.depth) if read else (product.m, product.words)
     _transpose(columns, rows, shape, lambda row, word: row * product.words + word, product.words, instruction, square)
     a.treatment = "transposed in registers"
     return Rows(rows, corner[0].like(product.words * product.size))
@@ -63,12 +64,12 @@ def as_panels(b: Multiplicand, corner: Sequence[Term], product: PanelProduct, ex
     read = product.read_of_b(extent)
     if b.lies_by_columns and square:
         b.read_by_columns()
-        read = _in_squares(read, b, square)
+        read = _in_squares(read, b, (square * instruction.depth, square))
         columns = b.runs(corner, instruction.factor, read)
-        shape = read or (product.words, product.n)
+        shape = (read[0] // instruction.depth, read[1]) if read else (product.words, product.n)
         _transpose(columns, panels, shape, product.packed, product.panel, instruction, square)
     elif instruction.depth > 1:
-        _interleave(b, corner, instruction, panels, product.packed, lanes)
+        _interleave(b, corner, read, instruction, panels, product.packed, lanes)
     else:
         b.fill(buffer, corner, instruction.factor, product.packed, lanes, read)
     if instruction.unsigned_b:
@@ -85,17 +86,19 @@ def _add_128(first: Term, size: int) -> None:
 
 
 def _interleave(
-    factor: Multiplicand, corner: Sequence[Term], instruction: Instruction, result: Term, layout: Layout, lanes: int
-) -> None:
+    factor: Multiplicand, corner: Sequence[Term], read: Sequence[Term], instruction: Instruction, result: Term,
+    layout: Layout, lanes: int,
+) -> None:  # fmt: skip
     """Makes words from runs that lie across K. The layout takes a word's place along K, and its place in the run."""
     code = result.code
     stored = factor.value.scalar
     depth = instruction.depth
-    runs = factor.runs(corner, stored)
+    runs = factor.runs(corner, stored, read)
+    sides = dict(zip(factor.sides, read or map(code.constant, factor.shape[-2:]), strict=True))
     order = [step * lanes + lane for lane in range(lanes) for step in range(depth)]
-    with code.loop(0, factor.shape[factor.across] // depth) as word:
+    with code.loop(0, sides[factor.across] // depth) as word:
         starts = [runs.at(word * depth + step) for step in range(depth)]
-        with code.loop(0, factor.shape[factor.along], lanes) as place:
+        with code.loop(0, sides[factor.along], lanes) as place:
             parts = [code.load(start.at(place * stored.size), kind_of(stored), lanes) for start in starts]
             words = cast(joined(parts).shuffle(order), stored, instruction.factor)
             code.store(words, result.at(layout(word, place), instruction.word))
