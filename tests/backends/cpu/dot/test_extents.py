@@ -74,16 +74,24 @@ def strided_edge(a, b, c, sides, a_strides, b_strides):
 
 @on_x86
 @pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
-@pytest.mark.parametrize("target", ["cpu:avx2", "cpu:avxvnni", "cpu:avx512vnni"])
-def test_an_int8_product_reads_nothing_past_an_edge(target, orders):
+@pytest.mark.parametrize(
+    ("target", "dtype"),
+    [("cpu:avx2", "i1"), ("cpu:avxvnni", "i1"), ("cpu:avx512vnni", "i1"), ("cpu:avx512bf16", "bfloat16")],
+)
+def test_a_narrow_product_reads_nothing_past_an_edge(target, dtype, orders):
+    """One bfloat16 factor is subnormal, so that its lost products are added too."""
+    scales = [2.0**-133, 2.0**100] if dtype == "bfloat16" else [1, 1]
     for m, n, k in (32, 128, 128), (17, 64, 64), (16, 65, 68), (31, 19, 67), (2, 2, 3):
-        a = whole_numbers((m, k), "i1", orders[0])
-        b = whole_numbers((k, n), "i1", orders[1])
-        c = np.zeros((m, n), np.int32)
-        stored = [fenced(each.ravel("K"), at_end=True) for each in (a, b)]
+        a = whole_numbers((m, k), dtype, orders[0])
+        b = whole_numbers((k, n), dtype, orders[1])
+        scales.reverse()
+        factors = [(each.astype("f8") * by).astype(dtype) for each, by in zip((a, b), scales, strict=True)]
+        stored = [fenced(each.ravel("K"), at_end=True) for each in factors]
+        strides = [tuple(stride // each.itemsize for stride in each.strides) for each in factors]
+        c = np.zeros((m, n), SUMS.get(dtype, "f4"))
         with host_arrays_on(device_for(target)):
-            strided_edge[(1,)](*stored, c, (m, n, k), a.strides, b.strides)
-        np.testing.assert_array_equal(c, a.astype(int) @ b.astype(int))
+            strided_edge[(1,)](*stored, c, (m, n, k), *strides)
+        np.testing.assert_array_equal(c, a.astype(int) @ b.astype(int) * np.prod(scales))
 
 
 @on_x86

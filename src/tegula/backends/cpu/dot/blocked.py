@@ -25,7 +25,6 @@ from tegula.backends.cpu.dot.products import (
 from tegula.backends.cpu.dot.sums import Sums, rows_in_registers
 from tegula.backends.cpu.elements.memory import load_run
 from tegula.backends.cpu.loops.sweeps import rounded_up
-from tegula.ir.types import BF16
 
 _CHUNKS = (16, 32, 64)  # steps along K between prefetches
 _MOST_LINES = 4  # that are prefetched at once. More would stall the loads behind them
@@ -65,20 +64,16 @@ class BlockedProduct(PanelProduct):
         return math.gcd(self.words, self.machine.unroll)
 
     @property
-    def stops_at_edge(self) -> bool:
-        """Whether it reads no word of A that is not needed, so that even a tile at an edge is read in place."""
-        return self.instruction.factor != BF16  # whose factors are searched whole for subnormal numbers
-
-    @property
     def crowds_the_cache(self) -> bool:
         # A set has eight ways on most processors without AVX-512, and B streams through it too.
         return self.machine.vector_bytes < 64 and (self.n >= _MANY_COLUMNS or self.rows >= _WAYS)
 
     def read_of_a(self, extent: NeededSides) -> Sequence[Term]:
-        return (covering(extent.m, 1, self.m), self._read_of_k(extent)) if self.stops_at_edge else ()
+        """No more words than are needed, so that even a tile at an edge is read in place."""
+        return covering(extent.m, 1, self.m), self._read_of_k(extent)
 
     def read_of_b(self, extent: NeededSides) -> Sequence[Term]:
-        return (self._read_of_k(extent), covering(extent.n, self.panel, self.n)) if self.stops_at_edge else ()
+        return self._read_of_k(extent), covering(extent.n, self.panel, self.n)
 
     def _read_of_k(self, extent: NeededSides) -> Term:
         return rounded_up(extent.k, self.instruction.depth) if self.instruction.depth > 1 else extent.k
@@ -104,7 +99,7 @@ class BlockedProduct(PanelProduct):
                     block = _Block(Sums(self, starts, columns), lines, self.panel_from(given.b, left))
                     done = self._unrolled(given, block, later, chunk, prefetcher) if span in main else top.like(0)
                     words = self.needed_words(given.extent, 1)
-                    if span not in main or (self.stops_at_edge and words.number is None and self.together > 1):
+                    if span not in main or (words.number is None and self.together > 1):
                         with code.loop(done, words) as word:
                             self._add_products(given, block, word, 0)
                     block.sums.store(top * self.n + left, given.addend, given.adds, given.c)
@@ -140,7 +135,7 @@ class BlockedProduct(PanelProduct):
     ) -> Term:
         """It gives the words that it has done. At an edge, it may leave the last few."""
         code = block.panel.code
-        words = self.needed_words(given.extent, 1 if self.stops_at_edge else self.together)
+        words = self.needed_words(given.extent, 1)
         if words.number is None:
             words &= -self.together
         with code.loop(0, rounded_up(words, chunk), chunk) as start:

@@ -69,7 +69,7 @@ def dot(tiles: Tiles, op: Op, result: ScratchArray, loop: Op | None, adds: Term,
         multiply = product.call
         if subnormals.are_lost_by(product):
             spare = tiles.pointer(a.take(height * n * product.size))
-            multiply = subnormals.Repair(product, columns, spare).multiply
+            multiply = subnormals.Repair(product, columns, extent, spare).multiply
         with code.loop(0, rounded_up(extent.m, height), height) as top:
             corner = (number * m + top) * n
             own = extent._replace(m=top.like(height) if extent.m.number else extent.m - top)

@@ -5,12 +5,22 @@ columns keep their bits, whatever their neighbours hold. Such a zero times an in
 mends, so those sums are computed again.
 """
 
-import math
 from typing import TypeGuard
 
 from tegula.backends.cpu.code import Function, Term, Variable
-from tegula.backends.cpu.dot.products import DotArguments, PanelProduct, Product, Rows, Tables, blocks, spans
+from tegula.backends.cpu.dot.products import (
+    DotArguments,
+    NeededSides,
+    PanelProduct,
+    Product,
+    Rows,
+    blocks,
+    covering,
+    spans,
+)
 from tegula.backends.cpu.elements.conversions import widen
+from tegula.backends.cpu.elements.memory import load_run
+from tegula.backends.cpu.loops.sweeps import rounded_up
 from tegula.ir.types import BF16
 
 _GREATEST_KEY = 0xFD  # of a subnormal number
@@ -29,9 +39,10 @@ class _Search:
     def __init__(self, code: Function, words: int) -> None:
         self.least = Variable(code.constant(-1, "i16").spread(2 * words))
 
-    def include(self, pointer: Term) -> None:
+    def include(self, words: Term) -> None:
         least = self.least.get()
-        self.least.set(least.intrinsic("umin", _key(pointer.code.load(pointer, "i16", least.lanes))))
+        halves = words.code.pure("i16", least.lanes, f"bitcast {words} to {least.type}")
+        self.least.set(least.intrinsic("umin", _key(halves)))
 
     def found(self) -> Term:
         return _is_subnormal_key(self.least.get()).any()
@@ -44,34 +55,46 @@ def are_lost_by(product: Product) -> TypeGuard[PanelProduct]:
 class Repair:
     """For the strips that are multiplied by one packed B."""
 
-    def __init__(self, product: PanelProduct, b: Rows, spare: Term) -> None:
+    def __init__(self, product: PanelProduct, b: Rows, extent: NeededSides, spare: Term) -> None:
         """`spare` has room for a strip's sums."""
         self.product = product
         self.spare = spare
-        self.b_has_any = self._search_panels(b)
+        self.b_has_any = self._search_panels(b, extent)
 
-    def _search_panels(self, b: Rows) -> Term:
+    def _search_panels(self, b: Rows, extent: NeededSides) -> Term:
         code = b.first.code
         product = self.product
         search = _Search(code, product.lanes)
-        for left, columns in blocks(spans(product.n, product.panel), code.constant(product.n)):
+        for left, columns in blocks(spans(product.n, product.panel), extent.n):
             panel = product.panel_from(b, left)
-            with code.loop(0, product.words) as word:
+            with code.loop(0, product.needed_words(extent, 1)) as word:
                 for column in range(0, columns, product.lanes):
-                    search.include(panel.at(word * product.panel + column, "i32"))
+                    search.include(code.load(panel.at(word * product.panel + column, "i32"), "i32", product.lanes))
         return search.found()
 
-    def _search_rows(self, code: Function, a: Rows | Tables) -> Term:
-        product = self.product
-        words = math.gcd(product.words, 4 * product.lanes)
-        search = _Search(code, words)
-        with code.loop(0, product.m) as row, code.loop(0, product.words, words) as word:
-            search.include(a.at(row).at(word, "i32"))
+    def _search_rows(self, given: DotArguments) -> Term:
+        code = given.c.code
+        lanes = self.product.lanes
+        search = _Search(code, lanes)
+        words = self.product.needed_words(given.extent, 1)
+        whole = words & -lanes
+        is_left = code.vector(range(lanes), "i32") < (words - whole).resize("i32")
+        with code.loop(0, self._rows(given)) as row:
+            line = given.a.at(row)
+            with code.loop(0, whole, lanes) as word:
+                search.include(code.load(line.at(word, "i32"), "i32", lanes))
+            search.include(load_run(line.at(whole, "i32"), is_left, code.constant(0, "i32"), lanes))
         return search.found()
+
+    def _rows(self, given: DotArguments) -> Term:
+        return covering(given.extent.m, 1, self.product.m)
+
+    def _columns(self, given: DotArguments) -> Term:
+        return rounded_up(given.extent.n, self.product.lanes)
 
     def multiply(self, given: DotArguments) -> None:
         code = given.c.code
-        is_needed = self.b_has_any | self._search_rows(code, given.a)
+        is_needed = self.b_has_any | self._search_rows(given)
         with code.when(is_needed, unlikely=True):
             self._save_addend(given)  # since C may take its place
         self.product.call(given)
@@ -97,10 +120,10 @@ class Repair:
     def _add_lost_products(self, given: DotArguments) -> None:
         code = given.c.code
         product = self.product
-        with code.loop(0, product.m) as row, code.loop(0, product.k) as step:
+        with code.loop(0, self._rows(given)) as row, code.loop(0, given.extent.k) as step:
             a = self._bits_of_a(given, row, step)
             a_is_lost = _is_subnormal_key(_key(a))
-            with code.when(a_is_lost | self.b_has_any), code.loop(0, product.n, product.lanes) as column:
+            with code.when(a_is_lost | self.b_has_any), code.loop(0, self._columns(given), product.lanes) as column:
                 b = self._bits_of_b(given, step, column)
                 pointer = given.c.at(row * product.n + column, "float")
                 total = code.load(pointer, "float", product.lanes)
@@ -110,13 +133,13 @@ class Repair:
     def _recompute_nans(self, given: DotArguments) -> None:
         code = given.c.code
         product = self.product
-        with code.loop(0, product.m) as row, code.loop(0, product.n, product.lanes) as column:
+        with code.loop(0, self._rows(given)) as row, code.loop(0, self._columns(given), product.lanes) as column:
             place = row * product.n + column
             found = code.load(given.c.at(place, "float"), "float", product.lanes)
             is_number = found.equals(found)
             with code.when(~is_number.all()):
                 total = Variable(code.load(self.spare.at(place, "float"), "float", product.lanes))
-                with code.loop(0, product.k) as step:
+                with code.loop(0, given.extent.k) as step:
                     a = widen(self._bits_of_a(given, row, step), BF16)
                     b = widen(self._bits_of_b(given, step, column), BF16)
                     total.set(b.fma(a, total.get()))
