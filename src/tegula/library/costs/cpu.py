@@ -74,7 +74,7 @@ def _tiles(problem: Problem, packed_size: int) -> Iterator[Sides]:
     m = max(problem.ms, default=0)
     n = max(problem.ns, default=0)
     size = problem.element.size
-    # The micro-kernels for a few rows copy B at an edge, and a small B is all edge.
+    # The micro-kernels for a few rows take slow, masked vectors at an edge, and a small B is all edge.
     is_small = size >= 4 and m >= 4 and n * problem.k <= _SMALL_B
     if m <= _THIN and not (is_small or problem.windowed or problem.gathered):
         yield _thin_tile(_covering(m, _THIN, least=1), n, problem)
@@ -91,12 +91,11 @@ def _tiles(problem: Problem, packed_size: int) -> Iterator[Sides]:
 
 
 def _thin_tile(rows: int, n: int, problem: Problem) -> Sides:
-    """Memory delivers B fastest in long runs. One that ends inside a vector is copied, so those are kept short."""
+    """Memory delivers B fastest in long runs."""
+    longest = min(_LONGEST_RUN, _THIN_SUMS // rows)
     if problem.b.along_k:
-        longest = _LONGEST_RUN if problem.k % 64 == 0 else 256
-        return rows, _covering(n, 16 if rows <= 4 else 64), _covering(problem.k, min(longest, _THIN_SUMS // rows))
-    longest = _LONGEST_RUN if n % 64 == 0 else 512
-    return rows, _covering(n, min(longest, _THIN_SUMS // rows)), _covering(problem.k, 64)
+        return rows, _covering(n, 16 if rows <= 4 else 64), _covering(problem.k, longest)
+    return rows, _covering(n, longest), _covering(problem.k, 64)
 
 
 def even_height(m: int, rows: int, others: int, threads: int) -> int:

@@ -84,6 +84,8 @@ def _plan_sums(plan: Plan, arithmetic: Arithmetic, problem: Problem, arrays: Any
         keywords["EVICT_B"] = _eviction(b, problem.batches, c.shape[-2] <= keywords["BLOCK_M"])
     if slices > 1:
         partials = padded(plan, "the partial sums", (slices, *c.shape), arithmetic.sum)
+        if not plan.on_gpu:  # a CPU's dot would copy b to compute the padding
+            partials = partials.viewed((slices, *c.shape), partials.strides)
         sliced = a, b, partials, None, lines
         _launch(plan, kernels.product, sliced, (problem.batches, slices), slice_steps, ACTIVATION=None, **keywords)
         add_slices(plan, partials, c, bias, options.activation, lines)

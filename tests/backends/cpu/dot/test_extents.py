@@ -8,6 +8,7 @@ import tegula.language as tl
 from tegula.runtime.devices import host_arrays_on
 from tests.backends.cpu.dot.test_products import SUMS, on_x86, whole_numbers
 from tests.backends.cpu.elements.test_memory import fenced
+from tests.backends.cpu.running import TARGETS
 from tests.backends.cpu.simulation import SimulatedCpu, Tiles, device_for
 
 
@@ -52,13 +53,16 @@ def test_every_edge_gives_the_exact_product(target, dtype, tile, turned):
 
 
 @pytest.mark.parametrize("turned", [False, True])
-@pytest.mark.parametrize(("n", "k"), [(64, 32), (63, 32), (64, 31), (65, 33), (3, 3)])
-def test_a_thin_product_reads_nothing_past_the_end_of_b(turned, n, k):
-    a = whole_numbers((2, k), "f4")
-    b = whole_numbers((k, n), "f4")
-    c = np.zeros((2, n), np.float32)
-    masked_product[(1,)](a, fenced(b.T if turned else b, at_end=True), c, 2, n, k, turned, 2, 256, 64)
-    np.testing.assert_array_equal(c, a @ b + 1)
+@pytest.mark.parametrize("dtype", ["f4", "bfloat16", "i1"])
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_thin_product_reads_nothing_past_the_end_of_b(target, dtype, turned):
+    for n, k in (64, 32), (63, 32), (64, 31), (65, 33), (3, 3), (255, 131):
+        a = whole_numbers((2, k), dtype)
+        b = whole_numbers((k, n), dtype)
+        c = np.zeros((2, n), SUMS.get(dtype, "f4"))
+        with host_arrays_on(device_for(target)):
+            masked_product[(1,)](a, fenced(b.T if turned else b, at_end=True), c, 2, n, k, turned, 2, 256, 64)
+        np.testing.assert_array_equal(c, a.astype(int) @ b.astype(int) + 1)
 
 
 @tegula.jit

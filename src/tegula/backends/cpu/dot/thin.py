@@ -1,12 +1,13 @@
 """Micro-kernels for an A of a few rows. They take as long as reading B does, so they read it once, where it lies.
 
-Both follow B's long runs, a few at a time, and prefetch the few that come next. B is widened in registers.
+Both follow B's long runs, a few at a time, and prefetch the few that come next. B is widened in registers. At
+an edge they take masked vectors, and so read nothing beyond it.
 """
 
 import math
-from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tegula.backends.cpu.code import Function, Term, Variable
 from tegula.backends.cpu.dot.products import (
@@ -15,12 +16,13 @@ from tegula.backends.cpu.dot.products import (
     Product,
     Rows,
     blocks,
-    covering,
     even_spans,
     spans,
 )
 from tegula.backends.cpu.dot.sums import Sums, rows_in_registers
 from tegula.backends.cpu.elements.conversions import cast, kind_of
+from tegula.backends.cpu.elements.memory import load_run
+from tegula.backends.cpu.loops.sweeps import rounded_up
 from tegula.backends.cpu.machine import CACHE_LINE
 from tegula.ir.types import Scalar
 
@@ -37,18 +39,19 @@ class ThinProduct(Product):
     def name(self) -> str:
         return f"{super().name}.{self.stored}"
 
-    @property
-    @abstractmethod
-    def block(self) -> tuple[int, int]:
-        """The rows and columns of B that it reads at a time."""
-
     def read_of_b(self, extent: NeededSides) -> tuple[Term, Term]:
-        """It always takes one step along K, to bring the addend to C."""
-        rows, columns = self.block
-        return _covering(extent.k, rows, self.k), _covering(extent.n, columns, self.n)
+        return extent.k, extent.n
 
-    def _load(self, pointer: Term) -> Term:
-        return cast(pointer.code.load(pointer, kind_of(self.stored), self.lanes), self.stored, self.instruction.total)
+    def _load(self, pointer: Term, count: Term | None = None) -> Term:
+        """With a count, the lanes from there on are zero."""
+        code = pointer.code
+        kind = kind_of(self.stored)
+        if count is None:
+            vector = code.load(pointer, kind, self.lanes)
+        else:
+            inside = code.vector(range(self.lanes), "i32") < count.resize("i32")
+            vector = load_run(pointer, inside, code.constant(0, kind), self.lanes)
+        return cast(vector, self.stored, self.instruction.total)
 
     def _following(self, given: DotArguments, start: Term, total: Term) -> Rows | None:
         """B's runs from `start` on. After the last come the first of the next dot."""
@@ -75,16 +78,13 @@ class RowProduct(ThinProduct):
     def slab(self) -> int:
         return self.k if self.n * self.stored.size <= _SHORT_RUN else min(_RUNS, self.k)
 
-    @property
-    def block(self) -> tuple[int, int]:
-        return self.slab, self.vectors * self.lanes
-
     def describe(self) -> str:
         return f"{self.rows} rows by {self.vectors * self.lanes} columns in registers, {self.slab} rows of B at a time"
 
     def write(self, code: Function, given: DotArguments) -> None:
-        k, n = self.read_of_b(given.extent)
-        for start, depth in blocks(spans(self.k, self.slab), k):
+        _, n, k = given.extent
+        # It always takes one slab, to bring the addend to C.
+        for start, depth in blocks(spans(self.k, self.slab), k if k.number else k.at_least(1)):
             following = self._following(given, start + depth, k)
             addend = (start > 0).select(given.c, given.addend)
             adds = given.adds | (start > 0)
@@ -97,8 +97,19 @@ class RowProduct(ThinProduct):
                 for top, rows in blocks(even_spans(self.m, self.rows), given.extent.m):
                     sums = Sums(self, [code.constant(0, self.kind)] * rows, columns)
                     lines = [given.a.at(top + row).at(start, self.kind) for row in range(rows)]
-                    self._multiply(sums, lines, Rows(given.b.at(start, offset), given.b.stride), depth)
+                    b = Rows(given.b.at(start, offset), given.b.stride)
+                    whole = partial(self._multiply, sums, lines, b, depth)
+                    if k.number and n.number:
+                        whole()
+                    else:
+                        at_edge = partial(self._multiply_at_edge, sums, lines, b, (k - start).at_most(depth), n - left)
+                        code.branch((start + depth <= k) & (left + columns <= n), whole, at_edge)
                     sums.store(top * self.n + left, addend, adds, given.c)
+
+    def _multiply_at_edge(self, sums: Sums, lines: Sequence[Term], b: Rows, depth: Term, width: Term) -> None:
+        with depth.code.loop(0, depth) as step:
+            vectors = [self._load(b.at(step, column * self.stored.size), width - column) for column in sums.starts]
+            sums.add_products([line.at(step, self.kind) for line in lines], vectors)
 
     def _multiply(self, sums: Sums, lines: Sequence[Term], b: Rows, depth: int) -> None:
         together = math.gcd(depth, self.machine.unroll)
@@ -127,16 +138,12 @@ class ColumnProduct(ThinProduct):
         """Along K. It is a cache line of B, if that divides K."""
         return math.gcd(self.k, max(CACHE_LINE // self.stored.size, self.lanes))
 
-    @property
-    def block(self) -> tuple[int, int]:
-        return self.step, self.columns
-
     def describe(self) -> str:
         return f"{self.rows} rows by {self.columns} columns in registers, with vectors along K"
 
     def write(self, code: Function, given: DotArguments) -> None:
-        _, n = self.read_of_b(given.extent)
-        with code.loop(0, n, self.columns) as left:
+        n = given.extent.n
+        with code.loop(0, rounded_up(n, self.columns), self.columns) as left:
             following = self._following(given, left + self.columns, n)
             for top, rows in blocks(spans(self.m, self.rows), given.extent.m):
                 for i, partials in enumerate(self._partial_sums(given, top, rows, left, following)):
@@ -149,18 +156,28 @@ class ColumnProduct(ThinProduct):
         size = self.stored.size
         zeros = code.constant(0, self.kind).spread(self.lanes)
         sums = [[Variable(zeros) for _ in range(self.columns)] for _ in range(rows)]
-        k, _ = self.read_of_b(given.extent)
-        with code.loop(0, k, self.step) as first:
+        _, n, k = given.extent
+        # The last column that is needed stands in for those after it.
+        runs = [given.b.at(left + j if n.number else (left + j).at_most(n - 1)) for j in range(self.columns)]
+
+        def add_products(first: Term, within: int, count: Term | None = None) -> None:
+            b = [self._load(run.at(first * size).at(within * size), count) for run in runs]
+            for i, row in enumerate(sums):
+                pointer = given.a.at(top + i).at(first, self.kind).at(within, self.kind)
+                a = code.load(pointer, self.kind, self.lanes)
+                for total, vector in zip(row, b, strict=True):
+                    total.set(vector.fma(a, total.get()))
+
+        whole = k if k.number else k & -self.step
+        with code.loop(0, whole, self.step) as first:
             for within in range(0, self.step, self.lanes):
-                b = [self._load(given.b.at(left + j, first * size).at(within * size)) for j in range(self.columns)]
-                for i, row in enumerate(sums):
-                    pointer = given.a.at(top + i).at(first, self.kind).at(within, self.kind)
-                    a = code.load(pointer, self.kind, self.lanes)
-                    for total, vector in zip(row, b, strict=True):
-                        total.set(vector.fma(a, total.get()))
+                add_products(first, within)
             if following:
                 for j in range(self.columns):
                     code.prefetch(following.at(j, first * size))
+        if not k.number:
+            with code.loop(whole, rounded_up(k, self.lanes), self.lanes) as first:
+                add_products(first, 0, k - first)
         return [[total.get() for total in row] for row in sums]
 
     def _store(self, given: DotArguments, place: Term, products: Term) -> None:
@@ -170,10 +187,6 @@ class ColumnProduct(ThinProduct):
             return products + code.load(given.addend.at(place, self.kind), self.kind, self.columns)
 
         code.store(code.choose(given.adds, added, lambda: products, products), given.c.at(place, self.kind))
-
-
-def _covering(needed: Term, step: int, side: int) -> Term:
-    return needed if needed.number is not None else covering(needed.at_least(1), step, side)
 
 
 def _sum_each(vectors: list[Term]) -> Term:
