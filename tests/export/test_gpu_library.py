@@ -97,7 +97,9 @@ def test_a_library_launches_with_the_kernels_attributes(option, tmp_path, monkey
     mock = MockDriver(device, tmp_path)
     monkeypatch.setenv("CFLAGS", f"-Wall -Wno-unused-function -Werror '-DTEGULA_LIBCUDA=\"{mock.path}\"'")
     kernel, x = tegula.jit(increment, do_not_specialize=["x"]), Buffer.from_numpy(np.zeros(64, np.int32), device)
-    tegula.export(lambda x: kernel[(4,)](x, 64, 16, **{option: True}) and None, [x], tmp_path, "step")
+    with observers.recording() as record:
+        tegula.export(lambda x: kernel[(4,)](x, 64, 16, **{option: True}) and None, [x], tmp_path, "step")
+    device.provide(record.launches[0].compiled.variant(general=True, aligned=False).artifact)
     x.zero()
     device.driver.cooperative_launches = device.driver.early_launches = 0
     assert ctypes.CDLL(str(tmp_path / "libstep.so")).step(c_void_p(x.address), None) == 0
