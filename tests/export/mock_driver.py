@@ -11,6 +11,7 @@ from cuda.bindings import driver as real
 from tests.emulator.driver import Refused, require
 
 SOURCE = Path(__file__).parents[1] / "driver" / "libcuda.c"
+_kept = []  # what C has the address of. Libraries are never unloaded, so these must last.
 
 
 def _store(kind, address, value):
@@ -23,13 +24,12 @@ class MockDriver:
     def __init__(self, device, folder):
         self.device, self.fake, self.path = device, device.driver, folder / "libmock.so"
         self.pools = set()
-        self._kept = []
         subprocess.run(["cc", "-shared", "-fPIC", SOURCE, "-o", self.path], check=True)
         resolve = self._pointer(ctypes.CFUNCTYPE(c_uint64, ctypes.c_char_p)(self._resolve))
         c_uint64.in_dll(ctypes.CDLL(str(self.path)), "resolve").value = resolve
 
     def _pointer(self, callback):
-        self._kept.append(callback)
+        _kept.append(callback)
         return ctypes.cast(callback, ctypes.c_void_p).value
 
     def _resolve(self, symbol):

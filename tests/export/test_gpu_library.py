@@ -1,6 +1,7 @@
 """A library for the GPU, run through a mock of the driver's C interface on the emulator."""
 
 import ctypes
+import gc
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -110,6 +111,7 @@ def test_a_library_launches_with_the_kernels_attributes(option, tmp_path, monkey
 
 def test_the_drivers_failures_become_statuses(exported):
     library, _, _ = exported
+    gc.collect()  # the mock's functions must outlive the fixture that made them
     assert library.layer_use_device(5) == 3
     assert library.layer_buffer_allocate(byref(c_void_p()), c_size_t(1 << 40)) == 2
     assert library.layer_stream_synchronize(c_void_p(12345)) == 6
