@@ -97,11 +97,12 @@ class BlockedProduct(PanelProduct):
                 starts = self._starts_of_sums(lines, given.extent)
                 for left, columns in blocks(across, given.extent.n):
                     block = _Block(Sums(self, starts, columns), lines, self.panel_from(given.b, left))
-                    done = self._unrolled(given, block, later, chunk, prefetcher) if span in main else top.like(0)
+                    width = None if given.extent.n.number else given.extent.n - left
                     words = self.needed_words(given.extent, 1)
-                    if span not in main or (words.number is None and self.together > 1):
-                        with code.loop(done, words) as word:
-                            self._add_products(given, block, word, 0)
+                    if span in main:
+                        self._in_chunks(given, block, width, later, chunk, prefetcher)
+                    else:
+                        self._plain(given, block, top.like(0), words, len(block.sums.starts))
                     block.sums.store(top * self.n + left, given.addend, given.adds, given.c)
 
     def _line(self, given: DotArguments, row: Term, is_inside: bool = True) -> Term:
@@ -130,26 +131,37 @@ class BlockedProduct(PanelProduct):
                 excess.set(self.instruction.multiply_add(excess.get(), words, offsets))
         return [-excess.get().sum() for excess in excesses]
 
-    def _unrolled(
-        self, given: DotArguments, block: _Block, later: Term | None, chunk: int, prefetcher: Prefetcher
-    ) -> Term:
-        """It gives the words that it has done. At an edge, it may leave the last few."""
+    def _in_chunks(
+        self, given: DotArguments, block: _Block, width: Term | None, later: Term | None, chunk: int,
+        prefetcher: Prefetcher,
+    ) -> None:  # fmt: skip
+        """`width` is how many columns are needed from the block's first on, if those may be fewer than it has."""
         code = block.panel.code
         words = self.needed_words(given.extent, 1)
-        if words.number is None:
-            words &= -self.together
+        vectors = len(block.sums.starts)
         with code.loop(0, rounded_up(words, chunk), chunk) as start:
             prefetcher.step()
-            stop = start + chunk
-            with code.loop(start, stop if words.number else stop.at_most(words), self.together) as first:
-                if later:
-                    code.prefetch(given.a.words([later], first, 0, self.instruction.word)[0])
-                for step in range(self.together):
-                    self._add_products(given, block, first, step)
-        return words
+            stop = start + chunk if words.number else (start + chunk).at_most(words)
+            with code.scope() as done:
+                for count in range(1, vectors) if width else ():
+                    with code.when(width <= count * self.lanes):
+                        self._plain(given, block, start, stop, count)
+                        code.leave(done)
+                whole = stop if words.number else stop & -self.together
+                with code.loop(start, whole, self.together) as first:
+                    if later:
+                        code.prefetch(given.a.words([later], first, 0, self.instruction.word)[0])
+                    for step in range(self.together):
+                        self._add_products(given, block, first, step, vectors)
+                if words.number is None and self.together > 1:
+                    self._plain(given, block, whole, stop, vectors)
 
-    def _add_products(self, given: DotArguments, block: _Block, first: Term, step: int) -> None:
+    def _plain(self, given: DotArguments, block: _Block, start: Term, stop: Term, vectors: int) -> None:
+        with start.code.loop(start, stop) as word:
+            self._add_products(given, block, word, 0, vectors)
+
+    def _add_products(self, given: DotArguments, block: _Block, first: Term, step: int, vectors: int) -> None:
         word = self.instruction.word
         row = block.panel.at(first * self.panel, word).at(step * self.panel, word)
-        b = [row.code.load(row.at(column, word), word, self.lanes) for column in block.sums.starts]
+        b = [row.code.load(row.at(column, word), word, self.lanes) for column in block.sums.starts[:vectors]]
         block.sums.add_products(given.a.words(block.lines, first, step, word), b)

@@ -27,7 +27,7 @@ class Sums:
         instruction = self.product.instruction
         for row, pointer in zip(self.rows, words, strict=True):
             a = pointer.code.load(pointer, instruction.word)
-            for total, vector in zip(row, b, strict=True):
+            for total, vector in zip(row, b, strict=False):
                 total.set(instruction.multiply_add(total.get(), a, vector))
 
     def store(self, corner: Term, addend: Term, adds: Term, c: Term) -> None:
