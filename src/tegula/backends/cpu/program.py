@@ -6,11 +6,11 @@ and a value that a loop will carry is made in the loop's own buffer, so an accum
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from tegula.backends.cpu import abi, work
 from tegula.backends.cpu.code import Function, MemoryCell, Module, Term, Variable
-from tegula.backends.cpu.dot import Extents, dot
+from tegula.backends.cpu.dot import Epilogue, Extents, Trip, dot, with_epilogues
 from tegula.backends.cpu.elements import memory
 from tegula.backends.cpu.elements.conversions import kind_of, narrow
 from tegula.backends.cpu.guards import write_guards
@@ -42,6 +42,8 @@ class ProgramWriter:
         self.asserts = any(op.name == "assert" for op in kernel.body.walk())
         self.loop: Op | None = None  # the innermost `for`
         self.started: dict[Value, Term] = {}  # for an accumulator that is not zeroed: whether it holds anything yet
+        self.is_last_trip: dict[Op, Term] = {}  # for each `for`
+        self.epilogues: dict[Op, tuple[Epilogue, Variable]] = {}  # for some dots, with whether the dot has run it
         self.exit = code.label()
         self.failure = self.block.at(abi.FAILURE)
         self.grid = [code.load(self.block.at(axis, "i32"), "i32") for axis in range(3)]
@@ -89,7 +91,7 @@ class ProgramWriter:
     def region(self, region: Region, slots: Sequence[Slot] = ()) -> None:
         """Emits the steps, and leaves the region's results in the slots, if there are any."""
         tiles = self.tiles
-        steps = tiles.scheduler.steps(region)
+        steps, epilogues = with_epilogues(tiles.scheduler, region)
         own = [*region.arguments, *(value for step in steps for op in step.ops for value in op.results)]
         yielded = set(tiles.scheduler.sources(region.results))
         last_use: dict[Value, NestStep | None] = dict.fromkeys(region.arguments)
@@ -102,8 +104,11 @@ class ProgramWriter:
         homes = _homes(region.results, slots)
         streams = Streams(tiles, steps)
         self._release(dying.get(None, []))
+        self.epilogues |= {each.dot: (each, Variable(tiles.true.like(0))) for each in epilogues}
+        has_run = {step: self.epilogues[each.dot][1] for each in epilogues for step in each.steps}
         for step in steps:
-            self._step(step, homes, dying.get(step, []), streams)
+            with self.code.when(~has_run[step].get()) if step in has_run else nullcontext():
+                self._step(step, homes, dying.get(step, []), streams)
             self._release(dying.get(step, []))
         if slots:
             self._deliver(region.results, slots)
@@ -171,8 +176,7 @@ class ProgramWriter:
             with turned_for(tiles, step, outputs, needed) as written:
                 self._nest(step, written, needed, streams)
         elif op.name == "dot":
-            adds = self.started.get(op.operands[2], tiles.true)
-            dot(tiles, op, outputs[op.result], self.loop, adds, self.extents)
+            self._dot(op, outputs[op.result])
         elif op.name == "scan":
             scan(tiles, op, outputs, self._combine)
         elif op.name == "concat":
@@ -180,6 +184,15 @@ class ProgramWriter:
                 copy(tiles, part, outputs[op.result], op.result.shape, op["axis"], start)
         else:
             self._execute(op, tiles.point())
+
+    def _dot(self, op: Op, result: ScratchArray) -> None:
+        tiles = self.tiles
+        epilogue, has_run = self.epilogues.get(op, (None, None))
+        is_last = self.is_last_trip.get(epilogue.maker, tiles.true) if epilogue else tiles.true
+        trip = Trip(self.loop, self.started.get(op.operands[2], tiles.true), is_last)
+        runs_epilogue = dot(tiles, op, result, trip, self.extents, epilogue)
+        if has_run:
+            has_run.set(runs_epilogue)
 
     def _nest(
         self, step: NestStep, outputs: Mapping[Value, ScratchArray], needed: list[Term], streams: Streams
@@ -334,16 +347,14 @@ class ProgramWriter:
             now = counter.get()
             self.tiles.scalars[body.arguments[0]] = now
             self.started |= {body.arguments[1 + number]: now.differs(start) for number in unzeroed}
+            self.is_last_trip[op] = (stop - now).compare("le", step, signed=False)  # unlike a sum, it cannot overflow
             self._bind(body.arguments[1:], slots)
             self.region(body, slots)
             following = now + step
             counter.set(following)
             if limit is stop:
                 self._count_trip(op)
-                is_last = (stop - now).compare("le", step, signed=False)  # unlike the sum, this cannot overflow
-            else:
-                is_last = following.equals(limit)
-            code.leave_if(is_last, end)
+            code.leave_if(self.is_last_trip[op] if limit is stop else following.equals(limit), end)
         self.loop = outer
 
     @contextmanager

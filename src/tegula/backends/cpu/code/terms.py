@@ -165,6 +165,10 @@ class Term:
         name = f"llvm.{name}.{terms[0].suffix}"
         return self.code.call(name, [*terms, *flags], self.kind, terms[0].lanes, pure=True)
 
+    def hidden(self) -> "Term":
+        """The same integer, of which LLVM's loop passes know nothing."""
+        return self if self.number is not None else self.intrinsic("expect", 0)
+
     def fma(self, factor: Operand, addend: Operand) -> "Term":
         """With one rounding where the machine has the instruction."""
         return self.intrinsic("fmuladd", factor, addend) if self.is_float else self * factor + addend

@@ -4,6 +4,7 @@ lowering        the choice of a micro-kernel, and the loops around it
 instructions    the ways in which a processor multiplies and adds
 operands        a factor's place in memory, and `packing` it into panels or rows, or finding it by `tables`
 extents         how much of a tile at an edge needs computing
+epilogues       the arithmetic and the store after a dot, which a micro-kernel does through `outlets`
 products        what the micro-kernels share, with `prefetching`
 blocked         the micro-kernel for vector registers, which hold a block of `sums`
 amx             the micro-kernel for tile registers
@@ -11,7 +12,8 @@ subnormals      what the bfloat16 instructions leave out
 thin            micro-kernels for a few rows, which read B once, where it lies
 """
 
+from tegula.backends.cpu.dot.epilogues import Epilogue, with_epilogues
 from tegula.backends.cpu.dot.extents import Extents
-from tegula.backends.cpu.dot.lowering import dot
+from tegula.backends.cpu.dot.lowering import Trip, dot
 
-__all__ = ["Extents", "dot"]
+__all__ = ["Epilogue", "Extents", "Trip", "dot", "with_epilogues"]

@@ -103,7 +103,26 @@ class BlockedProduct(PanelProduct):
                         self._in_chunks(given, block, width, later, chunk, prefetcher)
                     else:
                         self._plain(given, block, top.like(0), words, len(block.sums.starts))
-                    block.sums.store(top * self.n + left, given.addend, given.adds, given.c)
+                    self._finish(given, block.sums, top, left, span in main)
+
+    def _finish(self, given: DotArguments, sums: Sums, top: Term, left: Term, is_main: bool) -> None:
+        code = top.code
+        corner = top * self.n + left
+        sums.add(corner, given.addend, given.adds)
+        if not given.outlet:
+            sums.keep(corner, given.c)
+            return
+        outlet = given.outlet.moved(top, left)
+        rows = (given.extent.m - top).at_most(len(sums.rows))
+        columns = (given.extent.n - left).at_most(sums.columns)
+        with code.scope() as done:
+            if is_main:
+                with code.when(outlet.is_open & rows.equals(len(sums.rows)) & columns.equals(sums.columns)):
+                    sums.deliver(outlet)
+                    code.leave(done)
+            sums.keep(corner, given.c)
+            with code.when(outlet.is_open):
+                outlet.drain(given.c.at(corner, self.kind), rows, columns)
 
     def _line(self, given: DotArguments, row: Term, is_inside: bool = True) -> Term:
         """The last row that is needed stands in for those after it."""
@@ -145,16 +164,29 @@ class BlockedProduct(PanelProduct):
             with code.scope() as done:
                 for count in range(1, vectors) if width else ():
                     with code.when(width <= count * self.lanes):
-                        self._plain(given, block, start, stop, count)
+                        first = self._in_pairs(given, block, start, stop) if count == 1 else start
+                        self._plain(given, block, first, stop, count)
                         code.leave(done)
                 whole = stop if words.number else stop & -self.together
                 with code.loop(start, whole, self.together) as first:
                     if later:
-                        code.prefetch(given.a.words([later], first, 0, self.instruction.word)[0])
+                        code.prefetch(given.a.words([later], first.hidden(), 0, self.instruction.word)[0])
                     for step in range(self.together):
                         self._add_products(given, block, first, step, vectors)
                 if words.number is None and self.together > 1:
                     self._plain(given, block, whole, stop, vectors)
+
+    def _in_pairs(self, given: DotArguments, block: _Block, start: Term, stop: Term) -> Term:
+        """For a single vector, whose few sums would each wait for their last product. It gives where it has stopped."""
+        code = start.code
+        odd = block._replace(sums=Sums(self, [code.constant(0, self.kind)] * len(block.lines), self.lanes))
+        end = stop - (stop - start) % 2
+        with code.loop(start, end, 2) as first:
+            self._add_products(given, block, first, 0, 1)
+            self._add_products(given, odd, first, 1, 1)
+        for (total, *_), (other,) in zip(block.sums.rows, odd.sums.rows, strict=True):
+            total.set(total.get() + other.get())
+        return end
 
     def _plain(self, given: DotArguments, block: _Block, start: Term, stop: Term, vectors: int) -> None:
         with start.code.loop(start, stop) as word:
@@ -162,6 +194,7 @@ class BlockedProduct(PanelProduct):
 
     def _add_products(self, given: DotArguments, block: _Block, first: Term, step: int, vectors: int) -> None:
         word = self.instruction.word
+        first = first.hidden()
         row = block.panel.at(first * self.panel, word).at(step * self.panel, word)
         b = [row.code.load(row.at(column, word), word, self.lanes) for column in block.sums.starts[:vectors]]
         block.sums.add_products(given.a.words(block.lines, first, step, word), b)

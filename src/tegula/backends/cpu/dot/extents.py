@@ -15,9 +15,8 @@ from tegula.backends.cpu.loops.schedule import NestStep, is_view
 from tegula.backends.cpu.loops.slopes import ARITHMETIC
 from tegula.backends.cpu.loops.tiles import Tiles
 from tegula.backends.cpu.loops.windows import NestWindow, holds, is_evaluable, leading
-from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
+from tegula.ir.nodes import Kernel, Op, Region, Value
 from tegula.ir.ops import OPS, effects_of
-from tegula.passes.analysis.aliasing import Aliasing
 
 _SHORT_SIDE = 16  # along N or K, where the tests would cost more than they could save
 _SHORT_STORE = 8
@@ -27,12 +26,7 @@ _DEEPEST = 8  # of the scalar ops that are computed early for a bound
 class Extents:
     def __init__(self, tiles: Tiles, kernel: Kernel) -> None:
         self._tiles = tiles
-        self._kernel = kernel
         self._body = kernel.body
-
-    @cached_property
-    def _users(self) -> dict[Value, list[Op | Region]]:
-        return users_of(self._body)
 
     @cached_property
     def _loops(self) -> dict[Region, Op]:
@@ -45,7 +39,7 @@ class Extents:
         loads = [op for op in self._body.walk() if op.name == "load"]
         if any(op.name != "store" for op in effectful) or any(op["volatile"] for op in loads):
             return set()
-        may_alias = Aliasing(self._kernel).may_alias
+        may_alias = self._tiles.scheduler.aliasing.may_alias
         unwritten = (op for op in loads if not any(may_alias(op.operands[0], each.operands[0]) for each in effectful))
         return set(unwritten).intersection(self._body.ops)
 
@@ -90,7 +84,7 @@ class Extents:
         carriers: list[Op] = []
         reached = [result]
         for value in reached:
-            for user in self._users.get(value, ()):
+            for user in self._tiles.scheduler.users.get(value, ()):
                 if isinstance(user, Op) and user.name == "store" and value not in user.operands[:2]:
                     stores.append(user)
                     continue

@@ -6,14 +6,17 @@ While one strip is multiplied the next is prefetched, and in the end the B that 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from tegula.backends.cpu.code import Term
 from tegula.backends.cpu.dot import subnormals
 from tegula.backends.cpu.dot.amx import AmxProduct
 from tegula.backends.cpu.dot.blocked import BlockedProduct
+from tegula.backends.cpu.dot.epilogues import Epilogue
 from tegula.backends.cpu.dot.extents import Extents
 from tegula.backends.cpu.dot.instructions import deep_instructions, plain_instruction
 from tegula.backends.cpu.dot.operands import Multiplicand
+from tegula.backends.cpu.dot.outlets import outlet_for
 from tegula.backends.cpu.dot.packing import as_panels, as_rows
 from tegula.backends.cpu.dot.prefetching import UpcomingRows, ceiling
 from tegula.backends.cpu.dot.products import DotArguments, NeededSides, PanelProduct, Product, Rows, Tables
@@ -39,8 +42,17 @@ _MANY_COLUMNS = 128
 _SHALLOW = 16  # rows of B, whose packed copy stays in the first cache
 
 
-def dot(tiles: Tiles, op: Op, result: ScratchArray, loop: Op | None, adds: Term, extents: Extents) -> None:
-    """`adds` is false where the accumulator is known to be zero, and then it is not read."""
+class Trip(NamedTuple):
+    """Where a dot stands in the innermost `for` around it."""
+
+    loop: Op | None
+    adds: Term  # false where the accumulator is known to be zero, and then it is not read
+    is_last: Term
+
+
+def dot(tiles: Tiles, op: Op, result: ScratchArray, trip: Trip, extents: Extents, epilogue: Epilogue | None) -> Term:
+    """It gives whether it has run the epilogue, in which case the result is not written."""
+    loop, adds, is_last = trip
     code = tiles.code
     left, right, accumulator = op.operands
     *batches, m, n = op.result.shape
@@ -63,6 +75,9 @@ def dot(tiles: Tiles, op: Op, result: ScratchArray, loop: Op | None, adds: Term,
     if product.instruction.feature:
         code.module.features.add(product.instruction.feature)
     extent = extents.of(op, a, b)
+    outlet = None
+    if epilogue and isinstance(product, BlockedProduct):
+        outlet = outlet_for(tiles, epilogue, is_last, extent.m, extent.n)
     with code.loop(0, math.prod(batches)) as number:
         batch = [number] if batches else []
         columns = _bring_b(b, [*batch, zero, zero], product, extent)
@@ -81,11 +96,17 @@ def dot(tiles: Tiles, op: Op, result: ScratchArray, loop: Op | None, adds: Term,
                 c=tiles.pointer(result).at(corner, product.kind),
                 extent=own,
                 ahead=_upcoming(a, b, batch, top, loop, product),
+                outlet=outlet and outlet.moved(top, zero),
             )
             multiply(given)
     a.release()
     b.release()
     _explain(tiles, op, a, b, product)
+    if not outlet:
+        return adds.like(0)
+    how = "store: done by the dot from its registers, where it has whole rows with a stride of 1"
+    tiles.notes.append((outlet.epilogue.store.location, how))
+    return outlet.is_open
 
 
 def _choose(machine: Machine, b: Multiplicand, total: Scalar, m: int) -> Product:

@@ -35,7 +35,7 @@ class Prefetcher:
         done = self.done.get()
         self.done.set(done + 1)
         for stream in self.streams:
-            self._fetch(stream, done)
+            self._fetch(stream, done.hidden())
 
     def _fetch(self, stream: UpcomingRows, done: Term) -> None:
         code = self.code

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tegula.backends.cpu.code import Function, Term
 from tegula.backends.cpu.dot.instructions import Instruction
+from tegula.backends.cpu.dot.outlets import Outlet
 from tegula.backends.cpu.dot.prefetching import UpcomingRows, ceiling
 from tegula.backends.cpu.elements.conversions import kind_of
 from tegula.backends.cpu.loops.sweeps import rounded_up
@@ -57,18 +58,21 @@ class DotArguments(NamedTuple):
     c: Term
     extent: NeededSides
     ahead: Sequence[UpcomingRows]
+    outlet: Outlet | None = None  # While it is open, the sums go there, and C may be left with anything in it
 
     def flattened(self) -> list[Term]:
         streams = [term for stream in self.ahead for term in (stream.first, stream.stride)]
-        return [*self.a, *self.b, self.addend, self.adds, self.c, *self.extent, *streams]
+        outlet = self.outlet.flattened() if self.outlet else []
+        return [*self.a, *self.b, self.addend, self.adds, self.c, *self.extent, *streams, *outlet]
 
     def replaced(self, terms: Sequence[Term]) -> "DotArguments":
         """Undoes `flattened`, with other terms."""
         a, a_stride, b, b_stride, addend, adds, c, m, n, k, *rest = terms
-        streams = zip(self.ahead, rest[::2], rest[1::2], strict=True)
+        streams = zip(self.ahead, rest[::2], rest[1::2], strict=False)
         ahead = [stream._replace(first=first, stride=stride) for stream, first, stride in streams]
+        outlet = self.outlet and self.outlet.replaced(rest[2 * len(ahead) :])
         left = type(self.a)(a, a_stride)
-        return DotArguments(left, Rows(b, b_stride), addend, adds, c, NeededSides(m, n, k), ahead)
+        return DotArguments(left, Rows(b, b_stride), addend, adds, c, NeededSides(m, n, k), ahead, outlet)
 
 
 Span = tuple[int, int, int]  # blocks of one size: where they start, where they stop, and the size
@@ -135,6 +139,7 @@ class Product(ABC):
         name = f"{self.name}.{type(given.a).__name__}"
         name += "".join(f".{term.number}" if term.number is not None else "._" for term in terms)
         name += "".join(f".{stream.rows}x{stream.row_bytes}" for stream in given.ahead)
+        name += f".{given.outlet.name}" if given.outlet else ""
         if name not in caller.module.functions:
             code = Function(caller.module, name, [term.kind for term in terms])
             pairs = zip(terms, code.parameters, strict=True)
@@ -186,13 +191,16 @@ def even_spans(total: int, size: int) -> list[Span]:
 
 
 def blocks(parts: Sequence[Span], needed: Term) -> Iterator[tuple[Term, int]]:
-    """Gives a block's start and size, from inside a loop over each span. Blocks past what is needed are skipped."""
+    """Gives a block's start and size, from inside a loop over each span. Blocks past what is needed are skipped.
+
+    The start is hidden. LLVM would give each address that depends on it a counter of its own, and spill those.
+    """
     for start, stop, size in parts:
         end: Term | int = stop
         if needed.number is None:
             end = (rounded_up((needed - start).at_least(0), size) + start).at_most(stop)
         with needed.code.loop(start, end, size) as first:
-            yield first, size
+            yield first.hidden(), size
 
 
 def covering(needed: Term, step: int, side: int) -> Term:

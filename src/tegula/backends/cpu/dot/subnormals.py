@@ -5,6 +5,7 @@ columns keep their bits, whatever their neighbours hold. Such a zero times an in
 mends, so those sums are computed again.
 """
 
+from dataclasses import replace
 from typing import TypeGuard
 
 from tegula.backends.cpu.code import Function, Term, Variable
@@ -97,10 +98,14 @@ class Repair:
         is_needed = self.b_has_any | self._search_rows(given)
         with code.when(is_needed, unlikely=True):
             self._save_addend(given)  # since C may take its place
-        self.product.call(given)
+        outlet = given.outlet
+        self.product.call(given._replace(outlet=outlet and replace(outlet, is_open=outlet.is_open & ~is_needed)))
         with code.when(is_needed, unlikely=True):
             self._add_lost_products(given)
             self._recompute_nans(given)
+            if outlet:
+                with code.when(outlet.is_open):
+                    outlet.drain(given.c, self._rows(given), given.extent.n)
 
     def _save_addend(self, given: DotArguments) -> None:
         code = given.c.code

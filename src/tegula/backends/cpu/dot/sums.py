@@ -1,8 +1,9 @@
 """A block of C in vector registers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from tegula.backends.cpu.code import Term, Variable
+from tegula.backends.cpu.code import Function, Term, Variable
+from tegula.backends.cpu.dot.outlets import Outlet
 from tegula.backends.cpu.dot.products import Product
 from tegula.backends.cpu.machine import Machine
 
@@ -23,7 +24,7 @@ class Sums:
         self.rows = [[Variable(number.spread(product.lanes)) for _ in self.starts] for number in initial]
 
     def add_products(self, words: Sequence[Term], b: Sequence[Term]) -> None:
-        """One step along K. `words` points at a word of A for each row."""
+        """One step along K. `words` points at a word of A for each row. `b` may lack the last vectors."""
         instruction = self.product.instruction
         for row, pointer in zip(self.rows, words, strict=True):
             a = pointer.code.load(pointer, instruction.word)
@@ -31,21 +32,40 @@ class Sums:
                 total.set(instruction.multiply_add(total.get(), a, vector))
 
     def store(self, corner: Term, addend: Term, adds: Term, c: Term) -> None:
-        """The addend comes in only now, where the wait for it overlaps the next block's start."""
+        self.add(corner, addend, adds)
+        self.keep(corner, c)
+
+    def add(self, corner: Term, addend: Term, adds: Term) -> None:
+        """The addend comes in only at the end, where the wait for it overlaps the next block's start."""
         code = corner.code
-        kind = self.product.kind
-        lanes = self.product.lanes
-        vectors = [
-            (total, number * self.product.n + column, column)
-            for number, row in enumerate(self.rows)
-            for total, column in zip(row, self.starts, strict=True)
-        ]
         with code.when(adds):
-            for total, offset, _ in vectors:
-                total.set(total.get() + code.load(addend.at(corner, kind).at(offset, kind), kind, lanes))
-        for total, offset, column in vectors:
-            pointer = c.at(corner, kind).at(offset, kind)
-            inside = [column + lane < self.columns for lane in range(lanes)]
-            if not all(inside):
-                total.set(code.vector(inside, "i1").select(total.get(), code.load(pointer, kind, lanes)))
-            code.store(total.get(), pointer)
+            for total, row, column in self._vectors():
+                pointer = self._place(addend, corner, row, column)
+                total.set(total.get() + code.load(pointer, self.product.kind, self.product.lanes))
+
+    def keep(self, corner: Term, c: Term) -> None:
+        code = corner.code
+        for total, row, column in self._vectors():
+            pointer = self._place(c, corner, row, column)
+            vector = total.get()
+            if (inside := self._inside(code, column)).number != 1:
+                vector = inside.select(vector, code.load(pointer, vector.kind, vector.lanes))
+            code.store(vector, pointer)
+
+    def deliver(self, outlet: Outlet) -> None:
+        code = outlet.first.code
+        for total, row, column in self._vectors():
+            outlet.moved(code.constant(row), code.constant(column)).put(total.get(), self._inside(code, column))
+
+    def _vectors(self) -> Iterator[tuple[Variable, int, int]]:
+        """Each with its row and its first column."""
+        for row, totals in enumerate(self.rows):
+            for total, column in zip(totals, self.starts, strict=True):
+                yield total, row, column
+
+    def _place(self, matrix: Term, corner: Term, row: int, column: int) -> Term:
+        return matrix.at(corner, self.product.kind).at(row * self.product.n + column, self.product.kind)
+
+    def _inside(self, code: Function, column: int) -> Term:
+        inside = [column + lane < self.columns for lane in range(self.product.lanes)]
+        return code.constant(1, "i1") if all(inside) else code.vector(inside, "i1")

@@ -53,10 +53,11 @@ def feeding(operand: Value) -> list[Op]:
 
 class Scheduler:
     def __init__(self, kernel: Kernel, addresses: Addresses) -> None:
-        self._aliasing = Aliasing(kernel)
+        self.aliasing = Aliasing(kernel)
+        self.users = users_of(kernel.body)
         self._addresses = addresses
         self.leaves: dict[Value, tuple[Value, ...]] = {}  # of each lazy tile: the other values that it is made from
-        deferred = set(_deferred(kernel))
+        deferred = set(_deferred(kernel, self.users))
         depths: dict[Value, int] = {}
         shared_masks = _shared_masks(kernel)
         for op in kernel.body.walk():
@@ -173,7 +174,7 @@ class Scheduler:
         for other in step.effectful:
             if "other" in effects_of(op) | effects_of(other) or not is_access(other):
                 return True
-            if (writes(op) or writes(other)) and self._aliasing.may_alias(op.operands[0], other.operands[0]):
+            if (writes(op) or writes(other)) and self.aliasing.may_alias(op.operands[0], other.operands[0]):
                 return True
         return False
 
@@ -219,9 +220,8 @@ def _taken_over(op: Op) -> list[Value]:
     return op.operands if op.name == "while" else []
 
 
-def _deferred(kernel: Kernel) -> Iterator[Op]:
+def _deferred(kernel: Kernel, users: dict[Value, list[Op | Region]]) -> Iterator[Op]:
     """The loads that a dot can do itself, and the casts between: nothing else uses them, and nothing writes first."""
-    users = users_of(kernel.body)
     for region in kernel.body.regions():
         for end, dot in enumerate(region.ops):
             for operand in dot.operands[:2] if dot.name == "dot" else ():

@@ -182,8 +182,8 @@ def evaluate(tiles: Tiles, form: Polynomial, index: Sequence[Term] = (), kind: s
 
 def _widened(factor: Term, kind: str, signed: bool) -> Term:
     wide = factor.resize(kind, signed)
-    # LLVM's loop passes would work a quotient out again in 128 bits, by a library call. They cannot see through this.
-    return wide.intrinsic("expect", 0) if kind == "i128" else wide
+    # LLVM's loop passes would work a quotient out again in 128 bits, by a library call.
+    return wide.hidden() if kind == "i128" else wide
 
 
 def _bits_for(bound: Polynomial) -> int:
