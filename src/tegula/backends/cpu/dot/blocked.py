@@ -5,11 +5,13 @@ the first cache while all of B streams past them from the second.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tegula.backends.cpu.code import Function, Term, Variable
+from tegula.backends.cpu.dot.instructions import SIGN_BITS
 from tegula.backends.cpu.dot.prefetching import Prefetcher, ceiling
 from tegula.backends.cpu.dot.products import (
     DotArguments,
@@ -24,7 +26,7 @@ from tegula.backends.cpu.dot.products import (
 )
 from tegula.backends.cpu.dot.sums import Sums, rows_in_registers
 from tegula.backends.cpu.elements.memory import load_run
-from tegula.backends.cpu.loops.sweeps import rounded_up
+from tegula.backends.cpu.loops.sweeps import leading_lanes, rounded_up
 
 _CHUNKS = (16, 32, 64)  # steps along K between prefetches
 _MOST_LINES = 4  # that are prefetched at once. More would stall the loads behind them
@@ -32,13 +34,13 @@ _WAYS = 8
 _MANY_COLUMNS = 256
 _MINOR_SHARE = 8
 _ROWS_AHEAD = 32
-_SIGN_BITS = 0x80808080
 
 
 class _Block(NamedTuple):
     sums: Sums
     lines: Sequence[Term]  # of A
     panel: Term
+    width: Term  # the columns that are needed, from its first on
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class BlockedProduct(PanelProduct):
         return covering(extent.m, 1, self.m), self._read_of_k(extent)
 
     def read_of_b(self, extent: NeededSides) -> Sequence[Term]:
-        return self._read_of_k(extent), covering(extent.n, self.panel, self.n)
+        return self._read_of_k(extent), covering(extent.n, self.lanes, self.n)
 
     def _read_of_k(self, extent: NeededSides) -> Term:
         return rounded_up(extent.k, self.instruction.depth) if self.instruction.depth > 1 else extent.k
@@ -96,13 +98,14 @@ class BlockedProduct(PanelProduct):
                 later = self._line(given, top + _ROWS_AHEAD, is_inside=False) if isinstance(given.a, Tables) else None
                 starts = self._starts_of_sums(lines, given.extent)
                 for left, columns in blocks(across, given.extent.n):
-                    block = _Block(Sums(self, starts, columns), lines, self.panel_from(given.b, left))
-                    width = None if given.extent.n.number else given.extent.n - left
+                    panel = self.panel_from(given.b, left)
+                    block = _Block(Sums(self, starts, columns), lines, panel, given.extent.n - left)
                     words = self.needed_words(given.extent, 1)
                     if span in main:
-                        self._in_chunks(given, block, width, later, chunk, prefetcher)
+                        self._in_chunks(given, block, later, chunk, prefetcher)
                     else:
-                        self._plain(given, block, top.like(0), words, len(block.sums.starts))
+                        with self._unless_narrow(given, block, top.like(0), words):
+                            self._plain(given, block, top.like(0), words, len(block.sums.starts))
                     self._finish(given, block.sums, top, left, span in main)
 
     def _finish(self, given: DotArguments, sums: Sums, top: Term, left: Term, is_main: bool) -> None:
@@ -140,33 +143,26 @@ class BlockedProduct(PanelProduct):
         zero = code.constant(0, self.kind)
         if not self.instruction.unsigned_b:
             return [zero] * len(lines)
-        offsets = code.constant(_SIGN_BITS, "i32").spread(self.lanes)
+        offsets = code.constant(SIGN_BITS, "i32").spread(self.lanes)
         excesses = [Variable(zero.spread(self.lanes)) for _ in lines]
         needed = self.needed_words(extent, 1)
         with code.loop(0, rounded_up(needed, self.lanes), self.lanes) as word:
-            inside = code.vector(range(self.lanes), "i32") < (needed - word).resize("i32")
+            inside = leading_lanes(needed - word, self.lanes)
             for line, excess in zip(lines, excesses, strict=True):
                 words = load_run(line.at(word, "i32"), inside, zero, self.lanes)
                 excess.set(self.instruction.multiply_add(excess.get(), words, offsets))
         return [-excess.get().sum() for excess in excesses]
 
     def _in_chunks(
-        self, given: DotArguments, block: _Block, width: Term | None, later: Term | None, chunk: int,
-        prefetcher: Prefetcher,
-    ) -> None:  # fmt: skip
-        """`width` is how many columns are needed from the block's first on, if those may be fewer than it has."""
+        self, given: DotArguments, block: _Block, later: Term | None, chunk: int, prefetcher: Prefetcher
+    ) -> None:
         code = block.panel.code
         words = self.needed_words(given.extent, 1)
         vectors = len(block.sums.starts)
         with code.loop(0, rounded_up(words, chunk), chunk) as start:
             prefetcher.step()
             stop = start + chunk if words.number else (start + chunk).at_most(words)
-            with code.scope() as done:
-                for count in range(1, vectors) if width else ():
-                    with code.when(width <= count * self.lanes):
-                        first = self._in_pairs(given, block, start, stop) if count == 1 else start
-                        self._plain(given, block, first, stop, count)
-                        code.leave(done)
+            with self._unless_narrow(given, block, start, stop):
                 whole = stop if words.number else stop & -self.together
                 with code.loop(start, whole, self.together) as first:
                     if later:
@@ -175,6 +171,18 @@ class BlockedProduct(PanelProduct):
                         self._add_products(given, block, first, step, vectors)
                 if words.number is None and self.together > 1:
                     self._plain(given, block, whole, stop, vectors)
+
+    @contextmanager
+    def _unless_narrow(self, given: DotArguments, block: _Block, start: Term, stop: Term) -> Iterator[None]:
+        """A block at the edge takes those steps here, with only the vectors that it needs."""
+        code = start.code
+        with code.scope() as done:
+            for count in range(1, len(block.sums.starts)) if given.extent.n.number is None else ():
+                with code.when(block.width <= count * self.lanes):
+                    first = self._in_pairs(given, block, start, stop) if count == 1 else start
+                    self._plain(given, block, first, stop, count)
+                    code.leave(done)
+            yield
 
     def _in_pairs(self, given: DotArguments, block: _Block, start: Term, stop: Term) -> Term:
         """For a single vector, whose few sums would each wait for their last product. It gives where it has stopped."""

@@ -18,8 +18,7 @@ from tegula.backends.cpu.loops.windows import NestWindow, holds, is_evaluable, l
 from tegula.ir.nodes import Kernel, Op, Region, Value
 from tegula.ir.ops import OPS, effects_of
 
-_SHORT_SIDE = 16  # along N or K, where the tests would cost more than they could save
-_SHORT_STORE = 8
+_SHORT_STORE = 8  # of a nest, where the tests would cost more than they could save
 _DEEPEST = 8  # of the scalar ops that are computed early for a bound
 
 
@@ -51,8 +50,7 @@ class Extents:
         def needed(axis: int) -> Term:
             if not stores:
                 return code.constant(dot.result.shape[axis])
-            short = 0 if axis == -2 else _SHORT_SIDE
-            reaches = [self._reach(store, len(store.operands[0].shape) + axis, short) for store in stores]
+            reaches = [self._reach(store, len(store.operands[0].shape) + axis) for store in stores]
             return _greatest(reaches, dot.result.shape[axis])
 
         depths = [self._nonzero(a, a.sides[1]), self._nonzero(b, b.sides[0])]
@@ -73,9 +71,18 @@ class Extents:
         sides = enumerate(step.shape) if stores else ()
         return [_greatest([self._reach(store, axis, _SHORT_STORE) for store in stores], side) for axis, side in sides]
 
+    def of_load(self, factor: Multiplicand) -> dict[int, Term]:
+        """For each of the factor's sides, from where on its load is masked off."""
+        reaches = {axis: self._tiles.code.constant(factor.value.shape[axis]) for axis in factor.sides}
+        if factor.load:
+            reaches |= {
+                axis: self._reach(factor.load, factor.axes.index(axis)) for axis in reaches if axis in factor.axes
+            }
+        return reaches
+
     def _nonzero(self, factor: Multiplicand, axis: int) -> Term:
-        if factor.load and factor.load.operands[2].constant == 0 and axis in factor.axes:
-            return self._reach(factor.load, factor.axes.index(axis))
+        if factor.load and factor.load.operands[2].constant == 0:
+            return factor.reaches[axis]
         return self._tiles.code.constant(factor.value.shape[axis])
 
     def _stores(self, result: Value) -> list[Op]:
@@ -108,7 +115,7 @@ class Extents:
             return [user.result] if is_view(user) and user.result.shape[-2:] == value.shape[-2:] else []
         return [user.result] if OPS[user.name].elementwise else []
 
-    def _reach(self, access: Op, axis: int, short: int = _SHORT_SIDE) -> Term:
+    def _reach(self, access: Op, axis: int, short: int = 1) -> Term:
         """From where on along the axis the access is masked off, as far as its bounds show. A short side is whole."""
         tiles = self._tiles
         shape = access.operands[0].shape

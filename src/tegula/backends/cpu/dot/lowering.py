@@ -74,6 +74,8 @@ def dot(tiles: Tiles, op: Op, result: ScratchArray, trip: Trip, extents: Extents
         product = replace(product, m=height)
     if product.instruction.feature:
         code.module.features.add(product.instruction.feature)
+    a.reaches = extents.of_load(a)
+    b.reaches = extents.of_load(b)
     extent = extents.of(op, a, b)
     outlet = None
     if epilogue and isinstance(product, BlockedProduct):

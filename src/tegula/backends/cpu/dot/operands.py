@@ -43,6 +43,7 @@ class Multiplicand:
         self._find_source()
         self.window = self.load and NestWindow(tiles, self.load, self.sides, self.axes)
         self.lies_by_columns = self._is_consecutive(self.across) and not self._is_consecutive(self.along)
+        self.reaches: dict[int, Term] = {}  # for each of the sides, from where on a load is masked off
         self.treatment = ""  # for the explanation
         self._temporaries: list[ScratchArray] = []
 
@@ -78,10 +79,15 @@ class Multiplicand:
         """Whether runs of that element can be read where they are, at least when the access is plain."""
         if self.is_cast or element != self.value.element:
             return False
-        if not self.window:
-            return self._is_consecutive(self.along)
+        return self._is_strided if self.window else self._is_consecutive(self.along)
+
+    @property
+    def _is_strided(self) -> bool:
+        """Whether a test can show the load to be plain."""
+        if not self.window or self.window.bounds is None:
+            return False
         stride = self.window.stride(self.along)
-        return self.window.bounds is not None and stride is not None and stride.constant in (1, None)
+        return stride is not None and stride.constant in (1, None)
 
     def take(self, size: int) -> ScratchArray:
         """Scratch memory, until `release`."""
@@ -106,7 +112,22 @@ class Multiplicand:
 
         windows = [NestWindow(tiles, self.load, [self.along], self.axes)] if self.load else []
         lanes = min(lanes, power_of_two_within(self.shape[self.along]))
-        Sweep(tiles, self.shape, self.along, lanes, windows, read).run(body, corner)
+        sweep = Sweep(tiles, self.shape, self.along, lanes, windows, read)
+        if not (sweep.runs and self._is_strided and any(reach.number is None for reach in self.reaches.values())):
+            sweep.run(body, corner)
+            return
+        box = {axis: (self.reaches[axis] - corner[axis]).at_least(0).at_most(self.shape[axis]) for axis in self.sides}
+        is_box = self._is_plain(corner, list(box.values()))
+        tiles.code.branch(is_box, lambda: sweep.run_box(body, corner, box), lambda: sweep.run(body, corner))
+
+    def _is_plain(self, corner: Sequence[Term], sides: Sequence[Term]) -> Term:
+        """Whether so many rows and columns, or else all of the part, are unmasked and lie in runs."""
+        window = self.window
+        assert window
+        unit = window.stride(self.along)
+        assert unit is not None
+        bounds = [*(window.bounds or ()), *window.wraps, unit - 1, -unit + 1]
+        return holds(self.tiles, bounds, corner, (*self.shape[:-2], *sides) if sides else self.shape, self.sides)
 
     def copy(
         self, corner: Sequence[Term], element: Scalar, wanted: Term | None = None, read: Sequence[Term] = ()
@@ -136,11 +157,9 @@ class Multiplicand:
             offset = sum((at * self._stored_stride(axis) for axis, at in enumerate(corner)), tiles.code.constant(0))
             first = tiles.pointer(tiles.buffers[self.source]).at(offset * element.size)
             return Rows(first, offset.like(self._stored_stride(self.across) * element.size))
-        unit = window.stride(self.along)
         step = window.stride(self.across)
-        assert unit is not None and step is not None
-        bounds = [*(window.bounds or ()), *window.wraps, unit - 1, -unit + 1]
-        plain = holds(tiles, bounds, corner, (*self.shape[:-2], *read) if read else self.shape, self.sides)
+        assert step is not None
+        plain = self._is_plain(corner, read)
         stride = evaluate(tiles, step) * element.size
         if apart:
             plain &= (stride % CACHE_WAY).differs(0)

@@ -8,6 +8,7 @@ from tegula.backends.cpu.dot.epilogues import Epilogue, Input
 from tegula.backends.cpu.elements.arithmetic import elementwise
 from tegula.backends.cpu.elements.conversions import constant, from_stored, kind_of, stored_kind, to_stored
 from tegula.backends.cpu.elements.memory import store_run
+from tegula.backends.cpu.loops.sweeps import leading_lanes
 from tegula.backends.cpu.loops.tiles import Tiles
 from tegula.backends.cpu.loops.windows import NestWindow, evaluate, holds
 
@@ -80,7 +81,7 @@ class Outlet:
         with code.loop(0, whole, lanes) as column:
             put_column(column, code.constant(1, "i1"))
         with code.when(whole < columns):
-            put_column(whole, code.vector(range(lanes), "i32") < (columns - whole).resize("i32"))
+            put_column(whole, leading_lanes(columns - whole, lanes))
 
 
 def outlet_for(tiles: Tiles, epilogue: Epilogue, is_last: Term, rows: Term, columns: Term) -> Outlet | None:

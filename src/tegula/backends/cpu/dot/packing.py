@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 
 from tegula.backends.cpu.code import Term, joined
-from tegula.backends.cpu.dot.instructions import Instruction
+from tegula.backends.cpu.dot.instructions import SIGN_BITS, Instruction
 from tegula.backends.cpu.dot.operands import Layout, Multiplicand
 from tegula.backends.cpu.dot.products import NeededSides, PanelProduct, Product, Rows, covering
 from tegula.backends.cpu.elements.conversions import cast, kind_of
@@ -72,17 +72,11 @@ def as_panels(b: Multiplicand, corner: Sequence[Term], product: PanelProduct, ex
         _interleave(b, corner, read, instruction, panels, product.packed, lanes)
     else:
         b.fill(buffer, corner, instruction.factor, product.packed, lanes, read)
-    if instruction.unsigned_b:
-        _add_128(panels, product.packed_bytes)
+    packed = Rows(panels, corner[0].like(product.panel * product.size))
+    for pointer in product.packed_vectors(packed, extent) if instruction.unsigned_b else ():
+        pointer.code.store(pointer.code.load(pointer, "i32", product.lanes) ^ SIGN_BITS, pointer)  # which adds 128
     b.treatment = "transposed in registers into panels" if b.is_read_by_columns else "packed into panels"
-    return Rows(panels, corner[0].like(product.panel * product.size))
-
-
-def _add_128(first: Term, size: int) -> None:
-    code = first.code
-    lanes = code.machine.vector_bytes
-    with code.loop(0, size, lanes) as offset:
-        code.store(code.load(first.at(offset), "i8", lanes) ^ 0x80, first.at(offset))
+    return packed
 
 
 def _interleave(
@@ -95,13 +89,19 @@ def _interleave(
     depth = instruction.depth
     runs = factor.runs(corner, stored, read)
     sides = dict(zip(factor.sides, read or map(code.constant, factor.shape[-2:]), strict=True))
-    order = [step * lanes + lane for lane in range(lanes) for step in range(depth)]
+    length = sides[factor.along]
     with code.loop(0, sides[factor.across] // depth) as word:
         starts = [runs.at(word * depth + step) for step in range(depth)]
-        with code.loop(0, sides[factor.along], lanes) as place:
-            parts = [code.load(start.at(place * stored.size), kind_of(stored), lanes) for start in starts]
-            words = cast(joined(parts).shuffle(order), stored, instruction.factor)
-            code.store(words, result.at(layout(word, place), instruction.word))
+        whole = length & -lanes if length.number is None else length
+        spans = [(length.like(0), whole, lanes)]
+        if whole is not length and lanes > code.machine.lanes:
+            spans.append((whole, length, code.machine.lanes))
+        for first, stop, count in spans:
+            order = [step * count + lane for lane in range(count) for step in range(depth)]
+            with code.loop(first, stop, count) as place:
+                parts = [code.load(start.at(place * stored.size), kind_of(stored), count) for start in starts]
+                words = cast(joined(parts).shuffle(order), stored, instruction.factor)
+                code.store(words, result.at(layout(word, place), instruction.word))
 
 
 def _transpose(

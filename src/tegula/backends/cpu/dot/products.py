@@ -170,6 +170,14 @@ class PanelProduct(Product):
         """The panel that starts with that column."""
         return b.first.at(column // self.panel * self.panel_stride, self.kind)
 
+    def packed_vectors(self, b: Rows, extent: NeededSides) -> Iterator[Term]:
+        """Gives the address of each vector of B that is needed, from inside the loops over them."""
+        code = b.first.code
+        with code.loop(0, rounded_up(extent.n, self.lanes), self.lanes) as column:
+            first = b.first.at(self.packed(column.like(0), column), self.kind)
+            with code.loop(0, self.needed_words(extent, 1)) as word:
+                yield first.at(word * self.panel, self.kind)
+
     def packed(self, row: Term, column: Term) -> Term:
         """Where a word of B lies."""
         return column // self.panel * self.panel_stride + row * self.panel + column % self.panel

@@ -15,13 +15,11 @@ from tegula.backends.cpu.dot.products import (
     PanelProduct,
     Product,
     Rows,
-    blocks,
     covering,
-    spans,
 )
 from tegula.backends.cpu.elements.conversions import widen
 from tegula.backends.cpu.elements.memory import load_run
-from tegula.backends.cpu.loops.sweeps import rounded_up
+from tegula.backends.cpu.loops.sweeps import leading_lanes, rounded_up
 from tegula.ir.types import BF16
 
 _GREATEST_KEY = 0xFD  # of a subnormal number
@@ -66,11 +64,8 @@ class Repair:
         code = b.first.code
         product = self.product
         search = _Search(code, product.lanes)
-        for left, columns in blocks(spans(product.n, product.panel), extent.n):
-            panel = product.panel_from(b, left)
-            with code.loop(0, product.needed_words(extent, 1)) as word:
-                for column in range(0, columns, product.lanes):
-                    search.include(code.load(panel.at(word * product.panel + column, "i32"), "i32", product.lanes))
+        for pointer in product.packed_vectors(b, extent):
+            search.include(code.load(pointer, "i32", product.lanes))
         return search.found()
 
     def _search_rows(self, given: DotArguments) -> Term:
@@ -79,7 +74,7 @@ class Repair:
         search = _Search(code, lanes)
         words = self.product.needed_words(given.extent, 1)
         whole = words & -lanes
-        is_left = code.vector(range(lanes), "i32") < (words - whole).resize("i32")
+        is_left = leading_lanes(words - whole, lanes)
         with code.loop(0, self._rows(given)) as row:
             line = given.a.at(row)
             with code.loop(0, whole, lanes) as word:

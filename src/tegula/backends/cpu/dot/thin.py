@@ -22,7 +22,7 @@ from tegula.backends.cpu.dot.products import (
 from tegula.backends.cpu.dot.sums import Sums, rows_in_registers
 from tegula.backends.cpu.elements.conversions import cast, kind_of
 from tegula.backends.cpu.elements.memory import load_run
-from tegula.backends.cpu.loops.sweeps import rounded_up
+from tegula.backends.cpu.loops.sweeps import leading_lanes, rounded_up
 from tegula.backends.cpu.machine import CACHE_LINE
 from tegula.ir.types import Scalar
 
@@ -49,8 +49,7 @@ class ThinProduct(Product):
         if count is None:
             vector = code.load(pointer, kind, self.lanes)
         else:
-            inside = code.vector(range(self.lanes), "i32") < count.resize("i32")
-            vector = load_run(pointer, inside, code.constant(0, kind), self.lanes)
+            vector = load_run(pointer, leading_lanes(count, self.lanes), code.constant(0, kind), self.lanes)
         return cast(vector, self.stored, self.instruction.total)
 
     def _following(self, given: DotArguments, start: Term, total: Term) -> Rows | None:

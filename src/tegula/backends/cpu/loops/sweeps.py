@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 
 from tegula.backends.cpu.code import Global, Term
 from tegula.backends.cpu.loops.scratch import ScratchArray
-from tegula.backends.cpu.loops.tiles import Coordinate, Point, Tiles
+from tegula.backends.cpu.loops.tiles import Coordinate, Index, Point, Tiles
 from tegula.backends.cpu.loops.windows import NestWindow, leading
 from tegula.ir.nodes import Op, Value
 from tegula.ir.types import Shape
@@ -43,6 +43,11 @@ def rounded_up(number: Term, step: int) -> Term:
     if number.number is not None:
         return number.like(number.number + -number.number % step)
     return (number + (step - 1)) // step * step
+
+
+def leading_lanes(count: Term, lanes: int) -> Term:
+    """A mask of the first lanes."""
+    return count.code.vector(range(lanes), "i32") < count.resize("i32")
 
 
 class Sweep:
@@ -123,13 +128,12 @@ class Sweep:
             point.runs = {op: start.at(column * op.operands[0].scalar.size) for op, start in starts.items()}
             point.unmasked = {window.op for window in hiding}
             for window, mask in shown.items():
-                own = tuple(point.index[axis] if axis >= 0 else tiles.zero for axis in window.axes)
-                point.known[window.op.operands[1], own] = mask
+                point.known[window.op.operands[1], self._own_index(window, point)] = mask
             body(point)
         if split.number is None or split.number < side:
             lanes = self.edge_lanes
             with code.loop(split, rounded_up(needed, lanes), lanes) as column:
-                inside = code.vector(range(lanes), "i32") < (side - column).resize("i32")
+                inside = leading_lanes(side - column, lanes)
                 body(self._point(row, column, lanes, inside if side % lanes else tiles.true))
 
     def _is_shown(self, window: NestWindow, row: Sequence[Term]) -> Term:
@@ -146,6 +150,40 @@ class Sweep:
     def run(self, body: Callable[[Point], None], corner: Sequence[Term] = ()) -> None:
         with self.rows(corner) as row:
             self.across(row, body)
+
+    def run_box(self, body: Callable[[Point], None], corner: Sequence[Term], box: dict[int, Term]) -> None:
+        """For a single access that is plain for so many elements along some axes, and masked off beyond them.
+
+        Its mask is then one comparison, where the kernel's own may take dozens of instructions.
+        """
+        tiles = self.tiles
+        code = tiles.code
+        (window,) = self.runs
+        size = window.op.operands[0].scalar.size
+        side = self.shape[self.axis]
+        needed = self.needed[self.axis]
+        with self.rows(corner) as row:
+            start = window.pointer(row)
+            length = box[self.axis].at_most(needed)
+            for axis in box.keys() - {self.axis}:
+                length = (row[axis] - corner[axis] < box[axis]).select(length, 0)
+
+            def visit(column: Term, lanes: int, mask: Term, live: Term) -> None:
+                point = self._point(row, column, lanes, live)
+                point.runs = {window.op: start.at(column * size)}
+                point.known[window.op.operands[1], self._own_index(window, point)] = mask
+                body(point)
+
+            whole = length & -self.lanes
+            with code.loop(0, whole, self.lanes) as column:
+                visit(column, self.lanes, tiles.true, tiles.true)
+            lanes = min(self.lanes, max(code.machine.vector_bytes // size, code.machine.lanes))
+            with code.loop(whole, rounded_up(needed, lanes), lanes) as column:
+                live = leading_lanes(side - column, lanes) if side % lanes else tiles.true
+                visit(column, lanes, leading_lanes(length - column, lanes), live)
+
+    def _own_index(self, window: NestWindow, point: Point) -> Index:
+        return tuple(point.index[axis] if axis >= 0 else self.tiles.zero for axis in window.axes)
 
     def describe(self, window: NestWindow) -> str:
         """How an access is done, for the explanation."""
