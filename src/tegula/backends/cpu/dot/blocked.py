@@ -5,8 +5,7 @@ the first cache while all of B streams past them from the second.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,6 +26,7 @@ from tegula.backends.cpu.dot.products import (
 from tegula.backends.cpu.dot.sums import Sums, rows_in_registers
 from tegula.backends.cpu.elements.memory import load_run
 from tegula.backends.cpu.loops.sweeps import leading_lanes, rounded_up
+from tegula.backends.cpu.machine import CACHE_LINE
 
 _CHUNKS = (16, 32, 64)  # steps along K between prefetches
 _MOST_LINES = 4  # that are prefetched at once. More would stall the loads behind them
@@ -62,8 +62,8 @@ class BlockedProduct(PanelProduct):
 
     @property
     def together(self) -> int:
-        """Steps along K that are unrolled."""
-        return math.gcd(self.words, self.machine.unroll)
+        """Steps along K that are unrolled. With 32 registers, one step has enough work to hide the loop's own."""
+        return math.gcd(self.words, self.machine.unroll) if self.machine.registers < 32 else 1
 
     @property
     def crowds_the_cache(self) -> bool:
@@ -94,18 +94,20 @@ class BlockedProduct(PanelProduct):
         for span in down:
             for top, rows in blocks([span], given.extent.m):
                 lines = [self._line(given, top + row) for row in range(rows)]
-                # Neither the processor nor the caller can tell where the rows of a table lead.
-                later = self._line(given, top + _ROWS_AHEAD, is_inside=False) if isinstance(given.a, Tables) else None
                 starts = self._starts_of_sums(lines, given.extent)
                 for left, columns in blocks(across, given.extent.n):
                     panel = self.panel_from(given.b, left)
                     block = _Block(Sums(self, starts, columns), lines, panel, given.extent.n - left)
                     words = self.needed_words(given.extent, 1)
                     if span in main:
-                        self._in_chunks(given, block, later, chunk, prefetcher)
+                        with code.loop(0, rounded_up(words, chunk), chunk) as start:
+                            prefetcher.step()
+                            stop = start + chunk if words.number else (start + chunk).at_most(words)
+                            if isinstance(given.a, Tables):
+                                self._prefetch_rows(given, top + _ROWS_AHEAD, start, stop)
+                            self._multiply(given, block, start, stop, self.together)
                     else:
-                        with self._unless_narrow(given, block, top.like(0), words):
-                            self._plain(given, block, top.like(0), words, len(block.sums.starts))
+                        self._multiply(given, block, top.like(0), words, 1)
                     self._finish(given, block.sums, top, left, span in main)
 
     def _finish(self, given: DotArguments, sums: Sums, top: Term, left: Term, is_main: bool) -> None:
@@ -153,56 +155,48 @@ class BlockedProduct(PanelProduct):
                 excess.set(self.instruction.multiply_add(excess.get(), words, offsets))
         return [-excess.get().sum() for excess in excesses]
 
-    def _in_chunks(
-        self, given: DotArguments, block: _Block, later: Term | None, chunk: int, prefetcher: Prefetcher
-    ) -> None:
-        code = block.panel.code
-        words = self.needed_words(given.extent, 1)
+    def _prefetch_rows(self, given: DotArguments, top: Term, start: Term, stop: Term) -> None:
+        """Neither the processor nor the caller can tell where the rows of a table lead."""
+        code = top.code
+        lines = [self._line(given, top + row, is_inside=False) for row in range(self.rows)]
+        step = CACHE_LINE // self.size
+        with code.loop(start, rounded_up(stop, step), step) as word:
+            for pointer in given.a.words(lines, word.hidden(), 0, self.instruction.word):
+                code.prefetch(pointer)
+
+    def _multiply(self, given: DotArguments, block: _Block, start: Term, stop: Term, together: int) -> None:
+        """Takes those steps along K. A block at the edge has loops of its own, with only the vectors that it needs."""
+        code = start.code
         vectors = len(block.sums.starts)
-        with code.loop(0, rounded_up(words, chunk), chunk) as start:
-            prefetcher.step()
-            stop = start + chunk if words.number else (start + chunk).at_most(words)
-            with self._unless_narrow(given, block, start, stop):
-                whole = stop if words.number else stop & -self.together
-                with code.loop(start, whole, self.together) as first:
-                    if later:
-                        code.prefetch(given.a.words([later], first.hidden(), 0, self.instruction.word)[0])
-                    for step in range(self.together):
-                        self._add_products(given, block, first, step, vectors)
-                if words.number is None and self.together > 1:
-                    self._plain(given, block, whole, stop, vectors)
-
-    @contextmanager
-    def _unless_narrow(self, given: DotArguments, block: _Block, start: Term, stop: Term) -> Iterator[None]:
-        """A block at the edge takes those steps here, with only the vectors that it needs."""
-        code = start.code
         with code.scope() as done:
-            for count in range(1, len(block.sums.starts)) if given.extent.n.number is None else ():
+            for count in range(1, vectors) if given.extent.n.number is None else ():
                 with code.when(block.width <= count * self.lanes):
-                    first = self._in_pairs(given, block, start, stop) if count == 1 else start
-                    self._plain(given, block, first, stop, count)
+                    self._steps(given, block, start, stop, count, 1)
                     code.leave(done)
-            yield
+            self._steps(given, block, start, stop, vectors, together)
 
-    def _in_pairs(self, given: DotArguments, block: _Block, start: Term, stop: Term) -> Term:
-        """For a single vector, whose few sums would each wait for their last product. It gives where it has stopped."""
+    def _steps(self, given: DotArguments, block: _Block, start: Term, stop: Term, vectors: int, together: int) -> None:
         code = start.code
-        odd = block._replace(sums=Sums(self, [code.constant(0, self.kind)] * len(block.lines), self.lanes))
-        end = stop - (stop - start) % 2
-        with code.loop(start, end, 2) as first:
-            self._add_products(given, block, first, 0, 1)
-            self._add_products(given, odd, first, 1, 1)
-        for (total, *_), (other,) in zip(block.sums.rows, odd.sums.rows, strict=True):
-            total.set(total.get() + other.get())
-        return end
-
-    def _plain(self, given: DotArguments, block: _Block, start: Term, stop: Term, vectors: int) -> None:
-        with start.code.loop(start, stop) as word:
-            self._add_products(given, block, word, 0, vectors)
+        turns = [block] * together
+        if vectors == 1:  # so few sums would each wait for their last product, so every other step has its own
+            zeros = [code.constant(0, self.kind)] * len(block.lines)
+            turns = [block, block._replace(sums=Sums(self, zeros, self.lanes))]
+        is_whole = len(turns) == 1 or (given.extent.k.number is not None and self.words % len(turns) == 0)
+        whole = stop if is_whole else stop - (stop - start) % len(turns)
+        with code.loop(start, whole, len(turns)) as first:
+            for step, turn in enumerate(turns):
+                self._add_products(given, turn, first, step, vectors)
+        if not is_whole:
+            with code.loop(whole, stop) as first:
+                self._add_products(given, block, first, 0, vectors)
+        if vectors == 1:
+            for (total, *_), (other,) in zip(block.sums.rows, turns[1].sums.rows, strict=True):
+                total.set(total.get() + other.get())
 
     def _add_products(self, given: DotArguments, block: _Block, first: Term, step: int, vectors: int) -> None:
         word = self.instruction.word
         first = first.hidden()
         row = block.panel.at(first * self.panel, word).at(step * self.panel, word)
-        b = [row.code.load(row.at(column, word), word, self.lanes) for column in block.sums.starts[:vectors]]
+        # No load moves across a volatile one. LLVM would otherwise load A for several steps at once, and spill it.
+        b = [row.code.load(row.at(at, word), word, self.lanes, volatile=True) for at in block.sums.starts[:vectors]]
         block.sums.add_products(given.a.words(block.lines, first, step, word), b)
