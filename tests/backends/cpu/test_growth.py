@@ -5,6 +5,7 @@ import importlib.util
 import pstats
 
 import numpy as np
+import pytest
 
 import tegula
 import tegula.language as tl
@@ -43,19 +44,20 @@ def test_twice_the_nested_loops_take_about_twice_the_work(tmp_path, monkeypatch)
 
 
 @tegula.jit
-def many_stores(x, out, m, COUNT: tl.constexpr):
-    j = tl.arange(0, 16)
+def many_stores(x, out, m, COUNT: tl.constexpr, WIDTH: tl.constexpr):
+    j = tl.arange(0, WIDTH)
     row = tl.load(x + j)
     for i in tl.static_range(COUNT):
-        tl.store(out + i * 16 + j, row + i, j + i < m)
+        tl.store(out + i * WIDTH + j, row + i, j + i < m)
 
 
-def test_more_stores_do_not_give_llvm_a_function_with_more_branches():
+@pytest.mark.parametrize(("width", "counts"), [(32, (60, 90)), (4, (200, 210))])
+def test_more_stores_do_not_give_llvm_a_function_with_more_branches(width, counts):
     """Its time grows with the square of a function's loops."""
     most_branches = []
-    for count in 60, 90:
-        x, out = np.arange(16, dtype=np.float32), np.zeros((count, 16), np.float32)
-        text = many_stores[(1,)](x, out, 80, count).asm["llvm"]
+    for count in counts:
+        x, out = np.arange(width, dtype=np.float32), np.zeros((count, width), np.float32)
+        text = many_stores[(1,)](x, out, 80, count, width).asm["llvm"]
         sums = np.arange(count)[:, None] + x
         np.testing.assert_array_equal(out, sums * (sums < 80))
         most_branches.append(max(function.count("br i1") for function in text.split("\ndefine ")))

@@ -12,6 +12,6 @@ pool/           the threads that call it
 
 from tegula.backends.cpu.dot.instructions import packed_size, runs_dots_on_amx
 from tegula.backends.cpu.lowering import assembly, lower
-from tegula.backends.cpu.machine import host_identity
+from tegula.backends.cpu.machine import host_identity, machine_for
 
-__all__ = ["assembly", "host_identity", "lower", "packed_size", "runs_dots_on_amx"]
+__all__ = ["assembly", "host_identity", "lower", "machine_for", "packed_size", "runs_dots_on_amx"]

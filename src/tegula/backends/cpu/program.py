@@ -28,6 +28,7 @@ from tegula.ir.nodes import Kernel, Op, Region, Value, users_of
 Slot = ScratchArray | Variable  # where a loop or a branch keeps one of its results
 _POLL = "tegula_poll"
 _MOST_NESTS = 48  # in one function. LLVM's time grows with the square of a function's loops
+_SHARE_OF_A_VECTOR = 0.25  # as which a nest of one vector counts, since it has no loop
 _LIGHT_TRIP = 1024  # the work up to which counting each trip would show
 
 
@@ -38,7 +39,7 @@ class ProgramWriter:
         self.tiles = Tiles(kernel, code, scratch)
         self.extents = Extents(self.tiles, kernel)
         self.messages: list[str] = []
-        self.nests = 0
+        self.nests = 0.0
         self.asserts = any(op.name == "assert" for op in kernel.body.walk())
         self.loop: Op | None = None  # the innermost `for`
         self.started: dict[Value, Term] = {}  # for an accumulator that is not zeroed: whether it holds anything yet
@@ -124,16 +125,20 @@ class ProgramWriter:
 
     def _claim(self, value: Value, home: ScratchArray | None, spare: Sequence[Value]) -> ScratchArray:
         """A buffer for a result. The spare values are those that it may overwrite as it is made."""
-        size = size_of(value.type)
-        held = [(each, self.tiles.buffers.get(each)) for each in spare if size_of(each.type) == size]
+        held = [(each, self.tiles.buffers.get(each)) for each in spare if self._may_share(each, value)]
         free = [buffer for each, buffer in held if buffer and buffer.holder is each]
         if home and (home.holder is None or home in free):
             buffer = home
         else:
-            buffer = next((each for each in free if not each.reserved), None) or self.tiles.arena.take(size)
+            buffer = next((each for each in free if not each.reserved), None) or self.tiles.allocate(value.type)
         buffer.holder = value
         self.tiles.buffers[value] = buffer
         return buffer
+
+    def _may_share(self, one: Value, other: Value) -> bool:
+        if any(self.tiles.scheduler.is_one_vector(each.shape) for each in (one, other)):
+            return one.type == other.type
+        return size_of(one.type) == size_of(other.type)
 
     def _deliver(self, values: Sequence[Value], slots: Sequence[Slot]) -> None:
         """Moves values into slots as if all at once: one that reads a slot about to be written is copied aside."""
@@ -198,7 +203,8 @@ class ProgramWriter:
         self, step: NestStep, outputs: Mapping[Value, ScratchArray], needed: list[Term], streams: Streams
     ) -> None:
         tiles = self.tiles
-        self.nests += 1
+        assert step.shape
+        self.nests += _SHARE_OF_A_VECTOR if tiles.scheduler.is_one_vector(step.shape) else 1
         may_leave = any(inner.name in ("assert", "for") for op in step.ops for inner in op.walk())
         if self.nests <= _MOST_NESTS or may_leave:
             Nest(tiles, step, outputs, self._combine, needed).emit(self._execute, streams)

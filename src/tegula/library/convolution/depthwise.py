@@ -1,11 +1,12 @@
 """Plans the depthwise convolutions, which have one channel in and out of each group, and no dot."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
-from tegula.library.convolution import depthwise_kernels, packing
-from tegula.library.convolution.geometry import Axis, Geometry
-from tegula.library.convolution.walks import AxisWalk, to_features, to_image, walk_of
+from tegula.library.convolution import depthwise_kernels, lines, packing
+from tegula.library.convolution.geometry import Geometry
+from tegula.library.convolution.runs import Run, may_unroll, run_of_features, run_of_image
+from tegula.library.convolution.walks import to_features, to_image, walk_of
 from tegula.library.costs.problems import Choice
 from tegula.library.matmul.planner import add_slices
 from tegula.library.planning.arithmetic import Arithmetic
@@ -15,48 +16,10 @@ from tegula.library.planning.plans import Plan
 from tegula.runtime.arithmetic import cdiv, next_power_of_2
 from tegula.runtime.config import Config
 
-_MOST_TAPS = 13  # that are unrolled
-_MOST_STEP = 4  # of an unrolled stride or dilation
 _BUSY = 4096  # results for each multiprocessor. With fewer, a thread's long share only adds to the wait
 _WORTH_REPACKING = 1 << 23  # multiply-adds, for a GPU's copy of the filter
 _WORTH_TURNING = 1 << 13  # the same for a CPU's copies
 _WIDEST_ON_CPU = 256  # channels of a tile
-
-
-class _Run(NamedTuple):
-    """Neighbouring results along the first spatial axis. By default there is one, and no tap is unrolled."""
-
-    walk: AxisWalk
-    terms: tuple[tuple[tuple[int, int], ...], ...] = (((0, 0),),)  # each result's (pixel, tap) pairs
-    taps: int = 1
-
-    @property
-    def keywords(self) -> dict[str, Any]:
-        pixels = 1 + max(pixel for pairs in self.terms for pixel, _ in pairs)
-        return {"PIXELS": pixels, "TAPS": self.taps, "TERMS": self.terms}
-
-
-def _run_of_features(axis: Axis, length: int) -> _Run:
-    terms = tuple(
-        tuple((i * axis.stride + tap * axis.dilation, tap) for tap in range(axis.taps)) for i in range(length)
-    )
-    runs = cdiv(axis.side, length)
-    reads = Axis(axis.size, runs, (length - 1) * axis.stride + axis.extent, length * axis.stride, axis.padding)
-    return _Run(AxisWalk(reads, Axis(axis.side, runs, length, length), (1, 0, 0)), terms, axis.taps)
-
-
-def _run_of_image(axis: Axis, length: int) -> _Run:
-    """Pixel i reads the features at `(i + padding - tap * dilation) / stride`, where that is whole."""
-    step = cdiv(length, axis.stride)
-    length = step * axis.stride
-    before = (axis.extent - 1 - axis.padding) // axis.stride
-    terms = []
-    for i in range(length):
-        places = [divmod(i + axis.padding - tap * axis.dilation, axis.stride) for tap in range(axis.taps)]
-        terms.append(tuple((place + before, tap) for tap, (place, rest) in enumerate(places) if not rest))
-    runs = cdiv(axis.size, length)
-    reads = Axis(axis.side, runs, (length - 1 + axis.padding) // axis.stride + before + 1, step, before)
-    return _Run(AxisWalk(reads, Axis(axis.size, runs, length, length), (1, 0, 0)), tuple(terms), axis.taps)
 
 
 def _ranked(plan: Plan, geometry: Geometry, image: Operand, role: str, config: Any) -> list[Choice]:
@@ -68,7 +31,7 @@ def _ranked(plan: Plan, geometry: Geometry, image: Operand, role: str, config: A
     channels_last = image.strides[-1] == 1
     # A caller's tile may leave no registers for a run, and a run along the only axis would part neighbouring lanes.
     unrolls = not isinstance(config, Config) and (channels_last or len(geometry.axes) > 1)
-    unrolls = unrolls and axis.taps <= _MOST_TAPS and max(axis.stride, axis.dilation) <= _MOST_STEP
+    unrolls = unrolls and may_unroll(axis)
     longest = (2, 1) if is_small and role != "filter" else (8, 4)
     lengths = [cdiv(side, cdiv(side, most)) if unrolls else 0 for most in longest]
     width = min((64, 32, 16), key=lambda each: cdiv(geometry.groups, each) * (each + 4))
@@ -89,16 +52,16 @@ def _ranked(plan: Plan, geometry: Geometry, image: Operand, role: str, config: A
 
 def _choose(
     plan: Plan, geometry: Geometry, arithmetic: Arithmetic, config: Any, images: list[Operand], role: str
-) -> tuple[_Run, Choice]:
+) -> tuple[Run, Choice]:
     axis = geometry.axes[0]
     is_image = role == "image"
     choice = plan.pick(_ranked(plan, geometry, images[0], role, config), config)
     keywords = dict(choice.keywords)
     keywords.pop("BLOCK_K", None)
     if length := keywords.pop("RUN"):
-        run = _run_of_image(axis, length) if is_image else _run_of_features(axis, length)
+        run = run_of_image(axis, length) if is_image else run_of_features(axis, length)
     else:
-        run = _Run(to_image(axis) if is_image else to_features(axis))
+        run = Run(to_image(axis) if is_image else to_features(axis))
     vector = math.gcd(8, geometry.groups, *(stride for image in images for stride in image.strides[:-1]))
     keywords |= run.keywords | {"VECTOR": vector, "SUM": arithmetic.keywords["SUM"]}
     return run, choice._replace(keywords=keywords)
@@ -136,6 +99,9 @@ def plan_pass(
     if not weights or (source.strides[-1] == 1 and weights.strides[-1] != 1 and copy_pays):
         weights = packing.merged(repacked(plan, _by_taps(w), by_columns=False), 0, -1)
     assert weights
+    if lines.suits(plan, config, geometry, (source, weights, result)):
+        lines.plan_pass(plan, arithmetic, geometry, (source, weights, result), is_image)
+        return
     role = "image" if is_image else "features"
     run, (keywords, _) = _choose(plan, geometry, arithmetic, config, [source, result, weights], role)
     walk = walk_of(geometry.batch, [run.walk, *map(to_image if is_image else to_features, geometry.axes[1:])])
@@ -154,6 +120,11 @@ def plan_filter(
     if plan.on_gpu and (x.strides[-1] == 1) != (y.strides[-1] == 1):
         x, y = (packing.readable_image(plan, each, geometry) for each in (x, y))
     x, y = (packing.with_channels_last(plan, each) if _needs_turning(plan, each, geometry) else each for each in (x, y))
+    result = packing.merged(_by_taps(w), 0, -1)
+    assert result  # a new filter's taps are evenly spaced
+    if lines.suits(plan, config, geometry, (x, y)):
+        lines.plan_filter(plan, arithmetic, geometry, (x, result, y))
+        return
     run, (keywords, slices) = _choose(plan, geometry, arithmetic, config, [x, y], "filter")
     walk = walk_of(geometry.batch, [run.walk, *map(to_features, geometry.axes[1:])])
     programs = cdiv(geometry.groups, keywords["BLOCK_N"]) * math.prod(walk.taps.counts)
@@ -162,8 +133,6 @@ def plan_filter(
         slices = min(cdiv(16 * plan.processors, programs), cdiv(steps, 4))
     slice_steps = cdiv(steps, slices)
     slices = cdiv(steps, slice_steps)
-    result = packing.merged(_by_taps(w), 0, -1)
-    assert result  # a new filter's taps are evenly spaced
     sums = plan.allocate("the partial sums", (slices, *result.shape), arithmetic.sum) if slices > 1 else result
     keywords["RAGGED"] = geometry.axes[0].side % len(run.terms) != 0
     vector = keywords["VECTOR"]

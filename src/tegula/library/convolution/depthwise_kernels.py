@@ -37,13 +37,7 @@ def depthwise_product(
         for each in tl.static_range(TAPS):
             row = number + each * product_of(taps.counts)
             weights += (tl.load(w + row * w_strides[0] * VECTOR, columns < channels).to(SUM),)
-        added = ()
-        for result in tl.static_range(len(TERMS)):
-            total = totals[result]
-            for term in tl.static_range(len(TERMS[result])):
-                total += pixels[TERMS[result][term][0]] * weights[TERMS[result][term][1]]
-            added += (total,)
-        totals = added
+        totals = add_terms(totals, pixels, weights, TERMS)
 
     run = run_at(
         y, y_strides, writes, locate(top, reads.sides, writes, BLOCK_M), phase, columns, channels, len(TERMS), VECTOR
@@ -97,6 +91,17 @@ def depthwise_filter_product(
         row = (tl.program_id(1) * TAPS + tap) * count + number
         total = tl.sum(totals[tap], 0, keep_dims=True)
         tl.store(sums + row * sums_strides[0] + columns * sums_strides[1], total, columns < channels)
+
+
+@jit
+def add_terms(totals, pixels, weights, TERMS: tl.constexpr):
+    added = ()
+    for result in tl.static_range(len(TERMS)):
+        total = totals[result]
+        for term in tl.static_range(len(TERMS[result])):
+            total += pixels[TERMS[result][term][0]] * weights[TERMS[result][term][1]]
+        added += (total,)
+    return added
 
 
 @jit

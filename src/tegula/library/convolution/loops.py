@@ -9,8 +9,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tegula.library.convolution.geometry import Axis, Geometry
+from tegula.library.convolution.geometry import Geometry
 from tegula.library.convolution.padding import offset_of, padded_copy
+from tegula.library.convolution.phases import Phase, phases_of
 from tegula.library.convolution.views import Loop, size_of
 from tegula.library.planning.operands import Operand
 from tegula.library.planning.plans import Plan
@@ -41,39 +42,6 @@ class Contraction(NamedTuple):
         batches, columns, steps, rows = ([each._replace(a=each.b, b=each.a) for each in loops] for loops in self[:4])
         a, b, c = self.starts
         return Contraction(batches, rows, steps, columns, (b, a, c))
-
-
-class Phase(NamedTuple):
-    """Along one axis: results that take the same taps. Result i reads `sources[i] + tap * slope` of the other image."""
-
-    results: range
-    sources: range
-    taps: range
-    slope: int
-
-    @property
-    def reach(self) -> tuple[int, int]:
-        """The least and the greatest place that it reads."""
-        across = (len(self.taps) - 1) * self.slope
-        return self.sources[0] + min(across, 0), self.sources[-1] + max(across, 0)
-
-
-def _phases_of_features(axis: Axis) -> list[Phase]:
-    sources = range(-axis.padding, axis.side * axis.stride - axis.padding, axis.stride)
-    return [Phase(range(axis.side), sources, range(axis.taps), axis.dilation)]
-
-
-def _phases_of_image(axis: Axis) -> list[Phase]:
-    """Pixel i reads the features at `(i + padding - tap * dilation) / stride`, where that is whole."""
-    common = math.gcd(axis.stride, axis.dilation)
-    period = axis.stride // common
-    phases = []
-    for tap in range(min(period, axis.taps)):
-        source, pixel = divmod(tap * axis.dilation - axis.padding, axis.stride)
-        if results := range(pixel, axis.size, axis.stride):
-            sources = range(-source, len(results) - source)
-            phases.append(Phase(results, sources, range(tap, axis.taps, period), -axis.dilation // common))
-    return phases
 
 
 def fits(geometry: Geometry, is_image: bool) -> bool:
@@ -124,7 +92,7 @@ def contractions_of(
     If some pixels are reached by no tap, the first has no steps, and fills the whole result with the bias.
     """
     source, w, result = arrays
-    phases = list(map(_phases_of_image if is_image else _phases_of_features, geometry.axes))
+    phases = [phases_of(axis, is_image) for axis in geometry.axes]
     source, origin = _padded(plan, source, phases)
     products = [_contraction(phase, origin, source, w, result) for phase in itertools.product(*phases)]
     if sum(size_of(each.rows) for each in products) < math.prod(result.shape[:-1]):

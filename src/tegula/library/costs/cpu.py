@@ -60,6 +60,14 @@ def _multiplier(target: str, problem: Problem) -> _Multiplier:
     return _Multiplier(overheads, cpu.packed_size(target, problem.element))
 
 
+def registers_of(target: str) -> tuple[int, int]:
+    """How many vector registers a CPU has, and the bytes of each."""
+    from tegula.backends import cpu
+
+    machine = cpu.machine_for(target)
+    return machine.registers, machine.vector_bytes
+
+
 def _covering(size: int, most: int, least: int = _LEAST_SIDE) -> int:
     return min(max(next_power_of_2(size), least), most)
 

@@ -10,7 +10,7 @@ and vector code, and what is the same in every lane stays scalar:
 from tegula.backends.cpu.code.functions import Function, Module
 from tegula.backends.cpu.code.routines import routine
 from tegula.backends.cpu.code.storage import Field, Global, MemoryCell, StructPointer
-from tegula.backends.cpu.code.terms import BITS, Operand, Term, Variable, joined
+from tegula.backends.cpu.code.terms import BITS, Operand, Term, Variable, joined, type_text
 
 __all__ = [
     "BITS",
@@ -25,4 +25,5 @@ __all__ = [
     "Variable",
     "joined",
     "routine",
+    "type_text",
 ]

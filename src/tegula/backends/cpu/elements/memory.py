@@ -24,11 +24,12 @@ def scatter(pointers: Term, mask: Term, data: Term) -> None:
 def load_run(first: Term, mask: Term, other: Term, lanes: int) -> Term:
     """Consecutive elements from a pointer."""
     code = first.code
-    mask = mask.spread(lanes)
     other = other.spread(lanes)
     if mask.number == 1:
         return code.load(first, other.kind, lanes)
-    if lanes > 1 and BITS[other.kind] >= 8 * code.machine.masked_from:
+    if mask.lanes == 1:
+        return code.choose(mask, lambda: code.load(first, other.kind, lanes), lambda: other, other)
+    if BITS[other.kind] >= 8 * code.machine.masked_from:
         arguments = [first, code.constant(1, "i32"), mask, other]
         masked = partial(code.call, f"llvm.masked.load.{other.suffix}.p0", arguments, other.kind, lanes)
         # Past the end of an array there may be no page, where the instruction takes hundreds of cycles to do nothing.
@@ -41,11 +42,13 @@ def load_run(first: Term, mask: Term, other: Term, lanes: int) -> Term:
 
 def store_run(first: Term, mask: Term, data: Term, lanes: int) -> None:
     code = first.code
-    mask = mask.spread(lanes)
     data = data.spread(lanes)
     if mask.number == 1:
         code.store(data, first)
-    elif lanes > 1 and BITS[data.kind] >= 8 * code.machine.masked_from:
+    elif mask.lanes == 1:
+        with code.when(mask):
+            code.store(data, first)
+    elif BITS[data.kind] >= 8 * code.machine.masked_from:
         # LLVM 22 turns a narrowing store whose mask is one constant lane into a store of the wide type, which overruns.
         mask = mask if data.is_float else mask & first.bits.differs(0)
         with code.when(mask.any()):

@@ -44,6 +44,14 @@ def _window(tiles: Tiles, op: Op, axis: int) -> NestWindow:
     return NestWindow(tiles, op, [axis], None, unwraps_constants, skips_rows=may_read_zeros(tiles, op, axis))
 
 
+def _is_all_or_none(window: NestWindow, axis: int) -> bool:
+    """Whether a row is consecutive and has one mask. A single vector of such an access needs no test of its bounds."""
+    pointer, mask = window.op.operands[:2]
+    spread = mask.made_by("broadcast")
+    is_uniform = mask.constant is not None or (spread is not None and not spread.operands[0].shape)
+    return is_uniform and window.tiles.addresses.stride(pointer, axis) == 1
+
+
 class Nest:
     def __init__(
         self,
@@ -60,9 +68,10 @@ class Nest:
         self.combine = combine
         axis = tiles.scheduler.innermost(step.shape) if step.axis is None else step.axis
         windows = [_window(tiles, op, axis) for op in step.ops if op.name in ("load", "store")]
-        self.sweep = Sweep(
-            tiles, step.shape, axis, int(_branches(step.ops)), windows, needed, may_repeat=bool(needed) and not outputs
-        )
+        is_direct = tiles.scheduler.is_one_vector(step.shape) and all(_is_all_or_none(each, axis) for each in windows)
+        lanes = int(_branches(step.ops))
+        may_repeat = bool(needed) and not outputs
+        self.sweep = Sweep(tiles, step.shape, axis, lanes, () if is_direct else windows, needed, may_repeat)
         if any(op.name == "reduce" for op in step.ops):  # whose totals have a fixed number of lanes
             self.sweep.edge_lanes = self.sweep.lanes
         tiles.notes += [(window.op.location, f"{window.op.name}: {self.sweep.describe(window)}") for window in windows]

@@ -7,6 +7,7 @@ Each op goes as late as it can, into the nest of its first user. A softmax becom
     x = load, max(x)   |   e = exp(x - top), sum(e)   |   store(e / total)
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -52,10 +53,11 @@ def feeding(operand: Value) -> list[Op]:
 
 
 class Scheduler:
-    def __init__(self, kernel: Kernel, addresses: Addresses) -> None:
+    def __init__(self, kernel: Kernel, addresses: Addresses, lanes: int) -> None:
         self.aliasing = Aliasing(kernel)
         self.users = users_of(kernel.body)
         self._addresses = addresses
+        self._lanes = lanes
         self.leaves: dict[Value, tuple[Value, ...]] = {}  # of each lazy tile: the other values that it is made from
         deferred = set(_deferred(kernel, self.users))
         depths: dict[Value, int] = {}
@@ -71,19 +73,36 @@ class Scheduler:
                     self.leaves[op.result] = tuple(dict.fromkeys(self.sources(op.operands)))
         indices = _indices(kernel)
         self.slopes = Slopes(lambda value: value in self.leaves or value in indices)
+        wide_readers = [op for op in kernel.body.walk() if op.name in ("dot", "slice")]
+        values = [value for op in wide_readers for value in (*self.sources(op.operands), op.result)]
+        self._read_past_ends = {value.shape for value in values}
+        self._pitches: dict[Shape, int] = {}
         self._innermost = self._choose_innermost(kernel)
+
+    def is_one_vector(self, shape: Shape) -> bool:
+        """Whether tiles of this shape need no loop, and so can stay in registers from one nest to the next."""
+        size = math.prod(shape)
+        return (
+            size == max(shape, default=0) <= self._lanes and size.bit_count() == 1 and shape not in self._read_past_ends
+        )
 
     def innermost(self, shape: Shape) -> int:
         """The axis along which stored tiles of this shape are consecutive. The others keep their order."""
         return self._innermost.get(shape, _last_axis(shape))
 
     @contextmanager
-    def stored_along(self, shape: Shape, axis: int) -> Iterator[None]:
-        """For code that has transposed all the tiles of this shape that it uses."""
+    def stored_along(self, shape: Shape, axis: int, pitch: int) -> Iterator[None]:
+        """For code that has transposed all the tiles of this shape that it uses, into runs that lie so far apart."""
         before = self.innermost(shape)
         self._innermost[shape] = axis
+        self._pitches[shape] = pitch
         yield
         self._innermost[shape] = before
+        del self._pitches[shape]
+
+    def pitch(self, shape: Shape) -> int:
+        """The elements from one of a stored tile's runs to the next."""
+        return self._pitches.get(shape, shape[self.innermost(shape)])
 
     def _choose_innermost(self, kernel: Kernel) -> dict[Shape, int]:
         """As most accesses of a shape lie in global memory, unless an op needs its tiles in row-major order."""

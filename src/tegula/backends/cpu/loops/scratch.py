@@ -1,8 +1,9 @@
-"""A thread's scratch memory, in which stored tiles lie densely. No tile is ever on the stack."""
+"""A thread's scratch memory, in which stored tiles lie densely. No tile larger than a vector is ever on the stack."""
 
 import math
 from dataclasses import dataclass
 
+from tegula.backends.cpu.code import Term
 from tegula.backends.cpu.machine import CACHE_LINE
 from tegula.ir.nodes import Value
 from tegula.ir.types import Type
@@ -17,6 +18,7 @@ class ScratchArray:
     size: int
     holder: Value | None = None
     reserved: bool = False  # for a result of the loop or branch around it, even while nothing holds it
+    local: Term | None = None  # in place of the offset: a slot on the stack, which LLVM keeps in a register
 
 
 def size_of(type: Type) -> int:
@@ -42,4 +44,5 @@ class Arena:
         return self._taken[-1]
 
     def give_back(self, buffer: ScratchArray) -> None:
-        self._taken.remove(buffer)
+        if not buffer.local:
+            self._taken.remove(buffer)

@@ -48,6 +48,8 @@ class Streams:
         [axis] = window.along
         size = pointer.scalar.size
         is_short = CACHE_LINE // 2 <= pointer.shape[axis] * size <= _SHORT_RUN
+        if tiles.scheduler.is_one_vector(pointer.shape):  # whose prefetch would take longer than its work
+            return None
         if not is_short or op in self._places or math.prod(pointer.shape) > _LONGEST:
             return None
         has_runs = tiles.usable_slope(op, axis) == size or window.stride(axis) == 1

@@ -122,14 +122,22 @@ class Sweep:
         hiding = [window for window in self.runs if window in shown and window.row_masks]
         for window in hiding:
             starts[window.op] = shown[window].select(starts[window.op], _ZEROS(code).pointer)
-        with code.loop(0, split, self.lanes) as first:
-            column = first.at_most(plain - self.lanes) if overlaps else first
+
+        def visit_plain(column: Term) -> None:
             point = self._point(row, column, self.lanes, tiles.true)
             point.runs = {op: start.at(column * op.operands[0].scalar.size) for op, start in starts.items()}
             point.unmasked = {window.op for window in hiding}
             for window, mask in shown.items():
                 point.known[window.op.operands[1], self._own_index(window, point)] = mask
             body(point)
+
+        if side == self.lanes == self.edge_lanes:  # a column that is a constant lets tiles stay in registers
+            zero = code.constant(0)
+            is_plain = tiles.true if plain.number else plain >= side
+            code.branch(is_plain, lambda: visit_plain(zero), lambda: body(self._point(row, zero, side, tiles.true)))
+            return
+        with code.loop(0, split, self.lanes) as first:
+            visit_plain(first.at_most(plain - self.lanes) if overlaps else first)
         if split.number is None or split.number < side:
             lanes = self.edge_lanes
             with code.loop(split, rounded_up(needed, lanes), lanes) as column:

@@ -5,21 +5,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
-from tegula.backends.cpu.code import Function, Term
+from tegula.backends.cpu.code import Function, Term, type_text
 from tegula.backends.cpu.elements import memory
 from tegula.backends.cpu.elements.arithmetic import elementwise
 from tegula.backends.cpu.elements.conversions import constant, from_stored, kind_of, stored_kind, to_stored
 from tegula.backends.cpu.loops.leads import Lead
 from tegula.backends.cpu.loops.schedule import Scheduler
-from tegula.backends.cpu.loops.scratch import Arena, ScratchArray
+from tegula.backends.cpu.loops.scratch import Arena, ScratchArray, size_of
 from tegula.backends.cpu.machine import CACHE_LINE
 from tegula.ir.location import Location
 from tegula.ir.nodes import Kernel, Op, Value
-from tegula.ir.types import Element, Shape
+from tegula.ir.types import Element, Shape, Type
 from tegula.passes.analysis.addresses import Addresses
 from tegula.passes.analysis.forms import source_axes
 
 _SHORT_STEP = 4
+_STREAM_AHEAD = 4096  # bytes
 
 
 class Coordinate(NamedTuple):
@@ -67,7 +68,7 @@ class Tiles:
         self.scratch = scratch
         self.arena = Arena()
         self.addresses = Addresses(kernel)
-        self.scheduler = Scheduler(kernel, self.addresses)
+        self.scheduler = Scheduler(kernel, self.addresses, code.machine.lanes)
         self.fuse = kernel.options.enable_fp_fusion
         self.parameters = kernel.parameters
         self.scalars: dict[Value, Term] = {}
@@ -84,13 +85,20 @@ class Tiles:
         return Point(tuple(map(Coordinate, index)), 1, self.true)
 
     def pointer(self, buffer: ScratchArray) -> Term:
-        return self.scratch.at(buffer.offset)
+        return buffer.local or self.scratch.at(buffer.offset)
+
+    def allocate(self, type: Type) -> ScratchArray:
+        size = size_of(type)
+        if self.scheduler.is_one_vector(type.shape):
+            return ScratchArray(0, size, local=self.code.stack(type_text(stored_kind(type.element), max(type.shape))))
+        return self.arena.take(size)
 
     def position(self, index: Index, shape: Shape) -> Coordinate:
         """An element's place in a stored tile."""
         innermost = self.scheduler.innermost(shape)
         order = sorted(range(len(shape)), key=lambda axis: axis == innermost)
-        strides = {axis: math.prod(shape[inner] for inner in order[place + 1 :]) for place, axis in enumerate(order)}
+        sides = [self.scheduler.pitch(shape) if axis == innermost else side for axis, side in enumerate(shape)]
+        strides = {axis: math.prod(sides[inner] for inner in order[place + 1 :]) for place, axis in enumerate(order)}
         parts = [(each, strides[axis]) for axis, each in enumerate(index)]
         first = sum((each.first * stride for each, stride in parts if each.first.number != 0), self.zero.first)
         return Coordinate(first, sum(each.step * stride for each, stride in parts))
@@ -171,7 +179,7 @@ class Tiles:
         if live.number != 1:  # the memory is this thread's own, so writing back what was there is as good as a mask
             term = live.select(term, self.code.load(pointer, term.kind, point.lanes))
         # LLVM would make a masked store of a choice between a new value and the old one. AMD's are very slow.
-        self.code.store(term, pointer, volatile=True)
+        self.code.store(term, pointer, volatile=not buffer.local)
 
     # Global memory
 
@@ -200,6 +208,9 @@ class Tiles:
         return Run(addresses.lane(0).view("ptr"), follows)
 
     def _prefetch(self, op: Op, point: Point, run: Run) -> None:
+        # Single vectors may come in any order, which hides from the processor that they make up a stream.
+        if self.scheduler.is_one_vector(op.operands[0].shape) and op.attributes.get("eviction") == "evict_first":
+            self.code.prefetch(run.first.at(_STREAM_AHEAD))
         if op in point.ahead:
             for offset in range(0, point.lanes * op.operands[0].scalar.size, CACHE_LINE):
                 self.code.prefetch(run.first.at(point.ahead[op]).at(offset))

@@ -3,16 +3,24 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from tegula.backends.cpu.code import Function, Term
 from tegula.backends.cpu.elements.conversions import stored_kind
 from tegula.backends.cpu.loops.schedule import NestStep
-from tegula.backends.cpu.loops.scratch import ScratchArray, size_of
+from tegula.backends.cpu.loops.scratch import ScratchArray
 from tegula.backends.cpu.loops.sweeps import rounded_up
 from tegula.backends.cpu.loops.tiles import Tiles
 from tegula.ir.nodes import Value
 
 LEAST_SQUARE = 4
+_CROWDING = 128  # elements
+
+
+class _Matrix(NamedTuple):
+    buffer: ScratchArray
+    axis: int  # along which it is consecutive
+    pitch: int
 
 
 def transpose_square(source: Term, source_bytes: Term, result: Term, stride: int, kind: str, side: int) -> None:
@@ -59,20 +67,28 @@ def turned_for(
         return
     inputs = {value: tiles.buffers[value] for value in step.reads if value.shape == shape and value.op not in step.ops}
     results = [value for value in outputs if value.shape == shape]
-    copies = {value: tiles.arena.take(size_of(value.type)) for value in (*inputs, *results)}
+    dense = stored_axis, shape[stored_axis]
+    turned = step.axis, _pitch(shape[step.axis], tiles.code.machine.lanes)
+    elements = shape[stored_axis] * turned[1]
+    copies = {value: tiles.arena.take(elements * value.element.size) for value in (*inputs, *results)}
     steering = _steering(tiles, step)
     for value, buffer in inputs.items():
         # A view reads other places, and the nest may run on past what is needed, where its accesses must stay valid.
         is_whole = not step.reads[value] or value in steering
-        _transpose(tiles, value, buffer, copies[value], stored_axis, step.axis, () if is_whole else needed)
+        _transpose(tiles, value, _Matrix(buffer, *dense), _Matrix(copies[value], *turned), () if is_whole else needed)
         tiles.buffers[value] = copies[value]
-    with tiles.scheduler.stored_along(shape, step.axis):
+    with tiles.scheduler.stored_along(shape, *turned):
         yield {value: copies.get(value, buffer) for value, buffer in outputs.items()}
     tiles.buffers |= inputs
     for value in results:
-        _transpose(tiles, value, copies[value], outputs[value], step.axis, stored_axis, needed)
+        _transpose(tiles, value, _Matrix(copies[value], *turned), _Matrix(outputs[value], *dense), needed)
     for buffer in copies.values():
         tiles.arena.give_back(buffer)
+
+
+def _pitch(side: int, lanes: int) -> int:
+    """A square's rows must not all fall into a few sets of the cache."""
+    return side + lanes if side % _CROWDING == 0 else side
 
 
 def _steering(tiles: Tiles, step: NestStep) -> set[Value]:
@@ -94,18 +110,16 @@ def _is_worth_turning(step: NestStep, stored_axis: int) -> bool:
     return is_matrix and math.gcd(*sides) % LEAST_SQUARE == 0 and all(op.name != "reshape" for op in step.ops)
 
 
-def _transpose(
-    tiles: Tiles, value: Value, source: ScratchArray, result: ScratchArray, source_axis: int, result_axis: int,
-    needed: Sequence[Term],
-) -> None:  # fmt: skip
+def _transpose(tiles: Tiles, value: Value, source: _Matrix, result: _Matrix, needed: Sequence[Term]) -> None:
     code = tiles.code
     kind = stored_kind(value.element)
-    width = value.shape[source_axis]
-    height = value.shape[result_axis]
+    width = value.shape[source.axis]
+    height = value.shape[result.axis]
     side = math.gcd(width, height, code.machine.lanes)
-    row_bytes = code.constant(width * value.element.size)
-    rows = rounded_up(needed[result_axis], side) if needed else height
-    columns = rounded_up(needed[source_axis], side) if needed else width
+    row_bytes = code.constant(source.pitch * value.element.size)
+    rows = rounded_up(needed[result.axis], side) if needed else height
+    columns = rounded_up(needed[source.axis], side) if needed else width
     with code.loop(0, rows, side) as row, code.loop(0, columns, side) as column:
-        first = tiles.pointer(source).at(row * width + column, kind)
-        transpose_square(first, row_bytes, tiles.pointer(result).at(column * height + row, kind), height, kind, side)
+        first = tiles.pointer(source.buffer).at(row * source.pitch + column, kind)
+        corner = tiles.pointer(result.buffer).at(column * result.pitch + row, kind)
+        transpose_square(first, row_bytes, corner, result.pitch, kind, side)
