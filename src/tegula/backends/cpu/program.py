@@ -193,7 +193,9 @@ class ProgramWriter:
     def _dot(self, op: Op, result: ScratchArray) -> None:
         tiles = self.tiles
         epilogue, has_run = self.epilogues.get(op, (None, None))
-        is_last = self.is_last_trip.get(epilogue.maker, tiles.true) if epilogue else tiles.true
+        is_last = tiles.true
+        for loop in epilogue.loops if epilogue else ():
+            is_last &= self.is_last_trip[loop]
         trip = Trip(self.loop, self.started.get(op.operands[2], tiles.true), is_last)
         runs_epilogue = dot(tiles, op, result, trip, self.extents, epilogue)
         if has_run:

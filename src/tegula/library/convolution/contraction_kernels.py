@@ -1,62 +1,93 @@
 # mypy: ignore-errors
+# ruff: noqa: RUF005
 """A CPU's convolutions: products in which a row, a step along K or a batch is an index into several axes at once.
 
 contractions.py says how each pass becomes one. An array comes as a pointer and a `View`.
 """
 
 import tegula.language as tl
-from tegula.library.convolution.kernels import divided
+from tegula.library.convolution.kernels import divided, product_of
+from tegula.library.convolution.line_kernels import share_of
 from tegula.library.matmul.kernels import finish
 from tegula.library.planning.kernels import multiply, own_corner, unravel
 from tegula.runtime.jit import jit
 
 
-@jit(
-    do_not_specialize=["a_view", "b_view", "c_view", "bias_layout", "sizes", "height", "slice_depth", "grid", "groups"]
-)
+@jit(do_not_specialize=["a_view", "b_view", "c_view", "bias_layout", "batch_sizes", "width", "grid"])
 def contraction(
-    a, b, c, bias, a_view, b_view, c_view, bias_layout, sizes, height, slice_depth, grid, groups,
+    a, b, c, bias, tasks, a_view, b_view, c_view, bias_layout, batch_sizes, width, grid, RANKS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SUM: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """c = a b + bias. `sizes` are M, N and K, of which a program takes `height` rows and `slice_depth` of K.
+    """c = a b + bias, with `width` columns. `grid` counts slices of the passes and of the steps, tasks, batches and tiles.
 
-    `grid` counts the slices of K, the tiles down, the batches and the tiles across. c has batches for each slice.
+    A task has where the three arrays start, its first row and its end, and the sizes of the loops of its rows, passes,
+    steps and columns, whose numbers are in RANKS. K is all the steps of every pass. c has batches for each slice.
     """
-    own_slice, down, batch, across = unravel(tl.program_id(0), grid)
-    top = down * height
+    pass_slice, step_slice, number, batch, across = unravel(tl.program_id(0), grid)
+    task = tasks + number * (5 + RANKS[0] + RANKS[1] + RANKS[2] + RANKS[3])
+    (top, bottom), row_sizes, pass_sizes, step_sizes, column_sizes = fields(task + 3, (2,) + RANKS)
     left = across * BLOCK_N
     rows = top + tl.arange(0, BLOCK_M)
     columns = left + tl.arange(0, BLOCK_N)
-    has_row = rows < tl.minimum(top + height, sizes[0])
-    has_column = columns < sizes[1]
-    a += a_view.start + offsets(batch, a_view.batches)
-    a += offsets(rows, a_view.rows)[:, None]
-    b += b_view.start + offsets(batch, b_view.batches)
-    b += offsets(columns, b_view.columns)[None, :]
+    has_row = (rows < bottom)[:, None]
+    has_column = (columns < width)[None, :]
+    a += tl.load(task) + offsets(batch, batch_sizes, a_view.batches)
+    a += offsets(rows, row_sizes, a_view.rows)[:, None]
+    b += tl.load(task + 1) + offsets(batch, batch_sizes, b_view.batches)
+    b += offsets(columns, column_sizes, b_view.columns)[None, :]
+    c += (
+        tl.load(task + 2)
+        + (pass_slice * grid[1] + step_slice) * c_view.passes[0]
+        + offsets(batch, batch_sizes, c_view.batches)
+    )
+    c += offsets(rows, row_sizes, c_view.rows)[:, None]
 
-    first = own_slice * slice_depth
-    end = tl.minimum(first + slice_depth, sizes[2])
+    masks = has_row, has_column
+    strides = a_view.columns, b_view.rows
+    steps = share_of(product_of(step_sizes), step_slice, grid[1], 1)
     total = tl.zeros((BLOCK_M, BLOCK_N), SUM)
-    for start in range(first, end, BLOCK_K):
-        steps = start + tl.arange(0, BLOCK_K)
-        a_tile = tl.load(a + offsets(steps, a_view.columns)[None, :], has_row[:, None] & (steps < end)[None, :])
-        b_tile = tl.load(b + offsets(steps, b_view.rows)[:, None], (steps < end)[:, None] & has_column[None, :])
-        total = multiply(a_tile, b_tile, total, PRECISION)
+    if len(pass_sizes) == 0:
+        total = add_steps(total, a, b, masks, *steps, step_sizes, strides, BLOCK_K, PRECISION)
+    else:
+        for each in range(*share_of(product_of(pass_sizes), pass_slice, grid[0], 1)):
+            factors = a + offsets(each, pass_sizes, a_view.passes), b + offsets(each, pass_sizes, b_view.passes)
+            total = add_steps(total, *factors, masks, *steps, step_sizes, strides, BLOCK_K, PRECISION)
 
-    total = finish(total, c, bias, bias_layout, (batch % groups * sizes[1] + left,), None)
-    c += c_view.start + offsets(own_slice * grid[2] + batch, c_view.batches)
-    c += offsets(rows, c_view.rows)[:, None]
-    tl.store(c + offsets(columns, c_view.columns)[None, :], total, has_row[:, None] & has_column[None, :])
+    total = finish(total, c, bias, bias_layout, (batch % batch_sizes[-1] * width + left,), None)
+    tl.store(c + offsets(columns, column_sizes, c_view.columns)[None, :], total, has_row & has_column)
 
 
 @jit
-def offsets(index, axes):
-    """Where an index lies that counts through these (size, stride) pairs."""
+def add_steps(total, a, b, masks, first, end, sizes, strides, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr):
+    for start in range(first, end, BLOCK_K):
+        steps = start + tl.arange(0, BLOCK_K)
+        a_tile = tl.load(a + offsets(steps, sizes, strides[0])[None, :], masks[0] & (steps < end)[None, :])
+        b_tile = tl.load(b + offsets(steps, sizes, strides[1])[:, None], (steps < end)[:, None] & masks[1])
+        total = multiply(a_tile, b_tile, total, PRECISION)
+    return total
+
+
+@jit
+def fields(record, COUNTS: tl.constexpr):
+    """A tuple of numbers for each count."""
+    groups = ()
+    for group in tl.static_range(len(COUNTS)):
+        numbers = ()
+        for _ in tl.static_range(COUNTS[group]):
+            numbers += (tl.load(record).to(tl.int32),)
+            record += 1
+        groups += (numbers,)
+    return groups
+
+
+@jit
+def offsets(index, sizes, strides):
+    """Where an index lies that counts through loops of these sizes. With one stride, they are evenly spaced."""
     total = 0
-    for axis in tl.static_range(len(axes) - 1, 0, -1):
-        index, position = divided(index, axes[axis][0])
-        total += position * axes[axis][1]
-    return total + index * axes[0][1]
+    for axis in tl.static_range(len(strides) - 1, 0, -1):
+        index, position = divided(index, sizes[axis])
+        total += position * strides[axis]
+    return total + index * strides[0]
 
 
 @jit(do_not_specialize=["axes", "line", "lines", "pitch"])
@@ -81,20 +112,3 @@ def pad(x, copy, axes, line, lines, pitch, ROWS: tl.constexpr, COLUMNS: tl.const
     has_value = columns < tl.minimum(left + COLUMNS, padding + size)
     values = tl.load(x + (columns - padding) * stride, inside & has_value)
     tl.store(copy + columns, values, (rows < lines) & has_value)
-
-
-@jit(do_not_specialize=["plane_axes", "x_axes", "copy_axes", "planes", "area", "pitch", "origin"])
-def pad_planes(
-    x, copy, plane_axes, x_axes, copy_axes, planes, area, pitch, origin, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-):
-    """The same for channels-first images with short lines. Each plane's pixels are scattered over its zeros."""
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = tl.arange(0, COLUMNS)[None, :]
-    x += offsets(rows, plane_axes)
-    copy += rows * pitch
-    for left in range(0, pitch, COLUMNS):
-        tl.store(copy + left + columns, 0, (rows < planes) & (left + columns < pitch))
-    for left in range(0, area, COLUMNS):
-        inside = (rows < planes) & (left + columns < area)
-        values = tl.load(x + offsets(left + columns, x_axes), inside)
-        tl.store(copy + origin + offsets(left + columns, copy_axes), values, inside)

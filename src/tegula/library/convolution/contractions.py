@@ -12,11 +12,15 @@ A CPU's dot reads such a matrix in place, whatever the order of its axes, so no 
 import math
 from typing import Any
 
+import numpy as np
+
+from tegula.ir.types import I64
 from tegula.library.convolution import contraction_kernels as kernels
+from tegula.library.convolution.arrangements import arranged
 from tegula.library.convolution.geometry import Geometry
-from tegula.library.convolution.loops import Contraction, contractions_of
-from tegula.library.convolution.packing import with_channels_last
-from tegula.library.convolution.views import Loop, View, axes_of, merged_axes_of, size_of
+from tegula.library.convolution.loops import Contraction, contraction
+from tegula.library.convolution.phases import Phase
+from tegula.library.convolution.views import View, size_of, strides_of
 from tegula.library.costs import cpu
 from tegula.library.costs.problems import Choice, Problem
 from tegula.library.matmul.planner import add_slices
@@ -25,96 +29,100 @@ from tegula.library.planning.operands import Operand
 from tegula.library.planning.plans import Plan
 from tegula.runtime.arithmetic import cdiv
 
-_SCATTER_COST = 4  # of storing one element, in elements of the filter that could be packed meanwhile
-
 
 def plan_pass(
     plan: Plan, arithmetic: Arithmetic, config: Any, geometry: Geometry, arrays: tuple[Operand, ...], is_image: bool
 ) -> None:
     """The features or the image. `arrays` are the other one, the filter and the result."""
-    _, w, result = arrays
+    source, w, result = arrays
     bias = plan.inputs[2]
-    source, products = contractions_of(plan, geometry, arrays, is_image)
-    if not size_of(products[0].steps):
-        fill = _by_images(products.pop(0))
-        _launch(plan, arithmetic, fill, (source, w, result, bias), _ranked(plan, arithmetic, fill, 1)[0])
-    if not products:
-        return
-    factors = source, w
-    first = products[0]
-    if not (bias or first.b_has_runs) and size_of(first.rows) < size_of(first.columns):
-        # B is gathered an element at a time, so the smaller factor should be B.
-        factors = w, source
-        products = [each.transposed() for each in products]
-    else:
-        products = list(map(_by_images, products))
-    choice = plan.pick(_ranked(plan, arithmetic, products[0], 1), config)
-    for product in products:
-        _launch(plan, arithmetic, product, (*factors, result, bias), choice, merges=len(products) == 1)
+    factors, products = arranged(plan, geometry, "image" if is_image else "features", arrays)
+    reached = sum(math.prod(map(size_of, (each.batches, each.rows, each.columns))) for each in products)
+    if reached < math.prod(result.shape):  # the pixels that no tap reaches get only the bias
+        fill = contraction([Phase(range(side), range(side), range(0), 0) for side in result.shape[1:-1]], 0, *arrays)
+        fills = [fill if result.strides[-1] == 1 else fill.by_images()]
+        _launch(plan, arithmetic, fills, (source, w, result, bias), _ranked(plan, arithmetic, fills, 1)[0])
+    if products:
+        choice = plan.pick(_ranked(plan, arithmetic, products, 1), config)
+        _launch(plan, arithmetic, products, (*factors, result, bias), choice)
 
 
 def plan_filter(
     plan: Plan, arithmetic: Arithmetic, config: Any, geometry: Geometry, arrays: tuple[Operand, ...]
 ) -> None:
-    """The forward pass, with the filter and the features in each other's places."""
-    x, w, y = arrays
-    if y.strides[-1] != 1:
-        y = with_channels_last(plan, y)
-    x, [forward] = contractions_of(plan, geometry, (x, w, y), is_image=False)
-    batches, steps, rows, columns = ([each._replace(b=each.c, c=each.b) for each in loops] for loops in forward[:4])
-    product = Contraction(batches, rows, steps, columns, forward.starts)
-    choice = plan.pick(_ranked(plan, arithmetic, product, None), config)
-    choice = choice._replace(slices=min(choice.slices, cdiv(size_of(steps), choice.keywords["BLOCK_K"])))
-    if choice.slices == 1:
-        _launch(plan, arithmetic, product, (x, y, w, None), choice)
+    w = arrays[1]
+    factors, products = arranged(plan, geometry, "filter", arrays)
+    choice = plan.pick(_ranked(plan, arithmetic, products, None), config)
+    longest = max(products, key=lambda each: each.depth)
+    slices = max(min(choice.slices, cdiv(longest.depth, choice.keywords["BLOCK_K"])), 1)
+    pass_slices = max(min(slices, size_of(longest.passes)), 1)
+    slicing = pass_slices, slices // pass_slices
+    if math.prod(slicing) == 1:
+        _launch(plan, arithmetic, products, (*factors, w, None), choice)
         return
     # A new filter is dense, so the slices' sums lie as it does, one after another.
     size = math.prod(w.shape)
-    sums = plan.allocate("the partial sums", (choice.slices, 1, size), arithmetic.sum)
-    _launch(plan, arithmetic, product, (x, y, sums, None), choice)
+    sums = plan.allocate("the partial sums", (math.prod(slicing), 1, size), arithmetic.sum)
+    _launch(plan, arithmetic, products, (*factors, sums, None), choice, slicing)
     add_slices(plan, sums, w.viewed((1, size), (size, 1)), None, None)
 
 
-def _by_images(product: Contraction) -> Contraction:
-    """Within one image the compiler sees that a result's pixels are consecutive, and stores them as vectors.
-
-    But each image then packs the filter again.
-    """
-    images, *pixels = product.rows
-    if pixels[-1].c == 1 and size_of(product.steps) < _SCATTER_COST * size_of(pixels):
-        return product._replace(batches=[images, *product.batches], rows=pixels)
-    return product
+def _rows_and_batches(products: list[Contraction]) -> tuple[int, int]:
+    """Of the tallest. The other products count as further batches."""
+    heights = [size_of(each.rows) for each in products]
+    return max(heights), size_of(products[0].batches) * round(sum(heights) / max(heights))
 
 
-def _ranked(plan: Plan, arithmetic: Arithmetic, product: Contraction, slices: int | None) -> list[Choice]:
-    batches, m, k, n = map(size_of, product[:4])
+def _ranked(plan: Plan, arithmetic: Arithmetic, products: list[Contraction], slices: int | None) -> list[Choice]:
+    m, batches = _rows_and_batches(products)
+    k = max(each.depth for each in products)
+    n = size_of(products[0].columns)
     problem = Problem([m], [n], k, batches, arithmetic.element, arithmetic.result, gathered=True)
     return cpu.ranked(problem, plan.device, slices)
 
 
+def _tasks(products: list[Contraction], height: int, threads: int) -> np.ndarray:
+    """Each thread starts with a share of consecutive tasks, so those are dealt out like cards, the longest first."""
+    tasks = []
+    for product in products:
+        m = size_of(product.rows)
+        own = min(cdiv(m, 8 * cdiv(m, height)) * 8, height)
+        sizes = [loop.size for loops in product[1:5] for loop in loops]
+        for top in range(0, m, own):
+            bottom = min(top + own, m)
+            tasks.append(((bottom - top) * product.depth, [*product.starts, top, bottom, *sizes]))
+    if len(products) > 1:
+        tasks.sort(key=lambda task: -task[0])
+        tasks = [task for thread in range(threads) for task in tasks[thread::threads]]
+    return np.array([record for _, record in tasks])
+
+
 def _launch(
-    plan: Plan, arithmetic: Arithmetic, product: Contraction, arrays: tuple[Any, ...], choice: Choice,
-    merges: bool = True,
+    plan: Plan, arithmetic: Arithmetic, products: list[Contraction], arrays: tuple[Any, ...], choice: Choice,
+    slicing: tuple[int, int] = (1, 1),
 ) -> None:  # fmt: skip
-    """Without `merges`, the products of all phases have as many axes, and share a kernel."""
-    keywords, slices = choice
-    batches, m, k, n = map(size_of, product[:4])
+    keywords = choice.keywords
+    first = products[0]
 
-    def side(loops: list[Loop], array: str) -> Any:
-        return merged_axes_of(loops, array) if merges or len(loops) == 1 else axes_of(loops, array)
+    def strides(side: str, array: str) -> tuple[Any, ...]:
+        return strides_of([getattr(each, side) for each in products], array)
 
-    def view(array: str, outer: list[Loop], rows: list[Loop], columns: list[Loop]) -> View:
-        start = product.starts["abc".index(array)]
-        return View(start, axes_of(outer, array), side(rows, array), side(columns, array))
+    def view(array: str, passes: tuple[Any, ...], rows: str, columns: str) -> View:
+        batches = tuple(getattr(loop, array) for loop in first.batches)
+        return View(batches, passes, strides(rows, array), strides(columns, array))
 
     views = (
-        view("a", product.batches, product.rows, product.steps),
-        view("b", product.batches, product.steps, product.columns),
-        view("c", [Loop(slices, c=batches * m * n), *product.batches], product.rows, product.columns),
+        view("a", tuple(loop.a for loop in first.passes), "rows", "steps"),
+        view("b", tuple(loop.b for loop in first.passes), "steps", "columns"),
+        view("c", arrays[2].strides[:1], "rows", "columns"),
     )
-    across = cdiv(n, keywords["BLOCK_N"])
-    height = cpu.even_height(m, keywords["BLOCK_M"], across * batches * slices, plan.processors)
-    grid = slices, cdiv(m, height), batches, across
+    width = size_of(first.columns)
+    across = cdiv(width, keywords["BLOCK_N"])
+    m, batches = _rows_and_batches(products)
+    height = cpu.even_height(m, keywords["BLOCK_M"], across * batches * math.prod(slicing), plan.processors)
+    tasks = plan.table("the tasks", lambda: _tasks(products, height, plan.processors), {}, I64)
+    grid = *slicing, tasks.shape[0], size_of(first.batches), across
     bias = arrays[3]
-    sizes = bias and bias.layout, (m, n, k), height, cdiv(k, slices), grid, product.batches[-1].size
-    plan.launch(kernels.contraction, (math.prod(grid),), arrays, *views, *sizes, **keywords, **arithmetic.keywords)
+    sizes = bias and bias.layout, tuple(loop.size for loop in first.batches), width, grid
+    keywords = keywords | arithmetic.keywords | {"RANKS": tuple(map(len, first[1:5]))}
+    plan.launch(kernels.contraction, (math.prod(grid),), (*arrays, tasks), *views, *sizes, **keywords)

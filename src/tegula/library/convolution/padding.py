@@ -4,29 +4,25 @@ import math
 from collections.abc import Sequence
 
 from tegula.library.convolution import contraction_kernels as kernels
-from tegula.library.convolution.views import Loop, axes_of, known, merged_axes_of, size_of
+from tegula.library.convolution.packing import with_channels_last
+from tegula.library.convolution.views import known
 from tegula.library.planning.operands import Operand
 from tegula.library.planning.plans import Plan
 from tegula.runtime.arithmetic import cdiv
 
 _SET_BYTES = 256  # Pixels that are a multiple of this apart compete for a few sets of the cache
 _LINE_BYTES = 64
-_SHORT_LINE = 16  # elements, which are quicker to scatter than to copy as a line
-
-
-def padded_copy(plan: Plan, image: Operand, shape: list[int], before: list[int]) -> Operand:
-    """An array of that shape, with the image at the index `before` and zeros around it."""
-    is_plane = abs(image.strides[-2]) < abs(image.strides[-1])
-    pad = _padded_planes if is_plane and shape[-2] < _SHORT_LINE else _padded_lines
-    return pad(plan, image, shape, before)
+_SHORT_LINE = 16  # elements, which take longer to copy than the channels do to turn
 
 
 def offset_of(index: Sequence[int], array: Operand) -> int:
     return sum(at * stride for at, stride in zip(index, array.strides, strict=True))
 
 
-def _padded_lines(plan: Plan, image: Operand, shape: list[int], before: list[int]) -> Operand:
-    """The copy has its axes in the same order."""
+def padded_copy(plan: Plan, image: Operand, shape: list[int], before: list[int]) -> Operand:
+    """An array of that shape, with the image at the index `before` and zeros around it. Its axes keep their order."""
+    if abs(image.strides[-2]) < abs(image.strides[-1]) and shape[-2] < _SHORT_LINE <= shape[-1]:
+        image = with_channels_last(plan, image)
     order = sorted(range(len(shape)), key=lambda axis: (shape[axis] > 1, -abs(image.strides[axis])))
     *outer, line = [(shape[axis], before[axis], image.shape[axis], image.strides[axis]) for axis in order]
     pitch = line[0]
@@ -44,14 +40,3 @@ def _padded_lines(plan: Plan, image: Operand, shape: list[int], before: list[int
     programs = cdiv(lines, rows) * cdiv(line[0], columns)
     plan.launch(kernels.pad, (programs,), (image, stored), *sizes, ROWS=rows, COLUMNS=columns)
     return stored.viewed(shape, [stored.strides[order.index(axis)] for axis in range(len(shape))])
-
-
-def _padded_planes(plan: Plan, image: Operand, shape: list[int], before: list[int]) -> Operand:
-    channels_first = 0, len(shape) - 1, *range(1, len(shape) - 1)
-    copy = plan.allocate(f"the copy of {image.name}", shape, image.element, channels_first)
-    batch, *pixels, channels = map(Loop, image.shape, image.strides, copy.strides)
-    planes = batch.size * channels.size
-    axes = axes_of([batch, channels], "a"), merged_axes_of(pixels, "a"), axes_of(pixels, "b")
-    sizes = planes, size_of(pixels), channels.b, offset_of(before, copy)
-    plan.launch(kernels.pad_planes, (cdiv(planes, 32),), (image, copy), *axes, *sizes, ROWS=32, COLUMNS=64)
-    return copy

@@ -19,6 +19,8 @@ class Phase(NamedTuple):
     @property
     def reach(self) -> tuple[int, int]:
         """The least and the greatest place that it reads."""
+        if not (self.taps and self.results):
+            return 0, 0
         across = (len(self.taps) - 1) * self.slope
         return self.sources[0] + min(across, 0), self.sources[-1] + max(across, 0)
 
@@ -59,4 +61,15 @@ def without_padding(phase: Phase, size: int) -> list[Phase]:
         shift = first * slope if own else -sources[start]
         moved = range(sources[start] + shift, sources[stop - 1] + shift + 1, sources.step)
         parts.append(Phase(results[start:stop], moved, own, slope))
+    return parts
+
+
+def by_taps(phase: Phase, size: int) -> list[Phase]:
+    """Its taps one by one, each with only the results for which it reads a source within that size."""
+    results, sources, taps, slope = phase
+    parts = []
+    for number in range(len(taps)):
+        shifted = range(sources.start + number * slope, sources.stop + number * slope, sources.step)
+        first, stop = (max(cdiv(edge - shifted.start, shifted.step), 0) for edge in (0, size))
+        parts.append(Phase(results[first:stop], shifted[first:stop], taps[number : number + 1], slope))
     return parts

@@ -21,28 +21,28 @@ def size_of(loops: Sequence[Loop]) -> int:
     return math.prod(loop.size for loop in loops)
 
 
-def axes_of(loops: Sequence[Loop], array: str) -> tuple[tuple[int, int], ...]:
-    """An array's (size, stride) pairs."""
-    return tuple((max(loop.size, 1), getattr(loop, array)) for loop in loops)
-
-
 def known(stride: int) -> Any:
     """The kernels are compiled again only for another stride of 1."""
     return tl.constexpr(1) if stride == 1 else stride
 
 
-def merged_axes_of(loops: Sequence[Loop], array: str) -> tuple[tuple[int, Any], ...]:
-    """They become one if they can, which shows the compiler a plain matrix."""
-    pairs = axes_of(loops, array)
-    sizes, strides = zip(*([pair for pair in pairs if pair[0] > 1] or [(1, 1)]), strict=True)
-    merged, [steps] = merge_axes(sizes, [strides])
-    return ((merged[0], known(steps[0])),) if len(merged) == 1 else pairs
+def strides_of(nests: Sequence[Sequence[Loop]], array: str) -> tuple[Any, ...]:
+    """An array's strides in loops that differ only in their sizes. If one serves all, the compiler sees a matrix."""
+    found = set()
+    for loops in nests:
+        if long := [(loop.size, getattr(loop, array)) for loop in loops if loop.size > 1]:
+            sizes, strides = zip(*long, strict=True)
+            found.add(merge_axes(sizes, [strides])[1][0])
+    single, *others = found or [(1,)]
+    if len(single) == 1 and not others:
+        return (known(single[0]),)
+    return tuple(getattr(loop, array) for loop in nests[0])
 
 
 class View(NamedTuple):
-    """An array as a stack of matrices. Each index counts through some (size, stride) pairs."""
+    """An array as a stack of matrices: its strides in the loops that each index counts through."""
 
-    start: int
     batches: Any
+    passes: Any  # of a factor. A result has one, from slice to slice
     rows: Any
     columns: Any

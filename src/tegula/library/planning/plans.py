@@ -139,18 +139,18 @@ class Plan:
         self._operands.append(Operand(len(self._operands), name, element, tuple(shape), strides))
         return self._operands[-1]
 
-    def table(self, name: str, make: Callable[[], np.ndarray], store: dict[Any, Any]) -> Operand:
+    def table(self, name: str, make: Callable[[], np.ndarray], store: dict[Any, Any], element: Scalar = I32) -> Operand:
         """Constant integers in the operands' memory. Plans that share a store share its tables, by name."""
         device = self.home
         if (name, device) not in store:
             if device and device.is_capturing(self.stream()):
                 raise LaunchError(f"{name} cannot be uploaded in a graph capture. Call the op once before.")
-            values = np.ascontiguousarray(make(), np.int32)
+            values = np.ascontiguousarray(make(), element.numpy)
             store.setdefault((name, device), Buffer.from_numpy(values, device) if device else values)
         table = store[name, device]
         self._tables.insert(0, table)
         self._stores.append(store)
-        return Operand(-len(self._tables), name, I32, table.shape, dlpack.row_major_strides(table.shape))
+        return Operand(-len(self._tables), name, element, table.shape, dlpack.row_major_strides(table.shape))
 
     def add_result(self, result: Result) -> None:
         """The op's next result is the caller's array if there is one, and otherwise a new one."""

@@ -8,7 +8,6 @@
 Otherwise the sums pass through scratch memory, and the multipliers stand idle while the result is written.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -31,7 +30,7 @@ class Input(NamedTuple):
 @dataclass(eq=False)
 class Epilogue:
     dot: Op
-    maker: Op  # of the sums: the dot, or the loop around it
+    loops: list[Op]  # around the dot, through which its sums come
     sums: Value
     ops: list[Op]  # in order, with the store last
     inputs: dict[Value, Input]
@@ -47,8 +46,8 @@ def with_epilogues(scheduler: Scheduler, region: Region) -> tuple[list[NestStep]
     steps = scheduler.steps(region)
     epilogues = []
     for step in list(steps):
-        for dot, sums in _sums_of(scheduler, step.ops[0]):
-            if epilogue := _epilogue(scheduler, region, steps, dot, sums):
+        for sums in step.ops[0].results:
+            if (makers := _makers(scheduler, sums)) and (epilogue := _epilogue(scheduler, region, steps, sums, makers)):
                 start = steps.index(step)
                 stop = steps.index(epilogue.steps[-1]) + 1
                 others = [each for each in steps[start + 1 : stop] if each not in epilogue.steps]
@@ -58,18 +57,20 @@ def with_epilogues(scheduler: Scheduler, region: Region) -> tuple[list[NestStep]
     return steps, epilogues
 
 
-def _sums_of(scheduler: Scheduler, op: Op) -> Iterator[tuple[Op, Value]]:
-    """Each dot whose last result is only handed on as one of the op's, with that result."""
-    if op.name == "dot":
-        yield op, op.result
-    elif op.name == "for":
-        (body,) = op.regions
-        for value, result in zip(body.results, op.results, strict=True):
-            if value.op and value.op.name == "dot" and value.op in body.ops and scheduler.users[value] == [body]:
-                yield value.op, result
+def _makers(scheduler: Scheduler, value: Value) -> list[Op]:
+    """If the value is a dot's result that only loops hand on: that dot, and then those loops. Otherwise it is empty."""
+    op = value.made_by("dot", "for")
+    if not op or op.name == "dot":
+        return [op] if op else []
+    (body,) = op.regions
+    inner = body.results[op.results.index(value)]
+    makers = _makers(scheduler, inner) if inner.op in body.ops and scheduler.users[inner] == [body] else []
+    return [*makers, op] if makers else []
 
 
-def _epilogue(scheduler: Scheduler, region: Region, steps: list[NestStep], dot: Op, sums: Value) -> Epilogue | None:
+def _epilogue(
+    scheduler: Scheduler, region: Region, steps: list[NestStep], sums: Value, makers: list[Op]
+) -> Epilogue | None:
     assert sums.op
     ops = _arithmetic(scheduler, region, sums) if len(sums.shape) == 2 else []
     if not ops:
@@ -88,7 +89,7 @@ def _epilogue(scheduler: Scheduler, region: Region, steps: list[NestStep], dot: 
     made = {sums, *(value for op in ops for value in op.results)}
     operands = [value for op in ops[:-1] for value in op.operands if value not in made]
     inputs = {value: found for value in operands if (found := _input(scheduler, value))}
-    return Epilogue(dot, sums.op, sums, ops, inputs, own) if inputs.keys() == set(operands) else None
+    return Epilogue(makers[0], makers[1:], sums, ops, inputs, own) if inputs.keys() == set(operands) else None
 
 
 def _arithmetic(scheduler: Scheduler, region: Region, sums: Value) -> list[Op]:

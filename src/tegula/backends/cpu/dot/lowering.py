@@ -79,7 +79,7 @@ def dot(tiles: Tiles, op: Op, result: ScratchArray, trip: Trip, extents: Extents
     extent = extents.of(op, a, b)
     outlet = None
     if epilogue and isinstance(product, BlockedProduct):
-        outlet = outlet_for(tiles, epilogue, is_last, extent.m, extent.n)
+        outlet = outlet_for(tiles, epilogue, is_last, extent.m, extent.n, a.take)
     with code.loop(0, math.prod(batches)) as number:
         batch = [number] if batches else []
         columns = _bring_b(b, [*batch, zero, zero], product, extent)

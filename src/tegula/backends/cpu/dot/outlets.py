@@ -1,6 +1,6 @@
 """Lets a micro-kernel run an epilogue on its sums, and write the result to global memory itself."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tegula.backends.cpu.code import Function, Term
@@ -8,6 +8,7 @@ from tegula.backends.cpu.dot.epilogues import Epilogue, Input
 from tegula.backends.cpu.elements.arithmetic import elementwise
 from tegula.backends.cpu.elements.conversions import constant, from_stored, kind_of, stored_kind, to_stored
 from tegula.backends.cpu.elements.memory import store_run
+from tegula.backends.cpu.loops.scratch import ScratchArray
 from tegula.backends.cpu.loops.sweeps import leading_lanes
 from tegula.backends.cpu.loops.tiles import Tiles
 from tegula.backends.cpu.loops.windows import NestWindow, evaluate, holds
@@ -22,7 +23,8 @@ class Outlet:
     fuse: bool
     is_open: Term  # false before a loop's last trip, and for a store that is not plain
     first: Term
-    stride: Term  # in bytes
+    stride: Term  # in bytes, or the address of the table
+    has_table: bool  # of each row's distance from `first`, for rows that are not evenly spaced
     inputs: Sequence[Term]  # for each of the epilogue's: its number, or the address of its line
 
     def flattened(self) -> list[Term]:
@@ -34,18 +36,28 @@ class Outlet:
 
     def moved(self, row: Term, column: Term) -> "Outlet":
         """For the part that starts there."""
-        first = self.first.at(row * self.stride).at(column * self.epilogue.store.operands[0].scalar.size)
         inputs = [
             term.at((row, column)[each.axis], stored_kind(each.source.element)) if each.axis else term
             for each, term in zip(self.epilogue.inputs.values(), self.inputs, strict=True)
         ]
-        return replace(self, first=first, inputs=inputs)
+        first = self.first.at(column * self.epilogue.store.operands[0].scalar.size)
+        if self.has_table:
+            return replace(self, first=first, stride=self.stride.at(row, "i64"), inputs=inputs)
+        return replace(self, first=first.at(row * self.stride), inputs=inputs)
 
-    def put(self, sums: Term, inside: Term) -> None:
-        """Finishes a vector of sums, and stores it at the outlet's start."""
+    def row(self, row: Term) -> "Outlet":
+        """For that row alone."""
+        own = self.moved(row, row.like(0))
+        if not self.has_table:
+            return own
+        return replace(own, first=own.first.at(row.code.load(own.stride, "i64")), stride=row.like(0), has_table=False)
+
+    def put(self, sums: Term, column: Term, inside: Term) -> None:
+        """Finishes a vector of sums, and stores it in the outlet's only row."""
         epilogue = self.epilogue
+        place = self.moved(column.like(0), column)
         terms = {epilogue.sums: sums}
-        for (value, each), term in zip(epilogue.inputs.items(), self.inputs, strict=True):
+        for (value, each), term in zip(epilogue.inputs.items(), place.inputs, strict=True):
             if each.axis:
                 line = sums.code.load(term, stored_kind(value.element), sums.lanes if each.axis == -1 else 1)
                 terms[value] = from_stored(line, value.element)
@@ -54,7 +66,7 @@ class Outlet:
         for op in epilogue.ops[:-1]:
             operands = [terms[value] for value in op.operands]
             terms[op.result] = operands[0] if op.name == "reshape" else elementwise(op, operands, self.fuse)
-        store_run(self.first, inside, to_stored(terms[epilogue.store.operands[2]]), sums.lanes)
+        store_run(place.first, inside, to_stored(terms[epilogue.store.operands[2]]), sums.lanes)
 
     def drain(self, sums: Term, rows: Term, columns: Term) -> None:
         """Does the same for sums in scratch memory, in a loop that is compiled once."""
@@ -76,7 +88,7 @@ class Outlet:
         def put_column(column: Term, inside: Term) -> None:
             with code.loop(0, rows) as row:
                 vector = code.load(sums.at(row * self.epilogue.sums.shape[1] + column, kind), kind, lanes)
-                self.moved(row, column).put(vector, inside)
+                self.row(row).put(vector, column, inside)
 
         with code.loop(0, whole, lanes) as column:
             put_column(column, code.constant(1, "i1"))
@@ -84,23 +96,35 @@ class Outlet:
             put_column(whole, leading_lanes(columns - whole, lanes))
 
 
-def outlet_for(tiles: Tiles, epilogue: Epilogue, is_last: Term, rows: Term, columns: Term) -> Outlet | None:
-    """The store's mask must be false beyond so many rows and columns."""
+def outlet_for(
+    tiles: Tiles, epilogue: Epilogue, is_last: Term, rows: Term, columns: Term, take: Callable[[int], ScratchArray]
+) -> Outlet | None:
+    """The store's mask must be false beyond so many rows and columns. `take` lends scratch memory."""
     store = epilogue.store
     shape = store.operands[0].shape
     sides = down, across = len(shape) - 2, len(shape) - 1
-    window = NestWindow(tiles, store, sides)
+    matrix = NestWindow(tiles, store, sides)
+    step = matrix.stride(down)
+    window = NestWindow(tiles, store, [across]) if step is None else matrix
     unit = window.stride(across)
-    step = window.stride(down)
-    if window.bounds is None or step is None or unit is None or unit.constant not in (1, None):
+    if matrix.bounds is None or unit is None or unit.constant not in (1, None):
+        return None
+    if step is None and (window.wraps or any(atom.varies for atom in unit.atoms())):
         return None
     origin = [tiles.zero.first] * len(shape)
-    bounds = [*window.bounds, *window.wraps, unit - 1, -unit + 1]
-    is_plain = holds(tiles, bounds, origin, (*shape[:-2], rows, columns), sides)
-    stride = evaluate(tiles, step) * store.operands[0].scalar.size
+    bounds = [*matrix.bounds, *window.wraps, unit - 1, -unit + 1]
+    is_open = is_last & holds(tiles, bounds, origin, (*shape[:-2], rows, columns), sides)
+    first = window.pointer(origin)
+    if step is None:
+        stride = tiles.pointer(take(8 * shape[down]))
+        with tiles.code.when(is_open), tiles.code.loop(0, rows) as row:
+            start = window.pointer([*origin[:-2], row, origin[-1]])
+            tiles.code.store(start.bits - first.bits, stride.at(row, "i64"))
+    else:
+        stride = evaluate(tiles, step) * store.operands[0].scalar.size
     inputs = [_term_of(tiles, each) for each in epilogue.inputs.values()]
     name = f"epilogue.{len(tiles.code.module.functions)}"
-    return Outlet(epilogue, name, tiles.fuse, is_last & is_plain, window.pointer(origin), stride, inputs)
+    return Outlet(epilogue, name, tiles.fuse, is_open, first, stride, step is None, inputs)
 
 
 def _term_of(tiles: Tiles, given: Input) -> Term:

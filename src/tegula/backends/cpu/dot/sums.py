@@ -54,8 +54,10 @@ class Sums:
 
     def deliver(self, outlet: Outlet) -> None:
         code = outlet.first.code
-        for total, row, column in self._vectors():
-            outlet.moved(code.constant(row), code.constant(column)).put(total.get(), self._inside(code, column))
+        for number, totals in enumerate(self.rows):
+            row = outlet.row(code.constant(number))
+            for total, column in zip(totals, self.starts, strict=True):
+                row.put(total.get(), code.constant(column), self._inside(code, column))
 
     def _vectors(self) -> Iterator[tuple[Variable, int, int]]:
         """Each with its row and its first column."""
