@@ -15,13 +15,15 @@ from tegula.runtime.jit import jit
 
 @jit(do_not_specialize=["a_view", "b_view", "c_view", "bias_layout", "batch_sizes", "width", "grid"])
 def contraction(
-    a, b, c, bias, tasks, a_view, b_view, c_view, bias_layout, batch_sizes, width, grid, RANKS: tl.constexpr,
+    a, b, c, bias, tasks, a_view, b_view, c_view, bias_layout, batch_sizes, width, grid,
+    RANKS: tl.constexpr, ROW_RUN: tl.constexpr, STEP_RUN: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SUM: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """c = a b + bias, with `width` columns. `grid` counts slices of the passes and of the steps, tasks, batches and tiles.
 
     A task has where the three arrays start, its first row and its end, and the sizes of the loops of its rows, passes,
     steps and columns, whose numbers are in RANKS. K is all the steps of every pass. c has batches for each slice.
+    In a, each ROW_RUN rows are neighbours, and each STEP_RUN steps.
     """
     pass_slice, step_slice, number, batch, across = unravel(tl.program_id(0), grid)
     task = tasks + number * (5 + RANKS[0] + RANKS[1] + RANKS[2] + RANKS[3])
@@ -32,7 +34,7 @@ def contraction(
     has_row = (rows < bottom)[:, None]
     has_column = (columns < width)[None, :]
     a += tl.load(task) + offsets(batch, batch_sizes, a_view.batches)
-    a += offsets(rows, row_sizes, a_view.rows)[:, None]
+    a = in_runs(a, top, tl.arange(0, BLOCK_M)[:, None], row_sizes, a_view.rows, ROW_RUN)
     b += tl.load(task + 1) + offsets(batch, batch_sizes, b_view.batches)
     b += offsets(columns, column_sizes, b_view.columns)[None, :]
     c += (
@@ -44,24 +46,27 @@ def contraction(
 
     masks = has_row, has_column
     strides = a_view.columns, b_view.rows
-    steps = share_of(product_of(step_sizes), step_slice, grid[1], 1)
+    steps = *share_of(product_of(step_sizes), step_slice, grid[1], STEP_RUN), step_sizes, strides
     total = tl.zeros((BLOCK_M, BLOCK_N), SUM)
     if len(pass_sizes) == 0:
-        total = add_steps(total, a, b, masks, *steps, step_sizes, strides, BLOCK_K, PRECISION)
+        total = add_steps(total, a, b, masks, *steps, BLOCK_K, STEP_RUN, PRECISION)
     else:
         for each in range(*share_of(product_of(pass_sizes), pass_slice, grid[0], 1)):
             factors = a + offsets(each, pass_sizes, a_view.passes), b + offsets(each, pass_sizes, b_view.passes)
-            total = add_steps(total, *factors, masks, *steps, step_sizes, strides, BLOCK_K, PRECISION)
+            total = add_steps(total, *factors, masks, *steps, BLOCK_K, STEP_RUN, PRECISION)
 
     total = finish(total, c, bias, bias_layout, (batch % batch_sizes[-1] * width + left,), None)
     tl.store(c + offsets(columns, column_sizes, c_view.columns)[None, :], total, has_row & has_column)
 
 
 @jit
-def add_steps(total, a, b, masks, first, end, sizes, strides, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr):
+def add_steps(
+    total, a, b, masks, first, end, sizes, strides, BLOCK_K: tl.constexpr, RUN: tl.constexpr, PRECISION: tl.constexpr
+):
     for start in range(first, end, BLOCK_K):
         steps = start + tl.arange(0, BLOCK_K)
-        a_tile = tl.load(a + offsets(steps, sizes, strides[0])[None, :], masks[0] & (steps < end)[None, :])
+        pointers = in_runs(a, start, tl.arange(0, BLOCK_K)[None, :], sizes, strides[0], RUN)
+        a_tile = tl.load(pointers, masks[0] & (steps < end)[None, :])
         b_tile = tl.load(b + offsets(steps, sizes, strides[1])[:, None], (steps < end)[:, None] & masks[1])
         total = multiply(a_tile, b_tile, total, PRECISION)
     return total
@@ -78,6 +83,12 @@ def fields(record, COUNTS: tl.constexpr):
             record += 1
         groups += (numbers,)
     return groups
+
+
+@jit
+def in_runs(array, first, within, sizes, strides, RUN: tl.constexpr):
+    """Pointers for the indices `first + within`, written so that the compiler sees their runs."""
+    return array + offsets(first + within // RUN * RUN, sizes, strides) + within % RUN
 
 
 @jit

@@ -20,7 +20,7 @@ from tegula.library.convolution.arrangements import arranged
 from tegula.library.convolution.geometry import Geometry
 from tegula.library.convolution.loops import Contraction, contraction
 from tegula.library.convolution.phases import Phase
-from tegula.library.convolution.views import View, size_of, strides_of
+from tegula.library.convolution.views import Loop, View, size_of, strides_of
 from tegula.library.costs import cpu
 from tegula.library.costs.problems import Choice, Problem
 from tegula.library.matmul.planner import add_slices
@@ -28,6 +28,11 @@ from tegula.library.planning.arithmetic import Arithmetic
 from tegula.library.planning.operands import Operand
 from tegula.library.planning.plans import Plan
 from tegula.runtime.arithmetic import cdiv
+
+_FEW_COLUMNS = 24
+# Groups with fewer bytes of a pixel share cache lines, so they take turns on a slice that stays in the second cache.
+_SHARED_LINES = 128
+_SLICE_BYTES = 256 << 10
 
 
 def plan_pass(
@@ -54,7 +59,11 @@ def plan_filter(
     factors, products = arranged(plan, geometry, "filter", arrays)
     choice = plan.pick(_ranked(plan, arithmetic, products, None), config)
     longest = max(products, key=lambda each: each.depth)
-    slices = max(min(choice.slices, cdiv(longest.depth, choice.keywords["BLOCK_K"])), 1)
+    wanted = choice.slices
+    if config is None and geometry.groups > 1 and geometry.channels * w.element.size < _SHARED_LINES:
+        image_bytes = math.prod(arrays[0].shape) * w.element.size
+        wanted *= cdiv(image_bytes, wanted * _SLICE_BYTES)
+    slices = max(min(wanted, cdiv(longest.depth, choice.keywords["BLOCK_K"])), 1)
     pass_slices = max(min(slices, size_of(longest.passes)), 1)
     slicing = pass_slices, slices // pass_slices
     if math.prod(slicing) == 1:
@@ -97,6 +106,19 @@ def _tasks(products: list[Contraction], height: int, threads: int) -> np.ndarray
     return np.array([record for _, record in tasks])
 
 
+def _run(nests: list[list[Loop]]) -> int:
+    """What divides the length of every run of these loops in A."""
+    lengths = []
+    for loops in nests:
+        length = 1
+        for loop in reversed([each for each in loops if each.size != 1]):
+            if loop.a != length:
+                break
+            length *= loop.size
+        lengths.append(length)
+    return math.gcd(*lengths)
+
+
 def _launch(
     plan: Plan, arithmetic: Arithmetic, products: list[Contraction], arrays: tuple[Any, ...], choice: Choice,
     slicing: tuple[int, int] = (1, 1),
@@ -124,5 +146,9 @@ def _launch(
     grid = *slicing, tasks.shape[0], size_of(first.batches), across
     bias = arrays[3]
     sizes = bias and bias.layout, tuple(loop.size for loop in first.batches), width, grid
-    keywords = keywords | arithmetic.keywords | {"RANKS": tuple(map(len, first[1:5]))}
+    runs = {"ROW_RUN": 1, "STEP_RUN": 1}
+    if keywords["BLOCK_N"] <= _FEW_COLUMNS:  # for which a dot loads neighbours together
+        runs["ROW_RUN"] = math.gcd(_run([each.rows for each in products]), keywords["BLOCK_M"], 8)
+        runs["STEP_RUN"] = math.gcd(_run([each.steps for each in products]), keywords["BLOCK_K"], 16)
+    keywords = keywords | arithmetic.keywords | runs | {"RANKS": tuple(map(len, first[1:5]))}
     plan.launch(kernels.contraction, (math.prod(grid),), (*arrays, tasks), *views, *sizes, **keywords)

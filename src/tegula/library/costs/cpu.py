@@ -37,7 +37,7 @@ _THIN = 16  # rows
 _SMALL_B = 4096  # elements
 # From large tiles, which pack B least often, to those that give every thread some work.
 _RESULTS = ((512, 256), (256, 256), (512, 128), (128, 256), (128, 128), (64, 128), (64, 64), (16, 64))
-_NARROW = (4, 8, 16, 24, 32, 48)  # columns that fill whole registers
+_NARROW = (1, 2, 4, 8, 16, 24, 32, 48)  # columns that fill whole registers
 _PACKED_BYTES = 128 << 10  # of B, which must share the second cache with the sums
 _DEEPEST = 256
 _SHALLOWEST = 32  # A shorter dot does not look for the end of K, and so copies its factors there

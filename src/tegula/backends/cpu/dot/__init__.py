@@ -7,6 +7,7 @@ extents         how much of a tile at an edge needs computing
 epilogues       the arithmetic and the store after a dot, which a micro-kernel does through `outlets`
 products        what the micro-kernels share, with `prefetching`
 blocked         the micro-kernel for vector registers, which hold a block of `sums`
+folded          the same for a few columns, with neighbours of A side by side in the lanes
 amx             the micro-kernel for tile registers
 subnormals      what the bfloat16 instructions leave out
 thin            micro-kernels for a few rows, which read B once, where it lies

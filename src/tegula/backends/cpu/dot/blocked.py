@@ -5,17 +5,18 @@ the first cache while all of B streams past them from the second.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tegula.backends.cpu.code import Function, Term, Variable
-from tegula.backends.cpu.dot.instructions import SIGN_BITS
 from tegula.backends.cpu.dot.prefetching import Prefetcher, ceiling
 from tegula.backends.cpu.dot.products import (
     DotArguments,
     NeededSides,
     PanelProduct,
+    Rows,
+    Span,
     Tables,
     blocks,
     count_blocks,
@@ -34,13 +35,22 @@ _WAYS = 8
 _MANY_COLUMNS = 256
 _MINOR_SHARE = 8
 _ROWS_AHEAD = 32
+_SIGN_BITS = 0x80808080
 
 
-class _Block(NamedTuple):
+class Block(NamedTuple):
     sums: Sums
     lines: Sequence[Term]  # of A
     panel: Term
     width: Term  # the columns that are needed, from its first on
+
+
+class Stretch(NamedTuple):
+    """Of steps along K. It starts at a multiple of 16."""
+
+    start: Term
+    stop: Term
+    together: int  # how many of them are unrolled
 
 
 @dataclass(frozen=True)
@@ -83,32 +93,41 @@ class BlockedProduct(PanelProduct):
     def describe(self) -> str:
         return f"{self.rows} rows by {self.panel} columns in registers"
 
+    def rearrange(self, b: Rows, extent: NeededSides) -> None:
+        code = b.first.code
+        for pointer in self.packed_vectors(b, extent) if self.instruction.unsigned_b else ():
+            code.store(code.load(pointer, "i32", self.lanes) ^ _SIGN_BITS, pointer)  # which adds 128
+
     def write(self, code: Function, given: DotArguments) -> None:
-        down = even_spans(self.m, self.rows)
+        down = self._down()
         across = spans(self.n, self.panel)
         # A few rows that are left over get a plain loop, which takes less time to compile.
         main = [(start, stop, rows) for start, stop, rows in down if _MINOR_SHARE * (stop - start) > self.m]
         steps = count_blocks(main) * count_blocks(across) * self.words
         chunk = self._chunk(steps, sum(stream.rows * stream.row_lines for stream in given.ahead))
         prefetcher = Prefetcher(code, given.ahead, steps // chunk)
+        words = self.needed_words(given.extent, 1)
+
+        def in_chunks(top: Term) -> Iterator[Stretch]:
+            with code.loop(0, rounded_up(words, chunk), chunk) as start:
+                prefetcher.step()
+                stop = start + chunk if words.number else (start + chunk).at_most(words)
+                if isinstance(given.a, Tables):
+                    self._prefetch_rows(given, top + max(_ROWS_AHEAD, self.rows), start, stop)
+                yield Stretch(start, stop, self.together)
+
         for span in down:
             for top, rows in blocks([span], given.extent.m):
-                lines = [self._line(given, top + row) for row in range(rows)]
-                starts = self._starts_of_sums(lines, given.extent)
+                lines = self._lines(given, top, rows)
+                starts = self._starts_of_sums(lines, rows, given.extent)
                 for left, columns in blocks(across, given.extent.n):
                     panel = self.panel_from(given.b, left)
-                    block = _Block(Sums(self, starts, columns), lines, panel, given.extent.n - left)
-                    words = self.needed_words(given.extent, 1)
-                    if span in main:
-                        with code.loop(0, rounded_up(words, chunk), chunk) as start:
-                            prefetcher.step()
-                            stop = start + chunk if words.number else (start + chunk).at_most(words)
-                            if isinstance(given.a, Tables):
-                                self._prefetch_rows(given, top + _ROWS_AHEAD, start, stop)
-                            self._multiply(given, block, start, stop, self.together)
-                    else:
-                        self._multiply(given, block, top.like(0), words, 1)
+                    block = Block(Sums(self, starts, columns), lines, panel, given.extent.n - left)
+                    self._multiply(given, block, in_chunks(top) if span in main else [Stretch(top.like(0), words, 1)])
                     self._finish(given, block.sums, top, left, span in main)
+
+    def _down(self) -> list[Span]:
+        return even_spans(self.m, self.rows)
 
     def _finish(self, given: DotArguments, sums: Sums, top: Term, left: Term, is_main: bool) -> None:
         code = top.code
@@ -129,23 +148,25 @@ class BlockedProduct(PanelProduct):
             with code.when(outlet.is_open):
                 outlet.drain(given.c.at(corner, self.kind), rows, columns)
 
-    def _line(self, given: DotArguments, row: Term, is_inside: bool = True) -> Term:
-        """The last row that is needed stands in for those after it."""
+    def _lines(self, given: DotArguments, top: Term, rows: int, is_inside: bool = True) -> list[Term]:
+        """Where a block's rows of A start. The last row that is needed stands in for those after it."""
         needed = given.extent.m
-        return given.a.at(row if is_inside and needed.number else row.at_most(needed - 1))
+        if is_inside and needed.number:
+            return [given.a.at(top + row) for row in range(rows)]
+        return [given.a.at((top + row).at_most(needed - 1)) for row in range(rows)]
 
     def _chunk(self, steps: int, lines: int) -> int:
         """Long ones have the least overhead, but gather the lines into bursts."""
         shortest, *longer = [chunk for chunk in _CHUNKS if self.words % chunk == 0] or [self.words]
         return max((chunk for chunk in longer if lines * chunk <= _MOST_LINES * steps), default=shortest)
 
-    def _starts_of_sums(self, lines: Sequence[Term], extent: NeededSides) -> list[Term]:
+    def _starts_of_sums(self, lines: Sequence[Term], rows: int, extent: NeededSides) -> list[Term]:
         """Where B is packed with 128 added, each sum starts at minus 128 times the sum of A's row."""
         code = extent.k.code
         zero = code.constant(0, self.kind)
         if not self.instruction.unsigned_b:
-            return [zero] * len(lines)
-        offsets = code.constant(SIGN_BITS, "i32").spread(self.lanes)
+            return [zero] * rows
+        offsets = code.constant(_SIGN_BITS, "i32").spread(self.lanes)
         excesses = [Variable(zero.spread(self.lanes)) for _ in lines]
         needed = self.needed_words(extent, 1)
         with code.loop(0, rounded_up(needed, self.lanes), self.lanes) as word:
@@ -158,42 +179,57 @@ class BlockedProduct(PanelProduct):
     def _prefetch_rows(self, given: DotArguments, top: Term, start: Term, stop: Term) -> None:
         """Neither the processor nor the caller can tell where the rows of a table lead."""
         code = top.code
-        lines = [self._line(given, top + row, is_inside=False) for row in range(self.rows)]
+        lines = self._lines(given, top, self.rows, is_inside=False)
         step = CACHE_LINE // self.size
         with code.loop(start, rounded_up(stop, step), step) as word:
             for pointer in given.a.words(lines, word.hidden(), 0, self.instruction.word):
                 code.prefetch(pointer)
 
-    def _multiply(self, given: DotArguments, block: _Block, start: Term, stop: Term, together: int) -> None:
-        """Takes those steps along K. A block at the edge has loops of its own, with only the vectors that it needs."""
-        code = start.code
+    def _multiply(self, given: DotArguments, block: Block, stretches: Iterable[Stretch]) -> None:
+        """A block at the edge has loops of its own, with only the vectors that it needs.
+
+        The few sums of a single vector would each wait for their last product, so every other step has others. They
+        are those of the second vector, where the block has one.
+        """
+        code = block.panel.code
         vectors = len(block.sums.starts)
-        with code.scope() as done:
-            for count in range(1, vectors) if given.extent.n.number is None else ():
-                with code.when(block.width <= count * self.lanes):
-                    self._steps(given, block, start, stop, count, 1)
-                    code.leave(done)
-            self._steps(given, block, start, stop, vectors, together)
+        counts = range(1 if given.extent.n.number is None else vectors, vectors)
+        if vectors > 1 and not counts:
+            for stretch in stretches:
+                self._steps(given, [block], stretch, vectors)
+            return
+        spare = [row[1] if vectors > 1 else Variable(row[0].initial) for row in block.sums.rows]
+        odd = block._replace(sums=block.sums.kept_in([[total] for total in spare]))
+        for stretch in stretches:
+            with code.scope() as done:
+                for count in counts:
+                    with code.when(block.width <= count * self.lanes):
+                        self._steps(given, [block, odd][: 1 + (count == 1)], stretch._replace(together=1), count)
+                        code.leave(done)
+                self._steps(given, [block, odd][: 1 + (vectors == 1)], stretch, vectors)
+        with code.when(block.width <= self.lanes):
+            for (total, *_), other in zip(block.sums.rows, spare, strict=True):
+                total.set(total.get() + (other.get() - other.initial))
 
-    def _steps(self, given: DotArguments, block: _Block, start: Term, stop: Term, vectors: int, together: int) -> None:
-        code = start.code
-        turns = [block] * together
-        if vectors == 1:  # so few sums would each wait for their last product, so every other step has its own
-            zeros = [code.constant(0, self.kind)] * len(block.lines)
-            turns = [block, block._replace(sums=Sums(self, zeros, self.lanes))]
-        is_whole = len(turns) == 1 or (given.extent.k.number is not None and self.words % len(turns) == 0)
-        whole = stop if is_whole else stop - (stop - start) % len(turns)
-        with code.loop(start, whole, len(turns)) as first:
-            for step, turn in enumerate(turns):
-                self._add_products(given, turn, first, step, vectors)
-        if not is_whole:
-            with code.loop(whole, stop) as first:
-                self._add_products(given, block, first, 0, vectors)
-        if vectors == 1:
-            for (total, *_), (other,) in zip(block.sums.rows, turns[1].sums.rows, strict=True):
-                total.set(total.get() + other.get())
+    def _steps(self, given: DotArguments, turns: list[Block], stretch: Stretch, vectors: int) -> None:
+        """The blocks take a step each in turn."""
+        code = stretch.start.code
+        count = len(turns) if len(turns) > 1 else stretch.together
+        whole = self._whole_groups(given, stretch, count)
+        with code.loop(stretch.start, whole, count) as first:
+            for step in range(count):
+                self._add_products(given, turns[step % len(turns)], first, step, vectors)
+        if whole is not stretch.stop:
+            with code.loop(whole, stretch.stop) as first:
+                self._add_products(given, turns[0], first, 0, vectors)
 
-    def _add_products(self, given: DotArguments, block: _Block, first: Term, step: int, vectors: int) -> None:
+    def _whole_groups(self, given: DotArguments, stretch: Stretch, count: int) -> Term:
+        """Where the last whole group of so many steps ends."""
+        if count == 1 or (given.extent.k.number is not None and self.words % count == 0):
+            return stretch.stop
+        return stretch.stop & -count
+
+    def _add_products(self, given: DotArguments, block: Block, first: Term, step: int, vectors: int) -> None:
         word = self.instruction.word
         first = first.hidden()
         row = block.panel.at(first * self.panel, word).at(step * self.panel, word)

@@ -12,8 +12,6 @@ from tegula.backends.cpu.elements.conversions import kind_of
 from tegula.backends.cpu.machine import Machine, machine_for
 from tegula.ir.types import BF16, F32, I8, I16, I32, Scalar
 
-SIGN_BITS = 0x80808080  # of a word of int8
-
 
 @dataclass(frozen=True)
 class Instruction:

@@ -14,6 +14,7 @@ from tegula.backends.cpu.dot.amx import AmxProduct
 from tegula.backends.cpu.dot.blocked import BlockedProduct
 from tegula.backends.cpu.dot.epilogues import Epilogue
 from tegula.backends.cpu.dot.extents import Extents
+from tegula.backends.cpu.dot.folded import folded
 from tegula.backends.cpu.dot.instructions import deep_instructions, plain_instruction
 from tegula.backends.cpu.dot.operands import Multiplicand
 from tegula.backends.cpu.dot.outlets import outlet_for
@@ -72,6 +73,7 @@ def dot(tiles: Tiles, op: Op, result: ScratchArray, trip: Trip, extents: Extents
         height = m
         a = Multiplicand(tiles, left, height)
         product = replace(product, m=height)
+    product = folded(product, a, by_tables)
     if product.instruction.feature:
         code.module.features.add(product.instruction.feature)
     a.reaches = extents.of_load(a)

@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 
 from tegula.backends.cpu.code import Term, joined
-from tegula.backends.cpu.dot.instructions import SIGN_BITS, Instruction
+from tegula.backends.cpu.dot.instructions import Instruction
 from tegula.backends.cpu.dot.operands import Layout, Multiplicand
 from tegula.backends.cpu.dot.products import NeededSides, PanelProduct, Product, Rows, covering
 from tegula.backends.cpu.elements.conversions import cast, kind_of
@@ -73,8 +73,7 @@ def as_panels(b: Multiplicand, corner: Sequence[Term], product: PanelProduct, ex
     else:
         b.fill(buffer, corner, instruction.factor, product.packed, lanes, read)
     packed = Rows(panels, corner[0].like(product.panel * product.size))
-    for pointer in product.packed_vectors(packed, extent) if instruction.unsigned_b else ():
-        pointer.code.store(pointer.code.load(pointer, "i32", product.lanes) ^ SIGN_BITS, pointer)  # which adds 128
+    product.rearrange(packed, extent)
     b.treatment = "transposed in registers into panels" if b.is_read_by_columns else "packed into panels"
     return packed
 

@@ -178,6 +178,9 @@ class PanelProduct(Product):
             with code.loop(0, self.needed_words(extent, 1)) as word:
                 yield first.at(word * self.panel, self.kind)
 
+    def rearrange(self, b: Rows, extent: NeededSides) -> None:
+        """Finishes packing B, for a micro-kernel that wants more than its panels."""
+
     def packed(self, row: Term, column: Term) -> Term:
         """Where a word of B lies."""
         return column // self.panel * self.panel_stride + row * self.panel + column % self.panel

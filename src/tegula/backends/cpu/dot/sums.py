@@ -1,5 +1,6 @@
 """A block of C in vector registers."""
 
+import copy
 from collections.abc import Iterator, Sequence
 
 from tegula.backends.cpu.code import Function, Term, Variable
@@ -22,6 +23,12 @@ class Sums:
         self.columns = columns
         self.starts = range(0, columns, product.lanes)  # each vector's first column
         self.rows = [[Variable(number.spread(product.lanes)) for _ in self.starts] for number in initial]
+
+    def kept_in(self, rows: list[list[Variable]]) -> "Sums":
+        """The same block, in other registers."""
+        other = copy.copy(self)
+        other.rows = rows
+        return other
 
     def add_products(self, words: Sequence[Term], b: Sequence[Term]) -> None:
         """One step along K. `words` points at a word of A for each row. `b` may lack the last vectors."""
@@ -71,3 +78,20 @@ class Sums:
     def _inside(self, code: Function, column: int) -> Term:
         inside = [column + lane < self.columns for lane in range(self.product.lanes)]
         return code.constant(1, "i1") if all(inside) else code.vector(inside, "i1")
+
+
+def sum_neighbours(vectors: Sequence[Term], count: int) -> list[Term]:
+    """Adds up each run of so many lanes. The sums keep their order, in as few vectors as the halving allows."""
+    vectors = list(vectors)
+    while count > 1:
+        if len(vectors) % 2:
+            vectors = [_add_pairs(vector, vector.lanes) for vector in vectors]
+        else:
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            vectors = [_add_pairs(first, 2 * first.lanes, second) for first, second in pairs]
+        count //= 2
+    return vectors
+
+
+def _add_pairs(first: Term, lanes: int, second: Term | None = None) -> Term:
+    return first.shuffle(range(0, lanes, 2), second) + first.shuffle(range(1, lanes, 2), second)

@@ -27,6 +27,12 @@ def is_separable(a: Multiplicand) -> bool:
     return not any(set(a.sides) <= {axis for atom in monomial for axis in atom.axes} for monomial in form.terms)
 
 
+def run_along(a: Multiplicand, axis: int) -> int:
+    """The length of the runs in which the load's elements are known to be neighbours."""
+    assert a.load
+    return a.tiles.addresses.contiguity(a.load.operands[0], a.axes.index(axis)) if axis in a.axes else 1
+
+
 def as_tables(a: Multiplicand, corner: Sequence[Term], read: Sequence[Term]) -> Tables:
     """`read` has the rows and columns that count. Where the mask hides any of those, the tables lead to a copy."""
     assert a.load and a.window and a.window.bounds is not None
@@ -38,7 +44,7 @@ def as_tables(a: Multiplicand, corner: Sequence[Term], read: Sequence[Term]) -> 
     def addresses(point: Point) -> Term:
         return tiles.get(pointers, point, tuple(point.index[axis] if axis >= 0 else tiles.zero for axis in a.axes))
 
-    def table(axis: int, origin: Term, copy_origin: Term, copy_stride: Term | int) -> Term:
+    def table(axis: int, origin: Term, copy_origin: Term, copy_stride: Term) -> Term:
         buffer = a.take(a.shape[axis] * _ENTRY_BYTES)
 
         def body(point: Point) -> None:
@@ -54,7 +60,8 @@ def as_tables(a: Multiplicand, corner: Sequence[Term], read: Sequence[Term]) -> 
 
     zero = tiles.code.constant(0)
     down, along = a.sides
-    rows = table(down, zero, copy.first.bits, copy.stride)
-    steps = table(along, addresses(tiles.point(corner)), zero, a.value.scalar.size)
+    strides = {a.across: copy.stride, a.along: zero.like(a.value.scalar.size)}
+    rows = table(down, zero, copy.first.bits, strides[down])
+    steps = table(along, addresses(tiles.point(corner)), zero, strides[along])
     a.treatment = "read in place through tables of its rows and columns"
     return Tables(rows, steps)

@@ -19,7 +19,7 @@ from tegula.backends.cpu.dot.products import (
     even_spans,
     spans,
 )
-from tegula.backends.cpu.dot.sums import Sums, rows_in_registers
+from tegula.backends.cpu.dot.sums import Sums, rows_in_registers, sum_neighbours
 from tegula.backends.cpu.elements.conversions import cast, kind_of
 from tegula.backends.cpu.elements.memory import load_run
 from tegula.backends.cpu.loops.sweeps import leading_lanes, rounded_up
@@ -146,7 +146,7 @@ class ColumnProduct(ThinProduct):
             following = self._following(given, left + self.columns, n)
             for top, rows in blocks(spans(self.m, self.rows), given.extent.m):
                 for i, partials in enumerate(self._partial_sums(given, top, rows, left, following)):
-                    self._store(given, (top + i) * self.n + left, _sum_each(partials))
+                    self._store(given, (top + i) * self.n + left, sum_neighbours(partials, self.lanes)[0])
 
     def _partial_sums(
         self, given: DotArguments, top: Term, rows: int, left: Term, following: Rows | None
@@ -186,19 +186,3 @@ class ColumnProduct(ThinProduct):
             return products + code.load(given.addend.at(place, self.kind), self.kind, self.columns)
 
         code.store(code.choose(given.adds, added, lambda: products, products), given.c.at(place, self.kind))
-
-
-def _sum_each(vectors: list[Term]) -> Term:
-    """A vector whose lane i is the sum of vector i. Each step adds neighbouring lanes, of two vectors at once."""
-    count = len(vectors)
-    while len(vectors) > 1:
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [_add_neighbours(first, 2 * first.lanes, second) for first, second in pairs]
-    (sums,) = vectors
-    while sums.lanes > count:
-        sums = _add_neighbours(sums, sums.lanes)
-    return sums
-
-
-def _add_neighbours(first: Term, lanes: int, second: Term | None = None) -> Term:
-    return first.shuffle(range(0, lanes, 2), second) + first.shuffle(range(1, lanes, 2), second)
