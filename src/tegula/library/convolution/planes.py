@@ -1,24 +1,25 @@
 """Plans a CPU's depthwise convolutions of channels-first images, with vectors along the pixels and no copy."""
 
-import itertools
 import math
 from typing import Any
 
 from tegula.library.convolution import packing, plane_kernels
 from tegula.library.convolution.geometry import Geometry
+from tegula.library.convolution.walks import Taps
+from tegula.library.costs.cpu import registers_of
 from tegula.library.matmul.planner import add_slices
 from tegula.library.planning.arithmetic import Arithmetic
-from tegula.library.planning.operands import Operand, round_up
+from tegula.library.planning.operands import Operand
 from tegula.library.planning.plans import Plan
 from tegula.runtime.arithmetic import cdiv
 
 _MOST_TAPS = 13  # that are unrolled
-_MANY_CHANNELS = 64
+_MANY_CHANNELS = 16
 _LEAST_AREA = 16
 _MOST_ELEMENTS = 1 << 29  # so that 32 bits hold every place, however far it is shifted
-_ROWS = 8
-_WIDEST = 256
-_SLICE_STEPS = 16
+_MOST_PLANES = 8
+_PART = 4096  # pixels of a plane that a program takes
+_SLICE = 4096  # pixels, which stay in the cache for the other axes' taps
 
 
 def _is_dense(image: Operand) -> bool:
@@ -34,21 +35,23 @@ def suits(geometry: Geometry, x: Operand, w: Operand, y: Operand) -> bool:
         axis.stride == 1 and axis.size == axis.side > max(axis.padding, axis.extent // 2) for axis in axes
     )
     is_within_limits = 0 < math.prod(x.shape) <= _MOST_ELEMENTS and math.prod(x.shape[1:-1]) >= _LEAST_AREA
-    # Under a wide filter, turning many channels to the end costs less than the tests of every tap's borders.
+    # Under a wide filter, turning a vector of channels to the end costs less than a load for every product.
     pays = len(axes) == 1 or axes[-1].taps <= 3 or geometry.groups < _MANY_CHANNELS
-    return keeps_sizes and is_within_limits and pays and math.prod(axis.taps for axis in axes[1:]) <= _MOST_TAPS
+    return keeps_sizes and is_within_limits and pays and axes[-1].taps <= _MOST_TAPS
 
 
-def _taps_and_tile(geometry: Geometry, arithmetic: Arithmetic, is_image: bool) -> tuple[Any, dict[str, Any]]:
+def _sizes(geometry: Geometry, is_image: bool) -> tuple[tuple[int, ...], Taps]:
     """The image's gradient shifts the other way."""
     sign = -1 if is_image else 1
-    first, *others = [(axis.taps, -sign * axis.padding, sign * axis.dilation) for axis in geometry.axes]
-    shifts = itertools.product(*([origin + tap * slope for tap in range(count)] for count, origin, slope in others))
-    sides = tuple(axis.size for axis in geometry.axes)
-    area = math.prod(sides)
-    width = round_up(cdiv(area, cdiv(area, _WIDEST)), 16)
-    tile = {"BLOCK_M": _ROWS, "BLOCK_N": width, "SUM": arithmetic.keywords["SUM"]}
-    return first, tile | {"SIDES": sides, "SHIFTS": tuple(shifts)}
+    taps = [(axis.taps, -sign * axis.padding, sign * axis.dilation) for axis in geometry.axes]
+    return geometry.shape_of("image"), Taps(*zip(*taps, strict=True))
+
+
+def _tile(plan: Plan, arithmetic: Arithmetic, geometry: Geometry, sums: int) -> dict[str, Any]:
+    """Each plane has so many vectors of sums, and two registers for its factors."""
+    count, size = registers_of(plan.device.target)
+    planes = max(min(count // (sums + 2), _MOST_PLANES, geometry.groups), 1)
+    return {"PLANES": planes, "LANES": size // arithmetic.sum.size, "SUM": arithmetic.keywords["SUM"]}
 
 
 def plan_pass(
@@ -58,22 +61,21 @@ def plan_pass(
     weights = packing.merged(arrays[1], 1, -2)
     assert weights
     bias = plan.inputs[2]
-    first, keywords = _taps_and_tile(geometry, arithmetic, is_image)
-    planes = geometry.batch * geometry.groups
-    grid = (cdiv(planes, _ROWS) * cdiv(math.prod(keywords["SIDES"]), keywords["BLOCK_N"]),)
-    sizes = weights.strides[:2], bias and bias.strides[0], planes, geometry.groups, first
-    plan.launch(plane_kernels.plane_product, grid, (*arrays, bias), *sizes, **keywords)
+    shape, taps = _sizes(geometry, is_image)
+    keywords = _tile(plan, arithmetic, geometry, 1)
+    grid = geometry.batch, cdiv(geometry.groups, keywords["PLANES"]), cdiv(math.prod(shape[2:]), _PART)
+    sizes = weights.strides[:2], bias and bias.strides[0], shape, taps, grid
+    plan.launch(plane_kernels.plane_product, (math.prod(grid),), (*arrays, bias), *sizes, **keywords)
 
 
 def plan_filter(plan: Plan, arithmetic: Arithmetic, geometry: Geometry, arrays: tuple[Operand, ...]) -> None:
     x, w, y = arrays
-    first, keywords = _taps_and_tile(geometry, arithmetic, is_image=False)
-    down = cdiv(geometry.groups, _ROWS)
-    steps = geometry.batch * cdiv(math.prod(keywords["SIDES"]), keywords["BLOCK_N"])
-    # Short slices leave x in the cache for the first axis's other taps.
-    slices = cdiv(steps, _SLICE_STEPS)
+    shape, taps = _sizes(geometry, is_image=False)
+    keywords = _tile(plan, arithmetic, geometry, taps.counts[-1]) | {"TAPS": taps.counts[-1]}
+    area = math.prod(shape[2:])
+    slicing = cdiv(geometry.batch, cdiv(_SLICE, area)), cdiv(area, _SLICE)
+    grid = cdiv(geometry.groups, keywords["PLANES"]), *slicing, math.prod(taps.counts[:-1])
     size = math.prod(w.shape)
-    sums = plan.allocate("the partial sums", (slices, 1, size), arithmetic.sum)
-    sizes = geometry.batch * geometry.groups, geometry.groups, first, cdiv(steps, slices)
-    plan.launch(plane_kernels.plane_filter_product, (first[0], down, slices), (x, y, sums), *sizes, **keywords)
+    sums = plan.allocate("the partial sums", (math.prod(slicing), 1, size), arithmetic.sum)
+    plan.launch(plane_kernels.plane_filter_product, (math.prod(grid),), (x, y, sums), shape, taps, grid, **keywords)
     add_slices(plan, sums, w.viewed((1, size), (size, 1)), None, None)  # a new filter is dense

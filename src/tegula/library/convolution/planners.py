@@ -58,7 +58,7 @@ def _plan_on_cpu(this: Pass, geometry: Geometry, role: str, arrays: tuple[Operan
         return False
     if is_image:
         arrays = y, w.transposed(), x
-    if this.config is None and planes.suits(geometry, x, w, y):
+    if this.config is None and this.plan.device.target.startswith("cpu") and planes.suits(geometry, x, w, y):
         if role == "filter":
             planes.plan_filter(this.plan, this.arithmetic, geometry, arrays)
         else:

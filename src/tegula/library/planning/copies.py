@@ -41,6 +41,8 @@ def plan_copy(plan: Plan, source: Operand, destination: Operand, offsets: tuple[
     columns = 64 if source.by_columns else 1024 if destination.shape[-1] >= 2048 else 256
     if plan.on_gpu and not source.by_columns:
         columns = min(columns, max(next_power_of_2(destination.shape[-1]), 32))
+    elif not plan.on_gpu and destination.shape[-1] > 64:  # long runs matter more to a CPU where it writes
+        columns = max(columns, 256)
     tile = 4096 // columns, columns
     layouts = source.layout, destination.layout
     launch_by_tiles(plan, kernels.copy, destination.shape, tile, (source, destination), *layouts, offsets)

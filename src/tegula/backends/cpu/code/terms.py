@@ -184,6 +184,8 @@ class Term:
         """Lanes of this vector followed by the other."""
         if len(picks) == 1:
             return self.lane(picks[0])
+        if self.lanes == 1 and not other:
+            return self.spread(len(picks))
         order = self.code.vector(picks, "i32")
         return self.code.pure(self.kind, len(picks), f"shufflevector {self}, {other or self}, {order}")
 

@@ -44,12 +44,12 @@ def _window(tiles: Tiles, op: Op, axis: int) -> NestWindow:
     return NestWindow(tiles, op, [axis], None, unwraps_constants, skips_rows=may_read_zeros(tiles, op, axis))
 
 
-def _is_all_or_none(window: NestWindow, axis: int) -> bool:
-    """Whether a row is consecutive and has one mask. A single vector of such an access needs no test of its bounds."""
+def _gains_nothing(window: NestWindow, axis: int) -> bool:
+    """Whether a single vector of the access is as quick without a test of its bounds."""
     pointer, mask = window.op.operands[:2]
     spread = mask.made_by("broadcast")
     is_uniform = mask.constant is not None or (spread is not None and not spread.operands[0].shape)
-    return is_uniform and window.tiles.addresses.stride(pointer, axis) == 1
+    return window.tiles.addresses.stride(pointer, axis) == 1 and (is_uniform or window.bounds is None)
 
 
 class Nest:
@@ -68,7 +68,7 @@ class Nest:
         self.combine = combine
         axis = tiles.scheduler.innermost(step.shape) if step.axis is None else step.axis
         windows = [_window(tiles, op, axis) for op in step.ops if op.name in ("load", "store")]
-        is_direct = tiles.scheduler.is_one_vector(step.shape) and all(_is_all_or_none(each, axis) for each in windows)
+        is_direct = tiles.scheduler.is_one_vector(step.shape) and all(_gains_nothing(each, axis) for each in windows)
         lanes = int(_branches(step.ops))
         may_repeat = bool(needed) and not outputs
         self.sweep = Sweep(tiles, step.shape, axis, lanes, () if is_direct else windows, needed, may_repeat)
