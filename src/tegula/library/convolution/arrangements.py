@@ -12,7 +12,7 @@ from tegula.library.convolution import loops
 from tegula.library.convolution.geometry import Geometry
 from tegula.library.convolution.loops import Contraction, is_run
 from tegula.library.convolution.packing import with_channels_last
-from tegula.library.convolution.padding import offset_of, padded_copy
+from tegula.library.convolution.padding import is_turned_first, offset_of, padded_copy
 from tegula.library.convolution.phases import Phase
 from tegula.library.convolution.views import size_of
 from tegula.library.planning.operands import Operand, round_up
@@ -107,6 +107,8 @@ def _clocks(plan: Plan, arrangement: Arrangement, role: str, arrays: Sequence[Op
     shape, _ = loops.padding_for(source, arrangement.phases)
     if tuple(shape) != source.shape:
         copies.append(math.prod(shape) * _PADDING)
+        if is_turned_first(source, shape):
+            copies.append(math.prod(source.shape) * _TURNING)
         source = source._replace(strides=(0,) * len(shape))  # its rows are no longer one run
     elements = math.prod(others[role == "filter"].shape)
     if arrangement.turns:

@@ -9,6 +9,7 @@ A CPU's dot reads such a matrix in place, whatever the order of its axes, so no 
     filter      taps and channels    pixels               features
 """
 
+import heapq
 import math
 from typing import Any
 
@@ -30,8 +31,10 @@ from tegula.library.planning.plans import Plan
 from tegula.runtime.arithmetic import cdiv
 
 _FEW_COLUMNS = 24
-# Groups with fewer bytes of a pixel share cache lines, so they take turns on a slice that stays in the second cache.
-_SHARED_LINES = 128
+_FEW_WAVES = 8  # of programs, beyond which the last wave hardly matters
+_HEIGHTS = 8  # that are compared
+# Groups that share cache lines take turns on a slice that stays in the second cache.
+_LINE_BYTES = 64
 _SLICE_BYTES = 256 << 10
 
 
@@ -60,9 +63,9 @@ def plan_filter(
     choice = plan.pick(_ranked(plan, arithmetic, products, None), config)
     longest = max(products, key=lambda each: each.depth)
     wanted = choice.slices
-    if config is None and geometry.groups > 1 and geometry.channels * w.element.size < _SHARED_LINES:
+    if config is None and geometry.groups > 1 and geometry.channels * w.element.size < _LINE_BYTES:
         image_bytes = math.prod(arrays[0].shape) * w.element.size
-        wanted *= cdiv(image_bytes, wanted * _SLICE_BYTES)
+        wanted *= cdiv(image_bytes, wanted * max(_SLICE_BYTES, 16 * math.prod(w.shape) * w.element.size))
     slices = max(min(wanted, cdiv(longest.depth, choice.keywords["BLOCK_K"])), 1)
     pass_slices = max(min(slices, size_of(longest.passes)), 1)
     slicing = pass_slices, slices // pass_slices
@@ -76,34 +79,54 @@ def plan_filter(
     add_slices(plan, sums, w.viewed((1, size), (size, 1)), None, None)
 
 
-def _rows_and_batches(products: list[Contraction]) -> tuple[int, int]:
-    """Of the tallest. The other products count as further batches."""
-    heights = [size_of(each.rows) for each in products]
-    return max(heights), size_of(products[0].batches) * round(sum(heights) / max(heights))
-
-
 def _ranked(plan: Plan, arithmetic: Arithmetic, products: list[Contraction], slices: int | None) -> list[Choice]:
-    m, batches = _rows_and_batches(products)
+    """As for the tallest product, with the others as further batches."""
+    heights = [size_of(each.rows) for each in products]
+    m = max(heights)
+    batches = size_of(products[0].batches) * (sum(heights) // m)
     k = max(each.depth for each in products)
     n = size_of(products[0].columns)
     problem = Problem([m], [n], k, batches, arithmetic.element, arithmetic.result, gathered=True)
     return cpu.ranked(problem, plan.device, slices)
 
 
-def _tasks(products: list[Contraction], height: int, threads: int) -> np.ndarray:
-    """Each thread starts with a share of consecutive tasks, so those are dealt out like cards, the longest first."""
-    tasks = []
+def _tiles(products: list[Contraction], height: int) -> list[tuple[int, Contraction, int, int]]:
+    """Each with its work, its first row and its end. The longest come first."""
+    tiles = []
     for product in products:
         m = size_of(product.rows)
-        own = min(cdiv(m, 8 * cdiv(m, height)) * 8, height)
-        sizes = [loop.size for loops in product[1:5] for loop in loops]
+        own = cpu.even_part(m, cdiv(m, height), height)
         for top in range(0, m, own):
             bottom = min(top + own, m)
-            tasks.append(((bottom - top) * product.depth, [*product.starts, top, bottom, *sizes]))
+            tiles.append(((bottom - top + cpu.PACKING_ROWS) * product.depth, product, top, bottom))
+    return sorted(tiles, key=lambda tile: -tile[0])
+
+
+def _height(products: list[Contraction], rows: int, others: int, threads: int) -> int:
+    """At most so many rows, and such that the threads end together. `others` programs share a tile's rows."""
+    m = max(size_of(each.rows) for each in products)
+    fewest = cdiv(m, rows)
+    if len(products) == 1 or fewest * others > _FEW_WAVES * threads:
+        return cpu.even_height(m, rows, others, threads)
+
+    def longest_share(height: int) -> int:
+        shares = [0] * threads
+        for work, *_ in _tiles(products, height):
+            for _ in range(others):
+                heapq.heapreplace(shares, shares[0] + work)
+        return max(shares)
+
+    counts = sorted({fewest + threads * part // _HEIGHTS for part in range(_HEIGHTS + 1)})
+    return min((cpu.even_part(m, count, rows) for count in counts), key=longest_share)
+
+
+def _tasks(products: list[Contraction], height: int, threads: int) -> np.ndarray:
+    """Each thread starts with a share of consecutive tasks, so those of several products are dealt out like cards."""
+    tiles = _tiles(products, height)
     if len(products) > 1:
-        tasks.sort(key=lambda task: -task[0])
-        tasks = [task for thread in range(threads) for task in tasks[thread::threads]]
-    return np.array([record for _, record in tasks])
+        tiles = [tile for thread in range(threads) for tile in tiles[thread::threads]]
+    sizes = {id(product): [loop.size for loops in product[1:5] for loop in loops] for product in products}
+    return np.array([[*product.starts, top, bottom, *sizes[id(product)]] for _, product, top, bottom in tiles])
 
 
 def _run(nests: list[list[Loop]]) -> int:
@@ -133,15 +156,18 @@ def _launch(
         batches = tuple(getattr(loop, array) for loop in first.batches)
         return View(batches, passes, strides(rows, array), strides(columns, array))
 
+    a_view = view("a", tuple(loop.a for loop in first.passes), "rows", "steps")
+    if (1,) not in (a_view.rows, a_view.columns):  # with one stride along K, the dot would expect runs and gather
+        a_view = a_view._replace(columns=tuple(loop.a for loop in first.steps))
     views = (
-        view("a", tuple(loop.a for loop in first.passes), "rows", "steps"),
+        a_view,
         view("b", tuple(loop.b for loop in first.passes), "steps", "columns"),
         view("c", arrays[2].strides[:1], "rows", "columns"),
     )
     width = size_of(first.columns)
     across = cdiv(width, keywords["BLOCK_N"])
-    m, batches = _rows_and_batches(products)
-    height = cpu.even_height(m, keywords["BLOCK_M"], across * batches * math.prod(slicing), plan.processors)
+    others = across * size_of(first.batches) * math.prod(slicing)
+    height = _height(products, keywords["BLOCK_M"], others, plan.processors)
     tasks = plan.table("the tasks", lambda: _tasks(products, height, plan.processors), {}, I64)
     grid = *slicing, tasks.shape[0], size_of(first.batches), across
     bias = arrays[3]

@@ -111,7 +111,7 @@ def in_memory_order(products: list[Contraction]) -> list[Contraction]:
     if not is_run(products, "columns", "b"):
         in_b = [each._replace(steps=ordered(each.steps, "b")) for each in products]
         for count in range(len(products[0].steps)):
-            parted = [each._replace(passes=each.steps[:count], steps=each.steps[count:]) for each in in_b]
+            parted = [each._replace(passes=each.steps[:count], steps=[Loop(1), *each.steps[count:]]) for each in in_b]
             is_long = not count or max(size_of(each.steps) for each in parted) >= _SHORT_RUN
             if is_long and is_run(parted, "steps", "b"):
                 return parted

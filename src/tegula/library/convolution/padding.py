@@ -19,9 +19,13 @@ def offset_of(index: Sequence[int], array: Operand) -> int:
     return sum(at * stride for at, stride in zip(index, array.strides, strict=True))
 
 
+def is_turned_first(image: Operand, shape: list[int]) -> bool:
+    return abs(image.strides[-2]) < abs(image.strides[-1]) and shape[-2] < _SHORT_LINE <= shape[-1]
+
+
 def padded_copy(plan: Plan, image: Operand, shape: list[int], before: list[int]) -> Operand:
     """An array of that shape, with the image at the index `before` and zeros around it. Its axes keep their order."""
-    if abs(image.strides[-2]) < abs(image.strides[-1]) and shape[-2] < _SHORT_LINE <= shape[-1]:
+    if is_turned_first(image, shape):
         image = with_channels_last(plan, image)
     order = sorted(range(len(shape)), key=lambda axis: (shape[axis] > 1, -abs(image.strides[axis])))
     *outer, line = [(shape[axis], before[axis], image.shape[axis], image.strides[axis]) for axis in order]

@@ -24,7 +24,8 @@ class _Overheads(NamedTuple):
     speed: int  # multiply-adds in a clock
 
 
-_ON_VECTORS = _Overheads(rows=16, columns=5, step=4, store=16, speed=24)
+PACKING_ROWS = 16
+_ON_VECTORS = _Overheads(rows=PACKING_ROWS, columns=5, step=4, store=16, speed=24)
 _ON_AMX = _Overheads(rows=64, columns=48, step=32, store=128, speed=256)
 
 # In clocks
@@ -56,8 +57,12 @@ def _multiplier(target: str, problem: Problem) -> _Multiplier:
         return _Multiplier(_ON_VECTORS, max(problem.element.size, 4))
     from tegula.backends import cpu  # here, so that a program on a GPU never loads that back end
 
-    overheads = _ON_AMX if cpu.runs_dots_on_amx(target, problem.element) else _ON_VECTORS
-    return _Multiplier(overheads, cpu.packed_size(target, problem.element))
+    size = cpu.packed_size(target, problem.element)
+    if cpu.runs_dots_on_amx(target, problem.element):
+        return _Multiplier(_ON_AMX, size)
+    depth = max(4 // size, 1)  # the products in a lane
+    rows, columns, step, store, speed = _ON_VECTORS
+    return _Multiplier(_Overheads(rows, columns, step * depth, store * depth, speed * depth), size)
 
 
 def registers_of(target: str) -> tuple[int, int]:
@@ -106,11 +111,16 @@ def _thin_tile(rows: int, n: int, problem: Problem) -> Sides:
     return rows, _covering(n, longest), _covering(problem.k, 64)
 
 
+def even_part(m: int, count: int, most: int) -> int:
+    """The rows of each of so many tiles."""
+    return min(cdiv(m, 8 * count) * 8, most)
+
+
 def even_height(m: int, rows: int, others: int, threads: int) -> int:
     """For a kernel that may use fewer rows than its tile has. `others` programs work on the same rows."""
     fewest = cdiv(m, rows)
-    heights = (min(cdiv(m, 8 * count) * 8, rows) for count in range(fewest, fewest + threads))
-    return min(heights, key=lambda height: cdiv(cdiv(m, height) * others, threads) * (height + _ON_VECTORS.rows))
+    heights = (even_part(m, count, rows) for count in range(fewest, fewest + threads))
+    return min(heights, key=lambda height: cdiv(cdiv(m, height) * others, threads) * (height + PACKING_ROWS))
 
 
 def _counts(problem: Problem, tile: Sides) -> tuple[int, int]:

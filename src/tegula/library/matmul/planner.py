@@ -198,7 +198,7 @@ def add_slices(
         tile = tiles[together]
     else:  # a CPU streams long rows
         together = 1
-        tile = 16, 256
+        tile = (16, 256) if c.shape[-2] > 1 else (1, 2048)
     arrays = partials, c, bias, lines
     keywords = {"SLICES": together, "ACTIVATION": activation}
     launch_by_tiles(plan, kernels.add_slices, c.shape, tile, arrays, *_layouts(arrays), **keywords)

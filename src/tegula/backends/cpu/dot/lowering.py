@@ -28,7 +28,7 @@ from tegula.backends.cpu.loops.sweeps import copy, rounded_up
 from tegula.backends.cpu.loops.tiles import Tiles
 from tegula.backends.cpu.machine import Machine
 from tegula.ir.nodes import Op
-from tegula.ir.types import Scalar
+from tegula.ir.types import BF16, Scalar
 
 _STRIP = 64  # rows
 
@@ -118,7 +118,9 @@ def _choose(machine: Machine, b: Multiplicand, total: Scalar, m: int) -> Product
     plain = plain_instruction(total)
     packed = _deep_product(machine, b.value.scalar, m, n, k) or BlockedProduct(machine, plain, m, n, k)
     lanes = machine.vector_bytes // total.size
-    if packed.instruction.depth > 1 and m > _FEW_FOR_DEEP:
+    # An instruction that is only twice as fast does not repay transposing B for a few rows.
+    gains_little = b.lies_by_columns and packed.instruction.factor == BF16 and not packed.instruction.on_tiles
+    if packed.instruction.depth > 1 and m > (_FEW_FOR_COLUMNS if gains_little else _FEW_FOR_DEEP):
         return packed
     if b.lies_by_columns:
         # Adding up the lanes of every element of C must cost less than transposing B would.
