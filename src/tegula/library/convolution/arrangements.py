@@ -28,6 +28,7 @@ _CACHED = 1 << 17  # elements of B
 _LAUNCH = 5000
 _PROGRAM = 500
 _DOT = 400
+_STEP = 8  # along K, for its addresses
 # For each element
 _PADDING = 0.4
 _TURNING = 0.8
@@ -140,5 +141,5 @@ def _product_clocks(product: Contraction, packing: float, storing: float) -> flo
     dots = size_of(product.passes) * cdiv(size_of(product.steps), _DEPTH)
     multiplying = rows * k * max(vectors / 2, 0.75)
     summing = dots * (rows * (1.5 * vectors + 2) + tiles * _DOT)
-    moving = down * k * (vectors * _LANES * packing + 2) + m * n * storing
+    moving = down * k * (vectors * _LANES * packing + _STEP) + m * n * storing
     return size_of(product.batches) * (multiplying + summing + moving + tiles * _PROGRAM)

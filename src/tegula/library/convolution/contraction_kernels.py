@@ -19,7 +19,7 @@ def contraction(
     RANKS: tl.constexpr, ROW_RUN: tl.constexpr, STEP_RUN: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SUM: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """c = a b + bias, with `width` columns. `grid` counts slices of the passes and of the steps, tasks, batches and tiles.
+    """c = a b + bias, of `width` columns. `grid` counts slices of the passes and the steps, tasks, batches and tiles.
 
     A task has where the three arrays start, its first row and its end, and the sizes of the loops of its rows, passes,
     steps and columns, whose numbers are in RANKS. K is all the steps of every pass. c has batches for each slice.

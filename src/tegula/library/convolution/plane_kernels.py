@@ -2,7 +2,7 @@
 # ruff: noqa: RUF005
 """A CPU's depthwise convolutions of dense planes, where the features are as large as the image.
 
-A tile is one vector of a plane's pixels, which a tap shifts. A program takes the same pixels of PLANES channels, so they
+A tile is one vector of a plane's pixels, which a tap shifts. A program takes the same pixels of PLANES channels. They
 share the mask that leaves out what a shift brings across a border. Tap i shifts by `origin + i * slope` on each axis.
 """
 
