@@ -97,7 +97,8 @@ def main(
         mine, other = (sum(each.least.values()) for each in (ours, theirs))
         print(f"{name:16} {other / mine:5.2f}x  {mine * 1e3:7.2f} ms beside {other * 1e3:7.2f}  error {error:.0e}")
         for kernel, seconds in (*ours.least.items(), *theirs.least.items()) if kernels else ():
-            print(f"    {seconds * 1e3:7.3f} ms  {kernel[:24]}…{kernel[24:][-60:]}")
+            shown = kernel if len(kernel) <= 85 else f"{kernel[:24]}…{kernel[-60:]}"
+            print(f"    {seconds * 1e3:7.3f} ms  {shown}")
     raise typer.Exit(0 if agrees else 1)
 
 

@@ -38,6 +38,11 @@ class Machine:
         return "amx-tile" in self.flags
 
     @property
+    def fuses(self) -> bool:
+        """Whether a multiply-add rounds only once."""
+        return "fma" in self.flags or self.architecture == "aarch64"
+
+    @property
     def lanes(self) -> int:
         """How many 32-bit elements a register holds."""
         return self.vector_bytes // 4

@@ -257,7 +257,18 @@ class Function:
         results = self.stack(type_text(other.kind, lanes))
         self.store(other.spread(lanes), results)
         flags = mask.resize("i8", signed=False) if mask.number is None else mask
-        with self.loop(0, lanes) as lane, self.when(flags.lane(lane).differs(0)):
-            if result := action(*(term.lane(lane) for term in terms)):
-                self.store(result, results.at(lane, other.kind))
+        readers = [self._lanes_of(term) for term in (flags, *terms)]
+        with self.loop(0, lanes) as lane:
+            flag, *elements = (read(lane) for read in readers)
+            with self.when(flag.differs(0)):
+                if result := action(*elements):
+                    self.store(result, results.at(lane, other.kind))
         return self.load(results, other.kind, lanes)
+
+    def _lanes_of(self, term: Term) -> Callable[[Term], Term]:
+        """Gives a lane by its number. LLVM would write the whole vector to the stack again for each."""
+        if term.lanes == 1 or term.number is not None or term.kind == "i1":
+            return term.lane
+        copy = self.stack(term.type)
+        self.store(term, copy)
+        return lambda lane: self.load(copy.at(lane, term.kind), term.kind)

@@ -124,6 +124,8 @@ def atomic(op: Op, pointers: Term, mask: Term, value: Term, lanes: int) -> Term:
             return _update(cell, lambda old: narrow(widen(old, element) + addend, element), order)
         return cell.update(names.get(op["kind"], op["kind"]), operand, order)
 
+    if pointers.lanes > 1:  # each atomic waits for the one before, so their misses would not overlap
+        code.each_lane(code.prefetch, [pointers], mask)
     return code.each_lane(apply, [pointers.spread(lanes), value], mask, value.like(0))
 
 

@@ -145,15 +145,24 @@ def _log1p(x: Term) -> Term:
     return total.equals(1.0).select(x, _log(total) + lost)
 
 
-def _sine(x: Term, name: str) -> Term:
-    """The sine or the cosine. The argument is reduced in float64, and by the C library if it is huge."""
-    rest = x.resize("double")
-    orders = range(1, _WIDTHS[x.kind].sine_terms + 1)
+def _quarter_turns(x: Term) -> tuple[Term, Term]:
+    """The nearest whole number of them, and the angle that is left. Each piece's product must be exact."""
+    if x.kind == "float" and x.code.machine.fuses:
+        rest = x
+        pieces = _pieces(_HALF_PI, 24, 3)
+    else:
+        rest = x.resize("double")
+        pieces = _pieces(_HALF_PI, 33, 2 if x.kind == "float" else 3)
     whole, quarters = _nearest(rest, 2 / math.pi)
-    for piece in _pieces(_HALF_PI, 33, 2 if x.kind == "float" else 3):
+    for piece in pieces:
         rest = whole.fma(-piece, rest)
-    rest = rest.resize(x.kind)
-    quarters = quarters.resize(x.bits.kind)
+    return quarters.resize(x.bits.kind), rest.resize(x.kind)
+
+
+def _sine(x: Term, name: str) -> Term:
+    """The sine or the cosine. The C library takes a huge argument."""
+    orders = range(1, _WIDTHS[x.kind].sine_terms + 1)
+    quarters, rest = _quarter_turns(x)
     if name == "cos":
         quarters += 1
     square = rest * rest

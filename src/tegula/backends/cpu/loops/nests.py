@@ -15,6 +15,7 @@ from tegula.ir.nodes import Op, Value
 
 # Runs an op's combining function on what came earlier and what came later.
 Combine: TypeAlias = Callable[[Op, Sequence[Term], Sequence[Term]], list[Term]]
+_FEW_OPS = 8  # of a nest that is worth compiling twice
 
 
 def _branches(ops: Sequence[Op]) -> bool:
@@ -100,12 +101,14 @@ class Nest:
             for value, at, term in pending:
                 self.tiles.write(self.outputs[value], at, term, point)
 
-        with self.sweep.rows() as row:
-            for window in self.sweep.runs:
-                streams.record(window.op, window.pointer(row))
-            self.sweep.across(row, body)
-            for op in self.totals:
-                self._finish(op, self.tiles.point(row))
+        is_light = len(self.step.ops) <= _FEW_OPS and all(op.name not in ("math", "reduce") for op in self.step.ops)
+        for sweep in self.sweep.versions() if is_light else [self.sweep]:
+            with sweep.rows() as row:
+                for window in sweep.runs:
+                    streams.record(window.op, window.pointer(row))
+                sweep.across(row, body)
+                for op in self.totals:
+                    self._finish(op, self.tiles.point(row))
 
     def _place(self, op: Op, index: Index) -> Coordinate:
         return self.tiles.position(index[: op["axis"]] + index[op["axis"] + 1 :], op.results[0].shape)

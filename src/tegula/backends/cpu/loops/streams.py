@@ -47,7 +47,8 @@ class Streams:
         pointer = op.operands[0]
         [axis] = window.along
         size = pointer.scalar.size
-        is_short = CACHE_LINE // 2 <= pointer.shape[axis] * size <= _SHORT_RUN
+        run = tiles.addresses.usual_contiguity(pointer, axis)
+        is_short = any(CACHE_LINE // 2 <= length * size <= _SHORT_RUN for length in (run, pointer.shape[axis]))
         if tiles.scheduler.is_one_vector(pointer.shape):  # whose prefetch would take longer than its work
             return None
         if not is_short or op in self._places or math.prod(pointer.shape) > _LONGEST:

@@ -7,15 +7,18 @@ evaluates pointers and masks as the kernel wrote them.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from copy import copy as shallow_copy
 
 from tegula.backends.cpu.code import Global, Term
 from tegula.backends.cpu.loops.scratch import ScratchArray
 from tegula.backends.cpu.loops.tiles import Coordinate, Index, Point, Tiles
-from tegula.backends.cpu.loops.windows import NestWindow, leading
+from tegula.backends.cpu.loops.windows import NestWindow, holds, leading
 from tegula.ir.nodes import Op, Value
 from tegula.ir.types import Shape
 from tegula.passes.analysis.polynomials import Polynomial
 
+_SHORT_ROW = 4  # vectors
+_MANY_ROWS = 8
 _ZERO_BYTES = 1 << 14
 _ZEROS = Global("zeros", f"[{_ZERO_BYTES} x i8]", alignment=64)
 
@@ -93,6 +96,28 @@ class Sweep:
             return False
         run = self.tiles.addresses.contiguity(window.op.operands[0], list(window.axes).index(self.axis))
         return run < self.shape[self.axis] and run % self.lanes == 0
+
+    def versions(self) -> Iterator["Sweep"]:
+        """Gives itself, and before that, in a branch, a sweep for a tile that is plain throughout.
+
+        Testing each row would take as long as a short row's work.
+        """
+        code = self.tiles.code
+        axes = range(len(self.shape))
+        side = self.shape[self.axis]
+        has_short_rows = side <= _SHORT_ROW * code.machine.lanes and math.prod(self.shape) >= _MANY_ROWS * side
+        is_linear = all(bound.slope(axis) is not None for bound in self.bounds for axis in axes)
+        if not (has_short_rows and self.bounds and is_linear):
+            yield self
+            return
+        plain = shallow_copy(self)
+        plain.bounds = []
+        box = [side if axis == self.axis else needed for axis, needed in enumerate(self.needed)]
+        with code.scope() as done:
+            with code.when(holds(self.tiles, self.bounds, [code.constant(0)] * len(axes), box, axes)):
+                yield plain
+                code.leave(done)
+            yield self
 
     @contextmanager
     def rows(self, corner: Sequence[Term] = ()) -> Iterator[list[Term]]:
