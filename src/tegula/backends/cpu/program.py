@@ -45,6 +45,7 @@ class ProgramWriter:
         self.started: dict[Value, Term] = {}  # for an accumulator that is not zeroed: whether it holds anything yet
         self.is_last_trip: dict[Op, Term] = {}  # for each `for`
         self.epilogues: dict[Op, tuple[Epilogue, Variable]] = {}  # for some dots, with whether the dot has run it
+        self.rare: set[NestStep] = set()  # the nests that a dot nearly always replaces
         self.exit = code.label()
         self.failure = self.block.at(abi.FAILURE)
         self.grid = [code.load(self.block.at(axis, "i32"), "i32") for axis in range(3)]
@@ -198,8 +199,9 @@ class ProgramWriter:
             is_last &= self.is_last_trip[loop]
         trip = Trip(self.loop, self.started.get(op.operands[2], tiles.true), is_last)
         runs_epilogue = dot(tiles, op, result, trip, self.extents, epilogue)
-        if has_run:
+        if epilogue and has_run and runs_epilogue.number != 0:
             has_run.set(runs_epilogue)
+            self.rare.update(epilogue.steps)
 
     def _nest(
         self, step: NestStep, outputs: Mapping[Value, ScratchArray], needed: list[Term], streams: Streams
@@ -208,13 +210,17 @@ class ProgramWriter:
         assert step.shape
         self.nests += _SHARE_OF_A_VECTOR if tiles.scheduler.is_one_vector(step.shape) else 1
         may_leave = any(inner.name in ("assert", "for") for op in step.ops for inner in op.walk())
+
+        def emit() -> None:
+            Nest(tiles, step, outputs, self._combine, needed, step in self.rare).emit(self._execute, streams)
+
         if self.nests <= _MOST_NESTS or may_leave:
-            Nest(tiles, step, outputs, self._combine, needed).emit(self._execute, streams)
+            emit()
             return
         scalars = [value for op in step.ops for value in op.results if not value.shape]
         totals = {value: Variable(self.code.constant(0, kind_of(value.element))) for value in scalars}
         with self.code.outlined():
-            Nest(tiles, step, outputs, self._combine, needed).emit(self._execute, streams)
+            emit()
             for value, total in totals.items():
                 total.set(tiles.scalars[value])
         tiles.scalars |= {value: total.get() for value, total in totals.items()}

@@ -111,7 +111,7 @@ def test_a_store_keeps_its_place_wherever_that_shows(way):
     with host_arrays_on(Backend("interpreter").device):
         watched[(1,)](*expected, way)
     np.testing.assert_array_equal(arrays, expected)
-    assert (BY_THE_DOT in compiled.explain()) == (way in ("plain", "masked"))
+    assert (BY_THE_DOT in compiled.explain()) == (way == "plain")
 
 
 def test_a_result_that_is_also_a_factor_is_stored_last():

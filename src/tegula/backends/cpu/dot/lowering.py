@@ -108,7 +108,7 @@ def dot(tiles: Tiles, op: Op, result: ScratchArray, trip: Trip, extents: Extents
     _explain(tiles, op, a, b, product)
     if not outlet:
         return adds.like(0)
-    how = "store: done by the dot from its registers, where it has whole rows with a stride of 1"
+    how = "store: done by the dot from its registers, if its rows have a stride of 1 and a mask only at the edge"
     tiles.notes.append((outlet.epilogue.store.location, how))
     return outlet.is_open
 

@@ -113,12 +113,19 @@ class Multiplicand:
         windows = [NestWindow(tiles, self.load, [self.along], self.axes)] if self.load else []
         lanes = min(lanes, power_of_two_within(self.shape[self.along]))
         sweep = Sweep(tiles, self.shape, self.along, lanes, windows, read)
-        if not (sweep.runs and self._is_strided and any(reach.number is None for reach in self.reaches.values())):
+        if not (sweep.runs and self._may_be_box):
             sweep.run(body, corner)
             return
         box = {axis: (self.reaches[axis] - corner[axis]).at_least(0).at_most(self.shape[axis]) for axis in self.sides}
         is_box = self._is_plain(corner, list(box.values()))
-        tiles.code.branch(is_box, lambda: sweep.run_box(body, corner, box), lambda: sweep.run(body, corner))
+        general = Sweep(tiles, self.shape, self.along, min(lanes, tiles.code.machine.lanes), needed=read)
+        tiles.code.branch(is_box, lambda: sweep.run_box(body, corner, box), lambda: general.run(body, corner))
+
+    @property
+    def _may_be_box(self) -> bool:
+        """Whether the load is masked at its edges, and nearly always plain up to them."""
+        is_masked = any(reach.number is None for reach in self.reaches.values())
+        return is_masked and self._is_strided and not (self.window and self.window.has_remainders)
 
     def _is_plain(self, corner: Sequence[Term], sides: Sequence[Term]) -> Term:
         """Whether so many rows and columns, or else all of the part, are unmasked and lie in runs."""

@@ -107,7 +107,9 @@ def outlet_for(
     step = matrix.stride(down)
     window = NestWindow(tiles, store, [across]) if step is None else matrix
     unit = window.stride(across)
-    if matrix.bounds is None or unit is None or unit.constant not in (1, None):
+    if matrix.bounds is None or matrix.has_remainders or unit is None or unit.constant not in (1, None):
+        return None
+    if unit != 1 and step == 1:  # it lies by columns
         return None
     if step is None and (window.wraps or any(atom.varies for atom in unit.atoms())):
         return None

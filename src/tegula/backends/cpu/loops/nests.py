@@ -8,7 +8,7 @@ from tegula.backends.cpu.elements.conversions import kind_of
 from tegula.backends.cpu.loops.schedule import NestStep
 from tegula.backends.cpu.loops.scratch import ScratchArray
 from tegula.backends.cpu.loops.streams import Streams
-from tegula.backends.cpu.loops.sweeps import Sweep, may_read_zeros
+from tegula.backends.cpu.loops.sweeps import Sweep, may_read_zeros, power_of_two_within
 from tegula.backends.cpu.loops.tiles import Coordinate, Index, Point, Tiles
 from tegula.backends.cpu.loops.windows import NestWindow
 from tegula.ir.nodes import Op, Value
@@ -61,7 +61,9 @@ class Nest:
         outputs: Mapping[Value, ScratchArray],
         combine: Combine,
         needed: Sequence[Term],
+        is_rare: bool,
     ) -> None:
+        """A nest that seldom runs is written to compile quickly."""
         assert step.shape
         self.tiles = tiles
         self.step = step
@@ -70,12 +72,16 @@ class Nest:
         axis = tiles.scheduler.innermost(step.shape) if step.axis is None else step.axis
         windows = [_window(tiles, op, axis) for op in step.ops if op.name in ("load", "store")]
         is_direct = tiles.scheduler.is_one_vector(step.shape) and all(_gains_nothing(each, axis) for each in windows)
-        lanes = int(_branches(step.ops))
+        is_direct |= is_rare
+        lanes = 1 if _branches(step.ops) else 0
+        if is_rare:
+            lanes = min(tiles.code.machine.lanes, power_of_two_within(step.shape[axis]))
         may_repeat = bool(needed) and not outputs
         self.sweep = Sweep(tiles, step.shape, axis, lanes, () if is_direct else windows, needed, may_repeat)
         if any(op.name == "reduce" for op in step.ops):  # whose totals have a fixed number of lanes
             self.sweep.edge_lanes = self.sweep.lanes
-        tiles.notes += [(window.op.location, f"{window.op.name}: {self.sweep.describe(window)}") for window in windows]
+        for window in () if is_rare else windows:
+            tiles.notes.append((window.op.location, f"{window.op.name}: {self.sweep.describe(window)}"))
         # A reduction along the vectors keeps a total in each lane. Any other keeps its totals in its result.
         along = [op for op in step.ops if op.name == "reduce" and op["axis"] == axis]
         self.totals = {op: _variables(tiles, op.operands, self.sweep.lanes) for op in along}

@@ -41,6 +41,7 @@ class NestWindow:
         self._unwraps_constants = unwraps_constants
         pointer, mask = op.operands[:2]
         self.axes = range(len(pointer.shape)) if axes is None else axes
+        self.has_remainders = False  # which wrap at every edge, where a type's limits seldom do
         self.wraps: list[Polynomial] = []  # the bounds within which `address` is right
         address = self._linear(tiles.addresses.form(pointer).renamed(self.axes), self.wraps)
         self.has_atoms = self._usable(address, pointer)
@@ -133,6 +134,7 @@ class NestWindow:
             if any(each.value and each.value.shape for form in (source, divisor) for each in form.atoms()):
                 return atom
             added += [source, divisor - 1 - source]
+            self.has_remainders = True
         else:
             return atom
         if any(bound.slope(axis) is None or not is_evaluable(bound) for bound in added for axis in self.along):
