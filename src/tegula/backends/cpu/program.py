@@ -358,6 +358,8 @@ class ProgramWriter:
         with code.when(~runs):
             self._deliver([op.operands[3 + number] for number in unzeroed], [slots[number] for number in unzeroed])
         with code.when(runs), self._stretches(op, counter, stop) as limit, code.forever() as end:
+            if limit is stop:  # first, or LLVM would sink the trip's arithmetic past the poll, far from its loads
+                self._count_trip(op)
             now = counter.get()
             self.tiles.scalars[body.arguments[0]] = now
             self.started |= {body.arguments[1 + number]: now.differs(start) for number in unzeroed}
@@ -366,8 +368,6 @@ class ProgramWriter:
             self.region(body, slots)
             following = now + step
             counter.set(following)
-            if limit is stop:
-                self._count_trip(op)
             code.leave_if(self.is_last_trip[op] if limit is stop else following.equals(limit), end)
         self.loop = outer
 

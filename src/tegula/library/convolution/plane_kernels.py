@@ -14,14 +14,14 @@ from tegula.library.planning.kernels import unravel
 from tegula.runtime.jit import jit
 
 
-@jit(do_not_specialize=["w_strides", "bias_stride", "shape", "taps", "grid"])
+@jit(do_not_specialize=["w_strides", "bias_stride", "shape", "taps", "reach", "grid"])
 def plane_product(
-    x, w, y, bias, w_strides, bias_stride, shape, taps, grid,
+    x, w, y, bias, w_strides, bias_stride, shape, taps, reach, grid,
     PLANES: tl.constexpr, LANES: tl.constexpr, SUM: tl.constexpr,
 ):  # fmt: skip
     """y = the sum over taps of x times w, plus the bias. `grid` counts images, sets of channels, and parts of a plane.
 
-    `shape` is the batch, the channels and the sides. w is [channels, taps].
+    `shape` is the batch, the channels and the sides. w is [channels, taps]. `reach` is the least and greatest shift.
     """
     image, channels, part = unravel(tl.program_id(0), grid)
     channel = tl.minimum(channels * PLANES, shape[1] - PLANES)
@@ -30,25 +30,11 @@ def plane_product(
         pixel = tl.minimum(unclamped, area - LANES)
         start = (image * shape[1] + channel) * area + pixel
         positions = unravel_within(pixel + tl.arange(0, LANES), shape[2:])
-        totals = (tl.zeros((LANES,), SUM),) * PLANES
-        at_w = w + channel * w_strides[0]
-        for outer in range(product_of(taps.counts[:-1])):
-            shift, inside = outer_shift(outer, positions, shape, taps)
-            for tap in range(taps.counts[-1]):
-                along = taps.origins[-1] + tap * taps.slopes[-1]
-                mask = inside & is_within(positions[-1] + along, shape[-1])
-                if lies_within(start, shift + along, shift + along, shape, PLANES, LANES):
-                    pixels = load_planes(x + (start + shift + along), area, None, PLANES, LANES, SUM)
-                else:
-                    pixels = load_planes(x + (start + shift + along), area, mask, PLANES, LANES, SUM)
-                weights = at_w
-                added = ()
-                for each in tl.static_range(PLANES):
-                    added += (tl.where(mask, totals[each] + pixels[each] * tl.load(weights).to(SUM), totals[each]),)
-                    weights += w_strides[0]
-                totals = added
-                at_w += w_strides[1]
-
+        factors = x + start, w + channel * w_strides[0], w_strides, positions, shape, taps
+        if lies_within(start, *reach, shape, PLANES, LANES):
+            totals = sum_taps(*factors, False, PLANES, LANES, SUM)
+        else:
+            totals = sum_taps(*factors, True, PLANES, LANES, SUM)
         for each in tl.static_range(PLANES):
             total = totals[each]
             if y.dtype.element_ty.primitive_bitwidth == 64:  # or a wide bias would lose bits
@@ -56,6 +42,28 @@ def plane_product(
             if bias is not None:
                 total += tl.load(bias + (channel + each) * bias_stride).to(total.dtype)
             tl.store(y + (start + each * area) + tl.arange(0, LANES), total)
+
+
+@jit
+def sum_taps(
+    x, w, w_strides, positions, shape, taps,
+    MASKS: tl.constexpr, PLANES: tl.constexpr, LANES: tl.constexpr, SUM: tl.constexpr,
+):  # fmt: skip
+    totals = (tl.zeros((LANES,), SUM),) * PLANES
+    for outer in range(product_of(taps.counts[:-1])):
+        shift, inside = outer_shift(outer, positions, shape, taps)
+        for tap in range(taps.counts[-1]):
+            along = taps.origins[-1] + tap * taps.slopes[-1]
+            mask = inside & is_within(positions[-1] + along, shape[-1])
+            pixels = load_planes(x + (shift + along), shape, mask, MASKS, PLANES, LANES, SUM)
+            weights = w
+            added = ()
+            for each in tl.static_range(PLANES):
+                added += (totals[each] + tl.where(mask, pixels[each], 0) * tl.load(weights).to(SUM),)
+                weights += w_strides[0]
+            totals = added
+            w += w_strides[1]
+    return totals
 
 
 @jit(do_not_specialize=["shape", "taps", "grid"])
@@ -110,12 +118,11 @@ def add_taps(
     MASKS: tl.constexpr, PLANES: tl.constexpr, LANES: tl.constexpr, TAPS: tl.constexpr, SUM: tl.constexpr,
 ):  # fmt: skip
     """`places` are the lanes' on the last axis."""
-    area = product_of(shape[2:])
-    gradients = load_planes(dy, area, inside if MASKS else None, PLANES, LANES, SUM)
+    gradients = load_planes(dy, shape, inside, MASKS, PLANES, LANES, SUM)
     added = ()
     for tap in tl.static_range(TAPS):
         mask = inside & is_within(places + (taps.origins[-1] + tap * taps.slopes[-1]), shape[-1])
-        pixels = load_planes(x + tap * taps.slopes[-1], area, mask if MASKS else None, PLANES, LANES, SUM)
+        pixels = load_planes(x + tap * taps.slopes[-1], shape, mask, MASKS, PLANES, LANES, SUM)
         for each in tl.static_range(PLANES):
             total = totals[tap * PLANES + each]
             added += (tl.where(mask, total + gradients[each] * pixels[each], total),)
@@ -141,9 +148,9 @@ def lies_within(start, least, greatest, shape, PLANES: tl.constexpr, LANES: tl.c
 
 
 @jit
-def load_planes(first, area, mask, PLANES: tl.constexpr, LANES: tl.constexpr, SUM: tl.constexpr):
+def load_planes(first, shape, mask, MASKS: tl.constexpr, PLANES: tl.constexpr, LANES: tl.constexpr, SUM: tl.constexpr):
     pixels = ()
     for _ in tl.static_range(PLANES):
-        pixels += (tl.load(first + tl.arange(0, LANES), mask).to(SUM),)
-        first += area
+        pixels += (tl.load(first + tl.arange(0, LANES), mask if MASKS else None).to(SUM),)
+        first += product_of(shape[2:])
     return pixels

@@ -1,8 +1,10 @@
 """Plans a CPU's depthwise convolutions of channels-first images, with vectors along the pixels and no copy."""
 
 import math
+import operator
 from typing import Any
 
+from tegula.driver.dlpack import row_major_strides
 from tegula.library.convolution import packing, plane_kernels
 from tegula.library.convolution.geometry import Geometry
 from tegula.library.convolution.walks import Taps
@@ -48,9 +50,9 @@ def _sizes(geometry: Geometry, is_image: bool) -> tuple[tuple[int, ...], Taps]:
 
 
 def _tile(plan: Plan, arithmetic: Arithmetic, geometry: Geometry, sums: int) -> dict[str, Any]:
-    """Each plane has so many vectors of sums, and two registers for its factors."""
+    """Each plane has so many vectors of sums, and one for a factor. A quarter are left for places and masks."""
     count, size = registers_of(plan.device.target)
-    planes = max(min(count // (sums + 2), _MOST_PLANES, geometry.groups), 1)
+    planes = max(min(count * 3 // 4 // (sums + 1), _MOST_PLANES, geometry.groups), 1)
     return {"PLANES": planes, "LANES": size // arithmetic.sum.size, "SUM": arithmetic.keywords["SUM"]}
 
 
@@ -64,7 +66,10 @@ def plan_pass(
     shape, taps = _sizes(geometry, is_image)
     keywords = _tile(plan, arithmetic, geometry, 1)
     grid = geometry.batch, cdiv(geometry.groups, keywords["PLANES"]), cdiv(math.prod(shape[2:]), _PART)
-    sizes = weights.strides[:2], bias and bias.strides[0], shape, taps, grid
+    steps = row_major_strides(shape[2:])
+    ends = [sorted((origin, origin + (count - 1) * slope)) for count, origin, slope in zip(*taps, strict=True)]
+    reach = tuple(sum(map(operator.mul, shifts, steps)) for shifts in zip(*ends, strict=True))
+    sizes = weights.strides[:2], bias and bias.strides[0], shape, taps, reach, grid
     plan.launch(plane_kernels.plane_product, (math.prod(grid),), (*arrays, bias), *sizes, **keywords)
 
 
