@@ -119,3 +119,29 @@ def test_a_result_that_is_also_a_factor_is_stored_last():
     expected = 2 * a @ b
     watched[(1,)](a, b, b, other, "plain")
     np.testing.assert_array_equal(b, expected)
+
+
+@tegula.jit
+def capped_product(a, b, c, CAP: tl.constexpr):
+    rows = tl.arange(0, 32)[:, None]
+    columns = tl.arange(0, 128)[None, :]
+    right = tl.load(b + tl.arange(0, 128)[:, None] * 128 + columns)
+    total = tl.dot(tl.load(a + rows * 128 + columns), right)
+    tl.store(c + rows * 128 + columns, tl.minimum(total, CAP))
+
+
+def test_a_dot_outside_a_loop_does_not_overwrite_the_factor_that_it_reads_in_place():
+    a = whole_numbers((32, 128), "f4")
+    b = whole_numbers((128, 128), "f4", seed=1)
+    expected = np.minimum(a @ b, 100)
+    capped_product[(1,)](a, b, a, 100.0)
+    np.testing.assert_array_equal(a, expected)
+
+
+def test_an_epilogue_takes_a_huge_constant():
+    a = whole_numbers((32, 128), "f4") * np.float32(2**60)
+    b = whole_numbers((128, 128), "f4", seed=1)
+    c = np.zeros_like(a)
+    compiled = capped_product[(1,)](a, b, c, 2.0**66)
+    assert BY_THE_DOT in compiled.explain()
+    np.testing.assert_array_equal(c, np.minimum(a @ b, 2.0**66))

@@ -11,7 +11,7 @@ Otherwise the sums pass through scratch memory, and the multipliers stand idle w
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tegula.backends.cpu.loops.schedule import NestStep, Scheduler, is_view
+from tegula.backends.cpu.loops.schedule import NestStep, Scheduler, feeding, is_view
 from tegula.ir.nodes import Op, Region, Value
 from tegula.ir.ops import effects_of
 from tegula.passes.analysis.forms import source_axes
@@ -115,9 +115,12 @@ def _arithmetic(scheduler: Scheduler, region: Region, sums: Value) -> list[Op]:
 
 def _may_follow(scheduler: Scheduler, store: Op, step: NestStep) -> bool:
     """Whether the step only reads, and reads nothing that the store writes."""
-    ops = [inner for op in step.ops for inner in op.walk()]
     if any(effects_of(op) - {"read"} for op in step.ops):
         return False
+    ops = [inner for op in step.ops for inner in op.walk()]
+    # The loads that a dot does itself are in no step.
+    factors = [factor for op in step.ops if op.name == "dot" for factor in op.operands[:2]]
+    ops += [op for factor in factors for op in feeding(factor) if op.results[0] in scheduler.leaves]
     reads = [op for op in ops if not op.regions and effects_of(op)]
     return not any(scheduler.aliasing.may_alias(store.operands[0], op.operands[0]) for op in reads)
 

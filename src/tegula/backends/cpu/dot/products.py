@@ -137,7 +137,7 @@ class Product(ABC):
         caller = given.c.code
         terms = given.flattened()
         name = f"{self.name}.{type(given.a).__name__}"
-        name += "".join(f".{term.number}" if term.number is not None else "._" for term in terms)
+        name += "".join(f".{term.text}" if term.number is not None else "._" for term in terms)
         name += "".join(f".{stream.rows}x{stream.row_bytes}" for stream in given.ahead)
         name += f".{given.outlet.name}" if given.outlet else ""
         if name not in caller.module.functions:
