@@ -9,7 +9,7 @@ from tegula.backends.cpu.elements.arithmetic import elementwise
 from tegula.backends.cpu.elements.conversions import constant, from_stored, kind_of, stored_kind, to_stored
 from tegula.backends.cpu.elements.memory import store_run
 from tegula.backends.cpu.loops.scratch import ScratchArray
-from tegula.backends.cpu.loops.sweeps import leading_lanes
+from tegula.backends.cpu.loops.sweeps import leading_lanes, power_of_two_holding
 from tegula.backends.cpu.loops.tiles import Tiles
 from tegula.backends.cpu.loops.windows import NestWindow, evaluate, holds
 
@@ -82,12 +82,14 @@ class Outlet:
         code = sums.code
         element = self.epilogue.sums.scalar
         kind = kind_of(element)
-        lanes = code.machine.vector_bytes // element.size
+        width = self.epilogue.sums.shape[1]
+        # An input of one vector lies on the stack, where nothing may be read past it.
+        lanes = min(code.machine.vector_bytes // element.size, power_of_two_holding(width))
         whole = columns & -lanes
 
         def put_column(column: Term, inside: Term) -> None:
             with code.loop(0, rows) as row:
-                vector = code.load(sums.at(row * self.epilogue.sums.shape[1] + column, kind), kind, lanes)
+                vector = code.load(sums.at(row * width + column, kind), kind, lanes)
                 self.row(row).put(vector, column, inside)
 
         with code.loop(0, whole, lanes) as column:

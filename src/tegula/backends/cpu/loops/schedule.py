@@ -24,6 +24,7 @@ from tegula.passes.analysis.forms import source_axes
 _DEEPEST = 24  # of lazy ops within each other. A longer chain, such as a hash, is cheaper to keep.
 _SHORTEST_VECTOR = 4
 _NESTED = ("load", "store", "atomic", "compare_exchange", "reduce", "gather", "reshape", "assert")
+_OVERHANGING = ("dot", "slice", "concat")  # whose vectors may reach past a tile's end, whatever its shape
 
 
 @dataclass(eq=False)
@@ -73,18 +74,17 @@ class Scheduler:
                     self.leaves[op.result] = tuple(dict.fromkeys(self.sources(op.operands)))
         indices = _indices(kernel)
         self.slopes = Slopes(lambda value: value in self.leaves or value in indices)
-        wide_readers = [op for op in kernel.body.walk() if op.name in ("dot", "slice")]
-        values = [value for op in wide_readers for value in (*self.sources(op.operands), op.result)]
-        self._read_past_ends = {value.shape for value in values}
+        overhanging = [op for op in kernel.body.walk() if op.name in _OVERHANGING]
+        values = [value for op in overhanging for value in (*self.sources(op.operands), op.result)]
+        self._needing_margins = {value.shape for value in values}
         self._pitches: dict[Shape, int] = {}
         self._innermost = self._choose_innermost(kernel)
 
     def is_one_vector(self, shape: Shape) -> bool:
         """Whether tiles of this shape need no loop, and so can stay in registers from one nest to the next."""
         size = math.prod(shape)
-        return (
-            size == max(shape, default=0) <= self._lanes and size.bit_count() == 1 and shape not in self._read_past_ends
-        )
+        is_line = size == max(shape, default=0)
+        return is_line and size <= self._lanes and size.bit_count() == 1 and shape not in self._needing_margins
 
     def innermost(self, shape: Shape) -> int:
         """The axis along which stored tiles of this shape are consecutive. The others keep their order."""

@@ -42,6 +42,10 @@ def power_of_two_within(number: int) -> int:
     return 1 << (number.bit_length() - 1)
 
 
+def power_of_two_holding(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
 def rounded_up(number: Term, step: int) -> Term:
     if number.number is not None:
         return number.like(number.number + -number.number % step)
