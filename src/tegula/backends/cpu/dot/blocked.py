@@ -26,7 +26,7 @@ from tegula.backends.cpu.dot.products import (
 )
 from tegula.backends.cpu.dot.sums import Sums, rows_in_registers
 from tegula.backends.cpu.elements.memory import load_run
-from tegula.backends.cpu.loops.sweeps import leading_lanes, rounded_up
+from tegula.backends.cpu.loops.sweeps import leading_lanes, power_of_two_holding, rounded_up
 from tegula.backends.cpu.machine import CACHE_LINE
 
 _CHUNKS = (16, 32, 64)  # steps along K between prefetches
@@ -57,7 +57,7 @@ class Stretch(NamedTuple):
 class BlockedProduct(PanelProduct):
     @property
     def lanes(self) -> int:
-        return min(super().lanes, 1 << (self.n - 1).bit_length())
+        return min(super().lanes, power_of_two_holding(self.n))
 
     @property
     def panel(self) -> int:
@@ -193,20 +193,24 @@ class BlockedProduct(PanelProduct):
         """
         code = block.panel.code
         vectors = len(block.sums.starts)
-        counts = range(1 if given.extent.n.number is None else vectors, vectors)
-        if vectors > 1 and not counts:
+        edge_counts = range(1, vectors) if given.extent.n.number is None else ()
+        if vectors > 1 and not edge_counts:
             for stretch in stretches:
                 self._steps(given, [block], stretch, vectors)
             return
         spare = [row[1] if vectors > 1 else Variable(row[0].initial) for row in block.sums.rows]
         odd = block._replace(sums=block.sums.kept_in([[total] for total in spare]))
+
+        def turns(count: int) -> list[Block]:
+            return [block, odd] if count == 1 else [block]
+
         for stretch in stretches:
             with code.scope() as done:
-                for count in counts:
+                for count in edge_counts:
                     with code.when(block.width <= count * self.lanes):
-                        self._steps(given, [block, odd][: 1 + (count == 1)], stretch._replace(together=1), count)
+                        self._steps(given, turns(count), stretch._replace(together=1), count)
                         code.leave(done)
-                self._steps(given, [block, odd][: 1 + (vectors == 1)], stretch, vectors)
+                self._steps(given, turns(vectors), stretch, vectors)
         with code.when(block.width <= self.lanes):
             for (total, *_), other in zip(block.sums.rows, spare, strict=True):
                 total.set(total.get() + (other.get() - other.initial))

@@ -47,7 +47,7 @@ def with_epilogues(scheduler: Scheduler, region: Region) -> tuple[list[NestStep]
     epilogues = []
     for step in list(steps):
         for sums in step.ops[0].results:
-            if (makers := _makers(scheduler, sums)) and (epilogue := _epilogue(scheduler, region, steps, sums, makers)):
+            if epilogue := _epilogue(scheduler, region, steps, sums):
                 start = steps.index(step)
                 stop = steps.index(epilogue.steps[-1]) + 1
                 others = [each for each in steps[start + 1 : stop] if each not in epilogue.steps]
@@ -68,20 +68,19 @@ def _makers(scheduler: Scheduler, value: Value) -> list[Op]:
     return [*makers, op] if makers else []
 
 
-def _epilogue(
-    scheduler: Scheduler, region: Region, steps: list[NestStep], sums: Value, makers: list[Op]
-) -> Epilogue | None:
-    assert sums.op
-    ops = _arithmetic(scheduler, region, sums) if len(sums.shape) == 2 else []
+def _epilogue(scheduler: Scheduler, region: Region, steps: list[NestStep], sums: Value) -> Epilogue | None:
+    makers = _makers(scheduler, sums)
+    ops = _arithmetic(scheduler, region, sums) if makers and len(sums.shape) == 2 else []
     if not ops:
         return None
     own = [step for step in steps if not set(step.ops).isdisjoint(ops)]
-    if any(op not in ops for step in own for op in step.ops):
+    if any(op not in ops for step in own for op in step.ops):  # which would be skipped along with them
         return None
     first = next(number for number, step in enumerate(steps) if sums.op in step.ops)
     others = [step for step in steps[first + 1 : steps.index(own[-1])] if step not in own]
     if not all(_may_follow(scheduler, ops[-1], step) for step in (steps[first], *others)):
         return None
+    # A loop's other results do not exist yet when its last dot runs.
     if any(value.op is sums.op and value is not sums for step in (*others, *own) for value in step.reads):
         return None
     if any(op.name in ("dot", "for") for step in others for op in step.ops):  # which may have an epilogue too

@@ -15,9 +15,11 @@ from dataclasses import dataclass
 from tegula.backends.cpu.code import Term, Variable, joined
 from tegula.backends.cpu.dot.blocked import Block, BlockedProduct, Stretch
 from tegula.backends.cpu.dot.operands import Multiplicand
+from tegula.backends.cpu.dot.prefetching import ceiling
 from tegula.backends.cpu.dot.products import DotArguments, NeededSides, Product, Rows, Span, covering, spans
 from tegula.backends.cpu.dot.sums import rows_in_registers, sum_neighbours
 from tegula.backends.cpu.dot.tables import run_along
+from tegula.backends.cpu.loops.sweeps import power_of_two_holding
 
 _FOLDS = (2, 4, 8, 16)
 _LEAST_ROWS = 32  # which repay rearranging B
@@ -49,6 +51,12 @@ def _fold(product: BlockedProduct, run: int) -> int:
     folds = [fold for fold in _FOLDS if run % fold == lanes % fold == 0 and product.n * fold <= most]
     fitting = [fold for fold in folds if product.n * fold % lanes == 0 or lanes % (product.n * fold) == 0]
     return next((fold for fold in fitting if product.n * fold > lanes), max(fitting, default=0))
+
+
+def _picked(vectors: list[Term], lanes: range) -> Term:
+    """Some lanes of the vectors, which are counted end to end."""
+    missing = power_of_two_holding(len(vectors)) - len(vectors)  # since only equal halves can be joined
+    return joined(vectors + [vectors[-1]] * missing).shuffle(lanes)
 
 
 @dataclass(frozen=True)
@@ -123,9 +131,8 @@ class DepthFolding(_Folding):
         size = reduced[0].lanes
         for number, totals in enumerate(block.sums.rows):
             first, start = divmod(number * self.n, size)
-            parts = reduced[first : -(-(number + 1) * self.n // size)]
-            parts += parts[-1:] * ((1 << (len(parts) - 1).bit_length()) - len(parts))  # joined takes a power of two
-            self._add_row(totals, joined(parts).shuffle(range(start, start + self.n)))
+            stop = ceiling((number + 1) * self.n, size)
+            self._add_row(totals, _picked(reduced[first:stop], range(start, start + self.n)))
         words = self.needed_words(given.extent, 1)
         with code.loop(words & -self.fold, words) as step:
             self._add_products(given, block, step, 0, len(block.sums.starts))
@@ -164,5 +171,4 @@ class RowFolding(_Folding):
         for number, totals in enumerate(block.sums.rows):
             group, member = divmod(number, self.fold)
             parts = [total.get() for total in sums[group]]
-            lanes = joined([*parts, *parts[: len(parts) == 3]])
-            self._add_row(totals, lanes.shuffle(range(member, self.n * self.fold, self.fold)))
+            self._add_row(totals, _picked(parts, range(member, self.n * self.fold, self.fold)))
