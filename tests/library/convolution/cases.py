@@ -1,5 +1,6 @@
 """Random convolutions whose sums are exact, and PyTorch's answers for them in float64."""
 
+import mmap
 import random
 from dataclasses import dataclass
 
@@ -9,6 +10,8 @@ from numpy.testing import assert_array_equal
 
 from tegula import ops
 from tests.library.arrays import small_integers
+
+_NO_RESERVE = 0x4000
 
 
 def stored(values, layout):
@@ -21,6 +24,15 @@ def stored(values, layout):
         view = whole[(slice(-2, None, -2),) * values.ndim]
         view[...], inner = inner, view
     return inner.transpose(np.argsort(order))
+
+
+def far_apart(values, strides):
+    """The same values with these strides, in elements. Only the pages that hold one take memory."""
+    count = 1 + np.dot(np.subtract(values.shape, 1), strides)
+    memory = np.frombuffer(mmap.mmap(-1, count * values.itemsize, flags=mmap.MAP_PRIVATE | _NO_RESERVE), values.dtype)
+    view = np.lib.stride_tricks.as_strided(memory, values.shape, np.multiply(strides, values.itemsize))
+    view[...] = values
+    return view
 
 
 @dataclass(frozen=True)

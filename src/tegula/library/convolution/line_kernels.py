@@ -27,11 +27,12 @@ def line_product(
     x_start, w_start, y_start, counts = line_at(line, table, lines, x_strides, w_strides, y_strides)
     for run in range(*share_of(along.runs, run_part, grid[2], 1)):
         source = run * along.step - along.padding
+        x_run = x + x_start + offset_of(source, x_strides[3])
         for unclamped in range(first, last, LANES):
             channel = tl.minimum(unclamped, last - LANES)
             totals = (tl.zeros((LANES,), SUM),) * len(TERMS)
             for i in range(counts[0]):
-                at_x = x + (x_start + i * lines.slopes[0] * x_strides[1] + source * x_strides[3] + channel)
+                at_x = x_run + (i * lines.slopes[0] * x_strides[1] + channel)
                 at_w = w + (w_start + i * lines.periods[0] * w_strides[1] + channel)
                 for _ in range(counts[1]):
                     pixels = load_pixels(at_x, x_strides[3], source, along.size, PIXELS, LANES, SUM, EVICTION)
@@ -90,13 +91,14 @@ def add_run(
 ):  # fmt: skip
     x_strides, w_strides, y_strides = strides
     source = start * along.step - along.padding
+    x += offset_of(source, x_strides[3])
     for unclamped in range(first, last, LANES):
         channel = tl.minimum(unclamped, last - LANES)
         is_new = tl.arange(0, LANES) >= unclamped - channel
         at_dy = dy + (start * y_strides[3] + channel)
         gradients = load_pixels(at_dy, y_strides[3], 0, None, len(TERMS), LANES, SUM, EVICTION)
         for i in range(counts[0]):
-            at_x = x + (i * lines.slopes[0] * x_strides[1] + source * x_strides[3] + channel)
+            at_x = x + (i * lines.slopes[0] * x_strides[1] + channel)
             at_sums = sums + (i * w_strides[1] + channel)
             for _ in range(counts[1]):
                 pixels = load_pixels(at_x, x_strides[3], source, along.size, PIXELS, LANES, SUM, EVICTION)
@@ -109,6 +111,12 @@ def add_run(
                     tl.store(pointers, tl.where(is_new, earlier + total, earlier))
                     at_sums += w_strides[3]
                 at_x += lines.slopes[1] * x_strides[2]
+
+
+@jit
+def offset_of(place, stride):
+    """A place in the padding may lie 2^31 elements before an array that is itself smaller than that."""
+    return place.to(tl.int64) * stride
 
 
 @jit

@@ -20,6 +20,7 @@ from tegula.runtime.config import Config
 
 _POINT = Axis(1, 1, 1)
 _MOST_PIXELS = 1 << 30  # which 32 bits count
+_MOST_PLACES = 1 << 14  # or taps, on an axis before the last. The plan keeps a table of the places
 _FILTER_BYTES = 16 << 10  # of a program's channels, which stay in the first cache
 _STREAMED_BYTES = 8 << 20  # of an image, from which it comes from memory
 _SHORT_PIXEL = 512  # bytes, of a run that is too short for the processor to prefetch
@@ -45,6 +46,8 @@ class Along(NamedTuple):
 
 def suits(plan: Plan, config: Any, geometry: Geometry, arrays: Sequence[Operand]) -> bool:
     if not plan.device.target.startswith("cpu") or isinstance(config, Config) or not geometry.work:
+        return False
+    if any(max(axis.size, axis.side, axis.taps) > _MOST_PLACES for axis in geometry.axes[:-1]):
         return False
     pixels = geometry.batch * math.prod(axis.size + 2 * axis.padding for axis in geometry.axes)
     return pixels <= _MOST_PIXELS and may_unroll(geometry.axes[-1]) and all(each.strides[-1] == 1 for each in arrays)
