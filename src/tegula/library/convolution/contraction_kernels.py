@@ -13,21 +13,24 @@ from tegula.library.planning.kernels import multiply, own_corner, unravel
 from tegula.runtime.jit import jit
 
 
-@jit(do_not_specialize=["a_view", "b_view", "c_view", "bias_layout", "batch_sizes", "width", "grid"])
+@jit(do_not_specialize=["a_view", "b_view", "c_view", "bias_layout", "batch_sizes", "height", "width", "grid"])
 def contraction(
-    a, b, c, bias, tasks, a_view, b_view, c_view, bias_layout, batch_sizes, width, grid,
+    a, b, c, bias, tasks, a_view, b_view, c_view, bias_layout, batch_sizes, height, width, grid,
     RANKS: tl.constexpr, ROW_RUN: tl.constexpr, STEP_RUN: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SUM: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """c = a b + bias, of `width` columns. `grid` counts slices of the passes and the steps, tasks, batches and tiles.
+    """c = a b + bias, of `width` columns, in tiles of up to `height` rows.
 
+    `grid` counts slices of the passes and of the steps, tasks, tiles down a task, batches, and tiles across.
     A task has where the three arrays start, its first row and its end, and the sizes of the loops of its rows, passes,
     steps and columns, whose numbers are in RANKS. K is all the steps of every pass. c has batches for each slice.
     In a, each ROW_RUN rows are neighbours, and each STEP_RUN steps.
     """
-    pass_slice, step_slice, number, batch, across = unravel(tl.program_id(0), grid)
+    pass_slice, step_slice, number, down, batch, across = unravel(tl.program_id(0), grid)
     task = tasks + number * (5 + RANKS[0] + RANKS[1] + RANKS[2] + RANKS[3])
     (top, bottom), row_sizes, pass_sizes, step_sizes, column_sizes = fields(task + 3, (2,) + RANKS)
+    top += down * height
+    bottom = tl.minimum(bottom, top + height)
     left = across * BLOCK_N
     rows = top + tl.arange(0, BLOCK_M)
     columns = left + tl.arange(0, BLOCK_N)

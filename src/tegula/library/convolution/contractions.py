@@ -33,6 +33,8 @@ from tegula.runtime.arithmetic import cdiv
 _FEW_COLUMNS = 24
 _FEW_WAVES = 8  # of programs, beyond which the last wave hardly matters
 _HEIGHTS = 8  # that are compared
+_MOST_SIMULATED = 1 << 15  # programs, for each height
+_MOST_TASKS = 1024  # or about so many. The plan keeps their table
 # Groups that share cache lines take turns on a slice that stays in the second cache.
 _LINE_BYTES = 64
 _SLICE_BYTES = 256 << 10
@@ -106,7 +108,8 @@ def _height(products: list[Contraction], rows: int, others: int, threads: int) -
     """At most so many rows, and such that the threads end together. `others` programs share a tile's rows."""
     m = max(size_of(each.rows) for each in products)
     fewest = cdiv(m, rows)
-    if len(products) == 1 or fewest * others > _FEW_WAVES * threads:
+    most_programs = len(products) * (fewest + threads) * others
+    if len(products) == 1 or fewest * others > _FEW_WAVES * threads or most_programs > _MOST_SIMULATED:
         return cpu.even_height(m, rows, others, threads)
 
     def longest_share(height: int) -> int:
@@ -168,10 +171,11 @@ def _launch(
     across = cdiv(width, keywords["BLOCK_N"])
     others = across * size_of(first.batches) * math.prod(slicing)
     height = _height(products, keywords["BLOCK_M"], others, plan.processors)
-    tasks = plan.table("the tasks", lambda: _tasks(products, height, plan.processors), {}, I64)
-    grid = *slicing, tasks.shape[0], size_of(first.batches), across
+    tiles_in_task = cdiv(sum(cdiv(size_of(each.rows), height) for each in products), _MOST_TASKS)
+    tasks = plan.table("the tasks", lambda: _tasks(products, tiles_in_task * height, plan.processors), {}, I64)
+    grid = *slicing, tasks.shape[0], tiles_in_task, size_of(first.batches), across
     bias = arrays[3]
-    sizes = bias and bias.layout, tuple(loop.size for loop in first.batches), width, grid
+    sizes = bias and bias.layout, tuple(loop.size for loop in first.batches), height, width, grid
     runs = {"ROW_RUN": 1, "STEP_RUN": 1}
     if keywords["BLOCK_N"] <= _FEW_COLUMNS:  # for which a dot loads neighbours together
         runs["ROW_RUN"] = math.gcd(_run([each.rows for each in products]), keywords["BLOCK_M"], 8)
