@@ -50,15 +50,22 @@ def arranged(
 ) -> tuple[tuple[Operand, Operand], list[Contraction]]:
     """`arrays` are the source, the filter and the features or the image. It gives the two factors, and the products."""
     source, *others = arrays
+    second = _second_factor(role)
     best = min(_candidates(plan, geometry, role, arrays), key=lambda each: _clocks(plan, each, role, arrays))
     shape, before = loops.padding_for(source, best.phases)
     if tuple(shape) != source.shape:
         source = padded_copy(plan, source, shape, before)
     if best.turns:
-        others[role == "filter"] = _turned(plan, others[role == "filter"])
+        others[second] = _turned(plan, others[second])
     products = _products(best, role, offset_of(before, source), [source, *others])
-    second = others[role == "filter"]
-    return (second, source) if best.form == "transposed" else (source, second), products
+    if best.form == "transposed":
+        return (others[second], source), products
+    return (source, others[second]), products
+
+
+def _second_factor(role: str) -> int:
+    """Its index among the arrays after the source. It is the filter, unless that is the result."""
+    return 1 if role == "filter" else 0
 
 
 def _candidates(plan: Plan, geometry: Geometry, role: str, arrays: Sequence[Operand]) -> Iterator[Arrangement]:
@@ -104,6 +111,7 @@ def _products(arrangement: Arrangement, role: str, origin: int, arrays: Sequence
 
 def _clocks(plan: Plan, arrangement: Arrangement, role: str, arrays: Sequence[Operand]) -> float:
     source, *others = arrays
+    second = _second_factor(role)
     copies = []
     shape, _ = loops.padding_for(source, arrangement.phases)
     if tuple(shape) != source.shape:
@@ -111,22 +119,31 @@ def _clocks(plan: Plan, arrangement: Arrangement, role: str, arrays: Sequence[Op
         if is_turned_first(source, shape):
             copies.append(math.prod(source.shape) * _TURNING)
         source = source._replace(strides=(0,) * len(shape))  # its rows are no longer one run
-    elements = math.prod(others[role == "filter"].shape)
+    elements = math.prod(others[second].shape)
     if arrangement.turns:
         copies.append(elements * _TURNING)
-        others[role == "filter"] = _turned(None, others[role == "filter"])
+        others[second] = _turned(None, others[second])
     products = _products(arrangement, role, 0, [source, *others])
     if not products:
         return 0
-    packing = (
-        _PACKING if is_run(products, "columns", "b") else 2 * _PACKING if is_run(products, "steps", "b") else _GATHER
-    )
-    packing += _UNCACHED if elements > _CACHED else 0
-    storing = (
-        0 if is_run(products, "columns", "c") else _TRANSPOSED_STORE if is_run(products, "rows", "c") else _SCATTER
-    )
+    packing = _packing_clocks(products)
+    if elements > _CACHED:
+        packing += _UNCACHED
+    storing = _storing_clocks(products)
     multiplying = sum(_product_clocks(each, packing, storing) for each in products)
     return sum(copies) + len(copies) * _LAUNCH * plan.processors + multiplying
+
+
+def _packing_clocks(products: list[Contraction]) -> float:
+    if is_run(products, "columns", "b"):
+        return _PACKING
+    return 2 * _PACKING if is_run(products, "steps", "b") else _GATHER
+
+
+def _storing_clocks(products: list[Contraction]) -> float:
+    if is_run(products, "columns", "c"):
+        return 0
+    return _TRANSPOSED_STORE if is_run(products, "rows", "c") else _SCATTER
 
 
 def _product_clocks(product: Contraction, packing: float, storing: float) -> float:

@@ -145,11 +145,7 @@ def _run(nests: list[list[Loop]]) -> int:
     return math.gcd(*lengths)
 
 
-def _launch(
-    plan: Plan, arithmetic: Arithmetic, products: list[Contraction], arrays: tuple[Any, ...], choice: Choice,
-    slicing: tuple[int, int] = (1, 1),
-) -> None:  # fmt: skip
-    keywords = choice.keywords
+def _views(products: list[Contraction], result: Operand) -> tuple[View, View, View]:
     first = products[0]
 
     def strides(side: str, array: str) -> tuple[Any, ...]:
@@ -162,11 +158,20 @@ def _launch(
     a_view = view("a", tuple(loop.a for loop in first.passes), "rows", "steps")
     if (1,) not in (a_view.rows, a_view.columns):  # with one stride along K, the dot would expect runs and gather
         a_view = a_view._replace(columns=tuple(loop.a for loop in first.steps))
-    views = (
-        a_view,
-        view("b", tuple(loop.b for loop in first.passes), "steps", "columns"),
-        view("c", arrays[2].strides[:1], "rows", "columns"),
-    )
+    b_view = view("b", tuple(loop.b for loop in first.passes), "steps", "columns")
+    c_view = view("c", result.strides[:1], "rows", "columns")
+    return a_view, b_view, c_view
+
+
+def _launch(
+    plan: Plan, arithmetic: Arithmetic, products: list[Contraction], arrays: tuple[Any, ...], choice: Choice,
+    slicing: tuple[int, int] = (1, 1),
+) -> None:  # fmt: skip
+    """`arrays` are the two factors, the result and the bias. `slicing` counts slices of the passes and the steps."""
+    *_, result, bias = arrays
+    keywords = choice.keywords
+    first = products[0]
+    views = _views(products, result)
     width = size_of(first.columns)
     across = cdiv(width, keywords["BLOCK_N"])
     others = across * size_of(first.batches) * math.prod(slicing)
@@ -174,7 +179,6 @@ def _launch(
     tiles_in_task = cdiv(sum(cdiv(size_of(each.rows), height) for each in products), _MOST_TASKS)
     tasks = plan.table("the tasks", lambda: _tasks(products, tiles_in_task * height, plan.processors), {}, I64)
     grid = *slicing, tasks.shape[0], tiles_in_task, size_of(first.batches), across
-    bias = arrays[3]
     sizes = bias and bias.layout, tuple(loop.size for loop in first.batches), height, width, grid
     runs = {"ROW_RUN": 1, "STEP_RUN": 1}
     if keywords["BLOCK_N"] <= _FEW_COLUMNS:  # for which a dot loads neighbours together
