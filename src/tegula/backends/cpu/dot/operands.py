@@ -65,7 +65,8 @@ class Multiplicand:
 
     def _is_consecutive(self, axis: int) -> bool:
         if self.load:
-            return NestWindow(self.tiles, self.load, [axis], self.axes).stride(axis) == 1
+            usual = self.tiles.addresses.usual_form(self.load.operands[0]).renamed(self.axes)
+            return usual.slope(axis) == 1 or NestWindow(self.tiles, self.load, [axis], self.axes).stride(axis) == 1
         return not self.tiles.is_lazy(self.source) and self._stored_stride(axis) == 1
 
     def read_by_columns(self) -> None:

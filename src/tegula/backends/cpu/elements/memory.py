@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from tegula.backends.cpu.code import BITS, MemoryCell, Term, Variable
+from tegula.backends.cpu.code import BITS, MemoryCell, Term, Variable, type_text
 from tegula.backends.cpu.elements.conversions import narrow, widen
 from tegula.ir.nodes import Op
 
@@ -89,7 +89,7 @@ def is_run(addresses: Term, mask: Term, size: int) -> Term:
 
 def _update(cell: MemoryCell, change: Callable[[Term], Term], order: str) -> Term:
     code = cell.pointer.code
-    old = Variable(cell.get("monotonic"))
+    old = Variable(code.load(cell.pointer, cell.kind, volatile=True))  # only a guess, which the exchange tests
     with code.forever() as end:
         expected = old.get()
         found = cell.compare_exchange(expected, change(expected), order)
@@ -124,9 +124,43 @@ def atomic(op: Op, pointers: Term, mask: Term, value: Term, lanes: int) -> Term:
             return _update(cell, lambda old: narrow(widen(old, element) + addend, element), order)
         return cell.update(names.get(op["kind"], op["kind"]), operand, order)
 
-    if pointers.lanes > 1:  # each atomic waits for the one before, so their misses would not overlap
-        code.each_lane(code.prefetch, [pointers], mask)
-    return code.each_lane(apply, [pointers.spread(lanes), value], mask, value.like(0))
+    def one_by_one() -> Term:
+        if pointers.lanes > 1:  # each atomic waits for the one before, so their misses would not overlap
+            code.each_lane(code.prefetch, [pointers], mask)
+        return code.each_lane(apply, [pointers.spread(lanes), value], mask, value.like(0))
+
+    word = "i64" if code.machine.processor == "x86-64" else "i128"  # the first x86-64 cannot exchange 16 bytes
+    together = BITS[word] // element.bits
+    if op["kind"] != "add" or together < 2 or lanes % together or pointers.lanes == 1:
+        return one_by_one()
+    first = pointers.lane(0)
+    is_aligned = (first.bits & (BITS[word] // 8 - 1)).equals(0)
+    is_whole = mask.all() & is_aligned & is_run(pointers.bits, code.constant(1, "i1"), element.size)
+    addends = value.spread(lanes)
+    return code.choose(is_whole, lambda: _add_words(op, first, addends, word), one_by_one, addends)
+
+
+def _add_words(op: Op, first: Term, addends: Term, word: str) -> Term:
+    """Adds to neighbours with one exchange, which takes no longer than one of a single element."""
+    code = first.code
+    element = op.result.element
+    together = BITS[word] // element.bits
+    held = code.stack(addends.type)  # the addends, which the old values then replace
+    code.store(addends, held)
+
+    def elements_of(bits: Term) -> Term:
+        return code.pure(addends.kind, together, f"bitcast {bits} to {type_text(addends.kind, together)}")
+
+    with code.loop(0, addends.lanes // together) as number:
+        own = widen(code.load(held.at(number, word), addends.kind, together), element)
+
+        def added(old: Term) -> Term:
+            sums = narrow(widen(elements_of(old), element) + own, element)
+            return code.pure(word, 1, f"bitcast {sums} to {word}")
+
+        old = _update(MemoryCell(first.at(number, word), word), added, _ORDERS[op["order"]])
+        code.store(old, held.at(number, word))
+    return code.load(held, addends.kind, addends.lanes)
 
 
 def compare_exchange(op: Op, pointers: Term, live: Term, expected: Term, value: Term, lanes: int) -> Term:
