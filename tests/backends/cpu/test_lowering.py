@@ -45,7 +45,7 @@ def test_a_softmax_keeps_one_row_and_its_code_does_not_grow_with_it():
 @pytest.mark.parametrize(
     ("target", "multiply", "sums", "steps"),
     [
-        ("cpu:avx512", r"vfmadd\w+ps\s.*zmm", 24, 4),
+        ("cpu:avx512", r"vfmadd\w+ps\s.*zmm", 24, 1),
         ("cpu:avx2", r"vfmadd\w+ps\s.*ymm", 12, 4),
         ("cpu:neon", r"fmla.*4s", 24, 1),
     ],
