@@ -14,12 +14,12 @@ from tegula.backends.cpu.dot import Epilogue, Extents, Trip, dot, with_epilogues
 from tegula.backends.cpu.elements import memory
 from tegula.backends.cpu.elements.conversions import kind_of, narrow
 from tegula.backends.cpu.guards import write_guards
+from tegula.backends.cpu.loops.copies import concatenate, copy, copy_flat
 from tegula.backends.cpu.loops.nests import Nest, scan
 from tegula.backends.cpu.loops.printing import print_values
 from tegula.backends.cpu.loops.schedule import NestStep
 from tegula.backends.cpu.loops.scratch import ScratchArray, size_of
 from tegula.backends.cpu.loops.streams import Streams
-from tegula.backends.cpu.loops.sweeps import copy
 from tegula.backends.cpu.loops.tiles import Point, Tiles
 from tegula.backends.cpu.loops.transposition import turned_for
 from tegula.backends.cpu.pool.system import nanoseconds
@@ -186,8 +186,9 @@ class ProgramWriter:
         elif op.name == "scan":
             scan(tiles, op, outputs, self._combine)
         elif op.name == "concat":
-            for part, start in zip(op.operands, (0, op.operands[0].shape[op["axis"]]), strict=True):
-                copy(tiles, part, outputs[op.result], op.result.shape, op["axis"], start)
+            concatenate(tiles, op, outputs[op.result])
+        elif op.name == "reshape":
+            copy_flat(tiles, op.operands[0], outputs[op.result])
         else:
             self._execute(op, tiles.point())
 

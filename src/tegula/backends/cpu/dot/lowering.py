@@ -23,8 +23,9 @@ from tegula.backends.cpu.dot.prefetching import UpcomingRows, ceiling
 from tegula.backends.cpu.dot.products import DotArguments, NeededSides, PanelProduct, Product, Rows, Tables
 from tegula.backends.cpu.dot.tables import as_tables, is_separable
 from tegula.backends.cpu.dot.thin import ColumnProduct, RowProduct, ThinProduct
+from tegula.backends.cpu.loops.copies import copy
 from tegula.backends.cpu.loops.scratch import ScratchArray
-from tegula.backends.cpu.loops.sweeps import copy, rounded_up
+from tegula.backends.cpu.loops.sweeps import rounded_up
 from tegula.backends.cpu.loops.tiles import Tiles
 from tegula.backends.cpu.machine import Machine
 from tegula.ir.nodes import Op

@@ -88,7 +88,7 @@ class Scheduler:
 
     def innermost(self, shape: Shape) -> int:
         """The axis along which stored tiles of this shape are consecutive. The others keep their order."""
-        return self._innermost.get(shape, _last_axis(shape))
+        return self._innermost.get(shape, last_axis(shape))
 
     @contextmanager
     def stored_along(self, shape: Shape, axis: int, pitch: int) -> Iterator[None]:
@@ -153,6 +153,8 @@ class Scheduler:
 
     def _alone(self, op: Op) -> NestStep:
         nested = (op.name in _NESTED or OPS[op.name].elementwise) and not is_view(op)
+        if op.name == "reshape" and op.operands[0].made_by("concat"):  # which is stored, and may have rows of two
+            nested = False
         # A gather runs over its indices, and reads its source anywhere.
         roaming = op.operands[:1] if op.name == "gather" else []
         direct = op.operands[len(roaming) :]
@@ -198,7 +200,7 @@ class Scheduler:
         return False
 
 
-def _last_axis(shape: Shape) -> int:
+def last_axis(shape: Shape) -> int:
     return max((axis for axis, side in enumerate(shape) if side > 1), default=len(shape) - 1)
 
 

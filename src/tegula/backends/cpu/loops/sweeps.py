@@ -10,10 +10,9 @@ from contextlib import ExitStack, contextmanager
 from copy import copy as shallow_copy
 
 from tegula.backends.cpu.code import Global, Term
-from tegula.backends.cpu.loops.scratch import ScratchArray
 from tegula.backends.cpu.loops.tiles import Coordinate, Index, Point, Tiles
 from tegula.backends.cpu.loops.windows import NestWindow, holds, leading
-from tegula.ir.nodes import Op, Value
+from tegula.ir.nodes import Op
 from tegula.ir.types import Shape
 from tegula.passes.analysis.polynomials import Polynomial
 
@@ -252,16 +251,3 @@ class Sweep:
         if mask.constant == 1:
             return how
         return how + ("; masked throughout" if window.bounds is None else "; masked only at the edge")
-
-
-def copy(
-    tiles: Tiles, value: Value, buffer: ScratchArray, shape: Shape | None = None, axis: int = 0, start: int = 0
-) -> None:
-    """Writes a tile into a buffer of its own shape, or into a larger one from `start` along an axis."""
-
-    def body(point: Point) -> None:
-        index = list(point.index)
-        index[axis] = Coordinate(index[axis].first + start, index[axis].step)
-        tiles.write(buffer, tiles.position(tuple(index), shape or value.shape), tiles.get(value, point), point)
-
-    Sweep(tiles, value.shape).run(body)
