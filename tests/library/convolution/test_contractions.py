@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 from tegula import Config, ops
 from tegula.driver.cpu.device import cpu_device
-from tegula.library.convolution import arrangements, contractions, loops
+from tegula.library.convolution.cpu import arrangements, contractions, loops
 from tegula.runtime.observers import recording
 from tests.library.arrays import kernel_names
 from tests.library.convolution.cases import Case, far_apart

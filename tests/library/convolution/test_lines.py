@@ -6,7 +6,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from tegula import ops
-from tegula.library.convolution import depthwise, lines, planes
+from tegula.library.convolution import depthwise
+from tegula.library.convolution.cpu import lines, planes
 from tegula.runtime.observers import recording
 from tests.library.arrays import kernel_names, small_integers
 from tests.library.convolution.cases import Case, far_apart, stored

@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
+from tegula.library.convolution.cpu.phases import by_taps, phases_of, without_padding
 from tegula.library.convolution.geometry import Axis
-from tegula.library.convolution.phases import by_taps, phases_of, without_padding
 
 
 def small_axes():

@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from tegula.library.convolution import depthwise_kernels, lines, packing
+from tegula.library.convolution import depthwise_kernels, packing
+from tegula.library.convolution.cpu import lines
 from tegula.library.convolution.geometry import Geometry
 from tegula.library.convolution.runs import Run, may_unroll, run_of_features, run_of_image
 from tegula.library.convolution.walks import to_features, to_image, walk_of

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tegula.library.convolution import contractions, depthwise, filters, kernels, loops, packing, planes, tiles
+from tegula.library.convolution import depthwise, filters, kernels, packing, tiles
+from tegula.library.convolution.cpu import contractions, loops, planes
 from tegula.library.convolution.geometry import Axis, ConvolutionOptions, Geometry, Roles, for_kernels
 from tegula.library.convolution.packing import image_layout
 from tegula.library.convolution.tiles import Pass

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from tegula.library.convolution import contraction_kernels as kernels
+from tegula.library.convolution.cpu import contraction_kernels as kernels
+from tegula.library.convolution.cpu.views import known
 from tegula.library.convolution.packing import with_channels_last
-from tegula.library.convolution.views import known
 from tegula.library.planning.operands import Operand
 from tegula.library.planning.plans import Plan
 from tegula.runtime.arithmetic import cdiv

@@ -5,7 +5,8 @@ import operator
 from typing import Any
 
 from tegula.driver.dlpack import row_major_strides
-from tegula.library.convolution import packing, plane_kernels
+from tegula.library.convolution import packing
+from tegula.library.convolution.cpu import plane_kernels
 from tegula.library.convolution.geometry import Geometry
 from tegula.library.convolution.walks import Taps
 from tegula.library.costs.cpu import registers_of

@@ -6,8 +6,8 @@ contractions.py says how each pass becomes one. An array comes as a pointer and 
 """
 
 import tegula.language as tl
+from tegula.library.convolution.cpu.line_kernels import share_of
 from tegula.library.convolution.kernels import divided, product_of
-from tegula.library.convolution.line_kernels import share_of
 from tegula.library.matmul.kernels import finish
 from tegula.library.planning.kernels import multiply, own_corner, unravel
 from tegula.runtime.jit import jit

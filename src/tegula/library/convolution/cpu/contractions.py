@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 
 from tegula.ir.types import I64
-from tegula.library.convolution import contraction_kernels as kernels
-from tegula.library.convolution.arrangements import arranged
+from tegula.library.convolution.cpu import contraction_kernels as kernels
+from tegula.library.convolution.cpu.arrangements import arranged
+from tegula.library.convolution.cpu.loops import Contraction, contraction
+from tegula.library.convolution.cpu.phases import Phase
+from tegula.library.convolution.cpu.views import Loop, View, size_of, strides_of
 from tegula.library.convolution.geometry import Geometry
-from tegula.library.convolution.loops import Contraction, contraction
-from tegula.library.convolution.phases import Phase
-from tegula.library.convolution.views import Loop, View, size_of, strides_of
 from tegula.library.costs import cpu
 from tegula.library.costs.problems import Choice, Problem
 from tegula.library.matmul.planner import add_slices

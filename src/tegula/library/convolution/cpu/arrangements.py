@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tegula.driver.dlpack import row_major_strides
-from tegula.library.convolution import loops
+from tegula.library.convolution.cpu import loops
+from tegula.library.convolution.cpu.loops import Contraction, is_run
+from tegula.library.convolution.cpu.padding import is_turned_first, offset_of, padded_copy
+from tegula.library.convolution.cpu.phases import Phase
+from tegula.library.convolution.cpu.views import size_of
 from tegula.library.convolution.geometry import Geometry
-from tegula.library.convolution.loops import Contraction, is_run
 from tegula.library.convolution.packing import with_channels_last
-from tegula.library.convolution.padding import is_turned_first, offset_of, padded_copy
-from tegula.library.convolution.phases import Phase
-from tegula.library.convolution.views import size_of
 from tegula.library.planning.operands import Operand, round_up
 from tegula.library.planning.plans import Plan
 from tegula.runtime.arithmetic import cdiv

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tegula.library.convolution import line_kernels
+from tegula.library.convolution.cpu import line_kernels
+from tegula.library.convolution.cpu.phases import phases_of, without_padding
 from tegula.library.convolution.geometry import Axis, Geometry
-from tegula.library.convolution.phases import phases_of, without_padding
 from tegula.library.convolution.runs import Run, may_unroll, run_of_features, run_of_image
 from tegula.library.costs.cpu import registers_of
 from tegula.library.matmul.planner import add_slices

@@ -7,9 +7,9 @@ share the mask that leaves out what a shift brings across a border. Tap i shifts
 """
 
 import tegula.language as tl
+from tegula.library.convolution.cpu.line_kernels import share_of
 from tegula.library.convolution.depthwise_kernels import is_within
 from tegula.library.convolution.kernels import moved, product_of, ravel, unravel_within
-from tegula.library.convolution.line_kernels import share_of
 from tegula.library.planning.kernels import unravel
 from tegula.runtime.jit import jit
 

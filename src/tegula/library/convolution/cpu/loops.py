@@ -10,9 +10,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tegula.library.convolution.cpu.phases import Phase, by_taps, phases_of, without_padding
+from tegula.library.convolution.cpu.views import Loop, size_of, strides_of
 from tegula.library.convolution.geometry import Geometry
-from tegula.library.convolution.phases import Phase, by_taps, phases_of, without_padding
-from tegula.library.convolution.views import Loop, size_of, strides_of
 from tegula.library.planning.operands import Operand
 
 _MOST_GROWTH = 64  # of an image by its padding
