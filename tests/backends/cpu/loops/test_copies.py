@@ -36,3 +36,16 @@ def test_interleaving_takes_whole_vectors(target, dtype, rows, side):
     marks = interleaved(x > 5, np.broadcast_to(np.arange(rows)[:, None] > 0, x.shape))
     np.testing.assert_array_equal(y, interleaved(interleaved(x, x.reshape(side, rows).T), marks))
     assert side == 1 or "scatter" not in compiled.asm["llvm"]
+
+
+@tegula.jit
+def one_of_a_pair(x, y):
+    values = tl.load(x + tl.arange(0, 8))
+    tl.store(y, tl.interleave(values, -values)[5])
+
+
+def test_a_reshape_to_a_scalar_is_no_copy():
+    y = np.zeros(1, np.int32)
+    with host_arrays_on(cpu_device()):
+        one_of_a_pair[(1,)](np.arange(8, dtype=np.int32), y)
+    assert y[0] == -2
