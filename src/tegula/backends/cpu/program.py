@@ -187,7 +187,7 @@ class ProgramWriter:
             scan(tiles, op, outputs, self._combine)
         elif op.name == "concat":
             concatenate(tiles, op, outputs[op.result])
-        elif op.name == "reshape" and op.result.shape:
+        elif op.name == "reshape" and op.result.shape:  # of a concatenation, since any other is lazy or in a nest
             copy_flat(tiles, op.operands[0], outputs[op.result])
         else:
             self._execute(op, tiles.point())

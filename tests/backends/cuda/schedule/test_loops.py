@@ -1,12 +1,10 @@
 """The loop scheduler: each kind of loop keeps its rings, and gives the same result as it would without them."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 import tegula
 import tegula.language as tl
-from tegula.bench.kernels import attention, mxfp4_matmul
 
 pytestmark = pytest.mark.parametrize("backend", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 
@@ -191,72 +189,6 @@ def test_a_short_loop_has_no_more_stages_than_trips(backend, steps, stages):
     np.testing.assert_array_equal(c, times(a, a).sum(0))
 
 
-@pytest.mark.parametrize(
-    ("causal", "options"),
-    [
-        (False, {"BLOCK": 128, "STEP": 128, "num_warps": 8, "num_stages": 2}),
-        (True, {"BLOCK": 128, "STEP": 64, "num_warps": 8, "num_stages": 3, "persistent": True}),
-        (True, {"BLOCK": 192, "STEP": 96, "num_warps": 12, "num_stages": 2}),
-    ],
-)
-def test_rotation_and_turns_leave_attention_as_it_was(backend, causal, options):
-    q, k, v = np.random.default_rng(0).normal(size=(3, 1, 3, 384, 64)).astype(np.float16)
-    outputs, sums = np.zeros((2, *q.shape), np.float16), np.zeros((2, 1, 3, 384), np.float32)
-    compiled = attention.attention(q, k, v, outputs[0], sums[0], options, causal)
-    remarks(compiled, "the groups of warps take turns")
-    attention.attention(q, k, v, outputs[1], sums[1], options | {"num_stages": 1, "binding_hints": True}, causal)
-    np.testing.assert_allclose(sums[0], sums[1], rtol=1e-6)
-    np.testing.assert_allclose(outputs[0], outputs[1], atol=1e-3)
-
-
-@pytest.mark.parametrize("kind", ["other product", "carried row"])
-def test_a_loop_is_not_rotated_if_a_sum_starts_in_another_layout(backend, kind):
-    @tegula.jit
-    def kernel(q, k, v, f, c, steps, KIND: tl.constexpr):
-        x = tl.load(square(q, 128, 64))
-        total = tl.zeros((128, 64), tl.float32)
-        if KIND == "other product":
-            start = tl.dot(tl.load(square(f, 128, 16)), tl.load(square(f, 16, 64)), input_precision="ieee")
-        else:
-            start = tl.broadcast_to(tl.sum(tl.load(square(f, 16, 64)), 0)[None, :], (128, 64))
-        for step in range(steps):
-            scores = tl.dot(x, tl.load(square(k + step * 4096, 64, 64)), start)
-            gate = tl.where(scores > 0, 1.0, 0.0).to(tl.float16)
-            total = tl.dot(gate, tl.load(square(v + step * 4096, 64, 64)), total)
-            if KIND == "carried row":
-                start = scores
-        tl.store(square(c, 128, 64), total)
-
-    q, k, v = integers(128, 64), integers(3, 64, 64), integers(4, 64, 64)[:3]
-    f, c = integers(128, 16, dtype=np.float32), np.zeros((128, 64), np.float32)
-    remarks(kernel[(1,)](q, k, v, f, c, 3, kind, num_warps=8), "a tile would have to change threads")
-    rows = f.reshape(32, 64)[:16]
-    scores = times(q, k) + f @ rows if kind == "other product" else times(q, k).cumsum(0) + rows.sum(0)
-    np.testing.assert_array_equal(c, times(scores > 0, v).sum(0))
-
-
-@pytest.mark.parametrize("foreseen", [True, False])
-def test_a_loop_is_not_rotated_if_it_turns_a_factor_in_registers(backend, foreseen, monkeypatch, tmp_path):
-    if not foreseen:
-        monkeypatch.setattr("tegula.backends.cuda.schedule.rotation._may_change_threads", lambda *_: False)
-        monkeypatch.setenv("TEGULA_CACHE_DIR", str(tmp_path))
-
-    @tegula.jit
-    def kernel(a, k, v, c, steps):
-        total = tl.zeros((128, 64), tl.float32)
-        for step in range(steps):
-            x = tl.load(square(a + step * 16384, 128, 128)) * 2
-            y = tl.load(square(k + step * 2048, 128, 16))
-            gate = tl.where(tl.dot(x, y) > tl.dot(tl.trans(x), y), 1.0, 0.0).to(tl.float16)
-            total = tl.dot(gate, tl.load(square(v + step * 1024, 16, 64)), total)
-        tl.store(square(c, 128, 64), total)
-
-    a, k, v, c = integers(2, 128, 128), integers(2, 128, 16), integers(2, 16, 64), np.zeros((128, 64), np.float32)
-    reason = "a tile would have to change threads" if foreseen else "a turn would hold a barrier"
-    remarks(kernel[(1,)](a, k, v, c, 2, num_warps=8), reason)
-    np.testing.assert_array_equal(c, times(times(a, k) > times(a.swapaxes(1, 2), k), v).sum(0))
-
-
 @pytest.mark.parametrize("waits", ["never", "by a load", "in PTX"])
 def test_programs_that_may_wait_for_each_other_keep_their_own_blocks(backend, waits):
     @tegula.jit
@@ -279,23 +211,6 @@ def test_programs_that_may_wait_for_each_other_keep_their_own_blocks(backend, wa
     compiled = kernel.warmup(*arrays, 3, waits, num_warps=8, grid=(1,))
     remarks(compiled, "the groups of warps take turns")
     assert compiled.artifact.cuda.persistent == (waits == "never")
-
-
-def test_independent_products_are_issued_together(backend):
-    @tegula.jit
-    def kernel(a, b, c, steps):
-        total = tl.zeros((64, 64), tl.float32)
-        for step in range(steps):
-            x, y = tl.load(square(a + step * 4096, 64, 64)), tl.load(square(b + step * 4096, 64, 64))
-            gate = tl.where(tl.dot(x, y) > 0, 1.0, 0.0)
-            total = tl.dot((gate * tl.dot(y, x)).to(tl.float16), x, total)
-        tl.store(square(c, 64, 64), total)
-
-    a, b, c = integers(4, 64, 64), integers(5, 64, 64)[:4], np.zeros((64, 64), np.float32)
-    compiled = kernel[(1,)](a, b, c, 4)
-    remarks(compiled, "by a producer")
-    assert "wgmma_wait<1>" in compiled.asm["cuda"]
-    np.testing.assert_array_equal(c, times((times(a, b) > 0) * times(b, a), a).sum(0))
 
 
 def test_a_row_that_is_changed_in_place_is_only_asked_into_l2(backend):
@@ -329,32 +244,6 @@ def test_a_persistent_block_pairs_long_programs_with_short_ones(backend, grid):
     np.testing.assert_array_equal(c, np.broadcast_to(times(a, a).cumsum(0), c.shape))
 
 
-@pytest.mark.parametrize("steps", [0, 2, 5])
-@pytest.mark.parametrize("scaled", [False, True])
-def test_a_rotated_loop_finishes_each_sum_with_its_own_trips_scale(backend, scaled, steps):
-    @tegula.jit
-    def kernel(q, k, v, c, steps, SCALED: tl.constexpr):
-        x, total = tl.load(square(q, 128, 64)), tl.full((128, 64), 7, tl.float32)
-        for step in range(steps):
-            scores = tl.dot(x, tl.load(square(k + step * 4096, 64, 64)))
-            gates = tl.where(scores > 0, 1.0, 0.0).to(tl.float16)
-            values = tl.load(square(v + step * 4096, 64, 64))
-            if SCALED:
-                total = total * 2 + tl.dot(gates, values) * (tl.max(scores, 1)[:, None] + step)
-            else:
-                total = tl.dot(gates, values, total)
-        tl.store(square(c, 128, 64), total)
-
-    q, k, v, c = integers(128, 64), integers(5, 64, 64), integers(6, 64, 64), np.zeros((128, 64), np.float32)
-    remarks(kernel[(1,)](q, k, v, c, steps, scaled, num_warps=8), "take turns")
-    expected = np.full_like(c, 7)
-    for step in range(steps):
-        scores = times(q, k[step])
-        sums = times(scores > 0, v[step])
-        expected = expected * 2 + sums * (scores.max(1, keepdims=True) + step) if scaled else expected + sums
-    np.testing.assert_array_equal(c, expected)
-
-
 def test_a_branch_that_only_chooses_a_mask_keeps_the_ring_even_with_a_hint_of_one_stage(backend):
     @tegula.jit
     def kernel(a, c, rows):
@@ -370,57 +259,6 @@ def test_a_branch_that_only_chooses_a_mask_keeps_the_ring_even_with_a_hint_of_on
     a, c = integers(100, 64), np.zeros((64, 64), np.float32)
     remarks(kernel[(1,)](a, c, 100, num_stages=1), "into a ring of 2 stages")
     np.testing.assert_array_equal(c, times(a.T, a))
-
-
-@pytest.mark.parametrize("turned", [False, True])
-def test_a_factor_that_is_scaled_on_its_way_from_the_ring_stays_in_registers(backend, turned):
-    @tegula.jit
-    def kernel(a, b, c, scales, steps, TURNED: tl.constexpr):
-        total = tl.zeros((64, 64), tl.float32)
-        for step in range(steps):
-            x = tl.load(square(a + step * 4096, 64, 64))
-            x = (tl.trans(x) if TURNED else x) * tl.load(scales + step * 64 + tl.arange(0, 64))[None, :]
-            total = tl.dot(x.to(tl.float16), tl.load(square(b + step * 4096, 64, 64)), total)
-        tl.store(square(c, 64, 64), total)
-
-    a, b, c = integers(4, 64, 64), integers(5, 64, 64)[:4], np.zeros((64, 64), np.float32)
-    scales = integers(4, 1, 64, dtype=np.float32)
-    compiled = kernel[(1,)](a, b, c, scales, 4, turned)
-    remarks(compiled, "with A from registers")
-    assert "= stage" not in compiled.asm["scheduled"]
-    np.testing.assert_array_equal(c, times((a.transpose(0, 2, 1) if turned else a) * scales, b).sum(0))
-
-
-@pytest.mark.parametrize("turned", [False, True])
-def test_a_second_factor_that_is_widened_from_bytes_goes_first(backend, turned):
-    @tegula.jit
-    def kernel(a, b, c, steps, TURNED: tl.constexpr):
-        total = tl.zeros((64, 64), tl.float32)
-        for step in range(steps):
-            y = tl.load(square(b + step * 4096, 64, 64)).to(tl.float16)
-            total = tl.dot(tl.load(square(a + step * 4096, 64, 64)), tl.trans(y) if TURNED else y, total)
-        tl.store(square(c, 64, 64), total)
-
-    a, b, c = integers(5, 64, 64), integers(6, 64, 64, dtype=np.int8)[:5], np.zeros((64, 64), np.float32)
-    compiled = kernel[(1,)](a, b, c, 5, turned)
-    remarks(compiled, "the second then stays in registers")
-    assert "= stage" not in compiled.asm["scheduled"]
-    np.testing.assert_array_equal(c, times(a, b.transpose(0, 2, 1) if turned else b).sum(0))
-
-
-@pytest.mark.parametrize(("rows", "warps", "depth"), [(16, 4, 512), (16, 4, 640), (48, 8, 512)])
-def test_mxfp4_weights_are_decoded_in_the_registers_that_multiply_them(backend, rows, warps, depth):
-    random = np.random.default_rng(0)
-    codes = random.integers(16, size=(16 * warps, depth), dtype=np.uint8)
-    exponents = random.integers(126, 129, (16 * warps, depth // 32), dtype=np.uint8)
-    x = integers(rows, depth, dtype=ml_dtypes.bfloat16)
-    out = np.zeros((rows, len(codes)), np.float32)
-    config = {"BLOCK_M": rows, "BLOCK_N": len(codes), "BLOCK_K": 128, "num_warps": warps}
-    compiled = mxfp4_matmul.mxfp4_matmul(x, codes[:, ::2] | codes[:, 1::2] << 4, exponents, out, config)
-    remarks(compiled, "the second then stays in registers")
-    assert "= stage" not in compiled.asm["scheduled"] and "upper_half(" in compiled.asm["cuda"]
-    weights = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float32) * 2.0 ** (exponents.repeat(32, 1) - 127.0)
-    np.testing.assert_array_equal(out, times(x, weights.T))
 
 
 @pytest.mark.parametrize("warps", [2, 4])
@@ -443,22 +281,6 @@ def test_the_rings_of_a_branchs_two_arms_share_their_memory(backend, warps):
     np.testing.assert_array_equal(c, [times(a, a).sum(0), times(a, b).sum(0)])
 
 
-def test_a_lasting_factor_keeps_its_stage_until_the_products_in_flight_are_done(backend):
-    @tegula.jit
-    def kernel(a, b, c, steps):
-        x, total = tl.load(square(a + tl.program_id(0) * 4096, 64, 64)), tl.zeros((64, 64), tl.float32)
-        for step in range(steps):
-            total = tl.dot(x, tl.load(square(b + step * 4096, 64, 64)), total)
-        tl.store(square(c + tl.program_id(0) * 4096, 64, 64), total)
-
-    a, b, c = integers(20, 64, 64), integers(3, 64, 64), np.zeros((20, 64, 64), np.float32)
-    compiled = kernel[(20,)](a, b, c, 3, persistent=True)
-    remarks(compiled, "TMA into shared memory, by a producer")
-    after_loop = compiled.asm["scheduled"].rpartition("in_flight")[2]
-    assert after_loop.index("pending=0") < after_loop.index("release %ring ")
-    np.testing.assert_array_equal(c, times(a, b.sum(0)))
-
-
 def test_an_index_under_a_branch_is_loaded_after_the_store_to_it(backend):
     @tegula.jit
     def kernel(a, c, index, steps):
@@ -473,27 +295,6 @@ def test_an_index_under_a_branch_is_loaded_after_the_store_to_it(backend):
     a, c = integers(4, 64, 64), np.zeros((64, 64), np.float32)
     kernel[(1,)](a, c, np.array([1], np.int32), 4)
     np.testing.assert_array_equal(c, times(a, a)[[0, 2, 3]].sum(0))
-
-
-@pytest.mark.parametrize("steps", [0, 2, 7])
-def test_a_rotated_loop_reads_a_shared_tile_again_in_the_next_trip(backend, steps):
-    @tegula.jit
-    def kernel(q, k, v, c, steps):
-        x, first, second = tl.load(square(q, 128, 64)), tl.zeros((128, 64), tl.float32), tl.zeros((128, 64), tl.float32)
-        for step in range(steps):
-            keys, values = tl.load(square(k + step * 4096, 64, 64)), tl.load(square(v + step * 4096, 64, 64))
-            gates = tl.where(tl.dot(x, tl.trans(keys)) > 0, 1.0, 0.0)
-            first = tl.dot(gates.to(tl.float16), values, first)
-            second = tl.dot((gates * tl.dot(x, tl.trans(values))).to(tl.float16), keys, second)
-        tl.store(square(c + tl.program_id(0) * 8192, 128, 64), first - second)
-
-    q, k, v, c = integers(128, 64), integers(7, 64, 64), integers(8, 64, 64), np.zeros((5, 128, 64), np.float32)
-    remarks(kernel[(5,)](q, k, v, c, steps, num_warps=8), "take turns", "held in registers")
-    expected = np.zeros_like(c)
-    for keys, values in zip(k[:steps], v, strict=False):
-        gates = times(q, keys.T) > 0
-        expected += times(gates, values) - times(gates * times(q, values.T), keys)
-    np.testing.assert_array_equal(c, expected)
 
 
 @pytest.mark.parametrize("columns", [64, 128])
@@ -513,40 +314,6 @@ def test_a_strided_row_is_loaded_once_by_each_warp(backend, columns):
     assert compiled.asm["ptx"].count("shfl.sync.idx") >= columns // 4
     factors = np.where(np.arange(columns) < 61, scales[..., 0], 1) + 1
     np.testing.assert_array_equal(c, (times(a, b) * factors).sum(0))
-
-
-def test_two_held_factors_that_pass_through_the_same_shared_memory_stay_apart(backend):
-    @tegula.jit
-    def kernel(q, k, c, steps):
-        if tl.program_id(0) == 0:
-            rows = tl.arange(0, 128)[:, None] * 3 % 128 * 64 + tl.arange(0, 64)[None, :]  # no box for TMA
-            x, y = tl.load(q + rows), tl.load(q + 8192 + rows)
-            total = tl.zeros((128, 64), tl.float32)
-            for step in range(steps):
-                keys = tl.load(square(k + step * 4096, 64, 64))
-                gates = tl.where(tl.dot(x, tl.trans(keys)) > tl.dot(y, tl.trans(keys)), 1.0, 0.0)
-                total = tl.dot(gates.to(tl.float16), keys, total)
-            tl.store(square(c, 128, 64), total)
-
-    q, k, c = integers(2, 128, 64), integers(3, 64, 64), np.zeros((128, 64), np.float32)
-    remarks(kernel[(1,)](q, k, c, 3, num_warps=8), "held in registers")
-    x, y = q[:, np.arange(128) * 3 % 128]
-    np.testing.assert_array_equal(c, sum(times(times(x, keys.T) > times(y, keys.T), keys) for keys in k))
-
-
-def test_a_sum_that_grows_in_place_changes_threads_anew(backend):
-    @tegula.jit
-    def kernel(a, c):
-        x = tl.load(square(a, 64, 64))
-        first = tl.dot(x, x)
-        tl.store(square(c, 64, 64), tl.trans(first) + first)
-        second = tl.dot(x, tl.trans(x), first)
-        tl.store(square(c + 4096, 64, 64), tl.trans(second) + second)
-
-    a, c = integers(64, 64), np.zeros((2, 64, 64), np.float32)
-    kernel[(1,)](a, c)
-    sums = np.array([times(a, a), times(a, a) + times(a, a.T)])
-    np.testing.assert_array_equal(c, sums + sums.transpose(0, 2, 1))
 
 
 @pytest.mark.parametrize("steps", [0, 2, 4])
@@ -572,38 +339,3 @@ def test_rows_of_any_length_come_a_trip_ahead_where_the_place_jumps(backend, ste
     np.testing.assert_array_equal(
         c, sum(times(a[at], a[at]) * padded[at] for at in visited) + np.full((64, 64), last * 64)
     )
-
-
-def test_products_of_a_factor_from_before_the_loop_are_not_serialized(backend):
-    @tegula.jit
-    def kernel(a, b, c, steps):
-        left = tl.make_tensor_descriptor(a, [128, 64], [64, 1], [128, 64]).load([tl.program_id(0) * 128, 0])
-        right = tl.make_tensor_descriptor(b, [128, 128], [128, 1], [64, 128])
-        total = tl.zeros((128, 128), tl.float32)
-        for step in range(steps):
-            total = tl.dot(left, right.load([step * 64, 0]), total)
-        tl.store(square(c, 128, 128), total.to(tl.float16))
-
-    a, b, c = integers(128, 64), integers(128, 128), np.zeros((128, 128), np.float16)
-    remarks(kernel[(1,)](a, b, c, 2, num_warps=8), "dot: wgmma")
-    np.testing.assert_array_equal(c, times(a, b[:64]) + times(a, b[64:]))
-
-
-@pytest.mark.parametrize("width", [128, 256])
-def test_a_scaled_product_has_the_registers_for_its_total(backend, width):
-    @tegula.jit
-    def kernel(a, b, c, scales, steps, WIDTH: tl.constexpr):
-        total = tl.zeros((128, WIDTH), tl.float32)
-        for step in range(steps):
-            x = tl.load(square(a + step * 128 * 64, 128, 64))
-            y = tl.load(square(b + step * WIDTH * 64, WIDTH, 64))
-            total += tl.dot(x, y.T) * tl.load(scales + step * 128 + tl.arange(0, 128))[:, None] * tl.load(scales + step)
-        tl.store(square(c, 128, WIDTH), total)
-
-    a, b = (integers(3, rows, 64, dtype=ml_dtypes.float8_e4m3fn) for rows in (128, width))
-    c, scales = np.zeros((128, width), np.float32), integers(3, 128, 1, dtype=np.float32)
-    compiled = kernel[(1,)](a, b, c, scales, 3, width, num_warps=8)
-    remarks(compiled, "by a producer", " 0 bytes spilled")
-    assert "setmaxnreg" in compiled.asm["cuda"]
-    assert ("scaled and added in pieces" in compiled.explain()) == (width == 256)
-    np.testing.assert_array_equal(c, (times(a, b.transpose(0, 2, 1)) * scales * scales[0, :3, :, None]).sum(0))

@@ -26,7 +26,8 @@ def copy(
 
 def concatenate(tiles: Tiles, op: Op, buffer: ScratchArray) -> None:
     shape, axis = op.result.shape, op["axis"]
-    if shape[axis:] == (2,) and tiles.scheduler.innermost(shape) == axis and math.prod(shape) > 2:
+    makes_pairs = shape[axis:] == (2,) and tiles.scheduler.innermost(shape) == axis
+    if makes_pairs and math.prod(shape) > 2:  # the halves of a single pair are no vectors
         _interleave(tiles, op, buffer)
         return
     for part, start in zip(op.operands, (0, op.operands[0].shape[axis]), strict=True):
