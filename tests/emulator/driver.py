@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from cuda.bindings import driver as real
 
-from tests.emulator.tensor_maps import encode_im2col
+from tests.emulator.tensor_maps import ADDRESS_OFFSET, encode_im2col
 
 Result = real.CUresult
 Pointers = ctypes.POINTER(ctypes.c_void_p)
@@ -127,6 +127,7 @@ class FakeDriver:
         self.entry_points = {  # the functions that are called through their addresses
             b"cuTensorMapEncodeTiled": encode(self._encode),
             b"cuTensorMapEncodeIm2col": im2col(self._encode_im2col),
+            b"cuTensorMapReplaceAddress": ctypes.CFUNCTYPE(number, place, place)(self._replace_address),
             b"cuLaunchKernelEx": launch(self._launch),
             b"cuCtxGetCurrent": ctypes.CFUNCTYPE(ctypes.c_int, Pointers)(self._get_current),
         }
@@ -213,6 +214,14 @@ class FakeDriver:
             return int(Result.CUDA_ERROR_INVALID_VALUE)
         ctypes.memmove(encoded, contents, 128)
         self.encodings += 1
+        return 0
+
+    def _replace_address(self, encoded, base):
+        if not self._current():
+            return int(Result.CUDA_ERROR_INVALID_CONTEXT)
+        if encoded % 64 or not base or base % 16:
+            return int(Result.CUDA_ERROR_INVALID_VALUE)
+        ctypes.c_uint64.from_address(encoded + ADDRESS_OFFSET).value = base
         return 0
 
     def _encode_im2col(

@@ -12,6 +12,7 @@ from tests.emulator.errors import EmulatorError
 # By CUtensorMapDataType.
 ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4)
 FIRST_FLOAT = 6
+ADDRESS_OFFSET = 8  # in a map
 Sizes = Sequence[int]
 
 

@@ -8,7 +8,8 @@ Arithmetic is 64-bit and signed. Division truncates, and gives 0 for a divisor o
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 Recipe: TypeAlias = int | tuple[Any, ...]
@@ -55,6 +56,26 @@ def inputs(recipe: Recipe) -> set[tuple[str, int]]:
     if recipe[0] in ("argument", "grid"):
         return {(recipe[0], recipe[1])}
     return set().union(*map(inputs, recipe[1:]))
+
+
+def bits_read(recipes: Iterable[Recipe]) -> dict[tuple[str, int], int]:
+    """For each leaf that they read, a mask of the bits that can change their values."""
+    masks: dict[tuple[str, int], int] = defaultdict(int)
+
+    def visit(recipe: Recipe, mask: int) -> None:
+        if isinstance(recipe, int):
+            return
+        head, *parts = recipe
+        if head in ("argument", "grid"):
+            masks[head, parts[0]] |= mask
+            return
+        is_masked = head == "and" and isinstance(parts[1], int)
+        for part in parts:
+            visit(part, parts[1] if is_masked else -1)
+
+    for recipe in recipes:
+        visit(recipe, -1)
+    return dict(masks)
 
 
 def _operation(head: str) -> Callable[..., int]:

@@ -13,6 +13,7 @@ from tegula.driver.cuda import description, launcher
 from tegula.errors import LaunchError
 from tests.driver.recorder import Recorder, artifact
 from tests.emulator.driver import EARLY, LaunchAttribute, LaunchConfig
+from tests.emulator.tensor_maps import ADDRESS_OFFSET
 
 POINTER, ROWS = ("argument", 0), ("argument", 1)
 ALIGNED = Guard(("eq", ("and", POINTER, 15), 0), "the array is aligned")
@@ -95,6 +96,22 @@ def test_a_tensor_map_is_encoded_once_for_what_it_reads(gpu):
     assert [launched.parameters[3:5] for launched in gpu.launches] == [expected] * 4
 
 
+def test_an_array_that_has_only_moved_keeps_its_map(gpu):
+    launch = gpu.load(artifact("*bf16", "i32", guards=(ALIGNED,), tensor_maps=(MATRIX,)))
+    addresses = 256, 2**40, 258, 4096, 256
+    assert [launch(1, 1, 1, 0, address, 10) for address in addresses] == [True, True, False, True, True]
+    assert len(gpu.maps) == 1
+    found = [struct.unpack_from("Q", launched.parameters[2], ADDRESS_OFFSET)[0] for launched in gpu.launches]
+    assert found == [256, 2**40, 4096, 256]
+
+
+def test_a_computed_address_gets_a_map_of_its_own(gpu):
+    line = TensorMap("f32", ("add", POINTER, 32), (8,), (), (8,), 0)
+    launch = gpu.load(artifact("*f32", guards=(ALIGNED,), tensor_maps=(line,)))
+    assert all(launch(1, 1, 1, 0, address) for address in (256, 512, 256))
+    assert [address for _, address, *_ in gpu.maps] == [288, 544]
+
+
 @pytest.mark.parametrize("address, rows", [(258, 1), (256, -1)])
 def test_a_tensor_map_that_the_driver_refuses_is_described(gpu, address, rows):
     with pytest.raises(LaunchError, match=rf"TMA cannot describe the array at {address:#x} with sides \[{rows}, 64\]"):
@@ -102,7 +119,7 @@ def test_a_tensor_map_that_the_driver_refuses_is_described(gpu, address, rows):
 
 
 def test_changing_pointers_leave_the_cache_bounded():
-    launch = Recorder().load(artifact("*f32", guards=(ALIGNED,)))
+    launch = Recorder().load(artifact("*f32", guards=(Guard(("eq", POINTER, 0), "it is null"),)))
     for step in range(3 * launcher.CACHE_ENTRIES):
         assert not launch(1, 1, 1, 0, 16 * step + 4)
     assert len(launch.maps) <= launcher.CACHE_ENTRIES

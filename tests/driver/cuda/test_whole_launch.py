@@ -50,6 +50,15 @@ def test_every_row_is_scaled_from_any_thread(hopper, artifact):
     assert_array_equal(result.numpy(), -2 * values)
 
 
+def test_a_tensor_map_follows_its_array(hopper, artifact):
+    launch = hopper.load(artifact)
+    result = Buffer((8, 64), np.float32, hopper)
+    sources = [Buffer.from_numpy(np.full((8, 64), number, np.float32), hopper) for number in range(3)]
+    for number, source in enumerate(sources):
+        assert launch(4, 2, 1, 0, False, source.address, result.address, 2.0, 8)
+        assert_array_equal(result.numpy(), 2 * number)
+
+
 def test_a_narrow_float_is_converted_for_each_launch(hopper, artifact):
     values = np.arange(8 * 64, dtype=np.float32).reshape(8, 64)
     source, result = Buffer.from_numpy(values, hopper), Buffer(values.shape, np.float32, hopper)

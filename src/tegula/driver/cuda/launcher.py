@@ -2,6 +2,7 @@
 
 One native function serves every kernel. It unboxes the numbers, looks up the tensor maps, and calls the driver. Python
 is asked only when the guards and tensor maps meet new values, when another context is current, and on a failure.
+An array that has only moved is no new value: the driver puts its address into a copy of its map.
 """
 
 import ctypes
@@ -23,6 +24,8 @@ from tegula.ir import recipes
 
 CACHE_ENTRIES = 1024
 MAX_BLOCKS = 2**31 - 1
+_MAP_WORDS = TENSOR_MAP_BYTES // 8
+_MAP_ALIGNMENT = 64  # bytes
 _LaunchKernel = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)
 
 
@@ -43,6 +46,7 @@ class _CudaKernel(Record):
     context: Word
     launch_kernel: Word  # cuLaunchKernelEx
     get_context: Word  # cuCtxGetCurrent
+    replace_address: Word  # cuTensorMapReplaceAddress
     parameters: Word
     argument_count: Word
     threads: Word
@@ -54,7 +58,9 @@ class _CudaKernel(Record):
     most_launched: Word  # a persistent kernel loops over the rest
     map_count: Word
     maps: Word  # a dictionary from the keyed numbers to the encoded tensor maps, or to False where a guard fails
+    bases: Word  # for each map, the index of the number that is its address, or 0 if the address is computed
     keyed: Word  # the indices of the numbers that guards and tensor maps read
+    key_masks: Word  # and the bits that they read of each
     key_length: Word
     # Methods of `CudaLauncher`
     prepare: Word
@@ -92,7 +98,7 @@ def _tensor_maps(kernel: _CudaKernel, numbers: Word, count: Word, unboxed: Word)
     """A new reference to the entry of `kernel.maps`, which another thread may empty at any time."""
     keyed = room(kernel.key_length)
     for index in range(kernel.key_length):
-        keyed[index] = unboxed[kernel.keyed[index]]
+        keyed[index] = unboxed[kernel.keyed[index]] & kernel.key_masks[index]
     key = python.PyBytes_FromStringAndSize(keyed, 8 * kernel.key_length)
     maps = key and new_reference(python.PyDict_GetItemWithError(kernel.maps, key))
     if key and not maps:
@@ -103,8 +109,23 @@ def _tensor_maps(kernel: _CudaKernel, numbers: Word, count: Word, unboxed: Word)
     return maps
 
 
-def _submit(kernel: _CudaKernel, unboxed: Word, maps: Word) -> Word:
+def _move_maps(kernel: _CudaKernel, unboxed: Word, cached: Word, maps: Word) -> Word:
+    """Copies the cached maps, with this launch's addresses. It gives the driver's status."""
+    for word in range(kernel.map_count * _MAP_WORDS):
+        maps[word] = cached[word]
+    status = 0
+    for index in range(kernel.map_count):
+        if kernel.bases[index] and not status:
+            status = int32(kernel.replace_address(maps + TENSOR_MAP_BYTES * index, unboxed[kernel.bases[index]]))
+    return status
+
+
+def _submit(kernel: _CudaKernel, unboxed: Word, cached_maps: Word) -> Word:
     """The driver copies the parameters during the call, also into a graph that is being captured."""
+    maps = room((kernel.map_count + 1) * _MAP_WORDS) + _MAP_ALIGNMENT & 0 - _MAP_ALIGNMENT
+    status = _move_maps(kernel, unboxed, cached_maps, maps)
+    if status:
+        return status
     pointers = room(kernel.argument_count + kernel.map_count + 3)
     _point_at_parameters(kernel, pointers, unboxed, maps)
     config = room(7)
@@ -137,6 +158,11 @@ def _configure(kernel: _CudaKernel, config: _Config, unboxed: Word) -> None:
     config.attribute_count = kernel.attribute_count
 
 
+def _index_of_base(tensor_map: TensorMap) -> int:
+    base = tensor_map.base
+    return FIRST_ARGUMENT + base[1] if isinstance(base, tuple) and base[0] == "argument" else 0
+
+
 class CudaLauncher(Launcher):
     """Launches the function, of which the GPU holds `resident` programs at once."""
 
@@ -150,8 +176,11 @@ class CudaLauncher(Launcher):
         conditions = [guard.condition for guard in artifact.guards]
         self.guards_hold = self._compiled(f"all([{self._spelled(*conditions)}])")
         self.encoders = [self._encoder(tensor_map) for tensor_map in resources.tensor_maps]
-        read = [*conditions, *(recipe for each in resources.tensor_maps for recipe in each.recipes)]
-        leaves = set().union(*map(recipes.inputs, read))
+        bases = [_index_of_base(each) for each in resources.tensor_maps]
+        read = list(conditions)
+        for base, tensor_map in zip(bases, resources.tensor_maps, strict=True):
+            read += tensor_map.recipes[1:] if base else tensor_map.recipes
+        masks = recipes.bits_read(read)
         # A CUlaunchAttribute is a word for its number, and eight for its value.
         attributes = [(number, value, *[0] * 7) for number, value in launch_attributes(resources).items()]
         self.kernel = _CudaKernel(
@@ -159,6 +188,7 @@ class CudaLauncher(Launcher):
             context=context.handle,
             launch_kernel=context.address_of("cuLaunchKernelEx"),
             get_context=context.address_of("cuCtxGetCurrent"),
+            replace_address=context.address_of("cuTensorMapReplaceAddress") if any(bases) else 0,
             parameters=parameters_of(artifact),
             argument_count=len(artifact.arguments),
             threads=resources.threads,
@@ -170,8 +200,10 @@ class CudaLauncher(Launcher):
             most_launched=resident if resources.persistent else self.most_programs,
             map_count=len(resources.tensor_maps),
             maps=self.maps,
-            keyed=words(index if kind == "grid" else FIRST_ARGUMENT + index for kind, index in leaves),
-            key_length=len(leaves),
+            bases=words(bases),
+            keyed=words(index if kind == "grid" else FIRST_ARGUMENT + index for kind, index in masks),
+            key_masks=words(masks.values()),
+            key_length=len(masks),
             prepare=self.prepare,
             in_context=self.in_context,
             refuse_grid=self.refuse_grid,
@@ -214,12 +246,12 @@ class CudaLauncher(Launcher):
         # No argument types are declared, since converting by them would cost more than the call.
         encode = ctypes.PYFUNCTYPE(ctypes.c_int)(self.context.address_of(name))
         evaluate = self._compiled(f"[{', '.join(map(self._spelled_for_ctypes, arguments))}]")
-        # The driver asks for an address aligned to 64 bytes, which the CUtensorMap of cuda-bindings does not have.
-        new_room = ctypes.c_char * (TENSOR_MAP_BYTES + 64)
+        # The CUtensorMap of cuda-bindings lacks the alignment that the driver asks for.
+        new_room = ctypes.c_char * (TENSOR_MAP_BYTES + _MAP_ALIGNMENT)
 
         def encoded(numbers: list[Any]) -> bytes:
             memory = new_room()
-            start = -ctypes.addressof(memory) % 64
+            start = -ctypes.addressof(memory) % _MAP_ALIGNMENT
             if status := encode(ctypes.byref(memory, start), *evaluate(numbers)):
                 self._refuse_map(tensor_map, numbers, status)
             return memory.raw[start : start + TENSOR_MAP_BYTES]
