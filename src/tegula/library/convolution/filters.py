@@ -8,7 +8,7 @@ from tegula.library.convolution import copies, kernels, packing, tiles
 from tegula.library.convolution.geometry import Axis, Geometry
 from tegula.library.convolution.packing import image_layout
 from tegula.library.convolution.tiles import Pass
-from tegula.library.convolution.walks import Walk, slide_of, to_features, walk_of
+from tegula.library.convolution.walks import Walk, slide_of, to_features, to_image, walk_of
 from tegula.library.matmul.planner import add_slices, plan_stacks
 from tegula.library.matmul.shapes import ProductOptions
 from tegula.library.planning.copies import is_storable
@@ -40,7 +40,12 @@ def plan_filter(this: Pass, geometry: Geometry, x: Operand, w: Operand, y: Opera
     elif copies_pay:
         x = packing.readable_image(plan, x, geometry)
 
-    walk = walk_of(geometry.batch, list(map(to_features, geometry.axes)))
+    walking = to_features
+    if together == 1 and not folded and _slides_over_features(this, geometry):
+        x, y = y, x
+        w = w.transposed()
+        walking = to_image
+    walk = walk_of(geometry.batch, list(map(walking, geometry.axes)))
     m = y.shape[-1] // groups
     n = x.shape[-1] // groups
     result = packing.merged(w, 0, -3) if folded else packing.merged(w, 1, -2)
@@ -78,6 +83,16 @@ def plan_filter(this: Pass, geometry: Geometry, x: Operand, w: Operand, y: Opera
     else:
         between = group_stride, tap_stride
     _add_slices(this, sums.viewed((slices, *result.shape), (slice_stride, *between, row, 1)), result)
+
+
+def _slides_over_features(this: Pass, geometry: Geometry) -> bool:
+    """The operand under the window is read once for each tap, so it had better be the one with fewer channels.
+
+    Without a stride, the filter's transpose is the same product with the window over dy, and its taps in reverse.
+    """
+    is_narrow = geometry.features < min(geometry.channels, tiles.MANY_CHANNELS)
+    slides = geometry.taps > 1 and all(axis.stride == 1 for axis in geometry.axes)
+    return is_narrow and slides and this.shares_taps
 
 
 def _planned_by_images(this: Pass, geometry: Geometry, x: Operand, w: Operand, y: Operand) -> bool:

@@ -12,6 +12,7 @@ from tegula.library.planning.plans import Plan
 from tegula.runtime.arithmetic import cdiv
 from tegula.runtime.config import Config
 
+MANY_CHANNELS = 128
 _MOST_SUMS = 192  # registers of a thread, for the taps that share a program
 _FEWEST_STEPS = 4  # of a block that shares K
 _FEWEST_SAVED = 8  # steps, which pay for adding a cluster's sums
@@ -29,6 +30,11 @@ class Pass(NamedTuple):
     @property
     def is_on_hopper(self) -> bool:
         return self.plan.device.target == "sm_90a"
+
+    @property
+    def shares_taps(self) -> bool:
+        """Whether a program of the filter gradient may take several. A caller's tile may leave no registers for that."""
+        return self.is_on_hopper and self.arithmetic.element.size == 2 and not isinstance(self.config, Config)
 
     def problem(self, m: int, n: int, k: int, batches: int) -> Problem:
         types = self.arithmetic.element, self.arithmetic.result, self.arithmetic.tf32
@@ -114,10 +120,8 @@ def for_filter(this: Pass, problem: Problem, taps: int, may_be_whole: bool) -> C
     [m] = problem.ms
     [n] = problem.ns
     ranked = [Choice(keywords | {"TAPS": 1}, count) for keywords, count in _candidates(this, problem, None)]
-    # With few channels a tile reads too much for its arithmetic, so several taps share the loads of dy. A caller's
-    # tile may leave no registers for that.
-    may_share_dy = this.is_on_hopper and problem.element.size == 2 and not isinstance(this.config, Config)
-    if may_share_dy and n < 128:
+    # With few channels a tile reads too much for its arithmetic, so several taps share the loads of dy.
+    if this.shares_taps and n < MANY_CHANNELS:
         rows = 64 if m <= 64 else 128
         columns = _fitted(128, n, 16)
         together = max(count for count in range(1, 9) if taps % count == 0 and count * columns <= 2 * _MOST_SUMS)
