@@ -195,10 +195,11 @@ class ProgramWriter:
     def _dot(self, op: Op, result: ScratchArray) -> None:
         tiles = self.tiles
         epilogue, has_run = self.epilogues.get(op, (None, None))
-        is_last = tiles.true
+        finishes = tiles.true
         for loop in epilogue.loops if epilogue else ():
-            is_last &= self.is_last_trip[loop]
-        trip = Trip(self.loop, self.started.get(op.operands[2], tiles.true), is_last)
+            finishes &= self.is_last_trip[loop]
+        is_last = self.is_last_trip[self.loop] if self.loop else tiles.true
+        trip = Trip(self.loop, self.started.get(op.operands[2], tiles.true), is_last, finishes)
         runs_epilogue = dot(tiles, op, result, trip, self.extents, epilogue)
         if epilogue and has_run and runs_epilogue.number != 0:
             has_run.set(runs_epilogue)

@@ -6,7 +6,6 @@ caches suit, or else just covers the matrix. Sides come from short lists, so tha
 Times are counted in multiply-adds. What else a program does is as if its tile were a little larger on each side.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from tegula.driver.device import Device
@@ -27,19 +26,22 @@ class _Overheads(NamedTuple):
 PACKING_ROWS = 16
 _ON_VECTORS = _Overheads(rows=PACKING_ROWS, columns=5, step=4, store=16, speed=24)
 _ON_AMX = _Overheads(rows=64, columns=48, step=32, store=128, speed=256)
+_PANEL = 64  # columns
+_PANEL_COLUMNS = 5  # more for each, since a narrow one loads as much of A as a whole one
+_RUN_BYTES = 256  # that a thin product could read in the time that memory takes to start on a new run
 
 # In clocks
 _PROGRAM = 300
 _SECOND_LAUNCH = 15000  # of the kernel that adds the slices
-_PARTIAL_SUM = 0.5  # which is written and read again
+_PARTIAL_SUM = 3  # which is written, and read again by another core
 
 _LEAST_SIDE = 16
 _THIN = 16  # rows
+STRIP = 64  # rows that a dot multiplies at a time
 _SMALL_B = 4096  # elements
 # From large tiles, which pack B least often, to those that give every thread some work.
 _RESULTS = ((512, 256), (256, 256), (512, 128), (128, 256), (128, 128), (64, 128), (64, 64), (16, 64))
 _NARROW = (1, 2, 4, 8, 16, 24, 32, 48)  # columns that fill whole registers
-_PACKED_BYTES = 128 << 10  # of B, which must share the second cache with the sums
 _DEEPEST = 256
 _SHALLOWEST = 32  # A shorter dot does not look for the end of K, and so copies its factors there
 _FEWEST_STEPS = 2  # of a slice
@@ -47,22 +49,24 @@ _LONGEST_RUN = 4096  # elements
 _THIN_SUMS = 8192  # which pass through the first cache for every few rows of B
 
 
-class _Multiplier(NamedTuple):
+class Multiplier(NamedTuple):
     overheads: _Overheads
     packed_size: int  # the bytes of an element of B
+    unit: tuple[int, int] = 2, 16  # the rows and the columns that are computed together
+    packed_bytes: int = 128 << 10  # of B, which must share the second cache with the sums
 
 
-def _multiplier(target: str, problem: Problem) -> _Multiplier:
+def multiplier_for(target: str, problem: Problem) -> Multiplier:
     if not target.startswith("cpu"):
-        return _Multiplier(_ON_VECTORS, max(problem.element.size, 4))
+        return Multiplier(_ON_VECTORS, max(problem.element.size, 4))
     from tegula.backends import cpu  # here, so that a program on a GPU never loads that back end
 
     size = cpu.packed_size(target, problem.element)
     if cpu.runs_dots_on_amx(target, problem.element):
-        return _Multiplier(_ON_AMX, size)
+        return Multiplier(_ON_AMX, size, unit=(32, 16), packed_bytes=256 << 10)
     depth = max(4 // size, 1)  # the products in a lane
     rows, columns, step, store, speed = _ON_VECTORS
-    return _Multiplier(_Overheads(rows, columns, step * depth, store * depth, speed * depth), size)
+    return Multiplier(_Overheads(rows, columns, step * depth, store * depth, speed * depth), size)
 
 
 def registers_of(target: str) -> tuple[int, int]:
@@ -83,31 +87,43 @@ def _depth(k: int, most: int) -> int:
     return min(depths, key=lambda depth: cdiv(k, depth) * (depth + most // 4))
 
 
-def _tiles(problem: Problem, packed_size: int) -> Iterator[Sides]:
+def _is_thin(problem: Problem) -> bool:
     m = max(problem.ms, default=0)
-    n = max(problem.ns, default=0)
-    size = problem.element.size
     # The micro-kernels for a few rows take slow, masked vectors at an edge, and a small B is all edge.
-    is_small = size >= 4 and m >= 4 and n * problem.k <= _SMALL_B
-    if m <= _THIN and not (is_small or problem.windowed or problem.gathered):
-        yield _thin_tile(_covering(m, _THIN, least=1), n, problem)
-        return
-    for rows, most in _RESULTS:
-        if size < 4 or problem.windowed:
-            columns = _covering(n, most)
-            depth = _depth(problem.k, _PACKED_BYTES // 256 // packed_size)
-        else:
-            columns = next((side for side in _NARROW if side >= n), _covering(n, most))
-            deepest = min(_PACKED_BYTES // size // next_power_of_2(columns), _DEEPEST)
-            depth = _covering(problem.k, deepest, _SHALLOWEST)
-        yield _covering(m, rows), columns, depth
+    is_small = problem.element.size >= 4 and m >= 4 and max(problem.ns, default=0) * problem.k <= _SMALL_B
+    return m <= _THIN and not (is_small or problem.windowed or problem.gathered)
+
+
+def tile_for(problem: Problem, most: tuple[int, int], multiplier: Multiplier) -> Sides:
+    """The tile that covers the result, or else so many of its rows and columns."""
+    m = min(max(problem.ms, default=0), most[0])
+    n = min(max(problem.ns, default=0), most[1])
+    size = problem.element.size
+    if _is_thin(problem):
+        return _thin_tile(_covering(m, _THIN, least=1), n, problem)
+    rows = _covering(m, _RESULTS[0][0])
+    columns = _covering(n, _RESULTS[0][1])
+    room = multiplier.packed_bytes
+    if size < 4 or problem.windowed:
+        return rows, columns, _depth(problem.k, room // 256 // multiplier.packed_size)
+    if rows <= STRIP and not problem.b.along_k:  # B stays where it is, and rows far apart fill fewer of the cache's sets
+        room //= 2
+    columns = next((side for side in _NARROW if side >= n), columns)
+    deepest = min(room // size // next_power_of_2(columns), _DEEPEST)
+    return rows, columns, _covering(problem.k, deepest, _SHALLOWEST)
+
+
+def tiles_for(problem: Problem, multiplier: Multiplier) -> list[Sides]:
+    """The largest first."""
+    results = [(_THIN, _LONGEST_RUN)] if _is_thin(problem) else _RESULTS
+    return [tile_for(problem, most, multiplier) for most in results]
 
 
 def _thin_tile(rows: int, n: int, problem: Problem) -> Sides:
     """Memory delivers B fastest in long runs."""
     longest = min(_LONGEST_RUN, _THIN_SUMS // rows)
     if problem.b.along_k:
-        return rows, _covering(n, 16 if rows <= 4 else 64), _covering(problem.k, longest)
+        return rows, _covering(n, 16 if rows <= 4 else 256 // min(problem.element.size, 4)), _covering(problem.k, longest)
     return rows, _covering(n, longest), _covering(problem.k, 64)
 
 
@@ -139,8 +155,11 @@ def _slicings(problem: Problem, tile: Sides, threads: int) -> list[int]:
     return [cdiv(steps, cdiv(steps, count)) for count in counts]
 
 
-def _clocks(problem: Problem, tile: Sides, slices: int, threads: int, more: _Overheads) -> float:
+def clocks(problem: Problem, tile: Sides, slices: int, threads: int, more: _Overheads) -> float:
     rows, columns, depth = tile
+    more_columns = more.columns + _PANEL_COLUMNS * cdiv(min(columns, sum(problem.ns)), _PANEL)
+    if _is_thin(problem) and not problem.b.along_k:
+        more_columns = _RUN_BYTES // problem.element.size
     m = sum(problem.ms)
     n = sum(problem.ns)
     down, across = _counts(problem, tile)
@@ -152,7 +171,7 @@ def _clocks(problem: Problem, tile: Sides, slices: int, threads: int, more: _Ove
     along = problem.k / slices * (1 + more.step / depth) + more.store
 
     def program(height: float, width: float) -> float:
-        return _PROGRAM + (height + more.rows) * (width + more.columns) * along / more.speed
+        return _PROGRAM + (height + more.rows) * (width + more_columns) * along / more.speed
 
     mean = program(m / down, n / across)
     last = program(min(rows, m), min(columns, n)) if threads > 1 else mean
@@ -164,10 +183,10 @@ def _clocks(problem: Problem, tile: Sides, slices: int, threads: int, more: _Ove
 def ranked(problem: Problem, device: Device, slices: int | None) -> list[Choice]:
     """The most promising first. `slices` fixes their number."""
     threads = device.processors
-    overheads, packed_size = _multiplier(device.target, problem)
+    multiplier = multiplier_for(device.target, problem)
     times = {
-        (tile, count): _clocks(problem, tile, count, threads, overheads)
-        for tile in _tiles(problem, packed_size)
+        (tile, count): clocks(problem, tile, count, threads, multiplier.overheads)
+        for tile in tiles_for(problem, multiplier)
         for count in ([slices] if slices else _slicings(problem, tile, threads))
     }
     best = sorted(times, key=times.__getitem__)

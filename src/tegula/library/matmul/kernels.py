@@ -22,9 +22,9 @@ GELU_LINEAR = tl.constexpr(1.5957691216057308)  # 2 sqrt(2 / pi)
 GELU_CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
 
 
-@jit
+@jit(do_not_specialize=["share"])
 def product(
-    a, b, c, bias, lines, a_layout, b_layout, c_layout, bias_layout, lines_layouts, slice_steps,
+    a, b, c, bias, lines, a_layout, b_layout, c_layout, bias_layout, lines_layouts, slice_steps, share,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
     SUM: tl.constexpr, PRECISION: tl.constexpr, ACTIVATION: tl.constexpr,
     SHARES_K: tl.constexpr = False, SCATTERS: tl.constexpr = False,
@@ -34,12 +34,14 @@ def product(
 
     With `slice_steps`, each slice takes that many steps along K, and c has a leading axis for their partial sums.
     With SHARES_K, the blocks of a cluster share those steps. With `lines`, a and b are float32 in parts.
-    SCATTERS is for a c whose rows TMA cannot store.
+    SCATTERS is for a c whose rows TMA cannot store. A `share` gives the rows, columns and depth that each program
+    takes, for a CPU, where a tile may be partly filled at no cost.
     """
     m, n = c_layout[0][-2:]
     k = a_layout[0][-1]
-    tile_m, tile_n = grouped(tl.program_id(0), tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N), GROUP_M)
-    top, left = tile_m * BLOCK_M, tile_n * BLOCK_N
+    height, width = (BLOCK_M, BLOCK_N) if share is None else share[:2]
+    tile_m, tile_n = grouped(tl.program_id(0), tl.cdiv(m, height), tl.cdiv(n, width), GROUP_M)
+    top, left = tile_m * height, tile_n * width
     batch = unravel(tl.program_id(1), c_layout[0][0 if slice_steps is None else 1 : -2])
     first, last = 0, tl.cdiv(k, BLOCK_K)
     place = batch
@@ -47,14 +49,22 @@ def product(
         first = tl.program_id(2) * slice_steps
         last = tl.minimum(first + slice_steps, last)
         place = (tl.program_id(2),) + batch
+    start = 0
+    if share is not None:
+        start = tl.program_id(2) * share[2]
+        stop = tl.minimum(start + share[2], k)
+        first, last = 0, tl.cdiv(stop - start, BLOCK_K)
+        a_layout = ending_at(a_layout, m, stop)
+        b_layout = ending_at(b_layout, stop, n)
+        c_layout = ending_at(c_layout, top + height, left + width)
 
     a_tiles = tiles(a, a_layout, BLOCK_M, BLOCK_K)
     b_tiles = tiles(b, b_layout, BLOCK_K, BLOCK_N)
     total = tl.zeros((BLOCK_M, BLOCK_N), SUM)
     small = total
     for step in tl.range(first, last, split_ctas=SHARES_K):
-        a_corner = broadcast(batch, a_layout[0]) + (top, step * BLOCK_K)
-        b_corner = broadcast(batch, b_layout[0]) + (step * BLOCK_K, left)
+        a_corner = broadcast(batch, a_layout[0]) + (top, start + step * BLOCK_K)
+        b_corner = broadcast(batch, b_layout[0]) + (start + step * BLOCK_K, left)
         if lines is None:
             total = multiply(read(a_tiles, a_corner, EVICT_A), read(b_tiles, b_corner, EVICT_B), total, PRECISION)
         else:
@@ -71,6 +81,12 @@ def product(
         scatter(c, c_layout, place + (top, tl.minimum(left, n - 1)), total)
     else:
         write(tiles(c, c_layout, BLOCK_M, BLOCK_N), place + (top, left), total)
+
+
+@jit
+def ending_at(layout, rows, columns):
+    shape, strides = layout
+    return shape[:-2] + (tl.minimum(shape[-2], rows), tl.minimum(shape[-1], columns)), strides
 
 
 @jit
@@ -185,6 +201,6 @@ def repair(
     corner = unravel(tl.program_id(1), shape[:-2]) + (tile_m * BLOCK_M, tile_n * BLOCK_N)
     if tl.sum(0 * gather(c, c_layout, corner, BLOCK_M, BLOCK_N)) != 0:
         product(
-            a, b, c, bias, None, a_layout, b_layout, c_layout, bias_layout, None, None,
+            a, b, c, bias, None, a_layout, b_layout, c_layout, bias_layout, None, None, None,
             BLOCK_M, BLOCK_N, BLOCK_K, GROUP_M, tl.float32, "ieee", ACTIVATION,
         )  # fmt: skip

@@ -5,8 +5,9 @@ import operator
 from typing import Any
 
 from tegula.ir.types import F32, I32
+from tegula.library.costs import shares
 from tegula.library.costs.configurations import ranked
-from tegula.library.costs.problems import Problem, storage_of
+from tegula.library.costs.problems import Choice, Problem, storage_of
 from tegula.library.matmul import kernels
 from tegula.library.matmul.shapes import ProductOptions, as_stacks
 from tegula.library.parts.planner import in_parts
@@ -74,11 +75,12 @@ def _plan_sums(plan: Plan, arithmetic: Arithmetic, problem: Problem, arrays: Any
         odd_result=plan.on_gpu and not (is_storable(c) or stages),
         odd_operands=odd_operands,
     )
-    keywords, slices = plan.choose(problem, options.config, most_slices(options.split_k))
+    keywords, slices = _choose(plan, problem, options)
+    share = keywords.get("share")
     steps = cdiv(problem.k, keywords["BLOCK_K"])
     slice_steps = max(cdiv(steps, slices), 1)
-    slices = cdiv(steps, slice_steps)  # none is left empty
-    keywords = keywords | arithmetic.keywords
+    slices = slices if share else cdiv(steps, slice_steps)  # none is left empty
+    keywords = {"share": None} | keywords | arithmetic.keywords
     if plan.on_gpu and not lines:
         keywords["EVICT_A"] = _eviction(a, problem.batches, c.shape[-1] <= keywords["BLOCK_N"])
         keywords["EVICT_B"] = _eviction(b, problem.batches, c.shape[-2] <= keywords["BLOCK_M"])
@@ -93,6 +95,13 @@ def _plan_sums(plan: Plan, arithmetic: Arithmetic, problem: Problem, arrays: Any
     keywords |= {"ACTIVATION": options.activation, "SCATTERS": problem.odd_result}
     with staged(plan, c, stages) as into:
         _launch(plan, kernels.product, (a, b, into, bias, lines), (problem.batches,), None, **keywords)
+
+
+def _choose(plan: Plan, problem: Problem, options: ProductOptions) -> Choice:
+    slices = most_slices(options.split_k)
+    if plan.on_gpu or isinstance(options.config, Config):
+        return plan.choose(problem, options.config, slices)
+    return plan.pick(shares.ranked(problem, plan.device, slices), options.config)
 
 
 def _eviction(operand: Operand, batches: int, meets_one_tile: bool) -> str:
@@ -115,7 +124,8 @@ def most_slices(split_k: Any) -> int | None:
 def _launch(plan: Plan, kernel: Any, arrays: Any, copies: tuple[int, ...], *others: Any, **keywords: Any) -> None:
     """Launches a kernel that takes a, b, c, the bias and their layouts, with a program for each tile of c."""
     m, n = arrays[2].shape[-2:]
-    grid = cdiv(m, keywords["BLOCK_M"]) * cdiv(n, keywords["BLOCK_N"]), *copies
+    rows, columns, *_ = keywords.get("share") or (keywords["BLOCK_M"], keywords["BLOCK_N"])
+    grid = cdiv(m, rows) * cdiv(n, columns), *copies
     plan.launch(kernel, grid, arrays, *_layouts(arrays), *others, **keywords)
 
 

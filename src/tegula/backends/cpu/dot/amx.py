@@ -10,11 +10,14 @@ The registers are configured on entry and released on return, so other code on t
 """
 
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tegula.backends.cpu.code import Function, Term
-from tegula.backends.cpu.dot.prefetching import Prefetcher
-from tegula.backends.cpu.dot.products import DotArguments, PanelProduct, Rows, blocks, count_blocks, spans
+from tegula.backends.cpu.dot.outlets import Outlet
+from tegula.backends.cpu.dot.prefetching import Prefetcher, steps_over
+from tegula.backends.cpu.dot.products import DotArguments, NeededSides, PanelProduct, Rows, blocks, covering, spans
+from tegula.backends.cpu.machine import CACHE_LINE
 
 _SIDE = 16
 _LEAST_SIDE = 4  # under this, vectors are as fast
@@ -44,6 +47,15 @@ class AmxProduct(PanelProduct):
     def is_worthwhile(self) -> bool:
         return min(self.tile_rows, self.tile_words) >= _LEAST_SIDE
 
+    def read_of_a(self, extent: NeededSides) -> Sequence[Term]:
+        return covering(extent.m, 2 * self.tile_rows, self.m), self._read_of_k(extent)
+
+    def read_of_b(self, extent: NeededSides) -> Sequence[Term]:
+        return self._read_of_k(extent), covering(extent.n, _SIDE, self.n)
+
+    def _read_of_k(self, extent: NeededSides) -> Term:
+        return covering(extent.k, self.tile_words * self.instruction.depth, self.k)
+
     def describe(self) -> str:
         return f"{min(2 * self.tile_rows, self.m)} rows by {self.panel} columns in tile registers"
 
@@ -56,11 +68,12 @@ class AmxProduct(PanelProduct):
     def write(self, code: Function, given: DotArguments) -> None:
         down = spans(self.m, 2 * self.tile_rows)
         across = spans(self.n, self.panel)
-        steps = count_blocks(down) * count_blocks(across) * self.words // self.tile_words
-        prefetcher = Prefetcher(code, given.ahead, steps)
+        m, n, _ = given.extent
+        steps = self.needed_words(given.extent, self.tile_words) // self.tile_words
+        prefetcher = Prefetcher(given.ahead, steps_over(m, 2 * self.tile_rows) * steps_over(n, self.panel) * steps)
         code.call("llvm.x86.ldtilecfg", [code.data(self._configuration())])
-        for top, rows in blocks(down, given.extent.m):
-            for left, columns in blocks(across, given.extent.n):
+        for top, rows in blocks(down, m):
+            for left, columns in blocks(across, n):
                 self._block(given, top, rows // self.tile_rows, left, columns // _SIDE, prefetcher)
         code.call("llvm.x86.tilerelease", [])
 
@@ -68,24 +81,27 @@ class AmxProduct(PanelProduct):
         code = top.code
         a = given.a
         assert isinstance(a, Rows)
-        c_stride = code.constant(4 * self.n)
         b_stride = code.constant(4 * self.panel)
+        spare = code.stack(f"<{2 * _SIDE * self.panel} x i32>, align {CACHE_LINE}")  # for sums on their way out
         corner = top * self.n + left
-        places = {2 * i + j: i * self.tile_rows * self.n + j * _SIDE for i in range(high) for j in range(wide)}
+        registers = {2 * i + j: (i * self.tile_rows, j * _SIDE) for i in range(high) for j in range(wide)}
 
         def run(intrinsic: str, *operands: int | Term) -> None:
             """An integer names a register."""
             code.call(intrinsic, [code.constant(each, "i8") if isinstance(each, int) else each for each in operands])
 
-        def move_sums(intrinsic: str, matrix: Term) -> None:
-            for register, place in places.items():
-                run(intrinsic, register, matrix.at(corner, "i32").at(place, "i32"), c_stride)
+        def move_sums(intrinsic: str, block: Term, pitch: int) -> None:
+            for register, (row, column) in registers.items():
+                run(intrinsic, register, block.at(row * pitch + column, "i32"), code.constant(4 * pitch))
+
+        def load_sums() -> None:
+            move_sums("llvm.x86.tileloadd64", given.addend.at(corner, "i32"), self.n)
 
         def zero_sums() -> None:
-            for register in places:
+            for register in registers:
                 run("llvm.x86.tilezero", register)
 
-        code.branch(given.adds, lambda: move_sums("llvm.x86.tileloadd64", given.addend), zero_sums)
+        code.branch(given.adds, load_sums, zero_sums)
         with code.loop(0, self.needed_words(given.extent, self.tile_words), self.tile_words) as word:
             b = self.panel_from(given.b, left).at(word * self.panel, "i32")
             for i in range(high):
@@ -95,4 +111,24 @@ class AmxProduct(PanelProduct):
                         run("llvm.x86.tileloaddt164", _B + j, b.at(j * _SIDE, "i32"), b_stride)
                     run(self.instruction.intrinsic, 2 * i + j, _A + i, _B + j)
             prefetcher.step()
-        move_sums("llvm.x86.tilestored64", given.c)
+        with code.scope() as done:
+            if given.outlet:
+                with code.when(given.outlet.is_open):
+                    move_sums("llvm.x86.tilestored64", spare, self.panel)
+                    rows = (given.extent.m - top).at_most(high * self.tile_rows)
+                    columns = (given.extent.n - left).at_most(wide * _SIDE)
+                    self._deliver(given.outlet.moved(top, left), spare, rows, columns)
+                    code.leave(done)
+            move_sums("llvm.x86.tilestored64", given.c.at(corner, "i32"), self.n)
+
+    def _deliver(self, outlet: Outlet, sums: Term, rows: Term, columns: Term) -> None:
+        """Whole rows go one by one, since a column's lines may all fall into one set of the cache."""
+        code = sums.code
+
+        def by_rows() -> None:
+            with code.loop(0, rows) as row:
+                for column in range(0, self.panel, _SIDE):
+                    vector = code.load(sums.at(row * self.panel + column, self.kind), self.kind, _SIDE)
+                    outlet.row(row).put(vector, code.constant(column), code.constant(1, "i1"))
+
+        code.branch(columns.equals(self.panel), by_rows, lambda: outlet.drain(sums, self.panel, rows, columns))

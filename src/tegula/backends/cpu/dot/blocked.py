@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tegula.backends.cpu.code import Function, Term, Variable
-from tegula.backends.cpu.dot.prefetching import Prefetcher, ceiling
+from tegula.backends.cpu.dot.prefetching import Prefetcher, ceiling, steps_over
 from tegula.backends.cpu.dot.products import (
     DotArguments,
     NeededSides,
@@ -104,9 +104,11 @@ class BlockedProduct(PanelProduct):
         # A few rows that are left over get a plain loop, which takes less time to compile.
         main = [(start, stop, rows) for start, stop, rows in down if _MINOR_SHARE * (stop - start) > self.m]
         steps = count_blocks(main) * count_blocks(across) * self.words
-        chunk = self._chunk(steps, sum(stream.rows * stream.row_lines for stream in given.ahead))
-        prefetcher = Prefetcher(code, given.ahead, steps // chunk)
+        chunk = self._chunk(steps, sum(stream.most_lines for stream in given.ahead))
         words = self.needed_words(given.extent, 1)
+        main_blocks = (given.extent.m.at_most(main[-1][1]) // self.rows).at_least(1)
+        chunks = main_blocks * steps_over(given.extent.n, self.panel) * steps_over(words, chunk)
+        prefetcher = Prefetcher(given.ahead, chunks)
 
         def in_chunks(top: Term) -> Iterator[Stretch]:
             with code.loop(0, rounded_up(words, chunk), chunk) as start:
@@ -121,6 +123,8 @@ class BlockedProduct(PanelProduct):
                 lines = self._lines(given, top, rows)
                 starts = self._starts_of_sums(lines, rows, given.extent)
                 for left, columns in blocks(across, given.extent.n):
+                    if given.outlet:
+                        given.outlet.moved(top, left).prefetch((given.extent.m - top).at_most(rows), columns)
                     panel = self.panel_from(given.b, left)
                     block = Block(Sums(self, starts, columns), lines, panel, given.extent.n - left)
                     self._multiply(given, block, in_chunks(top) if span in main else [Stretch(top.like(0), words, 1)])
@@ -146,7 +150,7 @@ class BlockedProduct(PanelProduct):
                     code.leave(done)
             sums.keep(corner, given.c)
             with code.when(outlet.is_open):
-                outlet.drain(given.c.at(corner, self.kind), rows, columns)
+                outlet.drain(given.c.at(corner, self.kind), self.n, rows, columns)
 
     def _lines(self, given: DotArguments, top: Term, rows: int, is_inside: bool = True) -> list[Term]:
         """Where a block's rows of A start. The last row that is needed stands in for those after it."""
@@ -236,7 +240,15 @@ class BlockedProduct(PanelProduct):
     def _add_products(self, given: DotArguments, block: Block, first: Term, step: int, vectors: int) -> None:
         word = self.instruction.word
         first = first.hidden()
-        row = block.panel.at(first * self.panel, word).at(step * self.panel, word)
+        row = block.panel.at(first * given.b.stride).at(given.b.stride * step)
         # No load moves across a volatile one. LLVM would otherwise load A for several steps at once, and spill it.
         b = [row.code.load(row.at(at, word), word, self.lanes, volatile=True) for at in block.sums.starts[:vectors]]
         block.sums.add_products(given.a.words(block.lines, first, step, word), b)
+
+
+@dataclass(frozen=True)
+class UnpackedProduct(BlockedProduct):
+    """For an A of too few rows to repay packing B. A panel is then some columns of B, where it lies."""
+
+    def panel_from(self, b: Rows, column: Term) -> Term:
+        return b.first.at(column, self.kind)

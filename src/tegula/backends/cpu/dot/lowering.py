@@ -1,25 +1,21 @@
-"""Chooses a dot's micro-kernel, and calls it for each strip of A's rows.
-
-While one strip is multiplied the next is prefetched, and in the end the B that the loop's next iteration will pack.
-"""
+"""Chooses a dot's micro-kernel, and calls it for each strip of A's rows."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from tegula.backends.cpu.code import Term
 from tegula.backends.cpu.dot import subnormals
 from tegula.backends.cpu.dot.amx import AmxProduct
-from tegula.backends.cpu.dot.blocked import BlockedProduct
+from tegula.backends.cpu.dot.blocked import BlockedProduct, UnpackedProduct
 from tegula.backends.cpu.dot.epilogues import Epilogue
 from tegula.backends.cpu.dot.extents import Extents
 from tegula.backends.cpu.dot.folded import folded
 from tegula.backends.cpu.dot.instructions import deep_instructions, plain_instruction
+from tegula.backends.cpu.dot.lookahead import Lookahead, Trip
 from tegula.backends.cpu.dot.operands import Multiplicand
 from tegula.backends.cpu.dot.outlets import outlet_for
 from tegula.backends.cpu.dot.packing import as_panels, as_rows
-from tegula.backends.cpu.dot.prefetching import UpcomingRows, ceiling
 from tegula.backends.cpu.dot.products import DotArguments, NeededSides, PanelProduct, Product, Rows, Tables
 from tegula.backends.cpu.dot.tables import as_tables, is_separable
 from tegula.backends.cpu.dot.thin import ColumnProduct, RowProduct, ThinProduct
@@ -37,6 +33,7 @@ _STRIP = 64  # rows
 _FEW_ROWS = 12
 _FEW_FOR_STREAMS = 16  # if B has long rows that can be read in place
 _FEW_FOR_COLUMNS = 8  # if B lies by columns
+_FEW_FOR_PANELS = 64  # if B can be read in place, and comes from the second cache for each block of rows
 _FEW_FOR_DEEP = 4  # if packing would allow a deeper instruction
 
 _FEW_COLUMNS = 16
@@ -44,17 +41,9 @@ _MANY_COLUMNS = 128
 _SHALLOW = 16  # rows of B, whose packed copy stays in the first cache
 
 
-class Trip(NamedTuple):
-    """Where a dot stands in the innermost `for` around it."""
-
-    loop: Op | None
-    adds: Term  # false where the accumulator is known to be zero, and then it is not read
-    is_last: Term
-
-
 def dot(tiles: Tiles, op: Op, result: ScratchArray, trip: Trip, extents: Extents, epilogue: Epilogue | None) -> Term:
     """It gives whether it has run the epilogue, in which case the result is not written."""
-    loop, adds, is_last = trip
+    adds = trip.adds
     code = tiles.code
     left, right, accumulator = op.operands
     *batches, m, n = op.result.shape
@@ -75,17 +64,20 @@ def dot(tiles: Tiles, op: Op, result: ScratchArray, trip: Trip, extents: Extents
         a = Multiplicand(tiles, left, height)
         product = replace(product, m=height)
     product = folded(product, a, by_tables)
+    if _leaves_b_in_place(b, product, m):
+        product = UnpackedProduct(code.machine, product.instruction, height, n, product.k)
     if product.instruction.feature:
         code.module.features.add(product.instruction.feature)
     a.reaches = extents.of_load(a)
     b.reaches = extents.of_load(b)
     extent = extents.of(op, a, b)
     outlet = None
-    if epilogue and isinstance(product, BlockedProduct):
-        outlet = outlet_for(tiles, epilogue, is_last, extent.m, extent.n, a.take)
+    if epilogue and isinstance(product, PanelProduct):
+        outlet = outlet_for(tiles, epilogue, trip.finishes, extent.m, extent.n, a.take)
     with code.loop(0, math.prod(batches)) as number:
         batch = [number] if batches else []
         columns = _bring_b(b, [*batch, zero, zero], product, extent)
+        lookahead = Lookahead(a, b, [*batch, zero, zero], extent, product, trip)
         multiply = product.call
         if subnormals.are_lost_by(product):
             spare = tiles.pointer(a.take(height * n * product.size))
@@ -100,7 +92,7 @@ def dot(tiles: Tiles, op: Op, result: ScratchArray, trip: Trip, extents: Extents
                 adds=adds,
                 c=tiles.pointer(result).at(corner, product.kind),
                 extent=own,
-                ahead=_upcoming(a, b, batch, top, loop, product),
+                ahead=lookahead.during(top),
                 outlet=outlet and outlet.moved(top, zero),
             )
             multiply(given)
@@ -145,6 +137,11 @@ def _deep_product(machine: Machine, operand: Scalar, m: int, n: int, k: int) -> 
     return None
 
 
+def _leaves_b_in_place(b: Multiplicand, product: Product, m: int) -> bool:
+    is_plain = type(product) is BlockedProduct and product.instruction.depth == 1 and product.n % product.lanes == 0
+    return is_plain and m <= _FEW_FOR_PANELS and not b.lies_by_columns and b.may_stay(product.instruction.factor)
+
+
 def _repays_copying_a(product: Product) -> bool:
     """A dense copy is aligned, and its rows do not push each other out of the first cache."""
     if isinstance(product, ColumnProduct):
@@ -171,38 +168,14 @@ def _bring_a(
 
 
 def _bring_b(b: Multiplicand, corner: Sequence[Term], product: Product, extent: NeededSides) -> Rows:
+    if isinstance(product, UnpackedProduct):
+        return b.runs(corner, product.instruction.factor, product.read_of_b(extent))
     if isinstance(product, PanelProduct):
         return as_panels(b, corner, product, extent)
     assert isinstance(product, ThinProduct)
     if isinstance(product, ColumnProduct):
         b.read_by_columns()
     return b.runs(corner, product.stored, product.read_of_b(extent))
-
-
-def _upcoming(
-    a: Multiplicand, b: Multiplicand, batch: Sequence[Term], top: Term, loop: Op | None, product: Product
-) -> list[UpcomingRows]:
-    """What to prefetch while the strip at `top` is multiplied."""
-    zero = top.like(0)
-    origin = [*batch, zero, zero]
-    next_b = b.stream(origin, loop) if loop else None
-    if not isinstance(product, PanelProduct):
-        return [stream] if (stream := next_b or b.stream(origin)) else []
-    m = a.value.shape[-2]
-    height = product.m
-    next_a = a.stream(origin, loop) if loop else None
-    strip = a.stream([*batch, top + height, zero]) if height < m else None
-    if strip and next_a:
-        strip = strip._replace(first=(top + height < m).select(strip.first, next_a.first))
-    if next_b:
-        # Only the last strips fetch B: any earlier, a large accumulator would push it out of the cache again. But two
-        # strips on AMX are over before memory could deliver it.
-        strips = m // height if product.instruction.on_tiles else min(m // height, 2)
-        share = ceiling(next_b.rows, strips)
-        turn = top // height - (m // height - strips)
-        stride = (turn < 0).select(0, next_b.stride)
-        next_b = UpcomingRows(next_b.first.at(turn * share * stride), stride, share, next_b.row_bytes)
-    return [stream for stream in (strip or next_a, next_b) if stream]
 
 
 def _explain(tiles: Tiles, op: Op, a: Multiplicand, b: Multiplicand, product: Product) -> None:

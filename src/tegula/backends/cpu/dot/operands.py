@@ -176,14 +176,15 @@ class Multiplicand:
         first = plain.select(window.pointer(corner), copied.first)
         return Rows(first, plain.select(stride, copied.stride))
 
-    def stream(self, corner: Sequence[Term], loop: Op | None = None) -> UpcomingRows | None:
-        """Where a part lies in global memory, now or in the loop's next iteration."""
+    def stream(self, corner: Sequence[Term], needed: Sequence[Term], loop: Op | None = None) -> UpcomingRows | None:
+        """Where so many rows and columns of a part lie in global memory, now or in the loop's next iteration."""
         window = self.window
         moved = window.advance(loop) if window and loop else 0
         if not (window and window.has_atoms) or moved is None or (step := window.stride(self.across)) is None:
             return None
         size = self.source.element.size
         stride = evaluate(self.tiles, step) * size
-        return UpcomingRows(
-            window.pointer(corner, moved), stride, self.shape[self.across], self.shape[self.along] * size
-        )
+        lengths = dict(zip(self.sides, needed, strict=True))
+        most = self.shape[self.across], self.shape[self.along] * size
+        first = window.pointer(corner, moved)
+        return UpcomingRows(first, stride, lengths[self.across], lengths[self.along] * size, *most)

@@ -12,6 +12,7 @@ from tegula.backends.cpu.loops.scratch import ScratchArray
 from tegula.backends.cpu.loops.sweeps import leading_lanes, power_of_two_holding
 from tegula.backends.cpu.loops.tiles import Tiles
 from tegula.backends.cpu.loops.windows import NestWindow, evaluate, holds
+from tegula.backends.cpu.machine import CACHE_LINE
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,14 @@ class Outlet:
             return own
         return replace(own, first=own.first.at(row.code.load(own.stride, "i64")), stride=row.like(0), has_table=False)
 
+    def prefetch(self, rows: Term, columns: int) -> None:
+        """A store must first fetch its cache line, and few stores can wait for that at once."""
+        code = rows.code
+        with code.when(self.is_open), code.loop(0, rows) as row:
+            first = self.row(row).first
+            for offset in range(0, columns * self.epilogue.store.operands[0].scalar.size, CACHE_LINE):
+                code.prefetch(first.at(offset))
+
     def put(self, sums: Term, column: Term, inside: Term) -> None:
         """Finishes a vector of sums, and stores it in the outlet's only row."""
         epilogue = self.epilogue
@@ -68,17 +77,17 @@ class Outlet:
             terms[op.result] = operands[0] if op.name == "reshape" else elementwise(op, operands, self.fuse)
         store_run(place.first, inside, to_stored(terms[epilogue.store.operands[2]]), sums.lanes)
 
-    def drain(self, sums: Term, rows: Term, columns: Term) -> None:
-        """Does the same for sums in scratch memory, in a loop that is compiled once."""
+    def drain(self, sums: Term, pitch: int, rows: Term, columns: Term) -> None:
+        """Does the same for sums in memory, whose rows are `pitch` apart, in a loop that is compiled once."""
         caller = sums.code
-        terms = [sums, rows, columns, *self.flattened()]
+        terms = [sums, caller.constant(pitch), rows, columns, *self.flattened()]
         if self.name not in caller.module.functions:
             code = Function(caller.module, self.name, [term.kind for term in terms])
-            self.replaced(code.parameters[3:])._write_drain(*code.parameters[:3])
+            self.replaced(code.parameters[4:])._write_drain(*code.parameters[:4])
             code.finish()
         caller.call(self.name, terms)
 
-    def _write_drain(self, sums: Term, rows: Term, columns: Term) -> None:
+    def _write_drain(self, sums: Term, pitch: Term, rows: Term, columns: Term) -> None:
         code = sums.code
         element = self.epilogue.sums.scalar
         kind = kind_of(element)
@@ -89,7 +98,7 @@ class Outlet:
 
         def put_column(column: Term, inside: Term) -> None:
             with code.loop(0, rows) as row:
-                vector = code.load(sums.at(row * width + column, kind), kind, lanes)
+                vector = code.load(sums.at(row * pitch + column, kind), kind, lanes)
                 self.row(row).put(vector, column, inside)
 
         with code.loop(0, whole, lanes) as column:

@@ -37,7 +37,7 @@ def as_rows(a: Multiplicand, corner: Sequence[Term], product: Product, extent: N
     read = product.read_of_a(extent)
     if not (a.lies_by_columns and square):
         if dense and a.load:
-            return a.copy(corner, instruction.factor)
+            return a.copy(corner, instruction.factor, read=read)
         return a.runs(corner, instruction.factor, read, apart=product.crowds_the_cache)
     a.read_by_columns()
     read = _in_squares(read, a, (square, square * instruction.depth))

@@ -61,16 +61,19 @@ class DotArguments(NamedTuple):
     outlet: Outlet | None = None  # While it is open, the sums go there, and C may be left with anything in it
 
     def flattened(self) -> list[Term]:
-        streams = [term for stream in self.ahead for term in (stream.first, stream.stride)]
+        streams = [term for stream in self.ahead for term in stream.terms]
         outlet = self.outlet.flattened() if self.outlet else []
         return [*self.a, *self.b, self.addend, self.adds, self.c, *self.extent, *streams, *outlet]
 
     def replaced(self, terms: Sequence[Term]) -> "DotArguments":
         """Undoes `flattened`, with other terms."""
         a, a_stride, b, b_stride, addend, adds, c, m, n, k, *rest = terms
-        streams = zip(self.ahead, rest[::2], rest[1::2], strict=False)
-        ahead = [stream._replace(first=first, stride=stride) for stream, first, stride in streams]
-        outlet = self.outlet and self.outlet.replaced(rest[2 * len(ahead) :])
+        ahead = []
+        for stream in self.ahead:
+            count = len(stream.terms)
+            ahead.append(stream.replaced(rest[:count]))
+            rest = rest[count:]
+        outlet = self.outlet and self.outlet.replaced(rest)
         left = type(self.a)(a, a_stride)
         return DotArguments(left, Rows(b, b_stride), addend, adds, c, NeededSides(m, n, k), ahead, outlet)
 
@@ -138,7 +141,7 @@ class Product(ABC):
         terms = given.flattened()
         name = f"{self.name}.{type(given.a).__name__}"
         name += "".join(f".{term.text}" if term.number is not None else "._" for term in terms)
-        name += "".join(f".{stream.rows}x{stream.row_bytes}" for stream in given.ahead)
+        name += "".join(f".{stream.most_rows}x{stream.most_bytes}" for stream in given.ahead)
         name += f".{given.outlet.name}" if given.outlet else ""
         if name not in caller.module.functions:
             code = Function(caller.module, name, [term.kind for term in terms])

@@ -100,7 +100,7 @@ class Repair:
             self._recompute_nans(given)
             if outlet:
                 with code.when(outlet.is_open):
-                    outlet.drain(given.c, self._rows(given), given.extent.n)
+                    outlet.drain(given.c, self.product.n, self._rows(given), given.extent.n)
 
     def _save_addend(self, given: DotArguments) -> None:
         code = given.c.code

@@ -54,7 +54,7 @@ class ThinProduct(Product):
 
     def _following(self, given: DotArguments, start: Term, total: Term) -> Rows | None:
         """B's runs from `start` on. After the last come the first of the next dot."""
-        if not given.ahead or given.ahead[0].row_bytes >= _LONG_RUN:
+        if not given.ahead or given.ahead[0].most_bytes >= _LONG_RUN:
             return None
         return Rows((start < total).select(given.b.at(start), given.ahead[0].first), given.b.stride)
 
