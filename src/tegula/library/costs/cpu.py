@@ -41,6 +41,7 @@ STRIP = 64  # rows that a dot multiplies at a time
 _SMALL_B = 4096  # elements
 # From large tiles, which pack B least often, to those that give every thread some work.
 _RESULTS = ((512, 256), (256, 256), (512, 128), (128, 256), (128, 128), (64, 128), (64, 64), (16, 64))
+_WIDE = STRIP, 512  # For few rows, B's pages cost more than the sums do, so its runs are longer
 _NARROW = (1, 2, 4, 8, 16, 24, 32, 48)  # columns that fill whole registers
 _DEEPEST = 256
 _SHALLOWEST = 32  # A shorter dot does not look for the end of K, and so copies its factors there
@@ -102,12 +103,10 @@ def tile_for(problem: Problem, most: tuple[int, int], multiplier: Multiplier) ->
     if _is_thin(problem):
         return _thin_tile(_covering(m, _THIN, least=1), n, problem)
     rows = _covering(m, _RESULTS[0][0])
-    columns = _covering(n, _RESULTS[0][1])
+    columns = _covering(n, _WIDE[1])
     room = multiplier.packed_bytes
     if size < 4 or problem.windowed:
         return rows, columns, _depth(problem.k, room // 256 // multiplier.packed_size)
-    if rows <= STRIP and not problem.b.along_k:  # B stays where it is, and rows far apart fill fewer of the cache's sets
-        room //= 2
     columns = next((side for side in _NARROW if side >= n), columns)
     deepest = min(room // size // next_power_of_2(columns), _DEEPEST)
     return rows, columns, _covering(problem.k, deepest, _SHALLOWEST)
@@ -115,7 +114,11 @@ def tile_for(problem: Problem, most: tuple[int, int], multiplier: Multiplier) ->
 
 def tiles_for(problem: Problem, multiplier: Multiplier) -> list[Sides]:
     """The largest first."""
-    results = [(_THIN, _LONGEST_RUN)] if _is_thin(problem) else _RESULTS
+    results = list(_RESULTS)
+    if _is_thin(problem):
+        results = [(_THIN, _LONGEST_RUN)]
+    elif max(problem.ms, default=0) <= STRIP and problem.element.size >= 4 and not problem.b.along_k:
+        results.insert(0, _WIDE)
     return [tile_for(problem, most, multiplier) for most in results]
 
 
@@ -123,7 +126,8 @@ def _thin_tile(rows: int, n: int, problem: Problem) -> Sides:
     """Memory delivers B fastest in long runs."""
     longest = min(_LONGEST_RUN, _THIN_SUMS // rows)
     if problem.b.along_k:
-        return rows, _covering(n, 16 if rows <= 4 else 256 // min(problem.element.size, 4)), _covering(problem.k, longest)
+        columns = 16 if rows <= 4 else 256 // min(problem.element.size, 4)
+        return rows, _covering(n, columns), _covering(problem.k, longest)
     return rows, _covering(n, longest), _covering(problem.k, 64)
 
 
@@ -157,11 +161,11 @@ def _slicings(problem: Problem, tile: Sides, threads: int) -> list[int]:
 
 def clocks(problem: Problem, tile: Sides, slices: int, threads: int, more: _Overheads) -> float:
     rows, columns, depth = tile
-    more_columns = more.columns + _PANEL_COLUMNS * cdiv(min(columns, sum(problem.ns)), _PANEL)
-    if _is_thin(problem) and not problem.b.along_k:
-        more_columns = _RUN_BYTES // problem.element.size
     m = sum(problem.ms)
     n = sum(problem.ns)
+    more_columns = more.columns + _PANEL_COLUMNS * cdiv(min(columns, n), _PANEL)
+    if _is_thin(problem) and not problem.b.along_k:
+        more_columns = _RUN_BYTES // problem.element.size
     down, across = _counts(problem, tile)
     if problem.gathered:
         rows = even_height(m, rows, across * problem.batches * slices, threads)

@@ -23,7 +23,9 @@ def _part(size: int, count: int, unit: int) -> int:
     return round_up(cdiv(max(size, 1), count), unit)
 
 
-def _shares(problem: Problem, largest: Sides, unit: tuple[int, int], threads: int, slices: int | None) -> Iterator[Sides]:
+def _shares(
+    problem: Problem, largest: Sides, unit: tuple[int, int], threads: int, slices: int | None
+) -> Iterator[Sides]:
     """For each width, the heights and depths that just fill the threads' last wave, or the one after it."""
     [m] = problem.ms
     [n] = problem.ns
@@ -44,12 +46,22 @@ def ranked(problem: Problem, device: Device, slices: int | None) -> list[Choice]
     threads = device.processors
     multiplier = cpu.multiplier_for(device.target, problem)
     largest = cpu.tiles_for(problem, multiplier)[0]
-    timed = []
-    for share in sorted(set(_shares(problem, largest, multiplier.unit, threads, slices))):
-        rows, columns, depth = cpu.tile_for(problem, share[:2], multiplier)
+    tiles = {}
+    for rows, columns, depth in sorted(_shares(problem, largest, multiplier.unit, threads, slices)):
+        tile = cpu.tile_for(problem, (rows, columns), multiplier)
+        tiles[min(rows, tile[0]), min(columns, tile[1]), depth] = tile
+
+    def slices_of(share: Sides) -> int:
+        return max(cdiv(problem.k, share[2]), 1)
+
+    def clocks(share: Sides) -> float:
+        return cpu.clocks(problem, (*share[:2], tiles[share][2]), slices_of(share), threads, multiplier.overheads)
+
+    def choice(share: Sides) -> Choice:
+        rows, columns, step = tiles[share]
         if rows > cpu.STRIP:  # taller tiles differ only in their room for sums, so one serves for all
             rows = largest[0]
-        count = max(cdiv(problem.k, share[2]), 1)
-        keywords = {"BLOCK_M": rows, "BLOCK_N": columns, "BLOCK_K": depth, "GROUP_M": group_rows(rows), "share": share}
-        timed.append((cpu.clocks(problem, (*share[:2], depth), count, threads, multiplier.overheads), Choice(keywords, count)))
-    return [choice for _, choice in sorted(timed, key=lambda pair: pair[0])[:_RANKED]]
+        sides = {"BLOCK_M": rows, "BLOCK_N": columns, "BLOCK_K": step}
+        return Choice(sides | {"GROUP_M": group_rows(rows), "share": share}, slices_of(share))
+
+    return list(map(choice, sorted(tiles, key=clocks)[:_RANKED]))

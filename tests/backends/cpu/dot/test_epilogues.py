@@ -44,6 +44,8 @@ def layer(a, b, c, bias, scales, m, n, k, strides, floor, M: tl.constexpr, N: tl
         ("cpu", "f4", "f4", (20, 88)),
         ("cpu", "i1", "i4", (32, 128)),
         pytest.param("cpu:avx512bf16", "bfloat16", "f2", (20, 64), marks=on_x86),
+        pytest.param("cpu:amx", "bfloat16", "bfloat16", (48, 80), marks=on_x86),
+        pytest.param("cpu:amx", "i1", "i4", (128, 64), marks=on_x86),
     ],
 )
 def test_every_edge_is_stored_and_nothing_beside_it(target, dtype, result, tile):

@@ -66,10 +66,10 @@ def test_a_thin_product_reads_nothing_past_the_end_of_b(target, dtype, turned):
 
 
 @tegula.jit
-def strided_edge(a, b, c, sides, a_strides, b_strides):
+def strided_edge(a, b, c, sides, a_strides, b_strides, N: tl.constexpr = 128):
     m, n, k = sides
     rows = tl.arange(0, 32)[:, None]
-    columns = tl.arange(0, 128)[None, :]
+    columns = tl.arange(0, N)[None, :]
     depth = tl.arange(0, 128)
     left = tl.load(a + rows * a_strides[0] + depth[None, :] * a_strides[1], (rows < m) & (depth[None, :] < k), 0)
     right = tl.load(b + depth[:, None] * b_strides[0] + columns * b_strides[1], (depth[:, None] < k) & (columns < n), 0)
@@ -80,9 +80,16 @@ def strided_edge(a, b, c, sides, a_strides, b_strides):
 @pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
 @pytest.mark.parametrize(
     ("target", "dtype"),
-    [("cpu:avx2", "i1"), ("cpu:avxvnni", "i1"), ("cpu:avx512vnni", "i1"), ("cpu:avx512bf16", "bfloat16")],
+    [
+        ("cpu", "f4"),
+        ("cpu:avx2", "i1"),
+        ("cpu:avxvnni", "i1"),
+        ("cpu:avx512vnni", "i1"),
+        ("cpu:avx512bf16", "bfloat16"),
+        ("cpu:amx", "bfloat16"),
+    ],
 )
-def test_a_narrow_product_reads_nothing_past_an_edge(target, dtype, orders):
+def test_a_product_reads_nothing_past_an_edge(target, dtype, orders):
     """One bfloat16 factor is subnormal, so that its lost products are added too."""
     scales = [2.0**-133, 2.0**100] if dtype == "bfloat16" else [1, 1]
     for m, n, k in (32, 128, 128), (17, 64, 64), (16, 65, 68), (31, 19, 67), (2, 2, 3):
@@ -96,6 +103,18 @@ def test_a_narrow_product_reads_nothing_past_an_edge(target, dtype, orders):
         with host_arrays_on(device_for(target)):
             strided_edge[(1,)](*stored, c, (m, n, k), *strides)
         np.testing.assert_array_equal(c, a.astype(int) @ b.astype(int) * np.prod(scales))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_a_by_columns_is_not_read_past_its_end(target):
+    for m, k in (32, 128), (17, 64), (31, 67), (2, 3):
+        a = whole_numbers((m, k), "f4", "F")
+        b = whole_numbers((k, 19), "f4")
+        c = np.zeros((m, 19), "f4")
+        with host_arrays_on(device_for(target)):
+            compiled = strided_edge[(1,)](fenced(a.T, at_end=True), b, c, (m, 19, k), (1, m), (19, 1), N=32)
+        assert "A read in place" in compiled.explain()
+        np.testing.assert_array_equal(c, a @ b)
 
 
 @on_x86

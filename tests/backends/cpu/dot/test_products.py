@@ -58,7 +58,10 @@ def check(target, shape, orders, dtype):
     [
         ((128, 80, 32), "FF", "f4", "A transposed in registers; B transposed in registers into panels"),
         ((20, 67, 5), "CC", "f4", "B packed into panels"),
-        ((20, 12, 12), "FF", "f4", "A transposed in registers"),
+        ((20, 76, 12), "FF", "f4", "A transposed in registers"),
+        ((20, 12, 12), "FF", "f4", "A read in place"),
+        ((128, 48, 32), "FC", "f8", "A read in place, except at an edge; B packed into panels"),
+        ((40, 80, 32), "CC", "f4", "B read in place"),
         ((24, 24, 8), "FF", "f8", "in f64"),
         ((64, 16, 16), "CF", "i1", "B transposed in registers into panels"),
         ((20, 48, 6), "FC", "i1", "B packed into panels"),

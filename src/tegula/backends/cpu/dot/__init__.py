@@ -1,6 +1,6 @@
 """A dot: its operands are brought to where a micro-kernel wants them, and the micro-kernel is called.
 
-lowering        the choice of a micro-kernel, and the loops around it
+lowering        the loops around a micro-kernel, whose `selection` comes first
 instructions    the ways in which a processor multiplies and adds
 operands        a factor's place in memory, and `packing` it into panels or rows, or finding it by `tables`
 extents         how much of a tile at an edge needs computing

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from tegula.backends.cpu.code import Function, Term
 from tegula.backends.cpu.dot.outlets import Outlet
 from tegula.backends.cpu.dot.prefetching import Prefetcher, steps_over
-from tegula.backends.cpu.dot.products import DotArguments, NeededSides, PanelProduct, Rows, blocks, covering, spans
+from tegula.backends.cpu.dot.products import DotArguments, NeededSides, PanelProduct, blocks, covering, spans
 from tegula.backends.cpu.machine import CACHE_LINE
 
 _SIDE = 16
@@ -79,8 +79,7 @@ class AmxProduct(PanelProduct):
 
     def _block(self, given: DotArguments, top: Term, high: int, left: Term, wide: int, prefetcher: Prefetcher) -> None:
         code = top.code
-        a = given.a
-        assert isinstance(a, Rows)
+        a = given.rows_of_a
         b_stride = code.constant(4 * self.panel)
         spare = code.stack(f"<{2 * _SIDE * self.panel} x i32>, align {CACHE_LINE}")  # for sums on their way out
         corner = top * self.n + left

@@ -156,8 +156,8 @@ class BlockedProduct(PanelProduct):
         """Where a block's rows of A start. The last row that is needed stands in for those after it."""
         needed = given.extent.m
         if is_inside and needed.number:
-            return [given.a.at(top + row) for row in range(rows)]
-        return [given.a.at((top + row).at_most(needed - 1)) for row in range(rows)]
+            return given.a.lines([top + row for row in range(rows)], self.kind)
+        return given.a.lines([(top + row).at_most(needed - 1) for row in range(rows)], self.kind)
 
     def _chunk(self, steps: int, lines: int) -> int:
         """Long ones have the least overhead, but gather the lines into bursts."""

@@ -157,7 +157,7 @@ class RowFolding(_Folding):
 
     def _lines(self, given: DotArguments, top: Term, rows: int, is_inside: bool = True) -> list[Term]:
         last = (given.extent.m - 1) & -self.fold
-        return [given.a.at((top + row).at_most(last)) for row in range(0, rows, self.fold)]
+        return given.a.lines([(top + row).at_most(last) for row in range(0, rows, self.fold)], self.kind)
 
     def _multiply(self, given: DotArguments, block: Block, stretches: Iterable[Stretch]) -> None:
         code = block.panel.code

@@ -42,7 +42,13 @@ class Lookahead:
     """For the dot of one pair of matrices, which start at `origin`."""
 
     def __init__(
-        self, a: Multiplicand, b: Multiplicand, origin: Sequence[Term], extent: NeededSides, product: Product, trip: Trip
+        self,
+        a: Multiplicand,
+        b: Multiplicand,
+        origin: Sequence[Term],
+        extent: NeededSides,
+        product: Product,
+        trip: Trip,
     ) -> None:
         self._a = a
         self._origin = origin

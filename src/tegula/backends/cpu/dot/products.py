@@ -23,9 +23,27 @@ class Rows(NamedTuple):
     def at(self, row: Term | int, offset: Term | int = 0) -> Term:
         return self.first.at(self.stride * row).at(offset)
 
+    def lines(self, rows: Sequence[Term], kind: str) -> list[Term]:
+        """Where these rows start."""
+        return [self.at(row) for row in rows]
+
     def words(self, lines: Sequence[Term], first: Term, step: int, kind: str) -> list[Term]:
         """Where word `first + step` of each of these rows lies."""
         return [line.at(first, kind).at(step, kind) for line in lines]
+
+
+class Columns(NamedTuple):
+    """A matrix of 32 bits or more that lies by columns."""
+
+    first: Term
+    stride: Term  # in bytes
+
+    def lines(self, rows: Sequence[Term], kind: str) -> list[Term]:
+        return [self.first.at(row, kind) for row in rows]
+
+    def words(self, lines: Sequence[Term], first: Term, step: int, kind: str) -> list[Term]:
+        distance = (first + step) * self.stride
+        return [line.at(distance) for line in lines]
 
 
 class Tables(NamedTuple):
@@ -34,8 +52,8 @@ class Tables(NamedTuple):
     rows: Term  # each row's address
     steps: Term  # each column's distance from there, in bytes
 
-    def at(self, row: Term) -> Term:
-        return row.code.load(self.rows.at(row, "ptr"), "ptr")
+    def lines(self, rows: Sequence[Term], kind: str) -> list[Term]:
+        return [row.code.load(self.rows.at(row, "ptr"), "ptr") for row in rows]
 
     def words(self, lines: Sequence[Term], first: Term, step: int, kind: str) -> list[Term]:
         distance = first.code.load(self.steps.at(first, "i64").at(step, "i64"), "i64")
@@ -51,7 +69,7 @@ class NeededSides(NamedTuple):
 
 
 class DotArguments(NamedTuple):
-    a: Rows | Tables
+    a: Rows | Columns | Tables
     b: Rows
     addend: Term
     adds: Term  # false where the addend is zero, and must not be read
@@ -59,6 +77,12 @@ class DotArguments(NamedTuple):
     extent: NeededSides
     ahead: Sequence[UpcomingRows]
     outlet: Outlet | None = None  # While it is open, the sums go there, and C may be left with anything in it
+
+    @property
+    def rows_of_a(self) -> Rows:
+        """For the micro-kernels that take no other form."""
+        assert isinstance(self.a, Rows)
+        return self.a
 
     def flattened(self) -> list[Term]:
         streams = [term for stream in self.ahead for term in stream.terms]

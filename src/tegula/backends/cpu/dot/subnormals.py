@@ -76,7 +76,7 @@ class Repair:
         whole = words & -lanes
         is_left = leading_lanes(words - whole, lanes)
         with code.loop(0, self._rows(given)) as row:
-            line = given.a.at(row)
+            line = given.rows_of_a.at(row)
             with code.loop(0, whole, lanes) as word:
                 search.include(code.load(line.at(word, "i32"), "i32", lanes))
             search.include(load_run(line.at(whole, "i32"), is_left, code.constant(0, "i32"), lanes))
@@ -110,7 +110,7 @@ class Repair:
             code.store(given.adds.select(addend, addend.like(0)), self.spare.at(place, "float"))
 
     def _bits_of_a(self, given: DotArguments, row: Term, step: Term) -> Term:
-        return row.code.load(given.a.at(row).at(step, "i16"), "i16")
+        return row.code.load(given.rows_of_a.at(row).at(step, "i16"), "i16")
 
     def _bits_of_b(self, given: DotArguments, step: Term, column: Term) -> Term:
         product = self.product

@@ -95,7 +95,7 @@ class RowProduct(ThinProduct):
                             code.prefetch(following.at(run, offset).at(line))
                 for top, rows in blocks(even_spans(self.m, self.rows), given.extent.m):
                     sums = Sums(self, [code.constant(0, self.kind)] * rows, columns)
-                    lines = [given.a.at(top + row).at(start, self.kind) for row in range(rows)]
+                    lines = [given.rows_of_a.at(top + row).at(start, self.kind) for row in range(rows)]
                     b = Rows(given.b.at(start, offset), given.b.stride)
                     whole = partial(self._multiply, sums, lines, b, depth)
                     if k.number and n.number:
@@ -162,7 +162,7 @@ class ColumnProduct(ThinProduct):
         def add_products(first: Term, within: int, count: Term | None = None) -> None:
             b = [self._load(run.at(first * size).at(within * size), count) for run in runs]
             for i, row in enumerate(sums):
-                pointer = given.a.at(top + i).at(first, self.kind).at(within, self.kind)
+                pointer = given.rows_of_a.at(top + i).at(first, self.kind).at(within, self.kind)
                 a = code.load(pointer, self.kind, self.lanes)
                 for total, vector in zip(row, b, strict=True):
                     total.set(vector.fma(a, total.get()))
