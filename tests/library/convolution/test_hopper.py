@@ -57,6 +57,20 @@ def test_one_tap_takes_its_filter_gradient_image_by_image(copies_pay):
     assert kernel_names(record) == ["product", "add_slices"]
 
 
+@pytest.mark.parametrize("layouts", [("last",) * 3, FIRST])
+@pytest.mark.parametrize(("padding", "dilation", "groups"), [(0, 1, 1), (1, 2, 2), (4, 1, 1)])
+def test_the_filter_gradient_slides_over_few_features(copies_pay, layouts, padding, dilation, groups):
+    with planned_for(H100):
+        Case(2, 64, 17, (7, 6), (3, 2), 1, padding, dilation, groups, layouts, BF16).check("filter")
+
+
+def test_the_window_goes_over_the_operand_with_fewer_channels(backend):
+    Case(2, 72, 24, (9, 8), (3, 3), padding=1, dtype=BF16).check("filter")
+    x, dy = (unset(8, 32, 32, channels).transpose(0, 3, 1, 2) for channels in (512, 24))
+    source = compiled_product(lambda: ops.conv_wgrad(x, dy, (24, 512, 3, 3), padding=1))[0]
+    assert {each.box[0] for each in source.artifact.cuda.tensor_maps if each.window} == {32}
+
+
 def test_few_tiles_share_k_in_a_cluster():
     with planned_for(H100) as record:
         Case(1, 128, 16, (6, 6), (3, 3), dtype=BF16).check("features")

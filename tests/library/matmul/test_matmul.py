@@ -175,15 +175,25 @@ def test_rows_that_tma_cannot_reach_are_repacked(backend):
     assert kernel_names(record) == (["copy", "copy", "product"] if backend.is_cuda else ["product"])
 
 
-@pytest.mark.parametrize(("dtype", "n"), [(np.float16, 64), (np.float16, 45), (np.float32, 24)])
-def test_a_cluster_shares_a_long_k_in_one_launch(backend, dtype, n):
-    a, b = small_integers(12, 1560, dtype=dtype), small_integers(n, 1560, dtype=dtype).T
+@pytest.mark.parametrize(("dtype", "n", "k"), [(np.float16, 64, 3080), (np.float16, 45, 3080), (np.float32, 24, 1560)])
+def test_a_cluster_shares_a_long_k_in_one_launch(backend, dtype, n, k):
+    a, b = small_integers(12, k, dtype=dtype), small_integers(n, k, dtype=dtype).T
     bias = small_integers(n, dtype=dtype)
     with recording() as record:
         assert_array_equal(ops.matmul(a, b, bias=bias, activation="relu"), np.maximum(exact(a, b) + bias, 0))
     if backend.target == "sm_90a":
         [launch] = record.launches
         assert "blocks share the trips" in launch.compiled.explain()
+
+
+@pytest.mark.parametrize("is_tall", [False, True])
+def test_a_thin_product_streams_odd_rows_through_many_small_blocks(backend, is_tall):
+    thin, long = small_integers(2, 531, dtype=np.float16), small_integers(75, 531, dtype=np.float16)
+    a, b = (long, thin.T) if is_tall else (thin, long.T)
+    with recording() as record:
+        assert_array_equal(ops.matmul(a, b), exact(a, b))
+    if backend.is_cuda:
+        assert record.launches[0].grid[0] == 5
 
 
 def test_an_aligned_16_bit_product_takes_one_launch_and_no_memory():

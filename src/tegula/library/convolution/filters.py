@@ -17,6 +17,7 @@ from tegula.runtime.arithmetic import cdiv, next_power_of_2
 from tegula.runtime.config import Config
 
 _MOST_SCATTERED = 1 << 17  # elements of a filter that are worth writing one by one, to save a launch
+_WGMMA_ROWS = 64
 _WORTH_TURNING = 256  # uses of an element of dy
 _REPAIR_TILE = {"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 32, "TAPS": 1, "num_stages": 2}
 
@@ -90,7 +91,7 @@ def _slides_over_features(this: Pass, geometry: Geometry) -> bool:
 
     Without a stride, the filter's transpose is the same product with the window over dy, and its taps in reverse.
     """
-    is_narrow = geometry.features < min(geometry.channels, tiles.MANY_CHANNELS)
+    is_narrow = geometry.features < _WGMMA_ROWS <= geometry.channels
     slides = geometry.taps > 1 and all(axis.stride == 1 for axis in geometry.axes)
     return is_narrow and slides and this.shares_taps
 

@@ -140,7 +140,10 @@ def _launch_product(this: Pass, walk: Walk, source: Operand, w: Operand, result:
         matrices = None  # a guard for TMA would fail, and cost the loads theirs too
     # Few channels make for narrow tiles, which the fine steps of the tiles for TMA do not foresee.
     problem = problem._replace(b=storage_of(w, is_first=False), scattered=not matrices or min(depth, columns) < 64)
-    keywords = (tiles.for_windows_in_parts if parts else tiles.for_windows)(this, problem, depth)
+    if parts:
+        keywords = tiles.for_windows_in_parts(this, problem, depth)
+    else:
+        keywords = tiles.for_windows(this, problem, depth, has_phases=bool(walk.phases))
 
     stack = packing.merged(result, 1, -1)
     vector = 0

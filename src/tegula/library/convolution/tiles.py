@@ -12,11 +12,12 @@ from tegula.library.planning.plans import Plan
 from tegula.runtime.arithmetic import cdiv
 from tegula.runtime.config import Config
 
-MANY_CHANNELS = 128
 _MOST_SUMS = 192  # registers of a thread, for the taps that share a program
 _FEWEST_STEPS = 4  # of a block that shares K
 _FEWEST_SAVED = 8  # steps, which pay for adding a cluster's sums
 _MOST_STEPS_UNSLICED = 16  # of a block. Slices would save it less than their launch costs
+_SHORT_PHASE = 1024  # of K
+_MOST_FOR_PHASES = 128 * 128  # elements of a tile
 _FEWEST_FOR_PARTS = 16  # channels, and features
 # In multiply-adds. Slices keep the FMAs of a filter gradient busy, so there parts pay later.
 WORTH_PARTS = {"window": 1 << 26, "filter": 1 << 27}
@@ -33,7 +34,7 @@ class Pass(NamedTuple):
 
     @property
     def shares_taps(self) -> bool:
-        """Whether a program of the filter gradient may take several. A caller's tile may leave no registers for that."""
+        """Whether a program of the filter gradient may take several. A caller's tile may leave too few registers."""
         return self.is_on_hopper and self.arithmetic.element.size == 2 and not isinstance(self.config, Config)
 
     def problem(self, m: int, n: int, k: int, batches: int) -> Problem:
@@ -58,14 +59,14 @@ def _trimmed(side: int, size: int, unit: int) -> int:
     return min(round_up(cdiv(size, cdiv(size, side)), unit), side)
 
 
-def _candidates(this: Pass, problem: Problem, slices: int | None) -> list[Choice]:
+def _candidates(this: Pass, problem: Problem, slices: int | None, narrowest: int = 16) -> list[Choice]:
     """The products' tiles, narrowed for few channels."""
     [n] = problem.ns
     ranked = configurations.ranked(problem, this.plan.device, slices)
     for keywords, _ in ranked:
         del keywords["GROUP_M"]  # the filter stays in the cache, so tiles simply go across
         if n < 64:
-            keywords["BLOCK_N"] = _fitted(keywords["BLOCK_N"], n, max(32 // problem.element.size, 16))
+            keywords["BLOCK_N"] = _fitted(keywords["BLOCK_N"], n, 32 if problem.element.size == 1 else narrowest)
     return ranked
 
 
@@ -88,12 +89,15 @@ def _pick(this: Pass, ranked: list[Choice]) -> Choice:
     return this.plan.pick(list({str(choice): choice for choice in ranked}.values()), this.config)
 
 
-def for_windows(this: Pass, problem: Problem, depth: int) -> dict[str, Any]:
+def for_windows(this: Pass, problem: Problem, depth: int, has_phases: bool) -> dict[str, Any]:
     """K starts again with every tap, after `depth`."""
     [m] = problem.ms
     [n] = problem.ns
     processors = this.plan.processors
-    ranked = _candidates(this, problem, slices=1)
+    by_fma = this.plan.on_gpu and problem.element == F32 and not problem.tf32
+    ranked = _candidates(this, problem, slices=1, narrowest=4 if by_fma else 16)
+    if has_phases and this.is_on_hopper and problem.k <= _SHORT_PHASE:  # too short to hide a large tile's stores
+        ranked.sort(key=lambda each: each.keywords["BLOCK_M"] * each.keywords["BLOCK_N"] > _MOST_FOR_PHASES)
     for keywords, _ in ranked:
         keywords["BLOCK_K"] = _fitted(keywords["BLOCK_K"], depth, max(32 // problem.element.size, 8))
         if not this.plan.on_gpu and keywords["BLOCK_M"] == 64 and m >= 4096 * processors:
@@ -107,7 +111,7 @@ def for_windows(this: Pass, problem: Problem, depth: int) -> dict[str, Any]:
             rows = min(256, 192, 128, key=lambda each: cdiv(cdiv(m, each) * problem.batches, processors) * (each + 32))
             keywords |= {"BLOCK_M": rows, "num_warps": 12 if rows == 192 else 8}
     keywords = _pick(this, ranked).keywords
-    crowd = 3 if problem.element.size >= 4 and not problem.tf32 else 1  # small blocks of FMAs share a multiprocessor
+    crowd = 4 if problem.element.size >= 4 and not problem.tf32 else 1  # small blocks of FMAs share a multiprocessor
     return _sharing_k(this, problem, keywords, _steps(problem, depth, keywords), crowd)
 
 
@@ -120,8 +124,10 @@ def for_filter(this: Pass, problem: Problem, taps: int, may_be_whole: bool) -> C
     [m] = problem.ms
     [n] = problem.ns
     ranked = [Choice(keywords | {"TAPS": 1}, count) for keywords, count in _candidates(this, problem, None)]
+    for keywords, _ in ranked if this.shares_taps and n > 128 else ():
+        keywords["BLOCK_N"] = _trimmed(keywords["BLOCK_N"], n, 32)
     # With few channels a tile reads too much for its arithmetic, so several taps share the loads of dy.
-    if this.shares_taps and n < MANY_CHANNELS:
+    if this.shares_taps and n < 128:
         rows = 64 if m <= 64 else 128
         columns = _fitted(128, n, 16)
         together = max(count for count in range(1, 9) if taps % count == 0 and count * columns <= 2 * _MOST_SUMS)

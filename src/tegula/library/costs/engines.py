@@ -56,6 +56,8 @@ CPU = Engine("cpu", 31, 4, (), fills=())  # its tiles follow the problem
 FMA = Engine("fma", 128, 4, (*_FMA_TILES, _TINY), fills=(1, 2, 4, 8))
 F64_MMA = Engine("f64 mma", 128, 8, (*_F64_TILES, _TINY), fills=(1, 2, 4, 8))
 MMA = Engine("mma", 1024, 2, (*_MMA_TILES, _TINY), fills=(1, 2, 4))
+# Threads that load a long operand element by element need many small blocks to keep enough loads in flight.
+ODD_ROWS = Engine("odd rows", 1024, 2, _tiles((16, 16, 128, 2)), fills=(1, 2, 4, 8))
 WGMMA = Engine("wgmma", 2048, 2, _SCATTERED_TILES, fills=(1,), has_producer=True)
 PARTS = Engine("parts", 2048 / 3, 4, _PARTS_TILES, fills=(1,), has_producer=True)  # three products of two float16 parts
 
@@ -78,7 +80,9 @@ _MOST_FOR_OWN_STORES = {1: 32 * 32, 4: 192 * 64, 8: 192 * 128}  # by warps. More
 _MOST_FOR_OWN_LOADS = 128 * 64
 # Where K is too short to fill a deep ring, several of these share a multiprocessor and hide each other's starts.
 _SHALLOW_TILES = _TINY, Tile(32, 32, 32, 1, 2), Tile(64, 64, 32, 4, 2), Tile(64, 64, 64, 4, 3), Tile(128, 64, 64, 4, 3)
+_NARROW_TILE = Tile(64, 16, 32, 4, 3)
 _SHORT_K_BYTES = 1024
+_MANY_PIXELS = 1024
 _MOST_EXCHANGED = 64 * 64  # elements of a sum. Larger tiles gain more from sharing their loads
 
 
@@ -92,6 +96,8 @@ def engine_for(device: Device, problem: Problem) -> Engine:
         return F64_MMA
     if problem.element.bits >= 32 and not problem.tf32:
         return PARTS if problem.in_parts else FMA
+    if problem.odd_stream:
+        return ODD_ROWS
     return WGMMA if target.has_wgmma else MMA
 
 
@@ -162,8 +168,8 @@ def fine_tiles(element: Scalar, a_along_k: bool, b_along_k: bool, has_two_sums: 
 def _suits(tile: Tile, problem: Problem, engine: Engine, processors: Processors) -> bool:
     if problem.scaled_steps and tile.m * tile.n > 2048 * tile.warps:
         return False  # its two sums would not fit in the registers
-    if engine is not WGMMA:
-        return True
+    if engine is not WGMMA:  # over many pixels, tiny tiles would spend their time on finding the windows
+        return not (problem.windowed and tile.warps == 1 and max(problem.ms) >= _MANY_PIXELS)
     if problem.odd_operands:  # only other blocks on its multiprocessor can hide a block's loads
         return tile.blocks == 1 and tile.m * tile.n <= _MOST_FOR_OWN_LOADS
     if problem.odd_result and tile.m * tile.n > _MOST_FOR_OWN_STORES.get(tile.warps, 0):
@@ -204,7 +210,10 @@ def tiles_for(engine: Engine, device: Device, problem: Problem) -> list[Tile]:
         if is_plain and problem.k * problem.element.size <= _SHORT_K_BYTES:
             # One warp suits tiny matrices. Down a tall one, it keeps too few of TMA's loads in flight.
             fewest_warps = 1 if problem.batches > 1 or problem.odd_operands else 4
-            tiles += _for_type([tile for tile in _SHALLOW_TILES if tile.warps >= fewest_warps], engine, processors)
+            shallow = [tile for tile in _SHALLOW_TILES if tile.warps >= fewest_warps]
+            if max(problem.ns) <= _NARROW_TILE.n:
+                shallow.append(_NARROW_TILE)
+            tiles += _for_type(shallow, engine, processors)
     tiles = [tile for tile in tiles if _suits(tile, problem, engine, processors)]
     if problem.may_share_k and device.target == "sm_90a":
         # Over several waves, slices were faster. Blocks with a producer take a multiprocessor each.

@@ -34,12 +34,13 @@ class Rates(NamedTuple):
     cache: float = 138  # out of the last cache, when all processors read
     power: float = 0.268  # the share of that time which is lost even where it is hidden, since it slows the clock
     memory: float = 12.5
+    kept: float = 0.05  # more for an operand that two tiles read, and four times that if more do
     store: float = 24.1  # of a finished tile
     misaligned: float = 1.17  # more for a byte, with each halving of its row's alignment below a cache line
     idle: float = 0.111  # more, for a pair of blocks of which one lies wholly past the edge
     second_launch: float = 5030  # of the kernel that adds the slices
     partials: float = 10.4  # of the slices' sums, written and read again
-    meeting: float = 1200  # of the blocks that have shared K
+    meeting: float = 2200  # of the blocks that have shared K
     exchange: float = 24  # of their sums
     overlap: float = 3.04  # the order of the norm that joins a step's limits. At 1 they add, and at infinity one counts
 
@@ -113,6 +114,11 @@ def _toll(storage: Storage, side: Any, size: int, rates: Rates) -> Any:
     return 1 + rates.misaligned * np.log2(_LINE_BYTES / alignment)
 
 
+def _toll_of_keeping(readers: Any, rates: Rates) -> Any:
+    """An operand that must stay in the cache pushes earlier results out of it, and those are written back."""
+    return 1 + rates.kept * np.minimum(readers - 1, 2) ** 2
+
+
 def clocks(tile: Tile, slices: Any, problem: Problem, processors: Processors) -> Any:
     rates = processors.rates
     size = processors.operand_size
@@ -150,7 +156,8 @@ def clocks(tile: Tile, slices: Any, problem: Problem, processors: Processors) ->
 
     results = float(problem.batches * rows * columns)
     # Windows overlap, so their sizes say nothing about the memory behind them.
-    operands = 0 if problem.windowed else problem.batches * (rows + columns) * problem.k * size
+    streamed = rows * _toll_of_keeping(wide, rates) + columns * _toll_of_keeping(high, rates)
+    operands = 0 if problem.windowed else problem.batches * streamed * problem.k * size
     streaming = (operands + results * problem.result.size) / (rates.memory * processors.number)
     adding = rates.second_launch + slices * (results * sum_size) / (rates.partials * processors.number)
     starting = rates.launch + rates.cluster * (tile.blocks - 1)

@@ -42,6 +42,7 @@ class Problem(NamedTuple):
     may_share_k: bool = False  # whether the kernel can share its steps among the blocks of a cluster
     odd_result: bool = False  # whether threads store a plain product's rows, which TMA cannot
     odd_operands: bool = False  # whether threads load, in a few steps, rows that TMA cannot
+    odd_stream: bool = False  # whether they load such rows along a long K, from an operand that is read once
 
     @property
     def work(self) -> int:

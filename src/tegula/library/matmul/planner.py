@@ -29,6 +29,7 @@ _WORTH_STAGING = 1 << 33
 _REUSED_FOR_PARTS = 90
 _WORTH_PARTS = 1 << 27
 _STREAMED_BYTES = 4 << 20  # of an operand, from which its place in L2 matters
+_MOST_READERS = 2  # tiles, which are neighbours and so read it at about the same time
 _MOST_REPAIRED = 64 * 64  # elements of a tile, since a single one holds up the whole op
 
 
@@ -67,13 +68,15 @@ def _plan_sums(plan: Plan, arithmetic: Arithmetic, problem: Problem, arrays: Any
     a, b, c, bias, lines = arrays
     stages = plan.on_gpu and problem.k >= _LONG_K and problem.work >= _WORTH_STAGING
     odd_operands = plan.on_gpu and problem.k <= _SHORT and not (a.whole_vectors and b.whole_vectors)
+    odd_stream = plan.on_gpu and (_is_odd_stream(a, c) or _is_odd_stream(b.transposed(), c.transposed()))
     problem = problem._replace(
         k=a.shape[-1],
         a=storage_of(a, is_first=True),
         b=storage_of(b, is_first=False),
-        may_share_k=not (lines or odd_operands or options.split_k or isinstance(options.config, Config)),
+        may_share_k=not (lines or odd_operands or odd_stream or options.split_k or isinstance(options.config, Config)),
         odd_result=plan.on_gpu and not (is_storable(c) or stages),
         odd_operands=odd_operands,
+        odd_stream=odd_stream,
     )
     keywords, slices = _choose(plan, problem, options)
     share = keywords.get("share")
@@ -82,8 +85,8 @@ def _plan_sums(plan: Plan, arithmetic: Arithmetic, problem: Problem, arrays: Any
     slices = slices if share else cdiv(steps, slice_steps)  # none is left empty
     keywords = {"share": None} | keywords | arithmetic.keywords
     if plan.on_gpu and not lines:
-        keywords["EVICT_A"] = _eviction(a, problem.batches, c.shape[-1] <= keywords["BLOCK_N"])
-        keywords["EVICT_B"] = _eviction(b, problem.batches, c.shape[-2] <= keywords["BLOCK_M"])
+        keywords["EVICT_A"] = _eviction(a, problem.batches, cdiv(c.shape[-1], keywords["BLOCK_N"]))
+        keywords["EVICT_B"] = _eviction(b, problem.batches, cdiv(c.shape[-2], keywords["BLOCK_M"]))
     if slices > 1:
         partials = padded(plan, "the partial sums", (slices, *c.shape), arithmetic.sum)
         if not plan.on_gpu:  # a CPU's dot would copy b to compute the padding
@@ -97,6 +100,11 @@ def _plan_sums(plan: Plan, arithmetic: Arithmetic, problem: Problem, arrays: Any
         _launch(plan, kernels.product, (a, b, into, bias, lines), (problem.batches,), None, **keywords)
 
 
+def _is_odd_stream(a: Operand, c: Operand) -> bool:
+    is_odd = a.element.size == 2 and not (a.whole_vectors or a.by_columns)
+    return is_odd and a.shape[-1] > _SHORT and c.shape[-1] <= _REUSED < c.shape[-2]
+
+
 def _choose(plan: Plan, problem: Problem, options: ProductOptions) -> Choice:
     slices = most_slices(options.split_k)
     if plan.on_gpu or isinstance(options.config, Config):
@@ -104,11 +112,11 @@ def _choose(plan: Plan, problem: Problem, options: ProductOptions) -> Choice:
     return plan.pick(shares.ranked(problem, plan.device, slices), options.config)
 
 
-def _eviction(operand: Operand, batches: int, meets_one_tile: bool) -> str:
-    """A large operand that is read only once should not push out of L2 what would then have to be written back."""
-    is_read_once = meets_one_tile and math.prod(operand.shape[:-2]) == batches
+def _eviction(operand: Operand, batches: int, readers: int) -> str:
+    """A large operand that is soon done with should not push out of L2 what would then have to be written back."""
+    is_passing = readers <= _MOST_READERS and math.prod(operand.shape[:-2]) == batches
     is_large = math.prod(operand.shape) * operand.element.size >= _STREAMED_BYTES
-    return "evict_first" if is_read_once and is_large else ""
+    return "evict_first" if is_passing and is_large else ""
 
 
 def _plan_repair(plan: Plan, problem: Problem, arrays: Any, activation: str | None) -> None:
