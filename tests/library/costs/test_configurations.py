@@ -46,6 +46,14 @@ def test_tiles_that_divide_every_part_win_over_wider_ones():
     assert 128 % keywords["BLOCK_N"] == 0
 
 
+@pytest.mark.parametrize(
+    "device", [H100, A100, SimpleNamespace(target="cpu", processors=8)], ids=["h100", "a100", "cpu"]
+)
+@pytest.mark.parametrize(("ms", "ns"), [([], [8]), ([8], []), ([], [])])
+def test_a_result_with_no_parts_still_gets_a_tile(device, ms, ns):
+    assert all(ranked(Problem(ms, ns, k, 1, element, element), device) for k in (16, 4096) for element in (BF16, F32))
+
+
 def test_a_tile_has_an_odd_height_only_where_its_rows_lie_along_k():
     plain, turned = ({tile.m for tile in fine_tiles(BF16, along_k, False)} for along_k in (True, False))
     assert set(range(16, 289, 16)) <= plain

@@ -211,7 +211,7 @@ def tiles_for(engine: Engine, device: Device, problem: Problem) -> list[Tile]:
             # One warp suits tiny matrices. Down a tall one, it keeps too few of TMA's loads in flight.
             fewest_warps = 1 if problem.batches > 1 or problem.odd_operands else 4
             shallow = [tile for tile in _SHALLOW_TILES if tile.warps >= fewest_warps]
-            if max(problem.ns) <= _NARROW_TILE.n:
+            if max(problem.ns, default=0) <= _NARROW_TILE.n:
                 shallow.append(_NARROW_TILE)
             tiles += _for_type(shallow, engine, processors)
     tiles = [tile for tile in tiles if _suits(tile, problem, engine, processors)]
