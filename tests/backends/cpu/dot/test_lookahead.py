@@ -26,7 +26,7 @@ class WatchedCpu(CpuDevice):
 
 
 @tegula.jit
-def stacked_products(a, b, c, count, m, n, k, pitch):
+def stacked_products(a, b, c, count, m, n, k, pitch, a_strides):
     rows = tl.arange(0, 256)[:, None]
     columns = tl.arange(0, 128)[None, :]
     for matrix in range(count):
@@ -34,7 +34,8 @@ def stacked_products(a, b, c, count, m, n, k, pitch):
         total = tl.zeros((256, 128), tl.float32)
         for start in range(0, k, 64):
             depth = start + tl.arange(0, 64)
-            left = tl.load(a + first + rows * pitch + depth[None, :], (rows < m) & (depth[None, :] < k), 0)
+            offsets = rows * a_strides[0] + depth[None, :] * a_strides[1]
+            left = tl.load(a + first + offsets, (rows < m) & (depth[None, :] < k), 0)
             right = tl.load(b + first + depth[:, None] * pitch + columns, (depth[:, None] < k) & (columns < n), 0)
             total = tl.dot(left, right, total)
         tl.store(c + first + rows * pitch + columns, total, (rows < m) & (columns < n))
@@ -45,11 +46,12 @@ def lines_of(view):
     return set(((rows + np.arange(view.shape[1]) * view.itemsize) // CACHE_LINE).ravel().tolist())
 
 
+@pytest.mark.parametrize("by_columns", [False, True])
 @pytest.mark.parametrize(("m", "n"), [(256, 128), (100, 80), (40, 48)])
-def test_every_tile_is_fetched_ahead_once_the_pace_is_known(m, n):
+def test_every_tile_is_fetched_ahead_once_the_pace_is_known(m, n, by_columns):
     a, b, c = fenced(np.zeros((3, 3, 256, 256), np.float32), at_end=True)
     FETCHED.clear()
     with host_arrays_on(WatchedCpu("cpu")):
-        stacked_products[(1,)](a, b, c, 3, m, n, 192, 256)
-    assert FETCHED & lines_of(a[2]) == lines_of(a[2, :m, :192])
+        stacked_products[(1,)](a, b, c, 3, m, n, 192, 256, (1, 256) if by_columns else (256, 1))
+    assert FETCHED & lines_of(a[2]) == lines_of(a[2, :192, :m] if by_columns else a[2, :m, :192])
     assert FETCHED & lines_of(b[2]) == lines_of(b[2, :192, :n])

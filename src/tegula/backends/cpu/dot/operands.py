@@ -179,12 +179,13 @@ class Multiplicand:
     def stream(self, corner: Sequence[Term], needed: Sequence[Term], loop: Op | None = None) -> UpcomingRows | None:
         """Where so many rows and columns of a part lie in global memory, now or in the loop's next iteration."""
         window = self.window
+        along, across = self.sides if self.lies_by_columns else self.sides[::-1]  # however it will be read
         moved = window.advance(loop) if window and loop else 0
-        if not (window and window.has_atoms) or moved is None or (step := window.stride(self.across)) is None:
+        if not (window and window.has_atoms) or moved is None or (step := window.stride(across)) is None:
             return None
         size = self.source.element.size
         stride = evaluate(self.tiles, step) * size
         lengths = dict(zip(self.sides, needed, strict=True))
-        most = self.shape[self.across], self.shape[self.along] * size
+        most = self.shape[across], self.shape[along] * size
         first = window.pointer(corner, moved)
-        return UpcomingRows(first, stride, lengths[self.across], lengths[self.along] * size, *most)
+        return UpcomingRows(first, stride, lengths[across], lengths[along] * size, *most)

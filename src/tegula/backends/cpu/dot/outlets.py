@@ -108,7 +108,7 @@ class Outlet:
 
 
 def outlet_for(
-    tiles: Tiles, epilogue: Epilogue, is_last: Term, rows: Term, columns: Term, take: Callable[[int], ScratchArray]
+    tiles: Tiles, epilogue: Epilogue, finishes: Term, rows: Term, columns: Term, take: Callable[[int], ScratchArray]
 ) -> Outlet | None:
     """The store's mask must be false beyond so many rows and columns. `take` lends scratch memory."""
     store = epilogue.store
@@ -126,7 +126,7 @@ def outlet_for(
         return None
     origin = [tiles.zero.first] * len(shape)
     bounds = [*matrix.bounds, *window.wraps, unit - 1, -unit + 1]
-    is_open = is_last & holds(tiles, bounds, origin, (*shape[:-2], rows, columns), sides)
+    is_open = finishes & holds(tiles, bounds, origin, (*shape[:-2], rows, columns), sides)
     first = window.pointer(origin)
     if step is None:
         stride = tiles.pointer(take(8 * shape[down]))

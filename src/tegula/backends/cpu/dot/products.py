@@ -177,7 +177,7 @@ class Product(ABC):
 
 
 class PanelProduct(Product):
-    """A lies in rows of words. B is packed in panels, each of which holds all of K for a few columns."""
+    """A is read word by word. B comes in panels, usually packed, each of which holds all of K for a few columns."""
 
     @property
     @abstractmethod
