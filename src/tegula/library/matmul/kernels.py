@@ -51,7 +51,7 @@ def product(
         place = (tl.program_id(2),) + batch
     start = 0
     if share is not None:
-        start = tl.program_id(2) * share[2]
+        start = tl.program_id(2).to(tl.int64) * share[2]  # the last share may end past 2^31
         stop = tl.minimum(start + share[2], k)
         first, last = 0, tl.cdiv(stop - start, BLOCK_K)
         a_layout = ending_at(a_layout, m, stop)
