@@ -71,6 +71,13 @@ def test_the_window_goes_over_the_operand_with_fewer_channels(backend):
     assert {each.box[0] for each in source.artifact.cuda.tensor_maps if each.window} == {32}
 
 
+def test_the_window_stays_on_an_image_that_has_many_more_pixels():
+    x = unset(512, 8, 8, 512).transpose(0, 3, 1, 2)
+    dy = unset(512, 2, 2, 24).transpose(0, 3, 1, 2)
+    source = compiled_product(lambda: ops.conv_wgrad(x, dy, (24, 512, 7, 7)))[0]
+    assert {each.box[0] for each in source.artifact.cuda.tensor_maps if each.window} == {64}
+
+
 def test_few_tiles_share_k_in_a_cluster():
     with planned_for(H100) as record:
         Case(1, 128, 16, (6, 6), (3, 3), dtype=BF16).check("features")

@@ -90,10 +90,12 @@ def _slides_over_features(this: Pass, geometry: Geometry) -> bool:
     """The operand under the window is read once for each tap, so it had better be the one with fewer channels.
 
     Without a stride, the filter's transpose is the same product with the window over dy, and its taps in reverse.
+    That sums over the pixels of x, and not over those of dy.
     """
     is_narrow = geometry.features < _WGMMA_ROWS <= geometry.channels
     slides = geometry.taps > 1 and all(axis.stride == 1 for axis in geometry.axes)
-    return is_narrow and slides and this.shares_taps
+    adds_little = math.prod(axis.size for axis in geometry.axes) <= 2 * math.prod(axis.side for axis in geometry.axes)
+    return is_narrow and slides and adds_little and this.shares_taps
 
 
 def _planned_by_images(this: Pass, geometry: Geometry, x: Operand, w: Operand, y: Operand) -> bool:
