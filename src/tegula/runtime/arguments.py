@@ -101,6 +101,10 @@ def overlap(start: int, stop: int, other_start: int, other_stop: int) -> bool:
     return start < other_stop and other_start < stop
 
 
+class Int64(int):
+    """An argument that has 64 bits whatever its value."""
+
+
 def integer_type(number: int) -> Scalar | None:
     if traits_of(number) & FITS_INT32:
         return I32
@@ -160,6 +164,8 @@ class Arguments:
         integral = isinstance(value, int | np.integer | np.bool_)
         if element is None and isinstance(value, bool | np.bool_):
             element = I1
+        elif element is None and isinstance(value, Int64):
+            element = I64
         elif element is None:
             element = integer_type(int(value)) if integral else F32
         if element is None:

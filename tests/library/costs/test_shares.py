@@ -54,9 +54,3 @@ def test_the_shares_make_up_the_product(threads):
             assert_array_equal(ops.matmul(a, b, bias=bias, split_k=split_k), exact(a, b) + bias)
     finally:
         cpu_device().processors = None
-
-
-def test_the_last_share_may_end_past_the_greatest_int32():
-    a = np.zeros(2**31 - 10, np.int8)  # pages that nothing writes take no memory
-    a[[0, -1]] = 1, 2
-    assert ops.matmul(a, a, split_k=8) == 5

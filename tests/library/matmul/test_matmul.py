@@ -348,3 +348,10 @@ def test_dot_names_its_transposes_and_checks_bench():
         ops.dot(A, B, True)
     with pytest.raises(ValueError, match="bench must be"):
         ops.dot(A, B, bench=-1)
+
+
+@pytest.mark.parametrize("keywords", [{"split_k": 8}, {"config": tegula.Config({"BLOCK_K": 2048})}])
+def test_a_side_just_under_the_greatest_int32_is_covered(keywords):
+    a = np.zeros(2**31 - 10, np.int8)  # pages that nothing writes take no memory
+    a[[0, -1]] = 1, 2
+    assert ops.matmul(a, a, **keywords) == 5

@@ -122,7 +122,8 @@ def _move_maps(kernel: _CudaKernel, unboxed: Word, cached: Word, maps: Word) -> 
 
 def _submit(kernel: _CudaKernel, unboxed: Word, cached_maps: Word) -> Word:
     """The driver copies the parameters during the call, also into a graph that is being captured."""
-    maps = room((kernel.map_count + 1) * _MAP_WORDS) + _MAP_ALIGNMENT & 0 - _MAP_ALIGNMENT
+    memory = room((kernel.map_count + 1) * _MAP_WORDS)
+    maps = (memory + _MAP_ALIGNMENT) & (0 - _MAP_ALIGNMENT)
     status = _move_maps(kernel, unboxed, cached_maps, maps)
     if status:
         return status

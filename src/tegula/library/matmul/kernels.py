@@ -43,20 +43,19 @@ def product(
     tile_m, tile_n = grouped(tl.program_id(0), tl.cdiv(m, height), tl.cdiv(n, width), GROUP_M)
     top, left = tile_m * height, tile_n * width
     batch = unravel(tl.program_id(1), c_layout[0][0 if slice_steps is None else 1 : -2])
-    first, last = 0, tl.cdiv(k, BLOCK_K)
-    place = batch
-    if slice_steps is not None:
-        first = tl.program_id(2) * slice_steps
-        last = tl.minimum(first + slice_steps, last)
-        place = (tl.program_id(2),) + batch
+    place = batch if slice_steps is None else (tl.program_id(2),) + batch
     start = 0
+    first, last = 0, tl.cdiv(k, BLOCK_K)
     if share is not None:
         start = tl.program_id(2).to(tl.int64) * share[2]  # the last share may end past 2^31
         stop = tl.minimum(start + share[2], k)
-        first, last = 0, tl.cdiv(stop - start, BLOCK_K)
+        last = tl.cdiv(stop - start, BLOCK_K)
         a_layout = ending_at(a_layout, m, stop)
         b_layout = ending_at(b_layout, stop, n)
         c_layout = ending_at(c_layout, top + height, left + width)
+    elif slice_steps is not None:
+        first = tl.program_id(2) * slice_steps
+        last = tl.minimum(first + slice_steps, last)
 
     a_tiles = tiles(a, a_layout, BLOCK_M, BLOCK_K)
     b_tiles = tiles(b, b_layout, BLOCK_K, BLOCK_N)

@@ -22,6 +22,7 @@ from tegula.library.costs.problems import Choice, Problem
 from tegula.library.planning.operands import Operand, Result
 from tegula.library.planning.workspaces import result_in, workspace_in
 from tegula.runtime import arrays as adapters
+from tegula.runtime.arguments import Int64
 from tegula.runtime.arrays import ArrayView
 from tegula.runtime.config import Config
 from tegula.runtime.devices import device_of
@@ -30,6 +31,8 @@ from tegula.runtime.launch.plan import ReadyLaunch
 from tegula.runtime.launch.warm import repeater
 from tegula.runtime.observers import OBSERVED, STATE
 from tegula.runtime.streams import stream_readers
+
+_NEARLY_WIDE = range(2**31 - 2**20, 2**31)
 
 
 class Tf32(NamedTuple):
@@ -59,6 +62,13 @@ def _filled(part: Any, arrays: Sequence[Any]) -> Any:
     if isinstance(part, Operand):  # as a view, so that the rest of its storage does not count
         return adapters.view_of(arrays[part.slot], part.name)
     return part and tuple(_filled(each, arrays) for each in part)
+
+
+def _widened(part: Any) -> Any:
+    """A size just under 2^31 would wrap where a kernel rounds it up to whole tiles."""
+    if isinstance(part, tuple):
+        return getattr(part, "_make", tuple)(map(_widened, part))
+    return Int64(part) if type(part) is int and part in _NEARLY_WIDE else part
 
 
 @dataclass
@@ -186,7 +196,7 @@ class Plan:
         if self.on_gpu:
             keywords |= {"launch_pdl": True, "binding_hints": True}
         if math.prod(grid):
-            self.steps.append(Step(kernel, grid, arrays, others, keywords))
+            self.steps.append(Step(kernel, grid, arrays, _widened(others), keywords))
 
     def overwrites_inputs(self, addresses: list[int]) -> bool:
         """Whether an output's span meets an input's. Outputs that share an element are an error."""
