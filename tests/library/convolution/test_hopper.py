@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 from torch.nn import functional
 
 from tegula import ops
-from tegula.library.convolution import tiles
+from tegula.library.convolution import filters, tiles
 from tests.library.arrays import H100, kernel_names, planned_for
 from tests.library.convolution.cases import Case, stored
 from tests.library.costs.test_hopper import compiled_product, unset
@@ -20,6 +20,11 @@ FIRST = ("first",) * 3
 @pytest.fixture
 def parts_pay(monkeypatch, copies_pay):
     monkeypatch.setattr(tiles, "WORTH_PARTS", {"window": 0, "filter": 0})
+
+
+@pytest.fixture
+def sliding_pays(monkeypatch, copies_pay):
+    monkeypatch.setattr(filters, "WORTH_SLIDING", 0)
 
 
 def test_a_channels_first_layer_has_one_launch_for_its_copies(copies_pay):
@@ -59,12 +64,12 @@ def test_one_tap_takes_its_filter_gradient_image_by_image(copies_pay):
 
 @pytest.mark.parametrize("layouts", [("last",) * 3, FIRST])
 @pytest.mark.parametrize(("padding", "dilation", "groups"), [(0, 1, 1), (1, 2, 2), (4, 1, 1)])
-def test_the_filter_gradient_slides_over_few_features(copies_pay, layouts, padding, dilation, groups):
+def test_the_filter_gradient_slides_over_few_features(sliding_pays, layouts, padding, dilation, groups):
     with planned_for(H100):
         Case(2, 64, 17, (7, 6), (3, 2), 1, padding, dilation, groups, layouts, BF16).check("filter")
 
 
-def test_the_window_goes_over_the_operand_with_fewer_channels(backend):
+def test_the_window_goes_over_the_operand_with_fewer_channels(backend, sliding_pays):
     Case(2, 72, 24, (9, 8), (3, 3), padding=1, dtype=BF16).check("filter")
     x, dy = (unset(8, 32, 32, channels).transpose(0, 3, 1, 2) for channels in (512, 24))
     source = compiled_product(lambda: ops.conv_wgrad(x, dy, (24, 512, 3, 3), padding=1))[0]
@@ -76,6 +81,17 @@ def test_the_window_stays_on_an_image_that_has_many_more_pixels():
     dy = unset(512, 2, 2, 24).transpose(0, 3, 1, 2)
     source = compiled_product(lambda: ops.conv_wgrad(x, dy, (24, 512, 7, 7)))[0]
     assert {each.box[0] for each in source.artifact.cuda.tensor_maps if each.window} == {64}
+
+
+@pytest.mark.parametrize("padding", [0, 1])
+def test_an_infinity_in_the_image_reaches_only_the_taps_that_read_it(backend, sliding_pays, padding):
+    x = stored(np.ones((1, 64, 10, 10), np.float16), "last")
+    x[0, 0, 0, 0] = np.inf
+    side = 8 + 2 * padding
+    dw = ops.conv_wgrad(x, stored(np.ones((1, 16, side, side), np.float16), "last"), (16, 64, 3, 3), padding=padding)
+    expected = np.broadcast_to(dw[0, 1], dw.shape).copy()
+    expected[:, 0, : padding + 1, : padding + 1] = np.inf
+    assert_array_equal(dw, expected)
 
 
 def test_few_tiles_share_k_in_a_cluster():

@@ -1,14 +1,15 @@
 """Plans the filter gradient: a product for each tap, over slices of the pixels, and then the sum of the slices."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from tegula.ir.types import Shape
 from tegula.library.convolution import copies, kernels, packing, tiles
 from tegula.library.convolution.geometry import Axis, Geometry
 from tegula.library.convolution.packing import image_layout
 from tegula.library.convolution.tiles import Pass
-from tegula.library.convolution.walks import Walk, slide_of, to_features, to_image, walk_of
+from tegula.library.convolution.walks import AxisWalk, Walk, slide_of, to_features, to_image, walk_of
 from tegula.library.matmul.planner import add_slices, plan_stacks
 from tegula.library.matmul.shapes import ProductOptions
 from tegula.library.planning.copies import is_storable
@@ -18,8 +19,22 @@ from tegula.runtime.config import Config
 
 _MOST_SCATTERED = 1 << 17  # elements of a filter that are worth writing one by one, to save a launch
 _WGMMA_ROWS = 64
+WORTH_SLIDING = 1 << 29  # multiply-adds, which pay for the launch that repairs
 _WORTH_TURNING = 256  # uses of an element of dy
 _REPAIR_TILE = {"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 32, "TAPS": 1, "num_stages": 2}
+
+
+class _Parts(NamedTuple):
+    dy: Operand  # [parts, pixels, features]
+    has_nan: Operand
+
+
+def _in_parts(this: Pass, y: Operand) -> _Parts:
+    has_nan = packing.nan_flag(this.plan)
+    copy = copies.rearranged(this.plan, y, range(len(y.shape)), has_nan)
+    dy = packing.merged(copy.viewed((copy.shape[0], *y.shape), copy.strides), 1, -1)
+    assert dy
+    return _Parts(dy, has_nan)
 
 
 def plan_filter(this: Pass, geometry: Geometry, x: Operand, w: Operand, y: Operand) -> None:
@@ -28,24 +43,31 @@ def plan_filter(this: Pass, geometry: Geometry, x: Operand, w: Operand, y: Opera
     if _planned_by_images(this, geometry, x, w, y):
         return
     together = packing.groups_together(plan, geometry, this.arithmetic)
-    groups = geometry.groups // together
-    has_nan = packing.nan_flag(plan) if this.gains_from_parts(geometry, "filter") else None
-    copies_pay = bool(has_nan) or not packing.stays_in_place(plan, x, geometry, this.arithmetic)
-    if has_nan:
-        parts = copies.rearranged(plan, y, range(len(y.shape)), has_nan)
-        dy = packing.merged(parts.viewed((parts.shape[0], *y.shape), parts.strides), 1, -1)
-    elif copies_pay:
+    parts = _in_parts(this, y) if this.gains_from_parts(geometry, "filter") else None
+    copies_pay = bool(parts) or not packing.stays_in_place(plan, x, geometry, this.arithmetic)
+    if copies_pay and not parts:
         y = _readable_gradient(this, geometry, y)
     if folded := packing.folds(geometry):
         geometry, x = packing.folded_image(plan, x, geometry)
     elif copies_pay:
         x = packing.readable_image(plan, x, geometry)
 
-    walking = to_features
     if together == 1 and not folded and _slides_over_features(this, geometry):
-        x, y = y, x
-        w = w.transposed()
-        walking = to_image
+        _plan_sums(this, geometry, (y, w.transposed(), x), to_image)
+        _plan_repair(this, geometry, (x, w, y))
+    else:
+        _plan_sums(this, geometry, (x, w, y), to_features, together, folded, parts)
+
+
+def _plan_sums(
+    this: Pass, geometry: Geometry, arrays: tuple[Operand, ...], walking: Callable[[Axis], AxisWalk],
+    together: int = 1, folded: bool = False, parts: _Parts | None = None,
+) -> None:  # fmt: skip
+    """The window slides over the first of the arrays. `together` groups are multiplied as one."""
+    plan = this.plan
+    x, w, y = arrays
+    groups = geometry.groups // together
+    has_nan = parts.has_nan if parts else None
     walk = walk_of(geometry.batch, list(map(walking, geometry.axes)))
     m = y.shape[-1] // groups
     n = x.shape[-1] // groups
@@ -53,7 +75,7 @@ def plan_filter(this: Pass, geometry: Geometry, x: Operand, w: Operand, y: Opera
     assert result  # a new filter's taps are evenly spaced
     may_be_whole = together == 1 and not folded and (result.strides[-1] == 1 or math.prod(w.shape) < _MOST_SCATTERED)
     problem = this.problem(m, n, walk.pixels, groups * geometry.taps)
-    if has_nan:
+    if parts:
         keywords, slices = tiles.for_filter_in_parts(this, problem)
     else:
         keywords, slices = tiles.for_filter(this, problem, geometry.taps, may_be_whole)
@@ -66,9 +88,8 @@ def plan_filter(this: Pass, geometry: Geometry, x: Operand, w: Operand, y: Opera
     else:
         shape = slices, groups, geometry.taps, m, round_up(n, keywords["BLOCK_N"])
         sums = plan.allocate("the partial sums", shape, this.arithmetic.sum)
-    if has_nan:
-        assert dy
-        _launch(this, walk, (x, packing.in_groups(dy, groups), sums, has_nan), None, slice_steps, keywords)
+    if parts:
+        _launch(this, walk, (x, packing.in_groups(parts.dy, groups), sums, has_nan), None, slice_steps, keywords)
         keywords = _REPAIR_TILE
     y, writes = _as_read(y, groups)
     _launch(this, walk, (x, y, sums, has_nan), writes, slice_steps, keywords)
@@ -95,7 +116,18 @@ def _slides_over_features(this: Pass, geometry: Geometry) -> bool:
     is_narrow = geometry.features < _WGMMA_ROWS <= geometry.channels
     slides = geometry.taps > 1 and all(axis.stride == 1 for axis in geometry.axes)
     adds_little = math.prod(axis.size for axis in geometry.axes) <= 2 * math.prod(axis.side for axis in geometry.axes)
-    return is_narrow and slides and adds_little and this.shares_taps
+    return is_narrow and slides and adds_little and geometry.work >= WORTH_SLIDING and this.shares_taps
+
+
+def _plan_repair(this: Pass, geometry: Geometry, arrays: tuple[Operand, ...]) -> None:
+    """A window over dy has zeros past its edges, which make a NaN of an infinity in x at taps that never read it."""
+    x, w, y = arrays
+    walk = walk_of(geometry.batch, list(map(to_features, geometry.axes)))
+    result = packing.merged(w, 1, -2)
+    assert result
+    y, writes = _as_read(y, geometry.groups)
+    steps = cdiv(walk.pixels, _REPAIR_TILE["BLOCK_K"])
+    _launch(this, walk, (x, y, result.with_axis(-5), None), writes, steps, _REPAIR_TILE | {"REPAIRS": True})
 
 
 def _planned_by_images(this: Pass, geometry: Geometry, x: Operand, w: Operand, y: Operand) -> bool:

@@ -10,7 +10,7 @@ a window has a first axis for the parts of its float32.
 import tegula.language as tl
 from tegula.library.convolution.copy_kernels import note_nan, product_of_parts
 from tegula.library.matmul.kernels import finish
-from tegula.library.planning.kernels import multiply, own_corner, read, scatter, tiles, unravel, write
+from tegula.library.planning.kernels import gather, multiply, own_corner, read, scatter, tiles, unravel, write
 from tegula.runtime.jit import jit
 
 
@@ -111,14 +111,14 @@ def filter_product(
     x, dy, sums, has_nan, x_layout, dy_layout, sums_layout, reads, writes, taps, slice_steps,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TAPS: tl.constexpr, SUM: tl.constexpr,
     PRECISION: tl.constexpr, ADJOINING: tl.constexpr, IS_RESULT: tl.constexpr, SCATTERS: tl.constexpr,
-    SHARES_K: tl.constexpr = False,
+    SHARES_K: tl.constexpr = False, REPAIRS: tl.constexpr = False,
 ):  # fmt: skip
     """sums[slice, group, tap] = dy transposed times the windows of x, over one slice of the pixels.
 
     The grid is (tiles, groups and taps, slices). dy is a matrix for each group, or with `writes` an image. A program
     takes TAPS taps, which share its loads of dy. Their sums leave no registers for masks on the columns, so the rows
     of `sums` are whole tiles, unless it is the result itself. A NaN from parts sets `has_nan`. Without parts, the
-    kernel repairs that: it runs only if the flag is set.
+    kernel repairs that: it runs only if the flag is set. With REPAIRS it computes only the tiles that are not finite.
     """
     if has_nan is not None and PRECISION != "parts":  # noqa: SIM102
         if not tl.load(has_nan):
@@ -128,6 +128,9 @@ def filter_product(
     group = tl.program_id(1) * TAPS // count % groups
     first_tap = tl.program_id(1) * TAPS % count
     first_pixel = tl.program_id(2) * tl.maximum(slice_steps, 0) * BLOCK_K
+    if REPAIRS:  # noqa: SIM102
+        if tl.sum(0 * gather(sums, sums_layout, (0, group, first_tap, top, left), BLOCK_M, BLOCK_N)) == 0:
+            return
 
     x_tiles, first = windows(x, x_layout, reads, group, BLOCK_K, BLOCK_N, ADJOINING)
     if writes is None:

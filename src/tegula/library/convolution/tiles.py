@@ -124,8 +124,9 @@ def for_filter(this: Pass, problem: Problem, taps: int, may_be_whole: bool) -> C
     [m] = problem.ms
     [n] = problem.ns
     ranked = [Choice(keywords | {"TAPS": 1}, count) for keywords, count in _candidates(this, problem, None)]
-    for keywords, _ in ranked if this.shares_taps and n > 128 else ():
-        keywords["BLOCK_N"] = _trimmed(keywords["BLOCK_N"], n, 32)
+    if this.shares_taps and n > 128:
+        for keywords, _ in ranked:
+            keywords["BLOCK_N"] = _trimmed(keywords["BLOCK_N"], n, 32)
     # With few channels a tile reads too much for its arithmetic, so several taps share the loads of dy.
     if this.shares_taps and n < 128:
         rows = 64 if m <= 64 else 128

@@ -40,7 +40,18 @@ _THIN = 16  # rows
 STRIP = 64  # rows that a dot multiplies at a time
 _SMALL_B = 4096  # elements
 # From large tiles, which pack B least often, to those that give every thread some work.
-_RESULTS = ((512, 256), (256, 256), (512, 128), (128, 256), (128, 128), (64, 128), (64, 64), (64, 48), (64, 32), (16, 64))
+_RESULTS = (
+    (512, 256),
+    (256, 256),
+    (512, 128),
+    (128, 256),
+    (128, 128),
+    (64, 128),
+    (64, 64),
+    (64, 48),
+    (64, 32),
+    (16, 64),
+)
 _WIDE = STRIP, 512  # For few rows, B's pages cost more than the sums do, so its runs are longer
 _NARROW = (1, 2, 4, 8, 16, 24, 32, 48)  # columns that fill whole registers
 _DEEPEST = 256
