@@ -59,6 +59,25 @@ def test_factories_and_moves():
         assert torch.ones(2).is_meta
 
 
+def test_a_kernel_leaves_the_hosts_original_alone():
+    array = torch.ones(4).numpy()
+    for original in torch.ones(4), torch.tensor([1.0] * 4), torch.from_numpy(array):
+        for x in original.cuda(), original.to("cuda"), torch.as_tensor(original, device="cuda"):
+            double[(1,)](x, 4)
+            assert x.tolist() == [2] * 4 and original.tolist() == [1] * 4
+    with torch.device("cuda"):
+        there = torch.ones(4)
+    alike = torch.ones_like(there)
+    assert there.cuda() is there and alike.cuda() is alike
+
+
+def test_buffers_move_with_their_module():
+    model = torch.nn.Sequential(torch.nn.Identity())
+    model[0].register_buffer("named", torch.ones(1, device="cpu"))
+    model[0].register_buffer("unnamed", torch.ones(1))
+    assert all(buffer.is_cuda and buffer.cuda() is buffer for buffer in model.to("cuda").buffers())
+
+
 def test_training_under_autocast():
     model = torch.nn.Sequential(torch.nn.Linear(4, 4, device="cuda"), torch.nn.Linear(4, 4).cuda()).to("cuda")
     optimizer, bias = torch.optim.AdamW(model.parameters(), 0.5, weight_decay=0), model[1].bias.detach().clone()
@@ -120,7 +139,7 @@ def test_what_needs_a_real_gpu_is_named():
 def test_a_compiled_function_sees_the_same_gpu():
     def step(x, weight):
         assert x.is_cuda and x.device.type == "cuda" and torch.cuda.get_device_capability(x.device) == (9, 0)
-        y = x.cuda() + torch.arange(4, device=x.device)
+        y = x.cuda() + torch.arange(4, device=x.device) + torch.zeros(()) + torch.zeros((), device="cpu")
         with torch.cuda.device(x.device):
             double[(1,)](y, 4)
         with torch.autocast("cuda"):

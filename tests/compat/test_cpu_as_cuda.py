@@ -11,7 +11,7 @@ def test_pytest_runs_tests_that_were_written_for_a_gpu():
     pytest.importorskip("torch")
     suite = "-q", "--noconftest", "-p", "no:cacheprovider", "tests/compat/gpu_suite.py"
     assert "[100%]" in (output := python("-m", "tegula", "run", "--device", "cpu", "-m", "pytest", *suite))
-    assert output.startswith("............ ")
+    assert output.startswith(".............. ")
 
 
 @pytest.mark.parametrize("switch", [{"device": "cuda"}, {"strict": "cpu"}, {"strict": "h100"}, {"strict": "sm_70"}])

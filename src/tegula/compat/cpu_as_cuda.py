@@ -28,6 +28,7 @@ _INSIDERS = ("torch", "tegula", "")  # generated launchers belong to no module
 _GPU = torch.device("cuda", 0)
 _OF_TENSORS = {"device": _GPU, "is_cuda": True, "is_cpu": False}
 _ON_HOST = WeakIdKeyDictionary()  # the tensors that the program has put on the CPU by name
+_ON_HOST_BY_DEFAULT = WeakIdKeyDictionary()  # those that it has made from no tensor, and with no device
 
 
 def _refuse(name: str) -> NoReturn:
@@ -91,14 +92,33 @@ def _with_device_at(place: int, function: Callable[..., Any], name: str = "devic
     return wrapper
 
 
+def _crosses(tensor: Any, device: Any) -> bool:
+    """Whether a machine with a GPU would copy the tensor to have it on that device."""
+    is_on_host = tensor in _ON_HOST or tensor in _ON_HOST_BY_DEFAULT
+    return is_on_host != (str(device) == "cpu")
+
+
+def _has_device_context() -> bool:
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(isinstance(mode, torch.utils._device.DeviceContext) for mode in modes)
+
+
 def _factory(function: Callable[..., Any]) -> Callable[..., Any]:
     make = _with_device_keyword(function)
 
     @wraps(function)
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
         result = make(*arguments, **keywords)
-        if str(keywords.get("device")) == "cpu" and not _caller_is_inside():
+        if torch.compiler.is_compiling() or _caller_is_inside():
+            return result
+        device = keywords.get("device")
+        source = next((each for each in (*arguments, *keywords.values()) if isinstance(each, torch.Tensor)), None)
+        if result is source and device is not None and _crosses(source, device):  # as from `torch.as_tensor`
+            result = result.clone()
+        if str(device) == "cpu":
             _ON_HOST[result] = True
+        elif device is None and source is None and not _has_device_context():
+            _ON_HOST_BY_DEFAULT[result] = True
         return result
 
     return wrapper
@@ -111,7 +131,7 @@ def _redirect_factories() -> None:
         takes_device = any(each.name == "device" and each.kwarg_only for each in schema.arguments)
         if takes_device and schema.name.startswith("aten::"):
             names.add(schema.name.removeprefix("aten::"))
-    for name in names:
+    for name in names | {"from_numpy"}:
         module = torch.fft if name.startswith("fft_") else torch
         attribute = name.removeprefix("fft_")
         if inspect.isbuiltin(vars(module).get(attribute)):
@@ -148,9 +168,9 @@ def _redirect_tensors() -> None:
         result = convert(source, *arguments, **keywords)
         if is_inside or not isinstance(device, str | torch.device | int) or not real.is_cpu.__get__(result):
             return result
-        is_to_host = str(device) == "cpu"
-        result = result.clone() if result is source and is_to_host != (source in _ON_HOST) else result
-        if is_to_host:
+        if result is source and _crosses(source, device):
+            result = result.clone()
+        if str(device) == "cpu":
             _ON_HOST[result] = True
         return result
 
@@ -179,6 +199,20 @@ def _redirect_tensors() -> None:
     tensor.get_device = pretending(real.get_device, 0)
     for name, on_gpu in _OF_TENSORS.items():
         setattr(tensor, name, property(pretending(getattr(real, name).__get__, on_gpu)))
+
+
+def _redirect_modules() -> None:
+    """PyTorch sees nothing to move, so a module keeps the very buffers that the program made on the CPU."""
+    apply = torch.nn.Module._apply
+
+    @wraps(apply)
+    def apply_and_forget(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        for buffer in self.buffers(recurse=False):
+            _ON_HOST.pop(buffer, None)
+            _ON_HOST_BY_DEFAULT.pop(buffer, None)
+        return apply(self, *arguments, **keywords)
+
+    torch.nn.Module._apply = apply_and_forget
 
 
 def _redirect_autocast() -> None:
@@ -330,6 +364,7 @@ def redirect_cuda() -> None:
     _redirect_triton()
     _redirect_factories()
     _redirect_tensors()
+    _redirect_modules()
     _redirect_autocast()
     _redirect_scaler()
     redirect_tracer(_OF_TENSORS, _CUDA, _is_inside)
