@@ -334,6 +334,79 @@ def test_only_the_tensors_that_a_kernel_writes_count_as_written():
 
 
 @triton.jit
+def shift(x, by=0.5, unused=None, N: tl.constexpr = 4, TYPE: tl.constexpr = tl.float16):
+    places = x + tl.program_id(0) * N + tl.arange(0, N)
+    tl.store(places, tl.load(places).to(TYPE) + by)
+
+
+@pytest.mark.parametrize("is_tuned", [False, True])
+@pytest.mark.parametrize("is_op", [False, True])
+def test_a_users_kernel_gets_its_defaults(is_tuned, is_op):
+    kernel = triton.autotune([triton.Config({"N": 2}), triton.Config({"N": 8})], [])(shift) if is_tuned else shift
+
+    def function(x: torch.Tensor) -> torch.Tensor:
+        y = x.clone()
+        launcher = torch.library.wrap_triton(kernel) if is_op else kernel
+        launcher[lambda meta: (16 // meta["N"],)](y)
+        return y
+
+    if is_op:
+        function = torch.library.triton_op(f"cases::shift_{is_tuned}", function, mutates_args=())
+    x = randn(16)
+    assert_close(torch.compile(lambda x: function(x), fullgraph=True)(x), (x.half().float() + 0.5))
+
+
+WIDTH = tl.constexpr(8)
+Constant = tl.constexpr
+Floats = tl.pointer_type(tl.float32)
+Wide = tl.int64
+
+
+@triton.jit
+def half_of(x):
+    return x / 2
+
+
+@triton.jit
+def applied(x, FUNCTION: Constant = half_of, *, BY: Constant = WIDTH * 2) -> Constant:
+    return FUNCTION(x) + BY
+
+
+@triton.jit
+def annotated(x: Floats, source: torch.Tensor, count: Wide, N: Constant = WIDTH):
+    places = tl.arange(0, N)
+    tl.store(x + places, applied(tl.load(source + places)) + count)
+
+
+def test_defaults_and_annotations_may_name_globals():
+    def function(source):
+        x = torch.empty_like(source)
+        annotated[(1,)](x, source, 3)
+        return x
+
+    source = randn(8)
+    assert_close(torch.compile(function, fullgraph=True)(source), source / 2 + 19)
+
+
+@triton.jit
+def raise_corner(x, row_stride, column_stride):
+    places = x + tl.arange(0, 2)[:, None] * row_stride + tl.arange(0, 2)[None, :] * column_stride
+    tl.store(places, tl.load(places) + 100)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_users_kernel_updates_views_of_an_intermediate(dynamic):
+    def function(x):
+        y = x * 2
+        for view in y[2:], y[:, :3], y.T[1:, ::2]:
+            raise_corner[(1,)](view, *view.stride())
+        return y
+
+    x = randn(5, 7)
+    assert_close(torch.compile(function, fullgraph=True, dynamic=dynamic)(x), function(x))
+
+
+@triton.jit
 def negate(source, destination):
     destination.store([0, 0], -source.load([0, 0]))
 

@@ -1,6 +1,8 @@
 """The places where PyTorch needs more than Triton's interface, and is changed as each module is imported.
 
 - It parses Triton's IR to learn which tensors a user's kernel writes. Tegula's own IR answers instead.
+- It launches a user's kernel without the arguments that are left to their defaults.
+- It clones a view that a user's kernel writes by reading its storage, which Inductor may never have computed.
 - It copies a user's kernel as text, and knows the names that the kernel needs by Triton's classes and modules.
 - Its tuner lets the trials of a user's kernel change the arguments, where Tegula's own tuner does not.
 - It logs a traceback for each configuration of a kernel that has a mistake.
@@ -12,7 +14,7 @@
 
 import logging
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from types import ModuleType
@@ -23,8 +25,10 @@ from tegula.compat import inductor_compiles
 from tegula.compat.imports import Changes, change_on_import
 from tegula.compat.standalone import standalone_source
 from tegula.errors import CompilationError, TegulaError
+from tegula.language.constants import unwrap
 from tegula.runtime import tracers
 from tegula.runtime.descriptors import TensorDescriptor
+from tegula.runtime.jit import JITFunction
 
 
 def _replace_write_analysis(module: ModuleType) -> None:
@@ -44,6 +48,56 @@ def _replace_write_analysis(module: ModuleType) -> None:
         vars(module).update(identify_accessed_tensors=accessed)
     else:  # as in PyTorch 2.11
         vars(module).update(identify_mutated_tensors=mutated)
+
+
+def _omitted_defaults(kernel: Any, positional: int, keywords: Iterable[str]) -> dict[str, Any]:
+    """The defaults of the parameters that neither the call nor a tuner or a heuristic gives."""
+    given = set(keywords)
+    while not isinstance(kernel, JITFunction):
+        given.update(getattr(kernel, "values", ()))
+        given.update(*(config.all_kwargs() for config in getattr(kernel, "configs", ())))
+        kernel = kernel.fn
+    omitted = [parameter for parameter in kernel.params[positional:] if parameter.name not in given]
+    return {parameter.name: unwrap(parameter.default) for parameter in omitted if parameter.has_default}
+
+
+def _pass_defaults(module: ModuleType) -> None:
+    call = module.TritonHOPifier.call_triton_kernel
+
+    def call_with_defaults(self: Any, launch: Any, arguments: Any, keywords: Any, tracer: Any) -> Any:
+        defaults = _omitted_defaults(launch.kernel, len(arguments), keywords)
+        if tracer is not None:  # Dynamo, and not the tracer of a `triton_op`
+            from torch._dynamo.variables import VariableTracker
+
+            defaults = {name: VariableTracker.build(tracer, value) for name, value in defaults.items()}
+        return call(self, launch, arguments, {**keywords, **defaults}, tracer)
+
+    module.TritonHOPifier.call_triton_kernel = call_with_defaults
+
+
+def _clone_views_by_element(module: ModuleType) -> None:
+    clone_storage = module.clone_preserve_strides
+
+    def clone(tensor: Any) -> Any:
+        import torch
+        from torch._prims_common import compute_required_storage_length
+        from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known
+
+        span = compute_required_storage_length(tensor.shape, tensor.stride(), tensor.storage_offset())
+        axes = zip(tensor.shape, tensor.stride(), strict=True)
+        is_expanded = any(is_known(stride == 0) and not is_known(size == 1) for size, stride in axes)
+        if is_known(span == tensor.numel()) or is_expanded:  # `copy_` refuses an expanded tensor
+            return clone_storage(tensor)
+        copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+        return copy.copy_(tensor)
+
+    vars(module).update(clone_preserve_strides=clone)
+
+
+def _change_users_kernels(module: ModuleType) -> None:
+    _replace_write_analysis(module)
+    _pass_defaults(module)
+    _clone_views_by_element(module)
 
 
 def _refuse_export(*arguments: Any, **keywords: Any) -> NoReturn:
@@ -152,7 +206,7 @@ def _refuse_in_constructor(name: str, module: ModuleType) -> None:
 
 _CHANGES: Changes = {
     "torch._dynamo.device_interface": _change_cpu_interface,
-    "torch._higher_order_ops.triton_kernel_wrap": _replace_write_analysis,
+    "torch._higher_order_ops.triton_kernel_wrap": _change_users_kernels,
     "torch._inductor.async_compile": inductor_compiles.change_pool,
     "torch._inductor.codegen.cpp_template": _change_cpp_templates,
     "torch._inductor.codegen.cpu_device_op_overrides": _change_cpu_streams,

@@ -1,14 +1,18 @@
 """A kernel's source with all that it names, as text for another module. Inductor compiles that and hashes it."""
 
+import ast
+import copy
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
 from tegula import language
 from tegula.errors import CompilationError
 from tegula.frontend.purity import PLAIN, chains, is_ours, meaning
-from tegula.language.source import SourceFunction
+from tegula.ir.types import Pointer
+from tegula.language.constants import unwrap
+from tegula.language.source import Parameter, SourceFunction
 from tegula.runtime.jit import JITFunction
 
 _IMPORTABLE = frozenset({"tegula", "triton", *sys.stdlib_module_names})  # others might change without the text
@@ -16,7 +20,9 @@ _IMPORTABLE = frozenset({"tegula", "triton", *sys.stdlib_module_names})  # other
 
 def standalone_source(kernel: JITFunction) -> str:
     """It begins with the kernel's `def`, so that decorators may be put before it, and expects `triton` and `tl`."""
-    return "\n".join([kernel.src, *_Copier(kernel).needs_of(kernel.fn)]) + "\n"
+    # Nothing can be defined before the `def`. A default that needs that is never used, since a launch passes them all.
+    definition = _definition(kernel, lambda default: _expression(default) or "None")
+    return "\n".join([definition, *_Copier(kernel).needs_of(kernel.fn)]) + "\n"
 
 
 class _Copier:
@@ -57,7 +63,53 @@ class _Copier:
             yield f"{name} = {own_name}"
             return
         yield from self.needs_of(function.fn)
-        yield f"\n{decorator}\n{function.src}"
+        for parameter in function.parameters:
+            if name_of_default := _function_name(parameter.default):
+                yield from self._bind(name_of_default, unwrap(parameter.default))
+        yield f"\n{decorator}\n{_definition(function, lambda default: _expression(default) or _function_name(default))}"
+
+
+def _function_name(value: Any) -> str | None:
+    value = unwrap(value)
+    return value.__name__ if isinstance(value, JITFunction) or hasattr(value, "is_constexpr_function") else None
+
+
+def _needs_globals(node: ast.AST | None) -> bool:
+    names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)} if node else set()
+    return not names <= {"triton", "tl"}
+
+
+def _annotation(parameter: Parameter) -> str:
+    """A string that means to a kernel what the parameter's own annotation does."""
+    if parameter.is_constexpr:
+        return "constexpr"
+    if isinstance(parameter.element, Pointer):
+        return f"*{parameter.element.pointee}"
+    return str(parameter.element or ("const" if parameter.is_const else "object"))
+
+
+def _definition(function: SourceFunction, spell: Callable[[Any], str | None]) -> str:
+    """Python evaluates defaults and annotations with the `def`, so they are written without the module's names."""
+    if not _needs_globals(function.tree.args) and not _needs_globals(function.tree.returns):
+        return function.src
+    tree = copy.deepcopy(function.tree)
+    tree.decorator_list = []
+    tree.returns = None
+    parameters = {parameter.name: parameter for parameter in function.parameters}
+    for node in ast.walk(tree.args):
+        if isinstance(node, ast.arg) and _needs_globals(node.annotation):
+            node.annotation = ast.Constant(_annotation(parameters[node.arg]))
+
+    def spelled(argument: ast.arg, default: ast.expr) -> ast.expr:
+        text = _needs_globals(default) and spell(parameters[argument.arg].default)
+        return ast.parse(text, mode="eval").body if text else default
+
+    header = tree.args
+    positional = [*header.posonlyargs, *header.args]
+    header.defaults = list(map(spelled, positional[len(positional) - len(header.defaults) :], header.defaults))
+    keywords = zip(header.kwonlyargs, header.kw_defaults, strict=True)
+    header.kw_defaults = [default and spelled(argument, default) for argument, default in keywords]
+    return ast.unparse(tree) + "\n"
 
 
 def _expression(value: Any) -> str | None:
