@@ -407,6 +407,25 @@ def test_a_users_kernel_updates_views_of_an_intermediate(dynamic):
 
 
 @triton.jit
+def reverse(source, destination):
+    for place in range(8):
+        tl.store(destination + place, tl.load(source + 7 - place))
+
+
+@pytest.mark.parametrize("writes_clone", [False, True])
+@pytest.mark.parametrize("is_input", [False, True])
+def test_a_users_kernel_may_take_a_tensor_and_its_clone(is_input, writes_clone):
+    def function(x):
+        original = x if is_input else x * 2
+        source, destination = (original, original.clone())[:: 1 if writes_clone else -1]
+        reverse[(1,)](source, destination)
+        return destination + 1
+
+    x = randn(8)
+    assert_close(torch.compile(function, fullgraph=True)(x.clone()), function(x))
+
+
+@triton.jit
 def negate(source, destination):
     destination.store([0, 0], -source.load([0, 0]))
 

@@ -3,6 +3,7 @@
 - It parses Triton's IR to learn which tensors a user's kernel writes. Tegula's own IR answers instead.
 - It launches a user's kernel without the arguments that are left to their defaults.
 - It clones a view that a user's kernel writes by reading its storage, which Inductor may never have computed.
+- It drops a clone that a user's kernel takes beside the original, and the kernel then reads what it has written.
 - It copies a user's kernel as text, and knows the names that the kernel needs by Triton's classes and modules.
 - Its tuner lets the trials of a user's kernel change the arguments, where Tegula's own tuner does not.
 - It logs a traceback for each configuration of a kernel that has a mistake.
@@ -92,6 +93,26 @@ def _clone_views_by_element(module: ModuleType) -> None:
         return copy.copy_(tensor)
 
     vars(module).update(clone_preserve_strides=clone)
+
+
+def _keep_kernels_copies(module: ModuleType) -> None:
+    remove = module.remove_noop_ops
+
+    def is_users_kernel(node: Any) -> bool:
+        return getattr(node.target, "__name__", "") == "triton_kernel_wrapper_functional"
+
+    def remove_others(graph: Any) -> None:
+        storage_of = module.get_node_storage
+        passed = {storage_of(each) for node in filter(is_users_kernel, graph.nodes) for each in node.all_input_nodes}
+        noops = (node for node in graph.nodes if node.target in module.noop_registry)
+        hidden = {node: node.target for node in noops if storage_of(node) in passed}
+        for node, target in hidden.items():
+            node.target = partial(target)  # which is in no registry
+        remove(graph)
+        for node, target in hidden.items():
+            node.target = target
+
+    vars(module).update(remove_noop_ops=remove_others)
 
 
 def _change_users_kernels(module: ModuleType) -> None:
@@ -212,6 +233,7 @@ _CHANGES: Changes = {
     "torch._inductor.codegen.cpu_device_op_overrides": _change_cpu_streams,
     "torch._inductor.codegen.triton": inductor_compiles.change_kernel_generator,
     "torch._inductor.codegen.wrapper": _change_code_generator,
+    "torch._inductor.fx_passes.post_grad": _keep_kernels_copies,
     "torch._inductor.runtime.triton_heuristics": _change_tuner,
 }
 
