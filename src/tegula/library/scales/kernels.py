@@ -10,10 +10,10 @@ import tegula.language as tl
 from tegula.library.matmul.kernels import finish
 from tegula.library.planning.kernels import (
     broadcast,
-    gather,
     grouped,
     multiply,
     own_corner,
+    pointers_to,
     read,
     scatter,
     tiles,
@@ -141,7 +141,10 @@ def apply_scales(
     A zero in x stays zero. It is the gradient of what a product never read, which may be NaN or have such a scale.
     """
     corner = own_corner(layout[0], ROWS, COLUMNS)
-    values = gather(x, x_layout, corner, ROWS, COLUMNS).to(SUM) * factor.to(SUM)
+    pointers, inside = pointers_to(x, x_layout, corner, ROWS, COLUMNS)
+    for axis in tl.static_range(len(corner) - 2):
+        inside &= corner[axis] < x_layout[0][axis]
+    values = tl.load(pointers, inside).to(SUM) * factor.to(SUM)
     if scales is not None:
         rows = corner[-2] + tl.arange(0, ROWS)[:, None]
         columns = corner[-1] + tl.arange(0, COLUMNS)[None, :]
