@@ -253,3 +253,10 @@ def test_bad_input_is_named(changes, error, message):
     given = {"q": (2, 4, 5, 8), "k": (2, 2, 7, 8), "v": (2, 2, 7, 8)} | changes
     with pytest.raises(error, match=f"attention: .*{message}"):
         ops.attention(**{name: np.ones(x, np.float32) if isinstance(x, tuple) else x for name, x in given.items()})
+
+
+def test_a_window_may_reach_past_the_greatest_int32():
+    keys = 3 * 2**29
+    k = np.broadcast_to(np.float32(1), (1, 1, keys, 1))
+    out = ops.attention(k[:, :, :1], k, k, window=(3, 2**30), lengths=np.array([keys], np.int32))
+    assert out.item() == 1

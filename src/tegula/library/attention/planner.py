@@ -12,11 +12,13 @@ from tegula.library.planning.arithmetic import arithmetic_of
 from tegula.library.planning.copies import is_worth_repacking, plan_copy, pointer_layout, repacked, staged
 from tegula.library.planning.operands import Operand, merge_axes, round_up
 from tegula.library.planning.plans import Plan
+from tegula.runtime.arguments import Int64
 from tegula.runtime.arithmetic import cdiv, next_power_of_2
 
 _ROWS = 32  # of a program that only passes over the queries
 _HEADS_TOGETHER = 8  # more would push each other's tiles out of L2
 _REUSED = 64  # queries that must read a key for a copy of it to pay
+_MANY_POSITIONS = 1 << 29  # from here, a position plus a window's side may need 64 bits
 
 
 class _AttentionPass:
@@ -31,9 +33,10 @@ class _AttentionPass:
         self.scale = dim**-0.5 if options.scale is None else float(options.scale)
         self.repacks = is_worth_repacking(plan, batches * heads * queries * keys * dim)
 
-        # A limit that no key reaches is dropped, which also keeps the kernels' sums within 32 bits.
+        # A limit that no key reaches is dropped.
         limits = options.window or (None, None)
-        left, right = (None if side is None or side >= queries + keys else operator.index(side) for side in limits)
+        integer = Int64 if queries + keys >= _MANY_POSITIONS else operator.index
+        left, right = (None if side is None or side >= queries + keys else integer(side) for side in limits)
         right = 0 if options.is_causal else right
         self.reach = left, right
         seen = keys if left is None or right is None else min(keys, left + right + queries)
