@@ -9,6 +9,7 @@ import torch
 
 import tegula
 from tegula import ops
+from tegula.library.grouped import planner
 from tests.library import references
 from tests.library.arrays import H100, planned_for
 from tests.library.differentiating import TOLERANCES, assert_near, compare, normal
@@ -53,6 +54,11 @@ def test_random_calls_on_a_gpu(seed):
 
 def test_ends_that_fall_or_pass_the_rows_stay_in_bounds(backend):
     check(np.random.default_rng(3), [-(2**31), 70, 9, 71, 2**31 - 1, 100], 150, 32, 48, torch.float16)
+
+
+def test_rows_are_counted_in_64_bits_where_there_are_many(quick_backend, monkeypatch):
+    monkeypatch.setattr(planner, "_MANY_ROWS", 0)
+    check(np.random.default_rng(3), [-(2**31), 33, 9, 2**31 - 1], 77, 24, 40, torch.float16)
 
 
 @on_interpreter

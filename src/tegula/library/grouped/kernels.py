@@ -31,7 +31,7 @@ def ends_before(ends, ends_stride, first, group, rows):
 @jit
 def find_bounds(ends, bounds, ends_stride, rows):
     """bounds[g] is where group g starts, for one program g more than there are groups. They never fall."""
-    start = 0
+    start = tl.zeros((), bounds.dtype.element_ty)
     for first in range(0, tl.program_id(0), _CHUNK):
         start = tl.maximum(start, tl.max(ends_before(ends, ends_stride, first, tl.program_id(0), rows)))
     tl.store(bounds + tl.program_id(0), start)
@@ -41,8 +41,8 @@ def find_bounds(ends, bounds, ends_stride, rows):
 def deal_tiles(ends, table, ends_stride, groups, rows, slots, BLOCK_M: tl.constexpr, GROUP_M: tl.constexpr):
     """Each program fills the slots of a group. One more takes the rows after the last group, and all slots left."""
     group = tl.program_id(0)
-    start = 0
-    first_slot = 0
+    start = tl.zeros((), table.dtype.element_ty)
+    first_slot = start
     for first in range(0, group, _CHUNK):
         starts = tl.associative_scan(ends_before(ends, ends_stride, first - 1, group, rows), 0, larger)
         starts = tl.maximum(starts, start)

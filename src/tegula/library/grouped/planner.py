@@ -1,6 +1,6 @@
 """Plans `grouped_matmul`, and the products that give its matrices' gradient."""
 
-from tegula.ir.types import I32
+from tegula.ir.types import I32, I64, Scalar
 from tegula.library.costs.problems import Problem, storage_of
 from tegula.library.grouped import kernels
 from tegula.library.grouped.shapes import GroupedOptions
@@ -11,9 +11,16 @@ from tegula.library.planning.operands import Operand
 from tegula.library.planning.plans import Plan
 from tegula.library.scales.blocks import Scaling, scales_of
 from tegula.library.scales.configurations import choose
+from tegula.runtime.arguments import Int64
 from tegula.runtime.arithmetic import cdiv
 
 _SAMPLES = 8  # groups that stand for all in the cost model
+_MANY_ROWS = 1 << 30
+
+
+def _counted(rows: int, reached: int) -> tuple[int, Scalar]:
+    """The rows as a kernel's argument, and the type of its tables, which must hold the row that tiles reach."""
+    return (Int64(rows), I64) if reached >= _MANY_ROWS else (rows, I32)
 
 
 def _likely_heights(rows: int, groups: int) -> tuple[list[int], int]:
@@ -29,7 +36,8 @@ def _dealt_tiles(plan: Plan, ends: Operand, rows: int, height: int, band: int) -
     [groups] = ends.shape
     ragged = min(groups + 1, rows)
     slots = ragged + (rows - ragged) // height
-    table = plan.allocate("the table of tiles", (slots, kernels.FIELDS.value), I32)
+    rows, element = _counted(rows, slots * height)
+    table = plan.allocate("the table of tiles", (slots, kernels.FIELDS.value), element)
     sizes = ends.strides[0], groups, rows, slots
     plan.launch(kernels.deal_tiles, (groups + 1,), (ends, table), *sizes, BLOCK_M=height, GROUP_M=band)
     return table
@@ -87,7 +95,8 @@ def plan_outer_products(plan: Plan, options: GroupedOptions) -> None:
     storages = storage_of(a.transposed(), is_first=True), storage_of(b, is_first=False)
     problem = Problem([m], [n], cdiv(rows, groups), groups, a.element, c.element, arithmetic.tf32, *storages)
     keywords = plan.choose(problem, options.config, 1).keywords | arithmetic.keywords
-    bounds = plan.allocate("the groups' bounds", (groups + 1,), I32)
+    rows, element = _counted(rows, rows)
+    bounds = plan.allocate("the groups' bounds", (groups + 1,), element)
     plan.launch(kernels.find_bounds, (groups + 1,), (ends, bounds), ends.strides[0], rows)
     with staged(plan, c, repacks) as into:
         grid = cdiv(m, keywords["BLOCK_M"]) * cdiv(into.shape[2], keywords["BLOCK_N"]), groups
