@@ -33,6 +33,7 @@ from tegula.backends.cuda.memory.global_barriers import order_global_accesses
 from tegula.backends.cuda.memory.reuse import guard_reused_memory
 from tegula.backends.cuda.memory.spaces import assign_spaces
 from tegula.backends.cuda.mma.instructions import chain_products, choose_instructions
+from tegula.backends.cuda.mma.restaging import restage_operands
 from tegula.backends.cuda.mma.scaled_sums import fuse_scaled_sums
 from tegula.backends.cuda.notes import Notes
 from tegula.backends.cuda.partition.clusters import split_over_cluster
@@ -89,14 +90,17 @@ def fit(kernel: Kernel, target: Target, thrifty: bool = False) -> Artifact:
 def _with_deepest_rings(kernel: Kernel, target: Target, as_written: bool, thrifty: bool) -> Artifact:
     kernel = deeper(kernel) if target.has_wgmma else kernel
     notes = Notes()
+    restages = False
     while True:
         try:
-            return generate(schedule_kernel(kernel, target, notes, as_written, thrifty), target, notes)
+            return generate(schedule_kernel(kernel, target, notes, as_written, thrifty, restages), target, notes)
         except SharedMemoryFull:
-            smaller = shallower(kernel)
-            if not smaller:
+            if smaller := shallower(kernel):
+                kernel = smaller
+            elif as_written and not restages:
+                restages = True
+            else:
                 raise
-            kernel = smaller
             notes = Notes()
         except BarrierInTurn as error:
             thrifty = True  # which rotates no loop
@@ -104,7 +108,9 @@ def _with_deepest_rings(kernel: Kernel, target: Target, as_written: bool, thrift
             notes.add(error.op, "loops: scheduled with no registers to spare, because a turn would hold a barrier")
 
 
-def schedule_kernel(kernel: Kernel, target: Target, notes: Notes, as_written: bool, thrifty: bool) -> Kernel:
+def schedule_kernel(
+    kernel: Kernel, target: Target, notes: Notes, as_written: bool, thrifty: bool, restages: bool = False
+) -> Kernel:
     """With `as_written`, no product is exchanged for a wider instruction, and a cluster tries the rows first."""
     kernel = replace(kernel.copy(), stage="scheduled", guards=None if kernel.options.general else {})
 
@@ -131,6 +137,8 @@ def schedule_kernel(kernel: Kernel, target: Target, notes: Notes, as_written: bo
     choose_instructions(kernel, target, notes, as_written)
     tidy(kernel)
     fuse_scaled_sums(kernel, notes)
+    if restages:
+        restage_operands(kernel)
 
     # Schedule the loops, and then the programs and roles that they run in.
     schedule_loops(kernel, notes, thrifty)
