@@ -246,7 +246,8 @@ def test_the_result_is_stored_as_q_is(backend):
         ({"lengths": np.ones(3, np.int32)}, tegula.ShapeError, "needs one value for each of the 2 batches"),
         ({"window": [-1, 0]}, ValueError, r"window must be .*, not \(-1, 0\)"),
         ({"window": 5}, ValueError, "window must be .*, not 5"),
-        ({"scale": math.nan}, ValueError, "scale must be None or a finite number, not nan"),
+        ({"scale": math.nan}, ValueError, "scale must be None or a finite number .*, not nan"),
+        ({"scale": 1e300}, ValueError, "scale must be None or a finite number of at most 2.127"),
     ],
 )
 def test_bad_input_is_named(changes, error, message):

@@ -140,6 +140,12 @@ def test_a_strided_input_gradient_multiplies_no_inserted_zero(interpreted):
     )
 
 
+def test_an_input_gradient_of_nearly_all_empty_phases_is_refused():
+    dy, w = np.ones((1, 1, 3), np.float32), np.ones((1, 1, 1), np.float32)
+    with pytest.raises(tegula.TegulaError, match=r"stride of \(268435456,\) has more offsets than an image of \(5,\)"):
+        ops.conv_bprop(dy, w, (1, 1, 5), stride=2**28, padding=2**28)
+
+
 def test_slices_that_do_not_divide_the_pixels(interpreted):
     Case(3, 3, 5, (37,), (3,)).check("filter", config=tile(16, 16, 16, split=4))
 

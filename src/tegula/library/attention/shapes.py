@@ -1,6 +1,5 @@
 """How the axes of attention's arrays fit together: for its results, for sharding and for vmap."""
 
-import math
 import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from tegula.library.planning.operands import Operand, Result
 from tegula.library.planning.plans import check_config
 
 LARGEST_DIM = 256
+_LARGEST_SCALE = 2.0**127  # which float32 still holds in base 2
 
 
 class AttentionOptions(NamedTuple):
@@ -56,8 +56,8 @@ def _check_lengths(lengths: Operand, q: Operand) -> None:
 
 def _check_options(options: AttentionOptions) -> None:
     scale, window = options.scale, options.window
-    if scale is not None and not (isinstance(scale, numbers.Real) and math.isfinite(scale)):
-        raise OptionError(f"scale must be None or a finite number, not {scale!r}")
+    if scale is not None and not (isinstance(scale, numbers.Real) and abs(scale) <= _LARGEST_SCALE):
+        raise OptionError(f"scale must be None or a finite number of at most 2^127, not {scale!r}")
     if window is not None and not (isinstance(window, tuple) and len(window) == 2 and all(map(_is_limit, window))):
         told = "None or (left, right), each a count of keys from 0 up, or None for no limit"
         raise OptionError(f"window must be {told}, not {window!r}")

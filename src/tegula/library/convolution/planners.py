@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from tegula.errors import OptionError
 from tegula.library.convolution import depthwise, filters, kernels, packing, tiles
 from tegula.library.convolution.cpu import contractions, loops, planes
 from tegula.library.convolution.geometry import Axis, ConvolutionOptions, Geometry, Roles, for_kernels
@@ -20,6 +21,8 @@ from tegula.library.planning.plans import Plan
 from tegula.runtime.arithmetic import cdiv
 from tegula.runtime.config import Config
 
+_MOST_PHASES = 1 << 20
+
 
 def plan_convolution(
     roles: Roles, geometry_of: Callable[..., Geometry], plan: Plan, options: ConvolutionOptions
@@ -31,6 +34,8 @@ def plan_convolution(
     arrays = dict(zip(roles, (*plan.inputs[:2], *plan.results), strict=True))
     geometry = geometry_of(*plan.inputs[:2], options)
     geometry, x, w, y = for_kernels(geometry, arrays["image"], arrays["filter"], arrays["features"])
+    if roles[2] == "image":
+        _check_phases(geometry)
     if not plan.on_gpu and _plan_on_cpu(this, geometry, roles[2], (x, w, y)):
         return
     if roles[2] == "filter" and geometry.is_depthwise:
@@ -49,6 +54,17 @@ def plan_convolution(
             geometry, x = packing.folded_image(plan, x, geometry)
             w = packing.folded_filter(plan, w, geometry)
         _slide(this, geometry, (x, w, y), to_features)
+
+
+def _check_phases(geometry: Geometry) -> None:
+    """Each takes a program, even if the image is too small to have a pixel in it."""
+    strides = tuple(to_image(axis).phases[0] for axis in geometry.axes)
+    sizes = tuple(axis.size for axis in geometry.axes)
+    if math.prod(strides) > max(math.prod(sizes), _MOST_PHASES):
+        raise OptionError(
+            f"a stride of {strides} has more offsets than an image of {sizes} has pixels, and more than "
+            f"{_MOST_PHASES}. Use a shorter stride and less padding."
+        )
 
 
 def _plan_on_cpu(this: Pass, geometry: Geometry, role: str, arrays: tuple[Operand, ...]) -> bool:

@@ -18,7 +18,9 @@ def products_of_pairs(x, out, DEPTH: tl.constexpr):
     tl.store(out + rows * 64 + tl.arange(0, 64)[None, :], total)
 
 
-@pytest.mark.parametrize("backend", ["emulator", "emulator80"], indirect=True)
+@pytest.mark.parametrize(
+    "backend", ["emulator", "emulator80", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
+)
 def test_dots_that_share_more_operands_than_fit_together(backend):
     x = small_integers(4, 64, 512).astype(np.float16)
     out = np.zeros((64, 64), np.float32)
