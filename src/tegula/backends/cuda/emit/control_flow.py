@@ -25,12 +25,16 @@ def emit_for(tiles: TileWriter, op: Op, emit_region: EmitRegion) -> None:
     start, stop, step = (tight(tiles.read(bound)) for bound in op.operands[:3])
     name = tiles.source.name(counter.name)
     tiles.name_scalar(counter, name)
-    if any(inner.name in ("acquire", "wait", "mma") for inner in op.walk()):
-        tiles.line("#pragma unroll 1")
+    _keep_rolled(tiles, op)
     stepping = f"{name} < {stop}; {name}++" if step == "1" else f"{name} < {stop} && {step} > 0; {name} += {step}"
     with inside_loop(tiles, op, f"for ({c_type(counter.element)} {name} = {start}; {stepping})"):
         emit_region(body)
         _yield(tiles, body, variables)
+
+
+def _keep_rolled(tiles: TileWriter, loop: Op) -> None:
+    if any(op.name in ("acquire", "wait", "mma") for op in loop.walk()):
+        tiles.line("#pragma unroll 1")
 
 
 def _sums_of_held_factors(loop: Op) -> list[Value]:
@@ -46,6 +50,7 @@ def _sums_of_held_factors(loop: Op) -> list[Value]:
 def emit_while(tiles: TileWriter, op: Op, emit_region: EmitRegion) -> None:
     test, body = op.regions
     variables = _carry(tiles, op)
+    _keep_rolled(tiles, op)
     with inside_loop(tiles, op, "while (true)"):
         with tiles.block(""):  # so that the body, which changes the variables, recalls no copy of them
             emit_region(test)

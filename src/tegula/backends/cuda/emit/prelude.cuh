@@ -317,6 +317,9 @@ template <int Pending> DEVICE void wgmma_wait() {
 template <int N> DEVICE void pin(float (&tile)[N]) { EACH(i, N) asm volatile("" : "+f"(tile[i]) :: "memory"); }
 template <class T, int N> DEVICE void pin(T (&tile)[N]) { EACH(i, N) asm volatile("" : "+r"(tile[i]) :: "memory"); }
 
+// Ends ptxas's basic block, and does nothing else unless a profiler counts it. `reused_sums.py` says why that is needed.
+DEVICE void new_basic_block() { asm volatile("pmevent 0;"); }
+
 // A thread has two neighbours of the sum in each of two rows, and two along K of each row of A and of its column of B.
 DEVICE void mma_f64_m16n8k8(double* upper, double* lower, const double* a_upper, const double* a_lower, double b0, double b1) {
   asm volatile("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"

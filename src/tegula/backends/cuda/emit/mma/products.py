@@ -96,6 +96,8 @@ def _add_narrow_sums(
     ):
         narrow = tiles.source.name("narrow")
         tiles.line(f"float {narrow}[{2 * row}];")
+        if issuer.steps // together * issuer.bands * issuer.parts > 1:
+            tiles.line("new_basic_block();")
         issuer.fence(None)
         with tiles.each(together) as step:
             issuer.issue([narrow, f"{narrow} + {row}"], run * together + step, band, part, f"{step} > 0")
