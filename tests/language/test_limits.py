@@ -38,18 +38,18 @@ def test_a_tile_of_4_by_65536_compiles_for_a_gpu(target):
 
 @tegula.jit
 def deep_product(a, b, c, steps):
-    total = tl.zeros((64, 64), tl.float32)
+    total = tl.zeros((64, 256), tl.float32)
     for step in range(steps):
-        x = a.load([0, step * 1024])
-        y = b.load([step * 1024, 0])
+        x = a.load([0, step * 512])
+        y = b.load([step * 512, 0])
         total = tl.dot(x, y, total)
     c.store([0, 0], total)
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
 def test_tiles_that_overfill_shared_memory_with_one_stage_are_listed(target):
-    kinds = [(np.float16, (64, 1024)), (np.float16, (1024, 64)), (np.float32, (64, 64))]
+    kinds = [(np.float16, (64, 512)), (np.float16, (512, 256)), (np.float32, (64, 256))]
     descriptors = [tegula.TensorDescriptor.from_tensor(np.zeros(shape, dtype), shape) for dtype, shape in kinds]
     with pytest.raises(OutOfResources) as caught:
         deep_product.for_target(target).compile(*descriptors, 5)
-    assert len(re.findall(r"131072 bytes for .* at .*test_limits\.py:\d+", str(caught.value))) == 2
+    assert re.findall(r"(\d+) bytes for .* at .*test_limits\.py:\d+", str(caught.value)) == ["65536", "262144"]

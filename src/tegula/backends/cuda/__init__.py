@@ -33,9 +33,10 @@ from tegula.backends.cuda.memory.global_barriers import order_global_accesses
 from tegula.backends.cuda.memory.reuse import guard_reused_memory
 from tegula.backends.cuda.memory.spaces import assign_spaces
 from tegula.backends.cuda.mma.instructions import chain_products, choose_instructions
-from tegula.backends.cuda.mma.restaging import restage_operands
+from tegula.backends.cuda.mma.restaging import cut_deep_dots, restage_operands
 from tegula.backends.cuda.mma.scaled_sums import fuse_scaled_sums
 from tegula.backends.cuda.notes import Notes
+from tegula.backends.cuda.nvrtc import RegistersFull
 from tegula.backends.cuda.partition.clusters import split_over_cluster
 from tegula.backends.cuda.partition.long_rows import spread_long_rows
 from tegula.backends.cuda.partition.split_k import split_trips
@@ -61,6 +62,14 @@ from tegula.passes.pipeline import tidy
 
 def lower(kernel: Kernel, target: str) -> Artifact:
     features = Target.named(target)
+    try:
+        return _with_fewest_spills(kernel, features)
+    except RegistersFull:
+        # ptxas can spill around `mma.sync`, but not what one `wgmma` needs.
+        return _with_fewest_spills(kernel, replace(features, has_wgmma=False, has_tma=False))
+
+
+def _with_fewest_spills(kernel: Kernel, features: Target) -> Artifact:
     artifact = fit(kernel, features)
     compiled = assemble(artifact, kernel)
     # The scheduler spends registers by an estimate, and only ptxas can tell whether they were there.
@@ -132,6 +141,8 @@ def schedule_kernel(
     tidy(kernel)
 
     # Choose transfers and instructions.
+    if restages:
+        cut_deep_dots(kernel, target)
     choose_transfers(kernel, target, notes)
     tidy(kernel)
     choose_instructions(kernel, target, notes, as_written)

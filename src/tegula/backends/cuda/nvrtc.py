@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
-from tegula.errors import CompilationError, DeviceError
+from tegula.errors import CompilationError, DeviceError, OutOfResources
 from tegula.locks import ProcessLock, without_forks
 
 _REMEMBERED = 32  # sources
@@ -26,6 +26,10 @@ class NvrtcFailure(CompilationError):
     def __init__(self, message: str, log: str = "") -> None:
         super().__init__(message)
         self.log = log
+
+
+class RegistersFull(NvrtcFailure, OutOfResources):
+    """The same kernel might compile with instructions that need fewer registers at once."""
 
 
 @cache
@@ -111,7 +115,8 @@ def _compile(source: str, name: str, target: str, fuse: bool) -> Binary:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         log = _text(program, "ProgramLog")
         if status:
-            raise NvrtcFailure(f"NVRTC {version()} cannot compile {name} for {target}:\n{log.strip()}", log)
+            failure = RegistersFull if "Register allocation failed" in log else NvrtcFailure
+            raise failure(f"NVRTC {version()} cannot compile {name} for {target}:\n{log.strip()}", log)
         return Binary(_fetch(program, "CUBIN"), _text(program, "PTX"), *read_log(log))
     finally:
         nvrtc.nvrtcDestroyProgram(program)
