@@ -356,6 +356,30 @@ def test_a_users_kernel_gets_its_defaults(is_tuned, is_op):
     assert_close(torch.compile(lambda x: function(x), fullgraph=True)(x), (x.half().float() + 0.5))
 
 
+def test_a_constant_may_be_made_in_the_compiled_function():
+    def function(x):
+        shift[(2,)](y := x.clone(), N=tl.constexpr(8), TYPE=tl.constexpr(tl.float32))
+        return y
+
+    x = randn(16)
+    assert_close(torch.compile(function, fullgraph=True)(x), x + 0.5)
+
+
+@pytest.mark.parametrize(
+    ("configs", "text", "message"),
+    [([{"N": 2}, {}], "", "of shift set N"), ([{}], "it's", "cannot pass unused="), ([{}], "a\nb", "be printable")],
+)
+def test_what_inductor_cannot_pass_to_a_users_kernel_is_named(configs, text, message):
+    kernel = triton.autotune(list(map(triton.Config, configs)), [])(shift)
+
+    def function(x):
+        kernel[(1,)](y := x.clone(), unused=text)
+        return y
+
+    with pytest.raises(Exception, match=message):
+        torch.compile(function, fullgraph=True)(randn(16))
+
+
 WIDTH = tl.constexpr(8)
 Constant = tl.constexpr
 Floats = tl.pointer_type(tl.float32)

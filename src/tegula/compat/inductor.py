@@ -2,6 +2,7 @@
 
 - It parses Triton's IR to learn which tensors a user's kernel writes. Tegula's own IR answers instead.
 - It launches a user's kernel without the arguments that are left to their defaults.
+- It reads a `tl.constexpr` that the traced function makes before that has a value.
 - It clones a view that a user's kernel writes by reading its storage, which Inductor may never have computed.
 - It drops a clone that a user's kernel takes beside the original, and the kernel then reads what it has written.
 - It copies a user's kernel as text, and knows the names that the kernel needs by Triton's classes and modules.
@@ -74,6 +75,17 @@ def _pass_defaults(module: ModuleType) -> None:
         return call(self, launch, arguments, {**keywords, **defaults}, tracer)
 
     module.TritonHOPifier.call_triton_kernel = call_with_defaults
+
+
+def _unwrap_new_constants(module: ModuleType) -> None:
+    construct = module.UserDefinedClassVariable.call_function
+
+    def construct_unless_constant(variable: Any, tracer: Any, arguments: Any, keywords: Any) -> Any:
+        if variable.value is language.constexpr and len(arguments) == 1:
+            return arguments[0]
+        return construct(variable, tracer, arguments, keywords)
+
+    module.UserDefinedClassVariable.call_function = construct_unless_constant
 
 
 def _clone_views_by_element(module: ModuleType) -> None:
@@ -227,6 +239,7 @@ def _refuse_in_constructor(name: str, module: ModuleType) -> None:
 
 _CHANGES: Changes = {
     "torch._dynamo.device_interface": _change_cpu_interface,
+    "torch._dynamo.variables.user_defined": _unwrap_new_constants,
     "torch._higher_order_ops.triton_kernel_wrap": _change_users_kernels,
     "torch._inductor.async_compile": inductor_compiles.change_pool,
     "torch._inductor.codegen.cpp_template": _change_cpp_templates,
