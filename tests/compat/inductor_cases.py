@@ -334,7 +334,7 @@ def test_only_the_tensors_that_a_kernel_writes_count_as_written():
 
 
 @triton.jit
-def shift(x, by=0.5, unused=None, N: tl.constexpr = 4, TYPE: tl.constexpr = tl.float16):
+def shift(x, by=0.5, unused=None, N: tl.constexpr = 4, TYPE: tl.constexpr = tl.float16, TEXT: tl.constexpr = ""):
     places = x + tl.program_id(0) * N + tl.arange(0, N)
     tl.store(places, tl.load(places).to(TYPE) + by)
 
@@ -358,22 +358,28 @@ def test_a_users_kernel_gets_its_defaults(is_tuned, is_op):
 
 def test_a_constant_may_be_made_in_the_compiled_function():
     def function(x):
-        shift[(2,)](y := x.clone(), N=tl.constexpr(8), TYPE=tl.constexpr(tl.float32))
-        return y
+        size = tl.constexpr(8)
+        shift[(16 // size.value,)](y := x.clone(), TEXT="a\tb", N=size, TYPE=tl.constexpr(tl.float32))
+        return y if isinstance(size, tl.constexpr) else x
 
     x = randn(16)
     assert_close(torch.compile(function, fullgraph=True)(x), x + 0.5)
 
 
 @pytest.mark.parametrize(
-    ("configs", "text", "message"),
-    [([{"N": 2}, {}], "", "of shift set N"), ([{}], "it's", "cannot pass unused="), ([{}], "a\nb", "be printable")],
+    ("configs", "keywords", "message"),
+    [
+        ([{"N": 2}, {}], {}, "of shift set N"),
+        ([{}], {"TEXT": "it's"}, "cannot pass TEXT="),
+        ([{}], {"TEXT": "a\nb"}, "cannot pass TEXT="),
+        ([{}], {"unused": "a"}, "cannot pass unused="),
+    ],
 )
-def test_what_inductor_cannot_pass_to_a_users_kernel_is_named(configs, text, message):
+def test_what_inductor_cannot_pass_to_a_users_kernel_is_named(configs, keywords, message):
     kernel = triton.autotune(list(map(triton.Config, configs)), [])(shift)
 
     def function(x):
-        kernel[(1,)](y := x.clone(), unused=text)
+        kernel[(1,)](y := x.clone(), **keywords)
         return y
 
     with pytest.raises(Exception, match=message):

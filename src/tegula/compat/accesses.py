@@ -60,33 +60,11 @@ def _written(kernel: JITFunction, arguments: Mapping[str, Any], descriptors: Map
     return {owners[index] for index in kernel.translate_signature(signature, target, {}).written}
 
 
-def _refuse_uneven(tuner: Any) -> None:
-    """Inductor launches every configuration with the same arguments, and so cannot give one of them a default."""
-    for parameter in tuner.fn.params:
-        if len({parameter.name in config.kwargs for config in tuner.configs}) > 1:
-            raise TegulaError(
-                f"only some configurations of {tuner.fn.__name__} set {parameter.name}. "
-                "Under torch.compile, set it in all of them."
-            )
-
-
-def _refuse_unquotable(kernel: JITFunction, arguments: Mapping[str, Any]) -> None:
-    """Inductor pastes a string between the quotes of r'', where it must not become code."""
-    for name, value in arguments.items():
-        if isinstance(value, str) and ("'" in value or value.endswith("\\") or not value.isprintable()):
-            raise TegulaError(
-                f"torch.compile cannot pass {name}={value!r} to {kernel.__name__}: a string there must be printable, "
-                "with no single quote and no backslash at its end"
-            )
-
-
 def written_tensors(kernel: Any, arguments: Mapping[str, Any], descriptors: Mapping[str, Any]) -> list[str]:
     """The names of the parameters. `kernel` may be a tuner, whose first configuration stands for all."""
     if not isinstance(kernel, JITFunction):
-        _refuse_uneven(kernel)
         arguments = {**arguments, **kernel.configs[0].kwargs}
         kernel = kernel.fn
-    _refuse_unquotable(kernel, arguments)
     tensors = _tensors(arguments)
     try:
         written = _written(kernel, arguments, descriptors)

@@ -6,6 +6,7 @@
 - It clones a view that a user's kernel writes by reading its storage, which Inductor may never have computed.
 - It drops a clone that a user's kernel takes beside the original, and the kernel then reads what it has written.
 - It copies a user's kernel as text, and knows the names that the kernel needs by Triton's classes and modules.
+- It fails obscurely on some strings as arguments, and on configurations that set different parameters.
 - Its tuner lets the trials of a user's kernel change the arguments, where Tegula's own tuner does not.
 - It logs a traceback for each configuration of a kernel that has a mistake.
 - On a CPU it offers C++ templates that cannot join Triton's kernels, and cannot time a fusion.
@@ -15,6 +16,7 @@
 """
 
 import logging
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
@@ -31,6 +33,8 @@ from tegula.language.constants import unwrap
 from tegula.runtime import tracers
 from tegula.runtime.descriptors import TensorDescriptor
 from tegula.runtime.jit import JITFunction
+
+_UNQUOTABLE = re.compile(r"['\r\n\0]|\\$")  # what cannot stand between the quotes of r''
 
 
 def _replace_write_analysis(module: ModuleType) -> None:
@@ -77,15 +81,16 @@ def _pass_defaults(module: ModuleType) -> None:
     module.TritonHOPifier.call_triton_kernel = call_with_defaults
 
 
-def _unwrap_new_constants(module: ModuleType) -> None:
+def _make_constants_at_once(module: ModuleType) -> None:
     construct = module.UserDefinedClassVariable.call_function
 
-    def construct_unless_constant(variable: Any, tracer: Any, arguments: Any, keywords: Any) -> Any:
-        if variable.value is language.constexpr and len(arguments) == 1:
-            return arguments[0]
+    def construct_whole(variable: Any, tracer: Any, arguments: Any, keywords: Any) -> Any:
+        given = [*arguments, *keywords.values()] if variable.value is language.constexpr else []
+        if len(given) == 1 and given[0].is_python_constant():
+            return module.UserDefinedObjectVariable(language.constexpr(given[0].as_python_constant()))
         return construct(variable, tracer, arguments, keywords)
 
-    module.UserDefinedClassVariable.call_function = construct_unless_constant
+    module.UserDefinedClassVariable.call_function = construct_whole
 
 
 def _clone_views_by_element(module: ModuleType) -> None:
@@ -140,7 +145,23 @@ def _refuse_export(*arguments: Any, **keywords: Any) -> NoReturn:
     )
 
 
+def _refuse_unpassable(kernel: JITFunction, configs: Sequence[Any], arguments: Mapping[str, Any]) -> None:
+    for parameter in kernel.params:
+        # Inductor launches all configurations with the same arguments, and so cannot give one of them a default.
+        if len({parameter.name in config.kwargs for config in configs}) > 1:
+            raise TegulaError(
+                f"only some configurations of {kernel.__name__} set {parameter.name}. Inductor needs it in all of them."
+            )
+        value = arguments.get(parameter.name)
+        if isinstance(value, str) and (not parameter.is_constexpr or _UNQUOTABLE.search(value)):
+            raise TegulaError(
+                f"Inductor cannot pass {parameter.name}={value!r} to {kernel.__name__}. A string must go to a "
+                "tl.constexpr parameter, and have no single quote, line break or final backslash."
+            )
+
+
 def _change_code_generator(module: ModuleType) -> None:
+    define = module.PythonWrapperCodegen.define_user_defined_triton_kernel
     generate_call = module.PythonWrapperCodegen.generate_kernel_call
 
     def generate_python_call(wrapper: Any, *arguments: Any, triton: bool = True, **keywords: Any) -> Any:
@@ -148,10 +169,15 @@ def _change_code_generator(module: ModuleType) -> None:
             _refuse_export()
         return generate_call(wrapper, *arguments, triton=triton, **keywords)
 
+    def check_and_define(wrapper: Any, kernel: Any, configs: Any, arguments: Any, *others: Any, **keywords: Any) -> Any:
+        _refuse_unpassable(kernel, configs or (), arguments)
+        return define(wrapper, kernel, configs, arguments, *others, **keywords)
+
     def copy(kernel: Any, epilogue_fusion: None = None) -> str:  # the write analysis permits no fusion
         return standalone_source(kernel)
 
     module.PythonWrapperCodegen.generate_kernel_call = generate_python_call
+    module.PythonWrapperCodegen.define_user_defined_triton_kernel = check_and_define
     vars(module).update(user_defined_triton_kernel_transitive_closure_source_code=copy)
 
 
@@ -239,7 +265,7 @@ def _refuse_in_constructor(name: str, module: ModuleType) -> None:
 
 _CHANGES: Changes = {
     "torch._dynamo.device_interface": _change_cpu_interface,
-    "torch._dynamo.variables.user_defined": _unwrap_new_constants,
+    "torch._dynamo.variables.user_defined": _make_constants_at_once,
     "torch._higher_order_ops.triton_kernel_wrap": _change_users_kernels,
     "torch._inductor.async_compile": inductor_compiles.change_pool,
     "torch._inductor.codegen.cpp_template": _change_cpp_templates,
