@@ -16,7 +16,7 @@ from tegula.backends.cuda.emit import (
 )
 from tegula.backends.cuda.emit.arithmetic import c_type
 from tegula.backends.cuda.emit.mma import products, turns
-from tegula.backends.cuda.emit.mma.reused_sums import adding_to_read_sums
+from tegula.backends.cuda.emit.mma.reused_sums import changing_read_sums
 from tegula.backends.cuda.emit.reduce import cluster_sums, reductions, scans
 from tegula.backends.cuda.emit.reduce.mailboxes import Mailbox
 from tegula.backends.cuda.emit.rings import Ring
@@ -94,7 +94,7 @@ class _KernelEmitter:
         self.mailbox = Mailbox(tiles)
         self.rings: dict[Value, Ring] = {}
         self.in_place = adding_in_place(kernel)
-        self.adding_to_read_sums = adding_to_read_sums(kernel)
+        self.changing_read_sums = changing_read_sums(kernel)
         self.reductions = group_reductions(kernel, tiles.layouts)
 
         self.blocks = cluster_size(kernel.body)
@@ -225,9 +225,7 @@ class _KernelEmitter:
                 if op is self.reductions[op][0]:
                     reductions.emit_reductions(tiles, self.reductions[op], self._region)
             case "mma":
-                if op in self.adding_to_read_sums:
-                    tiles.line("new_basic_block();")
-                products.emit_mma(tiles, op, op in self.in_place)
+                products.emit_mma(tiles, op, op in self.in_place, op in self.changing_read_sums)
             case "ring":
                 self.rings[op.result] = Ring(tiles, self.transfers, op)
             case "block_store" | "block_reduce":

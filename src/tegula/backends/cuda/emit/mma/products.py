@@ -40,7 +40,8 @@ def emit_stage(tiles: TileWriter, op: Op) -> None:
     tiles.allocations[op.result] = allocation
 
 
-def emit_mma(tiles: TileWriter, op: Op, in_place: bool) -> None:
+def emit_mma(tiles: TileWriter, op: Op, in_place: bool, was_read: bool) -> None:
+    """With `was_read`, the sum's registers may hold an earlier sum that something has read."""
     fragments = fragments_of(op, tiles.threads)
     accumulator = op.operands[2]
     total = tiles.homes.get(accumulator)
@@ -52,7 +53,7 @@ def emit_mma(tiles: TileWriter, op: Op, in_place: bool) -> None:
             tiles.assign(total, accumulator)
     tiles.homes[op.result] = total
     if op["instruction"] == "wgmma":
-        _emit_wgmma(tiles, op, fragments, total, overwrites)
+        _emit_wgmma(tiles, op, fragments, total, overwrites, was_read)
     elif op["instruction"] == "mma.sync":
         emit_mma_sync(tiles, op, fragments, total)
     else:
@@ -68,12 +69,14 @@ def emit_mma_wait(tiles: TileWriter, op: Op) -> None:
         tiles.line(f"pin({home.name});")  # so that the compiler moves no read in front of the wait
 
 
-def _emit_wgmma(tiles: TileWriter, op: Op, fragments: Fragments, total: Registers, overwrites: bool) -> None:
+def _emit_wgmma(
+    tiles: TileWriter, op: Op, fragments: Fragments, total: Registers, overwrites: bool, was_read: bool
+) -> None:
     issuer = _Wgmma(tiles, op, fragments)
     if op["narrow_depth"]:
         _add_narrow_sums(tiles, issuer, total, op["narrow_depth"], op.operands[3:])
         return
-    issuer.fence(None if overwrites else total.name)
+    issuer.fence(None if overwrites else total.name, was_read)
     with tiles.each(issuer.steps) as step, tiles.each(issuer.bands) as band, tiles.each(issuer.parts) as part:
         sums = [f"{total.name} + {issuer.first_register(band, half, part)}" for half in (0, 1)]
         issuer.issue(sums, step, band, part, f"{step} > 0" if overwrites else "true")
@@ -96,9 +99,7 @@ def _add_narrow_sums(
     ):
         narrow = tiles.source.name("narrow")
         tiles.line(f"float {narrow}[{2 * row}];")
-        if issuer.steps // together * issuer.bands * issuer.parts > 1:
-            tiles.line("new_basic_block();")
-        issuer.fence(None)
+        issuer.fence(None, was_read=issuer.steps // together * issuer.bands * issuer.parts > 1)
         with tiles.each(together) as step:
             issuer.issue([narrow, f"{narrow} + {row}"], run * together + step, band, part, f"{step} > 0")
         tiles.line("wgmma_commit();")
@@ -150,7 +151,9 @@ class _Wgmma:
         """Of the sum, in a thread's upper or lower row."""
         return (band * 2 + half) * (self.columns // 4) + part * (self.width // 4)
 
-    def fence(self, sums: str | None) -> None:
+    def fence(self, sums: str | None, was_read: bool) -> None:
+        if was_read:
+            self.tiles.line("new_basic_block();")
         for array in filter(None, (self.words, sums)):
             self.tiles.line(f"pin({array});")
         self.tiles.line("wgmma_fence();")
