@@ -363,7 +363,8 @@ def test_a_constant_may_be_made_in_the_compiled_function():
         return y if isinstance(size, tl.constexpr) else x
 
     x = randn(16)
-    assert_close(torch.compile(function, fullgraph=True)(x), x + 0.5)
+    is_one_graph = torch.__version__ >= "2.13"  # 2.11 ends the graph at any `constexpr` among a kernel's arguments
+    assert_close(torch.compile(function, fullgraph=is_one_graph)(x), x + 0.5)
 
 
 @pytest.mark.parametrize(
