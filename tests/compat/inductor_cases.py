@@ -515,6 +515,41 @@ def test_arguments_that_share_a_storage_need_no_second_compile(function, monkeyp
     assert_close(y, expected_y)
 
 
+def tuners():
+    values = (value for module in PyCodeCache.modules for value in vars(module).values())
+    return {value for value in values if isinstance(value, triton_heuristics.CachingAutotuner)}
+
+
+@on_cpu
+def test_a_launcher_calls_the_dispatcher_itself():
+    PyCodeCache.cache_clear()
+    x = small_integers(100)
+    compiled = torch.compile(lambda x: 3 * x + 2)
+    for _ in range(3):
+        assert torch.equal(compiled(x), 3 * x + 2)
+    (tuner,) = tuners()
+    (launcher,) = tuner.launchers
+    assert set(launcher.__code__.co_names) == {"runner", "_dispatcher", "launch"}
+
+
+@on_cpu
+@pytest.mark.parametrize("axis", [0, 1])
+def test_only_a_reduction_of_columns_is_offered_wide_blocks_and_each_is_right(monkeypatch, axis):
+    x = small_integers(1100, 1100)
+    widths = []
+
+    def check(tuner, launcher, source, sums, *sizes, **keywords):
+        sums.fill_(-1)
+        launcher(source, sums, *sizes, stream=None)
+        assert torch.equal(sums, x.sum(axis))
+        widths.append(launcher.config.kwargs["XBLOCK"])
+        return 1.0
+
+    monkeypatch.setattr(triton_heuristics.CachingAutotuner, "bench", check)
+    assert torch.equal(torch.compile(lambda x: x.sum(axis))(x), x.sum(axis))
+    assert ({128, 1024} <= set(widths)) == (axis == 0)
+
+
 def test_threads_compile_until_the_workers_have_started(monkeypatch):
     def function(x):
         return x.exp().sum(1), x.t().cumsum(1)

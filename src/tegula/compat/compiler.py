@@ -7,7 +7,7 @@ compile(source, options={"num_warps": 4})[grid](x, n, 128)
 import hashlib
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -159,7 +159,34 @@ class CompiledKernel(metaclass=_AlsoTegulas):
         is_on_gpu = self.kernel.target.startswith("sm_")
         if is_on_gpu and (gpu := active_gpu()):
             self.kernel.launcher(gpu)
-        self.run = _generate_runner(self.kernel, self.src.fn.arg_names, is_on_gpu)
+        self.run = self._generate_runner(is_on_gpu)
+
+    def _generate_runner(self, is_on_gpu: bool) -> Callable[..., None]:
+        """Triton's `run`, which is also given the constants. Generated code drops them at no cost."""
+        variables = [f"a{index}" for index in range(len(self.src.fn.arg_names))]
+        passed = self.launch_arguments(variables)
+        if is_on_gpu:
+            passed.append("stream=stream")
+        parameters = ", ".join(variables)
+        source = (
+            f"def run(x, y, z, stream, function, metadata, launch_metadata, enter_hook, exit_hook, {parameters}):\n"
+            f"    _dispatcher.call((x, y, z), {', '.join(passed)})"
+        )
+        namespace = self.launch_scope()
+        exec(source, namespace)
+        return namespace["run"]
+
+    def launch_arguments(self, expressions: Sequence[str]) -> list[str]:
+        """The source of what the dispatcher takes, given that of every parameter's value."""
+        passed = []
+        for slot in self.kernel.slots:
+            value = expressions[self.src.fn.arg_names.index(slot.name)]
+            passed.append(f"_as_bytes({value})" if slot.outline == "_" and slot.leaves[0].type == "*u8" else value)
+        return passed
+
+    def launch_scope(self) -> dict[str, Any]:
+        """The globals of such source. No kernel's parameter is likely to hide them."""
+        return {"_dispatcher": self.kernel.dispatcher, "_as_bytes": _as_bytes}
 
     def _load_and_run(self, *arguments: Any) -> None:
         self._init_handles()
@@ -182,24 +209,6 @@ class CompiledKernel(metaclass=_AlsoTegulas):
 
     def close(self) -> None:
         """Code is never unloaded, since a captured graph may still run it."""
-
-
-def _generate_runner(kernel: DeclaredKernel, names: list[str], is_on_gpu: bool) -> Callable[..., None]:
-    """Triton's `run`, which is also given the constants. Generated code drops them at no cost."""
-    passed = []
-    for slot in kernel.slots:
-        variable = f"a{names.index(slot.name)}"
-        passed.append(f"as_bytes({variable})" if slot.outline == "_" and slot.leaves[0].type == "*u8" else variable)
-    if is_on_gpu:
-        passed.append("stream=stream")
-    parameters = ", ".join(f"a{index}" for index in range(len(names)))
-    source = (
-        f"def run(x, y, z, stream, function, metadata, launch_metadata, enter_hook, exit_hook, {parameters}):\n"
-        f"    dispatcher.call((x, y, z), {', '.join(passed)})"
-    )
-    namespace: dict[str, Any] = {"dispatcher": kernel.dispatcher, "as_bytes": _as_bytes}
-    exec(source, namespace)
-    return namespace["run"]
 
 
 def _as_bytes(array: Any) -> Any:

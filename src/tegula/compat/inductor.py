@@ -12,7 +12,7 @@
 - On a CPU it offers C++ templates that cannot join Triton's kernels, and cannot time a fusion.
 - AOTInductor takes the machine code away to launch it from C++, which is refused.
 
-`inductor_compiles` has the changes that only save time.
+`inductor_compiles` and `inductor_cpu` have the changes that only save time.
 """
 
 import logging
@@ -25,7 +25,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from tegula import language
-from tegula.compat import inductor_compiles
+from tegula.compat import inductor_compiles, inductor_cpu
 from tegula.compat.imports import Changes, change_on_import
 from tegula.compat.standalone import standalone_source
 from tegula.errors import CompilationError, TegulaError
@@ -222,6 +222,7 @@ def _change_tuner(module: ModuleType) -> None:
     module.CachingAutotuner.save_gpu_kernel = _refuse_export
     module.CachingAutotuner.save_cpu_kernel = _refuse_export
     inductor_compiles.change_tuner(module)
+    inductor_cpu.change_tuner(module)
 
 
 def _change_cpu_interface(module: ModuleType) -> None:
