@@ -74,3 +74,20 @@ def test_vectors_and_stored_tiles_follow_the_channels(target, channels):
     np.testing.assert_array_equal(running, image.sum(1).cumsum(1).transpose(1, 0, 2))
     assert "along axis 1" not in compiled.explain()
     assert "scatter" not in compiled.asm["llvm"]
+
+
+@tegula.jit
+def quotients(out, START: tl.constexpr):
+    lane = tl.program_id(0) * 64 + tl.arange(0, 64)
+    x = lane + START
+    tl.store(out + lane, 100 * (x // 7) + x % 7)
+
+
+@pytest.mark.parametrize("start", [0, -30])
+def test_only_an_index_that_is_never_negative_is_divided_without_its_sign(start):
+    out = np.zeros(128, np.int32)
+    with host_arrays_on(cpu_device()):
+        compiled = quotients[(2,)](out, start)
+    x = np.arange(128) + start
+    np.testing.assert_array_equal(out, 100 * np.trunc(x / 7) + np.fmod(x, 7))
+    assert (" sdiv <" in compiled.asm["llvm"]) == (start < 0)

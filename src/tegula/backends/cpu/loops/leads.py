@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from tegula.backends.cpu.code import Function, Term
-from tegula.backends.cpu.elements.arithmetic import elementwise, integer_arithmetic
+from tegula.backends.cpu.elements.arithmetic import integer_arithmetic
 from tegula.backends.cpu.elements.conversions import constant, kind_of
 from tegula.backends.cpu.loops.schedule import Scheduler
 from tegula.backends.cpu.loops.slopes import period_of
@@ -12,13 +12,17 @@ from tegula.ir.nodes import Op, Value
 from tegula.passes.analysis.forms import source_axes
 
 Element: TypeAlias = Callable[[Value, Sequence[Term]], Term]  # gives a tile's element as any other reader gets it
+Elementwise: TypeAlias = Callable[[Op, Sequence[Term]], Term]
 
 
 class Lead:
-    def __init__(self, code: Function, scheduler: Scheduler, element: Element, lanes: int) -> None:
+    def __init__(
+        self, code: Function, scheduler: Scheduler, element: Element, elementwise: Elementwise, lanes: int
+    ) -> None:
         self.code = code
         self.scheduler = scheduler
         self.element = element
+        self.elementwise = elementwise
         self.lanes = lanes
         self.is_followed = code.constant(1, "i1")
         self._known: dict[tuple[Value, tuple[Term, ...], int], Term] = {}
@@ -45,7 +49,7 @@ class Lead:
             return self.first(op.operands[0], moved, axes.index(axis) if axis >= 0 and axis in axes else -1, is_kept)
         terms = [self.first(value, index, axis, is_kept) for value in op.operands]
         self._require(op, terms, axis)
-        return elementwise(op, terms, fuse=False)
+        return self.elementwise(op, terms)
 
     def _require(self, op: Op, terms: Sequence[Term], axis: int) -> None:
         """Sums and products keep their slopes even where they wrap. These ops do not."""
@@ -64,5 +68,5 @@ class Lead:
         self.is_followed &= term <= value.scalar.limits[1] - reach
         if op.name in ("div", "rem"):
             divisor = terms[1]
-            remainder = integer_arithmetic("rem", term, divisor, signed=True)
+            remainder = integer_arithmetic("rem", term, divisor, signed=False)  # it counts only if both are >= 0
             self.is_followed &= (term >= 0) & (divisor > reach) & (remainder < divisor - reach)

@@ -76,7 +76,7 @@ class Nest:
         lanes = 1 if _branches(step.ops) else 0
         if is_rare:
             lanes = min(tiles.code.machine.lanes, power_of_two_within(step.shape[axis]))
-        may_repeat = bool(needed) and not outputs
+        may_repeat = bool(needed) and not outputs and not step.updated()
         self.sweep = Sweep(tiles, step.shape, axis, lanes, () if is_direct else windows, needed, may_repeat)
         if any(op.name == "reduce" for op in step.ops):  # whose totals have a fixed number of lanes
             self.sweep.edge_lanes = self.sweep.lanes
@@ -87,7 +87,9 @@ class Nest:
         self.totals = {op: _variables(tiles, op.operands, self.sweep.lanes) for op in along}
 
     def emit(self, execute: Callable[[Op, Point], None], streams: Streams) -> None:
-        ahead = {window.op: distance for window in self.sweep.windows if (distance := streams.ahead(window))}
+        updated = self.step.updated()  # whose loads prefetch for their stores too
+        windows = [each for each in self.sweep.windows if each.op.name == "load" or each.op.operands[0] not in updated]
+        ahead = {window.op: found for window in windows if (found := streams.ahead(window))}
 
         def body(point: Point) -> None:
             point.ahead = ahead

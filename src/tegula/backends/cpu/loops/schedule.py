@@ -37,6 +37,11 @@ class NestStep:
     reads: dict[Value, bool] = field(default_factory=dict)
     effectful: list[Op] = field(default_factory=list)
 
+    def updated(self) -> set[Value]:
+        """The pointers through which it both loads and stores."""
+        loaded = {op.operands[0] for op in self.ops if op.name == "load"}
+        return loaded.intersection(op.operands[0] for op in self.ops if op.name == "store")
+
 
 def is_view(op: Op) -> bool:
     return op.name == "slice" or (op.name in ("broadcast", "reshape", "transpose") and source_axes(op) is not None)
@@ -181,7 +186,8 @@ class Scheduler:
         for place in range(len(steps) - 1, max(uses, default=0) - 1, -1):
             step = steps[place]
             read = [step.reads[value] for value in op.results if value in step.reads]
-            if (read and (whole or not all(read))) or (own.effectful and self._conflicts(op, step)):
+            conflicts = [other for other in step.effectful if own.effectful and self._conflict(op, other)]
+            if (read and (whole or not all(read))) or not all(self._meet_in_place(op, other) for other in conflicts):
                 break
             if step.shape == own.shape and len({step.axis, own.axis} - {None}) < 2:
                 best = place
@@ -189,15 +195,32 @@ class Scheduler:
                     break  # going later would only keep its operands alive for longer
             elif step.shape is None and (step.ops[0].regions or step.ops[0].name == "dot") and (own.effectful or whole):
                 break  # a dot may do loads of its own
+            if conflicts:
+                break  # it may go ahead of them in their nest, and no further
         return best
 
-    def _conflicts(self, op: Op, step: NestStep) -> bool:
-        for other in step.effectful:
-            if "other" in effects_of(op) | effects_of(other) or not is_access(other):
-                return True
-            if (writes(op) or writes(other)) and self.aliasing.may_alias(op.operands[0], other.operands[0]):
-                return True
-        return False
+    def _conflict(self, op: Op, other: Op) -> bool:
+        if "other" in effects_of(op) | effects_of(other) or not is_access(other):
+            return True
+        return (writes(op) or writes(other)) and self.aliasing.may_alias(op.operands[0], other.operands[0])
+
+    def _meet_in_place(self, op: Op, other: Op) -> bool:
+        """Whether a load and a later store share only each element's own address, as in `x[i] += 1`."""
+        if (op.name, other.name) != ("load", "store") or op["volatile"]:
+            return False
+        return op.operands[0] is other.operands[0] and self._are_distinct(op.operands[0])
+
+    def _are_distinct(self, pointer: Value) -> bool:
+        """Whether each stride is a constant that passes over all that the smaller ones reach."""
+        form = self._addresses.form(pointer)
+        slopes = [(form.slope(axis), side) for axis, side in enumerate(pointer.shape) if side > 1]
+        strides = [(0 if slope is None else slope.constant or 0, side) for slope, side in slopes]
+        reach = 0
+        for stride, side in sorted(strides):
+            if stride <= reach:
+                return False
+            reach += stride * (side - 1)
+        return True
 
 
 def last_axis(shape: Shape) -> int:

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from tegula.backends.cpu.code import Function, Term, type_text
 from tegula.backends.cpu.elements import memory
-from tegula.backends.cpu.elements.arithmetic import elementwise
+from tegula.backends.cpu.elements.arithmetic import elementwise, integer_arithmetic
 from tegula.backends.cpu.elements.conversions import constant, from_stored, kind_of, stored_kind, to_stored
 from tegula.backends.cpu.loops.leads import Lead
 from tegula.backends.cpu.loops.schedule import Scheduler
@@ -17,7 +17,7 @@ from tegula.ir.location import Location
 from tegula.ir.nodes import Kernel, Op, Value
 from tegula.ir.types import Element, Shape, Type
 from tegula.passes.analysis.addresses import Addresses
-from tegula.passes.analysis.forms import source_axes
+from tegula.passes.analysis.forms import INDICES, source_axes
 
 _SHORT_STEP = 4
 _STREAM_AHEAD = 4096  # bytes
@@ -38,6 +38,13 @@ class Coordinate(NamedTuple):
 Index: TypeAlias = tuple[Coordinate, ...]
 
 
+class Ahead(NamedTuple):
+    """What an access prefetches."""
+
+    distance: Term  # in bytes from its own address
+    level: int  # of the cache
+
+
 @dataclass
 class Point:
     """One vector of a nest."""
@@ -48,7 +55,7 @@ class Point:
     known: dict[tuple[Value, Index], Term] = field(default_factory=dict)
     runs: dict[Op, Term] = field(default_factory=dict)  # for accesses known to be consecutive, their first pointer
     unmasked: set[Op] = field(default_factory=set)  # the loads whose runs hold the right values in every lane
-    ahead: dict[Op, Term] = field(default_factory=dict)  # for some accesses, how many bytes further on to prefetch
+    ahead: dict[Op, Ahead] = field(default_factory=dict)  # for the accesses that prefetch for themselves
 
     def define(self, value: Value, term: Term) -> None:
         self.known[value, self.index] = term
@@ -71,6 +78,7 @@ class Tiles:
         self.scheduler = Scheduler(kernel, self.addresses, code.machine.lanes)
         self.fuse = kernel.options.enable_fp_fusion
         self.parameters = kernel.parameters
+        self.has_dot = any(op.name == "dot" for op in kernel.body.walk())
         self.scalars: dict[Value, Term] = {}
         self.buffers: dict[Value, ScratchArray] = {}
         self.notes: list[tuple[Location, str]] = []
@@ -143,7 +151,19 @@ class Tiles:
                 return self.get(source, point, (*index[:axis], Coordinate(chosen), *index[axis + 1 :]))
             case "load":
                 return self._load(op, point, index)
-        return elementwise(op, [self.get(value, point, index) for value in op.operands], self.fuse)
+        return self._elementwise(op, [self.get(value, point, index) for value in op.operands])
+
+    def _elementwise(self, op: Op, terms: Sequence[Term]) -> Term:
+        if self._divides_an_index(op):  # without a sign to round by, a power of two takes one instruction and not four
+            return integer_arithmetic(op.name, terms[0], terms[1], signed=False)
+        return elementwise(op, terms, self.fuse)
+
+    def _divides_an_index(self, op: Op) -> bool:
+        """Whether it divides an integer that is never negative by a positive constant."""
+        if op.name not in ("div", "rem") or op.result.element not in INDICES:
+            return False
+        dividend, divisor = op.operands
+        return (divisor.constant or 0) > 0 and self.addresses.range_of(dividend).is_nonnegative
 
     # Scratch memory
 
@@ -197,7 +217,7 @@ class Tiles:
             first = self.get(pointer, point, tuple(Coordinate(each.first) for each in index))
             return Run(first.view("ptr"), self.true)
         if (slope := self.usable_slope(op, axis)) is not None:
-            lead = Lead(self.code, self.scheduler, self._element, point.lanes)
+            lead = Lead(self.code, self.scheduler, self._element, self._elementwise, point.lanes)
             first = lead.first(pointer, tuple(each.first for each in index), axis)
             return Run(first.view("ptr"), lead.is_followed, repeats=slope == 0)
         addresses = self.get(pointer, point, index)
@@ -212,8 +232,9 @@ class Tiles:
         if self.scheduler.is_one_vector(op.operands[0].shape) and op.attributes.get("eviction") == "evict_first":
             self.code.prefetch(run.first.at(_STREAM_AHEAD))
         if op in point.ahead:
+            distance, level = point.ahead[op]
             for offset in range(0, point.lanes * op.operands[0].scalar.size, CACHE_LINE):
-                self.code.prefetch(run.first.at(point.ahead[op]).at(offset))
+                self.code.prefetch(run.first.at(distance).at(offset), level)
 
     def usable_slope(self, op: Op, axis: int) -> int | None:
         """The slope of an access's addresses, if its lanes are consecutive or all load one element."""
