@@ -55,6 +55,22 @@ def test_rows_that_lie_apart_prefetch_the_next_tile_and_not_their_neighbours(wid
     with host_arrays_on(WatchedCpu("cpu")):
         compiled = column_sums[(1,)](x, sums, width, rows)
     assert_array_equal(sums, 256)
-    assert lines_of(x[2 * rows :, : width - 16]) <= FETCHED
+    assert lines_of(x[2 * rows :, 16:width]) <= FETCHED
     assert FETCHED.isdisjoint(lines_of(x[:, width + 16 : -16]))
     assert levels(compiled) == {level}
+
+
+@tegula.jit
+def doubled_in_squares(x, y):
+    index = 1000 * tl.arange(0, 32)[:, None] + 32 * tl.program_id(0) + tl.arange(0, 32)[None, :]
+    tl.store(y + index, 2 * tl.load(x + index))
+
+
+def test_the_last_line_of_an_unaligned_row_is_prefetched():
+    x = np.ones((32, 1000), np.float32)
+    y = np.zeros_like(x)
+    FETCHED.clear()
+    with host_arrays_on(WatchedCpu("cpu")):
+        doubled_in_squares[(2,)](x, y)
+    assert_array_equal(y[:, :64], 2)
+    assert lines_of(x[:, 80:96]) <= FETCHED  # what a third program would read

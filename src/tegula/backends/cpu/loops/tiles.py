@@ -233,7 +233,8 @@ class Tiles:
             self.code.prefetch(run.first.at(_STREAM_AHEAD))
         if op in point.ahead:
             distance, level = point.ahead[op]
-            for offset in range(0, point.lanes * op.operands[0].scalar.size, CACHE_LINE):
+            # From the end, since an unaligned run's first line has come with the tile beside it, and its last has not.
+            for offset in reversed(range(point.lanes * op.operands[0].scalar.size - 1, -1, -CACHE_LINE)):
                 self.code.prefetch(run.first.at(distance).at(offset), level)
 
     def usable_slope(self, op: Op, axis: int) -> int | None:
