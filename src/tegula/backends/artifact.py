@@ -65,6 +65,7 @@ class CudaLaunch:
     early: bool = False  # it may start before the previous kernel of its stream has ended, and waits for that itself
     cooperative: bool = False  # all its blocks must be resident at once
     warps: int = 0  # of one program, or 0 if the kernel's meaning may depend on their number
+    shared_percent: int | None = None  # of its most that shared memory should take from L1, where that is not all
 
 
 @dataclass(frozen=True)

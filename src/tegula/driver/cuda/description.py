@@ -15,6 +15,7 @@ _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 
 # CUfunction_attribute
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+_PREFERRED_SHARED_MEMORY_CARVEOUT = 9
 _NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14
 
 # CUtensorMapDataType. TMA only moves bytes, so the types that it lacks travel as unsigned integers of their size.
@@ -34,6 +35,8 @@ def launch_attributes(resources: CudaLaunch) -> dict[int, int]:
 def function_attributes(resources: CudaLaunch) -> dict[int, int]:
     """The values that are set once, when the function is loaded."""
     values = {_MAX_DYNAMIC_SHARED_SIZE_BYTES: resources.shared_bytes}
+    if resources.shared_percent is not None:
+        values[_PREFERRED_SHARED_MEMORY_CARVEOUT] = resources.shared_percent
     if resources.cluster > _PORTABLE_CLUSTER:
         values[_NON_PORTABLE_CLUSTER_SIZE_ALLOWED] = 1
     return values

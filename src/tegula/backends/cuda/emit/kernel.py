@@ -28,6 +28,7 @@ from tegula.backends.cuda.layout.layouts import WARP
 from tegula.backends.cuda.layout.shared_tiles import round_up
 from tegula.backends.cuda.memory.block_barriers import group_reductions
 from tegula.backends.cuda.memory.buffers import SWIZZLE_PERIOD
+from tegula.backends.cuda.memory.carveout import shared_percent
 from tegula.backends.cuda.memory.spaces import adding_in_place, has_code
 from tegula.backends.cuda.mma.warpgroups import most_registers
 from tegula.backends.cuda.partition.clusters import cluster_size, cooperating_rank
@@ -172,6 +173,7 @@ class _KernelEmitter:
             early=any(op.name == "await_previous" for op in kernel.body.ops),
             cooperative=kernel.options.launch_cooperative_grid,
             warps=0 if needs_its_warps(kernel) else kernel.options.num_warps,
+            shared_percent=shared_percent(kernel, self.tiles.target, shared_bytes, self.tiles.copied_bytes),
         )
 
     def _locate_thread(self) -> None:

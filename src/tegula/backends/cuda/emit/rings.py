@@ -20,6 +20,8 @@ from tegula.backends.cuda.memory.buffers import SWIZZLE_PERIOD
 from tegula.errors import CompilationError
 from tegula.ir.nodes import Op
 
+_LONG_ROW = 64  # bytes
+
 
 class Ring:
     """Has a method for each of the ring's ops. Three cursors go round: for filling, for reading and for releasing."""
@@ -126,9 +128,13 @@ class Ring:
             raise CompilationError(
                 op.location.report("cp.async needs 4 aligned bytes along the tile's contiguous axis")
             )
-        text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [%0], [%1], {size}, %2;"
+        tiles.copied_bytes[size] += math.prod(part.shape) * tile.element.size
+        # A warp's narrow copies cover only a part of a row's line, whose rest the next ones will need.
+        has_lines = size < 16 and tiles.addresses.usual_contiguity(pointer, axis) * tile.element.size >= _LONG_ROW
+        prefetch = ".L2::128B" if has_lines else ""
+        text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global{prefetch} [%0], [%1], {size}, %2;"
         body = f'  asm volatile("{text}" :: "r"(to), "l"(from), "r"(live ? {size} : 0) : "memory");'
-        name = f"ptx_cp_async_{size}"
+        name = f"ptx_cp_async_{size}{'_by_lines' * has_lines}"
         tiles.source.define(name, f"DEVICE void {name}(u32 to, const void* from, bool live) {{\n{body}\n}}")
         with tiles.each(layout.registers // width) as vector:
             point = layout.point(vector, vector=(axis, width))

@@ -5,6 +5,7 @@ own registers if it can, else by a shuffle, else through shared memory. That is 
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -52,6 +53,7 @@ class TileWriter(Writer):
         self.homes: dict[Value, Registers | SharedTile] = {}
         self.converted: dict[Value, Registers] = {}  # copies for the current op
         self.spilled: dict[Registers, SharedTile] = {}  # copies that the current op reads element by element
+        self.copied_bytes: Counter[int] = Counter()  # by `cp.async`, for each size of copy
 
     @contextmanager
     def emitting(self, op: Op) -> Iterator[None]:
