@@ -4,6 +4,8 @@ A block has only BLOCK rows to reuse a dense tile on, so the cache's bandwidth i
 the less it reads twice: a wide strip shares a sparse block, and a group of blocks shares a tile of their row.
 """
 
+import math
+
 import numpy as np
 
 from tegula.driver.device import Device
@@ -17,7 +19,7 @@ from tegula.library.costs.engines import (
     ring_room,
     with_width,
 )
-from tegula.library.costs.model import Tile, clocks
+from tegula.library.costs.model import Tile, clocks, programs
 from tegula.library.costs.problems import Choice, Problem
 from tegula.runtime.arithmetic import cdiv
 
@@ -26,6 +28,7 @@ _WIDE = (FMA, F64_MMA)  # the engines for full float32 and for float64
 _STRIPS = 256, 128, 64
 _WIDTHS = 64, 128, 256  # of a group of blocks
 _ENOUGH_STAGES = 4
+_STEP_CLOCKS = 120  # that TMA takes for the loads of a step, however small, and whichever block asks
 _BESIDE_A_RING = 2048  # bytes of shared memory
 _BAND_BYTES = 4 << 20  # of the dense operand in a GPU's cache at once, beside the result that passes through it
 
@@ -57,7 +60,11 @@ def _timed(
             stages = min(stages, fitting)
             persistent = problem.k <= 2 * tile.k  # such programs are little more than their starts
     options = {"num_warps": tile.warps, "num_stages": stages, "persistent": persistent}
-    return clocks(tile._replace(stages=stages), 1, problem, processors), Choice(keywords | options)
+    time = clocks(tile._replace(stages=stages), 1, problem, processors)
+    if engine.has_producer:
+        steps = math.prod(programs(tile, problem)) * problem.batches * cdiv(problem.k, tile.k)
+        time = max(time, processors.rates.launch + _STEP_CLOCKS * steps / processors.number)
+    return time, Choice(keywords | options)
 
 
 def _in_order(timed: list[tuple[float, Choice]]) -> list[Choice]:
