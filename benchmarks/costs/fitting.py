@@ -71,7 +71,7 @@ class Sample:
         self._slices = np.array([setting.slices for setting in self.settings])
 
     def predicted(self, rates: Rates) -> Any:
-        processors = processors_for(self.engine, H100, self.problem, rates)
+        processors = processors_for(self.engine._replace(rates=rates), H100, self.problem)
         return clocks(Tile(*self._tiles), self._slices, self.problem, processors) / _MEGAHERTZ
 
     def errors(self, rates: Rates) -> Any:
@@ -95,13 +95,17 @@ def samples_of(times: Times) -> list[Sample]:
 def fit(samples: Sequence[Sample], start: Rates, rounds: int = 10) -> Rates:
     from scipy.optimize import least_squares
 
+    names = [name for name, rate in start._asdict().items() if rate]  # the others are for loads that threads make
+    origin = np.log([getattr(start, name) for name in names])
+
     def errors(logarithms: Any) -> Any:
-        rates = Rates(*np.exp(logarithms))
-        drift = _INERTIA * (logarithms - np.log(start))
+        rates = start._replace(**dict(zip(names, np.exp(logarithms), strict=True)))
+        drift = _INERTIA * (logarithms - origin)
         return np.concatenate([drift, *(sample.errors(rates) for sample in samples)])
 
-    solution = least_squares(errors, np.log(start), loss="soft_l1", f_scale=_NOISE, max_nfev=rounds)
-    return Rates(*(float(f"{rate:.3g}") for rate in np.exp(solution.x)))
+    solution = least_squares(errors, origin, loss="soft_l1", f_scale=_NOISE, max_nfev=rounds)
+    rounded = (float(f"{rate:.3g}") for rate in np.exp(solution.x))
+    return start._replace(**dict(zip(names, rounded, strict=True)))
 
 
 def regrets(samples: Iterable[Sample], rates: Rates) -> dict[str, list[float]]:

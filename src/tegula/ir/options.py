@@ -7,7 +7,8 @@ from tegula.errors import CompilationError
 _WARP_COUNTS = (1, 2, 4, 8, 12, 16, 32, 64, 128, 256, 512, 1024)
 MOST_WARPS = 32  # on a GPU. A CPU ignores the hint, and has warps of one thread
 
-HINTS = frozenset({"num_warps", "num_stages", "num_ctas", "persistent", "maxnreg", "binding_hints"})  # for GPUs alone
+# For GPUs alone.
+HINTS = frozenset({"num_warps", "num_stages", "num_ctas", "persistent", "maxnreg", "binding_hints", "allow_tma"})
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Options:
     launch_pdl: bool = False  # the launch and the set-up overlap the stream's previous kernel
     launch_cooperative_grid: bool = False  # all programs run at once, so any may wait for any other
     binding_hints: bool = False  # the compiler keeps `num_warps` and `persistent`, even where it knows better
+    allow_tma: bool = True  # off for arrays that are known not to suit it, whose launches would run the general variant
 
     def __post_init__(self) -> None:
         for option in fields(self):

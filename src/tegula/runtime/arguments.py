@@ -105,6 +105,19 @@ class Int64(int):
     """An argument that has 64 bits whatever its value."""
 
 
+class Multiple(int):
+    """An argument of which the kernel is told this divisor, and no greater one. Launch keys do not know it."""
+
+    divisor: int
+
+    @staticmethod
+    def of(divisor: int, number: int) -> "Multiple":
+        assert number % divisor == 0
+        multiple = Multiple(number)
+        multiple.divisor = divisor
+        return multiple
+
+
 def integer_type(number: int) -> Scalar | None:
     if traits_of(number) & FITS_INT32:
         return I32
@@ -181,7 +194,8 @@ class Arguments:
         number = int(value)
         self.numbers.append(number)
         is_one = traits_of(number) & IS_ONE and not parameter.do_not_specialize
-        return Dynamic(element, Facts(_divisor(parameter, number), 1 if is_one else None))
+        divisor = value.divisor if isinstance(value, Multiple) else _divisor(parameter, number)
+        return Dynamic(element, Facts(divisor, 1 if is_one else None))
 
     def clashes(self, written: frozenset[int]) -> list[tuple[int, int]]:
         """The pairs of places in `arrays` whose storages share bytes, and of which at least one is written."""

@@ -8,10 +8,10 @@ from numpy.testing import assert_array_equal
 from torch.nn import functional
 
 from tegula import ops
-from tegula.library.convolution import filters, tiles
+from tegula.library.convolution import filters, packing, tiles
 from tests.library.arrays import H100, kernel_names, planned_for
 from tests.library.convolution.cases import Case, stored
-from tests.library.costs.test_hopper import compiled_product, unset
+from tests.library.costs.test_hopper import compiled_product, planned_steps, unset
 
 BF16 = ml_dtypes.bfloat16
 FIRST = ("first",) * 3
@@ -48,6 +48,48 @@ def test_a_result_with_odd_rows_leaves_the_loads_to_tma(which):
     compiled, broken_guards = compiled_product(call[which])
     assert not broken_guards
     assert "in im2col mode" in compiled.explain()
+
+
+@pytest.mark.parametrize("which", ["forward", "input", "filter"])
+def test_a_small_layer_of_four_channels_fills_a_ring_and_breaks_no_guard(which):
+    x, w, dy = (unset(*shape).transpose(0, 3, 1, 2) for shape in ((2, 40, 40, 4), (72, 3, 3, 4), (2, 38, 38, 72)))
+    call = {
+        "forward": lambda: ops.conv(x, w),
+        "input": lambda: ops.conv_bprop(dy, w, x.shape),
+        "filter": lambda: ops.conv_wgrad(x, dy, w.shape),
+    }
+    compiled, broken_guards = compiled_product(call[which])
+    assert not broken_guards
+    assert "cp.async into a ring" in compiled.explain()
+
+
+@pytest.mark.parametrize(("channels", "features", "groups"), [(2, 6, 1), (4, 12, 1), (6, 4, 3), (12, 10, 2)])
+def test_threads_move_several_of_a_few_channels_at_once(backend, channels, features, groups):
+    Case(2, channels, features, (6, 5), (3, 2), (2, 1), padding=1, groups=groups, dtype=np.float16).check()
+
+
+@pytest.mark.parametrize(("taps", "together"), [(3, 3), (5, 5), (2, 1)])
+def test_a_narrow_filter_gradient_in_tf32_reads_dy_as_it_lies(taps, together):
+    with planned_for(H100):
+        Case(1, 8, 8, (35, 35), (taps, taps), padding=1, groups=2).check(precision="tf32")
+    x, dy = (unset(8, side, side, 256, dtype=np.float32).transpose(0, 3, 1, 2) for side in (28, 29 - taps))
+    product, _ = planned_steps(lambda: ops.conv_wgrad(x, dy, (256, 8, taps, taps), groups=32, precision="tf32"))
+    assert (product.keywords["BLOCK_M"], product.keywords["TAPS"]) == (32, together)
+    assert product.grid[2] > 1
+
+
+@pytest.mark.parametrize(("channels", "taps", "is_copied"), [(632, 3, True), (640, 3, False), (632, 1, False)])
+def test_pixels_at_odd_multiples_of_16_bytes_are_copied_if_they_are_read_often(channels, taps, is_copied):
+    x, w = (unset(*shape, channels).transpose(0, 3, 1, 2) for shape in ((144, 14, 14), (640, taps, taps)))
+    assert (len(planned_steps(lambda: ops.conv(x, w))) == 2) == is_copied
+
+
+@pytest.mark.parametrize("channels", [17, 24])
+def test_a_wide_filter_folds_its_rows_over_more_channels(monkeypatch, copies_pay, channels):
+    monkeypatch.setattr(packing, "_WORTH_WIDE_FOLDS", 0)
+    with planned_for(H100) as record:
+        Case(2, channels, 8, (4, 9), (2, 5), (1, 2), padding=2, dtype=BF16).check()
+    assert kernel_names(record).count("copy_padded") == 2
 
 
 @pytest.mark.parametrize("seed", range(3))

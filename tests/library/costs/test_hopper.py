@@ -39,6 +39,12 @@ def compiled_product(call, name="product"):
     return found
 
 
+def planned_steps(call):
+    with planned_for(H100), mock.patch.object(Plan, "run", autospec=True) as run:
+        call()
+    return run.call_args.args[0].steps
+
+
 FLOAT, FP8 = np.float32, ml_dtypes.float8_e4m3fn
 CALLS = {
     "a b": lambda: ops.matmul(unset(4096, 4096), unset(4096, 4096)),
@@ -73,6 +79,47 @@ def test_odd_rows_are_stored_in_place_while_tma_loads():
     assert not broken_guards
     for words in "load: TMA", "store: 2 bytes at a time", " 0 bytes spilled":
         assert words in compiled.explain()
+
+
+@pytest.mark.parametrize(("k", "size"), [(114, 4), (52, 8)])
+def test_unaligned_rows_fill_a_ring_in_place_and_break_no_guard(k, size):
+    compiled, broken_guards = compiled_product(lambda: ops.matmul(unset(20, k), unset(4482, k).T))
+    assert not broken_guards
+    assert "cp.async into a ring" in compiled.explain()
+    assert f", {size}, %2;" in compiled.asm["cuda"]
+    assert "store: 4 bytes at a time" in compiled.explain()
+    assert compiled.n_spills == 0
+
+
+@pytest.mark.parametrize(("k", "stages", "percent"), [(3204, 3, 71), (3204, 7, None), (3200, 3, None)])
+def test_narrow_copies_keep_some_of_l1_where_two_blocks_still_fit(k, stages, percent):
+    config = tegula.Config({"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 64}, num_stages=stages, num_warps=4)
+    compiled = compiled_product(lambda: ops.matmul(unset(20, k), unset(9000, k).T, config=config))[0]
+    assert compiled.artifact.cuda.shared_percent == percent
+    assert (".L2::128B" in compiled.asm["cuda"]) == (k == 3204)
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "copied"), [(54, 346, 80612, ""), (4095, 4095, 4095, "ab"), (2818, 122, 14978, "b")]
+)
+def test_an_unaligned_operand_is_copied_only_if_it_is_read_often(m, n, k, copied):
+    steps = planned_steps(lambda: ops.matmul(unset(m, k), unset(n, k).T))
+    sources = [step.arrays[0].name for step in steps if step.kernel.__name__ == "copy"]
+    assert [name for name in sources if name in "ab"] == list(copied)
+
+
+@pytest.mark.parametrize(("m", "n", "turned"), [(384, 128, "b"), (128, 384, "a")])
+def test_tf32_across_k_turns_the_smaller_operand(m, n, turned):
+    a, b = unset(8192, m, dtype=FLOAT).T, unset(8192, n, dtype=FLOAT)
+    steps = planned_steps(lambda: ops.matmul(a, b, precision="tf32"))
+    assert [step.arrays[0].name for step in steps if step.kernel.__name__ == "copy"] == [turned]
+
+
+def test_long_lines_of_small_blocks_take_wide_strips():
+    layout = np.random.default_rng(0).random((1, 96, 96)) < 0.4
+    sparse, dense = unset(1, int(layout.sum()), 16, 16), unset(1, 1, 1536, 1536)
+    product = ops.blocksparse.matmul(layout, 16, "dsd")
+    assert planned_steps(lambda: product(sparse, dense))[-1].keywords["STRIP"] > 64
 
 
 def test_weights_that_are_read_once_leave_l2_first():

@@ -168,7 +168,8 @@ def test_random_cases_as_a_gpu_plans_them(monkeypatch, parts):
     assert set(kernel_names(record)) == {"product", "copy", "add_slices", "measure_lines", "cut_into_parts", "repair"}
 
 
-def test_rows_that_tma_cannot_reach_are_repacked(backend):
+def test_rows_that_tma_cannot_reach_are_repacked(backend, monkeypatch):
+    monkeypatch.setattr("tegula.library.matmul.repacking._COPY_CLOCKS", -(10**6))
     a, b = small_integers(259, 257, dtype=np.float16), small_integers(257, 261, dtype=np.float16)
     with recording() as record:
         assert_array_equal(ops.matmul(a, b, split_k=1), exact(a, b))
@@ -186,14 +187,27 @@ def test_a_cluster_shares_a_long_k_in_one_launch(backend, dtype, n, k):
         assert "blocks share the trips" in launch.compiled.explain()
 
 
-@pytest.mark.parametrize("is_tall", [False, True])
-def test_a_thin_product_streams_odd_rows_through_many_small_blocks(backend, is_tall):
-    thin, long = small_integers(2, 531, dtype=np.float16), small_integers(75, 531, dtype=np.float16)
-    a, b = (long, thin.T) if is_tall else (thin, long.T)
-    with recording() as record:
-        assert_array_equal(ops.matmul(a, b), exact(a, b))
-    if backend.is_cuda:
-        assert record.launches[0].grid[0] == 5
+@pytest.mark.parametrize(
+    ("dtype", "m", "n", "k", "order", "gap"),
+    [
+        (np.float16, 2, 75, 531, "nt", 0),
+        (np.float16, 75, 2, 531, "nt", 0),
+        (np.float16, 34, 70, 114, "nt", 0),
+        (np.float16, 36, 44, 52, "tn", 0),
+        (np.float16, 36, 44, 52, "nn", 2),  # the strides allow less than the sides
+        (np.float16, 34, 38, 50, "tt", 2),  # and here more
+        (np.float32, 18, 22, 70, "tn", 0),
+        (np.int8, 20, 24, 68, "nt", 0),
+    ],
+)
+def test_threads_move_unaligned_rows_as_far_as_their_sides_and_strides_allow(backend, dtype, m, n, k, order, gap):
+    def stored(rows, columns, is_turned):
+        outer, inner = (columns, rows) if is_turned else (rows, columns)
+        array = small_integers(outer, inner + gap, dtype=dtype)[:, :inner]
+        return array.T if is_turned else array
+
+    a, b = stored(m, k, order[0] == "t"), stored(k, n, order[1] == "t")
+    assert_array_equal(ops.matmul(a, b, precision="tf32" if dtype is np.float32 else None), exact(a, b))
 
 
 def test_an_aligned_16_bit_product_takes_one_launch_and_no_memory():

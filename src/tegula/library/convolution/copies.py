@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tegula.driver.dlpack import row_major_strides
 from tegula.ir.types import BF16, Shape
 from tegula.library.convolution.copy_kernels import copy_each
+from tegula.library.planning.copies import pointer_layout
 from tegula.library.planning.operands import Operand, merge_axes, round_up
 from tegula.library.planning.plans import Plan
 from tegula.runtime.arithmetic import cdiv, next_power_of_2
@@ -77,5 +78,5 @@ def _launch(plan: Plan, source: Operand, copy: Operand, has_nan: Operand | None)
         for each, filled, tile in zip(sources, copies, tiles, strict=True)
     )
     firsts = 0, *itertools.accumulate(counts)
-    layouts = (tuple(each.layout for each in arrays) for arrays in (sources, copies))
+    layouts = (tuple(pointer_layout(plan, each) for each in arrays) for arrays in (sources, copies))
     plan.launch(copy_each, firsts[-1:], (sources, copies, has_nan), *layouts, firsts, TILES=tiles)

@@ -40,9 +40,14 @@ def _ranked(plan: Plan, geometry: Geometry, image: Operand, role: str, config: A
         width = round_up(cdiv(geometry.groups, cdiv(geometry.groups, _WIDEST_ON_CPU)), 8)
         tiles = [(1024 // next_power_of_2(width), width), (64, 16)]
         lengths.reverse()
+    elif channels_last and is_small and role == "filter":  # narrow tiles make more programs, with fewer steps
+        tiles = [(32, 8), (16, 32)]
+        lengths.reverse()
     elif channels_last:  # a thread holds 4 channels, or 2
         tiles = [(512 // width, width), (256 // width, width), (1024 // width, width)]
-        tiles = tiles[1::-1] if is_small and role != "filter" else tiles
+        # Four channels of 32 bits leave too few registers to have a long run's loads in flight together.
+        is_crowded = image.element.size >= 4 and (role == "filter" or (role == "features" and axis.stride > 1))
+        tiles = tiles[1::-1] if is_small or is_crowded else tiles
     elif is_small:  # and here 1
         is_long = results // geometry.groups > 64 * max(lengths[0], 1)
         tiles = [(128, 1), (32, 4)] if is_long else [(32, 4), (128, 1)]

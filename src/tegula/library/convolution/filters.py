@@ -10,9 +10,10 @@ from tegula.library.convolution.geometry import Axis, Geometry
 from tegula.library.convolution.packing import image_layout
 from tegula.library.convolution.tiles import Pass
 from tegula.library.convolution.walks import AxisWalk, Walk, slide_of, to_features, to_image, walk_of
+from tegula.library.costs.problems import Problem, Storage, storage_of
 from tegula.library.matmul.planner import add_slices, plan_stacks
 from tegula.library.matmul.shapes import ProductOptions
-from tegula.library.planning.copies import is_storable
+from tegula.library.planning.copies import is_storable, pointer_layout
 from tegula.library.planning.operands import Operand, round_up
 from tegula.runtime.arithmetic import cdiv, next_power_of_2
 from tegula.runtime.config import Config
@@ -20,7 +21,8 @@ from tegula.runtime.config import Config
 _MOST_SCATTERED = 1 << 17  # elements of a filter that are worth writing one by one, to save a launch
 _WGMMA_ROWS = 64
 WORTH_SLIDING = 1 << 29  # multiply-adds, which pay for the launch that repairs
-_WORTH_TURNING = 256  # uses of an element of dy
+_WORTH_TURNING = 200  # uses of an element of dy
+_FEW_CHANNELS = 32
 _REPAIR_TILE = {"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 32, "TAPS": 1, "num_stages": 2}
 
 
@@ -42,12 +44,12 @@ def plan_filter(this: Pass, geometry: Geometry, x: Operand, w: Operand, y: Opera
     w = w.transposed()
     if _planned_by_images(this, geometry, x, w, y):
         return
-    together = packing.groups_together(plan, geometry, this.arithmetic)
+    together = packing.groups_together(this, geometry)
     parts = _in_parts(this, y) if this.gains_from_parts(geometry, "filter") else None
     copies_pay = bool(parts) or not packing.stays_in_place(plan, x, geometry, this.arithmetic)
     if copies_pay and not parts:
-        y = _readable_gradient(this, geometry, y)
-    if folded := packing.folds(geometry):
+        y = _readable_gradient(this, geometry, y, together)
+    if folded := packing.folds(this, geometry):
         geometry, x = packing.folded_image(plan, x, geometry)
     elif copies_pay:
         x = packing.readable_image(plan, x, geometry)
@@ -74,7 +76,8 @@ def _plan_sums(
     result = packing.merged(w, 0, -3) if folded else packing.merged(w, 1, -2)
     assert result  # a new filter's taps are evenly spaced
     may_be_whole = together == 1 and not folded and (result.strides[-1] == 1 or math.prod(w.shape) < _MOST_SCATTERED)
-    problem = this.problem(m, n, walk.pixels, groups * geometry.taps)
+    dy, writes = _as_read(y, groups)
+    problem = _as_stored(this, this.problem(m, n, walk.pixels, groups * geometry.taps), x, dy, groups, bool(writes))
     if parts:
         keywords, slices = tiles.for_filter_in_parts(this, problem)
     else:
@@ -91,8 +94,7 @@ def _plan_sums(
     if parts:
         _launch(this, walk, (x, packing.in_groups(parts.dy, groups), sums, has_nan), None, slice_steps, keywords)
         keywords = _REPAIR_TILE
-    y, writes = _as_read(y, groups)
-    _launch(this, walk, (x, y, sums, has_nan), writes, slice_steps, keywords)
+    _launch(this, walk, (x, dy, sums, has_nan), writes, slice_steps, keywords)
     if sums.slot == result.slot:
         return
 
@@ -105,6 +107,20 @@ def _plan_sums(
     else:
         between = group_stride, tap_stride
     _add_slices(this, sums.viewed((slices, *result.shape), (slice_stride, *between, row, 1)), result)
+
+
+def _as_stored(this: Pass, problem: Problem, x: Operand, dy: Operand, groups: int, is_image: bool) -> Problem:
+    """With how the operands lie, where that calls for other tiles."""
+    a = packing.window_storage(dy, groups, along_k=False) if is_image else storage_of(dy.transposed(), is_first=True)
+    b = packing.window_storage(x, groups, along_k=False)
+    if this.is_on_tensor_cores and not packing.suit_tma(x, dy, is_image):
+        return problem._replace(a=a, b=b, odd_operands=True)
+    if not (this.is_on_hopper and this.is_on_tensor_cores):
+        return problem
+    if problem.tf32 and not a.along_k:
+        return problem._replace(a=a, b=b)
+    # TMA turns nothing, and `wgmma` reads 16 bits either way. So only the alignment of the pixels counts.
+    return problem._replace(a=Storage(True, a.alignment), b=Storage(True, b.alignment))
 
 
 def _slides_over_features(this: Pass, geometry: Geometry) -> bool:
@@ -150,10 +166,11 @@ def _planned_by_images(this: Pass, geometry: Geometry, x: Operand, w: Operand, y
     return True
 
 
-def _readable_gradient(this: Pass, geometry: Geometry, y: Operand) -> Operand:
-    """wgmma reads one operand of tf32 only along K, and would otherwise turn it in every step."""
+def _readable_gradient(this: Pass, geometry: Geometry, y: Operand, together: int) -> Operand:
+    """wgmma reads one operand of tf32 only along K. With few channels, `mma.sync` does better on dy as it lies."""
     is_turned_cheaply = y.strides[-1] != 1 or geometry.taps * geometry.channels >= _WORTH_TURNING
-    if this.is_on_hopper and this.arithmetic.tf32 and is_turned_cheaply and packing.is_worth_copies(geometry):
+    gains = this.is_on_hopper and this.arithmetic.tf32 and min(geometry[2:4]) * together > _FEW_CHANNELS
+    if gains and is_turned_cheaply and packing.is_worth_copies(geometry):
         return copies.by_channels(this.plan, y)
     return packing.readable_image(this.plan, y, geometry)
 
@@ -167,15 +184,18 @@ def _as_read(y: Operand, groups: int) -> tuple[Operand, Any]:
 
 
 def _launch(this: Pass, walk: Walk, arrays: Any, writes: Any, slice_steps: int, keywords: dict[str, Any]) -> None:
+    plan = this.plan
     x, dy, sums, _ = arrays
     slices, groups, taps, m, n = sums.shape
     grid = cdiv(m, keywords["BLOCK_M"]) * cdiv(n, keywords["BLOCK_N"]), groups * taps // keywords["TAPS"], slices
-    layouts = image_layout(x, groups), image_layout(dy, groups) if writes else dy.layout, sums.layout
-    is_result = sums.slot == this.plan.results[0].slot
-    this.plan.launch(
+    allow_tma = packing.allows_tma(plan, x, dy, is_image=bool(writes))
+    dy_layout = image_layout(plan, dy, groups) if writes else dy.layout if allow_tma else pointer_layout(plan, dy)
+    layouts = image_layout(plan, x, groups), dy_layout, sums.layout
+    is_result = sums.slot == plan.results[0].slot
+    plan.launch(
         kernels.filter_product, grid, arrays, *layouts, walk.reads, writes, walk.taps, slice_steps,
         ADJOINING=packing.adjoins(x, groups, keywords["BLOCK_N"]), IS_RESULT=is_result,
-        SCATTERS=is_result and not is_storable(sums), **this.arithmetic.keywords | keywords,
+        SCATTERS=is_result and not is_storable(sums), allow_tma=allow_tma, **this.arithmetic.keywords | keywords,
     )  # fmt: skip
 
 

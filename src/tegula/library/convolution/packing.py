@@ -10,18 +10,26 @@ from typing import Any
 from tegula.ir.types import I32
 from tegula.library.convolution import copies, copy_kernels, kernels
 from tegula.library.convolution.geometry import Axis, Geometry
+from tegula.library.convolution.tiles import Pass
 from tegula.library.convolution.walks import slide_of
+from tegula.library.costs.problems import Storage
 from tegula.library.planning.arithmetic import Arithmetic
-from tegula.library.planning.copies import WORTH_REPACKING, launch_by_tiles, padded, plan_copy, repacked
+from tegula.library.planning.copies import WORTH_REPACKING, launch_by_tiles, padded, plan_copy, pointer_layout, repacked
 from tegula.library.planning.operands import Operand, merge_axes, round_up
 from tegula.library.planning.plans import Plan
-from tegula.runtime.arithmetic import cdiv
+from tegula.runtime.arithmetic import cdiv, next_power_of_2
 
 _FEW_CHANNELS = 8
+_FEW_UNDER_WIDE_FILTER = 32
+_WIDE_FILTER = 5  # taps of a row
 _WORTH_TURNING = 1 << 28  # multiply-adds
+_WORTH_WIDE_FOLDS = 1 << 30  # likewise
+_WORTH_LINES = 1 << 32  # likewise
+_REUSED_FOR_LINES = 4096  # uses of an element
+_LINE_BYTES = 128
 _GROUP_BYTES = 128  # of a pixel in a joined group, for tensor cores
 _GROUP_CHANNELS = 16  # the same for FMAs
-_ROWS = 512  # pixels that a program copies
+_ROWS = 512  # pixels that a program copies, of 8 channels or fewer
 
 
 def is_worth_copies(geometry: Geometry) -> bool:
@@ -33,8 +41,42 @@ def is_quick(plan: Plan, array: Operand) -> bool:
     return array.strides[-1] == 1 and (array.whole_vectors or not plan.on_gpu)
 
 
-def image_layout(image: Operand, groups: int) -> tuple[Any, ...]:
-    return groups, image.shape[-1] // groups, image.strides
+def _one_group(image: Operand, groups: int) -> Operand:
+    return image.viewed((*image.shape[:-1], image.shape[-1] // groups), image.strides)
+
+
+def image_layout(plan: Plan, image: Operand, groups: int) -> tuple[Any, ...]:
+    group = _one_group(image, groups)
+    shape, strides = pointer_layout(plan, group) if image.strides[-1] == 1 else group.layout
+    return groups, shape[-1], strides
+
+
+def _alignment(image: Operand) -> int:
+    """Of its pixels, in bytes."""
+    return math.gcd(_LINE_BYTES, *(stride * image.element.size for stride in image.strides[:-1]))
+
+
+def window_storage(image: Operand, groups: int, along_k: bool) -> Storage:
+    """`along_k` says that K runs over the channels, and not over the pixels."""
+    has_rows = image.strides[-1] == 1
+    width = _one_group(image, groups).vector_width if has_rows else 1
+    return Storage(along_k == has_rows, _alignment(image) if has_rows else _LINE_BYTES, width * image.element.size)
+
+
+def _has_rows(array: Operand, is_image: bool) -> bool:
+    """Whether it is contiguous along an axis of its tiles. Under a window, only the channels count."""
+    return array.strides[-1] == 1 or (array.by_columns and not is_image)
+
+
+def suit_tma(image: Operand, other: Operand, is_image: bool = False) -> bool:
+    """Of a product's operands. `is_image` says that the other is read through a window too."""
+    return all(_has_rows(*each) and each[0].whole_vectors for each in ((image, True), (other, is_image)))
+
+
+def allows_tma(plan: Plan, image: Operand, other: Operand, is_image: bool = False) -> bool:
+    """Not if one has rows that TMA cannot take, which the compiler would learn only from a guard that fails."""
+    are_odd = (_has_rows(*each) and not each[0].whole_vectors for each in ((image, True), (other, is_image)))
+    return not (plan.on_gpu and any(are_odd))
 
 
 def adjoins(image: Operand, groups: int, width: int) -> bool:
@@ -62,7 +104,15 @@ def copy_image(plan: Plan, image: Operand, copy: Operand) -> None:
 
 
 def readable_image(plan: Plan, image: Operand, geometry: Geometry) -> Operand:
-    return with_channels_last(plan, image) if is_worth_copies(geometry) and not is_quick(plan, image) else image
+    is_slow = not is_quick(plan, image) or (plan.on_gpu and _gains_from_lines(image, geometry))
+    return with_channels_last(plan, image) if is_worth_copies(geometry) and is_slow else image
+
+
+def _gains_from_lines(image: Operand, geometry: Geometry) -> bool:
+    """TMA takes twice as long over pixels that start at odd multiples of 16 bytes. That counts if it is repeated."""
+    is_long = image.shape[-1] // geometry.groups * image.element.size >= _LINE_BYTES
+    is_reused = geometry.work >= max(_WORTH_LINES, _REUSED_FOR_LINES * math.prod(image.shape))
+    return _alignment(image) == 16 and is_long and is_reused
 
 
 def stays_in_place(plan: Plan, image: Operand, geometry: Geometry, arithmetic: Arithmetic) -> bool:
@@ -117,9 +167,10 @@ def copied_filter(plan: Plan, w: Operand, along_depth: bool, has_nan: Operand | 
     return stack.tidied()
 
 
-def folds(geometry: Geometry) -> bool:
+def folds(this: Pass, geometry: Geometry) -> bool:
     last = geometry.axes[-1]
-    few = geometry.groups == 1 and geometry.channels <= _FEW_CHANNELS
+    saves_much = this.is_on_tensor_cores and last.taps >= _WIDE_FILTER and geometry.work >= _WORTH_WIDE_FOLDS
+    few = geometry.groups == 1 and geometry.channels <= (_FEW_UNDER_WIDE_FILTER if saves_much else _FEW_CHANNELS)
     return few and last.taps > 1 and last.dilation == 1 and is_worth_copies(geometry)
 
 
@@ -137,8 +188,9 @@ def folded_image(plan: Plan, x: Operand, geometry: Geometry) -> tuple[Geometry, 
     copy = plan.allocate(f"the copy of {x.name}", (*x.shape[:-2], width, pitch), x.element)
     whole = (*(Axis(axis.size, axis.size, 1) for axis in others), Axis(last.size, width, 1, padding=last.padding))
     pixels = math.prod(copy.shape[:-1])
-    sizes = image_layout(x, 1), pixels, slide_of(geometry.batch, whole)
-    plan.launch(kernels.copy_padded, (cdiv(pixels, _ROWS),), (x, copy), *sizes, ROWS=_ROWS, COLUMNS=pitch)
+    sizes = image_layout(plan, x, 1), pixels, slide_of(geometry.batch, whole)
+    rows = _ROWS // next_power_of_2(cdiv(pitch, 8))
+    plan.launch(kernels.copy_padded, (cdiv(pixels, rows),), (x, copy), *sizes, ROWS=rows, COLUMNS=pitch)
     geometry = geometry._replace(channels=last.taps * pitch, axes=(*others, Axis(last.side, last.side, 1)))
     return geometry, copy.viewed(
         (*x.shape[:-2], last.side, geometry.channels), (*copy.strides[:-2], last.stride * pitch, 1)
@@ -155,13 +207,12 @@ def folded_filter(plan: Plan, w: Operand, geometry: Geometry) -> Operand:
     return copy.viewed((*copy.shape[:-1], geometry.channels), copy.strides).transposed()
 
 
-def groups_together(plan: Plan, geometry: Geometry, arithmetic: Arithmetic) -> int:
+def groups_together(this: Pass, geometry: Geometry) -> int:
     """How many small groups to multiply as one, through a filter with zeros between them.
 
     A tile of 8 channels leaves most of an instruction and of each load empty. The zeros cost less than that.
     """
-    on_tensor_cores = plan.on_gpu and (arithmetic.element.size < 4 or arithmetic.tf32)
-    width = _GROUP_BYTES // arithmetic.element.size if on_tensor_cores else _GROUP_CHANNELS
+    width = _GROUP_BYTES // this.arithmetic.element.size if this.is_on_tensor_cores else _GROUP_CHANNELS
     fewer, more = sorted([geometry.channels, geometry.features])
     most = min(width // fewer, 2 * width // more) if fewer else 1
     if geometry.work * most < WORTH_REPACKING:

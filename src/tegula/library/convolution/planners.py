@@ -15,7 +15,7 @@ from tegula.library.costs.problems import storage_of
 from tegula.library.matmul.planner import plan_stacks
 from tegula.library.matmul.shapes import ProductOptions
 from tegula.library.planning.arithmetic import arithmetic_of
-from tegula.library.planning.copies import is_storable
+from tegula.library.planning.copies import is_storable, pointer_layout
 from tegula.library.planning.operands import Operand
 from tegula.library.planning.plans import Plan
 from tegula.runtime.arithmetic import cdiv
@@ -50,7 +50,7 @@ def plan_convolution(
     elif roles[2] == "image":
         _slide(this, geometry, (y, w.transposed(), x), to_image)
     else:
-        if packing.folds(geometry):
+        if packing.folds(this, geometry):
             geometry, x = packing.folded_image(plan, x, geometry)
             w = packing.folded_filter(plan, w, geometry)
         _slide(this, geometry, (x, w, y), to_features)
@@ -114,7 +114,7 @@ def _slide(this: Pass, geometry: Geometry, arrays: tuple[Operand, ...], walking:
     plan = this.plan
     source, w, result = arrays
     walk = walk_of(geometry.batch, list(map(walking, geometry.axes)))
-    together = packing.groups_together(plan, geometry, this.arithmetic)
+    together = packing.groups_together(this, geometry)
     in_parts = this.gains_from_parts(geometry, "window")
     if in_parts or not packing.stays_in_place(plan, source, geometry, this.arithmetic):
         source = packing.readable_image(plan, source, geometry)
@@ -137,10 +137,12 @@ def _slide(this: Pass, geometry: Geometry, arrays: tuple[Operand, ...], walking:
         bias = plan.inputs[2]
         width = 64 if columns > 32 else 16
         grid = walk.phase_count, groups, cdiv(walk.pixels, 64), cdiv(columns, width)
-        layouts = image_layout(source, groups), stack.layout, image_layout(result, groups), bias and bias.layout
+        x_layout, y_layout = (image_layout(plan, each, groups) for each in (source, result))
+        layouts = x_layout, stack.layout, y_layout, bias and bias.layout
         plan.launch(
             kernels.repair_windows, (plan.processors,), (source, stack, result, bias, has_nan), *layouts, *walk,
             columns, grid, BLOCK_M=64, BLOCK_N=width, BLOCK_K=32 if w.element.size == 1 else 16,
+            allow_tma=packing.allows_tma(plan, source, stack),
             **this.arithmetic.keywords,
         )  # fmt: skip
 
@@ -151,11 +153,14 @@ def _launch_product(this: Pass, walk: Walk, source: Operand, w: Operand, result:
     *parts, groups, taps = w.shape[:-2]
     depth, columns = source.shape[-1] // groups, result.shape[-1] // groups  # a copy of w may be padded
     problem = this.problem(walk.pixels, columns, cdiv(taps, walk.phase_count) * depth, groups * walk.phase_count)
+    allow_tma = packing.allows_tma(plan, source, w)
     matrices = None if walk.phases or result.strides[-1] != 1 else packing.as_matrices(result, groups)
     if matrices and this.is_on_hopper and not is_storable(matrices):
         matrices = None  # a guard for TMA would fail, and cost the loads theirs too
     # Few channels make for narrow tiles, which the fine steps of the tiles for TMA do not foresee.
     problem = problem._replace(b=storage_of(w, is_first=False), scattered=not matrices or min(depth, columns) < 64)
+    if this.is_on_tensor_cores and not packing.suit_tma(source, w):
+        problem = problem._replace(a=packing.window_storage(source, groups, along_k=True), odd_operands=True)
     if parts:
         keywords = tiles.for_windows_in_parts(this, problem, depth)
     else:
@@ -165,19 +170,21 @@ def _launch_product(this: Pass, walk: Walk, source: Operand, w: Operand, result:
     vector = 0
     writes = None
     if matrices:
-        y_layout: Any = matrices.layout
+        y_layout: Any = matrices.layout if allow_tma else pointer_layout(plan, matrices)
     elif plan.on_gpu and stack and stack.strides[1] == 1 and not walk.phases:
         (batch, pixels, _), (image_stride, _, channel_stride) = stack.layout
         vector = math.gcd(16 // result.element.size, pixels, image_stride, channel_stride)
         y_layout = (batch, columns, pixels // vector), (image_stride // vector, channel_stride // vector)
     else:
-        y_layout = image_layout(result, groups)
+        y_layout = image_layout(plan, result, groups)
         writes = walk.writes
+    x_layout = image_layout(plan, source, groups)
+    w_layout = w.layout if allow_tma else pointer_layout(plan, w)
     plan.launch(
         kernels.window_product,
         (cdiv(walk.pixels, keywords["BLOCK_M"]) * cdiv(columns, keywords["BLOCK_N"]), groups, walk.phase_count),
-        (source, w, result, bias, has_nan), image_layout(source, groups), w.layout, y_layout, bias and bias.layout,
+        (source, w, result, bias, has_nan), x_layout, w_layout, y_layout, bias and bias.layout,
         walk.reads, writes, walk.taps, walk.phases, columns,
-        ADJOINING=packing.adjoins(source, groups, keywords["BLOCK_K"]), VECTOR=vector,
+        ADJOINING=packing.adjoins(source, groups, keywords["BLOCK_K"]), VECTOR=vector, allow_tma=allow_tma,
         **this.arithmetic.keywords | keywords,
     )  # fmt: skip

@@ -16,6 +16,9 @@ _MOST_SUMS = 192  # registers of a thread, for the taps that share a program
 _FEWEST_STEPS = 4  # of a block that shares K
 _FEWEST_SAVED = 8  # steps, which pay for adding a cluster's sums
 _MOST_STEPS_UNSLICED = 16  # of a block. Slices would save it less than their launch costs
+# From both of these, taps that share a program still leave enough programs.
+_MANY_TAPS = 9
+_MANY_PIXELS = 1024
 _SHORT_PHASE = 1024  # of K
 _MOST_FOR_PHASES = 128 * 128  # elements of a tile
 _FEWEST_FOR_PARTS = 16  # channels, and features
@@ -31,6 +34,10 @@ class Pass(NamedTuple):
     @property
     def is_on_hopper(self) -> bool:
         return self.plan.device.target == "sm_90a"
+
+    @property
+    def is_on_tensor_cores(self) -> bool:
+        return self.plan.on_gpu and (self.arithmetic.element.size < 4 or self.arithmetic.tf32)
 
     @property
     def shares_taps(self) -> bool:
@@ -65,7 +72,7 @@ def _candidates(this: Pass, problem: Problem, slices: int | None, narrowest: int
     ranked = configurations.ranked(problem, this.plan.device, slices)
     for keywords, _ in ranked:
         del keywords["GROUP_M"]  # the filter stays in the cache, so tiles simply go across
-        if n < 64:
+        if n < 64 and not problem.odd_operands:  # which have narrow tiles of their own
             keywords["BLOCK_N"] = _fitted(keywords["BLOCK_N"], n, 32 if problem.element.size == 1 else narrowest)
     return ranked
 
@@ -89,8 +96,15 @@ def _pick(this: Pass, ranked: list[Choice]) -> Choice:
     return this.plan.pick(list({str(choice): choice for choice in ranked}.values()), this.config)
 
 
+def _for_odd_operands(this: Pass, problem: Problem, slices: int | None, may_share_k: bool) -> list[Choice]:
+    problem = problem._replace(may_share_k=may_share_k and not isinstance(this.config, Config))
+    return _candidates(this, problem, slices)
+
+
 def for_windows(this: Pass, problem: Problem, depth: int, has_phases: bool) -> dict[str, Any]:
     """K starts again with every tap, after `depth`."""
+    if problem.odd_operands:
+        return _pick(this, _for_odd_operands(this, problem._replace(depth=depth), slices=1, may_share_k=True)).keywords
     [m] = problem.ms
     [n] = problem.ns
     processors = this.plan.processors
@@ -119,11 +133,19 @@ def _steps(problem: Problem, depth: int, keywords: dict[str, Any]) -> int:
     return problem.k // max(depth, 1) * cdiv(depth, keywords["BLOCK_K"])
 
 
+def _with_one_tap(ranked: list[Choice]) -> list[Choice]:
+    return [Choice(keywords | {"TAPS": 1}, slices) for keywords, slices in ranked]
+
+
 def for_filter(this: Pass, problem: Problem, taps: int, may_be_whole: bool) -> Choice:
     """`may_be_whole` says that a single slice could be written straight into the result."""
     [m] = problem.ms
     [n] = problem.ns
-    ranked = [Choice(keywords | {"TAPS": 1}, count) for keywords, count in _candidates(this, problem, None)]
+    if problem.odd_operands:
+        return _pick(this, _with_one_tap(_for_odd_operands(this, problem, slices=None, may_share_k=may_be_whole)))
+    ranked = _with_one_tap(_candidates(this, problem, None))
+    if problem.tf32 and not problem.a.along_k and this.is_on_hopper and not isinstance(this.config, Config):
+        return _pick(this, [_for_filter_across_k(this, problem, taps), *ranked])
     if this.shares_taps and n > 128:
         for keywords, _ in ranked:
             keywords["BLOCK_N"] = _trimmed(keywords["BLOCK_N"], n, 32)
@@ -144,6 +166,17 @@ def for_filter(this: Pass, problem: Problem, taps: int, may_be_whole: bool) -> C
         if steps <= _MOST_STEPS_UNSLICED * (whole["num_ctas"] if "SHARES_K" in whole else 1):
             ranked.insert(0, Choice(whole))
     return _pick(this, ranked)
+
+
+def _for_filter_across_k(this: Pass, problem: Problem, taps: int) -> Choice:
+    """`wgmma` would wait for tf32 to be turned in every step. Small blocks hide that, and 32 rows avoid it."""
+    shares = taps >= _MANY_TAPS and problem.k >= _MANY_PIXELS
+    together = next((count for count in (3, 5, 7) if shares and taps % count == 0), 1)
+    rows = 32 if together > 1 or problem.ms[0] <= 32 else 64
+    blocks = problem.batches // together * cdiv(problem.ms[0], rows) * cdiv(problem.ns[0], 32)
+    slices = max(1, min(4 * this.plan.processors // blocks, problem.k // (32 * _FEWEST_STEPS)))
+    tile = {"BLOCK_M": rows, "BLOCK_N": 32, "BLOCK_K": 32, "TAPS": together}
+    return Choice(tile | {"num_warps": 2 if rows == 32 and together <= 3 else 4, "num_stages": 3}, slices)
 
 
 def _for_parts(rows: int, columns: int, depth: int) -> dict[str, Any]:

@@ -45,11 +45,26 @@ def _choice(tile: Tile, slices: int, engine: Engine, problem: Problem, is_lone: 
     # One wave has no next program to hide a store in. Slices gain from letting the kernel that adds them get ready.
     has_more = not is_one_wave or slices > 1 or problem.ragged or problem.scattered
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "num_ctas": tile.blocks}
-    if problem.odd_operands:
-        return Choice(keywords | options | {"num_stages": 3, "persistent": False}, slices)
     if tile.deep > 1:
         return Choice(keywords | options | {"SHARES_K": True, "persistent": False}, slices)
     return Choice(keywords | options | {"persistent": engine.has_producer and is_lone and has_more}, slices)
+
+
+def _timed(engine: Engine, problem: Problem, device: Device, slices: int | None) -> tuple[Any, Any]:
+    """Rows of a tile and its number of slices, and their clocks."""
+    processors = processors_for(engine, device, problem)
+    tiles = np.array(tiles_for(engine, device, problem))
+    if slices:
+        rows = np.column_stack([tiles, np.full(len(tiles), slices)])
+    else:
+        rows = _with_slices(tiles, engine, problem, processors)
+    return rows, clocks(Tile(*rows.T[:-1]), rows.T[-1], problem, processors)
+
+
+def least_clocks(problem: Problem, device: Device) -> float:
+    """On a GPU, in the best tile and without the launch."""
+    engine = engine_for(device, problem)
+    return float(_timed(engine, problem, device, None)[1].min() - engine.rates.launch)
 
 
 def ranked(problem: Problem, device: Device, slices: int | None = None, most: int = _RANKED) -> list[Choice]:
@@ -59,12 +74,7 @@ def ranked(problem: Problem, device: Device, slices: int | None = None, most: in
         choices = cpu.ranked(problem, device, slices)[:most]
         return [Choice(tile | {"GROUP_M": group_rows(tile["BLOCK_M"])}, count) for tile, count in choices]
     processors = processors_for(engine, device, problem)
-    tiles = np.array(tiles_for(engine, device, problem))
-    if slices:
-        rows = np.column_stack([tiles, np.full(len(tiles), slices)])
-    else:
-        rows = _with_slices(tiles, engine, problem, processors)
-    times = clocks(Tile(*rows.T[:-1]), rows.T[-1], problem, processors)
+    rows, times = _timed(engine, problem, device, slices)
     rows = rows[np.argsort(times, kind="stable")[:most]]
 
     best = Tile(*rows.T[:-1])

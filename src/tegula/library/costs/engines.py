@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tegula.driver.device import Device
 from tegula.ir.types import F64, Scalar
-from tegula.library.costs.model import CPU_RATES, GPU_RATES, Processors, Rates, Tile, programs
+from tegula.library.costs.model import CPU_RATES, GPU_RATES, ODD_RATES, Processors, Rates, Tile, programs
 from tegula.library.costs.problems import Problem
 from tegula.runtime.arithmetic import cdiv
 
@@ -27,6 +27,7 @@ class Engine(NamedTuple):
     tiles: tuple[Tile, ...]  # `stages` is the most that each gets
     fills: tuple[float, ...]  # the blocks for each processor that slices of K may aim at
     has_producer: bool = False  # then the tensor cores fetch their own operands, and blocks may be persistent
+    rates: Rates = GPU_RATES
 
 
 def _tiles(*shapes: tuple[int, ...], stages: int = 3) -> tuple[Tile, ...]:
@@ -41,13 +42,23 @@ _FMA_TILES = _tiles(
 )  # fmt: skip
 # A warp's share of 64x32 or 32x32 takes 128 or 64 registers.
 _F64_TILES = _tiles(
-    (128, 128, 32, 8), (128, 64, 16, 4), (64, 64, 16, 4), (32, 32, 32, 2), (16, 64, 32, 4), (64, 16, 32, 4)
+    (128, 128, 32, 8), (96, 128, 32, 8), (64, 64, 16, 4), (64, 32, 16, 2), (32, 32, 32, 2), (16, 64, 32, 4),
+    (64, 16, 32, 4),
 )  # fmt: skip
 _MMA_TILES = _tiles((128, 256, 32, 8), (128, 128, 32, 4), (64, 128, 32, 4), (64, 64, 32, 4), (16, 64, 64, 4))
 # These leave registers for threads that store the result themselves.
 _SCATTERED_TILES = _tiles(
     *((128, n, 64, 8, blocks) for n in (256, 192, 128) for blocks in (2, 1)),
     (128, 64, 64, 8), (64, 128, 64, 4), (64, 64, 64, 4), stages=8,
+)  # fmt: skip
+# A thread has few loads in each of these, since every load takes an instruction and the registers of an address.
+_ODD_BLOCKS = (
+    (16, 16, 1), (32, 16, 4), (32, 32, 4), (16, 64, 4), (64, 16, 4), (64, 32, 4), (64, 64, 4), (64, 64, 8),
+    (128, 128, 8),
+)  # fmt: skip
+_ODD_TILES = _tiles(
+    *((m, n, k, warps) for m, n, warps in _ODD_BLOCKS for k in (16, 32, 64)),
+    (16, 128, 64, 8), (128, 64, 32, 8), stages=4,
 )  # fmt: skip
 # Three sums take three times the registers.
 _PARTS_TILES = _tiles((128, 128, 32, 8, 2), (128, 128, 32, 8), (128, 64, 32, 8), (64, 64, 32, 4), stages=8)
@@ -56,8 +67,7 @@ CPU = Engine("cpu", 31, 4, (), fills=())  # its tiles follow the problem
 FMA = Engine("fma", 128, 4, (*_FMA_TILES, _TINY), fills=(1, 2, 4, 8))
 F64_MMA = Engine("f64 mma", 128, 8, (*_F64_TILES, _TINY), fills=(1, 2, 4, 8))
 MMA = Engine("mma", 1024, 2, (*_MMA_TILES, _TINY), fills=(1, 2, 4))
-# Threads that load a long operand element by element need many small blocks to keep enough loads in flight.
-ODD_ROWS = Engine("odd rows", 1024, 2, _tiles((16, 16, 128, 2)), fills=(1, 2, 4, 8))
+BY_THREADS = Engine("by threads", 1024, 2, _ODD_TILES, fills=(1, 2, 4), rates=ODD_RATES)
 WGMMA = Engine("wgmma", 2048, 2, _SCATTERED_TILES, fills=(1,), has_producer=True)
 PARTS = Engine("parts", 2048 / 3, 4, _PARTS_TILES, fills=(1,), has_producer=True)  # three products of two float16 parts
 
@@ -77,7 +87,6 @@ _WIDEST = 256  # columns of an instruction
 _MOST_STAGES = 12
 _MOST_FOR_LATE_STORES = 128 * 288  # elements. A larger sum leaves no registers in which a store could wait
 _MOST_FOR_OWN_STORES = {1: 32 * 32, 4: 192 * 64, 8: 192 * 128}  # by warps. More would spill
-_MOST_FOR_OWN_LOADS = 128 * 64
 # Where K is too short to fill a deep ring, several of these share a multiprocessor and hide each other's starts.
 _SHALLOW_TILES = _TINY, Tile(32, 32, 32, 1, 2), Tile(64, 64, 32, 4, 2), Tile(64, 64, 64, 4, 3), Tile(128, 64, 64, 4, 3)
 _NARROW_TILE = Tile(64, 16, 32, 4, 3)
@@ -96,17 +105,17 @@ def engine_for(device: Device, problem: Problem) -> Engine:
         return F64_MMA
     if problem.element.bits >= 32 and not problem.tf32:
         return PARTS if problem.in_parts else FMA
-    if problem.odd_stream:
-        return ODD_ROWS
+    if problem.odd_operands:
+        return BY_THREADS
     return WGMMA if target.has_wgmma else MMA
 
 
-def processors_for(engine: Engine, device: Device, problem: Problem, gpu_rates: Rates = GPU_RATES) -> Processors:
+def processors_for(engine: Engine, device: Device, problem: Problem) -> Processors:
     if engine is CPU:
         size = max(problem.element.size, engine.size)  # it widens the narrow types
         return Processors(device.processors, CPU_RATES, engine.multiply_adds * engine.size / size, size)
     size = problem.element.size
-    rates = gpu_rates._replace(busy_warps=0) if engine.has_producer else gpu_rates
+    rates = engine.rates._replace(busy_warps=0) if engine.has_producer else engine.rates
     shared_bytes = getattr(device, "shared_bytes", _MOST_SHARED_BYTES)
     return Processors(device.processors, rates, engine.multiply_adds * engine.size / size, size, shared_bytes)
 
@@ -170,8 +179,6 @@ def _suits(tile: Tile, problem: Problem, engine: Engine, processors: Processors)
         return False  # its two sums would not fit in the registers
     if engine is not WGMMA:  # over many pixels, tiny tiles would spend their time on finding the windows
         return not (problem.windowed and tile.warps == 1 and max(problem.ms) >= _MANY_PIXELS)
-    if problem.odd_operands:  # only other blocks on its multiprocessor can hide a block's loads
-        return tile.blocks == 1 and tile.m * tile.n <= _MOST_FOR_OWN_LOADS
     if problem.odd_result and tile.m * tile.n > _MOST_FOR_OWN_STORES.get(tile.warps, 0):
         return False
     if problem.scattered:  # narrow windows arrive more slowly than their bytes would say
@@ -209,7 +216,7 @@ def tiles_for(engine: Engine, device: Device, problem: Problem) -> list[Tile]:
         is_plain = problem.element.size > 1 and not (problem.windowed or problem.ragged or problem.scaled_steps)
         if is_plain and problem.k * problem.element.size <= _SHORT_K_BYTES:
             # One warp suits tiny matrices. Down a tall one, it keeps too few of TMA's loads in flight.
-            fewest_warps = 1 if problem.batches > 1 or problem.odd_operands else 4
+            fewest_warps = 1 if problem.batches > 1 else 4
             shallow = [tile for tile in _SHALLOW_TILES if tile.warps >= fewest_warps]
             if max(problem.ns, default=0) <= _NARROW_TILE.n:
                 shallow.append(_NARROW_TILE)

@@ -18,6 +18,8 @@ _REGISTERS = 65536  # of a multiprocessor
 _REGISTERS_BESIDE_SUMS = 40  # of a thread
 _MOST_BLOCKS = 32  # on a multiprocessor
 _MOST_WARPS = 64
+_WGMMA_ROWS = 64
+_SHARED_BESIDE_COPIES = 164 << 10  # bytes, where the compiler keeps L1 for narrow copies
 
 
 class Rates(NamedTuple):
@@ -43,9 +45,20 @@ class Rates(NamedTuple):
     meeting: float = 2200  # of the blocks that have shared K
     exchange: float = 24  # of their sums
     overlap: float = 3.04  # the order of the norm that joins a step's limits. At 1 they add, and at infinity one counts
+    # Where threads load the operands themselves:
+    load: float = 0  # a processor's time for one thread's load
+    own_load: float = 0  # a thread's wait for each of its loads in a step
+    window: float = 1  # the loads that one through a window counts as
+    turn: float = 0  # of an element of tf32 that `wgmma` cannot read as it lies
 
 
 GPU_RATES = Rates()
+# For tensor cores whose operands TMA cannot take.
+ODD_RATES = Rates(
+    launch=7910, cluster=218, block=126, step=350, latency=679, fetch=0, busy_warps=0.87, port=87, cache=30.7,
+    memory=8.85, misaligned=0, second_launch=3430, partials=15.3, meeting=422, exchange=9.9, overlap=2.74,
+    load=0.102, own_load=9.3, window=2.9, turn=0.35,
+)  # fmt: skip
 # A core does one thing at a time, and its caches hide the memory behind them.
 CPU_RATES = Rates(
     launch=0, cluster=0, block=300, step=0, latency=0, fetch=24, busy_warps=0, port=24, cache=math.inf,
@@ -87,7 +100,10 @@ def occupancy(tile: Tile, problem: Problem, processors: Processors) -> Any:
     ring = (tile.m + tile.n) * tile.k * processors.operand_size * tile.stages
     sums = tile.m * tile.n * cdiv(problem.element.size, 4)
     registers = sums + 32 * tile.warps * _REGISTERS_BESIDE_SUMS
-    blocks = np.minimum(processors.shared_bytes // ring, _REGISTERS // registers)
+    room: Any = processors.shared_bytes
+    if problem.odd_operands:
+        room = np.where(2 * ring < _SHARED_BESIDE_COPIES, min(room, _SHARED_BESIDE_COPIES), room)
+    blocks = np.minimum(room // ring, _REGISTERS // registers)
     return np.clip(blocks, 1, np.minimum(_MOST_WARPS // tile.warps, _MOST_BLOCKS))
 
 
@@ -119,22 +135,38 @@ def _toll_of_keeping(readers: Any, rates: Rates) -> Any:
     return 1 + rates.kept * np.minimum(readers - 1, 2) ** 2
 
 
+def _loads(tile: Tile, problem: Problem, rates: Rates) -> Any:
+    """That the threads of a block make in a step."""
+    lines = tile.m / problem.a.width + tile.n / problem.b.width
+    return lines * tile.k * problem.element.size * (rates.window if problem.windowed else 1)
+
+
+def _steps(tile: Tile, problem: Problem) -> Any:
+    return problem.k // problem.depth * cdiv(problem.depth, tile.k) if problem.depth else cdiv(problem.k, tile.k)
+
+
 def clocks(tile: Tile, slices: Any, problem: Problem, processors: Processors) -> Any:
     rates = processors.rates
     size = processors.operand_size
     rows = sum(problem.ms)
     columns = sum(problem.ns)
     high, wide = programs(tile, problem)
-    steps = cdiv(cdiv(problem.k, tile.k), slices * tile.deep)
+    steps = cdiv(_steps(tile, problem), slices * tile.deep)
     sum_size = max(problem.element.size, 4)
 
     # What one block needs, in clocks.
     arithmetic = steps * tile.m * tile.n * tile.k / processors.multiply_adds * (1 + rates.fetch / tile.width)
     arriving = steps * (tile.m + tile.n) * tile.k * size / rates.port
-    busy = _norm(rates.overlap, arithmetic, arriving, rates.block)
+    loads = _loads(tile, problem, rates)
+    own_loads = loads / (32 * tile.warps)
+    is_turned = problem.tf32 and not (problem.a.along_k or problem.b.along_k)
+    turning = is_turned * (tile.m >= _WGMMA_ROWS) * steps * tile.n * tile.k * rates.turn
+    busy = _norm(rates.overlap, arithmetic + turning, arriving + steps * loads * rates.load, rates.block)
     # Blocks that share a processor take turns at all that, but wait side by side.
-    loading = steps * rates.latency / (tile.stages - 1)
-    waiting = _norm(rates.overlap, steps * rates.step, loading, arithmetic * rates.busy_warps / tile.warps)
+    has_no_ring = problem.odd_operands and min(problem.a.width, problem.b.width) < 4  # which `cp.async` needs
+    loading = steps * rates.latency / (1 if has_no_ring else tile.stages - 1)
+    stepping = steps * (rates.step + own_loads * rates.own_load) + turning
+    waiting = _norm(rates.overlap, stepping, loading, arithmetic * rates.busy_warps / tile.warps)
     storing = tile.m * tile.n * np.where(slices > 1, sum_size, problem.result.size) / (rates.store * tile.deep)
     storing += (tile.deep > 1) * (rates.meeting + tile.m * tile.n * sum_size / rates.exchange)
     # What one program takes out of the cache. Nothing is read past an edge.

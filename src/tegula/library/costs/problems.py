@@ -13,11 +13,13 @@ class Storage(NamedTuple):
 
     along_k: bool
     alignment: int = 128  # of its rows, in bytes, up to a cache line
+    width: int = 16  # the bytes that a thread can load at once
 
 
 def storage_of(*matrices: Operand, is_first: bool) -> Storage:
     pitches = (each.strides[-1 if each.by_columns else -2] * each.element.size for each in matrices)
-    return Storage(all(each.by_columns != is_first for each in matrices), math.gcd(128, *pitches))
+    width = min((each.vector_width * each.element.size for each in matrices), default=16)
+    return Storage(all(each.by_columns != is_first for each in matrices), math.gcd(128, *pitches), width)
 
 
 class Problem(NamedTuple):
@@ -41,8 +43,8 @@ class Problem(NamedTuple):
     scaled_steps: bool = False  # whether each step has a sum of its own, which its scales multiply
     may_share_k: bool = False  # whether the kernel can share its steps among the blocks of a cluster
     odd_result: bool = False  # whether threads store a plain product's rows, which TMA cannot
-    odd_operands: bool = False  # whether threads load, in a few steps, rows that TMA cannot
-    odd_stream: bool = False  # whether they load such rows along a long K, from an operand that is read once
+    odd_operands: bool = False  # whether threads load the operands, since TMA cannot take one
+    depth: int = 0  # of each tap, after which K starts again with a new step
 
     @property
     def work(self) -> int:

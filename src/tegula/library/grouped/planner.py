@@ -4,7 +4,7 @@ from tegula.ir.types import I32, I64, Scalar
 from tegula.library.costs.problems import Problem, storage_of
 from tegula.library.grouped import kernels
 from tegula.library.grouped.shapes import GroupedOptions
-from tegula.library.matmul.planner import readable
+from tegula.library.matmul.repacking import readable
 from tegula.library.planning.arithmetic import arithmetic_of
 from tegula.library.planning.copies import is_worth_repacking, pointer_layout, repacked, staged
 from tegula.library.planning.operands import Operand

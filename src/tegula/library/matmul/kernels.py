@@ -76,8 +76,8 @@ def product(
             total = unscale(total, size, lines, lines_layouts, batch + (top, left))
 
     total = finish(total, c, bias, bias_layout, batch + (top, left), ACTIVATION)
-    if SCATTERS:  # `minimum` hides the tile's alignment. A guard for TMA would fail, and cost the loads theirs too
-        scatter(c, c_layout, place + (top, tl.minimum(left, n - 1)), total)
+    if SCATTERS:  # `minimum` leaves the tile no more alignment than n has. A guard for TMA would fail
+        scatter(c, c_layout, place + (top, tl.minimum(left, n)), total)
     else:
         write(tiles(c, c_layout, BLOCK_M, BLOCK_N), place + (top, left), total)
 

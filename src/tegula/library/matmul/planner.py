@@ -9,19 +9,16 @@ from tegula.library.costs import shares
 from tegula.library.costs.configurations import ranked
 from tegula.library.costs.problems import Choice, Problem, storage_of
 from tegula.library.matmul import kernels
+from tegula.library.matmul.repacking import repacked_where_it_pays
 from tegula.library.matmul.shapes import ProductOptions, as_stacks
 from tegula.library.parts.planner import in_parts
 from tegula.library.planning.arithmetic import Arithmetic, arithmetic_of
-from tegula.library.planning.copies import is_storable, is_worth_repacking, launch_by_tiles, padded, repacked, staged
+from tegula.library.planning.copies import is_storable, launch_by_tiles, padded, pointer_layout, staged
 from tegula.library.planning.operands import Operand, merge_axes
 from tegula.library.planning.plans import Plan
 from tegula.runtime.arithmetic import cdiv
 from tegula.runtime.config import Config
 
-_REUSED = 16  # times that an element must be used for a copy of it to pay
-_REUSED_WORD = 64  # the same for 32 bits or more, which `cp.async` can load one by one
-_SHORT = 128  # elements of a side
-_SMALL = 1 << 29  # multiply-adds
 # From both of these, larger tiles save more than a copy of a result with odd rows costs.
 _LONG_K = 3072
 _WORTH_STAGING = 1 << 33
@@ -50,33 +47,22 @@ def plan_stacks(plan: Plan, arithmetic: Arithmetic, arrays: tuple[Any, Any, Any,
         _plan_sums(plan, arithmetic, problem, (left, right.transposed(), c, bias, (rows, columns)), options)
         _plan_repair(plan, problem, (a, b, c, bias), options.activation)
         return
-    if is_worth_repacking(plan, problem.work) and not _loads_odd_rows_well(problem):
-        a, b = readable(plan, a, b, arithmetic)
+    a, b = repacked_where_it_pays(plan, problem, a, b, arithmetic)
     _plan_sums(plan, arithmetic, problem, (a, b, c, bias, None), options)
-
-
-def _loads_odd_rows_well(problem: Problem) -> bool:
-    """Whether threads load rows that TMA cannot in less time than a copy takes: in few steps, or behind slow FMAs."""
-    is_small = problem.work < _SMALL
-    if problem.k <= _SHORT and problem.element.size > 1:
-        return is_small or min(*problem.ms, *problem.ns) <= _SHORT
-    return is_small and problem.element.size >= 4 and not problem.tf32
 
 
 def _plan_sums(plan: Plan, arithmetic: Arithmetic, problem: Problem, arrays: Any, options: ProductOptions) -> None:
     """The product's own kernel, on a and b as it reads them, and whatever brings its sums into the result."""
     a, b, c, bias, lines = arrays
     stages = plan.on_gpu and problem.k >= _LONG_K and problem.work >= _WORTH_STAGING
-    odd_operands = plan.on_gpu and problem.k <= _SHORT and not (a.whole_vectors and b.whole_vectors)
-    odd_stream = plan.on_gpu and (_is_odd_stream(a, c) or _is_odd_stream(b.transposed(), c.transposed()))
+    odd_operands = plan.on_gpu and not (a.whole_vectors and b.whole_vectors)
     problem = problem._replace(
         k=a.shape[-1],
         a=storage_of(a, is_first=True),
         b=storage_of(b, is_first=False),
-        may_share_k=not (lines or odd_operands or odd_stream or options.split_k or isinstance(options.config, Config)),
+        may_share_k=not (lines or options.split_k or isinstance(options.config, Config)),
         odd_result=plan.on_gpu and not (is_storable(c) or stages),
         odd_operands=odd_operands,
-        odd_stream=odd_stream,
     )
     keywords, slices = _choose(plan, problem, options)
     share = keywords.get("share")
@@ -98,11 +84,6 @@ def _plan_sums(plan: Plan, arithmetic: Arithmetic, problem: Problem, arrays: Any
     keywords |= {"ACTIVATION": options.activation, "SCATTERS": problem.odd_result}
     with staged(plan, c, stages) as into:
         _launch(plan, kernels.product, (a, b, into, bias, lines), (problem.batches,), None, **keywords)
-
-
-def _is_odd_stream(a: Operand, c: Operand) -> bool:
-    is_odd = a.element.size == 2 and not (a.whole_vectors or a.by_columns)
-    return is_odd and a.shape[-1] > _SHORT and c.shape[-1] <= _REUSED < c.shape[-2]
 
 
 def _choose(plan: Plan, problem: Problem, options: ProductOptions) -> Choice:
@@ -134,7 +115,13 @@ def _launch(plan: Plan, kernel: Any, arrays: Any, copies: tuple[int, ...], *othe
     m, n = arrays[2].shape[-2:]
     rows, columns, *_ = keywords.get("share") or (keywords["BLOCK_M"], keywords["BLOCK_N"])
     grid = cdiv(m, rows) * cdiv(n, columns), *copies
-    plan.launch(kernel, grid, arrays, *_layouts(arrays), *others, **keywords)
+    layouts = list(_layouts(arrays))
+    allow_tma = not plan.on_gpu or (arrays[0].whole_vectors and arrays[1].whole_vectors)
+    if not allow_tma:
+        layouts[:2] = (pointer_layout(plan, each) for each in arrays[:2])
+    if not allow_tma or keywords.get("SCATTERS"):
+        layouts[2] = pointer_layout(plan, arrays[2])
+    plan.launch(kernel, grid, arrays, *layouts, *others, allow_tma=allow_tma, **keywords)
 
 
 def _layouts(arrays: Any) -> Any:
@@ -149,21 +136,6 @@ def gains_from_parts(plan: Plan, problem: Problem, config: Any, copies: int = 0)
     elements = (m + n) * problem.k + m * n // 2  # the result is only checked
     saved = problem.batches * (m * n * problem.k - elements * _REUSED_FOR_PARTS * (2 if copies else 1))
     return plain and saved >= _WORTH_PARTS * (1 + copies // 2) and plan.device.target == "sm_90a"
-
-
-def readable(plan: Plan, a: Operand, b: Operand, arithmetic: Arithmetic) -> tuple[Operand, Operand]:
-    """The operands, repacked where a GPU would otherwise read them slowly."""
-    # wgmma reads 8-bit and tf32 operands only along K. One tf32 operand may lie across, and goes through registers.
-    narrow = arithmetic.element.size == 1
-    turn_a = a.by_columns and (narrow or (arithmetic.tf32 and not b.by_columns))
-    turn_b = narrow and not b.by_columns
-    m, n = a.shape[-2], b.shape[-1]
-    reused = _REUSED_WORD if arithmetic.element.size >= 4 else _REUSED
-    if (turn_a and n >= _REUSED) or (not a.whole_vectors and n >= reused):
-        a = repacked(plan, a, by_columns=a.by_columns and not turn_a)
-    if (turn_b and m >= _REUSED) or (not b.whole_vectors and m >= reused):
-        b = repacked(plan, b, by_columns=b.by_columns or turn_b)
-    return a, b
 
 
 def aligned(plan: Plan, options: ProductOptions) -> tuple[Operand, Operand, Operand, Operand | None]:

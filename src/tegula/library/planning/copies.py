@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import tegula.language as tl
 from tegula.ir.types import Scalar, Shape
 from tegula.library.planning import kernels
 from tegula.library.planning.operands import Operand, round_up
 from tegula.library.planning.plans import Plan
+from tegula.runtime.arguments import Multiple
 from tegula.runtime.arithmetic import cdiv, next_power_of_2
 
 WORTH_REPACKING = 1 << 24  # multiply-adds; a smaller product takes less than the extra launch
@@ -44,22 +44,24 @@ def plan_copy(plan: Plan, source: Operand, destination: Operand, offsets: tuple[
     elif not plan.on_gpu and destination.shape[-1] > 64:  # long runs matter more to a CPU where it writes
         columns = max(columns, 256)
     tile = 4096 // columns, columns
-    layouts = source.layout, destination.layout
+    layouts = (each.layout if offsets else pointer_layout(plan, each) for each in (source, destination))
     launch_by_tiles(plan, kernels.copy, destination.shape, tile, (source, destination), *layouts, offsets)
 
 
 def pointer_layout(plan: Plan, operand: Operand) -> tuple[Any, Any]:
-    """The layout for a kernel that makes pointers from it, which has to know that rows are whole vectors.
+    """The layout for a kernel that makes pointers from it, which has to know how many elements it may move at once.
 
-    A kernel learns only which arguments are multiples of 16. So others that give whole vectors become constants.
+    Of plain integers, a kernel learns only which are multiples of 16.
     """
-    if not (plan.on_gpu and operand.whole_vectors):
+    if not plan.on_gpu:
         return operand.layout
-
-    def known(number: int) -> Any:
-        return tl.constexpr(number) if number % 16 and number * operand.element.size % 16 == 0 else number
-
-    return (*operand.shape[:-1], known(operand.shape[-1])), tuple(map(known, operand.strides))
+    shape = list(operand.shape)
+    width = operand.vector_width
+    along = -2 if operand.by_columns else -1
+    if width * operand.element.size < 16 or shape[along] % 16:
+        shape[along] = Multiple.of(width, shape[along])
+    strides = [Multiple.of(width, each) if each % 16 and each % width == 0 else each for each in operand.strides]
+    return tuple(shape), tuple(strides)
 
 
 def is_worth_repacking(plan: Plan, multiply_adds: int) -> bool:

@@ -1,5 +1,6 @@
 """An array as a plan sees it: everything but its address. Transposing or broadcasting one moves no data."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -66,6 +67,13 @@ class Operand(NamedTuple):
     @property
     def by_columns(self) -> bool:
         return self.strides[-2] == 1 and self.strides[-1] != 1
+
+    @property
+    def vector_width(self) -> int:
+        """The most elements, up to 16 bytes, on multiples of which its rows, or its columns, start and end."""
+        shape, (*others, inner) = (self.transposed() if self.by_columns else self).layout
+        steps = [step for side, step in zip(shape, others, strict=False) if side > 1]
+        return math.gcd(16 // self.element.size, shape[-1], *steps) if self.aligned and inner == 1 else 1
 
     @property
     def whole_vectors(self) -> bool:

@@ -22,7 +22,7 @@ from tegula.library.costs.problems import Choice, Problem
 from tegula.library.planning.operands import Operand, Result
 from tegula.library.planning.workspaces import result_in, workspace_in
 from tegula.runtime import arrays as adapters
-from tegula.runtime.arguments import Int64
+from tegula.runtime.arguments import Int64, Multiple
 from tegula.runtime.arrays import ArrayView
 from tegula.runtime.config import Config
 from tegula.runtime.devices import device_of
@@ -68,7 +68,7 @@ def _widened(part: Any) -> Any:
     """A size just under 2^31 would wrap where a kernel rounds it up to whole tiles."""
     if isinstance(part, tuple):
         return getattr(part, "_make", tuple)(map(_widened, part))
-    return Int64(part) if type(part) is int and part in _NEARLY_WIDE else part
+    return Int64(part) if type(part) in (int, Multiple) and int(part) in _NEARLY_WIDE else part
 
 
 @dataclass

@@ -5,7 +5,8 @@ import math
 import tegula.language as tl
 from tegula.ir.types import F32, F64
 from tegula.library.costs.problems import Problem, storage_of
-from tegula.library.matmul.planner import add_slices, aligned, most_slices, readable
+from tegula.library.matmul.planner import add_slices, aligned, most_slices
+from tegula.library.matmul.repacking import readable
 from tegula.library.planning.arithmetic import arithmetic_of
 from tegula.library.planning.copies import as_matrices, is_worth_repacking, launch_by_tiles, padded, staged
 from tegula.library.planning.operands import Operand, merge_axes

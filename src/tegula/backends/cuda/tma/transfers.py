@@ -35,9 +35,8 @@ _SMALLEST_STORE = 4096  # bytes; under that, staging costs more than it saves
 
 def choose_transfers(kernel: Kernel, target: Target, notes: Notes) -> None:
     addresses = Addresses(kernel)
-    arrays = (
-        _TransferChooser(kernel, addresses, notes).choose() if target.has_tma and not kernel.options.general else {}
-    )
+    may_map = target.has_tma and not kernel.options.general
+    arrays = _TransferChooser(kernel, addresses, notes).choose() if may_map else {}
     kept: set[Op] = set()
 
     def as_block(builder: Builder, op: Op) -> list[Value] | None:
@@ -160,6 +159,8 @@ class _TransferChooser:
 
     def _array(self, access: Op) -> _Mapping | None:
         try:
+            if not self.kernel.options.allow_tma:
+                raise NotABlock("allow_tma is off")
             if obstacle := self.obstacles.get(access):
                 raise NotABlock(obstacle)
             self._check_order(access)
