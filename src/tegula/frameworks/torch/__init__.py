@@ -9,6 +9,7 @@ import torch
 
 from tegula.driver.cuda.device import cuda_device
 from tegula.driver.device import Device
+from tegula.driver.dlpack import row_major_strides
 from tegula.errors import DtypeError, LaunchError
 from tegula.frameworks.adapter import FrameworkAdapter
 from tegula.frameworks.torch import calls, dispatcher
@@ -20,6 +21,8 @@ from tegula.ir.types import Scalar, Shape
 from tegula.runtime.arrays import ArrayView, Exchange
 
 __all__ = ["convert"]
+
+_guards: Any = torch._C._dynamo.guards
 
 dispatcher.register()
 
@@ -118,10 +121,18 @@ class TorchAdapter(FrameworkAdapter):
         return torch.empty(shape, dtype=DTYPES[element], device=like.owner.device)
 
     def allocator(self, like: ArrayView, shape: Shape, element: Scalar) -> Callable[[], Any]:
-        return partial(self.empty(like, (0,), element).new_empty, *(shape or [()]))  # it has the least to parse
+        strides = row_major_strides(tuple(max(side, 1) for side in shape))  # as PyTorch's own empty tensors have
+        return self.strided_allocator(like, shape, element, strides)
 
     def strided_allocator(self, like: ArrayView, shape: Shape, element: Scalar, strides: Shape) -> Callable[[], Any]:
-        return partial(self.empty(like, (0,), element).new_empty_strided, shape, strides)
+        """Inductor's allocators go past the dispatcher, which takes longer than they do. They use the current GPU."""
+        layout = tuple(map(int, shape)), tuple(map(int, strides)), DTYPES[element]
+        place = like.owner.device
+        if place.type == "cpu":
+            return partial(_guards._empty_strided_cpu, *layout)
+        index = place.index
+        elsewhere = partial(self.empty(like, (0,), element).new_empty_strided, shape, strides)
+        return lambda: _guards._empty_strided_cuda(*layout) if torch._C._cuda_getDevice() == index else elsewhere()
 
 
 ADAPTER = TorchAdapter()
