@@ -56,13 +56,15 @@ class Call(NamedTuple):
         return infer(self.op, self.options, tuple(self.inputs(arrays)))
 
     def backward(
-        self, framework: Framework, arrays: Sequence[Any], results: Any, gradients: Any, wanted: Sequence[bool]
-    ) -> list[Any]:
+        self, framework: Framework, arrays: Sequence[Any], results: Any, gradients: Any, wanted: Sequence[bool],
+        widens: bool = False,
+    ) -> list[Any]:  # fmt: skip
         """A gradient for each of the arrays that is wanted, and None for the others."""
         if self.op.gradient is None:
             raise self._no_gradient()
         results = results if self.saves_results else ()
-        given = Backward(framework, self.inputs(arrays), self.options, results, gradients, self.inputs(wanted, False))
+        each_wanted = self.inputs(wanted, False)
+        given = Backward(framework, self.inputs(arrays), self.options, results, gradients, each_wanted, widens)
         found = self.present(self.op.gradient(given), len(arrays))
         return [gradient if kept else None for gradient, kept in zip(found, wanted, strict=True)]
 

@@ -50,6 +50,8 @@ class Backward(NamedTuple):
     results: Sequence[Any]  # empty unless the op saves them
     gradients: Sequence[Any]  # one for each result
     wanted: Sequence[bool]  # one for each input
+    # Whether the second input is a narrow copy of float32. A rule may then save a cast, by giving its gradient in that.
+    widens: bool = False
 
 
 class Forward(NamedTuple):

@@ -140,6 +140,43 @@ def test_autocast_casts_a_weight_once_for_all_its_uses(make, device):
     assert_close(ours.weight.grad, theirs.weight.grad, rtol=0.05, atol=0.1)
 
 
+WEIGHTED = [
+    lambda: nn.Linear(4, 5),
+    lambda: nn.Conv1d(4, 6, 3, padding=1),
+    lambda: nn.Conv1d(4, 4, 3, groups=4),
+    lambda: nn.Conv1d(4, 6, 1, groups=2, bias=False),
+    lambda: nn.ConvTranspose1d(4, 3, 2, stride=2),
+]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("make", WEIGHTED)
+def test_a_weights_gradient_under_autocast_is_never_rounded(make, device):
+    torch.manual_seed(0)
+    exact = make().double()
+    ours = convert(copy.deepcopy(exact).float().to(device))
+    x = torch.randint(100, 200, (9, 4, 4)).double()  # which bf16 holds, unlike their sums
+    exact(x).sum().backward()
+    with torch.autocast(device, torch.bfloat16):
+        result = ours(x.float().to(device))
+    assert result.grad_fn.next_functions[1][0].variable is ours.weight
+    result.sum().backward()
+    assert torch.equal(ours.weight.grad.cpu().double(), exact.weight.grad)
+
+
+@pytest.mark.parametrize("make", WEIGHTED)
+def test_second_derivatives_reach_a_weight_through_its_cast(make):
+    torch.manual_seed(0)
+    theirs, x = make(), torch.randn(3, 4, 4, requires_grad=True)
+    ours = convert(copy.deepcopy(theirs))
+    for layer in ours, theirs:
+        with torch.autocast("cpu", torch.bfloat16, enabled=layer is ours):
+            result = layer(x)
+        slopes = torch.autograd.grad(result.float().square().sum(), (x, layer.weight), create_graph=True)
+        sum(each.square().sum() for each in slopes).backward()
+    assert (ours.weight.grad - theirs.weight.grad).norm() < 0.02 * theirs.weight.grad.norm()
+
+
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 def test_a_cast_weight_never_outlives_its_block_or_its_values(mode, without_collector):
     layer, x = convert(nn.Linear(4, 4, bias=False)), torch.ones(1, 4)

@@ -297,7 +297,10 @@ def test_autocast(device, wrapped):
     with torch.no_grad():
         ops.conv(x, w)  # leaves a plan that must not serve under autocast
         assert wrapped(network)(ops.conv, ops.matmul).dtype == torch.bfloat16
-    assert_same(wrapped(network)(ops.conv, ops.matmul), network(functional.conv1d, torch.matmul), inputs)
+    results = wrapped(network)(ops.conv, ops.matmul), network(functional.conv1d, torch.matmul)
+    assert_close(*results)
+    ours, theirs = (torch.autograd.grad(each.square().sum(), inputs) for each in results)
+    assert_close([each.bfloat16().float() for each in ours], list(theirs))  # PyTorch rounds those of the weights
 
 
 def test_autocast_leaves_float64_and_users_ops_and_gradient_rules_alone():

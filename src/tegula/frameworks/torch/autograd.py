@@ -88,13 +88,14 @@ def _stored(derivative: Any) -> Any:
 
 
 @tracers.untraced
-def _taped(node: Node, tensors: list[Any], wanted: Sequence[bool]) -> Sequence[Any] | None:
+def _taped(node: Node, tensors: list[Any], wanted: Sequence[bool], widens: bool) -> Sequence[Any] | None:
     """The gradients, if a tape can give them. A product's rule reads nothing but shapes and types."""
     _, op, options = node
     if not (op.needs_sizes and op.bilinear(options)) or is_intercepting():
         return None
     try:
-        tape = tape_for(*node, wanted, *[each if each is None else (each.shape, each.dtype) for each in tensors])
+        types = [each if each is None else (each.shape, each.dtype) for each in tensors]
+        tape = tape_for(*node, wanted, widens, *types)
     except TypeError:  # a symbolic size or an option has no hash
         return None
     return tape.run(*tensors)
@@ -119,7 +120,7 @@ class TegulaOp(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
+    def backward(context: Any, *gradients: Any, widens: bool = False) -> tuple[Any, ...]:
         node, unread = context.recorded
         saved = list(context.saved_tensors)
         if unread:
@@ -128,13 +129,29 @@ class TegulaOp(torch.autograd.Function):
         wanted = context.needs_input_grad[2:]
         stored = list(map(_stored, gradients))
         with torch._C._DisableAutocast():  # a rule chooses its own types
-            found = _taped(node, saved + stored, wanted)
+            found = _taped(node, saved + stored, wanted, widens)
             if found is None:
                 framework, op, options = node
                 found = Call(op, options).backward(
-                    framework, saved[: len(wanted)], saved[len(wanted) :], stored, wanted
+                    framework, saved[: len(wanted)], saved[len(wanted) :], stored, wanted, widens
                 )
         return None, None, *found
+
+
+class TegulaAutocastOp(torch.autograd.Function):
+    """The same for a float32 weight that autocast has narrowed. Its gradient goes straight to it, with no cast.
+
+    The copy is what is saved, and second derivatives reach the weight through the copy's own history.
+    """
+
+    @staticmethod
+    def forward(context: Any, node: Node, made: tuple[list[Any], Any], *inputs: Any) -> tuple[Any, ...]:
+        results, copy = made
+        return TegulaOp.forward(context, node, results, inputs[0], copy, *inputs[2:])
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
+        return TegulaOp.backward(context, *gradients, widens=True)
 
 
 class TegulaDualOp(torch.autograd.Function):
@@ -173,6 +190,7 @@ def _filled(context: Any, derivatives: Sequence[Any]) -> list[Any]:
 
 # Function.apply would go through all of torch.func's transforms again, and is slower. Its base records one.
 record = super(torch.autograd.Function, TegulaOp).apply
+record_past_cast = super(torch.autograd.Function, TegulaAutocastOp).apply
 
 
 def record_in_operator(node: Node, results: list[Any], *inputs: Any) -> list[Any]:

@@ -31,12 +31,15 @@ _FLOAT32 = torch.float32
 
 @tracers.untraced
 def call(
-    op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any] = (), in_graph: bool = False
-) -> Sequence[Any]:
+    op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any] = (), in_graph: bool = False,
+    weight: Any = None,
+) -> Sequence[Any]:  # fmt: skip
+    """`weight` is the float32 tensor of which the second input is autocast's copy."""
     if not outputs and _is_autocasting():
-        inputs = autocast_inputs(op, inputs, options)
+        cast = autocast_inputs(op, inputs, options)
+        is_narrowed = op.autocasts and cast[1] is not inputs[1] and inputs[1].dtype is _FLOAT32
         with torch._C._DisableAutocast():
-            return call(op, inputs, options, (), in_graph)
+            return call(op, cast, options, (), in_graph, inputs[1] if is_narrowed else None)
     if in_graph or is_intercepting():  # a compiled graph enters forward mode without telling `forward_ad`
         return _call_operator(op, inputs, options, outputs)
 
@@ -53,7 +56,11 @@ def call(
         results = run_plan(op, inputs, options, outputs)
     elif outputs:
         _increment_version(outputs)  # all are tensors, since `run_again` takes only the arrays of one library
-    return autograd.record((FRAMEWORK, op, options), results, *inputs) if needs_gradient else results
+    if not needs_gradient:
+        return results
+    if weight is None:
+        return autograd.record((FRAMEWORK, op, options), results, *inputs)
+    return autograd.record_past_cast((FRAMEWORK, op, options), (results, inputs[1]), inputs[0], weight, *inputs[2:])
 
 
 def _call_operator(op: Operator, inputs: Sequence[Any], options: Any, outputs: Sequence[Any]) -> list[Any]:

@@ -36,13 +36,15 @@ class _Traced:
 class Tape:
     """The rule's framework while it is traced. Place 0 holds None, and each step adds its results to the places."""
 
-    def __init__(self, framework: Any, call: Call, types: Sequence[TensorType | None], wanted: Sequence[bool]) -> None:
+    def __init__(
+        self, framework: Any, call: Call, types: Sequence[TensorType | None], wanted: Sequence[bool], widens: bool
+    ) -> None:
         """`types` are those of the inputs, any saved result, and its gradient."""
         self._framework = framework
         self._steps: list[tuple[Callable[[Any], Sequence[Any]], itemgetter[Any]]] = []
         self._count = len(types) + 1
         *saved, gradient = (each and _Traced(self, place, *each) for place, each in enumerate(types, 1))
-        found = call.backward(self, saved[: len(wanted)], saved[len(wanted) :], [gradient], wanted)
+        found = call.backward(self, saved[: len(wanted)], saved[len(wanted) :], [gradient], wanted, widens)
         self._pick_found = _picker(found)
 
     def run(self, *tensors: Any) -> Sequence[Any]:
@@ -84,5 +86,7 @@ def _picker(arrays: Sequence[_Traced | None]) -> "itemgetter[Any]":
 
 
 @lru_cache(1024)
-def tape_for(framework: Any, op: Operator, options: Any, wanted: Sequence[bool], *types: TensorType | None) -> Tape:
-    return Tape(framework, Call(op, options), types, wanted)
+def tape_for(
+    framework: Any, op: Operator, options: Any, wanted: Sequence[bool], widens: bool, *types: TensorType | None
+) -> Tape:
+    return Tape(framework, Call(op, options), types, wanted, widens)

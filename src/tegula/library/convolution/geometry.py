@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tegula.errors import DtypeError, OptionError, ShapeError
 from tegula.ir.types import Shape
 from tegula.library.operators import Axes
-from tegula.library.planning.arithmetic import result_type
+from tegula.library.planning.arithmetic import element_named, result_type
 from tegula.library.planning.operands import Operand, Result
 from tegula.library.planning.plans import check_config
 
@@ -30,6 +30,7 @@ class ConvolutionOptions(NamedTuple):
     output_padding: Any = 0
     shape: Any = None  # of the result
     derived: bool = False  # whether a gradient rule made the call, from shapes that are known to be right
+    out_dtype: str | None = None  # which only such a call sets
 
 
 def options_of(*given: Any) -> ConvolutionOptions:
@@ -203,7 +204,8 @@ def infer(
     first, second = inputs[:2]
     bias = inputs[2] if len(inputs) > 2 else None
     shape = geometry_of(first, second, options).shape_of(roles[2])
-    element = result_type((first, second), options.precision, outputs[0].element if outputs else None, bias)
+    wanted = outputs[0].element if outputs else options.out_dtype and element_named(options.out_dtype)
+    element = result_type((first, second), options.precision, wanted, bias)
     if bias and bias.shape != (shape[1],):
         raise ShapeError(f"{bias} needs one value for each of the result's {shape[1]} channels")
     if bias and bias.element.is_float and element.is_integer:

@@ -23,14 +23,14 @@ def convolution_gradient(roles: Roles, given: Backward) -> Sequence[Any]:
 
     def gradient_of(place: int, like: Any) -> Any:
         if place == 2:
-            return _channel_sums(framework, arrays[2])
+            return framework.convert(_channel_sums(framework, arrays[2]), type_name(like))
         name, first, second = _MADE_BY[roles[place]]
-        return framework.call(name, (by_role[first], by_role[second]), options._replace(shape=tuple(like.shape)))[0]
+        out_dtype = "float32" if given.widens and place == 1 else None
+        own = options._replace(shape=tuple(like.shape), out_dtype=out_dtype)
+        [found] = framework.call(name, (by_role[first], by_role[second]), own)
+        return framework.convert(found, out_dtype or type_name(like))
 
-    return [
-        framework.convert(gradient_of(place, like), type_name(like)) if given.wanted[place] else None
-        for place, like in enumerate(given.inputs)
-    ]
+    return [gradient_of(place, like) if given.wanted[place] else None for place, like in enumerate(given.inputs)]
 
 
 def _channel_sums(framework: Framework, image: Any) -> Any:

@@ -73,10 +73,10 @@ def product_gradient(given: Backward) -> Sequence[Any]:
         gradient = gradient.reshape(*gradient.shape[:-1], 1, gradient.shape[-1])
     turn_a, turn_b = options.transpose_a, options.transpose_b
 
-    def product(factor: Any, left: Any, right: Any, turn_left: bool, turn_right: bool) -> Any:
+    def product(factor: Any, left: Any, right: Any, turn_left: bool, turn_right: bool, widens: bool = False) -> Any:
         """The gradient of `factor`."""
         is_broadcast = math.prod(gradient.shape[:-2]) != math.prod(factor.shape[:-2])
-        result = wide_type(factor) if is_broadcast else working
+        result = wide_type(factor) if is_broadcast or widens else working
         own = ProductOptions(
             turn_left, turn_right, None, result, options.precision, None, derived_config(options.config)
         )
@@ -90,7 +90,8 @@ def product_gradient(given: Backward) -> Sequence[Any]:
         if len(x.shape) > len(y.shape) == 2 and not turn_a:  # one tall product, which sums over the batch as it goes
             x, gradient = (each.reshape(math.prod(each.shape[:-1]), each.shape[-1]) for each in (x, gradient))
         factors = (gradient, x, True, turn_a) if turn_b else (x, gradient, not turn_a, False)
-        found[1] = _like(framework, product(y, *factors), b)
+        sums = product(y, *factors, given.widens)
+        found[1] = _reshaped(sums, b.shape) if given.widens else _like(framework, sums, b)
     return found
 
 

@@ -49,7 +49,7 @@ def through_scales(rule: Callable[[Backward], Sequence[Any]], plain_options: Any
 
     scaled = [framework.call(APPLY_SCALES, each.inputs, each.options)[0] for each in applications]
     wanted = [*(any(each.wanted) for each in applications), given.wanted[2]]
-    plain = rule(given._replace(inputs=(*scaled, given.inputs[2]), options=plain_options, wanted=wanted))
+    plain = rule(given._replace(inputs=(*scaled, given.inputs[2]), options=plain_options, wanted=wanted, widens=False))
     found = [None, None, plain[2], None, None]
     for at, application in enumerate(applications):
         found[at::3] = application_gradient(application._replace(gradients=[plain[at]]))
