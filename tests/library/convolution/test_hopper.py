@@ -84,6 +84,12 @@ def test_pixels_at_odd_multiples_of_16_bytes_are_copied_if_they_are_read_often(c
     assert (len(planned_steps(lambda: ops.conv(x, w))) == 2) == is_copied
 
 
+def test_a_folded_image_is_not_copied_again():
+    x, w = (unset(*shape, 24).transpose(0, 3, 1, 2) for shape in ((32, 56, 56), (640, 7, 7)))
+    steps = planned_steps(lambda: ops.conv(x, w, padding=3))
+    assert [step.kernel.__name__ for step in steps] == ["copy_padded", "copy", "window_product"]
+
+
 @pytest.mark.parametrize("channels", [17, 24])
 def test_a_wide_filter_folds_its_rows_over_more_channels(monkeypatch, copies_pay, channels):
     monkeypatch.setattr(packing, "_WORTH_WIDE_FOLDS", 0)

@@ -108,6 +108,29 @@ def test_an_unaligned_operand_is_copied_only_if_it_is_read_often(m, n, k, copied
     assert [name for name in sources if name in "ab"] == list(copied)
 
 
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [((10**7, 3), (3, 3)), ((10**6, 3), (3, 64)), ((10**6, 4, 4), (10**6, 4, 4)), ((20000, 1001, 2), (20000, 2, 1))],
+)
+def test_very_short_rows_are_never_padded_to_many_times_their_size(a, b):
+    steps = planned_steps(lambda: ops.matmul(unset(*a), unset(*b)))
+    copies = [step.arrays[1] for step in steps if step.kernel.__name__ == "copy"]
+    assert sum(np.prod(each.shape) for each in copies) < np.prod(a) / 64
+
+
+def test_a_result_with_reversed_rows_leaves_the_loads_to_tma():
+    a, out = unset(2048, 2048), unset(2048, 2048)[::-1]
+    compiled, broken_guards = compiled_product(lambda: ops.matmul(a, a, out=out))
+    assert not broken_guards
+    assert "load: TMA" in compiled.explain()
+
+
+def test_tf32_groups_across_k_turn_their_rows_whatever_their_size():
+    a, b = unset(1024, 8192, dtype=FLOAT).T, unset(4, 1024, 512, dtype=FLOAT)
+    steps = planned_steps(lambda: ops.grouped_matmul(a, b, np.arange(1, 5, dtype=np.int32) * 2048, precision="tf32"))
+    assert [step.arrays[0].name for step in steps if step.kernel.__name__ == "copy"] == ["a"]
+
+
 @pytest.mark.parametrize(("m", "n", "turned"), [(384, 128, "b"), (128, 384, "a")])
 def test_tf32_across_k_turns_the_smaller_operand(m, n, turned):
     a, b = unset(8192, m, dtype=FLOAT).T, unset(8192, n, dtype=FLOAT)

@@ -48,7 +48,7 @@ def plan_filter(this: Pass, geometry: Geometry, x: Operand, w: Operand, y: Opera
     parts = _in_parts(this, y) if this.gains_from_parts(geometry, "filter") else None
     copies_pay = bool(parts) or not packing.stays_in_place(plan, x, geometry, this.arithmetic)
     if copies_pay and not parts:
-        y = _readable_gradient(this, geometry, y, together)
+        y = _readable_gradient(this, geometry, y)
     if folded := packing.folds(this, geometry):
         geometry, x = packing.folded_image(plan, x, geometry)
     elif copies_pay:
@@ -113,7 +113,7 @@ def _as_stored(this: Pass, problem: Problem, x: Operand, dy: Operand, groups: in
     """With how the operands lie, where that calls for other tiles."""
     a = packing.window_storage(dy, groups, along_k=False) if is_image else storage_of(dy.transposed(), is_first=True)
     b = packing.window_storage(x, groups, along_k=False)
-    if this.is_on_tensor_cores and not packing.suit_tma(x, dy, is_image):
+    if this.is_on_tensor_cores and packing.needs_threads(x, dy, is_image):
         return problem._replace(a=a, b=b, odd_operands=True)
     if not (this.is_on_hopper and this.is_on_tensor_cores):
         return problem
@@ -166,10 +166,10 @@ def _planned_by_images(this: Pass, geometry: Geometry, x: Operand, w: Operand, y
     return True
 
 
-def _readable_gradient(this: Pass, geometry: Geometry, y: Operand, together: int) -> Operand:
+def _readable_gradient(this: Pass, geometry: Geometry, y: Operand) -> Operand:
     """wgmma reads one operand of tf32 only along K. With few channels, `mma.sync` does better on dy as it lies."""
     is_turned_cheaply = y.strides[-1] != 1 or geometry.taps * geometry.channels >= _WORTH_TURNING
-    gains = this.is_on_hopper and this.arithmetic.tf32 and min(geometry[2:4]) * together > _FEW_CHANNELS
+    gains = this.is_on_hopper and this.arithmetic.tf32 and min(geometry.channels, geometry.features) > _FEW_CHANNELS
     if gains and is_turned_cheaply and packing.is_worth_copies(geometry):
         return copies.by_channels(this.plan, y)
     return packing.readable_image(this.plan, y, geometry)
@@ -189,7 +189,9 @@ def _launch(this: Pass, walk: Walk, arrays: Any, writes: Any, slice_steps: int, 
     slices, groups, taps, m, n = sums.shape
     grid = cdiv(m, keywords["BLOCK_M"]) * cdiv(n, keywords["BLOCK_N"]), groups * taps // keywords["TAPS"], slices
     allow_tma = packing.allows_tma(plan, x, dy, is_image=bool(writes))
-    dy_layout = image_layout(plan, dy, groups) if writes else dy.layout if allow_tma else pointer_layout(plan, dy)
+    dy_layout: Any = dy.layout if allow_tma else pointer_layout(plan, dy)
+    if writes:
+        dy_layout = image_layout(plan, dy, groups)
     layouts = image_layout(plan, x, groups), dy_layout, sums.layout
     is_result = sums.slot == plan.results[0].slot
     plan.launch(

@@ -160,7 +160,7 @@ def filter_product(
         if PRECISION == "parts":
             note_nan(has_nan, total, PRECISION)
             total = total.T
-        if SCATTERS:  # as in the dense product
+        if SCATTERS:  # `minimum` hides the tile's alignment. A guard for TMA would fail
             scatter(sums, sums_layout, (0, group, first_tap, top, tl.minimum(left, n - 1)), total)
         elif IS_RESULT:
             scatter(sums, sums_layout, (0, group, first_tap, top, left), total)

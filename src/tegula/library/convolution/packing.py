@@ -4,6 +4,7 @@ A window's tile is read along the channels, once for every tap. So an image whos
 one pass that makes them so.
 """
 
+import itertools
 import math
 from typing import Any
 
@@ -63,20 +64,20 @@ def window_storage(image: Operand, groups: int, along_k: bool) -> Storage:
     return Storage(along_k == has_rows, _alignment(image) if has_rows else _LINE_BYTES, width * image.element.size)
 
 
-def _has_rows(array: Operand, is_image: bool) -> bool:
-    """Whether it is contiguous along an axis of its tiles. Under a window, only the channels count."""
-    return array.strides[-1] == 1 or (array.by_columns and not is_image)
+def _with_rows(image: Operand, other: Operand, is_image: bool) -> list[Operand]:
+    """Those of a product's operands that are contiguous along an axis of their tiles. An image needs channels."""
+    has_rows = image.strides[-1] == 1, other.strides[-1] == 1 or (other.by_columns and not is_image)
+    return list(itertools.compress((image, other), has_rows))
 
 
-def suit_tma(image: Operand, other: Operand, is_image: bool = False) -> bool:
-    """Of a product's operands. `is_image` says that the other is read through a window too."""
-    return all(_has_rows(*each) and each[0].whole_vectors for each in ((image, True), (other, is_image)))
+def needs_threads(image: Operand, other: Operand, is_image: bool = False) -> bool:
+    """Whether TMA cannot load both. `is_image` says that the other is read through a window too."""
+    return sum(each.whole_vectors for each in _with_rows(image, other, is_image)) < 2
 
 
 def allows_tma(plan: Plan, image: Operand, other: Operand, is_image: bool = False) -> bool:
-    """Not if one has rows that TMA cannot take, which the compiler would learn only from a guard that fails."""
-    are_odd = (_has_rows(*each) and not each[0].whole_vectors for each in ((image, True), (other, is_image)))
-    return not (plan.on_gpu and any(are_odd))
+    """The compiler sees for itself which has no rows. That rows are odd it would learn only from a guard that fails."""
+    return not plan.on_gpu or all(each.whole_vectors for each in _with_rows(image, other, is_image))
 
 
 def adjoins(image: Operand, groups: int, width: int) -> bool:
@@ -112,7 +113,7 @@ def _gains_from_lines(image: Operand, geometry: Geometry) -> bool:
     """TMA takes twice as long over pixels that start at odd multiples of 16 bytes. That counts if it is repeated."""
     is_long = image.shape[-1] // geometry.groups * image.element.size >= _LINE_BYTES
     is_reused = geometry.work >= max(_WORTH_LINES, _REUSED_FOR_LINES * math.prod(image.shape))
-    return _alignment(image) == 16 and is_long and is_reused
+    return _alignment(image) == 16 and is_long and is_reused and not image.overlaps_itself
 
 
 def stays_in_place(plan: Plan, image: Operand, geometry: Geometry, arithmetic: Arithmetic) -> bool:
@@ -189,7 +190,7 @@ def folded_image(plan: Plan, x: Operand, geometry: Geometry) -> tuple[Geometry, 
     whole = (*(Axis(axis.size, axis.size, 1) for axis in others), Axis(last.size, width, 1, padding=last.padding))
     pixels = math.prod(copy.shape[:-1])
     sizes = image_layout(plan, x, 1), pixels, slide_of(geometry.batch, whole)
-    rows = _ROWS // next_power_of_2(cdiv(pitch, 8))
+    rows = _ROWS // next_power_of_2(max(cdiv(pitch, 8), 1))
     plan.launch(kernels.copy_padded, (cdiv(pixels, rows),), (x, copy), *sizes, ROWS=rows, COLUMNS=pitch)
     geometry = geometry._replace(channels=last.taps * pitch, axes=(*others, Axis(last.side, last.side, 1)))
     return geometry, copy.viewed(

@@ -159,7 +159,7 @@ def _launch_product(this: Pass, walk: Walk, source: Operand, w: Operand, result:
         matrices = None  # a guard for TMA would fail, and cost the loads theirs too
     # Few channels make for narrow tiles, which the fine steps of the tiles for TMA do not foresee.
     problem = problem._replace(b=storage_of(w, is_first=False), scattered=not matrices or min(depth, columns) < 64)
-    if this.is_on_tensor_cores and not packing.suit_tma(source, w):
+    if this.is_on_tensor_cores and packing.needs_threads(source, w):
         problem = problem._replace(a=packing.window_storage(source, groups, along_k=True), odd_operands=True)
     if parts:
         keywords = tiles.for_windows_in_parts(this, problem, depth)

@@ -56,7 +56,7 @@ def plan_grouped(plan: Plan, options: GroupedOptions) -> None:
     b = (b.transposed() if options.transpose_b else b).tidied()
     repacks = is_worth_repacking(plan, rows * n * a.shape[1])
     if repacks:
-        a, b = readable(plan, a, b, arithmetic)
+        a, b = readable(plan, a, b, arithmetic, is_ragged=True)
 
     heights, repeats = _likely_heights(rows, b.shape[0])
     storages = storage_of(a, is_first=True), storage_of(b, is_first=False)

@@ -118,9 +118,9 @@ def _launch(plan: Plan, kernel: Any, arrays: Any, copies: tuple[int, ...], *othe
     layouts = list(_layouts(arrays))
     allow_tma = not plan.on_gpu or (arrays[0].whole_vectors and arrays[1].whole_vectors)
     if not allow_tma:
-        layouts[:2] = (pointer_layout(plan, each) for each in arrays[:2])
-    if not allow_tma or keywords.get("SCATTERS"):
-        layouts[2] = pointer_layout(plan, arrays[2])
+        layouts[:3] = (pointer_layout(plan, each) for each in arrays[:3])
+    if keywords.get("SCATTERS"):  # whole vectors would invite TMA
+        layouts[2] = pointer_layout(plan, arrays[2], most_bytes=8)
     plan.launch(kernel, grid, arrays, *layouts, *others, allow_tma=allow_tma, **keywords)
 
 

@@ -48,7 +48,7 @@ def plan_copy(plan: Plan, source: Operand, destination: Operand, offsets: tuple[
     launch_by_tiles(plan, kernels.copy, destination.shape, tile, (source, destination), *layouts, offsets)
 
 
-def pointer_layout(plan: Plan, operand: Operand) -> tuple[Any, Any]:
+def pointer_layout(plan: Plan, operand: Operand, most_bytes: int = 16) -> tuple[Any, Any]:
     """The layout for a kernel that makes pointers from it, which has to know how many elements it may move at once.
 
     Of plain integers, a kernel learns only which are multiples of 16.
@@ -56,7 +56,7 @@ def pointer_layout(plan: Plan, operand: Operand) -> tuple[Any, Any]:
     if not plan.on_gpu:
         return operand.layout
     shape = list(operand.shape)
-    width = operand.vector_width
+    width = math.gcd(operand.vector_width, most_bytes // operand.element.size)
     along = -2 if operand.by_columns else -1
     if width * operand.element.size < 16 or shape[along] % 16:
         shape[along] = Multiple.of(width, shape[along])
@@ -82,6 +82,10 @@ def staged(plan: Plan, result: Operand, repacks: bool) -> Iterator[Operand]:
     copy = padded(plan, f"the padded {result.name.removeprefix('the ')}", result.shape, result.element)
     yield copy
     plan_copy(plan, copy, result)
+
+
+def padded_bytes(shape: Sequence[int], element: Scalar) -> int:
+    return math.prod(shape[:-1]) * round_up(shape[-1] * element.size, _LINE_BYTES)
 
 
 def padded(plan: Plan, name: str, shape: Sequence[int], element: Scalar) -> Operand:
