@@ -303,6 +303,27 @@ def test_autocast(device, wrapped):
     assert_close([each.bfloat16().float() for each in ours], list(theirs))  # PyTorch rounds those of the weights
 
 
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="this PyTorch always converts gradients")
+@pytest.mark.parametrize("options", [{}, {"scale_a": 2.0}])
+def test_a_weight_that_takes_any_gradient_still_gets_float32_under_autocast(options):
+    weight = torch.ones(4, 4, requires_grad=True)
+    weight.grad_dtype = None
+    with torch.autocast("cpu", torch.bfloat16):
+        result = ops.matmul(torch.ones(3, 4), weight, **options)
+    result.sum().backward()
+    assert_close(weight.grad, torch.full((4, 4), 3 * options.get("scale_a", 1.0)))
+
+
+def test_deterministic_mode_fills_what_an_op_leaves_unwritten():
+    idle = ops.define("tests.idle", results=lambda x: (x.shape, x.dtype))(lambda x, out: None)
+    idle(torch.ones(64))  # its plan serves in either mode
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert idle(torch.ones(64)).isnan().all()
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def test_autocast_leaves_float64_and_users_ops_and_gradient_rules_alone():
     [wide], [x] = leaves((3, 3)), leaves((3,), dtype=torch.float32)
     loss = ops.matmul(x, torch.full((3,), 1.001))

@@ -23,6 +23,7 @@ from tegula.runtime.arrays import ArrayView, Exchange
 __all__ = ["convert"]
 
 _guards: Any = torch._C._dynamo.guards
+_is_deterministic = torch._C._get_deterministic_algorithms
 
 dispatcher.register()
 
@@ -125,14 +126,18 @@ class TorchAdapter(FrameworkAdapter):
         return self.strided_allocator(like, shape, element, strides)
 
     def strided_allocator(self, like: ArrayView, shape: Shape, element: Scalar, strides: Shape) -> Callable[[], Any]:
-        """Inductor's allocators go past the dispatcher, which takes longer than they do. They use the current GPU."""
+        """Inductor's allocators go past the dispatcher, which takes longer than they do.
+
+        They know only the current GPU, and do not fill the memory as PyTorch's deterministic mode does.
+        """
         layout = tuple(map(int, shape)), tuple(map(int, strides)), DTYPES[element]
+        usual = partial(self.empty(like, (0,), element).new_empty_strided, shape, strides)
         place = like.owner.device
         if place.type == "cpu":
-            return partial(_guards._empty_strided_cpu, *layout)
+            return lambda: usual() if _is_deterministic() else _guards._empty_strided_cpu(*layout)
         index = place.index
-        elsewhere = partial(self.empty(like, (0,), element).new_empty_strided, shape, strides)
-        return lambda: _guards._empty_strided_cuda(*layout) if torch._C._cuda_getDevice() == index else elsewhere()
+        current = torch._C._cuda_getDevice
+        return lambda: usual() if _is_deterministic() or current() != index else _guards._empty_strided_cuda(*layout)
 
 
 ADAPTER = TorchAdapter()

@@ -139,7 +139,7 @@ class TegulaOp(torch.autograd.Function):
 
 
 class TegulaAutocastOp(torch.autograd.Function):
-    """The same for a float32 weight that autocast has narrowed. Its gradient goes straight to it, with no cast.
+    """The same for a float32 weight that autocast has narrowed. A rule that widens its gradient saves a cast.
 
     The copy is what is saved, and second derivatives reach the weight through the copy's own history.
     """
@@ -151,7 +151,8 @@ class TegulaAutocastOp(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
-        return TegulaOp.backward(context, *gradients, widens=True)
+        _, _, first, weight, *others = TegulaOp.backward(context, *gradients, widens=True)
+        return None, None, first, weight if weight is None else converted(weight, torch.float32), *others
 
 
 class TegulaDualOp(torch.autograd.Function):

@@ -39,7 +39,7 @@ def _reads_as_they_lie(problem: Problem) -> bool:
 def _may_copy(problem: Problem, operand: Operand, copy_bytes: int) -> bool:
     """Only what is used often. Padding may make very short rows many times as large, which the result must dwarf."""
     elements = math.prod(operand.shape)
-    result_bytes = problem.work // problem.k * problem.result.size
+    result_bytes = problem.batches * sum(problem.ms) * sum(problem.ns) * problem.result.size
     return problem.work >= _REUSED * elements and copy_bytes <= 2 * elements * operand.element.size + result_bytes // 8
 
 
