@@ -28,7 +28,7 @@ from triton.language.extra.libdevice import tanh
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from benchmarks.training.trainer import Trainer, use_flex_templates_on_cpu
-from tegula.compat import inductor_compiles
+from tegula.compat.inductor import compiles
 from tegula.runtime.compile.compiled import CompiledKernel
 
 DEVICE = os.environ.get("INDUCTOR_DEVICE", "cpu")
@@ -573,7 +573,7 @@ def test_a_worker_leaves_the_heap_that_it_inherits_alone_and_compiles_native_fun
     pool = SubprocPool(1)
     try:
         assert pool.submit(gc.get_freeze_count).result() > 100_000
-        assert pool.submit(inductor_compiles._compile_native_functions).result() is None
+        assert pool.submit(compiles._compile_native_functions).result() is None
     finally:
         pool.shutdown()
     assert gc.get_freeze_count() < 100_000

@@ -12,7 +12,7 @@
 - On a CPU it offers C++ templates that cannot join Triton's kernels, and cannot time a fusion.
 - AOTInductor takes the machine code away to launch it from C++, which is refused.
 
-`inductor_compiles` and `inductor_cpu` have the changes that only save time.
+`compiles` and `cpu` have the changes that only save time.
 """
 
 import logging
@@ -25,8 +25,8 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from tegula import language
-from tegula.compat import inductor_compiles, inductor_cpu
 from tegula.compat.imports import Changes, change_on_import
+from tegula.compat.inductor import compiles, cpu
 from tegula.compat.standalone import standalone_source
 from tegula.errors import CompilationError, TegulaError
 from tegula.language.constants import unwrap
@@ -221,8 +221,8 @@ def _change_tuner(module: ModuleType) -> None:
     module.CachingAutotuner.bench = bench_and_restore
     module.CachingAutotuner.save_gpu_kernel = _refuse_export
     module.CachingAutotuner.save_cpu_kernel = _refuse_export
-    inductor_compiles.change_tuner(module)
-    inductor_cpu.change_tuner(module)
+    compiles.change_tuner(module)
+    cpu.change_tuner(module)
 
 
 def _change_cpu_interface(module: ModuleType) -> None:
@@ -268,10 +268,10 @@ _CHANGES: Changes = {
     "torch._dynamo.device_interface": _change_cpu_interface,
     "torch._dynamo.variables.user_defined": _make_constants_at_once,
     "torch._higher_order_ops.triton_kernel_wrap": _change_users_kernels,
-    "torch._inductor.async_compile": inductor_compiles.change_pool,
+    "torch._inductor.async_compile": compiles.change_pool,
     "torch._inductor.codegen.cpp_template": _change_cpp_templates,
     "torch._inductor.codegen.cpu_device_op_overrides": _change_cpu_streams,
-    "torch._inductor.codegen.triton": inductor_compiles.change_kernel_generator,
+    "torch._inductor.codegen.triton": compiles.change_kernel_generator,
     "torch._inductor.codegen.wrapper": _change_code_generator,
     "torch._inductor.fx_passes.post_grad": _keep_kernels_copies,
     "torch._inductor.runtime.triton_heuristics": _change_tuner,
@@ -286,8 +286,8 @@ _REFUSALS: Changes = {
 
 def adapt_pytorch() -> None:
     """Imports nothing of PyTorch's, which a program may never use."""
-    if inductor_compiles.forks_compile_workers():
-        inductor_compiles.prepare_for_forking()
+    if compiles.forks_compile_workers():
+        compiles.prepare_for_forking()
     probe = getattr(sys.modules.get("torch.utils._triton"), "has_triton_package", None)
     is_late = probe is not None and probe.cache_info().currsize > 0 and not probe()
     change_on_import(_REFUSALS if is_late else _CHANGES)
