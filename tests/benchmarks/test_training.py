@@ -1,4 +1,4 @@
-"""The verdicts and the tables of benchmarks.training. tests/compat/inductor_cases.py trains its models."""
+"""The verdicts and the tables of benchmarks.training. tests/compat/inductor/models.py trains its models."""
 
 import math
 

@@ -14,7 +14,8 @@ def test_torch_compile(device, monkeypatch, tmp_path):
     monkeypatch.setenv("INDUCTOR_DEVICE", device)
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     switches = "--tb=short", "--noconftest", "-p", "no:cacheprovider", "-p", "no:logging"
-    report = python("-m", "tegula", "run", "-m", "pytest", *switches, "tests/compat/inductor_cases.py")
+    cases = (f"tests/compat/inductor/{name}.py" for name in ("models", "user_kernels", "compiling"))
+    report = python("-m", "tegula", "run", "-m", "pytest", *switches, *cases)
     assert " passed" in report and ("skipped" in report) == (device == "cpu")
 
 
