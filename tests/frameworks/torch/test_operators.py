@@ -300,7 +300,9 @@ def test_autocast(device, wrapped):
     results = wrapped(network)(ops.conv, ops.matmul), network(functional.conv1d, torch.matmul)
     assert_close(*results)
     ours, theirs = (torch.autograd.grad(each.square().sum(), inputs) for each in results)
-    assert_close([each.bfloat16().float() for each in ours], list(theirs))  # PyTorch rounds those of the weights
+    if wrapped is not compiled:  # PyTorch rounds the weights' gradients, and an eager op does not
+        ours = ours[0], *(each.bfloat16().float() for each in ours[1:])
+    assert_close(ours, theirs)
 
 
 @pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="this PyTorch always converts gradients")

@@ -170,6 +170,7 @@ def for_filter(this: Pass, problem: Problem, taps: int, may_be_whole: bool) -> C
 
 def _for_filter_across_k(this: Pass, problem: Problem, taps: int) -> Choice:
     """`wgmma` would wait for tf32 to be turned in every step. Small blocks hide that, and 32 rows avoid it."""
+    # The taps of a filter's row share their loads of dy, and slices aim at four blocks on each multiprocessor.
     shares = taps >= _MANY_TAPS and problem.k >= _MANY_PIXELS
     together = next((count for count in (3, 5, 7) if shares and taps % count == 0), 1)
     rows = 32 if together > 1 or problem.ms[0] <= 32 else 64

@@ -1,7 +1,7 @@
 """Keeps a part of L1 from becoming shared memory, in kernels whose copies pass through it.
 
-A `cp.async` of 4 or 8 bytes holds a line of L1 until its data arrives. The driver gives shared memory all that more
-blocks could use, which on Hopper leaves 28 KiB: too few copies in flight to keep memory busy.
+A `cp.async` of 4 or 8 bytes passes through L1. The driver gives shared memory all that more blocks could use, which
+on Hopper may leave L1 28 KiB. Thin products over such copies then take up to 1.6 times as long.
 """
 
 from collections import Counter
